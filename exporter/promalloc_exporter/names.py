@@ -1,0 +1,58 @@
+"""The metric contract between the exporter and the allocator. This module imports nothing.
+
+A reading that cannot be taken is left out, never zero.
+"""
+
+DEFAULT_PORT = 10835
+
+# How a process is tied to a lease: its own environment, or an argument of itself or an ancestor.
+LEASE_VARIABLE = "PROMALLOC_LEASE"
+LEASE_ARGUMENT_PREFIX = "--promalloc-lease="
+
+# These alone make a node usable.
+NODE_INFO = "promalloc_node_info"  # {node,address,arch,version}
+COLLECTOR_SUCCESS = "promalloc_collector_success"  # {collector}
+CPU_CORES = "promalloc_cpu_cores"
+CPU_USED = "promalloc_cpu_used_cores"  # mean over the last minute
+MEMORY_TOTAL = "promalloc_memory_total_bytes"
+MEMORY_AVAILABLE = "promalloc_memory_available_bytes"
+GPU_INFO = "promalloc_gpu_info"  # {uuid,index,model}
+GPU_HEALTHY = "promalloc_gpu_healthy"  # {uuid}, as are all other GPU series
+GPU_MEMORY_TOTAL = "promalloc_gpu_memory_total_bytes"
+GPU_MEMORY_USED = "promalloc_gpu_memory_used_bytes"
+GPU_MEMORY_FREE = "promalloc_gpu_memory_free_bytes"
+GPU_UTILIZATION = "promalloc_gpu_utilization_ratio"
+
+# Host
+NODE_LABEL = "promalloc_node_label"  # {key,value}
+BOOT_TIME = "promalloc_boot_time_seconds"
+CPU_INFO = "promalloc_cpu_info"  # {model}
+CPU_LOAD = "promalloc_cpu_load1"
+DISK_TOTAL = "promalloc_disk_total_bytes"
+DISK_FREE = "promalloc_disk_free_bytes"
+
+# GPU
+GPU_FAULT = "promalloc_gpu_fault"  # {uuid,reason}
+GPU_COMPUTE_PROCESSES = "promalloc_gpu_compute_processes"
+GPU_TEMPERATURE = "promalloc_gpu_temperature_celsius"
+GPU_COMPUTE_CAPABILITY = "promalloc_gpu_compute_capability"
+GPU_UNIFIED_MEMORY = "promalloc_gpu_unified_memory"  # only on a GPU that shares the host's RAM
+GPU_NUMA_NODE = "promalloc_gpu_numa_node"
+GPU_NVLINK_INFO = "promalloc_gpu_nvlink_info"  # {uuid,peers}: the peers' indices, as "1,2,3"
+GPU_MIG_ENABLED = "promalloc_gpu_mig_enabled"  # only on a GPU that is split
+
+# MIG slices have series of their own, so that a sum over cards counts nothing twice.
+MIG_INFO = "promalloc_mig_info"  # {uuid,parent,profile,model}
+MIG_MEMORY_TOTAL = "promalloc_mig_memory_total_bytes"  # {uuid}, as are the three below
+MIG_MEMORY_USED = "promalloc_mig_memory_used_bytes"
+MIG_MEMORY_FREE = "promalloc_mig_memory_free_bytes"
+MIG_COMPUTE_PROCESSES = "promalloc_mig_compute_processes"
+
+# Use, by {user,lease}. `lease` is empty for untagged processes, `user` where the owner is unknown.
+USAGE_PROCESSES = "promalloc_usage_processes"
+USAGE_CPU = "promalloc_usage_cpu_cores"  # over the same minute as CPU_USED
+USAGE_MEMORY = "promalloc_usage_memory_bytes"
+# Use by compute processes, by {uuid,user,lease}. `uuid` is a card's or a MIG slice's.
+USAGE_GPU_PROCESSES = "promalloc_usage_gpu_processes"
+USAGE_GPU_MEMORY = "promalloc_usage_gpu_memory_bytes"
+USAGE_GPU_AGE = "promalloc_usage_gpu_oldest_process_age_seconds"  # an age, since clocks differ
