@@ -3,7 +3,7 @@ datasources:
   - name: Prometheus
     type: prometheus
     access: proxy
-    url: http://prometheus:9090
+    url: http://127.0.0.1:9090
     isDefault: true
     jsonData:
       timeInterval: 5s # the scrape interval, from which Grafana derives $__rate_interval

@@ -1,0 +1,1 @@
+"""Generates `grafana/dashboards/`. Run `python -m grafana.generator` from the repository's root."""

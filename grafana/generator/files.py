@@ -1,0 +1,15 @@
+"""Which dashboards there are, and their JSON."""
+
+from pathlib import Path
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+
+from grafana.generator.fleet import fleet
+
+DASHBOARDS = Path(__file__).resolve().parents[1] / "dashboards"
+
+
+def render() -> dict[str, str]:
+    """Each dashboard's content, by file name."""
+    encoder = JSONEncoder(sort_keys=True, indent=2)
+    return {"fleet.json": encoder.encode(fleet().build()) + "\n"}

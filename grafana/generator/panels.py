@@ -1,0 +1,124 @@
+"""The look that the dashboards share."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Literal
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+from promalloc_exporter import names
+
+Panel = stat.Panel | table.Panel | timeseries.Panel
+Unit = Literal["short", "bytes", "celsius", "percentunit", "reqps", "s"]
+
+# A variable, so that the dashboards work with a data source of any name.
+DATA_SOURCE = model.DataSourceRef(type_val="prometheus", uid="${datasource}")
+
+
+def board(uid: str, title: str, rows: Mapping[str, Sequence[Panel]]) -> dashboard.Dashboard:
+    nodes = (
+        dashboard.QueryVariable("node")
+        .label("Node")
+        .datasource(DATA_SOURCE)
+        .query(f"label_values({names.NODE_INFO}, node)")
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.NATURAL_ASC)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(model.VariableOption(text="All", value="$__all"))
+    )
+    built = (
+        dashboard.Dashboard(title)
+        .uid(uid)
+        .tags(["promalloc"])
+        .time("now-1h", "now")
+        .refresh("30s")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .with_variable(nodes)
+    )
+    ids = count(1)
+    for heading, panels in rows.items():
+        built.with_row(dashboard.Row(heading).id(next(ids)))
+        for panel in panels:
+            built.with_panel(panel.id(next(ids)).datasource(DATA_SOURCE))
+    return built
+
+
+def _query(expression: str) -> prometheus.Dataquery:
+    return prometheus.Dataquery().ref_id("A").datasource(DATA_SOURCE).expr(expression)
+
+
+def _colors(base: str, from_one: str) -> dashboard.ThresholdsConfig:
+    steps = [model.Threshold(color=base), model.Threshold(value=1, color=from_one)]
+    return dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps)
+
+
+def number(title: str, expression: str, unit: Unit = "short") -> stat.Panel:
+    return (
+        stat.Panel()
+        .title(title)
+        .with_target(_query(expression).instant())
+        .unit(unit)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .graph_mode(options.BigValueGraphMode.NONE)
+        .thresholds(_colors("text", "text"))
+        .span(4)
+        .height(4)
+    )
+
+
+def problem_count(title: str, expression: str) -> stat.Panel:
+    return number(title, expression).thresholds(_colors("green", "red"))
+
+
+def flag(title: str, expression: str, *, good: str, bad: str) -> stat.Panel:
+    words = {"0": model.ValueMappingResult(text=bad), "1": model.ValueMappingResult(text=good)}
+    return number(title, expression).thresholds(_colors("red", "green")).mappings([model.ValueMap(words)])
+
+
+def graph(title: str, expression: str, legend: str, unit: Unit = "short") -> timeseries.Panel:
+    legend_options = (
+        common.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(options.LegendDisplayMode.LIST)
+        .placement(options.LegendPlacement.BOTTOM)
+    )
+    panel = (
+        timeseries.Panel()
+        .title(title)
+        .with_target(_query(expression).range().legend_format(legend))
+        .unit(unit)
+        .min(0)
+        .legend(legend_options)
+        .span(8)
+        .height(8)
+    )
+    return panel.max(1) if unit == "percentunit" else panel
+
+
+def stack(title: str, expression: str, legend: str, unit: Unit = "short") -> timeseries.Panel:
+    stacking = common.StackingConfig().mode(options.StackingMode.NORMAL)
+    return graph(title, expression, legend, unit).stacking(stacking).fill_opacity(40)
+
+
+def label_table(title: str, expression: str, columns: Sequence[str], *, when_empty: str) -> table.Panel:
+    """A row for each series, and a column for each of the given labels."""
+    layout = {
+        "excludeByName": {"Time": True, "Value": True},
+        "indexByName": {column: place for place, column in enumerate(columns)},
+    }
+    rows = _query(f"group by ({', '.join(columns)}) ({expression})")
+    return (
+        table.Panel()
+        .title(title)
+        .with_target(rows.instant().format(PromQueryFormat.TABLE))
+        .with_transformation(model.DataTransformerConfig(id_val="organize", options=layout))
+        .no_value(when_empty)
+        .span(24)
+        .height(6)
+    )
