@@ -1,0 +1,17 @@
+# Build from the repository's root: docker build -f deploy/Dockerfile --target allocator .
+FROM python:3.12.11-slim-bookworm AS base
+ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# A new volume takes its owner from this folder.
+RUN install -d -o 65534 -g 65534 /var/lib/promalloc
+
+FROM base AS exporter
+COPY exporter /src/exporter
+RUN pip install /src/exporter
+USER 65534:65534
+ENTRYPOINT ["promalloc-exporter"]
+
+FROM base AS allocator
+COPY . /src
+RUN pip install /src
+USER 65534:65534
+ENTRYPOINT ["promalloc"]

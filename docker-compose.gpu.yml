@@ -1,0 +1,11 @@
+# Shows the host's GPUs to the exporter. Needs the NVIDIA Container Toolkit.
+#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --detach --build --wait
+services:
+  exporter:
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu, utility] # NVML, without CUDA
