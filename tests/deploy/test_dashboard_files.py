@@ -1,14 +1,20 @@
-import re
+import pytest
 
-from grafana.generator.files import DASHBOARDS, render
+from tests.deploy.dashboards import BOARDS, PANELS
 
 
+# The SDK favours a newer format, which older Grafana versions cannot load.
+@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
 def test_committed_dashboards_are_what_the_generator_writes():
+    from grafana.generator.files import DASHBOARDS, render
+
     committed = {file.name: file.read_text() for file in DASHBOARDS.iterdir()}
     assert committed == render(), "Run: python -m grafana.generator"
 
 
 def test_dashboards_name_no_particular_data_source():
-    references = re.findall(r'"datasource": ({[^}]*}|"[^"]*")', "".join(render().values()))
-    assert references
-    assert [reference for reference in references if '"uid": "${datasource}"' not in reference] == []
+    variables = [variable for board in BOARDS for variable in board["templating"]["list"]]
+    queries = [variable for variable in variables if variable["type"] == "query"]
+    targets = [target for panel in PANELS for target in panel["targets"]]
+    assert {user["datasource"]["uid"] for user in [*queries, *PANELS, *targets]} == {"${datasource}"}
+    assert {variable["name"] for variable in variables if variable["type"] == "datasource"} == {"datasource"}
