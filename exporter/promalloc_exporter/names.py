@@ -56,3 +56,13 @@ USAGE_MEMORY = "promalloc_usage_memory_bytes"
 USAGE_GPU_PROCESSES = "promalloc_usage_gpu_processes"
 USAGE_GPU_MEMORY = "promalloc_usage_gpu_memory_bytes"
 USAGE_GPU_AGE = "promalloc_usage_gpu_oldest_process_age_seconds"  # an age, since clocks differ
+
+# For people and dashboards.
+COLLECTOR_DURATION = "promalloc_collector_duration_seconds"  # {collector}
+PLATFORM_INFO = "promalloc_platform_info"  # {system,release}
+GPU_DRIVER_INFO = "promalloc_gpu_driver_info"  # {driver_version,cuda_version}
+GPU_POWER = "promalloc_gpu_power_watts"
+GPU_POWER_LIMIT = "promalloc_gpu_power_limit_watts"
+GPU_CLOCK = "promalloc_gpu_clock_hertz"  # {uuid,clock}
+GPU_THROTTLED = "promalloc_gpu_throttled"  # {uuid,reason}
+GPU_XIDS_WATCHED = "promalloc_gpu_xids_watched"

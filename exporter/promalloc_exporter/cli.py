@@ -1,0 +1,117 @@
+"""The `promalloc-exporter` command."""
+
+import errno
+import logging
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from promalloc_exporter.collectors.cpu import CpuCollector
+from promalloc_exporter.collectors.disk import DiskCollector
+from promalloc_exporter.collectors.gpu import GpuCollector
+from promalloc_exporter.collectors.memory import MemoryCollector
+from promalloc_exporter.collectors.node import NodeCollector
+from promalloc_exporter.collectors.usage import UsageCollector
+from promalloc_exporter.gpu.driver import Driver
+from promalloc_exporter.gpu.health import Health, NoSuchCardError, clear_faults
+from promalloc_exporter.gpu.store import CardStore, DamagedStateError
+from promalloc_exporter.host.cgroup import Cgroup
+from promalloc_exporter.options import PROGRAM, Options, parse_options
+from promalloc_exporter.scraper import Collector, Scraper
+from promalloc_exporter.server import Server
+
+log = logging.getLogger(__name__)
+
+# With nobody scraping, Xids must still reach the disk and the CPU's mean must still span a minute.
+LONGEST_IDLE = 45.0
+LAST_READING_BUDGET = 0.5
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse_options(arguments)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    if options.clear_fault is not None:
+        return _clear(CardStore(options.state_dir), options.clear_fault)
+    return _serve(options)
+
+
+def _clear(store: CardStore, target: str) -> int:
+    try:
+        cleared = clear_faults(store, target)
+    except FileNotFoundError:
+        return _fail(
+            f"no GPUs are recorded in {store.directory}; run as the exporter's user or give --state-dir"
+        )
+    except OSError as error:
+        return _fail(f"cannot change {store.path}: {error.strerror}; run as the exporter's user")
+    except DamagedStateError as error:
+        return _fail(f"{error}; delete it to clear every fault")
+    except NoSuchCardError as error:
+        return _fail(str(error))
+    for uuid, faults in cleared.items():
+        print(f"{uuid}: cleared {', '.join(faults)}")
+    if not cleared:
+        print("No fault to clear.")
+    return 0
+
+
+def _serve(options: Options) -> int:
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.put(received))
+
+    scraper = Scraper(_collectors(options))
+    try:
+        server = Server(*options.listen, scraper)
+    except OSError as error:
+        remedy = (
+            "stop the program that has the port, or choose another with --listen HOST:PORT"
+            if error.errno == errno.EADDRINUSE
+            else "give --listen an address of this machine and a port above 1023"
+        )
+        return _fail(f"cannot listen on {_endpoint(*options.listen)}: {error.strerror or error}; {remedy}")
+
+    scraper.scrape()  # starts the watch for Xids, which the driver does not replay
+    threading.Thread(target=server.serve_forever, args=(None,), name="http", daemon=True).start()
+    endpoint = _endpoint(*server.socket.getsockname()[:2])
+    log.info("serving node %s on http://%s/metrics", options.node, endpoint)
+    _keep_reading(scraper, until=signals)
+    scraper.scrape(LAST_READING_BUDGET)  # saves the Xids raised since the last scrape
+    log.info("stopped")
+    # An ordinary exit runs the NVIDIA library's own clean-up, which may wait for a hung call.
+    os._exit(0)
+
+
+def _keep_reading(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
+    while True:
+        try:
+            until.get(timeout=max(0.0, LONGEST_IDLE - scraper.idle_seconds))
+            return
+        except queue.Empty:
+            if scraper.idle_seconds >= LONGEST_IDLE:
+                scraper.scrape()
+
+
+def _collectors(options: Options) -> list[Collector]:
+    cgroup = Cgroup() if options.limits == "host" else Cgroup.find(own=options.limits == "cgroup")
+    health = Health(CardStore(options.state_dir), options.fault_xids, options.node)
+    return [
+        NodeCollector(options.node, options.address, options.listen[0], dict(options.labels)),
+        CpuCollector(cgroup),
+        MemoryCollector(cgroup),
+        DiskCollector(options.disk),
+        GpuCollector(Driver(), health),
+        UsageCollector(),
+    ]
+
+
+def _endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _fail(message: str) -> int:
+    print(f"{PROGRAM}: {message}", file=sys.stderr)
+    return 1

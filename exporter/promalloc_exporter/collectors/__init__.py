@@ -1,0 +1,1 @@
+"""One collector per file. Each turns one source into series."""

@@ -1,0 +1,1 @@
+"""Reading NVIDIA cards through NVML, and remembering their faults."""

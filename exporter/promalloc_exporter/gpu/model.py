@@ -1,0 +1,107 @@
+"""What a poll of the driver finds. None stands for a reading that could not be taken."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+UNKNOWN_MODEL = "unknown"
+
+
+class Identity(NamedTuple):
+    uuid: str
+    model: str
+
+
+class Memory(NamedTuple):
+    total: int
+    used: int
+    free: int
+
+
+class GpuProcess(NamedTuple):
+    uuid: str
+    pid: int
+    memory_bytes: int | None
+
+
+class Links(NamedTuple):
+    """A card's active NVLinks."""
+
+    bus_id: str | None
+    remote_bus_ids: frozenset[str]
+    switched: bool
+
+    def reach(self, other: "Links") -> bool:
+        direct = other.bus_id in self.remote_bus_ids and self.bus_id in other.remote_bus_ids
+        return direct or (self.switched and other.switched)
+
+
+class Slice(NamedTuple):
+    uuid: str
+    profile: str
+    model: str
+    memory: Memory | None
+    processes: list[GpuProcess] | None
+
+
+@dataclass(frozen=True)
+class Card:
+    uuid: str
+    memory: Memory | None
+    unified_memory: bool
+    utilization: float | None
+    processes: list[GpuProcess] | None
+    celsius: float | None
+    watts: float | None
+    limit_watts: float | None
+    clock_hertz: dict[str, float | None]
+    throttled: dict[str, bool]
+    compute_capability: float | None
+    numa_node: int | None
+    links: Links
+    slices: list[Slice] | None
+    """None unless the card is in MIG mode."""
+    uncorrected_ecc_errors: int | None
+    remap_failed: bool
+    xids_watched: bool
+
+    def users(self) -> list[GpuProcess]:
+        """Each process once: a split card also lists those of its slices."""
+        if self.slices is None:
+            return self.processes or []
+        return [process for part in self.slices for process in part.processes or ()]
+
+
+class Outcome(Enum):
+    ANSWERED = auto()
+    LOST = auto()
+    FAILED = auto()
+    """It hung or gave an error that may be the driver's, so nothing is known of the card."""
+    FORBIDDEN = auto()
+    """This user or container may not use the card."""
+
+
+class Slot(NamedTuple):
+    """One of the driver's indices."""
+
+    position: int
+    outcome: Outcome
+    identity: Identity | None
+    card: Card | None = None
+
+
+class Versions(NamedTuple):
+    driver_version: str
+    cuda_version: str
+
+
+@dataclass
+class Poll:
+    slots: list[Slot] = field(default_factory=list)
+    xids: list[tuple[str, int]] = field(default_factory=list)
+    """UUIDs and codes, since the last poll."""
+    versions: Versions | None = None
+    problems: list[str] = field(default_factory=list)
+    no_library: bool = False
+    driver_not_loaded: bool = False
+    """As on a machine that has the library and no card."""

@@ -1,0 +1,81 @@
+"""The file that remembers this machine's cards and their faults."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+FORMAT = 1
+
+
+@dataclass
+class Record:
+    index: int
+    model: str
+    faults: list[str] = field(default_factory=list)
+    ecc_errors: int = 0
+    """The count last seen. Only a rise is a fault, or clearing one would not last."""
+    cleared: bool = False
+    """An operator cleared the card and it has not been seen since, so it may be forgotten if absent."""
+
+
+class DamagedStateError(Exception):
+    pass
+
+
+class CardStore:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.path = directory / "gpus.json"
+
+    @contextmanager
+    def locked(self, *, wait: bool) -> Iterator[None]:
+        """Keeps the exporter and --clear-fault from undoing each other's writes."""
+        descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def load(self) -> dict[str, Record]:
+        try:
+            match json.loads(self.path.read_bytes()):
+                case {"format": version, "gpus": dict(gpus)} if version == FORMAT:
+                    return {uuid: _record(fields) for uuid, fields in gpus.items()}
+        except (ValueError, RecursionError):
+            pass
+        raise DamagedStateError(f"{self.path} is damaged or from another version")
+
+    def save(self, records: dict[str, Record]) -> None:
+        document = {"format": FORMAT, "gpus": {uuid: asdict(record) for uuid, record in records.items()}}
+        draft = self.path.with_suffix(".new")
+        draft.unlink(missing_ok=True)
+        with draft.open("x") as file:
+            os.fchmod(file.fileno(), 0o644)  # the exporter must be able to read what root has cleared
+            json.dump(document, file, indent=2)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path)
+        # A bad card often takes the machine down with it.
+        descriptor = os.open(self.directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _record(fields: object) -> Record:
+    match fields:
+        case {
+            "index": int(index),
+            "model": str(model),
+            "faults": list(faults),
+            "ecc_errors": int(ecc_errors),
+            "cleared": bool(cleared),
+        } if all(isinstance(fault, str) for fault in faults):
+            return Record(index, model, faults, ecc_errors, cleared)
+    raise ValueError(fields)

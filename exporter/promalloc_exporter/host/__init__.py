@@ -1,0 +1,1 @@
+"""Reading the host: its address, cgroup and processes."""

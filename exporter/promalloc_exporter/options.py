@@ -1,0 +1,189 @@
+"""The command line's flags, and the checks on them."""
+
+import argparse
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from promalloc_exporter import __version__, names
+
+PROGRAM = "promalloc-exporter"
+HARDWARE_XIDS = "46,48,62,64,74,79,95,119,120,140"
+LONGEST_TEXT = 253
+
+_HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
+_LISTEN = re.compile(r"(?:\[(?P<ipv6>[^]]*:[^]]*)\]|(?P<host>[^:]*)):(?P<port>[0-9]{1,5})")
+_LABEL_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,62}")
+
+
+@dataclass(frozen=True)
+class Options:
+    listen: tuple[str, int]
+    node: str
+    address: str | None
+    labels: list[tuple[str, str]]
+    disk: Path
+    limits: str
+    state_dir: Path
+    fault_xids: frozenset[int]
+    clear_fault: str | None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{PROGRAM}: {message} (see --help)\n")
+
+
+def parse_options(arguments: Sequence[str] | None) -> Options:
+    parser = _parser()
+    options = Options(**vars(parser.parse_args(arguments)))
+    keys = [key for key, _ in options.labels]
+    for key in keys:
+        if keys.count(key) > 1:
+            parser.error(f"argument --label: {key!r} is given twice; a key has one value")
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=PROGRAM,
+        description="Serves this machine's GPUs, CPUs and RAM, and who uses them, to Prometheus.",
+        allow_abbrev=False,
+    )
+    flag = parser.add_argument
+    flag("--version", action="version", version=f"{PROGRAM} {__version__}")
+    flag(
+        "--listen",
+        metavar="HOST:PORT",
+        type=parse_listen,
+        default=f"0.0.0.0:{names.DEFAULT_PORT}",
+        help="where to serve /metrics (default: %(default)s)",
+    )
+    flag(
+        "--node",
+        metavar="NAME",
+        type=parse_node,
+        default=socket.gethostname(),
+        help="the node's name, unique in the cluster (default: the host name)",
+    )
+    flag(
+        "--address",
+        metavar="IP",
+        type=parse_address,
+        help="where other nodes reach this one (default: that of --listen, or else of the default route)",
+    )
+    flag(
+        "--label",
+        dest="labels",
+        metavar="KEY=VALUE",
+        type=parse_label,
+        action="append",
+        default=[],
+        help="a label for rules and requests to select; may be repeated",
+    )
+    flag(
+        "--disk",
+        metavar="PATH",
+        type=_existing_path,
+        default="/",
+        help="a path on the file system that jobs write to (default: %(default)s)",
+    )
+    flag(
+        "--limits",
+        choices=["container", "cgroup", "host"],
+        default="container",
+        help="whose CPU and RAM limits to report: the container's if there is one (default), "
+        "those of the exporter's own cgroup, or none but the host's",
+    )
+    flag(
+        "--state-dir",
+        metavar="DIR",
+        type=Path,
+        default=_default_state_dir(),
+        help="where GPU faults are kept (default: %(default)s)",
+    )
+    flag(
+        "--fault-xids",
+        metavar="N,N,...",
+        type=parse_xids,
+        default=HARDWARE_XIDS,
+        help="the Xid errors that take a card out of use (default: %(default)s)",
+    )
+    flag(
+        "--clear-fault",
+        metavar="UUID|INDEX|all",
+        help="clear a card's faults and exit; a running exporter sees it at its next scrape",
+    )
+    return parser
+
+
+def _default_state_dir() -> Path:
+    # Path.expanduser raises for a user without a home, which a container often has.
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
+    # Nodes often share a home directory, and must not share their lists of cards.
+    return Path(home, PROGRAM, socket.gethostname())
+
+
+def parse_listen(text: str) -> tuple[str, int]:
+    match = _LISTEN.fullmatch(text)
+    if match and int(match["port"]) <= 65535:
+        host = match["ipv6"] or match["host"] or "0.0.0.0"
+        if _is_host(host):
+            return host, int(match["port"])
+    raise argparse.ArgumentTypeError(
+        f"expected HOST:PORT, such as 0.0.0.0:{names.DEFAULT_PORT} or [::]:{names.DEFAULT_PORT}, not {text!r}"
+    )
+
+
+def parse_address(text: str) -> str:
+    if not _is_host(text):
+        raise argparse.ArgumentTypeError(f"expected an IP address or host name, with no port, not {text!r}")
+    return text
+
+
+def parse_node(text: str) -> str:
+    if not _is_plain_text(text):
+        raise argparse.ArgumentTypeError(f"expected 1 to {LONGEST_TEXT} printable characters, not {text!r}")
+    return text
+
+
+def parse_label(text: str) -> tuple[str, str]:
+    key, _, value = text.partition("=")
+    if not _LABEL_KEY.fullmatch(key) or not _is_plain_text(value):
+        raise argparse.ArgumentTypeError(
+            f"expected KEY=VALUE, such as rack=r1, with a key of letters, digits and _./- "
+            f"and a value of 1 to {LONGEST_TEXT} printable characters, not {text!r}"
+        )
+    return key, value
+
+
+def parse_xids(text: str) -> frozenset[int]:
+    codes = [code.strip() for code in text.split(",")] if text else []
+    if not all(re.fullmatch(r"[0-9]{1,6}", code) for code in codes):
+        raise argparse.ArgumentTypeError(f"expected numbers between commas, such as 48,79, not {text!r}")
+    return frozenset(map(int, codes))
+
+
+def _existing_path(text: str) -> Path:
+    try:
+        os.statvfs(text)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error.strerror}; give a path that exists") from None
+    return Path(text)
+
+
+def _is_plain_text(text: str) -> bool:
+    return 0 < len(text) <= LONGEST_TEXT and text.isprintable()
+
+
+def _is_host(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return bool(_HOST_NAME.fullmatch(text))
+    return bool(re.fullmatch(r"[\w:.%-]+", text, re.ASCII))  # an IPv6 zone may be any text

@@ -1,0 +1,97 @@
+"""Runs every collector under one deadline and publishes whether each worked."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from promalloc_exporter import names
+from promalloc_exporter.gpu.model import GpuProcess
+from promalloc_exporter.readings import Readings
+from promalloc_exporter.worker import Worker, describe, result_by
+
+log = logging.getLogger(__name__)
+
+LONGEST_BUDGET = 3.0
+
+
+@dataclass(frozen=True)
+class Scrape:
+    """What the collectors of one scrape share."""
+
+    driver_deadline: float
+    """Earlier than the scrape's own, which leaves time to report on the cards that did answer."""
+    handover_deadline: float
+    """Until when the usage collector waits for `gpu_processes`."""
+    gpu_processes: Future[list[GpuProcess]] = field(default_factory=Future)
+
+
+class Collector(Protocol):
+    name: str
+
+    def collect(self, scrape: Scrape, readings: Readings) -> None: ...
+
+
+class Scraper:
+    def __init__(self, collectors: Sequence[Collector]) -> None:
+        self._collectors = [(collector, Worker(collector.name)) for collector in collectors]
+        self._lock = threading.Lock()
+        self._problems: dict[str, str] = {}
+        self._last_body = b""
+        self._last_began = -math.inf
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._last_began
+
+    def scrape(self, budget: float = LONGEST_BUDGET) -> bytes:
+        """Returns readings that were all taken after this call began."""
+        arrived = time.monotonic()
+        with self._lock:
+            # Callers that queued behind one reading share the next.
+            if self._last_began <= arrived:
+                began = time.monotonic()
+                left = max(arrived + budget - began, budget / 3)
+                self._last_body = self._read(began, left).render()
+                self._last_began = began
+            return self._last_body
+
+    def _read(self, began: float, budget: float) -> Readings:
+        scrape = Scrape(driver_deadline=began + 0.7 * budget, handover_deadline=began + 0.8 * budget)
+        jobs = [
+            (collector.name, worker.start(partial(_collect, collector, scrape)))
+            for collector, worker in self._collectors
+        ]
+        everything = Readings()
+        for name, job in jobs:
+            try:
+                readings = result_by(job, began + budget)
+                everything.merge(readings)
+                problem = "; ".join(readings.problems)
+            except Exception as error:
+                problem = describe(error)
+            everything.add(names.COLLECTOR_SUCCESS, not problem, collector=name)
+            self._log_change(name, problem)
+        return everything
+
+    def _log_change(self, name: str, problem: str) -> None:
+        if problem == self._problems.get(name, ""):
+            return
+        self._problems[name] = problem
+        if problem:
+            log.warning("the %s collector fails: %s", name, problem)
+        else:
+            log.info("the %s collector works again", name)
+
+
+def _collect(collector: Collector, scrape: Scrape) -> Readings:
+    readings = Readings()
+    began = time.monotonic()
+    collector.collect(scrape, readings)
+    readings.add(names.COLLECTOR_DURATION, round(time.monotonic() - began, 6), collector=collector.name)
+    return readings
