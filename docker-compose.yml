@@ -1,6 +1,6 @@
 # A one-machine cluster: see docs/compose.md. For GPUs, add docker-compose.gpu.yml.
 #
-# Everything is on the host's network, so that a lease carries the host's name and address.
+# Everything is on the host's network, so that an address means the same to a service as to a job.
 # Everything listens on 127.0.0.1 only, because nothing asks who is calling.
 name: promalloc
 
@@ -9,6 +9,8 @@ services:
     build: {context: ., dockerfile: deploy/Dockerfile, target: exporter}
     command:
       - --listen=127.0.0.1:10835
+      - --address=${PROMALLOC_NODE_ADDRESS:-127.0.0.1} # where other nodes reach this host
+      - --limits=host # jobs do not run in this container
       - --state-dir=/var/lib/promalloc
     network_mode: host
     uts: host

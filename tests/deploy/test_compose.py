@@ -61,6 +61,11 @@ def test_the_exporter_sees_the_host_and_the_allocator_is_a_sidecar():
     assert services()["allocator"]["network_mode"] == "service:prometheus"
 
 
+def test_the_environment_sets_the_node_address(monkeypatch):
+    monkeypatch.setenv("PROMALLOC_NODE_ADDRESS", "192.0.2.10")
+    assert option(services.__wrapped__()["exporter"], "--address") == "192.0.2.10"
+
+
 def test_only_the_override_asks_for_gpus():
     assert [name for name, service in services(BASE).items() if "deploy" in service] == []
     (device,) = services(WITH_GPUS)["exporter"]["deploy"]["resources"]["reservations"]["devices"]
