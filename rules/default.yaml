@@ -1,0 +1,59 @@
+## promalloc's rules. A running allocator follows edits to this file within a second or two, and keeps the
+## last good rules if an edit is bad. Check one first with: promalloc rules check FILE
+##
+## Lines that start with one # are examples: remove the "# " to switch one on.
+## docs/rules.md has every key, and examples/ has whole files.
+version: 1
+
+## How readings are judged. These are the built-in values.
+telemetry:
+  selector: job="promalloc"  ## which Prometheus targets are nodes
+  stale_after: auto          ## older readings get no work; auto is 3 scrape intervals, at least 45s
+  steady_for: 1m             ## after a node was down, before it gets work again
+  idle_below: 512MiB         ## a card that uses less, with no compute process, is idle
+  warm_up: 2m                ## how long a job takes to show in the readings
+
+## Your own PromQL, with one value per node or per GPU. Rules read it as signal.NAME.
+signals:
+  # flaps: {query: 'changes(up{job="promalloc"}[24h])', missing: 0}
+
+## Settings for the nodes that match. Entries apply in order, and a later one wins.
+nodes:
+  # - match: {name: "ws-*"}
+  #   labels: {pool: desks}
+  #   head_eligible: false
+  #   idle_below: 1GiB                  ## a desktop always uses some of its card
+  #   reserve: {cpus: 2, memory: 8GiB}  ## kept back for the person at the desk
+
+## Every rule whose `when` fits the request applies; one with no `when` always does.
+## A test is a value, a glob, a list (any of), or {min, max, not, missing}.
+rules:
+  ## A `gpu.` test removes cards, not nodes. A missing reading fails a test unless you allow it.
+  - name: no-overheating-cards
+    require:
+      gpu.temperature: {max: 90, missing: allow}
+
+  ## pack fills nodes one by one, which keeps whole nodes free for large jobs. balance spreads the load.
+  - name: keep-whole-nodes-free
+    strategy: pack
+
+  ## Requirements add up.
+  # - name: gangs-on-infiniband
+  #   when: {workers: {min: 2}}
+  #   require: {label.fabric: infiniband}
+
+  ## Preferences never refuse. Each is scaled from 0 to 1, then weighted and summed.
+  # - name: steady-and-cool-first
+  #   prefer:
+  #     - {low: signal.flaps, weight: 2}
+  #     - {low: gpu.temperature}
+
+  ## What a request leaves out is not reserved, unless a rule fills it in.
+  # - name: gpu-jobs-get-cpus-and-ram
+  #   when: {gpus: {min: 1}}
+  #   defaults: {cpus: 4, memory: 16GiB}
+  #   max_runtime: 3d
+
+  # - name: no-huge-jobs
+  #   when: {workers: {min: 17}}
+  #   deny: Jobs of more than 16 nodes need a word with the operators.

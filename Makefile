@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+.PHONY: up demo test lint bench
+
+up: .venv/installed
+	@exec $(BIN)/promalloc up --rules rules/default.yaml $(ARGS)
+
+demo: .venv/installed
+	@exec $(BIN)/promalloc up --demo 20 --rules rules/default.yaml $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/python -m tests.support.tools
+	$(BIN)/pytest --numprocesses 3 --dist loadscope $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.grant_latency
+	$(BIN)/python -m benchmarks.exporter_cost
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "promalloc needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+# An editable install copies the shipped rules, so a change to them installs again.
+.venv/installed-dev: pyproject.toml rules/default.yaml | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch .venv/installed $@

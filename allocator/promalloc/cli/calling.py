@@ -1,0 +1,40 @@
+"""What every client command shares: --url, --json, and how a failure is shown."""
+
+import json
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+import click
+
+from promalloc.cli.lease_tables import show_problem
+from promalloc.cli.output import printable
+from promalloc.client import DEFAULT_URL, Client, PromallocError, Refused
+
+
+class Answer(NamedTuple):
+    json: object
+    show: Callable[[], None]
+
+
+def client_command(command: Callable[..., Answer]) -> Callable[..., None]:
+    @click.option("--url", metavar="URL", help=f"The allocator. [default: $PROMALLOC_URL, or {DEFAULT_URL}]")
+    @click.option("--json", "as_json", is_flag=True, help="Print the API's JSON.")
+    @wraps(command)
+    def run(url: str | None, as_json: bool, **options: Any) -> None:
+        try:
+            answer = command(Client(url), **options)
+        except Refused as refusal:
+            if as_json:
+                click.echo(json.dumps(refusal.problem, indent=2))
+            else:
+                show_problem(refusal.problem, refusal.retry_after)
+            raise SystemExit(1) from None
+        except PromallocError as error:
+            raise click.ClickException(printable(error)) from None
+        if as_json:
+            click.echo(json.dumps(answer.json, indent=2))
+        else:
+            answer.show()
+
+    return run

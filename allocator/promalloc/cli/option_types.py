@@ -1,0 +1,49 @@
+"""Checks for option values. A message never repeats a value that may hold a secret."""
+
+import re
+from urllib.parse import urlsplit
+
+import click
+
+from promalloc_exporter.names import DEFAULT_PORT
+
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*))(?::([0-9]{1,5}))?", re.ASCII)
+
+
+def listen_address(text: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or not match[3] or int(match[3]) > 65535:
+        raise click.BadParameter("write HOST:PORT, such as 127.0.0.1:10836")
+    return match[1] or match[2] or "0.0.0.0", int(match[3])
+
+
+def exporter_addresses(texts: tuple[str, ...]) -> list[str]:
+    addresses = []
+    for text in " ".join(texts).replace(",", " ").split():
+        address = text.removeprefix("http://").removesuffix("/metrics").removesuffix("/")
+        match = _ADDRESS.fullmatch(address)
+        if not match or not (match[1] or match[2]) or not 0 < int(match[3] or 1) <= 65535:
+            raise click.BadParameter(f"write HOST:PORT, such as gpu-1:{DEFAULT_PORT}", param_hint="--scrape")
+        addresses.append(address if match[3] else f"{address}:{DEFAULT_PORT}")
+    return list(dict.fromkeys(addresses))
+
+
+def prometheus_url(text: str) -> str:
+    url = text.strip() if "://" in text else f"http://{text.strip()}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment:
+        raise click.BadParameter(
+            "write http[s]://HOST:PORT[/PREFIX]; in a password, write / ? # as %2F %3F %23, or use a file"
+        )
+    return url
+
+
+def header(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"\s*([\w-]+)\s*[:=]\s*([!-~][ -~]*?)\s*", text, re.ASCII)
+    if not match:
+        raise click.BadParameter("write 'NAME: VALUE', in printable ASCII")
+    return match[1], match[2]

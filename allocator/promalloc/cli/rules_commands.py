@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import click
+
+
+@click.group()
+def rules() -> None:
+    """Work with rules files."""
+
+
+@rules.command()
+@click.argument("file", type=click.Path(path_type=Path))
+def check(file: Path) -> None:
+    """Exit 0 if FILE is valid, or 1 with FILE:LINE: message for each problem."""
+    from promalloc.core.units import counted
+    from promalloc.rules.document import RulesError
+    from promalloc.rules.file import RulesFile, problem_lines
+
+    try:
+        policy = RulesFile(file).policy
+    except RulesError as error:
+        click.echo("\n".join(problem_lines(file, error.problems)))
+        raise SystemExit(1) from None
+    click.echo(
+        f"{file} is valid: {counted(len(policy.rules), 'rule')}, {counted(len(policy.signals), 'signal')}"
+    )

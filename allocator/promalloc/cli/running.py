@@ -1,0 +1,177 @@
+"""What `serve` and `up` do: start in order, say what runs, wait for a signal, stop in reverse."""
+
+import json
+import logging
+import os
+import shlex
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.resources import files
+from pathlib import Path
+
+import click
+
+from promalloc import server
+from promalloc.client import DEFAULT_URL
+from promalloc.core.node import NodeState
+from promalloc.core.outcome import Placement
+from promalloc.core.request import Request
+from promalloc.core.units import GIB, MIB, WHOLE, counted
+from promalloc.demo.exporters import simulated_exporters
+from promalloc.demo.mix import mixed_fleet
+from promalloc.local import programs
+from promalloc.local.child import Child, ChildFailed
+from promalloc.rules.document import RulesError
+from promalloc.rules.file import RulesFile, problem_lines
+from promalloc.service.service import Service
+from promalloc.store.errors import StoreError
+from promalloc.store.opening import database_path
+from promalloc.store.store import Store
+from promalloc.telemetry.connection import Access
+from promalloc.web.lease_views import request_view
+
+log = logging.getLogger("promalloc")
+_FIRST_READING_PATIENCE = 45
+_REQUESTS_TO_TRY = (Request(gpus=WHOLE), Request(cpus=WHOLE, memory=GIB), Request(memory=256 * MIB))
+
+
+def run_serve(
+    listen: tuple[str, int], rules_path: Path | None, db: str | None, telemetry: Access | Sequence[str]
+) -> None:
+    with _until_stopped() as stack:
+        rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
+        store, path = _open_store(db or str(_state_directory() / "leases.db"))
+        stack.enter_context(server.allocator(listener, store, rules, telemetry))
+        log.info("Serving on %s, with rules from %s and leases in %s", _url(listener), rules.path, path)
+        _watch([])
+
+
+def run_up(listen: tuple[str, int], rules_path: Path | None, db: str | None, demo: int | None) -> None:
+    with _until_stopped() as stack:
+        rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
+        children = []
+        log.setLevel(logging.ERROR)  # that Prometheus has no data in its first seconds is no news
+        if demo:
+            home = directory = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="promalloc-demo-"))
+            )
+        else:
+            home = _state_directory()
+            directory = home / f"up-{listener.getsockname()[1]}"
+        store, path = _open_store(db or str(home / "leases.db"))
+        directory.mkdir(parents=True, exist_ok=True)
+        if demo:
+            targets = stack.enter_context(simulated_exporters(mixed_fleet(demo)))
+            click.echo(f"Nodes       {demo}, SIMULATED: none of this hardware is real")
+        else:
+            children.append(stack.enter_context(programs.exporter(directory)))
+            targets = [children[0].address]
+            click.echo(f"Exporter    http://{targets[0]}/metrics")
+        telemetry: Access | list[str] = targets
+        if program := shutil.which("prometheus"):
+            children.append(stack.enter_context(programs.prometheus(program, directory, targets)))
+            telemetry = Access(f"http://{children[-1].address}")
+            click.echo(f"Prometheus  {telemetry.url}")
+        else:
+            click.echo("Prometheus  not on the PATH, so the allocator reads the exporter itself (--scrape)")
+        service = stack.enter_context(server.allocator(listener, store, rules, telemetry))
+        click.echo(f"Allocator   {_url(listener)}\nRules       {rules.path}\nLeases      {path}")
+        _wait_for_readings(service, len(targets), children)
+        _invite(service, _url(listener))
+        log.setLevel(logging.INFO)
+        _watch(children)
+
+
+@contextmanager
+def _until_stopped() -> Iterator[ExitStack]:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt), ExitStack() as stack:
+            yield stack
+    except (ChildFailed, StoreError, OSError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _watch(children: list[Child]) -> None:
+    while True:
+        time.sleep(0.5)
+        for each in children:
+            each.check()
+
+
+def _wait_for_readings(service: Service, nodes: int, children: list[Child]) -> None:
+    click.echo("\nWaiting for the first readings...")
+    deadline = time.monotonic() + _FIRST_READING_PATIENCE
+    while time.monotonic() < deadline:
+        if (
+            sum(count for state, count in service.status.totals().nodes.items() if state > NodeState.STALE)
+            >= nodes
+        ):
+            return
+        for each in children:
+            each.check()
+        time.sleep(0.1)
+    click.echo(f"Still waiting: {service.status.telemetry_problem() or 'see `promalloc nodes`'}")
+
+
+def _invite(service: Service, url: str) -> None:
+    totals = service.status.totals()
+    fitting = (each for each in _REQUESTS_TO_TRY if isinstance(service.allocator.dry_run(each), Placement))
+    body = json.dumps(request_view(next(fitting, _REQUESTS_TO_TRY[-1])))
+    ready, gpus = counted(totals.nodes[NodeState.READY], "node"), counted(sum(totals.gpus.values()), "GPU")
+    click.echo(f"Ready: {ready}, {gpus}. Ctrl-C stops it. In another terminal, try:\n")
+    click.echo(f"  curl -s {url}/allocate -H 'Content-Type: application/json' -d '{body}'")
+    click.echo(f"  {_own_command()} nodes{'' if url == DEFAULT_URL else f' --url {url}'}\n")
+
+
+def _own_command() -> str:
+    """As the user must type it: after `make up` it is not on the PATH."""
+    script = Path(sys.executable).with_name("promalloc")
+    return "promalloc" if shutil.which("promalloc") else shlex.quote(str(script))
+
+
+def _open_rules(path: Path | None) -> RulesFile:
+    path = path or Path(str(files("promalloc_data") / "rules" / "default.yaml"))
+    try:
+        return RulesFile(path)
+    except RulesError as error:
+        raise click.ClickException(
+            "\n".join(["the rules are not valid:", *problem_lines(path, error.problems)])
+        ) from None
+
+
+def _open_store(location: str) -> tuple[Store, Path]:
+    path = database_path(location)
+    try:
+        return Store(path), path
+    except StoreError as error:
+        raise click.ClickException(f"cannot use the lease database {path}: {error}") from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return server.listen(host, port)
+    except (OSError, TypeError) as error:
+        raise click.ClickException(
+            f"cannot listen on {host}:{port}: {error}. Choose another with --listen"
+        ) from None
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _state_directory() -> Path:
+    """Not the current folder: starting from another one must not forget the leases."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "promalloc"

@@ -1,0 +1,1 @@
+"""Decisions as pure functions of their arguments: no I/O, clock or threads."""

@@ -1,0 +1,82 @@
+"""The fleet's fixed facts as columns. A node is a row, and its cards are a run of slots."""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promalloc.core.columns import Column, NumberColumn, TextColumn
+from promalloc.core.hardware import NodeSpec
+from promalloc.core.lease import Member
+from promalloc.core.node import configured
+from promalloc.core.policy import Policy
+from promalloc.core.selectors import Mask
+from promalloc.core.units import WHOLE
+
+Counts = NDArray[np.int64]
+Positions = NDArray[np.intp]
+
+
+class Catalog:
+    def __init__(self, specs: list[NodeSpec], policy: Policy) -> None:
+        self.specs = specs
+        self.policy = policy
+        self.machines = [configured(spec, policy) for spec in specs]
+        self.row_of = {spec.name: row for row, spec in enumerate(specs)}
+        self.cpus = np.array([machine.cpus for machine in self.machines], dtype=np.int64)
+        self.memory = np.array([machine.memory for machine in self.machines], dtype=np.int64)
+        self.disk = np.array([spec.disk for spec in specs], dtype=np.float64)
+
+        self.gpus = [gpu for spec in specs for gpu in spec.gpus]
+        counts = np.array([len(spec.gpus) for spec in specs], dtype=np.intp)
+        self._starts = np.concatenate(([0], np.cumsum(counts))).tolist()
+        self._gpu_rows = np.flatnonzero(counts)
+        self._gpu_row_starts = np.array(self._starts, dtype=np.intp)[self._gpu_rows]
+        self.row_of_slot = np.repeat(np.arange(len(specs)), counts)
+        self.usable = np.array([gpu.usable for gpu in self.gpus], dtype=np.float64)
+        self.is_slice = np.array([gpu.parent is not None for gpu in self.gpus], dtype=np.bool_)
+        self.is_split = np.array([gpu.split for gpu in self.gpus], dtype=np.bool_)
+        self.is_unified = np.array([gpu.unified for gpu in self.gpus], dtype=np.bool_)
+        self.is_card = ~self.is_slice & ~self.is_split
+        self.card_counts = self.count(~self.is_split)
+        model_of = {gpu.uuid: gpu.model for gpu in self.gpus}
+        self.parent_models = TextColumn((model_of.get(gpu.parent or "") for gpu in self.gpus), per_gpu=True)
+
+        self._rows_of_gpu: dict[str, list[int]] = defaultdict(list)
+        for gpu, row in zip(self.gpus, self.row_of_slot.tolist(), strict=True):
+            self._rows_of_gpu[gpu.uuid].append(row)
+        # Bounded, because a request can name any label.
+        self.column = lru_cache(maxsize=128)(self._column)
+
+    def __len__(self) -> int:
+        return len(self.specs)
+
+    def slots(self, row: int) -> slice:
+        return slice(self._starts[row], self._starts[row + 1])
+
+    def rows_holding(self, member: Member) -> set[int]:
+        rows = {row for gpu in member.gpus for row in self._rows_of_gpu.get(gpu.parent or gpu.uuid, ())}
+        return rows | {self.row_of[member.node]} if member.node in self.row_of else rows
+
+    def count(self, cards: Mask) -> Counts:
+        return self.per_node(np.add, cards.astype(np.int64))
+
+    def per_node(self, combine: np.ufunc, per_card: NDArray[Any]) -> NDArray[Any]:
+        """Combines the values of each node's cards. A node with no card gets 0."""
+        result = np.zeros(len(self), dtype=per_card.dtype)
+        if self.gpus:
+            result[self._gpu_rows] = combine.reduceat(per_card, self._gpu_row_starts)
+        return result
+
+    def _column(self, field: str) -> Column:
+        if field == "gpu.model":
+            return TextColumn((gpu.model for gpu in self.gpus), per_gpu=True)
+        if field.startswith("gpu."):
+            return NumberColumn.of((getattr(gpu, field.removeprefix("gpu.")) for gpu in self.gpus), True)
+        if field == "cpu.cores":
+            return NumberColumn.of((spec.cpus / WHOLE for spec in self.specs), per_gpu=False)
+        if field == "memory.total":
+            return NumberColumn.of((spec.memory for spec in self.specs), per_gpu=False)
+        return TextColumn((machine.text(field) for machine in self.machines), per_gpu=False)

@@ -1,0 +1,149 @@
+"""What is free across the fleet, as columns, so that a decision is no Python loop over nodes or leases."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promalloc.core.catalog import Catalog
+from promalloc.core.columns import Column, NumberColumn
+from promalloc.core.fields import SIGNAL_PREFIX, is_fixed
+from promalloc.core.free import PORTS, CardState, FreeNode, free
+from promalloc.core.holdings import Holdings
+from promalloc.core.lease import Lease
+from promalloc.core.node import NodeState, Standing
+from promalloc.core.snapshot import GpuSample, Signal
+from promalloc.core.units import WHOLE, format_duration
+
+Codes = NDArray[np.int8]
+
+
+class Fleet:
+    """Built once per refresh. After that only `update` changes it, a row at a time."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        standings: list[Standing],
+        signals: Mapping[str, Signal],
+        holdings: Holdings,
+        drains: Mapping[str, str],
+    ) -> None:
+        self.catalog = catalog
+        self.standings = standings
+        self.signals = signals
+        self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
+        self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
+        self.informed_until = float(self.fresh_until.max(initial=-np.inf))
+        self._measured: dict[str, NumberColumn] = {}
+
+        rows, slots = len(catalog), len(catalog.gpus)
+        self.nodes: dict[int, FreeNode] = {}
+        self.drains: dict[int, str] = {}
+        self._states = np.zeros(rows, dtype=np.int8)
+        self.cpus = np.zeros(rows, dtype=np.int64)
+        self.memory = np.zeros(rows, dtype=np.int64)
+        self.has_port = np.zeros(rows, dtype=np.bool_)
+        self.free_cards = np.zeros(rows, dtype=np.int64)
+        self.card_state = np.zeros(slots, dtype=np.int8)
+        self.share = np.zeros(slots, dtype=np.int64)
+        self.vram = np.zeros(slots, dtype=np.int64)
+        self.update(range(rows), holdings, drains)
+
+    def rows_of(self, lease: Lease) -> set[int]:
+        return {row for member in lease.members for row in self.catalog.rows_holding(member)}
+
+    def update(self, rows: Iterable[int], holdings: Holdings, drains: Mapping[str, str]) -> None:
+        for row in rows:
+            machine, standing = self.catalog.machines[row], self.standings[row]
+            node = self.nodes[row] = free(machine, standing, holdings.on(machine.spec))
+            state = standing.state
+            self.drains.pop(row, None)
+            if machine.spec.name in drains:
+                self.drains[row] = drains[machine.spec.name]
+                in_use = any(held.lease.live for held in node.holdings)
+                state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
+            self._states[row] = state
+            self.cpus[row], self.memory[row] = node.cpus, node.memory
+            self.has_port[row] = len(node.ports_taken) < len(PORTS)
+            slots, card_states = self.catalog.slots(row), [card.state for card in node.cards]
+            self.free_cards[row] = card_states.count(CardState.FREE)
+            self.card_state[slots] = card_states
+            self.share[slots] = [card.share for card in node.cards]
+            self.vram[slots] = [card.vram for card in node.cards]
+
+    def prepare(self) -> None:
+        """Builds the columns that the rules read, so that no request has to."""
+        for rule in self.catalog.policy.rules:
+            for condition in rule.require:
+                self.column(condition.field).test(condition.selector)
+            for preference in rule.prefer:
+                self.column(preference.field)
+
+    def states(self, now: float) -> Codes:
+        states = self._states.copy()
+        np.minimum(states, NodeState.STALE.value, out=states, where=now > self.fresh_until)
+        np.minimum(states, NodeState.FLAPPING.value, out=states, where=now < self.steady_at)
+        return states
+
+    def card_states(self, node_states: Codes) -> Codes:
+        """As shown to people: what an old sample called free or foreign is unknown now."""
+        of_node, cards = node_states[self.catalog.row_of_slot], self.card_state.copy()
+        measured = (cards == CardState.FREE) | (cards == CardState.FOREIGN)
+        cards[(of_node != NodeState.READY) & (cards == CardState.FREE)] = CardState.UNAVAILABLE
+        cards[(of_node <= NodeState.STALE) & measured] = CardState.UNKNOWN
+        return cards
+
+    def reason(self, row: int, state: NodeState, now: float) -> str | None:
+        standing = self.standings[row]
+        if state is NodeState.STALE and standing.state is NodeState.READY and standing.sample:
+            taken_at = standing.sample.taken_at
+            age, limit = (
+                format_duration(round(now - taken_at)),
+                format_duration(standing.fresh_until - taken_at),
+            )
+            cause = f": {standing.reason}" if standing.reason else ""
+            return f"its last whole scrape is {age} old, and the limit is {limit}{cause}"
+        if state is NodeState.FLAPPING:
+            wait = format_duration(max(1, round(standing.steady_at - now)))
+            return f"it was down lately, and gets work again in {wait} if it stays up"
+        if state in (NodeState.DRAINING, NodeState.MAINTENANCE):
+            return f"drained: {self.drains[row]}" if self.drains[row] else "drained"
+        if state is NodeState.READY and standing.sample and not standing.sample.all_gpus_listed:
+            return "its GPU driver does not answer, so some or all of its cards are unknown"
+        return standing.reason
+
+    def column(self, field: str) -> Column:
+        if is_fixed(field):
+            return self.catalog.column(field)
+        if field == "cpu.free":
+            return NumberColumn(self.cpus / WHOLE, per_gpu=False)
+        if field == "memory.free":
+            return NumberColumn(self.memory.astype(np.float64), per_gpu=False)
+        if field == "gpu.free_memory":
+            return NumberColumn(self.vram.astype(np.float64), per_gpu=True)
+        if field not in self._measured:
+            self._measured[field] = self._measure(field)
+        return self._measured[field]
+
+    def reading(self, row: int, uuid: str) -> GpuSample:
+        sample = self.standings[row].sample
+        return (sample and sample.gpus.get(uuid)) or GpuSample()
+
+    def _measure(self, field: str) -> NumberColumn:
+        specs = self.catalog.specs
+        if field.startswith(SIGNAL_PREFIX):
+            signal = self.signals.get(field.removeprefix(SIGNAL_PREFIX), Signal({}))
+            values, default = signal.values, signal.default
+            if not signal.per_gpu:
+                return NumberColumn.of((values.get(spec.name, default) for spec in specs), per_gpu=False)
+            per_card = (
+                values.get(gpu.uuid, values.get(gpu.parent or "", default)) for gpu in self.catalog.gpus
+            )
+            return NumberColumn.of(per_card, per_gpu=True)
+        if field.startswith("gpu."):
+            readings = (self.reading(row, gpu.uuid) for row, spec in enumerate(specs) for gpu in spec.gpus)
+            return NumberColumn.of((getattr(each, field.removeprefix("gpu.")) for each in readings), True)
+        name = {"cpu.load": "load", "disk.free": "disk_free"}[field]
+        samples = (standing.sample for standing in self.standings)
+        return NumberColumn.of((getattr(sample, name) if sample else None for sample in samples), False)

@@ -1,0 +1,53 @@
+"""What a node has. This is the stored inventory, so field names are part of the database's format."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+
+class GpuSpec(Struct, frozen=True, omit_defaults=True):
+    """A card, or a MIG slice of the card `parent`."""
+
+    uuid: str
+    index: int
+    model: str
+    memory: int | None = None
+    usable: int | None = None  # `memory` less the driver's reserve
+    compute_capability: float | None = None
+    parent: str | None = None
+    split: bool = False  # in MIG mode: only its slices can be granted
+    unified: bool = False  # has no memory of its own
+
+
+class NodeSpec(Struct, frozen=True, omit_defaults=True):
+    name: str
+    instance: str = ""  # its scrape target, by which it is recognised while it is down
+    address: str = ""
+    arch: str = ""
+    labels: dict[str, str] = {}
+    cpus: int = 0  # thousandths
+    cpu_model: str | None = None
+    memory: int = 0
+    disk: int | None = None
+    gpus: tuple[GpuSpec, ...] = ()
+
+
+def updated_spec(known: NodeSpec | None, seen: NodeSpec, all_gpus_listed: bool) -> NodeSpec:
+    """The inventory after a scrape. A failing driver hides cards and their sizes; it does not remove them."""
+    if known is None:
+        return seen
+    if known == seen:
+        return known
+    before = {gpu.uuid: gpu for gpu in known.gpus}
+    gpus = {} if all_gpus_listed else dict(before)
+    for gpu in seen.gpus:
+        old = before.get(gpu.uuid)
+        if old and gpu.usable is None and not gpu.unified:
+            gpu = replace(gpu, memory=old.memory, usable=old.usable)
+            gpu = replace(gpu, compute_capability=gpu.compute_capability or old.compute_capability)
+        gpus[gpu.uuid] = gpu
+    merged = replace(seen, gpus=tuple(sorted(gpus.values(), key=gpu_order)))
+    return known if merged == known else merged
+
+
+def gpu_order(gpu: GpuSpec) -> tuple[int, bool, str]:
+    return gpu.index, gpu.parent is not None, gpu.uuid

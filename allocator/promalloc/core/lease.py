@@ -1,0 +1,88 @@
+"""Leases and their life cycle. Members are stored as JSON, so their field names are part of the format.
+
+    active --deadline, processes seen or unknown--> orphaned --renew--> active
+    active | orphaned --deadline, nothing seen--> expired
+    active | orphaned --release--> released
+
+A lease holds its resources from its commit until it ends, whatever telemetry shows.
+"""
+
+from enum import StrEnum
+from math import inf
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from promalloc.core.request import DEFAULT_TTL, Request
+
+
+class LeaseState(StrEnum):
+    ACTIVE = "active"
+    ORPHANED = "orphaned"
+    RELEASED = "released"
+    EXPIRED = "expired"
+
+
+class GpuGrant(Struct, frozen=True, omit_defaults=True):
+    uuid: str
+    index: int
+    model: str
+    share: int  # thousandths
+    vram: int
+    parent: str | None = None
+    foreign_at_grant: int = 0  # use that this grant can never explain
+
+
+class Member(Struct, frozen=True, omit_defaults=True):
+    id: str
+    role: str
+    rank: int | None
+    node: str
+    address: str
+    cpus: int = 0  # thousandths
+    memory: int = 0
+    gpus: tuple[GpuGrant, ...] = ()
+    ports: tuple[int, ...] = ()
+    foreign_cpus_at_grant: int = 0
+    foreign_memory_at_grant: int = 0
+
+
+class Lease(Struct, frozen=True):
+    id: str
+    state: LeaseState
+    request: Request  # with the rules' defaults and caps applied
+    members: tuple[Member, ...]  # the first one leads
+    granted_at: float
+    expires_at: float
+    ended_at: float | None = None
+    stopped: bool = False  # its holder said that the job had ended by `ended_at`
+
+    @property
+    def live(self) -> bool:
+        return self.ended_at is None
+
+    @property
+    def runs_until(self) -> float:
+        return self.granted_at + (self.request.max_runtime or inf)
+
+
+def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: float) -> Lease:
+    return renewed(Lease(lease_id, LeaseState.ACTIVE, request, members, now, now), now)
+
+
+def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
+    request = replace(lease.request, ttl=ttl) if ttl else lease.request
+    expires_at = min(now + (request.ttl or DEFAULT_TTL), lease.runs_until)
+    return replace(lease, state=LeaseState.ACTIVE, request=request, expires_at=expires_at)
+
+
+def released(lease: Lease, now: float, stopped: bool) -> Lease:
+    return replace(lease, state=LeaseState.RELEASED, ended_at=now, stopped=stopped)
+
+
+def expired(lease: Lease, now: float) -> Lease:
+    return replace(lease, state=LeaseState.EXPIRED, ended_at=now)
+
+
+def orphaned(lease: Lease) -> Lease:
+    return replace(lease, state=LeaseState.ORPHANED)

@@ -1,0 +1,76 @@
+"""The operators' rules, as values."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+from msgspec import Struct
+
+from promalloc.core.request import Request
+from promalloc.core.selectors import Selector
+from promalloc.core.units import MIB
+
+MAX_STALE_AFTER = 3600.0
+
+
+class Strategy(StrEnum):
+    PACK = "pack"
+    BALANCE = "balance"
+
+
+class TelemetrySettings(Struct, frozen=True):
+    selector: str = 'job="promalloc"'
+    stale_after: float | None = None
+    steady_for: float = 60.0
+    idle_below: int = 512 * MIB
+    warm_up: float = 120.0
+
+    def max_age(self, scrape_interval: float | None) -> float:
+        return self.stale_after or min(max(45.0, 3 * (scrape_interval or 0)), MAX_STALE_AFTER)
+
+
+class SignalQuery(Struct, frozen=True):
+    query: str
+    missing: float | None = None
+
+
+class Condition(Struct, frozen=True):
+    field: str
+    selector: Selector
+
+
+class NodeEntry(Struct, frozen=True):
+    """Settings for the nodes that `match`. None leaves a setting as it is."""
+
+    match: tuple[Condition, ...] = ()
+    labels: Mapping[str, str] = {}
+    head_eligible: bool | None = None
+    idle_below: int | None = None
+    reserve_cpus: int | None = None
+    reserve_memory: int | None = None
+
+
+class Preference(Struct, frozen=True):
+    """Likes high values of `field`, or low ones, or those that `selector` accepts."""
+
+    field: str
+    weight: float = 1.0
+    low: bool = False
+    selector: Selector | None = None
+
+
+class Rule(Struct, frozen=True):
+    name: str
+    when: tuple[Condition, ...] = ()
+    require: tuple[Condition, ...] = ()
+    prefer: tuple[Preference, ...] = ()
+    strategy: Strategy | None = None
+    defaults: Request = Request()
+    max_runtime: float | None = None
+    deny: str | None = None
+
+
+class Policy(Struct, frozen=True):
+    telemetry: TelemetrySettings = TelemetrySettings()
+    signals: Mapping[str, SignalQuery] = {}
+    nodes: tuple[NodeEntry, ...] = ()
+    rules: tuple[Rule, ...] = ()

@@ -1,0 +1,108 @@
+"""Words and numbers for what one node lacks."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from promalloc.core.columns import Column
+from promalloc.core.fleet import Fleet
+from promalloc.core.free import CardState, FreeCard
+from promalloc.core.policy import Condition
+from promalloc.core.request import Request
+from promalloc.core.selectors import Mask, Numbers
+from promalloc.core.snapshot import GpuSample
+from promalloc.core.units import MIB, WHOLE, counted, exact_size, format_size
+
+_MOST_LISTED = 4
+
+
+def failed_condition(fleet: Fleet, row: int, condition: Condition, column: Column, keeps: Mask) -> str:
+    slots = fleet.catalog.slots(row)
+    positions = np.flatnonzero(~keeps[slots]) + slots.start if column.per_gpu else [row]
+    found = _listed(condition.selector.kind.show(column.value(position)) for position in positions)
+    return f"{condition.field} is {found}, and must be {condition.selector.describe()}"
+
+
+def installed(fleet: Fleet, row: int) -> str:
+    gpus = fleet.catalog.specs[row].gpus
+    models = Counter(gpu.model for gpu in gpus if not gpu.split)
+    text = "it has " + (_listed(f"{count} x {model}" for model, count in models.items()) or "no GPU")
+    if any(gpu.parent for gpu in gpus):
+        text += "; a worker gets one MIG slice at most, by naming its profile in gpu_model or through vram"
+    if any(gpu.unified for gpu in gpus):
+        text += "; a GPU with unified memory is granted only whole"
+    sample = fleet.standings[row].sample
+    return text + ("; its GPU driver does not answer" if sample and not sample.all_gpus_listed else "")
+
+
+def card_too_small(sizes: Numbers, least: int) -> str:
+    smaller = sizes[sizes < least]
+    if not smaller.size:
+        return "the size of its cards is unknown"
+    size = int(smaller.max())
+    both_ways = f"{size // MIB}MiB ({format_size(size)}, {size // 10**7 / 100:g}GB)"
+    return f"its cards have up to {both_ways}; {exact_size(least)} is {-(-least // MIB)}MiB"
+
+
+def cards_wanted(request: Request) -> str:
+    if request.whole_cards:
+        return f"fewer than {counted(request.whole_cards, 'GPU')} free"
+    wanted = exact_size(request.vram) if request.vram else f"a share of {(request.gpus or 0) / WHOLE:g}"
+    return f"no GPU with {wanted} free"
+
+
+def cards_in_use(fleet: Fleet, row: int, request: Request) -> str:
+    gpus, cards = fleet.catalog.specs[row].gpus, fleet.nodes[row].cards
+    parts = []
+    if not request.whole_cards:
+        share, vram = max(card.share for card in cards), max(card.vram for card in cards)
+        parts.append(f"the most free on one card is {format_size(vram)}, a share of {share / WHOLE:g}")
+    for state in sorted({card.state for card in cards} - {CardState.FREE, CardState.SPLIT}):
+        found = [(gpu, card) for gpu, card in zip(gpus, cards, strict=True) if card.state is state]
+        which = _listed((str(gpu.index) for gpu, _ in found), 8)
+        readings = [fleet.reading(row, gpu.uuid) for gpu, _ in found]
+        parts.append(f"{len(found)} {_story(state, [card for _, card in found], readings)} (GPU {which})")
+    return "; ".join(parts)
+
+
+def cores(fleet: Fleet, row: int) -> str:
+    reserve = fleet.catalog.machines[row].reserve_cpus
+    return f"cores after a reserve of {reserve / WHOLE:g}" if reserve else "cores in all"
+
+
+def ram(fleet: Fleet, row: int) -> str:
+    reserve = fleet.catalog.machines[row].reserve_memory
+    return f"of RAM after a reserve of {format_size(reserve)}" if reserve else "of RAM in all"
+
+
+def cores_free(fleet: Fleet, row: int) -> str:
+    foreign, held, _ = fleet.nodes[row].cpu_account
+    return f"cores free ({held / WHOLE:g} leased, {foreign / WHOLE:g} in unleased use)"
+
+
+def ram_free(fleet: Fleet, row: int) -> str:
+    foreign, held, _ = fleet.nodes[row].memory_account
+    return f"of RAM free ({format_size(held)} leased, {format_size(foreign)} in unleased use)"
+
+
+def _story(state: CardState, cards: list[FreeCard], readings: list[GpuSample]) -> str:
+    if state is CardState.FOREIGN:
+        users = _listed(use.user for reading in readings for use in reading.uses if use.user)
+        memory = format_size(sum(card.memory.foreign for card in cards))
+        return f"in unleased use, {memory}" + (f" by {users}" if users else "")
+    if state is CardState.FAULTY:
+        faults = _listed(fault for reading in readings for fault in reading.faults)
+        return f"faulty, {faults}" if faults else "faulty"
+    if state is CardState.SETTLING:
+        return "settling until a scrape shows that the last job has gone"
+    if state is CardState.UNKNOWN:
+        return "unknown, with no usable reading"
+    leases = (hold.lease for card in cards for hold in card.holds if hold.lease.live)
+    return f"{state} by " + _listed(f"{lease.id} of {lease.request.user}" for lease in leases)
+
+
+def _listed(texts: Iterable[str], most: int = _MOST_LISTED) -> str:
+    distinct = list(dict.fromkeys(texts))
+    shown = ", ".join(text[:100] for text in distinct[:most])
+    return f"{shown} and {len(distinct) - most} more" if len(distinct) > most else shown

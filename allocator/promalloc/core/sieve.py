@@ -1,0 +1,211 @@
+"""The steps that remove nodes and cards from a search. The decision and its explanation share them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promalloc.core import shortfalls
+from promalloc.core.fields import is_fixed
+from promalloc.core.fleet import Fleet
+from promalloc.core.free import CardState
+from promalloc.core.node import LABEL_PREFIX, NodeState
+from promalloc.core.policy import Condition
+from promalloc.core.request import Request
+from promalloc.core.selectors import Kind, Mask, Selector
+from promalloc.core.terms import Terms
+from promalloc.core.units import WHOLE, counted, exact_size
+
+NOT_READY = "not_ready"
+
+
+class Step(NamedTuple):
+    reason: str
+    keeps: Mask
+    lack: Callable[[], str]  # what the removed nodes have in common, worded only for a refusal
+    why: Callable[[int], str]  # the same for one row, with its numbers
+    waiting_helps: bool = False
+    on_cards: bool = False
+    rule: str | None = None
+    have: NDArray[Any] | None = None  # per node, where the step is about an amount
+    need: int | None = None
+    unit: int = 1
+
+
+class Sifted(NamedTuple):
+    nodes: Mask
+    cards: Mask
+
+
+def steps_for(fleet: Fleet, terms: Terms, now: float) -> list[Step]:
+    """First the steps that the inventory decides, so that "never" is told apart from "not now"."""
+    request, states = terms.request, fleet.states(now)
+    required = [(rule.name, condition) for rule in terms.rules for condition in rule.require]
+
+    def why_not_ready(row: int) -> str:
+        return fleet.reason(row, NodeState(states[row]), now) or ""
+
+    steps = [
+        Step("provisioning", states != NodeState.PROVISIONING, lambda: "never seen whole", why_not_ready),
+        *(_label_step(fleet, key, values) for key, values in request.select),
+        *_hardware_steps(fleet, request),
+        *(_rule_step(fleet, name, condition) for name, condition in required if is_fixed(condition.field)),
+        Step(NOT_READY, states == NodeState.READY, lambda: "not ready", why_not_ready, waiting_helps=True),
+        *_free_steps(fleet, request),
+        *(_rule_step(fleet, name, each) for name, each in required if not is_fixed(each.field)),
+    ]
+    return steps if request.cards else [step for step in steps if not step.on_cards]
+
+
+def sift(fleet: Fleet, steps: list[Step], cards_needed: int) -> Sifted:
+    nodes = np.ones(len(fleet.catalog), dtype=np.bool_)
+    cards = np.ones(len(fleet.catalog.gpus), dtype=np.bool_)
+    for step in steps:
+        if step.on_cards:
+            cards &= step.keeps
+        else:
+            nodes &= step.keeps
+    if cards_needed:
+        nodes &= fleet.catalog.count(cards) >= cards_needed
+    return Sifted(nodes, cards)
+
+
+def _label_step(fleet: Fleet, key: str, values: tuple[str, ...]) -> Step:
+    condition = Condition(LABEL_PREFIX + key, Selector(Kind.LITERAL, values))
+    return _condition_step(fleet, "select", condition)
+
+
+def _rule_step(fleet: Fleet, rule: str, condition: Condition) -> Step:
+    return _condition_step(fleet, "rule", condition, rule)
+
+
+def _condition_step(fleet: Fleet, reason: str, condition: Condition, rule: str | None = None) -> Step:
+    column = fleet.column(condition.field)
+    keeps = column.test(condition.selector)
+    by = f" (rule {rule})" if rule else ""
+    return Step(
+        reason,
+        keeps,
+        lambda: f"{condition.field} must be {condition.selector.describe()}{by}",
+        lambda row: shortfalls.failed_condition(fleet, row, condition, column, keeps) + by,
+        waiting_helps=not is_fixed(condition.field),
+        on_cards=column.per_gpu,
+        rule=rule,
+    )
+
+
+def _hardware_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
+    catalog = fleet.catalog
+    if request.cards:
+        yield from _card_steps(fleet, request)
+    if cpus := request.cpus:
+        yield _amount_step(
+            "too_few_cpus", catalog.cpus, cpus, WHOLE, False, lambda row: shortfalls.cores(fleet, row)
+        )
+    if memory := request.memory:
+        yield _amount_step(
+            "too_little_memory", catalog.memory, memory, 1, False, lambda row: shortfalls.ram(fleet, row)
+        )
+    if disk := request.disk:
+        step = _amount_step("too_little_disk", catalog.disk, disk, 1, False, lambda row: "disk in all")
+        yield step._replace(keeps=step.keeps | np.isnan(catalog.disk))
+
+
+def _card_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
+    catalog = fleet.catalog
+    model = Selector(Kind.MODEL, request.gpu_model or ())
+    # `gpus` means cards. A slice serves a worker that names its profile, or that asks only for memory.
+    grantable = ~catalog.is_split if request.vram else catalog.is_card
+    if request.gpu_model and request.cards == 1:
+        grantable = grantable | (catalog.is_slice & ~catalog.parent_models.test(model))
+    if not request.whole_cards:
+        grantable = grantable & ~catalog.is_unified
+    yield Step(
+        "too_few_gpus",
+        grantable,
+        lambda: f"fewer than {counted(request.cards, 'GPU')} installed",
+        lambda row: shortfalls.installed(fleet, row),
+        on_cards=True,
+    )
+    if request.gpu_model:
+        yield _condition_step(fleet, "gpu_model", Condition("gpu.model", model))
+    for least, sizes in (
+        (request.min_gpu_memory, catalog.column("gpu.memory").numbers),
+        (request.vram, catalog.usable),
+    ):
+        if least:
+            yield _size_step(fleet, least, sizes)
+
+
+def _size_step(fleet: Fleet, least: int, sizes: NDArray[np.float64]) -> Step:
+    return Step(
+        "gpu_too_small",
+        sizes >= least,
+        lambda: f"GPUs smaller than {exact_size(least)}",
+        lambda row: shortfalls.card_too_small(sizes[fleet.catalog.slots(row)], least),
+        on_cards=True,
+    )
+
+
+def _free_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
+    if request.cards:
+        if request.whole_cards:
+            fits = fleet.card_state == CardState.FREE.value
+        else:
+            fits = fleet.vram >= request.vram if request.vram else fleet.share >= (request.gpus or 0)
+        yield Step(
+            "gpus_busy",
+            fits,
+            lambda: shortfalls.cards_wanted(request),
+            lambda row: shortfalls.cards_in_use(fleet, row, request),
+            waiting_helps=True,
+            on_cards=True,
+        )
+    if cpus := request.cpus:
+        yield _amount_step(
+            "cpus_busy", fleet.cpus, cpus, WHOLE, True, lambda row: shortfalls.cores_free(fleet, row)
+        )
+    if memory := request.memory:
+        yield _amount_step(
+            "memory_busy", fleet.memory, memory, 1, True, lambda row: shortfalls.ram_free(fleet, row)
+        )
+    if disk := request.disk:
+        yield _amount_step(
+            "disk_full", fleet.column("disk.free").numbers, disk, 1, True, lambda row: "disk free"
+        )
+    yield Step(
+        "ports_busy", fleet.has_port, lambda: "no port left", lambda row: "all its ports are leased", True
+    )
+
+
+_AMOUNTS = {
+    "too_few_cpus": "fewer than {} cores",
+    "too_little_memory": "less than {} of RAM",
+    "too_little_disk": "a disk smaller than {}",
+    "cpus_busy": "fewer than {} cores free",
+    "memory_busy": "less than {} of RAM free",
+    "disk_full": "less than {} of disk free",
+}
+
+
+def _amount_step(
+    reason: str, have: NDArray[Any], need: int, unit: int, waiting_helps: bool, what: Callable[[int], str]
+) -> Step:
+    def needed() -> str:
+        return f"{need / WHOLE:g}" if unit == WHOLE else exact_size(need)
+
+    def why(row: int) -> str:
+        had = Kind.NUMBER.show(have[row] / WHOLE) if unit == WHOLE else Kind.SIZE.show(float(have[row]))
+        return f"{had} {what(row)}; {needed()} needed"
+
+    return Step(
+        reason,
+        have >= need,
+        lambda: _AMOUNTS[reason].format(needed()),
+        why,
+        waiting_helps,
+        have=have,
+        need=need,
+        unit=unit,
+    )

@@ -1,0 +1,69 @@
+"""What telemetry knows at one moment. None means unknown; times are on the allocator's clock."""
+
+from collections.abc import Mapping
+from math import inf
+
+from msgspec import Struct
+
+from promalloc.core.hardware import NodeSpec
+
+
+class Use(Struct, frozen=True):
+    """The processes of one user and lease, on a host or on a card. `lease` is empty if untagged."""
+
+    user: str
+    lease: str
+    processes: int
+    memory: int | None = None
+    cpus: int | None = None
+    oldest_age: float | None = None
+
+
+class GpuSample(Struct, frozen=True):
+    healthy: bool | None = None
+    used: int | None = None
+    processes: int | None = None
+    utilization: float | None = None
+    temperature: float | None = None
+    faults: tuple[str, ...] = ()
+    uses: tuple[Use, ...] = ()
+
+
+class NodeSample(Struct, frozen=True):
+    """One whole scrape. `taken_at` is its start: no reading in it is older."""
+
+    taken_at: float
+    cpus_used: int
+    memory_used: int
+    gpus: Mapping[str, GpuSample] = {}
+    all_gpus_listed: bool = True
+    load: float | None = None
+    disk_free: int | None = None
+    uses: tuple[Use, ...] = ()
+
+
+class Report(Struct, frozen=True):
+    """One scrape target. Without a whole scrape so far, `sample` is None and `spec` has only names."""
+
+    spec: NodeSpec
+    sample: NodeSample | None
+    up: bool
+    scraped_at: float
+    interval: float | None = None
+    last_down_at: float = -inf
+    problem: str | None = None  # why the newest scrape is of no use
+
+
+class Signal(Struct, frozen=True):
+    """The values of an operator's query, by GPU UUID or by node name."""
+
+    values: Mapping[str, float]
+    per_gpu: bool = False
+    default: float | None = None
+
+
+class Snapshot(Struct, frozen=True):
+    """No reports means that nothing is known, not that there are no nodes."""
+
+    reports: tuple[Report, ...] = ()
+    signals: Mapping[str, Signal] = {}  # a query that failed is left out

@@ -1,0 +1,126 @@
+"""From scrape targets to nodes: who is who, what each has, and how each stands."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from math import inf
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from promalloc.core.hardware import NodeSpec, updated_spec
+from promalloc.core.node import NodeState, Standing
+from promalloc.core.policy import TelemetrySettings
+from promalloc.core.snapshot import Report, Snapshot
+
+
+class Survey(Struct, frozen=True):
+    """Both lists are in order of name."""
+
+    specs: list[NodeSpec]
+    standings: list[Standing]
+
+
+def survey(
+    inventory: Mapping[str, NodeSpec],
+    snapshot: Snapshot,
+    settings: TelemetrySettings,
+    sampled_at: Mapping[str, float],
+) -> Survey:
+    """`sampled_at` has the time of each node's newest sample so far: a node's time never goes back."""
+    targets = _targets_by_node(inventory, snapshot)
+    specs, standings = [], []
+    for name in sorted(inventory.keys() | targets.keys()):
+        known = inventory.get(name)
+        if name in targets:
+            spec, standing = _judge(known, targets[name], settings)
+            if standing.sample and standing.sample.taken_at < sampled_at.get(name, -inf):
+                standing = Standing(
+                    min(standing.state, NodeState.STALE), "its newest scrape is no longer there"
+                )
+        elif snapshot.reports:
+            spec, standing = inventory[name], Standing(NodeState.LOST, "it is no longer a scrape target")
+        else:
+            spec, standing = inventory[name], Standing(NodeState.STALE, "telemetry has not been read yet")
+        specs.append(spec)
+        standings.append(standing)
+    return Survey(specs, _with_disputed_gpus(standings))
+
+
+def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, list[Report]]:
+    name_at = {spec.instance: spec.name for spec in inventory.values()}
+    targets = defaultdict(list)
+    for report in snapshot.reports:
+        spec = report.spec
+        targets[spec.name if report.sample else name_at.get(spec.instance, spec.name)].append(report)
+    return targets
+
+
+def _judge(
+    known: NodeSpec | None, reports: list[Report], settings: TelemetrySettings
+) -> tuple[NodeSpec, Standing]:
+    # Replicas, relabelling and a changed address all give one node several targets: the newest counts.
+    best = max(reports, key=lambda report: (_sampled_at(report), report.scraped_at))
+    copies = [report for report in reports if report.spec.instance == best.spec.instance]
+    last_scrape = max(copies, key=lambda report: report.scraped_at)
+    sample, max_age = best.sample, settings.max_age(best.interval)
+    spec = updated_spec(known, _agreed(best, copies), sample.all_gpus_listed) if sample else known
+    failure = f"the scrape of {best.spec.instance} fails"
+    if spec is None:
+        reason = last_scrape.problem or ("no whole scrape yet" if last_scrape.up else failure)
+        return best.spec, Standing(NodeState.PROVISIONING, reason)
+    if not last_scrape.up:
+        reason = last_scrape.problem or failure
+        return spec, Standing(NodeState.DOWN, reason, sample, last_scrape.scraped_at + max_age)
+    if sample is None:
+        return spec, Standing(NodeState.STALE, last_scrape.problem or "no whole scrape yet")
+    if rival := next((report for report in reports if _is_rival(report, best)), None):
+        addresses = " and ".join(sorted((best.spec.instance, rival.spec.instance)))
+        reason = f"two machines, {addresses}, report this name: give each its own --node"
+        return known or spec, Standing(NodeState.STALE, reason, None, sample.taken_at + max_age)
+    last_down_at = max(report.last_down_at for report in copies)
+    return spec, Standing(
+        NodeState.READY,
+        last_scrape.problem,
+        sample,
+        fresh_until=sample.taken_at + max_age,
+        steady_at=last_down_at + settings.steady_for,
+        interval=best.interval,
+    )
+
+
+def _sampled_at(report: Report) -> float:
+    return report.sample.taken_at if report.sample else -inf
+
+
+def _is_current(other: Report, best: Report) -> bool:
+    return _sampled_at(other) > _sampled_at(best) - 2 * (best.interval or 15)
+
+
+def _agreed(best: Report, copies: list[Report]) -> NodeSpec:
+    """Leaves out labels on which replicas differ, or they would change with every scrape."""
+    others = [copy.spec.labels for copy in copies if copy is not best and _is_current(copy, best)]
+    if not others:
+        return best.spec
+    labels = best.spec.labels.items()
+    return replace(best.spec, labels={k: v for k, v in labels if all(each.get(k) == v for each in others)})
+
+
+def _is_rival(other: Report, best: Report) -> bool:
+    """Another machine that is being scraped under the same name right now."""
+    return (
+        other.up
+        and other.spec.instance != best.spec.instance
+        and _is_current(other, best)
+        and (other.spec.address, other.spec.gpus) != (best.spec.address, best.spec.gpus)
+    )
+
+
+def _with_disputed_gpus(standings: list[Standing]) -> list[Standing]:
+    newest = max((s.sample.taken_at for s in standings if s.sample), default=0)
+    listed = [
+        s.sample.gpus if s.sample and s.state is NodeState.READY and s.fresh_until >= newest else {}
+        for s in standings
+    ]
+    counts = Counter(uuid for gpus in listed for uuid in gpus)
+    disputed = frozenset(uuid for uuid, count in counts.items() if count > 1)
+    return [replace(standing, disputed_gpus=disputed) for standing in standings] if disputed else standings

@@ -1,0 +1,98 @@
+"""Sizes, durations and thousandths as people write them. Every parser raises ValueError with a remedy."""
+
+import re
+from decimal import Decimal
+
+WHOLE = 1000  # GPUs and cores are counted in exact thousandths
+MIB = 2**20
+GIB = 2**30
+MAX_SIZE = 2**60
+MAX_DURATION = 366 * 86400
+
+_NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:b|([kmgtp])(i?)b?)")
+_SECONDS: dict[str, Decimal | int]
+_SECONDS = {"ms": Decimal("0.001"), "min": 60, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_SPAN = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS)})\s*")
+_DURATION = re.compile(rf"(?:{_SPAN.pattern}){{1,6}}")
+
+
+def quoted(text: str) -> str:
+    """Someone's text for a message: escaped, and cut so that the message stays small."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def parse_size(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match:
+        raise ValueError(f"{quoted(text)} is not a size: write a number and a unit, such as 1.5GiB or 80GB")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix) + 1 if prefix else 0
+    size = int(Decimal(number) * (1024 if binary else 1000) ** power)
+    if size > MAX_SIZE:
+        raise ValueError(f"{quoted(text)} is too large: the limit is 1024PiB")
+    return size
+
+
+def parse_duration(text: str) -> float:
+    clean = text.strip().lower()
+    if clean != "0" and not _DURATION.fullmatch(clean):
+        raise ValueError(
+            f"{quoted(text)} is not a duration: write a number and a unit, such as 30s, 10m or 1h30m"
+        )
+    seconds = sum(Decimal(number) * _SECONDS[unit] for number, unit in _SPAN.findall(clean))
+    if seconds > MAX_DURATION:
+        raise ValueError(f"{quoted(text)} is too long: the limit is 366d")
+    return float(seconds)
+
+
+def parse_number(text: str) -> float:
+    if not re.fullmatch(rf"[-+]?{_NUMBER}(?:[eE][-+]?[0-9]{{1,2}})?", text.strip()):
+        raise ValueError(f"{quoted(text)} is not a number: write one such as 2 or 0.5")
+    return float(text)
+
+
+def to_thousandths(amount: float) -> int:
+    exact = Decimal(repr(amount)) * WHOLE
+    if amount < 0 or exact != exact.to_integral_value():
+        raise ValueError(f"{amount} must be 0 or more, with at most three decimals")
+    return int(exact)
+
+
+def to_gpu_thousandths(amount: float) -> int:
+    thousandths = to_thousandths(amount)
+    if thousandths > WHOLE and thousandths % WHOLE:
+        raise ValueError(f"{amount} is neither a whole number of cards nor a share of one below 1")
+    return thousandths
+
+
+def from_thousandths(thousandths: int) -> float:
+    """An int where it is whole, so that JSON shows 8 and not 8.0."""
+    return thousandths / WHOLE if thousandths % WHOLE else thousandths // WHOLE
+
+
+def format_size(size: float) -> str:
+    """Rounded down for reading, so that a shortfall never looks like enough."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 2**power:
+            return f"{int(size) * 100 // 2**power / 100:g}{unit}"
+    return f"{int(size)}B"
+
+
+def exact_size(size: int) -> str:
+    """The shortest text that parses back to this size."""
+    units = {"GiB": GIB, "MiB": MIB, "GB": 10**9, "MB": 10**6, "B": 1}
+    return min((f"{size // factor}{unit}" for unit, factor in units.items() if size % factor == 0), key=len)
+
+
+def format_duration(seconds: float) -> str:
+    parts, rest = [], round(seconds * 1000)
+    for unit, length in (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)):
+        count, rest = divmod(rest, length)
+        if count:
+            parts.append(f"{count}{unit}")
+    return "".join(parts) or "0s"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"

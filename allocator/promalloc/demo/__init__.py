@@ -1,0 +1,1 @@
+"""Simulated nodes, for people with no GPU, and for tests and benchmarks."""

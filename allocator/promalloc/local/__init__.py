@@ -1,0 +1,1 @@
+"""The programs that `promalloc up` runs beside the allocator."""

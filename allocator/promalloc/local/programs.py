@@ -1,0 +1,48 @@
+"""This machine's exporter and Prometheus, both on loopback."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from promalloc.local.child import Child, child, free_port
+from promalloc_exporter.names import DEFAULT_PORT
+
+PROMETHEUS_PORT = 10837
+
+
+def exporter(directory: Path) -> AbstractContextManager[Child]:
+    port = free_port(DEFAULT_PORT)
+    # -P keeps the current folder off the import path.
+    command = [sys.executable, "-P", "-m", "promalloc_exporter", "--listen", f"127.0.0.1:{port}"]
+    return child("The exporter", command, port, directory / "exporter.log")
+
+
+def prometheus(program: str, directory: Path, targets: Sequence[str]) -> AbstractContextManager[Child]:
+    interval = "2s" if len(targets) <= 100 else "15s"
+    config = {
+        "global": {"scrape_interval": interval},
+        "scrape_configs": [{"job_name": "promalloc", "static_configs": list(map(static_config, targets))}],
+    }
+    config_file, port = directory / "prometheus.yml", free_port(PROMETHEUS_PORT)
+    config_file.write_text(yaml.safe_dump(config))
+    command = [
+        program,
+        f"--config.file={config_file}",
+        f"--storage.tsdb.path={directory / 'prometheus'}",
+        "--storage.tsdb.retention.time=2d",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
+    return child("Prometheus", command, port, directory / "prometheus.log")
+
+
+def static_config(target: str) -> dict[str, Any]:
+    """`target` is HOST:PORT, with a path after it where several nodes share the port."""
+    address, slash, path = target.partition("/")
+    return {
+        "targets": [address],
+        "labels": {"__metrics_path__": f"{slash}{path}/metrics", "instance": target},
+    }

@@ -1,0 +1,1 @@
+"""From the operators' YAML file to a Policy."""

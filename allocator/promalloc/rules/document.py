@@ -1,0 +1,102 @@
+"""YAML as nodes with line numbers. Every scalar stays text, so `no`, `1.10` and `010` mean what they say."""
+
+from typing import Any, NamedTuple
+
+import yaml
+
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 100_000  # with aliases written out
+
+
+class Problem(NamedTuple):
+    line: int
+    message: str
+
+
+class RulesError(Exception):
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+
+def compose(content: bytes, example: str) -> yaml.Node:
+    """`example` is a least document, to show to someone whose file is empty."""
+    if len(content) > MAX_BYTES:
+        raise RulesError([Problem(1, "the file is larger than 1MiB: use globs in place of long lists")])
+    try:
+        root = yaml.compose(content, Loader=_BoundedLoader)
+    except yaml.MarkedYAMLError as error:
+        raise RulesError([_syntax_problem(error)]) from None
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise RulesError([Problem(line, f"{error.reason}: save the file as plain UTF-8 text")]) from None
+    except (ValueError, OverflowError):
+        raise RulesError([Problem(1, "a backslash escape is no character: use single quotes")]) from None
+    if not isinstance(root, yaml.Node):
+        raise RulesError([Problem(1, f"the file is empty: write at least `{example}`")])
+    return root
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError) -> Problem:
+    mark = error.problem_mark or error.context_mark
+    message = ", ".join(filter(None, (error.context, error.problem)))[:300]
+    if "'\\t'" in message:
+        message += ": use spaces, not tabs"
+    elif "alias" in message:
+        message += ": put a glob that starts with * in quotes"
+    elif error.context_mark and mark and error.context_mark.line != mark.line:
+        message += f": check the indentation, brackets and quotes from line {error.context_mark.line + 1} on"
+    return Problem(mark.line + 1 if mark else 1, f"not valid YAML: {message}")
+
+
+class _BoundedLoader(yaml.BaseLoader):
+    """Counts values and depth as if aliases were written out, without writing them out."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._values = 0
+        self._depth = 0
+        self._deepest = 0
+        self._extent: dict[int, tuple[int, int]] = {}
+
+    def scan_to_next_token(self) -> None:
+        """Also skips the tabs that YAML allows and PyYAML does not: all but those that indent a block."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            ahead = 1
+            while self.peek(ahead) in " \t":
+                ahead += 1
+            indents = self.allow_simple_key and not self.flow_level
+            if indents and self.peek(ahead) not in "#\r\n\0":
+                return
+            self.forward(ahead)
+            super().scan_to_next_token()
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        values_before, deepest_before = self._values, self._deepest
+        self._depth += 1
+        self._deepest = self._depth
+        self._check(event)
+        node = super().compose_node(parent, index)
+        if not isinstance(event, yaml.AliasEvent):
+            self._values += 1
+            self._extent[id(node)] = self._values - values_before, self._deepest - self._depth
+        else:
+            # An alias inside its own anchor has no extent yet, and no end.
+            values, height = self._extent.get(id(node), (MAX_VALUES + 1, 0))
+            self._values += values
+            self._deepest += height
+        self._check(event)
+        self._depth -= 1
+        self._deepest = max(self._deepest, deepest_before)
+        return node
+
+    def _check(self, event: yaml.Event) -> None:
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        if self._deepest > MAX_DEPTH:
+            raise RulesError([Problem(line, f"nested more than {MAX_DEPTH} levels deep: flatten it")])
+        if self._values > MAX_VALUES:
+            message = f"more than {MAX_VALUES:,} values once aliases are written out: use fewer"
+            raise RulesError([Problem(line, message)])

@@ -1,0 +1,59 @@
+"""A rules file that follows edits. A bad edit leaves the last good rules serving."""
+
+import logging
+from pathlib import Path
+
+from promalloc.core.policy import Policy
+from promalloc.rules.document import MAX_BYTES, Problem, RulesError
+from promalloc.rules.loader import load_policy
+
+log = logging.getLogger(__name__)
+
+
+class RulesFile:
+    """Raises RulesError if the file is bad from the start. With no path, there are no rules."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.problems: list[Problem] = []
+        self.failures = 0
+        self._loaded = self._last_seen = self._read()
+        self.policy = _load(self._loaded)
+
+    def poll(self) -> bool:
+        """True if the policy changed. Half a file can be valid, so two polls must see the same content."""
+        previous, content = self._last_seen, self._read()
+        self._last_seen = content
+        if content != previous or content == self._loaded:
+            return False
+        self._loaded = content
+        try:
+            self.policy = _load(content)
+        except RulesError as error:
+            self.problems = error.problems
+            self.failures += 1
+            for line in problem_lines(self.path, error.problems):
+                log.error("Rules rejected, the last good ones still serve: %s", line)
+            return False
+        self.problems = []
+        log.info("Rules reloaded from %s", self.path)
+        return True
+
+    def _read(self) -> bytes | Problem:
+        if self.path is None:
+            return b"version: 1"
+        try:
+            with self.path.open("rb") as file:
+                return file.read(MAX_BYTES + 1)
+        except OSError as error:
+            return Problem(1, f"cannot read the file: {error.strerror}")
+
+
+def problem_lines(path: Path | None, problems: list[Problem]) -> list[str]:
+    return [f"{path}:{line}: {message}" for line, message in problems]
+
+
+def _load(content: bytes | Problem) -> Policy:
+    if isinstance(content, Problem):
+        raise RulesError([content])
+    return load_policy(content)

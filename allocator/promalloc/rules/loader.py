@@ -1,0 +1,216 @@
+"""The layout of a rules file, version 1. The checker and the running allocator share this loader."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+from msgspec.structs import replace
+
+from promalloc.core.fields import FIXED_FIELDS, LIVE_FIELDS, SIGNAL_PREFIX
+from promalloc.core.policy import (
+    MAX_STALE_AFTER,
+    NodeEntry,
+    Policy,
+    Rule,
+    SignalQuery,
+    Strategy,
+    TelemetrySettings,
+)
+from promalloc.core.request import MAX_CPUS, MAX_GPUS, MAX_PRIORITY, Request
+from promalloc.core.selectors import Kind
+from promalloc.core.terms import DEFAULTABLE, REQUEST_FIELDS
+from promalloc.core.units import (
+    parse_duration,
+    parse_number,
+    parse_size,
+    quoted,
+    to_gpu_thousandths,
+    to_thousandths,
+)
+from promalloc.rules.conditions import Fields, read_conditions, read_preferences
+from promalloc.rules.document import RulesError, compose
+from promalloc.rules.reader import BOOLEAN, Reader, choice
+
+_MATCH_FIELDS = {"name": Kind.TEXT, "arch": Kind.TEXT, "cpu.model": Kind.MODEL, "label.KEY": Kind.TEXT}
+_WHEN_FIELDS = {**REQUEST_FIELDS, "select.KEY": Kind.TEXT}
+_RULE_KEYS = ("name", "when", "require", "prefer", "strategy", "defaults", "max_runtime", "deny")
+_MATCHER = r"""\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|`[^`]*`)\s*"""
+
+
+def load_policy(content: bytes) -> Policy:
+    """Raises RulesError with every problem found."""
+    root, reader = compose(content, "version: 1"), Reader()
+    top = reader.section(
+        root, "the file", ("version", "telemetry", "signals", "nodes", "rules"), later=("queue", "quotas")
+    )
+    if top.get("version", _version) is None and "version" not in top.nodes:
+        reader.report(root, "version is missing: add `version: 1`")
+    signals = _read_signals(reader, top.nodes.get("signals"))
+    fields = {**FIXED_FIELDS, **LIVE_FIELDS, "label.KEY": Kind.TEXT}
+    fields |= {SIGNAL_PREFIX + name: Kind.NUMBER for name in signals}
+    policy = Policy(
+        _read_telemetry(reader, top.nodes.get("telemetry")),
+        signals,
+        tuple(_read_node_entry(reader, item) for item in reader.items(top.nodes.get("nodes"), "nodes")),
+        _read_rules(reader, top.nodes.get("rules"), fields),
+    )
+    if reader.problems:
+        raise RulesError(sorted(reader.problems))
+    return policy
+
+
+def _read_telemetry(reader: Reader, node: yaml.Node | None) -> TelemetrySettings:
+    parsers: dict[str, Callable[[str], Any]] = {
+        "selector": _matchers,
+        "stale_after": _stale_after,
+        "steady_for": _at_most_an_hour,
+        "idle_below": _positive_size,
+        "warm_up": parse_duration,
+    }
+    section = reader.section(node, "telemetry", (*parsers, "sources"))
+    for source in reader.one_or_many(section.nodes["sources"]) if "sources" in section.nodes else ():
+        reader.value(source, "sources", choice({"promalloc": True}, later=("dcgm", "nvidia-smi")))
+    values = {key: value for key, parse in parsers.items() if (value := section.get(key, parse)) is not None}
+    return TelemetrySettings(**values)
+
+
+def _read_signals(reader: Reader, node: yaml.Node | None) -> dict[str, SignalQuery]:
+    signals = {}
+    for name, entry in reader.entries(node, "signals").items():
+        section = reader.section(entry.value, f"signal {quoted(name)}", ("query", "missing"))
+        if "query" not in section.nodes:
+            reader.report(entry.key, f"signal {quoted(name)} needs a query: write {{query: 'PROMQL'}}")
+        signals[name] = SignalQuery(section.get("query", str) or "", section.get("missing", parse_number))
+    return signals
+
+
+def _read_node_entry(reader: Reader, node: yaml.Node) -> NodeEntry:
+    section = reader.section(
+        node, "a nodes entry", ("match", "labels", "head_eligible", "idle_below", "reserve")
+    )
+    reserve = reader.section(section.nodes.get("reserve"), "reserve", ("cpus", "memory"))
+    labels = reader.entries(section.nodes.get("labels"), "labels")
+    return NodeEntry(
+        match=read_conditions(reader, section.nodes.get("match"), "match", _MATCH_FIELDS),
+        labels={key: reader.value(entry.value, quoted(key), str) or "" for key, entry in labels.items()},
+        head_eligible=section.get("head_eligible", BOOLEAN),
+        idle_below=section.get("idle_below", _positive_size),
+        reserve_cpus=reserve.get("cpus", _cpus),
+        reserve_memory=reserve.get("memory", parse_size),
+    )
+
+
+def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple[Rule, ...]:
+    rules: dict[str, Rule] = {}
+    for position, item in enumerate(reader.items(node, "rules"), start=1):
+        section = reader.section(item, "a rule", _RULE_KEYS, later=("same",))
+        name = section.get("name", _rule_name) or f"rule-{position}"
+        if name in rules:
+            reader.report(item, f"another rule is named {quoted(name)}: refusals need to tell them apart")
+        strategies = {str(strategy): strategy for strategy in Strategy}
+        rules[name] = Rule(
+            name,
+            when=read_conditions(reader, section.nodes.get("when"), "when", _WHEN_FIELDS),
+            require=read_conditions(reader, section.nodes.get("require"), "require", fields),
+            prefer=read_preferences(reader, section.nodes.get("prefer"), fields),
+            strategy=section.get("strategy", choice(strategies, later=("largest",))),
+            defaults=_read_defaults(reader, section.nodes.get("defaults")),
+            max_runtime=section.get("max_runtime", _lease_time),
+            deny=section.get("deny", _denial),
+        )
+    return tuple(rules.values())
+
+
+def _read_defaults(reader: Reader, node: yaml.Node | None) -> Request:
+    section = reader.section(node, "defaults", DEFAULTABLE)
+    if node and {"gpus", "vram"} <= section.nodes.keys():
+        reader.report(node, "defaults has both gpus and vram: keep one")
+    defaults = Request(
+        gpus=section.get("gpus", _gpus),
+        vram=section.get("vram", _positive_size),
+        cpus=section.get("cpus", _cpus),
+        memory=section.get("memory", parse_size),
+        disk=section.get("disk", parse_size),
+        min_gpu_memory=section.get("min_gpu_memory", parse_size),
+        priority=section.get("priority", _priority),
+        ttl=section.get("ttl", _lease_time),
+        max_runtime=section.get("max_runtime", _lease_time),
+    )
+    if "gpu_model" in section.nodes:
+        models = (
+            reader.value(item, "gpu_model", str) for item in reader.one_or_many(section.nodes["gpu_model"])
+        )
+        defaults = replace(defaults, gpu_model=tuple(filter(None, models)) or None)
+    return defaults
+
+
+def _version(text: str) -> int:
+    if text != "1":
+        raise ValueError(f"this promalloc reads version 1, not {quoted(text)}: write 1, or upgrade promalloc")
+    return 1
+
+
+def _matchers(text: str) -> str:
+    matchers = text.removeprefix("{").removesuffix("}").strip().removesuffix(",")
+    if not re.fullmatch(rf"{_MATCHER}(?:,{_MATCHER})*", matchers):
+        raise ValueError(f'{quoted(text)} is not a list of label matchers: write one such as job="promalloc"')
+    return matchers
+
+
+def _stale_after(text: str) -> float | None:
+    if text.casefold() == "auto":
+        return None
+    if not 1 <= parse_duration(text) <= MAX_STALE_AFTER:
+        raise ValueError("it must be auto, or from 1s to 1h")
+    return parse_duration(text)
+
+
+def _at_most_an_hour(text: str) -> float:
+    if parse_duration(text) > 3600:
+        raise ValueError("it must be at most 1h: for a longer history, use a signal")
+    return parse_duration(text)
+
+
+def _lease_time(text: str) -> float:
+    if parse_duration(text) < 1:
+        raise ValueError("it must be at least 1s")
+    return parse_duration(text)
+
+
+def _positive_size(text: str) -> int:
+    if not parse_size(text):
+        raise ValueError("it must be above 0")
+    return parse_size(text)
+
+
+def _cpus(text: str) -> int:
+    return to_thousandths(_bounded(text, MAX_CPUS))
+
+
+def _gpus(text: str) -> int:
+    return to_gpu_thousandths(_bounded(text, MAX_GPUS))
+
+
+def _priority(text: str) -> int:
+    if not _bounded(text, MAX_PRIORITY).is_integer():
+        raise ValueError("it must be a whole number")
+    return int(parse_number(text))
+
+
+def _bounded(text: str, limit: int) -> float:
+    if abs(parse_number(text)) > limit:
+        raise ValueError(f"it must be at most {limit}")
+    return parse_number(text)
+
+
+def _rule_name(text: str) -> str:
+    if len(text) > 100 or not text.isprintable():
+        raise ValueError("it must be one line of at most 100 characters")
+    return text
+
+
+def _denial(text: str) -> str:
+    if text.casefold() in ("true", "false", "yes", "no") or len(text) > 1000:
+        raise ValueError("it must be the message that the user will see, of at most 1000 characters")
+    return text

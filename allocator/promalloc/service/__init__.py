@@ -1,0 +1,1 @@
+"""The running allocator: it joins rules, telemetry and the store to the core's decisions."""

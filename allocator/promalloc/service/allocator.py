@@ -1,0 +1,128 @@
+"""What callers can ask of the allocator."""
+
+import hashlib
+import logging
+import secrets
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from promalloc.core.expiry import after_deadline
+from promalloc.core.lease import Lease, granted, released, renewed
+from promalloc.core.outcome import Placement, Refusal
+from promalloc.core.place import place
+from promalloc.core.request import Request
+from promalloc.core.terms import terms_for
+from promalloc.core.units import format_duration
+from promalloc.service.declined import Declined, no_such_lease, no_such_node
+from promalloc.service.ledger import Ledger
+from promalloc.store.rows import as_json
+from promalloc.store.transaction import Idempotency, Transaction
+
+log = logging.getLogger(__name__)
+_ID_ALPHABET = "23456789abcdefghjkmnpqrstvwxyz"
+
+
+class Granted(NamedTuple):
+    lease: Lease
+    repeated: bool = False
+
+
+class Allocator:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def dry_run(self, request: Request) -> Placement | Refusal:
+        with self._ledger.lock:
+            return place(self._ledger.fleet, request, self._ledger.clock())
+
+    def allocate(self, request: Request, key: str | None = None) -> Granted | Refusal:
+        """The one function that commits a grant."""
+        idempotency = Idempotency(key, hashlib.sha256(as_json(request).encode()).hexdigest()) if key else None
+        with self._ledger.write() as transaction:
+            if idempotency and (earlier := transaction.lease_with_key(request.user, idempotency.key)):
+                lease, digest = earlier
+                if digest != idempotency.digest:
+                    detail = "This Idempotency-Key was used for a different request: use a new key."
+                    raise Declined("idempotency_mismatch", detail)
+                return Granted(lease, repeated=True)
+            now = self._ledger.clock()
+            outcome = place(self._ledger.fleet, request, now)
+            if isinstance(outcome, Refusal):
+                return outcome
+            lease = granted(_new_id(), outcome.request, outcome.members, now)
+            transaction.add(lease, idempotency)
+        log.info("Granted %s to %r, led by %r", lease.id, request.user, lease.members[0].node)
+        return Granted(lease)
+
+    def renew(self, lease_id: str, ttl: float | None = None) -> Lease:
+        with self._ledger.write() as transaction:
+            lease, now = self._find(transaction, lease_id), self._ledger.clock()
+            if not lease.live:
+                raise Declined("lease_ended", f"Lease {lease.id} is {lease.state}: ask for a new one.")
+            if now >= lease.runs_until:
+                limit = format_duration(lease.request.max_runtime or 0)
+                raise Declined(
+                    "denied", f"Lease {lease.id} has had its max_runtime of {limit}: ask for a new one."
+                )
+            if ttl:
+                self._check_ttl(replace(lease.request, ttl=ttl))
+            lease = renewed(lease, now, ttl)
+            transaction.change(lease)
+        return lease
+
+    def release(self, lease_id: str, stopped: bool = False) -> Lease:
+        with self._ledger.write() as transaction:
+            before = lease = self._find(transaction, lease_id)
+            if lease.live:
+                lease = released(lease, self._ledger.clock(), stopped)
+            elif stopped:
+                lease = replace(lease, stopped=True)
+            if lease != before:
+                transaction.change(lease)
+        if before.live:
+            log.info("Released %s", lease.id)
+        return lease
+
+    def set_drain(self, node: str, reason: str | None) -> None:
+        """A reason, even an empty one, drains the node. None lifts the drain."""
+        with self._ledger.write() as transaction:
+            if node not in self._ledger.fleet.catalog.row_of:
+                raise no_such_node(node)
+            transaction.set_drain(node, reason)
+        log.info("Node %r is %s", node, "back in service" if reason is None else "drained")
+
+    def end_overdue(self) -> None:
+        """Orphans or expires each lease that is past its deadline."""
+        self._ledger.catch_up()
+        overdue = self._ledger.store.overdue(self._ledger.clock())
+        if not overdue:
+            return
+        with self._ledger.write() as transaction:
+            now = self._ledger.clock()
+            for lease in filter(None, map(self._ledger.holdings.leases.get, overdue)):
+                if lease.live and lease.expires_at <= now:
+                    judged = after_deadline(lease, self._ledger.fleet, now)
+                    if judged.state is not lease.state:
+                        transaction.change(judged)
+        for lease in transaction.written.leases:
+            log.info("Lease %s was not renewed, and is %s", lease.id, lease.state)
+
+    def _find(self, transaction: Transaction, lease_id: str) -> Lease:
+        lease = self._ledger.holdings.leases.get(lease_id) or transaction.lease(lease_id)
+        if lease is None:
+            raise no_such_lease(lease_id)
+        return lease
+
+    def _check_ttl(self, request: Request) -> None:
+        """A new ttl on renewal is no way round a rule that denies long ones."""
+        policy = self._ledger.fleet.catalog.policy
+        about_ttl = tuple(rule for rule in policy.rules if any(each.field == "ttl" for each in rule.when))
+        terms = terms_for(replace(policy, rules=about_ttl), request)
+        if isinstance(terms, Refusal) and terms.code == "denied":
+            raise Declined("denied", terms.detail)
+
+
+def _new_id() -> str:
+    number = secrets.randbits(64)
+    return "".join(_ID_ALPHABET[number // 30**digit % 30] for digit in range(10))

@@ -1,0 +1,86 @@
+"""Turns each new snapshot or set of rules into a new fleet. Requests never wait for this."""
+
+import logging
+import threading
+
+from promalloc.core.catalog import Catalog
+from promalloc.core.hardware import NodeSpec
+from promalloc.core.node import NodeState
+from promalloc.core.snapshot import Snapshot
+from promalloc.core.survey import Survey, survey
+from promalloc.rules.file import RulesFile
+from promalloc.service.ledger import Ledger
+from promalloc.store.errors import StoreError
+from promalloc.telemetry.source import Source, TelemetryError
+
+log = logging.getLogger(__name__)
+
+
+class Refresher:
+    def __init__(self, ledger: Ledger, rules: RulesFile, source: Source) -> None:
+        self.rules = rules
+        self.source = source
+        self.problem: str | None = f"{source.description} has not been read yet"
+        self._ledger = ledger
+        self._snapshot = Snapshot()
+        self._building = threading.Lock()
+        stored = ledger.store.inventory()
+        self._inventory = {spec.name: spec for spec, _ in stored}
+        self._saved: dict[str, tuple[NodeSpec, float | None]] = {each[0].name: each for each in stored}
+        self._sampled_at: dict[str, float] = {}
+        self._rebuild()
+
+    def refresh(self) -> None:
+        """After a failure the last snapshot stays, and goes stale by its samples' own times."""
+        try:
+            snapshot = self.source.read(self.rules.policy)
+        except TelemetryError as error:
+            if self.problem != str(error):
+                log.warning("No telemetry: %s", error)
+            self.problem = str(error)
+            return
+        if snapshot != self._snapshot:
+            self._snapshot = snapshot
+            self._rebuild()
+        if self.problem:
+            log.info("Reading %s", self.source.description)
+        self.problem = None
+
+    def follow_rules(self) -> None:
+        if self.rules.poll():
+            self._rebuild()
+
+    def last_seen(self, node: str) -> float | None:
+        return self._sampled_at.get(node) or self._saved.get(node, (None, None))[1]
+
+    def _rebuild(self) -> None:
+        with self._building:
+            policy, snapshot = self.rules.policy, self._snapshot
+            found = survey(self._inventory, snapshot, policy.telemetry, self._sampled_at)
+            catalog = self._ledger.fleet.catalog
+            if catalog.policy is not policy or catalog.specs != found.specs:
+                catalog = Catalog(found.specs, policy)
+            self._remember(found)
+            self._ledger.rebuild(catalog, found.standings, snapshot.signals)
+
+    def _remember(self, found: Survey) -> None:
+        """Stores a node when its hardware changes or it goes away, not at every scrape."""
+        unsaved = []
+        for spec, standing in zip(found.specs, found.standings, strict=True):
+            if standing.state is NodeState.PROVISIONING:
+                continue
+            self._inventory[spec.name] = spec
+            if standing.sample:
+                self._sampled_at[spec.name] = standing.sample.taken_at
+            seen_at = self.last_seen(spec.name)
+            saved_spec, saved_seen_at = self._saved.get(spec.name, (None, None))
+            if spec != saved_spec or (standing.state is not NodeState.READY and seen_at != saved_seen_at):
+                unsaved.append((spec, seen_at))
+        if not unsaved:
+            return
+        try:
+            with self._ledger.write() as transaction:
+                transaction.put_nodes(unsaved)
+        except StoreError:
+            return  # the ledger reports it, and the next refresh tries again
+        self._saved.update((each[0].name, each) for each in unsaved)

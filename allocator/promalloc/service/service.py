@@ -1,0 +1,41 @@
+"""Wires the parts together. Nothing runs until `running`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from promalloc.rules.file import RulesFile
+from promalloc.service.allocator import Allocator
+from promalloc.service.ledger import Ledger
+from promalloc.service.periodic import repeat
+from promalloc.service.refresher import Refresher
+from promalloc.service.status import Status
+from promalloc.store.store import Store
+from promalloc.telemetry.source import Clock, Source
+
+POLL_INTERVAL = 0.5  # for the rules file and for deadlines
+
+
+class Service:
+    def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
+        ledger = Ledger(store, clock)
+        self.store = store
+        self.allocator = Allocator(ledger)
+        self.refresher = Refresher(ledger, rules, source)
+        self.status = Status(ledger, self.refresher)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Three threads, so that a Prometheus that hangs holds up neither rules nor deadlines."""
+        stop = threading.Event()
+        threads = [
+            repeat(self.refresher.refresh, lambda: self.refresher.source.pause, stop),
+            repeat(self.refresher.follow_rules, lambda: POLL_INTERVAL, stop),
+            repeat(self.allocator.end_overdue, lambda: POLL_INTERVAL, stop),
+        ]
+        try:
+            yield
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join(1)

@@ -1,0 +1,50 @@
+"""Between leases and rows."""
+
+from typing import Any
+
+import msgspec
+from sqlalchemy import Row
+
+from promalloc.core.lease import Lease, LeaseState, Member
+from promalloc.core.request import Request
+
+_REQUEST = msgspec.json.Decoder(Request)
+_MEMBERS = msgspec.json.Decoder(tuple[Member, ...])
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def changing_columns(lease: Lease) -> dict[str, object]:
+    return {
+        "state": lease.state.value,
+        "request": as_json(lease.request),
+        "expires_at": lease.expires_at,
+        "ended_at": lease.ended_at,
+        "stopped": lease.stopped,
+    }
+
+
+def all_columns(lease: Lease) -> dict[str, object]:
+    return changing_columns(lease) | {
+        "id": lease.id,
+        "user_name": lease.request.user,
+        "team": lease.request.team,
+        "job": lease.request.job,
+        "members": as_json(lease.members),
+        "granted_at": lease.granted_at,
+    }
+
+
+def lease_from(row: Row[Any]) -> Lease:
+    return Lease(
+        row.id,
+        LeaseState(row.state),
+        _REQUEST.decode(row.request),
+        _MEMBERS.decode(row.members),
+        row.granted_at,
+        row.expires_at,
+        row.ended_at,
+        row.stopped,
+    )

@@ -1,0 +1,53 @@
+"""Today's tables. Any change here needs a migration. Times are Unix seconds."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+
+metadata = MetaData()
+
+# One row. Every write raises it and stamps what it changed, so other writers can catch up.
+revision = Table(
+    "revision",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("number", BigInteger, nullable=False),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("serial", BigInteger, nullable=False),  # the revision that made it: the order of lists
+    Column("revision", BigInteger, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("user_name", Text, nullable=False),
+    Column("team", Text),
+    Column("job", Text),
+    Column("request", Text, nullable=False),
+    Column("members", Text, nullable=False),
+    Column("granted_at", Double),
+    Column("expires_at", Double, nullable=False),
+    Column("ended_at", Double),
+    Column("stopped", Boolean, nullable=False),
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),
+    Index("leases_by_serial", "serial"),
+    Index("leases_by_revision", "revision"),
+    Index("leases_by_end", "ended_at", "expires_at"),
+    Index("leases_by_key", "user_name", "idempotency_key", unique=True),
+)
+
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("spec", Text, nullable=False),
+    Column("seen_at", Double),
+)
+
+drains = Table(
+    "drains",
+    metadata,
+    Column("node", Text, primary_key=True),
+    Column("reason", Text),  # null once the drain is lifted
+    Column("revision", BigInteger, nullable=False),
+)

@@ -1,0 +1,1 @@
+"""From Prometheus, or from the exporters themselves, to a Snapshot."""

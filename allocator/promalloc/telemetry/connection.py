@@ -1,0 +1,151 @@
+"""The Prometheus HTTP API. Every way in which a query can fail becomes a TelemetryError with its cause."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+import requests
+from urllib3 import make_headers
+
+from promalloc.telemetry.source import TelemetryError
+
+CONNECT_TIMEOUT = 5.0
+
+
+class QueryRejected(TelemetryError):
+    """The server is there, but will not run this query."""
+
+
+class Series(msgspec.Struct, gc=False):
+    """Values stay text, since "+Inf" and "NaN" are no JSON numbers."""
+
+    metric: dict[str, str]
+    value: tuple[float, str] | None = None
+    values: list[tuple[float, str]] = []
+
+
+class _Data(msgspec.Struct):
+    resultType: str = ""
+    result: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _Reply(msgspec.Struct):
+    status: str
+    data: _Data | None = None
+    error: str = ""
+    warnings: list[str] | None = None
+    isPartial: bool = False
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to reach a Prometheus. Files are read for every query, since secrets rotate."""
+
+    url: str = field(repr=False)
+    user: str | None = None
+    password_file: Path | None = None
+    token_file: Path | None = None
+    ca_file: Path | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
+class Connection:
+    def __init__(self, access: Access) -> None:
+        parts = urlsplit(access.url)
+        self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
+        self._access = access
+        self._user = access.user or unquote(parts.username or "")
+        self._password = unquote(parts.password or "")
+        self._http = requests.Session()
+        self._http.trust_env = False  # no proxy or .netrc that the operator did not name
+        self._http.verify = str(access.ca_file) if access.ca_file else True
+
+    def query(self, expression: str, at: float | None = None, timeout: float = 30) -> list[Series]:
+        """`at` must come from the server's own clock."""
+        # nocache stops VictoriaMetrics from hiding the last 30 s; partial_response is for Thanos.
+        form = {"query": expression, "nocache": "1", "partial_response": "false"}
+        if at is not None:
+            form["time"] = f"{at:.3f}"
+        access, headers = self._access, dict(self._access.headers)
+        token = _secret(access.token_file) if access.token_file else ""
+        password = _secret(access.password_file) if access.password_file else self._password
+        if self._user:
+            headers.update(make_headers(basic_auth=f"{self._user}:{password}".encode().decode("latin-1")))
+        if token:
+            headers["authorization"] = f"Bearer {token}"
+        try:
+            reply = self._http.post(
+                f"{self.url}/api/v1/query",
+                data=form,
+                headers=headers,
+                timeout=(CONNECT_TIMEOUT, timeout),
+                allow_redirects=False,  # a redirect would take the headers to another host
+            )
+        except (OSError, ValueError) as error:
+            raise TelemetryError(f"Prometheus at {self.url} {failure_of(error)}") from None
+        try:
+            return read_reply(reply.status_code, reply.content)
+        except TelemetryError as error:
+            message = str(error)
+            for secret in filter(None, (token, password, *access.headers.values())):
+                message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
+            raise type(error)(f"Prometheus at {self.url} {message[:400]}") from None
+
+
+def read_reply(status: int, body: bytes) -> list[Series]:
+    if status in (401, 403):
+        raise TelemetryError(f"answered {status}, unauthorised: check the token, password and headers")
+    if status == 404 or 300 <= status < 400:
+        raise TelemetryError(f"answered {status}: check the URL's scheme and path prefix")
+    failure = QueryRejected if status in (400, 422) else TelemetryError
+    try:
+        reply = msgspec.json.decode(body, type=_Reply)
+        if status != 200 or reply.status != "success" or reply.data is None:
+            raise failure(f"answered {status}: {reply.error or 'no result'}")
+        if reply.warnings or reply.isPartial:
+            raise TelemetryError(f"gave a partial answer: {'; '.join(reply.warnings or ['isPartial'])}")
+        if reply.data.resultType not in ("vector", "matrix"):
+            raise QueryRejected(f"gave a {reply.data.resultType[:20]} where series were needed")
+        return msgspec.json.decode(reply.data.result, type=list[Series])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        what = {503: "it is starting or overloaded", 400: "is it an https URL?"}
+        raise failure(
+            f"answered {status}, and not with a query's result: {what.get(status, 'check it')}"
+        ) from None
+
+
+def failure_of(error: Exception) -> str:
+    """Our own words, because the library's can quote a header."""
+    if isinstance(error, requests.exceptions.SSLError):
+        if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+            return "fails the TLS handshake: is it an http URL?"
+        return (
+            "has a TLS certificate that is not trusted for that name: give its CA with --prometheus-ca-file"
+        )
+    if isinstance(error, requests.Timeout):
+        return "does not answer in time"
+    if isinstance(error, requests.ConnectionError):
+        if "NameResolutionError" in str(error):
+            return "has a host name that does not resolve"
+        return "cannot be reached: connection " + ("refused" if "refused" in str(error) else "failed")
+    return f"cannot be queried ({type(error).__name__}): check its address and files"
+
+
+def _secret(path: Path) -> str:
+    try:
+        secret = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise TelemetryError(f"{path} cannot be read: {error.strerror}") from None
+    if not secret or not secret.isprintable() or "\ufffd" in secret:
+        raise TelemetryError(f"{path} must hold the secret alone, on one line of UTF-8 text")
+    return secret
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return float("nan")

@@ -1,0 +1,94 @@
+"""Reads the exporters themselves, for a few machines with no Prometheus."""
+
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future, wait
+
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from promalloc.core.policy import Policy
+from promalloc.core.snapshot import Signal, Snapshot
+from promalloc.telemetry.assembler import METRICS, Scrape
+from promalloc.telemetry.connection import failure_of
+from promalloc.telemetry.source import Clock
+from promalloc.telemetry.target import Target
+
+INTERVAL = 2.0
+TIMEOUT = 8
+MAX_BYTES = 8 * 1024 * 1024
+
+
+class DirectSource:
+    def __init__(self, addresses: Sequence[str], clock: Clock, known_instances: Collection[str]) -> None:
+        self.description = "the exporters, with no Prometheus"
+        self.pause = INTERVAL
+        self.signal_problems: Mapping[str, str] = {}
+        self._clock = clock
+        self._targets = {
+            address: Target({"job": "promalloc", "instance": address}, address in known_instances)
+            for address in addresses
+        }
+        self._running: dict[str, tuple[float, Future[Scrape | str]]] = {}
+
+    def read(self, policy: Policy) -> Snapshot:
+        """A slow exporter is left running and picked up by a later read, so it holds up no other."""
+        self.pause = min(INTERVAL, policy.telemetry.max_age(None) / 4)
+        self.signal_problems = dict.fromkeys(policy.signals, "PromQL needs --prometheus")
+        self._collect()
+        for address in self._targets.keys() - self._running.keys():
+            result: Future[Scrape | str] = Future()
+            self._running[address] = self._clock(), result
+            threading.Thread(target=_scrape_into, args=(result, address), daemon=True).start()
+        wait([result for _, result in self._running.values()], timeout=self.pause / 2)
+        self._collect()
+        reports = tuple(target.report() for target in self._targets.values())
+        # With no Prometheus nothing has a value, which is the case that `missing` is for.
+        signals = {name: Signal({}, default=signal.missing) for name, signal in policy.signals.items()}
+        return Snapshot(reports if any(report.scraped_at > 0 for report in reports) else (), signals)
+
+    def _collect(self) -> None:
+        for address, (started, result) in list(self._running.items()):
+            if result.done():
+                del self._running[address]
+                target, scrape = self._targets[address], result.result()
+                if isinstance(scrape, str):
+                    target.note_scrape(started, started, False, f"its exporter at {address} {scrape}")
+                else:
+                    target.note_scrape(started, started, True)
+                    target.take(scrape)
+
+
+def _scrape_into(result: Future[Scrape | str], address: str) -> None:
+    try:
+        result.set_result(_scrape(address))
+    except OSError as error:
+        result.set_result(failure_of(error))
+    except Exception:  # the parser has no error type of its own
+        result.set_result("does not serve the Prometheus text format")
+
+
+def _scrape(address: str) -> Scrape | str:
+    with requests.Session() as http:
+        http.trust_env = False
+        headers = {"X-Prometheus-Scrape-Timeout-Seconds": str(TIMEOUT), "Accept": "text/plain"}
+        reply = http.get(
+            f"http://{address}/metrics", headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False
+        )
+        if reply.status_code != 200:
+            return f"answered {reply.status_code}"
+        body = bytearray()
+        for chunk in reply.iter_content(65536):
+            body += chunk
+            if len(body) > MAX_BYTES:
+                return "serves more than 8MiB"
+    return parse_scrape(body.decode())
+
+
+def parse_scrape(text: str) -> Scrape:
+    wanted = (line for line in text.split("\n") if line.partition("{")[0].partition(" ")[0] in METRICS)
+    scrape = Scrape()
+    for family in text_string_to_metric_families("\n".join(wanted)):
+        for sample in family.samples:
+            scrape.add(sample.name, sample.labels, sample.value)
+    return scrape

@@ -1,0 +1,128 @@
+"""Reads nodes from a Prometheus, by each sample's true time.
+
+An instant query stamps its answer with the time of the query, and goes on showing a series for five minutes
+after a restart, so dead data looks alive in it. Only raw range selectors carry true times. So `up` says when
+each target was last scraped, and a value counts only if it has exactly that timestamp.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from math import ceil, isnan
+
+from promalloc.core.policy import Policy, TelemetrySettings
+from promalloc.core.snapshot import Snapshot
+from promalloc.telemetry.assembler import METRICS, Labels, Scrape
+from promalloc.telemetry.connection import Connection, QueryRejected, Series, number
+from promalloc.telemetry.signals import Signals
+from promalloc.telemetry.source import Clock, TelemetryError
+from promalloc.telemetry.target import Target
+
+_LOOKBACK = 330.0  # a little more than the five minutes for which an instant query shows a series
+_OWN_LABELS = frozenset(
+    {"node", "address", "arch", "collector", "uuid", "index", "model", "key", "value"}
+    | {"reason", "parent", "profile", "user", "lease"}
+)
+_Identity = frozenset[tuple[str, str]]
+
+
+class PrometheusSource:
+    def __init__(self, connection: Connection, clock: Clock, known_instances: Collection[str]) -> None:
+        self.description = f"Prometheus at {connection.url}"
+        self.pause = 0.5
+        self._connection = connection
+        self._clock = clock
+        self._known_instances = known_instances
+        self._targets: dict[_Identity, Target] = {}
+        self._signals = Signals(connection, clock)
+        self.signal_problems: Mapping[str, str] = self._signals.problems
+        self._one_query = True
+
+    def read(self, policy: Policy) -> Snapshot:
+        settings = policy.telemetry
+        asked_at = self._clock()
+        listed = [each for each in self._connection.query(f"up{{{settings.selector}}}") if each.value]
+        if not listed or not listed[0].value:
+            raise TelemetryError(
+                f"{self.description} has no up{{{settings.selector}}}: it has not scraped yet, "
+                "or telemetry.selector in the rules does not match its scrape job"
+            )
+        # Our clock was read first, so ages err on the old side.
+        server_now = listed[0].value[0]
+        self._list_targets(listed)
+        self._read_liveness(settings, server_now, asked_at - server_now)
+        self._read_scrapes(settings, server_now)
+        reports = tuple(target.report() for target in self._targets.values())
+        interval = min((report.interval for report in reports if report.interval), default=1.5)
+        self.pause = min(max(interval / 3, 0.25), 5)
+        return Snapshot(reports, self._signals.read(policy.signals, reports, interval))
+
+    def _list_targets(self, listed: list[Series]) -> None:
+        targets = {}
+        for series in listed:
+            identity = _identity(series)
+            was_up = series.metric.get("instance") in self._known_instances
+            targets[identity] = self._targets.get(identity) or Target(dict(sorted(identity)), was_up)
+        self._targets = targets
+
+    def _read_liveness(self, settings: TelemetrySettings, server_now: float, offset: float) -> None:
+        """Reads back to the oldest scrape already seen, so that no short outage is missed."""
+        unseen_for = max(server_now - target.stamp for target in self._targets.values())
+        window = ceil(min(max(unseen_for, 0), max(_LOOKBACK, settings.steady_for))) + 1
+        for series in self._connection.query(f"up{{{settings.selector}}}[{window}s]", server_now):
+            if target := self._targets.get(_identity(series)):
+                for stamp, text in series.values:
+                    if stamp <= server_now + 1 and not isnan(value := number(text)):
+                        target.note_scrape(stamp, min(stamp, server_now) + offset, value == 1)
+
+    def _read_scrapes(self, settings: TelemetrySettings, server_now: float) -> None:
+        unread: dict[tuple[str | None, str | None], list[tuple[Target, Scrape]]] = defaultdict(list)
+        oldest = server_now
+        for target in self._targets.values():
+            if target.has_unread_scrape and server_now - target.stamp <= settings.max_age(target.interval):
+                unread[target.labels.get("job"), target.labels.get("instance")].append((target, Scrape()))
+                oldest = min(oldest, target.stamp)
+        if not unread:
+            return
+        for series in self._query_metrics(settings.selector, ceil(server_now - oldest) + 1, server_now):
+            labels = series.metric
+            candidates = unread.get((labels.get("job"), labels.get("instance")), ())
+            for target, scrape in candidates:
+                if len(candidates) == 1 or target.labels.items() <= labels.items():
+                    for stamp, text in series.values:
+                        if stamp == target.stamp:
+                            scrape.add(labels.get("__name__", ""), _own(labels, target.labels), number(text))
+        for candidates in unread.values():
+            for target, scrape in candidates:
+                target.take(scrape, may_be_partial=True)
+
+    def _query_metrics(self, selector: str, window: int, at: float) -> list[Series]:
+        if self._one_query:
+            try:
+                return self._connection.query(
+                    f'{{__name__=~"{"|".join(sorted(METRICS))}",{selector}}}[{window}s]', at
+                )
+            except QueryRejected:
+                pass  # some services forbid a pattern on the name, and others limit a query's size
+        found = [
+            each
+            for name in METRICS
+            for each in self._connection.query(f"{name}{{{selector}}}[{window}s]", at)
+        ]
+        self._one_query = False
+        return found
+
+
+def _identity(series: Series) -> _Identity:
+    return frozenset(pair for pair in series.metric.items() if pair[0] != "__name__")
+
+
+def _own(labels: Labels, target: Labels) -> Labels:
+    """The labels as the exporter wrote them: Prometheus renames those that a target label takes."""
+    if _OWN_LABELS.isdisjoint(target):
+        return labels
+    taken = _OWN_LABELS.intersection(target)
+    own = {
+        key: labels.get(f"exported_{key}", "" if key in ("user", "lease") else labels.get(key, ""))
+        for key in taken
+    }
+    return {**labels, **own}

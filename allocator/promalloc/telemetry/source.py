@@ -1,0 +1,19 @@
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from promalloc.core.policy import Policy
+from promalloc.core.snapshot import Snapshot
+
+Clock = Callable[[], float]
+
+
+class TelemetryError(Exception):
+    """Nothing could be learnt. The message names the cause and holds no secret."""
+
+
+class Source(Protocol):
+    description: str
+    pause: float  # seconds until the next read is worth making
+    signal_problems: Mapping[str, str]
+
+    def read(self, policy: Policy) -> Snapshot: ...

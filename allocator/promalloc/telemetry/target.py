@@ -1,0 +1,74 @@
+"""What is remembered of one scrape target between reads."""
+
+from collections import deque
+from itertools import pairwise
+from math import inf
+from statistics import median_low
+
+from promalloc.core.hardware import NodeSpec
+from promalloc.core.snapshot import NodeSample, Report
+from promalloc.telemetry.assembler import IncompleteScrape, Labels, Scrape, assemble
+
+
+class Target:
+    """A `stamp` is a scrape's time on the scraper's clock. It only identifies and orders scrapes."""
+
+    def __init__(self, labels: Labels, was_up: bool) -> None:
+        self.labels = labels
+        self.up = False
+        self.stamp = -inf
+        self.scraped_at = -inf
+        self.interval: float | None = None
+        self._stamps: deque[float] = deque(maxlen=4)
+        self._was_up = was_up
+        self._last_down_at = -inf
+        instance = labels.get("instance", "")
+        self._spec = NodeSpec(labels.get("node") or instance, instance)
+        self._sample: NodeSample | None = None
+        self._sample_stamp = -inf
+        self._series = 0
+        self._problem: str | None = None
+
+    @property
+    def has_unread_scrape(self) -> bool:
+        return self.up and self.stamp > self._sample_stamp
+
+    def note_scrape(self, stamp: float, at: float, up: bool, problem: str | None = None) -> None:
+        """A scrape's time is fixed when it is first seen, and an older scrape never replaces a newer one."""
+        if stamp <= self.stamp:
+            return
+        self.up, self.stamp, self.scraped_at = up, stamp, max(at, self.scraped_at)
+        self._stamps.append(stamp)
+        if len(self._stamps) > 1:
+            self.interval = median_low(later - earlier for earlier, later in pairwise(self._stamps))
+        if up:
+            self._was_up = True
+        else:
+            self._problem = problem
+            # A new target whose exporter started late was never in service, so it is not flapping.
+            self._last_down_at = at if self._was_up else -inf
+
+    def take(self, scrape: Scrape, may_be_partial: bool = False) -> None:
+        """Takes the newest scrape's series. If they are not whole, the last whole scrape stays, and ages."""
+        series_before, self._series = self._series, scrape.hardware_series
+        try:
+            spec, sample = assemble(scrape, self.labels, self.scraped_at)
+        except IncompleteScrape as error:
+            self._problem = str(error)
+            return
+        # Remote storage can show a scrape before all of it has arrived: read a smaller one twice.
+        if may_be_partial and self._series < series_before:
+            return
+        self._spec = self._spec if spec == self._spec else spec
+        self._sample, self._sample_stamp, self._problem = sample, self.stamp, None
+
+    def report(self) -> Report:
+        return Report(
+            self._spec,
+            self._sample,
+            self.up,
+            self.scraped_at,
+            self.interval,
+            self._last_down_at,
+            self._problem,
+        )

@@ -1,0 +1,36 @@
+import logging
+
+from flask import Flask, Response, request
+from werkzeug.exceptions import MethodNotAllowed
+
+from promalloc.service.service import Service
+from promalloc.web.failures import as_problem
+from promalloc.web.health_routes import health_routes
+from promalloc.web.lease_routes import lease_routes
+from promalloc.web.metrics import Metrics
+from promalloc.web.node_routes import node_routes
+from promalloc.web.parsing import MAX_BODY_BYTES
+
+log = logging.getLogger(__name__)
+
+
+def create_app(service: Service) -> Flask:
+    app = Flask("promalloc", static_folder=None)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.url_map.merge_slashes = False
+    metrics = Metrics(service)
+    app.register_blueprint(lease_routes(service, metrics))
+    app.register_blueprint(node_routes(service))
+    app.register_blueprint(health_routes(service, metrics))
+    app.register_error_handler(Exception, _answer_failure)
+    return app
+
+
+def _answer_failure(error: Exception) -> Response:
+    problem = as_problem(error)
+    if problem.body["code"] == "internal_error":
+        log.error("%s %r failed", request.method, request.path, exc_info=error)
+    response = problem.response()
+    if isinstance(error, MethodNotAllowed):
+        response.allow.update(error.valid_methods or ())
+    return response

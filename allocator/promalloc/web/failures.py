@@ -1,0 +1,36 @@
+"""Every exception as a problem."""
+
+from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound, RequestEntityTooLarge
+
+from promalloc.service.declined import Declined
+from promalloc.store.errors import StoreError
+from promalloc.web.parsing import MAX_BODY_BYTES
+from promalloc.web.problems import Problem
+
+RETRY_AFTER = 5
+
+
+def as_problem(error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case Declined():
+            return Problem(error.code, error.detail)
+        case StoreError():
+            detail = f"The lease database cannot be used: {error}. Nothing was changed; check its disk."
+            return Problem("store_unavailable", detail, RETRY_AFTER)
+        case RequestEntityTooLarge():
+            return too_large()
+        case NotFound():
+            return Problem("not_found", "There is no such route: see /openapi.json.")
+        case MethodNotAllowed():
+            return Problem(
+                "method_not_allowed", f"This route takes {', '.join(sorted(error.valid_methods or ()))}."
+            )
+        case HTTPException():
+            return Problem("invalid_request", error.description or "The request is not valid HTTP.")
+    return Problem("internal_error", "The allocator failed on this request: its log has the cause.")
+
+
+def too_large() -> Problem:
+    return Problem("too_large", f"A body may have at most {MAX_BODY_BYTES // 1024}KiB: send a smaller one.")

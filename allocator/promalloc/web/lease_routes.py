@@ -1,0 +1,98 @@
+from urllib.parse import urlencode
+
+from flask import Blueprint, Response, request
+
+from promalloc.core.lease import Lease
+from promalloc.core.outcome import Refusal
+from promalloc.service.declined import no_such_lease
+from promalloc.service.service import Service
+from promalloc.store.store import LIVE_STATES, LeaseFilter
+from promalloc.web.failures import RETRY_AFTER, as_problem
+from promalloc.web.inputs import AllocateBody, LeasesQuery, Query, ReleaseQuery, RenewBody
+from promalloc.web.lease_views import dry_run_view, lease_view, refusal_problem
+from promalloc.web.metrics import Metrics
+from promalloc.web.parsing import read_body, read_idempotency_key, read_query
+from promalloc.web.problems import Problem, json_response
+from promalloc.web.shapes import LeaseList, LeaseReply
+
+
+def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
+    routes, allocator = Blueprint("leases", __name__), service.allocator
+
+    def view(lease: Lease) -> LeaseReply:
+        return lease_view(lease, service.status.is_attributed(lease))
+
+    @routes.post("/allocate")
+    def allocate() -> Response:
+        with metrics.duration.time():
+            try:
+                outcome, response = _allocate(service)
+            except Exception as error:
+                metrics.requests.labels(as_problem(error).body["code"]).inc()
+                raise
+        metrics.requests.labels(outcome).inc()
+        return response
+
+    @routes.get("/leases")
+    def leases() -> Response:
+        query = read_query(LeasesQuery)
+        wanted = LeaseFilter(
+            query.state or LIVE_STATES,
+            query.user,
+            query.team,
+            query.job,
+            query.node,
+            query.after,
+            query.limit,
+        )
+        page, after = service.store.leases(wanted)
+        return json_response(LeaseList(leases=[view(lease) for lease in page], next=next_link(after)))
+
+    @routes.get("/leases/<lease_id>")
+    def lease(lease_id: str) -> Response:
+        found = service.store.lease(lease_id)
+        if found is None:
+            raise no_such_lease(lease_id)
+        return json_response(view(found))
+
+    @routes.post("/leases/<lease_id>/renew")
+    def renew(lease_id: str) -> Response:
+        read_query(Query)
+        return json_response(view(allocator.renew(lease_id, read_body(RenewBody, optional=True).ttl)))
+
+    @routes.delete("/leases/<lease_id>")
+    def release(lease_id: str) -> Response:
+        return json_response(view(allocator.release(lease_id, read_query(ReleaseQuery).stopped)))
+
+    return routes
+
+
+def next_link(after: int | str | None) -> str | None:
+    return None if after is None else f"{request.path}?{urlencode({**request.args, 'after': after})}"
+
+
+def _allocate(service: Service) -> tuple[str, Response]:
+    # Someone who sends ?dry_run=true must not get a real lease.
+    if request.query_string:
+        raise Problem("invalid_request", "POST /allocate takes no query string: put the fields in the body.")
+    body, key = read_body(AllocateBody), read_idempotency_key()
+    if body.dry_run:
+        placement = service.allocator.dry_run(body.to_request())
+        if isinstance(placement, Refusal):
+            raise _refused(service, placement)
+        return "dry_run", json_response(dry_run_view(placement))
+    outcome = service.allocator.allocate(body.to_request(), key)
+    if isinstance(outcome, Refusal):
+        raise _refused(service, outcome)
+    lease = outcome.lease
+    if outcome.repeated:
+        return "repeated", json_response(lease_view(lease, service.status.is_attributed(lease)))
+    return "granted", json_response(lease_view(lease, False), 201, {"Location": f"/leases/{lease.id}"})
+
+
+def _refused(service: Service, refusal: Refusal) -> Problem:
+    if refusal.code == "telemetry_stale":
+        return Problem(
+            refusal.code, f"{refusal.detail} Cause: {service.status.telemetry_problem()}", RETRY_AFTER
+        )
+    return refusal_problem(refusal)

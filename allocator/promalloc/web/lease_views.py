@@ -1,0 +1,116 @@
+"""Leases, dry runs and refusals as JSON."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from promalloc.core.lease import GpuGrant, Lease, Member
+from promalloc.core.outcome import Placement, Refusal
+from promalloc.core.request import DEFAULT_TTL, Request
+from promalloc.core.units import exact_size, format_duration, from_thousandths
+from promalloc.web.problems import Problem, invalid
+from promalloc.web.shapes import DryRunReply, FieldError, GrantedGpu, LeaseReply, MemberReply, Placed
+from promalloc_exporter.names import LEASE_VARIABLE
+
+
+def timestamp(moment: float) -> str:
+    return datetime.fromtimestamp(int(moment), UTC).isoformat().replace("+00:00", "Z")
+
+
+def lease_view(lease: Lease, attributed: bool) -> LeaseReply:
+    return {
+        "lease": lease.id,
+        "state": lease.state.value,
+        "expires_at": timestamp(lease.expires_at),
+        "renew_url": f"/leases/{lease.id}/renew",
+        **_placed(lease.request, lease.members, lease.id),
+        "granted_at": timestamp(lease.granted_at),
+        "ended_at": None if lease.ended_at is None else timestamp(lease.ended_at),
+        "attributed": attributed,
+    }
+
+
+def dry_run_view(placement: Placement) -> DryRunReply:
+    return {
+        "lease": None,
+        "state": None,
+        "expires_at": None,
+        "renew_url": None,
+        **_placed(placement.request, placement.members, None),
+        "rules": list(placement.rules),
+        "candidates": placement.candidates,
+    }
+
+
+def refusal_problem(refusal: Refusal) -> Problem:
+    if refusal.field:
+        return invalid([FieldError(field=refusal.field, message=refusal.detail)])
+    problem = Problem(refusal.code, refusal.detail, refusal.retry_after)
+    if refusal.rule:
+        problem.body["rule"] = refusal.rule
+    if refusal.code in ("busy", "never_fits"):
+        problem.body["reasons"] = list(msgspec.to_builtins(refusal.reasons))
+        problem.body["nearest"] = list(msgspec.to_builtins(refusal.nearest))
+        problem.body["suggestion"] = request_view(refusal.suggestion) if refusal.suggestion else None
+    return problem
+
+
+def request_view(request: Request) -> dict[str, Any]:
+    """A body that POST /allocate reads back as the same request."""
+    body: dict[str, Any] = msgspec.to_builtins(request)
+    for fields, render in (
+        (("gpus", "cpus"), from_thousandths),
+        (("vram", "memory", "disk", "min_gpu_memory"), exact_size),
+        (("ttl", "max_runtime"), format_duration),
+        (("select",), dict),
+    ):
+        body.update({field: render(body[field]) for field in fields if field in body})
+    return body
+
+
+def _placed(request: Request, members: tuple[Member, ...], lease_id: str | None) -> Placed:
+    return {
+        "head": {"node": members[0].node, "address": members[0].address, "port": members[0].ports[0]},
+        "members": [_member_view(member, lease_id) for member in members],
+        "job": request.job,
+        "user": request.user,
+        "team": request.team,
+        "priority": request.priority or 0,
+        "ttl_seconds": _seconds(request.ttl or DEFAULT_TTL),
+        "max_runtime_seconds": _seconds(request.max_runtime) if request.max_runtime else None,
+    }
+
+
+def _seconds(duration: float) -> float:
+    return from_thousandths(round(duration * 1000))
+
+
+def _member_view(member: Member, lease_id: str | None) -> MemberReply:
+    # Indices, because several frameworks fail on UUIDs here. A MIG slice has only its UUID.
+    devices = ",".join(gpu.uuid if gpu.parent else str(gpu.index) for gpu in member.gpus)
+    env = {"CUDA_VISIBLE_DEVICES": devices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return {
+        "id": member.id,
+        "rank": member.rank,
+        "role": member.role,
+        "node": member.node,
+        "address": member.address,
+        "cpus": from_thousandths(member.cpus),
+        "memory_bytes": member.memory,
+        "gpus": [_gpu_view(gpu) for gpu in member.gpus],
+        "env": env | {LEASE_VARIABLE: lease_id} if lease_id else env,
+    }
+
+
+def _gpu_view(gpu: GpuGrant) -> GrantedGpu:
+    view = GrantedGpu(
+        uuid=gpu.uuid,
+        index=gpu.index,
+        model=gpu.model,
+        share=from_thousandths(gpu.share),
+        vram_bytes=gpu.vram or None,
+    )
+    if gpu.parent:
+        view["parent"] = gpu.parent
+    return view

@@ -1,0 +1,64 @@
+"""The allocator's own metrics. No label holds a user's text, so their number is fixed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from promalloc.service.service import Service
+
+PREFIX = "promalloc_allocator_"
+_OUTCOMES = (
+    *("granted", "dry_run", "repeated", "busy", "never_fits", "denied", "invalid_request", "too_large"),
+    *("json_required", "idempotency_mismatch", "telemetry_stale", "store_unavailable", "internal_error"),
+)
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.registry = CollectorRegistry()
+        self.requests = Counter(
+            PREFIX + "requests", "Calls of POST /allocate, by outcome.", ["code"], registry=self.registry
+        )
+        self.duration = Histogram(
+            PREFIX + "request_duration_seconds",
+            "Time to answer POST /allocate.",
+            buckets=_BUCKETS,
+            registry=self.registry,
+        )
+        for outcome in _OUTCOMES:
+            self.requests.labels(outcome)
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        status, refresher = self._service.status, self._service.refresher
+        totals = status.totals()
+        yield _by_state("nodes", "Nodes.", totals.nodes)
+        yield _by_state("gpus", "Cards and MIG slices.", totals.gpus)
+        yield _by_state("leases", "Live leases.", totals.leases)
+        for name, meaning, value in (
+            ("rules_valid", "0 while the rules file on disk is rejected.", not refresher.rules.problems),
+            ("store_up", "0 while the lease database cannot be written.", not status.store_problem()),
+            ("telemetry_up", "0 if the last read of telemetry failed.", not refresher.problem),
+            ("telemetry_age_seconds", "Age of the newest whole scrape.", totals.telemetry_age),
+            ("failing_signals", "Signals that cannot be queried.", len(refresher.source.signal_problems)),
+        ):
+            if value is not None:
+                yield GaugeMetricFamily(PREFIX + name, meaning, value)
+        yield CounterMetricFamily(
+            PREFIX + "rules_reload_failures",
+            "Edits of the rules that were rejected.",
+            refresher.rules.failures,
+        )
+
+
+def _by_state(name: str, meaning: str, counts: Mapping[Any, int]) -> Metric:
+    family = GaugeMetricFamily(PREFIX + name, meaning, labels=["state"])
+    for state, count in counts.items():
+        family.add_metric([str(state)], count)
+    return family

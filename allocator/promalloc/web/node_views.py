@@ -1,0 +1,75 @@
+"""Nodes and the cluster as JSON. Only a ready node has anything free."""
+
+from promalloc.core.free import CardState, FreeCard
+from promalloc.core.hardware import GpuSpec
+from promalloc.core.node import NodeState
+from promalloc.core.snapshot import GpuSample
+from promalloc.core.units import from_thousandths
+from promalloc.service.status import NodeStatus, Totals
+from promalloc.web.lease_views import timestamp
+from promalloc.web.shapes import ClusterReply, NodeGpu, NodeReply
+
+
+def node_view(node: NodeStatus, last_seen: float | None) -> NodeReply:
+    spec, ready = node.machine.spec, node.state is NodeState.READY
+    readings = node.sample.gpus if node.sample else {}
+    cards = zip(spec.gpus, node.free.cards, node.card_states, strict=True)
+    return {
+        "name": spec.name,
+        "state": str(node.state),
+        "drained": node.drained,
+        "reason": node.reason,
+        "last_seen": None if last_seen is None else timestamp(last_seen),
+        "address": spec.address,
+        "arch": spec.arch,
+        "labels": dict(node.machine.labels),
+        "head_eligible": node.machine.head_eligible,
+        "cpus": from_thousandths(node.machine.cpus),
+        "free_cpus": from_thousandths(node.free.cpus) if ready else 0,
+        "memory_bytes": node.machine.memory,
+        "free_memory_bytes": node.free.memory if ready else 0,
+        "free_disk_bytes": node.sample.disk_free if node.sample else None,
+        "free_gpus": node.card_states.count(CardState.FREE),
+        "gpus": [
+            _gpu_view(gpu, readings.get(gpu.uuid, GpuSample()), card, state, ready)
+            for gpu, card, state in cards
+        ],
+        "leases": list(dict.fromkeys(held.lease.id for held in node.free.holdings if held.lease.live)),
+    }
+
+
+def _gpu_view(gpu: GpuSpec, reading: GpuSample, card: FreeCard, state: CardState, ready: bool) -> NodeGpu:
+    return {
+        "uuid": gpu.uuid,
+        "index": gpu.index,
+        "model": gpu.model,
+        "parent": gpu.parent,
+        "state": str(state),
+        "healthy": reading.healthy,
+        "faults": list(reading.faults),
+        "leases": [hold.lease.id for hold in card.holds if hold.lease.live],
+        "memory_bytes": gpu.memory,
+        "used_bytes": reading.used,
+        "foreign_bytes": card.memory.foreign if reading.healthy and reading.used is not None else None,
+        "free_vram_bytes": card.vram if ready else 0,
+        "free_share": from_thousandths(card.share) if ready else 0,
+        "utilization": reading.utilization,
+        "temperature": reading.temperature,
+    }
+
+
+def cluster_view(totals: Totals) -> ClusterReply:
+    return {
+        "nodes": sum(totals.nodes.values()),
+        "ready_nodes": totals.nodes[NodeState.READY],
+        "gpus": sum(totals.gpus.values()),
+        "free_gpus": totals.gpus[CardState.FREE],
+        "cpus": from_thousandths(totals.cpus),
+        "free_cpus": from_thousandths(totals.free_cpus),
+        "memory_bytes": totals.memory,
+        "free_memory_bytes": totals.free_memory,
+        "leases": sum(totals.leases.values()),
+        "node_states": {str(state): count for state, count in totals.nodes.items()},
+        "gpu_states": {str(state): count for state, count in totals.gpus.items()},
+        "telemetry_age_seconds": None if totals.telemetry_age is None else round(totals.telemetry_age, 3),
+    }

@@ -1,0 +1,164 @@
+"""The API's description, made from the same types that parse requests and shape replies."""
+
+import re
+from functools import cache
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from promalloc.web import inputs, shapes
+from promalloc.web.parsing import MAX_KEY_LENGTH
+from promalloc.web.problems import MEDIA_TYPE, STATUS_OF
+from promalloc_exporter import __version__
+
+
+class _Operation(NamedTuple):
+    name: str
+    route: str
+    summary: str
+    replies: dict[int, Any]
+    codes: str = ""
+    body: type[inputs.Body] | None = None
+    query: type[inputs.Query] = inputs.Query
+
+
+_BODY_CODES = "invalid_request too_large json_required store_unavailable"
+_OPERATIONS = (
+    _Operation(
+        "allocate",
+        "post /allocate",
+        "Grant all the workers or none. 200 is a dry run, or a repeat of an Idempotency-Key",
+        {201: shapes.LeaseReply, 200: shapes.LeaseReply | shapes.DryRunReply},
+        f"{_BODY_CODES} denied busy never_fits idempotency_mismatch telemetry_stale",
+        inputs.AllocateBody,
+    ),
+    _Operation(
+        "listLeases",
+        "get /leases",
+        "List leases, oldest first",
+        {200: shapes.LeaseList},
+        "invalid_request store_unavailable",
+        query=inputs.LeasesQuery,
+    ),
+    _Operation(
+        "getLease",
+        "get /leases/{lease_id}",
+        "One lease",
+        {200: shapes.LeaseReply},
+        "not_found store_unavailable",
+    ),
+    _Operation(
+        "renew",
+        "post /leases/{lease_id}/renew",
+        "Move the deadline to one ttl from now",
+        {200: shapes.LeaseReply},
+        f"{_BODY_CODES} denied not_found lease_ended",
+        inputs.RenewBody,
+    ),
+    _Operation(
+        "release",
+        "delete /leases/{lease_id}",
+        "End a lease; safe to repeat",
+        {200: shapes.LeaseReply},
+        "invalid_request not_found store_unavailable",
+        query=inputs.ReleaseQuery,
+    ),
+    _Operation(
+        "listNodes",
+        "get /nodes",
+        "List nodes by name",
+        {200: shapes.NodeList},
+        "invalid_request",
+        query=inputs.NodesQuery,
+    ),
+    _Operation("getNode", "get /nodes/{name}", "One node", {200: shapes.NodeReply}, "not_found"),
+    _Operation(
+        "drain",
+        "post /nodes/{name}/drain",
+        "Give a node no new work",
+        {200: shapes.NodeReply},
+        f"{_BODY_CODES} not_found",
+        inputs.DrainBody,
+    ),
+    _Operation(
+        "undrain",
+        "delete /nodes/{name}/drain",
+        "Put a node back in service",
+        {200: shapes.NodeReply},
+        "invalid_request not_found store_unavailable",
+    ),
+    _Operation("getCluster", "get /cluster", "Totals", {200: shapes.ClusterReply}),
+    _Operation("healthy", "get /-/healthy", "Whether the process answers", {200: shapes.Health}),
+    _Operation(
+        "ready",
+        "get /-/ready",
+        "Whether it can grant",
+        {200: shapes.Readiness},
+        "telemetry_stale store_unavailable",
+    ),
+    _Operation("metrics", "get /metrics", "Metrics in the Prometheus text format", {200: str}),
+    _Operation("openapi", "get /openapi.json", "This document", {200: dict[str, Any]}),
+)
+
+
+@cache
+def openapi_document() -> dict[str, Any]:
+    components: dict[str, Any] = {}
+    paths: dict[str, dict[str, Any]] = {}
+    for operation in _OPERATIONS:
+        method, path = operation.route.split()
+        paths.setdefault(path, {})[method] = _describe(operation, components)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "promalloc", "version": __version__},
+        "paths": paths,
+        "components": {"schemas": components},
+    }
+
+
+def _describe(operation: _Operation, components: dict[str, Any]) -> dict[str, Any]:
+    def content(media_type: str, shape: Any) -> dict[str, Any]:
+        # As the item of a list, a named type comes out as a reference.
+        schema = TypeAdapter(list[shape]).json_schema(ref_template="#/components/schemas/{model}")
+        components.update(schema.get("$defs", {}))
+        return {media_type: {"schema": schema["items"]}}
+
+    responses = {
+        str(status): {
+            "description": HTTPStatus(status).phrase,
+            "content": content("text/plain" if shape is str else "application/json", shape),
+        }
+        for status, shape in operation.replies.items()
+    }
+    for status in sorted({STATUS_OF[code] for code in operation.codes.split()}):
+        codes = " or ".join(code for code in operation.codes.split() if STATUS_OF[code] == status)
+        responses[str(status)] = {"description": codes, "content": content(MEDIA_TYPE, shapes.ProblemReply)}
+    described: dict[str, Any] = {
+        "operationId": operation.name,
+        "summary": operation.summary,
+        "parameters": _parameters(operation),
+        "responses": responses,
+    }
+    if operation.body:
+        required = operation.body is inputs.AllocateBody
+        described["requestBody"] = {
+            "required": required,
+            "content": content("application/json", operation.body),
+        }
+    return described
+
+
+def _parameters(operation: _Operation) -> list[dict[str, Any]]:
+    parameters: list[dict[str, Any]] = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", operation.route)
+    ]
+    for name, schema in operation.query.model_json_schema()["properties"].items():
+        if schema["default"] is None:
+            del schema["default"]
+        parameters.append({"name": name, "in": "query", "schema": schema})
+    if operation.body is inputs.AllocateBody:
+        schema = {"type": "string", "minLength": 1, "maxLength": MAX_KEY_LENGTH}
+        parameters.append({"name": "Idempotency-Key", "in": "header", "schema": schema})
+    return parameters

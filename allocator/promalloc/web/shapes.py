@@ -1,0 +1,172 @@
+"""The JSON of every reply. mypy holds the views to these types, and /openapi.json is made from them."""
+
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+
+class GrantedGpu(TypedDict):
+    uuid: str
+    index: int
+    model: str
+    share: float
+    vram_bytes: int | None
+    parent: NotRequired[str]
+
+
+class MemberReply(TypedDict):
+    id: str
+    rank: int | None
+    role: str
+    node: str
+    address: str
+    cpus: float
+    memory_bytes: int
+    gpus: list[GrantedGpu]
+    env: dict[str, str]
+
+
+class Head(TypedDict):
+    node: str
+    address: str
+    port: int
+
+
+class Placed(TypedDict):
+    head: Head
+    members: list[MemberReply]
+    job: str | None
+    user: str
+    team: str | None
+    priority: int
+    ttl_seconds: float
+    max_runtime_seconds: float | None
+
+
+class LeaseReply(Placed):
+    lease: str
+    state: str
+    expires_at: str
+    renew_url: str
+    granted_at: str
+    ended_at: str | None
+    attributed: bool
+
+
+class DryRunReply(Placed):
+    lease: None
+    state: None
+    expires_at: None
+    renew_url: None
+    rules: list[str]
+    candidates: int
+
+
+class LeaseList(TypedDict):
+    leases: list[LeaseReply]
+    next: str | None
+
+
+class NodeGpu(TypedDict):
+    uuid: str
+    index: int
+    model: str
+    parent: str | None
+    state: str
+    healthy: bool | None
+    faults: list[str]
+    leases: list[str]
+    memory_bytes: int | None
+    used_bytes: int | None
+    foreign_bytes: int | None
+    free_vram_bytes: int
+    free_share: float
+    utilization: float | None
+    temperature: float | None
+
+
+class NodeReply(TypedDict):
+    name: str
+    state: str
+    drained: bool
+    reason: str | None
+    last_seen: str | None
+    address: str
+    arch: str
+    labels: dict[str, str]
+    head_eligible: bool
+    cpus: float
+    free_cpus: float
+    memory_bytes: int
+    free_memory_bytes: int
+    free_disk_bytes: int | None
+    free_gpus: int
+    gpus: list[NodeGpu]
+    leases: list[str]
+
+
+class NodeList(TypedDict):
+    nodes: list[NodeReply]
+    next: str | None
+
+
+class ClusterReply(TypedDict):
+    nodes: int
+    ready_nodes: int
+    gpus: int
+    free_gpus: int
+    cpus: float
+    free_cpus: float
+    memory_bytes: int
+    free_memory_bytes: int
+    leases: int
+    node_states: dict[str, int]
+    gpu_states: dict[str, int]
+    telemetry_age_seconds: float | None
+
+
+class Health(TypedDict):
+    status: str
+    version: str
+
+
+class Readiness(TypedDict):
+    status: str
+    telemetry: str
+    warnings: list[str]
+
+
+class FieldError(TypedDict):
+    field: str
+    message: str
+
+
+class RefusalReason(TypedDict):
+    reason: str
+    nodes: int
+    waiting_helps: bool
+    detail: str
+    rule: str | None
+
+
+class NearestMiss(TypedDict):
+    node: str
+    reason: str
+    waiting_helps: bool
+    detail: str
+    have: float | None
+    need: float | None
+    rule: str | None
+
+
+class ProblemReply(TypedDict):
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
+    errors: NotRequired[list[FieldError]]
+    rule: NotRequired[str]
+    reasons: NotRequired[list[RefusalReason]]
+    nearest: NotRequired[list[NearestMiss]]
+    suggestion: NotRequired[dict[str, Any] | None]

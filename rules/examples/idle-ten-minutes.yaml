@@ -1,0 +1,20 @@
+# A whole card is granted only if it has been idle for ten minutes, so that someone who works by hand does
+# not lose it between two runs. A card that a lease has just used waits too. Needs Prometheus.
+version: 1
+
+signals:
+  # The most memory in use at any scrape. `and ... offset` leaves out a card with a shorter history, and a
+  # missing value fails the rule.
+  peak_memory:
+    query: >-
+      max_over_time(promalloc_gpu_memory_used_bytes[10m])
+      and promalloc_gpu_memory_used_bytes offset 10m
+  peak_load:
+    query: max_over_time(promalloc_gpu_utilization_ratio[10m])
+
+rules:
+  - name: idle-for-ten-minutes
+    when: {gpus: {min: 1}}
+    require:
+      signal.peak_memory: {max: 536870912} # 512MiB
+      signal.peak_load: {max: 0.05, missing: allow} # a card in MIG mode reports no load
