@@ -1,0 +1,157 @@
+"""The whole allocator in this process, on simulated nodes and a clock that the test moves.
+
+Nothing runs by itself: the allocator sees a change to a node only after `scrape`.
+
+    cluster = make_cluster(node("a", gpus=8))
+    lease = cluster.grant(gpus=2)
+    cluster.start(lease)
+    cluster.scrape()
+"""
+
+import zlib
+from pathlib import Path
+
+from promalloc.core.snapshot import Signal, Snapshot
+from promalloc.core.units import GIB
+from promalloc.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.rules.file import RulesFile
+from promalloc.service.service import Service
+from promalloc.store.store import Store
+from promalloc.telemetry.direct import parse_scrape
+from promalloc.telemetry.source import TelemetryError
+from promalloc.telemetry.target import Target
+from promalloc.web.app import create_app
+
+START = 1_800_000_000.0
+INTERVAL = 15
+
+
+def node(name, gpus=0, *, card=None, **facts):
+    """`card` holds the cards' fields, such as `model` and `memory`; `facts` the node's."""
+    cards = [SimulatedGpu(f"GPU-{name}-{index}", **(card or {})) for index in range(gpus)]
+    address = "10." + ".".join(map(str, zlib.crc32(name.encode()).to_bytes(4)[:3]))
+    return SimulatedNode(name, cards, **{"address": address, **facts})
+
+
+def indices(lease, member=0):
+    return [gpu["index"] for gpu in lease["members"][member]["gpus"]]
+
+
+def nodes_of(lease):
+    return [member["node"] for member in lease["members"]]
+
+
+def reasons(problem):
+    return {each["reason"]: each["nodes"] for each in problem["reasons"]}
+
+
+class Cluster:
+    description = "simulated nodes"
+    pause = INTERVAL
+
+    def __init__(self, directory: Path, nodes, rules="version: 1"):
+        directory.mkdir(parents=True, exist_ok=True)
+        self.nodes = {each.name: each for each in nodes}
+        self.now = START
+        self.signals: dict[str, Signal] = {}
+        self.signal_problems = {}
+        self.outage: str | None = None
+        self.frozen: set[str] = set()  # nodes whose last scrape only ages
+        self.database = directory / "leases.db"
+        self.rules_file = directory / "rules.yaml"
+        self.rules_file.write_text(rules)
+        self._targets = {}
+        self._open()
+        self.scrape(after=0)
+
+    def close(self):
+        self.service.store.close()
+
+    def restart(self):
+        """A new allocator on the same database. It reads the scrapes that were already taken."""
+        self.close()
+        self._open()
+        self.service.refresher.refresh()
+
+    def scrape(self, after=INTERVAL):
+        """Time passes, every node is scraped, and deadlines are checked."""
+        self.now += after
+        for name, simulated in self.nodes.items():
+            if name in self.frozen:
+                continue
+            labels = {"job": "promalloc", "instance": f"{name}:10835"}
+            target = self._targets.setdefault(name, Target(labels, was_up=False))
+            target.note_scrape(self.now, self.now, simulated.up)
+            if simulated.up:
+                target.take(parse_scrape(simulated.exposition()))
+        self.service.refresher.refresh()
+        self.wait(0.001)
+
+    def wait(self, seconds):
+        """Time passes with no scrape."""
+        self.now += seconds
+        self.service.allocator.end_overdue()
+
+    def set_rules(self, text):
+        self.rules_file.write_text(text)
+        self.service.refresher.follow_rules()
+        self.service.refresher.follow_rules()
+
+    def read(self, policy):
+        if self.outage:
+            raise TelemetryError(self.outage)
+        reports = tuple(target.report() for name, target in self._targets.items() if name in self.nodes)
+        return Snapshot(reports, dict(self.signals))
+
+    def ask(self, **request):
+        return self.http.post("/allocate", json=request)
+
+    def grant(self, **request):
+        reply = self.ask(**request)
+        assert reply.status_code == (200 if request.get("dry_run") else 201), reply.json
+        return reply.json
+
+    def refusal(self, code, **request):
+        reply = self.ask(**request)
+        assert reply.json.get("code") == code, reply.json
+        return reply.json
+
+    def release(self, lease, stopped=False):
+        reply = self.http.delete(f"/leases/{lease['lease']}?stopped={str(stopped).lower()}")
+        assert reply.status_code == 200, reply.json
+        return reply.json
+
+    def get(self, path):
+        reply = self.http.get(path)
+        assert reply.status_code == 200, reply.json
+        return reply.json
+
+    def state_of(self, lease):
+        return self.get(f"/leases/{lease['lease']}")["state"]
+
+    def cards(self, name):
+        return [gpu["state"] for gpu in self.get(f"/nodes/{name}")["gpus"]]
+
+    def start(self, lease, vram=GIB, memory=GIB, cpus=0.0, tagged=True):
+        """Runs a process for each member, on its node and on each of its cards."""
+        tag = lease["lease"] if tagged else ""
+        for member in lease["members"]:
+            host = self.nodes[member["node"]]
+            host.processes.append(Process(lease["user"], memory, tag, age=0, cpus=cpus))
+            granted = {gpu["uuid"] for gpu in member["gpus"]}
+            for gpu in _devices(host):
+                if gpu.uuid in granted:
+                    gpu.processes.append(Process(lease["user"], vram, tag, age=0))
+
+    def stop(self, lease):
+        for host in self.nodes.values():
+            for place in (host, *_devices(host)):
+                place.processes[:] = [each for each in place.processes if each.lease != lease["lease"]]
+
+    def _open(self):
+        self.service = Service(Store(self.database), RulesFile(self.rules_file), self, lambda: self.now)
+        self.http = create_app(self.service).test_client()
+
+
+def _devices(host):
+    return [device for gpu in host.gpus for device in (gpu, *gpu.slices)]
