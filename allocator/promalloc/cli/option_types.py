@@ -20,11 +20,12 @@ def listen_address(text: str) -> tuple[str, int]:
 def exporter_addresses(texts: tuple[str, ...]) -> list[str]:
     addresses = []
     for text in " ".join(texts).replace(",", " ").split():
-        address = text.removeprefix("http://").removesuffix("/metrics").removesuffix("/")
-        match = _ADDRESS.fullmatch(address)
+        target = text.removeprefix("http://").removesuffix("/metrics").removesuffix("/")
+        address, slash, prefix = target.partition("/")
+        match = _ADDRESS.fullmatch(address) if re.fullmatch(r"[\w./-]*", prefix, re.ASCII) else None
         if not match or not (match[1] or match[2]) or not 0 < int(match[3] or 1) <= 65535:
             raise click.BadParameter(f"write HOST:PORT, such as gpu-1:{DEFAULT_PORT}", param_hint="--scrape")
-        addresses.append(address if match[3] else f"{address}:{DEFAULT_PORT}")
+        addresses.append((address if match[3] else f"{address}:{DEFAULT_PORT}") + slash + prefix)
     return list(dict.fromkeys(addresses))
 
 
