@@ -39,6 +39,7 @@ class Process:
     anonymous_bytes: int
     shared_bytes: int
     resident_bytes: int
+    stat: bytes
 
 
 class ProcessTable:
@@ -47,6 +48,7 @@ class ProcessTable:
         self._ticks_per_second = os.sysconf("SC_CLK_TCK")
         # A large server has thousands. The inode tells a reused pid from the thread that had it.
         self._kernel_threads: set[tuple[str, int]] = set()
+        self._latest: dict[int, Process] = {}
 
     def scan(self) -> dict[int, Process]:
         """Every live user process that this user may see."""
@@ -54,7 +56,8 @@ class ProcessTable:
             listed = {(entry.name, entry.inode()) for entry in entries if entry.name.isdecimal()}
         self._kernel_threads &= listed
         processes = (self._process(entry) for entry in listed - self._kernel_threads)
-        return {process.pid: process for process in processes if process}
+        self._latest = {process.pid: process for process in processes if process}
+        return self._latest
 
     def uptime(self) -> float:
         return float(_read(f"{self._proc}/uptime").partition(b" ")[0])
@@ -65,8 +68,12 @@ class ProcessTable:
 
     def _process(self, entry: tuple[str, int]) -> Process | None:
         directory = f"{self._proc}/{entry[0]}"
+        line = _read(f"{directory}/stat")
+        # The line counts CPU time, page faults and resident pages: if it is the same, the process slept.
+        if (known := self._latest.get(int(entry[0]))) and known.stat == line:
+            return known
         # The name before these fields may itself hold spaces and brackets.
-        stat = _read(f"{directory}/stat").rpartition(b")")[2].split(maxsplit=20)
+        stat = line.rpartition(b")")[2].split(maxsplit=20)
         if len(stat) < 20:
             return None
         state, parent, flags, threads = stat[0], int(stat[1]), int(stat[6]), int(stat[17])
@@ -92,6 +99,7 @@ class ProcessTable:
             anonymous_bytes=1024 * anonymous,
             shared_bytes=1024 * shared,
             resident_bytes=1024 * (anonymous + cached + shared),
+            stat=line,
         )
 
 

@@ -1,0 +1,49 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from promalloc_exporter import names
+from tests.support.exporter import running_exporter
+
+
+@pytest.fixture
+def start_exporter():
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **keywords: stack.enter_context(running_exporter(*arguments, **keywords))
+
+
+@pytest.fixture
+def dgx(start_exporter):
+    return start_exporter("dgx-h100")
+
+
+@pytest.fixture
+def start_job():
+    """Starts Python code in a process group of its own, and returns once that code has run."""
+    jobs = []
+
+    def start(code="", *arguments, lease=None):
+        environment = {key: value for key, value in os.environ.items() if key != names.LEASE_VARIABLE}
+        if lease is not None:
+            environment[names.LEASE_VARIABLE] = lease
+        program = f"import os, subprocess, sys, time\n{code}\nprint('ready', flush=True)\nsys.stdin.read()"
+        job = subprocess.Popen(
+            [sys.executable, "-S", "-c", program, *arguments],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            process_group=0,
+        )
+        jobs.append(job)
+        assert job.stdout.readline() == b"ready\n"
+        return job
+
+    yield start
+    for job in jobs:
+        with job:
+            if job.returncode is None:
+                os.killpg(job.pid, signal.SIGKILL)

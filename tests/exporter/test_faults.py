@@ -1,0 +1,170 @@
+"""A fault takes one card out, and lasts until an operator clears it."""
+
+import pytest
+
+from promalloc_exporter import names
+from promalloc_exporter.gpu.store import CardStore
+
+
+def faults(exporter):
+    """By index. Also checks that exactly the faulty cards are unhealthy, and that the collector works."""
+    metrics = exporter.scrape()
+    indices = {labels["uuid"]: int(labels["index"]) for labels, _ in metrics.series(names.GPU_INFO)}
+    found = {}
+    for labels, _ in metrics.series(names.GPU_FAULT):
+        found.setdefault(labels["uuid"], set()).add(labels["reason"])
+    assert metrics.by("uuid", names.GPU_HEALTHY) == {uuid: uuid not in found for uuid in indices}
+    assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
+    return {indices[uuid]: reasons for uuid, reasons in found.items()}
+
+
+@pytest.mark.parametrize("loss", ["gpu.3.*=!gpu_lost", "gpu.3.*=!unknown", "gpu.3.temperature=!gpu_lost"])
+def test_a_card_that_falls_off_the_bus_stays_listed_and_the_rest_stay_usable(dgx, loss):
+    dgx.append(loss)
+    for _ in range(2):
+        assert faults(dgx) == {3: {"lost"}}
+        metrics = dgx.scrape()
+        assert metrics.value(names.GPU_INFO, uuid=dgx.uuid(3), model="NVIDIA H100 80GB HBM3") == 1
+        assert set(metrics.by("uuid", names.GPU_MEMORY_FREE)) == {dgx.uuid(i) for i in range(8) if i != 3}
+        dgx.restart()
+
+
+def test_a_lost_card_that_returns_stays_out_until_cleared(dgx):
+    working = dgx.scenario_file.read_text()
+    dgx.append("gpu.3.*=!gpu_lost")
+    assert faults(dgx) == {3: {"lost"}}
+    dgx.clear_fault("3")
+    assert dgx.scrape().by("uuid", names.GPU_FAULT) == {dgx.uuid(3): 1}
+
+    dgx.scenario_file.write_text(working)
+    assert faults(dgx) == {3: {"lost"}}
+    dgx.clear_fault("3")
+    assert faults(dgx) == {}
+
+
+def test_a_card_that_the_driver_no_longer_counts_is_lost_until_cleared(dgx):
+    dgx.stop()
+    dgx.append("count=7", *(f"gpu.{index}.uuid={dgx.uuid(index + 1)}" for index in range(3, 7)))
+    dgx.start()
+    assert dgx.scrape().by("uuid", names.GPU_FAULT, reason="lost") == {dgx.uuid(3): 1}
+    dgx.clear_fault(dgx.uuid(3))
+    assert faults(dgx) == {}
+    assert len(dgx.scrape().series(names.GPU_INFO)) == 7
+
+
+def test_a_card_that_was_never_seen_whole_is_listed_under_a_made_up_name(start_exporter):
+    exporter = start_exporter("lost-gpu", "--node", "n1")
+    assert faults(exporter) == {1: {"lost"}, 2: {"lost"}}
+    assert set(exporter.scrape().by("uuid", names.GPU_FAULT)) == {"unknown-n1-1", "unknown-n1-2"}
+
+
+def test_a_hardware_xid_outlasts_later_xids_and_restarts_until_cleared(dgx):
+    dgx.append("gpu.0.xid=31", "gpu.1.xid=62", "gpu.1.xid=45")
+    assert faults(dgx) == {1: {"xid_62"}}
+    dgx.kill()
+    dgx.start()
+    assert faults(dgx) == {1: {"xid_62"}}
+
+    cleared = dgx.clear_fault(dgx.uuid(1))
+    assert (cleared.returncode, cleared.stdout) == (0, f"{dgx.uuid(1)}: cleared xid_62\n")
+    assert faults(dgx) == {}
+    dgx.restart()
+    assert faults(dgx) == {}
+
+
+def test_an_xid_that_no_scrape_saw_is_saved_on_the_way_out(dgx):
+    dgx.append("gpu.4.xid=119")
+    dgx.restart()
+    assert faults(dgx) == {4: {"xid_119"}}
+
+
+def test_the_xid_of_a_card_that_then_vanishes_is_kept(start_exporter):
+    exporter = start_exporter("xid-79")
+    exporter.scrape_until(lambda metrics: metrics.series(names.GPU_FAULT, reason="xid_79"))
+    assert faults(exporter) == {1: {"xid_79", "lost"}}
+
+
+def test_the_list_of_xids_is_a_flag(start_exporter):
+    exporter = start_exporter("pcie-pairs", "--fault-xids", "63,94")
+    exporter.append("gpu.0.xid=79", "gpu.1.xid=94")
+    assert faults(exporter) == {1: {"xid_94"}}
+
+
+def test_a_card_whose_xids_cannot_be_watched_says_so_and_is_tried_again(start_exporter):
+    exporter = start_exporter("consumer", lines=["gpu.0.event_types=0"])
+    assert exporter.scrape().by("uuid", names.GPU_XIDS_WATCHED) == {exporter.uuid(0): 0, exporter.uuid(1): 1}
+    assert faults(exporter) == {}
+    exporter.append("gpu.0.event_types=8")
+    assert exporter.scrape().value(names.GPU_XIDS_WATCHED, uuid=exporter.uuid(0)) == 1
+
+
+def test_only_new_uncorrectable_ecc_errors_are_a_fault(dgx):
+    dgx.append("gpu.0.ecc_corrected=900", "gpu.1.ecc_uncorrected_lifetime=4", "gpu.2.ecc_uncorrected=2")
+    assert faults(dgx) == {2: {"ecc_uncorrected"}}
+    dgx.clear_fault("2")
+    dgx.restart()
+    assert faults(dgx) == {}
+    dgx.append("gpu.2.ecc_uncorrected=3")
+    assert faults(dgx) == {2: {"ecc_uncorrected"}}
+    dgx.append("gpu.2.ecc_uncorrected=0")
+    assert faults(dgx) == {2: {"ecc_uncorrected"}}
+
+
+def test_a_failed_remap_returns_while_the_card_reports_it(dgx):
+    dgx.append("gpu.5.remap_pending=1", "gpu.6.remap_failed=1", "gpu.7.xid=74")
+    assert faults(dgx) == {6: {"remap_failed"}, 7: {"xid_74"}}
+    dgx.clear_fault("all")
+    assert faults(dgx) == {6: {"remap_failed"}}
+
+
+def test_clearing_names_one_card_and_refuses_an_unknown_one(dgx):
+    dgx.append("gpu.[12].xid=48")
+    dgx.scrape()
+    refused = dgx.clear_fault("9")
+    assert refused.returncode == 1
+    assert dgx.uuid(2) in refused.stderr
+    assert dgx.clear_fault("0").stdout == "No fault to clear.\n"
+    dgx.clear_fault("1")
+    assert faults(dgx) == {2: {"xid_48"}}
+
+
+def test_an_unwritable_state_dir_is_logged_once_and_faults_are_saved_when_it_mends(start_exporter, tmp_path):
+    obstacle = tmp_path / "file"  # stops root too, as a mode would not
+    obstacle.touch()
+    exporter = start_exporter("consumer", "--state-dir", str(obstacle / "state"))
+    exporter.append("gpu.1.xid=79")
+    assert faults(exporter) == faults(exporter) == {1: {"xid_79"}}
+    assert exporter.log.count("give a writable --state-dir") == 1
+
+    obstacle.unlink()
+    exporter.restart()
+    assert faults(exporter) == {1: {"xid_79"}}
+
+
+def test_a_fault_raised_while_another_is_being_cleared_is_kept(dgx):
+    dgx.append("gpu.1.xid=48")
+    dgx.scrape()
+    store = CardStore(dgx.state_dir)
+    with store.locked(wait=True):
+        records = store.load()
+        dgx.append("gpu.1.xid=62")
+        assert faults(dgx) == {1: {"xid_48", "xid_62"}}
+        records[dgx.uuid(1)].faults = []
+        store.save(records)
+    assert faults(dgx) == {1: {"xid_62"}}
+    assert store.load()[dgx.uuid(1)].faults == ["xid_62"]
+
+
+def test_a_damaged_state_file_is_set_aside_and_reported(dgx):
+    dgx.stop()
+    (dgx.state_dir / "gpus.json").write_text('{"format": 1, "gpus": {"GPU-1": {"ind')
+    refused = dgx.clear_fault("all")
+    assert (refused.returncode, "damaged" in refused.stderr, "Traceback" in refused.stderr) == (
+        1,
+        True,
+        False,
+    )
+    dgx.start()
+    assert faults(dgx) == {}
+    assert "gpus.damaged" in dgx.log
+    assert (dgx.state_dir / "gpus.damaged").exists()

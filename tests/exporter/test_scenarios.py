@@ -1,0 +1,182 @@
+"""Each machine that the stand-in models, through the real exporter and nvidia-ml-py."""
+
+import subprocess
+import time
+
+import pytest
+
+from promalloc_exporter import names
+from tests.support.nvml import SCENARIOS
+from tests.support.tools import tool
+
+MIB = 1 << 20
+SCRAPE_TIMEOUT = 10
+HOST_SERIES = (
+    names.NODE_INFO,
+    names.CPU_CORES,
+    names.CPU_USED,
+    names.MEMORY_TOTAL,
+    names.MEMORY_AVAILABLE,
+    names.DISK_FREE,
+    names.BOOT_TIME,
+)
+
+
+@pytest.mark.parametrize("scenario", [*SCENARIOS, None])
+def test_every_machine_answers_on_time_and_passes_promtool(start_exporter, scenario):
+    exporter = start_exporter(scenario, "--label", "rack=r1")
+    asked = time.monotonic()
+    metrics = exporter.scrape(SCRAPE_TIMEOUT)
+    assert time.monotonic() - asked < SCRAPE_TIMEOUT
+
+    check = subprocess.run(
+        [tool("promtool"), "check", "metrics"], input=metrics.text, capture_output=True, text=True
+    )
+    assert (check.returncode, check.stdout + check.stderr) == (0, "")
+    failing = {name for name, ok in metrics.by("collector", names.COLLECTOR_SUCCESS).items() if not ok}
+    assert failing == ({"gpu"} if scenario in ("hung-driver", "driver-mismatch") else set())
+    assert [name for name in HOST_SERIES if metrics.value(name) is None] == []
+    assert exporter.stop() == 0
+    assert "Traceback" not in exporter.log
+
+
+def test_a_busy_card_is_reported_in_base_units(dgx):
+    metrics, uuid = dgx.scrape(), dgx.uuid(0)
+    expected = {
+        names.GPU_HEALTHY: 1,
+        names.GPU_MEMORY_TOTAL: 81559 * MIB,
+        names.GPU_MEMORY_USED: 61440 * MIB,
+        names.GPU_MEMORY_FREE: (81559 - 480 - 61440) * MIB,
+        names.GPU_UTILIZATION: 0.97,
+        names.GPU_COMPUTE_PROCESSES: 1,
+        names.GPU_TEMPERATURE: 68,
+        names.GPU_POWER: 640,
+        names.GPU_POWER_LIMIT: 700,
+        names.GPU_COMPUTE_CAPABILITY: 9.0,
+        names.GPU_XIDS_WATCHED: 1,
+        names.GPU_MIG_ENABLED: None,
+        names.GPU_UNIFIED_MEMORY: None,
+    }
+    assert {name: metrics.value(name, uuid=uuid) for name in expected} == expected
+    assert metrics.value(names.GPU_INFO, uuid=uuid, index="0", model="NVIDIA H100 80GB HBM3") == 1
+    assert metrics.by("clock", names.GPU_CLOCK, uuid=uuid) == {"sm": 1980e6, "memory": 2619e6}
+    assert metrics.value(names.GPU_DRIVER_INFO, driver_version="570.124.06", cuda_version="12.8") == 1
+    assert [metrics.value(names.GPU_NUMA_NODE, uuid=dgx.uuid(i)) for i in range(8)] == [0] * 4 + [1] * 4
+
+
+def test_each_scrape_reads_the_cards_afresh(dgx):
+    for used in (70000, 0, 123):
+        dgx.append(f"gpu.2.memory_used_mib={used}")
+        assert dgx.scrape().value(names.GPU_MEMORY_USED, uuid=dgx.uuid(2)) == used * MIB
+
+
+def test_memory_falls_back_to_version_1_which_counts_the_reserve(dgx):
+    dgx.append("gpu.2.memory_v2=!function_not_found", "gpu.3.memory_v2=!25")
+    used = dgx.scrape().by("uuid", names.GPU_MEMORY_USED)
+    assert [used[dgx.uuid(index)] for index in (2, 3, 4)] == [480 * MIB, 480 * MIB, 0]
+
+
+def test_a_failed_or_impossible_reading_is_left_out_alone(dgx):
+    cases = [
+        ("temperature=4294967295", names.GPU_TEMPERATURE),
+        ("temperature=!unknown", names.GPU_TEMPERATURE),
+        ("utilization=101", names.GPU_UTILIZATION),
+        ("power_mw=4294967295", names.GPU_POWER),
+        ("*_mhz=4294967295", names.GPU_CLOCK),
+        ("memory_used_mib=90000", names.GPU_MEMORY_FREE),
+        ("memory_total_mib=0", names.GPU_MEMORY_USED),
+        ("compute_processes=!no_permission", names.GPU_COMPUTE_PROCESSES),
+    ]
+    dgx.append(*(f"gpu.{index}.{line}" for index, (line, _) in enumerate(cases)))
+    metrics = dgx.scrape()
+    for index, (line, name) in enumerate(cases):
+        assert metrics.series(name, uuid=dgx.uuid(index)) == [], line
+        assert metrics.value(names.GPU_POWER_LIMIT, uuid=dgx.uuid(index)) == 700
+    assert metrics.series(names.GPU_UNIFIED_MEMORY) == []
+    assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
+
+
+def test_throttling_is_told_by_reason_and_idling_is_none(dgx):
+    dgx.append("gpu.0.clock_reasons=0x4", "gpu.1.clock_reasons=0x48")
+    metrics = dgx.scrape()
+    active = [
+        {reason for reason, on in metrics.by("reason", names.GPU_THROTTLED, uuid=dgx.uuid(i)).items() if on}
+        for i in range(3)
+    ]
+    assert active == [{"power"}, {"thermal", "hardware"}, set()]
+
+
+def test_mps_clients_count_once_and_graphics_processes_not_at_all(dgx):
+    dgx.append(
+        "gpu.2.compute_processes=4100001:30 4100002:na",
+        "gpu.2.mps_processes=4100002:100 4100003:200",
+        "gpu.2.graphics_processes=4100004:400",
+    )
+    metrics = dgx.scrape()
+    assert metrics.value(names.GPU_COMPUTE_PROCESSES, uuid=dgx.uuid(2)) == 3
+    assert metrics.value(names.USAGE_GPU_MEMORY, uuid=dgx.uuid(2)) == 330 * MIB
+
+
+def peers(exporter):
+    found = {labels["uuid"]: labels["peers"] for labels, _ in exporter.scrape().series(names.GPU_NVLINK_INFO)}
+    return [found.get(exporter.uuid(index)) for index in range(4)]
+
+
+def test_cards_on_a_switch_reach_all_that_still_have_a_link(dgx):
+    dgx.append("gpu.0.nvlink.0=0", "gpu.1.nvlink.*=0")
+    assert peers(dgx) == ["2,3,4,5,6,7", None, "0,3,4,5,6,7", "0,2,4,5,6,7"]
+
+
+def test_bridged_cards_reach_only_their_partner(start_exporter):
+    assert peers(start_exporter("pcie-pairs")) == ["1", "0", "3", "2"]
+
+
+def test_mig_slices_are_listed_at_each_scrape(start_exporter):
+    exporter = start_exporter("mig-a100")
+    metrics, parent = exporter.scrape(), exporter.uuid(0)
+    slices = {labels["profile"]: labels for labels, _ in metrics.series(names.MIG_INFO, parent=parent)}
+    assert set(slices) == {"3g.40gb", "2g.20gb", "1g.10gb"}
+    assert slices["3g.40gb"]["model"] == "NVIDIA A100 80GB PCIe MIG 3g.40gb"
+    busy = slices["3g.40gb"]["uuid"]
+    assert metrics.value(names.MIG_MEMORY_FREE, uuid=busy) == (40192 - 20518) * MIB
+    assert metrics.value(names.MIG_COMPUTE_PROCESSES, uuid=busy) == 1
+    assert metrics.by("uuid", names.GPU_MIG_ENABLED) == {parent: 1}
+    assert metrics.series(names.GPU_MEMORY_FREE, uuid=parent) == []
+
+    # With more rights the card lists its slices' processes too; an old driver gives no profile in the name.
+    exporter.append("gpu.0.compute_processes=4100020:20480", "mig.0.1.gpu_instance=", "mig.0.3.name=A100")
+    metrics = exporter.scrape()
+    assert set(metrics.by("profile", names.MIG_INFO)) == {"3g.40gb", "1g.10gb"}
+    assert metrics.by("uuid", names.USAGE_GPU_MEMORY) == {busy: 20480 * MIB}
+
+
+def test_a_card_that_may_be_split_is_not_offered_whole(dgx):
+    dgx.append("gpu.2.mig_mode=!unknown")
+    metrics = dgx.scrape()
+    assert metrics.value(names.GPU_HEALTHY, uuid=dgx.uuid(2)) is None
+    assert metrics.value(names.GPU_MEMORY_FREE, uuid=dgx.uuid(2)) is None
+    assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 0
+
+
+def test_a_card_with_unified_memory_says_so_and_gives_no_figures(start_exporter):
+    metrics = start_exporter("unified-memory").scrape()
+    assert metrics.value(names.GPU_UNIFIED_MEMORY) == 1
+    assert metrics.value(names.GPU_MEMORY_TOTAL) is None
+    assert metrics.value(names.USAGE_GPU_MEMORY) == 30720 * MIB
+
+
+def test_a_card_that_this_user_may_not_open_is_not_listed(start_exporter):
+    metrics = start_exporter("pcie-pairs", lines=["gpu.[12].handle=!no_permission"]).scrape()
+    assert set(metrics.by("index", names.GPU_INFO)) == {"0", "3"}
+    assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
+
+
+@pytest.mark.parametrize("lines", [[], ["count=0"], ["init=!12"]], ids=["no driver", "no card", "no library"])
+def test_a_machine_without_a_gpu_is_healthy(start_exporter, lines):
+    exporter = start_exporter(None, lines=lines)
+    metrics = exporter.scrape()
+    assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
+    assert [sample.name for sample in metrics.samples if "_gpu_" in sample.name] == []
+    assert 0 < metrics.value(names.MEMORY_AVAILABLE) <= metrics.value(names.MEMORY_TOTAL)
+    assert 0 <= metrics.value(names.CPU_USED) <= metrics.value(names.CPU_CORES)
+    assert not exporter.state_dir.exists()
