@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from promalloc.core.units import format_duration, format_size, parse_number
+from promalloc.core.units import format_duration, format_number, format_size, parse_number
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.float64]  # NaN where a reading is missing
@@ -36,7 +36,7 @@ class Kind(Enum):
             return value
         if self is Kind.SIZE:
             return format_size(value)
-        return format_duration(value) if self is Kind.DURATION else f"{value:g}"
+        return format_duration(value) if self is Kind.DURATION else format_number(value)
 
 
 class Selector(Struct, frozen=True):
@@ -48,7 +48,7 @@ class Selector(Struct, frozen=True):
     allow_missing: bool = False
 
     def accepts(self, value: Value) -> bool:
-        if value is None:
+        if value is None or value != value:
             return self.allow_missing
         if self.any_of and not any(self._equals(wanted, value) for wanted in self.any_of):
             return False

@@ -22,6 +22,11 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
+def printable(value: object) -> str:
+    """Someone's text on one line, with nothing in it that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))
+
+
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
@@ -71,11 +76,16 @@ def from_thousandths(thousandths: int) -> float:
     return thousandths / WHOLE if thousandths % WHOLE else thousandths // WHOLE
 
 
+def format_number(number: float) -> str:
+    """Twelve digits: enough for a count of bytes, and too few to show a float's noise."""
+    return f"{number:.12g}"
+
+
 def format_size(size: float) -> str:
     """Rounded down for reading, so that a shortfall never looks like enough."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if size >= 2**power:
-            return f"{int(size) * 100 // 2**power / 100:g}{unit}"
+            return f"{format_number(int(size) * 100 // 2**power / 100)}{unit}"
     return f"{int(size)}B"
 
 
@@ -95,4 +105,4 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
+    return f"{format_number(count)} {noun}{'' if count == 1 else 's'}"

@@ -35,6 +35,8 @@ def read_preferences(reader: Reader, node: yaml.Node | None, fields: Fields) -> 
         if len(section.nodes.keys() - {"weight"}) != 1 and len(reader.problems) == known_problems:
             reader.report(item, "a preference needs exactly one of low, high and match")
         conditions = read_conditions(reader, section.nodes.get("match"), "match", fields)
+        if "match" in section.nodes and not conditions and len(reader.problems) == known_problems:
+            reader.report(item, "match is empty: give it a test, such as {label.pool: servers}")
         preferences += [Preference(each.field, weight, selector=each.selector) for each in conditions]
         for direction in ("low", "high"):
             if field := section.get(direction, str.casefold):

@@ -29,10 +29,10 @@ def compose(content: bytes, example: str) -> yaml.Node:
     except yaml.MarkedYAMLError as error:
         raise RulesError([_syntax_problem(error)]) from None
     except yaml.reader.ReaderError as error:
-        line = content.count(b"\n", 0, error.position) + 1
+        # The position counts characters if the file could be decoded, and bytes if not.
+        text = content.decode("utf-8" if error.encoding == "unicode" else "latin-1", errors="replace")
+        line = text.count("\n", 0, error.position) + 1
         raise RulesError([Problem(line, f"{error.reason}: save the file as plain UTF-8 text")]) from None
-    except (ValueError, OverflowError):
-        raise RulesError([Problem(1, "a backslash escape is no character: use single quotes")]) from None
     if not isinstance(root, yaml.Node):
         raise RulesError([Problem(1, f"the file is empty: write at least `{example}`")])
     return root
@@ -40,14 +40,23 @@ def compose(content: bytes, example: str) -> yaml.Node:
 
 def _syntax_problem(error: yaml.MarkedYAMLError) -> Problem:
     mark = error.problem_mark or error.context_mark
+    line = mark.line + 1 if mark else 1
     message = ", ".join(filter(None, (error.context, error.problem)))[:300]
+    # YAML often notices a mistake only on the line after it.
+    nearby = (mark.buffer or "").splitlines()[max(line - 2, 0) : line] if mark else []
     if "'\\t'" in message:
         message += ": use spaces, not tabs"
     elif "alias" in message:
         message += ": put a glob that starts with * in quotes"
-    elif error.context_mark and mark and error.context_mark.line != mark.line:
+    elif any("\N{NO-BREAK SPACE}" in each for each in nearby):
+        message += ": replace the no-break space on this line or the one before with a plain space"
+    elif any(each.lstrip().startswith("```") for each in nearby):
+        message += ": remove the ``` lines"
+    elif any(each.lstrip().startswith("//") for each in nearby):
+        message += ": start a comment with #, not //"
+    elif error.context_mark and error.context_mark.line + 1 != line:
         message += f": check the indentation, brackets and quotes from line {error.context_mark.line + 1} on"
-    return Problem(mark.line + 1 if mark else 1, f"not valid YAML: {message}")
+    return Problem(line, f"not valid YAML: {message}")
 
 
 class _BoundedLoader(yaml.BaseLoader):
@@ -72,6 +81,24 @@ class _BoundedLoader(yaml.BaseLoader):
                 return
             self.forward(ahead)
             super().scan_to_next_token()
+
+    def fetch_flow_scalar(self, style: str) -> None:
+        try:
+            super().fetch_flow_scalar(style)
+        except (ValueError, OverflowError):
+            message = "a backslash escape is no character: use single quotes"
+            raise RulesError([Problem(self.line + 1, message)]) from None
+
+    def fetch_directive(self) -> None:
+        try:
+            super().fetch_directive()
+        except ValueError:  # a version of thousands of digits
+            raise RulesError([Problem(self.line + 1, "this % line is not valid: remove it")]) from None
+
+    def fetch_tag(self) -> None:
+        """YAML drops a tag without a word, so `! H100` would mean H100."""
+        message = "! starts a YAML tag: to negate a test write {not: VALUE}; if it is text, quote it"
+        raise RulesError([Problem(self.line + 1, message)])
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]

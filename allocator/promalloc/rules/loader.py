@@ -206,11 +206,11 @@ def _bounded(text: str, limit: int) -> float:
 
 def _rule_name(text: str) -> str:
     if len(text) > 100 or not text.isprintable():
-        raise ValueError("it must be one line of at most 100 characters")
+        raise ValueError("it must be one line of at most 100 characters, none of them invisible")
     return text
 
 
 def _denial(text: str) -> str:
-    if text.casefold() in ("true", "false", "yes", "no") or len(text) > 1000:
+    if text.casefold() in ("true", "false", "yes", "no", "on", "off") or len(text) > 1000:
         raise ValueError("it must be the message that the user will see, of at most 1000 characters")
     return text

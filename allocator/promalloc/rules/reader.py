@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import yaml
 
-from promalloc.core.units import quoted
+from promalloc.core.units import printable, quoted
 from promalloc.rules.document import Problem, RulesError
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Reader:
         self.problems: list[Problem] = []
 
     def report(self, node: yaml.Node, message: str) -> None:
-        problem = Problem(node.start_mark.line + 1, message)
+        problem = Problem(node.start_mark.line + 1, printable(message))
         if problem not in self.problems:
             self.problems.append(problem)
         if len(self.problems) >= MOST_PROBLEMS:
@@ -77,12 +77,14 @@ class Reader:
     def value(self, node: yaml.Node, what: str, parse: Callable[[str], T]) -> T | None:
         if not isinstance(node, yaml.ScalarNode):
             self.report(node, f"{what} must be one value, not a list or mapping; if it is text, quote it")
-        elif not node.value.strip():
+        elif is_blank(node) or not node.value.strip():
             self.report(node, f"{what} has no value: give one or remove it")
         else:
             try:
-                node.value.encode()  # an escape can write half a character
-                return parse(node.value.strip())
+                # JSON escapes a character above U+FFFF as two halves, which YAML does not join.
+                return parse(node.value.encode("utf-16", "surrogatepass").decode("utf-16").strip())
+            except UnicodeError:
+                self.report(node, f"{what}: a backslash escape is half a character: type the character")
             except ValueError as error:
                 self.report(node, f"{what}: {error}")
         return None
