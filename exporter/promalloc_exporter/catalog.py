@@ -19,7 +19,7 @@ HELP = {
     names.DISK_FREE: "Space on that file system that an ordinary user can fill.",
     names.GPU_DRIVER_INFO: "The NVIDIA driver's version and the newest CUDA that it supports.",
     names.GPU_INFO: "A card, with its index in PCI bus order and its model.",
-    names.GPU_HEALTHY: "1 if the card answered and has no fault, 0 if it has a fault.",
+    names.GPU_HEALTHY: "1 if the card has no fault, 0 if it has one; left out if that is unknown.",
     names.GPU_FAULT: "A fault that no operator has cleared.",
     names.GPU_XIDS_WATCHED: "1 if the driver reports this card's Xid errors to the exporter.",
     names.GPU_MEMORY_TOTAL: "The card's memory, with the driver's reserve.",

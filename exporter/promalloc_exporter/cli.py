@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 # With nobody scraping, Xids must still reach the disk and the CPU's mean must still span a minute.
 LONGEST_IDLE = 45.0
-LAST_READING_BUDGET = 0.5
+LAST_READING_BUDGET = 1.5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc_exporter.host import address
@@ -31,7 +31,6 @@ def test_the_address_is_one_of_this_machines_and_takes_no_socket_or_lookup(monke
     assert address.default_address("10.1.2.3") == "10.1.2.3"
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(0, len(ROUTES)), st.text(max_size=20))
 def test_a_damaged_route_table_gives_one_of_its_words_or_nothing(position, junk):
     routes = ROUTES[:position] + junk + ROUTES[position:]

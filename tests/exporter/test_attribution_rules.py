@@ -1,7 +1,7 @@
 """The sums behind attribution, on process tables that would be hard to make for real."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc_exporter.host import footprint, owners
@@ -10,7 +10,6 @@ from promalloc_exporter.host.minute_mean import MinuteMean
 from promalloc_exporter.host.owners import Owner, find_owners
 from promalloc_exporter.host.processes import Process, find_tag
 
-quick = settings(derandomize=True, deadline=None, database=None)
 NAMELESS_UID = 3_000_000
 
 
@@ -74,10 +73,28 @@ def test_page_walks_stop_at_the_limit_for_a_scrape():
     size = footprint.WALK_LIMIT_BYTES // 4
     forks = [process(pid, forked=True, anonymous=size) for pid in range(1, 11)]
     footprints = footprint.Footprints(lambda pid: size)
-    assert [footprints.of(forks), footprints.of(forks)] == [4 * size, size]
+    assert [footprints.of(forks[:5]), footprints.of(forks[5:])] == [4 * size, size]
+    footprints.begin_scrape(60)
+    assert footprints.of(forks[5:]) == 4 * size
 
 
-@quick
+def test_a_page_walk_is_reused_only_while_the_lease_is_steady_and_less_what_was_freed():
+    walked = []
+    footprints = footprint.Footprints(lambda pid: walked.append(pid) or 800)
+
+    def measure(now, *sizes):
+        walked.clear()
+        footprints.begin_scrape(now)
+        forks = [process(pid, forked=True, anonymous=size) for pid, size in enumerate(sizes)]
+        return footprints.of(forks), len(walked)
+
+    assert measure(0, 1000, 1000) == (1600, 2)
+    assert measure(15, 1020, 970) == (1570, 0)
+    assert measure(30, 1000, 900) == (1600, 2)
+    assert measure(45, 1000, 900, 900) == (2400, 3)
+    assert measure(105, 1000, 900, 900) == (2400, 3)
+
+
 @given(st.binary(), st.binary(), st.text(max_size=80))
 def test_a_tag_is_short_and_plain_whatever_the_environment_holds(arguments, junk, value):
     tag = find_tag(arguments, junk + b"\0PROMALLOC_LEASE=" + value.encode() + b"\0")
@@ -85,7 +102,6 @@ def test_a_tag_is_short_and_plain_whatever_the_environment_holds(arguments, junk
     assert len(tag) <= 64 and tag.isascii() and tag.isprintable()
 
 
-@quick
 @given(st.from_regex(r"[a-z0-9]{1,64}", fullmatch=True))
 def test_a_tag_must_be_a_whole_variable_or_argument(lease):
     text = lease.encode()
@@ -101,7 +117,6 @@ def test_the_mean_forgets_a_burst_after_a_minute():
     assert rates == pytest.approx([4, 2, 4 / 3, 1, 0])
 
 
-@quick
 @given(st.lists(st.floats(0.001, 200), min_size=1), st.floats(0, 64))
 def test_a_steady_rate_is_its_own_mean_at_any_pace(gaps, rate):
     mean = MinuteMean()

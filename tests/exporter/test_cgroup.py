@@ -2,7 +2,7 @@
 
 import psutil
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc_exporter import names
@@ -122,7 +122,6 @@ def test_a_limit_whose_use_is_unknown_fails_its_collector_alone(tmp_path):
     assert metrics.value(names.MEMORY_AVAILABLE) is None
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.sets(st.integers(0, 60)))
 def test_a_cpu_list_is_counted(cpus):
     firsts = sorted(cpu for cpu in cpus if cpu - 1 not in cpus)
@@ -131,7 +130,6 @@ def test_a_cpu_list_is_counted(cpus):
     assert count_cpus(text) == len(cpus)
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(sorted(V2_CONTAINER)), st.text("0123456789 -:/,\\\nmax", max_size=30))
 def test_any_content_gives_a_sane_limit_or_an_error_of_the_collector(tmp_path_factory, name, content):
     cgroup = lay_out(tmp_path_factory.mktemp("cgroup"), V2_CONTAINER | {name: content}, own=True)

@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc_exporter import __version__, names, options
@@ -18,7 +18,6 @@ from promalloc_exporter.server import budget_for
 from tests.support.exporter import COMMAND, Metrics
 
 REPOSITORY = Path(__file__).parents[2]
-quick = settings(derandomize=True, deadline=None, database=None)
 
 
 def run(*arguments):
@@ -140,14 +139,12 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
     assert light["scripts"].items() <= full["scripts"].items()
 
 
-@quick
 @given(st.ip_addresses(), st.integers(0, 65535))
 def test_any_address_and_port_can_be_listened_on(address, port):
     host = f"[{address}]" if address.version == 6 else address
     assert options.parse_listen(f"{host}:{port}") == (str(address), port)
 
 
-@quick
 @given(st.text() | st.text("0123456789a.:[]=,% "))
 def test_any_text_is_parsed_or_refused_in_one_line(text):
     for parse in (options.parse_listen, options.parse_address, options.parse_label, options.parse_xids):
@@ -157,7 +154,6 @@ def test_any_text_is_parsed_or_refused_in_one_line(text):
             assert str(error).isprintable()
 
 
-@quick
 @given(st.none() | st.text() | st.floats().map(str))
 def test_any_timeout_header_gives_a_usable_deadline(header):
     assert 0.1 <= budget_for(header) <= 3

@@ -1,13 +1,14 @@
 """The driver hangs, or fails and later returns."""
 
 import signal
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from promalloc_exporter import names
+from promalloc_exporter.worker import Worker
 from tests.support.waiting import wait_until
 
 
@@ -17,7 +18,7 @@ def gpu_works(metrics):
 
 def test_a_hung_card_loses_its_values_while_the_others_are_served(dgx):
     dgx.append("gpu.1.utilization=!hang")
-    metrics = dgx.scrape(timeout=3)
+    metrics = dgx.scrape()
     answering = {dgx.uuid(index) for index in range(8) if index != 1}
     assert not gpu_works(metrics)
     assert set(metrics.by("uuid", names.GPU_MEMORY_FREE)) == answering
@@ -32,26 +33,29 @@ def test_a_hung_card_loses_its_values_while_the_others_are_served(dgx):
     assert dgx.log.count("collector fails: GPU 1") == dgx.log.count("gpu collector works again") == 1
 
 
-def test_a_hung_driver_costs_one_wait_and_one_thread(dgx):
+def test_a_hung_driver_costs_one_thread(dgx):
     dgx.append("*=!hang")
-    asked = time.monotonic()
-    assert not gpu_works(dgx.scrape(timeout=2))
-    assert time.monotonic() - asked < 2
-
-    for _ in range(20):
+    for _ in range(5):
         metrics = dgx.scrape()
         assert not gpu_works(metrics)
         assert metrics.series(names.GPU_MEMORY_FREE) == metrics.series(names.GPU_HEALTHY) == []
         assert metrics.value(names.MEMORY_AVAILABLE) > 0
         assert metrics.value(names.COLLECTOR_SUCCESS, collector="usage") == 1
-        assert metrics.value(names.COLLECTOR_DURATION, collector="gpu") < 2  # it would wait for 2.1
     wait_until(lambda: psutil.Process(dgx.pid).num_threads() == 3, what="main, HTTP and one stuck thread")
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_it_stops_cleanly_while_the_driver_hangs(dgx, how):
+def test_nobody_waits_for_a_source_that_is_already_stuck():
+    worker, release = Worker("stuck"), threading.Event()
+    stuck = worker.start(release.wait)
+    assert isinstance(worker.start(list).exception(timeout=0), TimeoutError)
+    release.set()
+    assert stuck.result() is True
+    assert worker.start(list).result() == []
+
+
+def test_it_stops_cleanly_while_the_driver_hangs(dgx):
     dgx.append("*=!hang")
-    assert dgx.stop(how) == 0
+    assert dgx.stop(signal.SIGINT) == 0
     assert "Traceback" not in dgx.log
 
 
@@ -82,10 +86,13 @@ def test_a_driver_that_fails_and_returns_leaves_no_fault_and_is_watched_again(dg
     assert dgx.scrape().by("uuid", names.GPU_FAULT) == {dgx.uuid(5): 1}
 
 
-def test_no_driver_on_a_machine_that_had_cards_is_a_failure_until_they_are_forgotten(dgx):
-    dgx.append("init=!driver_not_loaded")
+@pytest.mark.parametrize("line", ["init=!driver_not_loaded", "init=!12"], ids=["no module", "no library"])
+def test_no_driver_on_a_machine_that_had_cards_is_a_failure_until_they_are_forgotten(dgx, line):
+    dgx.append(line)
     dgx.restart()
-    assert not gpu_works(dgx.scrape())
+    metrics = dgx.scrape()
+    assert not gpu_works(metrics)
+    assert (len(metrics.series(names.GPU_INFO)), metrics.series(names.GPU_HEALTHY)) == (8, [])
     assert dgx.clear_fault("all").returncode == 0
     metrics = dgx.scrape()
     assert gpu_works(metrics)

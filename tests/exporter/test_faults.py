@@ -155,16 +155,45 @@ def test_a_fault_raised_while_another_is_being_cleared_is_kept(dgx):
     assert store.load()[dgx.uuid(1)].faults == ["xid_62"]
 
 
-def test_a_damaged_state_file_is_set_aside_and_reported(dgx):
+def test_a_state_file_damaged_between_runs_takes_every_card_out_until_cleared(dgx):
     dgx.stop()
-    (dgx.state_dir / "gpus.json").write_text('{"format": 1, "gpus": {"GPU-1": {"ind')
+    cut_short = '{"format": 1, "gpus": {"GPU-1": {"ind'
+    (dgx.state_dir / "gpus.json").write_text(cut_short)
     refused = dgx.clear_fault("all")
-    assert (refused.returncode, "damaged" in refused.stderr, "Traceback" in refused.stderr) == (
-        1,
-        True,
-        False,
-    )
+    (line,) = refused.stderr.splitlines()
+    assert refused.returncode == 1 and "damaged" in line
+
+    dgx.append("init=!driver_not_loaded")  # a run that sees no card must not use up the evidence
     dgx.start()
+    dgx.scrape()
+    assert dgx.log.count("gpus.damaged") == 1
+    dgx.stop()
+    dgx.append("init=ok")
+    dgx.start()
+    assert faults(dgx) == {index: {"history_lost"} for index in range(8)}
+    assert (dgx.state_dir / "gpus.damaged").read_text() == cut_short
+    dgx.clear_fault("all")
     assert faults(dgx) == {}
-    assert "gpus.damaged" in dgx.log
-    assert (dgx.state_dir / "gpus.damaged").exists()
+
+
+def test_a_state_file_damaged_under_a_running_exporter_is_rewritten(dgx):
+    dgx.append("gpu.1.xid=48")
+    dgx.scrape()
+    (dgx.state_dir / "gpus.json").write_text("")
+    dgx.restart()
+    assert faults(dgx) == {1: {"xid_48"}}
+
+
+def test_no_card_is_called_healthy_while_the_state_file_cannot_be_read(dgx):
+    dgx.append("gpu.1.xid=48")
+    dgx.stop()
+    state = dgx.state_dir / "gpus.json"
+    saved = state.rename(dgx.state_dir / "saved")
+    state.mkdir()  # stops root too, as a mode would not
+    dgx.start()
+    assert dgx.scrape().series(names.GPU_HEALTHY) == []
+    assert f"cannot read {state}" in dgx.log
+
+    state.rmdir()
+    saved.rename(state)
+    assert faults(dgx) == {1: {"xid_48"}}

@@ -1,7 +1,6 @@
 """Each machine that the stand-in models, through the real exporter and nvidia-ml-py."""
 
 import subprocess
-import time
 
 import pytest
 
@@ -10,7 +9,6 @@ from tests.support.nvml import SCENARIOS
 from tests.support.tools import tool
 
 MIB = 1 << 20
-SCRAPE_TIMEOUT = 10
 HOST_SERIES = (
     names.NODE_INFO,
     names.CPU_CORES,
@@ -25,9 +23,7 @@ HOST_SERIES = (
 @pytest.mark.parametrize("scenario", [*SCENARIOS, None])
 def test_every_machine_answers_on_time_and_passes_promtool(start_exporter, scenario):
     exporter = start_exporter(scenario, "--label", "rack=r1")
-    asked = time.monotonic()
-    metrics = exporter.scrape(SCRAPE_TIMEOUT)
-    assert time.monotonic() - asked < SCRAPE_TIMEOUT
+    metrics = exporter.scrape(timeout=10)
 
     check = subprocess.run(
         [tool("promtool"), "check", "metrics"], input=metrics.text, capture_output=True, text=True
@@ -96,6 +92,25 @@ def test_a_failed_or_impossible_reading_is_left_out_alone(dgx):
     assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
 
 
+def test_a_card_whose_faults_or_processes_were_missed_is_not_called_healthy(dgx):
+    working = dgx.scenario_file.read_text()
+    missed = ["compute_processes=!unknown", "mps_processes=!10", "ecc_unc*=!unknown", "remap_*=!unknown"]
+    never_given = ["compute_processes=!no_permission", "mps_processes=!not_supported", "remap_*=!3"]
+    dgx.append(*(f"gpu.{index}.{line}" for index, line in enumerate(missed + never_given, start=1)))
+    dgx.scrape()
+    metrics = dgx.scrape()
+    assert metrics.by("uuid", names.GPU_HEALTHY) == {dgx.uuid(index): 1 for index in (0, 5, 6, 7)}
+    counts = [metrics.value(names.GPU_COMPUTE_PROCESSES, uuid=dgx.uuid(index)) for index in (1, 2, 5, 6)]
+    assert counts == [None, None, None, 0]
+    assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
+    assert dgx.log.count("the health of GPU 3 is unknown: cannot read ECC errors") == 1
+
+    dgx.append("event_wait=!unknown")
+    assert dgx.scrape().series(names.GPU_HEALTHY) == []
+    dgx.scenario_file.write_text(working)
+    assert list(dgx.scrape().by("uuid", names.GPU_HEALTHY).values()) == [1] * 8
+
+
 def test_throttling_is_told_by_reason_and_idling_is_none(dgx):
     dgx.append("gpu.0.clock_reasons=0x4", "gpu.1.clock_reasons=0x48")
     metrics = dgx.scrape()
@@ -148,6 +163,9 @@ def test_mig_slices_are_listed_at_each_scrape(start_exporter):
     metrics = exporter.scrape()
     assert set(metrics.by("profile", names.MIG_INFO)) == {"3g.40gb", "1g.10gb"}
     assert metrics.by("uuid", names.USAGE_GPU_MEMORY) == {busy: 20480 * MIB}
+
+    exporter.append("mig.0.0.compute_processes=!unknown")
+    assert exporter.scrape().by("uuid", names.GPU_HEALTHY) == {exporter.uuid(1): 1}
 
 
 def test_a_card_that_may_be_split_is_not_offered_whole(dgx):

@@ -3,15 +3,20 @@
 import os
 import pwd
 import secrets
+import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
 
 from promalloc_exporter import names
+from tests.support.exporter import Exporter, running_exporter
+from tests.support.nvml import scenario_text
 
 MIB = 1 << 20
 ME = pwd.getpwuid(os.getuid()).pw_name
-BURN = "end = time.process_time() + 0.4\nwhile time.process_time() < end: pass"
+BURN = "import time\nend = time.process_time() + 0.4\nwhile time.process_time() < end: pass"
 
 
 def forks(count, then=""):
@@ -34,9 +39,10 @@ def lease():
     return secrets.token_hex(5)
 
 
-@pytest.fixture
-def host(start_exporter):
-    return start_exporter(None)
+@pytest.fixture(scope="module")
+def host():
+    with running_exporter(None) as exporter:
+        yield exporter
 
 
 def test_a_tagged_process_counts_to_its_lease_until_it_exits(dgx, start_job, lease):
@@ -69,6 +75,45 @@ def test_a_process_with_unknown_gpu_memory_counts_but_gives_no_size(dgx, start_j
     metrics = dgx.scrape()
     assert metrics.value(names.USAGE_GPU_PROCESSES, lease=lease) == 1
     assert metrics.value(names.USAGE_GPU_MEMORY, lease=lease) is None
+
+
+# Imports come first, as another user may have no right to read the interpreter or the checkout.
+WITHOUT_ROOT = """
+import ctypes, encodings.idna, os
+from promalloc_exporter.cli import main
+ctypes.CDLL("libnvidia-ml.so.1")
+if os.getuid() == 0:
+    os.setgroups([])
+    os.setgid(65534)
+    os.setuid(65534)
+raise SystemExit(main())
+"""
+# Closes the process's environment and page tables even to its own user.
+PRIVATE = "import ctypes\nctypes.CDLL(None).prctl(4, 0, 0, 0, 0)"
+
+
+def test_without_root_all_is_read_and_a_lease_is_found_by_its_argument(start_job, lease):
+    by_argument = start_job(PRIVATE, names.LEASE_ARGUMENT_PREFIX + lease)
+    by_variable = start_job(PRIVATE, lease=f"hidden-{lease}")
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory).chmod(0o777)
+        exporter = Exporter(Path(directory), scenario_text("dgx-h100"), [])
+        exporter.command = (sys.executable, "-c", WITHOUT_ROOT)
+        try:
+            exporter.start()
+            assert 0 not in psutil.Process(exporter.pid).uids()
+            exporter.append(
+                f"gpu.2.compute_processes={by_argument.pid}:9 {by_variable.pid}:5", "gpu.3.xid=48"
+            )
+            exporter.restart()
+            metrics, uuids = exporter.scrape(), [exporter.uuid(index) for index in range(8)]
+        finally:
+            exporter.kill()
+    assert set(metrics.by("collector", names.COLLECTOR_SUCCESS).values()) == {1}
+    assert metrics.by("uuid", names.GPU_FAULT) == {uuids[3]: 1}
+    on_card = metrics.by("lease", names.USAGE_GPU_MEMORY, uuid=uuids[2], user=ME)
+    assert on_card == {lease: 9 * MIB, "": 5 * MIB}
+    assert metrics.value(names.USAGE_MEMORY, lease=lease) > 0
 
 
 def test_descendants_inherit_a_lease_from_an_argument(host, start_job, lease):
@@ -133,13 +178,14 @@ def test_mapped_files_do_not_count_as_the_host_calls_them_available(host, start_
 
 
 def test_cpu_use_counts_to_the_lease_even_from_children_that_no_scan_saw(host, start_job, lease):
-    start_job(BURN, lease=f"own-{lease}")
-    start_job(
-        f"subprocess.run([sys.executable, '-S', '-c', {'import time' + chr(10) + BURN!r}])", lease=lease
-    )
-    start_job(lease=f"idle-{lease}")
+    in_a_child = f"subprocess.run([sys.executable, '-S', '-c', {BURN!r}])"
+    programs = {lease: in_a_child, f"own-{lease}": BURN, f"idle-{lease}": ""}
+    jobs = {name: start_job(code, lease=name) for name, code in programs.items()}
     metrics = host.scrape()
     cores = metrics.by("lease", names.USAGE_CPU, user=ME)
-    assert cores[lease] == pytest.approx(cores[f"own-{lease}"], rel=0.3)
-    assert cores[f"idle-{lease}"] < cores[lease] / 4
-    assert cores[lease] < metrics.value(names.CPU_USED)
+    # One span divides them all, so the rates are to each other as the kernel's own counts are.
+    seconds = {name: sum(psutil.Process(job.pid).cpu_times()[:4]) for name, job in jobs.items()}
+    assert seconds[lease] > 0.3
+    for name in jobs:
+        assert cores[name] / cores[lease] == pytest.approx(seconds[name] / seconds[lease], abs=0.15)
+    assert metrics.value(names.CPU_USED) > 0

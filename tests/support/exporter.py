@@ -53,6 +53,7 @@ class Exporter:
         self.state_dir = directory / "state"
         self.scenario_file = directory / "scenario.txt"
         self.scenario_file.write_text(scenario)
+        self.command: Sequence[str] = COMMAND
         self.arguments = list(arguments)
         self.port = 0
         self.process: subprocess.Popen[bytes] | None = None
@@ -79,9 +80,10 @@ class Exporter:
     def start(self) -> None:
         """Returns once it serves and watches for Xids. A later start takes the same port and state."""
         assert self.process is None, "the exporter is already running"
+        flags = ["--listen", self.target, "--state-dir", str(self.state_dir), *self.arguments]
         with self._log_file.open("wb") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "--listen", self.target, "--state-dir", str(self.state_dir), *self.arguments],
+                [*self.command, *flags],
                 env=os.environ | nvml_environment(self.scenario_file),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -121,16 +123,16 @@ class Exporter:
         return f"GPU-{int(seeds[-1]) if seeds else 0:08x}-fa4e-4000-8000-00000000{index:02x}00"
 
     def get(
-        self, path: str, headers: Mapping[str, str] | None = None
+        self, path: str, headers: Mapping[str, str] | None = None, timeout: float = PATIENCE
     ) -> tuple[http.client.HTTPResponse, bytes]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
             connection.request("GET", path, headers=headers or {})
             response = connection.getresponse()
             return response, response.read()
 
     def scrape(self, timeout: float = 10) -> Metrics:
-        """Tells the exporter the timeout, as Prometheus does."""
-        response, body = self.get("/metrics", {"X-Prometheus-Scrape-Timeout-Seconds": str(timeout)})
+        """Tells the exporter the timeout and gives up after it, as Prometheus does."""
+        response, body = self.get("/metrics", {"X-Prometheus-Scrape-Timeout-Seconds": str(timeout)}, timeout)
         assert response.status == 200, body
         return Metrics(body.decode())
 

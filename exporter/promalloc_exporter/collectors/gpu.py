@@ -27,16 +27,15 @@ class GpuCollector:
         records = self._health.update(poll)
 
         readings.problems += poll.problems
-        if poll.driver_not_loaded and records:
+        if poll.no_driver and records:
             readings.problems.append(
-                "the NVIDIA driver is not loaded; if the cards were removed, run --clear-fault all"
+                "the NVIDIA driver is missing or not loaded; if the cards were removed, run --clear-fault all"
             )
         if poll.versions and poll.slots:
             readings.add(names.GPU_DRIVER_INFO, 1, **poll.versions._asdict())
-        answered = {card.uuid for card in cards.values()}
         for uuid, record in records.items():
             readings.add(names.GPU_INFO, 1, uuid=uuid, index=str(record.index), model=record.model)
-            if record.faults or uuid in answered:
+            if record.faults or self._health.vouches_for(uuid):
                 readings.add(names.GPU_HEALTHY, not record.faults, uuid=uuid)
             for fault in record.faults:
                 readings.add(names.GPU_FAULT, 1, uuid=uuid, reason=fault)

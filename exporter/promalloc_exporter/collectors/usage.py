@@ -20,6 +20,7 @@ class UsageCollector:
 
     def __init__(self) -> None:
         self._table = ProcessTable()
+        self._footprints = Footprints(self._table.proportional_bytes)
         self._mean: MinuteMean[Owner] = MinuteMean()
         self._previous: tuple[float, dict[int, Process]] | None = None
 
@@ -37,12 +38,12 @@ class UsageCollector:
         groups: dict[Owner, list[Process]] = defaultdict(list)
         for pid, owner in owners.items():
             groups[owner].append(processes[pid])
-        footprints = Footprints(self._table.proportional_bytes)
+        self._footprints.begin_scrape(uptime)
         for owner, members in groups.items():
             labels = owner._asdict()
-            memory = footprints.of(members) if owner.lease else unshared_bytes(members)
+            memory = self._footprints.of(members) if owner.lease else unshared_bytes(members)
             readings.add(names.USAGE_PROCESSES, len(members), **labels)
-            readings.add(names.USAGE_MEMORY, memory, **labels)
+            readings.add(names.USAGE_MEMORY, memory or None, **labels)  # some kernels give no sizes
             if cores:
                 readings.add(names.USAGE_CPU, round(cores.get(owner, 0.0), 3), **labels)
         _add_gpu_use(readings, gpu_processes, owners, processes, uptime)

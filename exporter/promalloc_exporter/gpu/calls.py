@@ -14,6 +14,33 @@ DRIVER_GONE = frozenset(
         pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
     }
 )
+# These say that a reading exists and was missed, not that the card or this user never has it.
+MISSED = frozenset(
+    {
+        pynvml.NVML_ERROR_UNKNOWN,
+        pynvml.NVML_ERROR_TIMEOUT,
+        pynvml.NVML_ERROR_MEMORY,
+        pynvml.NVML_ERROR_INSUFFICIENT_SIZE,
+    }
+)
+
+
+class Vitals:
+    """Takes the readings without which a faulty or busy card would pass for a free one."""
+
+    def __init__(self) -> None:
+        self.missed: set[str] = set()
+
+    def read(self, what: str, call: Callable[..., Any], *arguments: object) -> Any:
+        """As `optional`, and notes a miss."""
+        try:
+            return call(*arguments)
+        except pynvml.NVMLError as error:
+            if error.value in CARD_GONE or error.value in DRIVER_GONE:
+                raise
+            if error.value in MISSED:
+                self.missed.add(what)
+            return None
 
 
 def optional(call: Callable[..., Any], *arguments: object) -> Any:

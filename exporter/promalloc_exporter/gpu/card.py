@@ -4,7 +4,7 @@ from typing import Any
 
 import pynvml
 
-from promalloc_exporter.gpu.calls import if_supported, optional
+from promalloc_exporter.gpu.calls import Vitals, if_supported, optional
 from promalloc_exporter.gpu.model import Card, GpuProcess, Identity, Memory, Slice
 from promalloc_exporter.gpu.topology import read_links, read_numa_node
 
@@ -19,18 +19,20 @@ _CLOCKS = {"sm": pynvml.NVML_CLOCK_SM, "memory": pynvml.NVML_CLOCK_MEM}
 _THROTTLE_BITS = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
 
 
-def read_card(handle: Any, identity: Identity, *, xids_watched: bool) -> Card:
-    slices = _slices(handle, identity.model)
+def read_card(handle: Any, identity: Identity, vitals: Vitals, *, xids_watched: bool) -> Card:
+    slices = _slices(handle, identity.model, vitals)
     memory = _memory(handle)
     rates = optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     celsius = optional(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU)
-    remapped_rows = optional(pynvml.nvmlDeviceGetRemappedRows, handle)
+    remapped_rows = vitals.read("row remaps", pynvml.nvmlDeviceGetRemappedRows, handle)
+    ecc_errors = _uncorrected_ecc_errors(handle, vitals)
+    processes = _processes(handle, identity.uuid, memory, vitals)
     return Card(
         uuid=identity.uuid,
         memory=memory,
         unified_memory=memory is None and slices is None and _has_no_memory(handle),
         utilization=_scaled(rates and rates.gpu, most=100, per_unit=100),
-        processes=_processes(handle, identity.uuid, memory),
+        processes=processes,
         celsius=_scaled(celsius, most=HOTTEST_CELSIUS),
         watts=_watts(optional(pynvml.nvmlDeviceGetPowerUsage, handle)),
         limit_watts=_watts(optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
@@ -40,9 +42,10 @@ def read_card(handle: Any, identity: Identity, *, xids_watched: bool) -> Card:
         numa_node=read_numa_node(handle),
         links=read_links(handle),
         slices=slices,
-        uncorrected_ecc_errors=_uncorrected_ecc_errors(handle),
+        uncorrected_ecc_errors=ecc_errors,
         remap_failed=bool(remapped_rows and remapped_rows[3]),
         xids_watched=xids_watched,
+        missed=frozenset(vitals.missed),
     )
 
 
@@ -78,10 +81,12 @@ def _has_no_memory(handle: Any) -> bool:
     return False
 
 
-def _processes(handle: Any, uuid: str, memory: Memory | None) -> list[GpuProcess] | None:
-    direct = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    through_mps = optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)
-    if direct is None and not through_mps:
+def _processes(handle: Any, uuid: str, memory: Memory | None, vitals: Vitals) -> list[GpuProcess] | None:
+    lists = Vitals()
+    direct = lists.read("processes", pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    through_mps = lists.read("MPS clients", pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)
+    vitals.missed |= lists.missed
+    if not direct and not through_mps and (direct is None or lists.missed):
         return None
     largest = memory.total if memory else LARGEST_MEMORY
     sizes: dict[int, int | None] = {}
@@ -106,8 +111,9 @@ def _compute_capability(handle: Any) -> float | None:
     return float(f"{major}.{minor}") if 0 < major < 100 and 0 <= minor < 100 else None
 
 
-def _uncorrected_ecc_errors(handle: Any) -> int | None:
-    count: int | None = optional(
+def _uncorrected_ecc_errors(handle: Any, vitals: Vitals) -> int | None:
+    count: int | None = vitals.read(
+        "ECC errors",
         pynvml.nvmlDeviceGetTotalEccErrors,
         handle,
         pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
@@ -116,7 +122,7 @@ def _uncorrected_ecc_errors(handle: Any) -> int | None:
     return count if count is not None and count <= MOST_ECC_ERRORS else None
 
 
-def _slices(handle: Any, parent_model: str) -> list[Slice] | None:
+def _slices(handle: Any, parent_model: str, vitals: Vitals) -> list[Slice] | None:
     # Not optional: a split card that passed for a whole one would be granted whole.
     mode = if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
@@ -129,7 +135,7 @@ def _slices(handle: Any, parent_model: str) -> list[Slice] | None:
             memory = _memory(part)
             profile = _profile(part)
             model = f"{parent_model} MIG {profile}"
-            slices.append(Slice(uuid, profile, model, memory, _processes(part, uuid, memory)))
+            slices.append(Slice(uuid, profile, model, memory, _processes(part, uuid, memory, vitals)))
     return slices
 
 

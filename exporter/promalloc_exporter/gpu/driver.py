@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import pynvml
 
-from promalloc_exporter.gpu.calls import CARD_GONE, optional
+from promalloc_exporter.gpu.calls import CARD_GONE, Vitals, optional
 from promalloc_exporter.gpu.card import read_card
 from promalloc_exporter.gpu.model import UNKNOWN_MODEL, Card, Identity, Outcome, Poll, Slot, Versions
 from promalloc_exporter.gpu.xids import XidWatch
@@ -23,13 +23,16 @@ class _CardReader:
 
     def read(self) -> Card:
         self.identity = None
+        vitals = Vitals()
         drained = self.xids.drain()  # first, as a card that falls off the bus leaves an Xid behind
+        if not drained:
+            vitals.missed.add("Xids")
         handle = pynvml.nvmlDeviceGetHandleByIndex(self.index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         self.identity = Identity(uuid, UNKNOWN_MODEL)
         watched = self.xids.watch(handle, uuid)
         self.identity = Identity(uuid, optional(pynvml.nvmlDeviceGetName, handle) or UNKNOWN_MODEL)
-        return read_card(handle, self.identity, xids_watched=watched and drained)
+        return read_card(handle, self.identity, vitals, xids_watched=watched and drained)
 
 
 class Driver:
@@ -44,10 +47,8 @@ class Driver:
         poll = Poll()
         try:
             count, poll.versions = result_by(self._worker.start(self._connect), deadline)
-        except pynvml.NVMLError_LibraryNotFound:
-            poll.no_library = True
-        except pynvml.NVMLError_DriverNotLoaded:
-            poll.driver_not_loaded = True
+        except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+            poll.no_driver = True
         except (pynvml.NVMLError, TimeoutError) as error:
             poll.problems.append(f"NVIDIA driver: {describe(error)}")
         else:

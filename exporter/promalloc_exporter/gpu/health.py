@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from contextlib import ExitStack
 
 from promalloc_exporter.gpu.model import UNKNOWN_MODEL, Outcome, Poll, Slot
@@ -12,6 +13,7 @@ log = logging.getLogger(__name__)
 LOST = "lost"
 ECC_UNCORRECTED = "ecc_uncorrected"
 REMAP_FAILED = "remap_failed"
+HISTORY_LOST = "history_lost"
 
 
 class NoSuchCardError(Exception):
@@ -26,11 +28,16 @@ class Health:
         self._records: dict[str, Record] = {}
         self._on_disk: dict[str, Record] = {}
         self._store_failing = False
+        self._loaded = False
+        self._history_lost = False
+        self._doubts: dict[str, str] = {}
+
+    def vouches_for(self, uuid: str) -> bool:
+        """Whether all that could show a fault was read in the last poll."""
+        return self._doubts.get(uuid) == ""
 
     def update(self, poll: Poll) -> dict[str, Record]:
         """Applies a poll. Returns every card to be listed, by UUID."""
-        if poll.no_library:
-            return {}
         with ExitStack() as stack:
             failure = None
             try:
@@ -47,7 +54,19 @@ class Health:
             nameless = self._apply(poll)
             if self._records != self._on_disk:
                 self._report(failure or self._save())
+        self._note_doubts(poll)
         return self._records | nameless
+
+    def _note_doubts(self, poll: Poll) -> None:
+        # Path.exists raises where the directory may not be entered.
+        unread = not self._loaded and os.path.exists(self._store.path)  # noqa: PTH110
+        earlier, self._doubts = self._doubts, {}
+        for slot in poll.slots:
+            if card := slot.card:
+                doubt = ", ".join(sorted(card.missed) + ([str(self._store.path)] if unread else []))
+                self._doubts[card.uuid] = doubt
+                if doubt and doubt != earlier.get(card.uuid):
+                    log.warning("the health of GPU %d is unknown: cannot read %s", slot.position, doubt)
 
     def _load(self) -> None:
         try:
@@ -56,10 +75,16 @@ class Health:
             self._on_disk = {}
             return
         except DamagedStateError as error:
-            kept = self._store.path.replace(self._store.path.with_suffix(".damaged"))
-            log.error("%s; it is now %s, and faults known only to it are forgotten", error, kept.name)
+            # It stays in place until a save replaces it, so that a restart before then finds it too.
+            if self._on_disk or not (self._loaded or self._history_lost):
+                log.error("%s; a copy is in %s", error, self._store.copy_aside().name)
+            if not self._loaded:
+                self._history_lost = True
+                for uuid in self._records:
+                    self._fault(uuid, HISTORY_LOST)
             self._on_disk = {}
             return
+        self._loaded = True
         # Only what another writer changed is taken over, so faults that could not be saved survive.
         for uuid, record in stored.items():
             if record != self._on_disk.get(uuid):
@@ -75,6 +100,7 @@ class Health:
         except OSError as error:
             return error
         self._on_disk = copy.deepcopy(self._records)
+        self._loaded = True
         return None
 
     def _report(self, failure: OSError | None) -> None:
@@ -102,7 +128,7 @@ class Health:
                 self._fault(uuid, LOST)
             elif record.cleared and not poll.problems:
                 del self._records[uuid]
-            elif record.index not in silent and not poll.problems and not poll.driver_not_loaded:
+            elif record.index not in silent and not poll.problems and not poll.no_driver:
                 self._fault(uuid, LOST)
 
         named = {record.index for record in unseen.values()}
@@ -116,7 +142,11 @@ class Health:
         if slot.identity is None:
             return
         uuid, model = slot.identity
-        record = self._records.setdefault(uuid, Record(slot.position, model))
+        if uuid not in self._records:
+            self._records[uuid] = Record(slot.position, model)
+            if self._history_lost:
+                self._fault(uuid, HISTORY_LOST)
+        record = self._records[uuid]
         record.index, record.cleared = slot.position, False
         if model != UNKNOWN_MODEL:
             record.model = model

@@ -64,6 +64,8 @@ class Card:
     uncorrected_ecc_errors: int | None
     remap_failed: bool
     xids_watched: bool
+    missed: frozenset[str]
+    """Vital readings that failed this time, so that the card's health is unknown."""
 
     def users(self) -> list[GpuProcess]:
         """Each process once: a split card also lists those of its slices."""
@@ -102,6 +104,5 @@ class Poll:
     """UUIDs and codes, since the last poll."""
     versions: Versions | None = None
     problems: list[str] = field(default_factory=list)
-    no_library: bool = False
-    driver_not_loaded: bool = False
-    """As on a machine that has the library and no card."""
+    no_driver: bool = False
+    """The library or the kernel module is missing, as on a machine without cards."""

@@ -50,6 +50,11 @@ class CardStore:
             pass
         raise DamagedStateError(f"{self.path} is damaged or from another version")
 
+    def copy_aside(self) -> Path:
+        copy = self.path.with_suffix(".damaged")
+        copy.write_bytes(self.path.read_bytes())
+        return copy
+
     def save(self, records: dict[str, Record]) -> None:
         document = {"format": FORMAT, "gpus": {uuid: asdict(record) for uuid, record in records.items()}}
         draft = self.path.with_suffix(".new")
