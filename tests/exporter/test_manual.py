@@ -1,0 +1,60 @@
+"""docs/exporter.md says what the exporter does."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from promalloc_exporter import names
+from promalloc_exporter.catalog import HELP
+from promalloc_exporter.gpu import health
+from promalloc_exporter.options import PROGRAM, parse_options
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "exporter.md").read_text()
+
+
+def rows(first_cell):
+    """The cells of each table row that begins with code matching the pattern."""
+    lines = re.findall(rf"(?m)^\| `{first_cell}` \|.*", MANUAL)
+    return [[cell.strip() for cell in line.replace("`", "").split("|")[1:-1]] for line in lines]
+
+
+def test_the_metric_tables_are_what_is_served(start_exporter):
+    dgx = start_exporter("dgx-h100", "--label", "rack=r1")
+    dgx.append("gpu.3.xid=48", f"gpu.2.compute_processes={dgx.pid}:1")
+    served = {}
+    for exporter in (dgx, start_exporter("mig-a100"), start_exporter("unified-memory")):
+        metrics = exporter.scrape()
+        meanings = dict(re.findall(r"(?m)^# HELP (\S+) (.*)", metrics.text))
+        served |= {sample.name: (set(sample.labels), meanings[sample.name]) for sample in metrics.samples}
+    served.setdefault(names.CPU_INFO, ({"model"}, HELP[names.CPU_INFO]))  # ARM kernels name no model
+
+    documented = {
+        name: (set(re.findall(r"\w+", labels)), meaning) for name, labels, meaning in rows(r"promalloc_\w+")
+    }
+    assert documented == served
+    contract = {str(value) for name, value in vars(names).items() if name.isupper()}
+    assert set(served) == {name for name in contract if name.startswith("promalloc_")}
+
+
+def test_the_flag_table_has_every_flag_and_its_true_default(capsys):
+    with pytest.raises(SystemExit):
+        parse_options(["--help"])
+    offered = set(re.findall(r"(?m)^  (--[a-z-]+)", capsys.readouterr().out))
+    defaults = {usage.split()[0]: default for usage, default, _ in rows("--[^`]+")}
+    assert set(defaults) == offered
+    for flag in ("--listen", "--disk", "--limits", "--fault-xids"):
+        assert parse_options([flag, defaults[flag]]) == parse_options([])
+
+
+def test_the_examples_parse():
+    examples = re.findall(rf"(?m)^{PROGRAM} (.*)", MANUAL)
+    assert examples
+    for example in examples:
+        assert parse_options(shlex.split(example)) != parse_options([])
+
+
+def test_every_fault_reason_is_explained():
+    reasons = {value for name, value in vars(health).items() if name.isupper()} - {health.UNKNOWN_MODEL}
+    assert reasons | {"xid_N"} <= {row[0] for row in rows(r"\w+")}
