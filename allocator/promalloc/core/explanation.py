@@ -53,10 +53,14 @@ def _removals(fleet: Fleet, request: Request, steps: list[Step], now: float) -> 
     cards = np.ones(len(fleet.catalog.gpus), dtype=np.bool_)
     for step in steps:
         keeps, have, need = step.keeps, step.have, step.need
+        nearness = have
         if step.on_cards:
-            cards &= step.keeps
+            suitable, cards = cards, cards & step.keeps
             have, need = fleet.catalog.count(cards), request.cards
-            keeps = have >= need
+            keeps, nearness = have >= need, have
+            if step.room is not None:
+                room = fleet.catalog.per_node(np.maximum, np.nan_to_num(step.room) * suitable)
+                nearness = have + room / (room.max(initial=0) + 1)
         rows = np.flatnonzero(left & ~keeps)
         left &= keeps
         if not len(rows):
@@ -69,20 +73,18 @@ def _removals(fleet: Fleet, request: Request, steps: list[Step], now: float) -> 
                     step._replace(reason=state, lack=state.__str__), rows[states == code], None, None
                 )
         else:
-            yield _Removal(
-                step, rows if have is None else rows[np.argsort(-have[rows], kind="stable")], have, need
-            )
+            order = slice(None) if nearness is None else np.argsort(-nearness[rows], kind="stable")
+            yield _Removal(step, rows[order], have, need)
 
 
 def _nearest(fleet: Fleet, removals: list[_Removal]) -> tuple[NearMiss, ...]:
     """Nodes that got furthest come first, and every reason gets one before any gets two."""
-    picks = [
-        (removal, int(removal.rows[place]))
-        for place in range(MOST_NEAR_MISSES)
-        for removal in reversed(removals)
-        if place < len(removal.rows)
-    ]
-    return tuple(_near_miss(fleet, removal, row) for removal, row in picks[:MOST_NEAR_MISSES])
+    spare, misses = max(0, MOST_NEAR_MISSES - len(removals)), []
+    for removal in reversed(removals[-MOST_NEAR_MISSES:]):
+        rows = removal.rows[: spare + 1].tolist()
+        spare -= len(rows) - 1
+        misses += [_near_miss(fleet, removal, row) for row in rows]
+    return tuple(misses)
 
 
 def _near_miss(fleet: Fleet, removal: _Removal, row: int) -> NearMiss:

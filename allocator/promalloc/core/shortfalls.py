@@ -26,7 +26,9 @@ def failed_condition(fleet: Fleet, row: int, condition: Condition, column: Colum
 
 def installed(fleet: Fleet, row: int) -> str:
     gpus = fleet.catalog.specs[row].gpus
-    models = Counter(gpu.model for gpu in gpus if not gpu.split)
+    models = Counter(
+        "MIG " + gpu.model.rpartition("MIG ")[2] if gpu.parent else gpu.model for gpu in gpus if not gpu.split
+    )
     text = "it has " + (_listed(f"{count} x {model}" for model, count in models.items()) or "no GPU")
     if any(gpu.parent for gpu in gpus):
         text += "; a worker gets one MIG slice at most, by naming its profile in gpu_model or through vram"

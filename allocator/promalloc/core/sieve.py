@@ -31,6 +31,7 @@ class Step(NamedTuple):
     have: NDArray[Any] | None = None  # per node, where the step is about an amount
     need: int | None = None
     unit: int = 1
+    room: NDArray[Any] | None = None  # per card: of two nodes that miss alike, the roomier is nearer
 
 
 class Sifted(NamedTuple):
@@ -145,15 +146,17 @@ def _size_step(fleet: Fleet, least: int, sizes: NDArray[np.float64]) -> Step:
         lambda: f"GPUs smaller than {exact_size(least)}",
         lambda row: shortfalls.card_too_small(sizes[fleet.catalog.slots(row)], least),
         on_cards=True,
+        room=sizes,
     )
 
 
 def _free_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
     if request.cards:
+        room = fleet.vram if request.vram else fleet.share
         if request.whole_cards:
             fits = fleet.card_state == CardState.FREE.value
         else:
-            fits = fleet.vram >= request.vram if request.vram else fleet.share >= (request.gpus or 0)
+            fits = room >= (request.vram or request.gpus or 0)
         yield Step(
             "gpus_busy",
             fits,
@@ -161,6 +164,7 @@ def _free_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
             lambda row: shortfalls.cards_in_use(fleet, row, request),
             waiting_helps=True,
             on_cards=True,
+            room=room,
         )
     if cpus := request.cpus:
         yield _amount_step(

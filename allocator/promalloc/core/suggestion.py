@@ -14,6 +14,7 @@ from promalloc.core.sieve import Step, sift, steps_for
 from promalloc.core.terms import Terms, terms_for
 from promalloc.core.units import GIB, MIB, WHOLE
 
+_MOST_SIZES_TRIED = 3
 _AMOUNT_STEPS = {
     *("too_few_cpus", "too_little_memory", "too_little_disk"),
     *("gpus_busy", "cpus_busy", "memory_busy", "disk_full"),
@@ -42,6 +43,10 @@ def _fits(fleet: Fleet, policy: Policy, request: Request, now: float) -> bool:
 def _loosened(fleet: Fleet, asked: Request) -> Iterator[Request]:
     """Less of the same kind is closer than another kind, so the conditions go last."""
     yield asked
+    if asked.min_gpu_memory:
+        sizes = fleet.catalog.column("gpu.memory").numbers[fleet.catalog.is_card & (fleet.share > 0)]
+        for size in np.unique(sizes[sizes < asked.min_gpu_memory])[::-1][:_MOST_SIZES_TRIED]:
+            yield replace(asked, min_gpu_memory=_rounded_down("min_gpu_memory", int(size)))
     any_card = replace(asked, gpu_model=None, min_gpu_memory=None)
     if any_card != asked:
         yield any_card
