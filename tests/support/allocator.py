@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any, Self
 
 import requests
 
@@ -30,11 +31,11 @@ class Allocator:
         self.process: subprocess.Popen[bytes] | None = None
         self._log_file = directory / "allocator.log"
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         self.start()
         return self
 
-    def __exit__(self, *exception):
+    def __exit__(self, *exception: object) -> None:
         self.kill()
 
     @property
@@ -65,20 +66,20 @@ class Allocator:
     def kill(self) -> None:
         self.stop(signal.SIGKILL)
 
-    def call(self, method: str, path: str, **options) -> requests.Response:
+    def call(self, method: str, path: str, **options: Any) -> requests.Response:
         with requests.Session() as http:
             http.trust_env = False
             return http.request(method, self.url + path, timeout=30, **options)
 
-    def get(self, path: str):
+    def get(self, path: str) -> Any:
         reply = self.call("GET", path)
         assert reply.ok, reply.text
         return reply.json()
 
-    def ask(self, **request) -> requests.Response:
+    def ask(self, **request: Any) -> requests.Response:
         return self.call("POST", "/allocate", json=request)
 
-    def grant(self, **request):
+    def grant(self, **request: Any) -> Any:
         reply = self.ask(**request)
         assert reply.ok, reply.text
         return reply.json()
@@ -86,14 +87,14 @@ class Allocator:
     def wait_for_nodes(self, ready: int) -> None:
         wait_until(lambda: self.get("/cluster")["ready_nodes"] == ready, 60, what=f"{ready} ready nodes")
 
-    def cli(self, *arguments: str, **options) -> subprocess.CompletedProcess[str]:
+    def cli(self, *arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:
         environment = os.environ | {"PROMALLOC_URL": self.url} | options.pop("env", {})
         return subprocess.run(
             [*COMMAND, *arguments], env=environment, capture_output=True, text=True, timeout=120, **options
         )
 
     def _answers(self) -> bool:
-        assert self.process.poll() is None, f"the allocator exited:\n{self.log}"
+        assert self.process and self.process.poll() is None, f"the allocator exited:\n{self.log}"
         try:
             return self.call("GET", "/-/healthy").ok
         except requests.ConnectionError:
