@@ -1,15 +1,18 @@
-"""Between leases and rows."""
+"""Between values and rows."""
 
 from typing import Any
 
 import msgspec
 from sqlalchemy import Row
 
+from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Lease, LeaseState, Member
 from promalloc.core.request import Request
+from promalloc.store.errors import StoreError
 
 _REQUEST = msgspec.json.Decoder(Request)
 _MEMBERS = msgspec.json.Decoder(tuple[Member, ...])
+_SPEC = msgspec.json.Decoder(NodeSpec)
 
 
 def as_json(value: object) -> str:
@@ -38,13 +41,27 @@ def all_columns(lease: Lease) -> dict[str, object]:
 
 
 def lease_from(row: Row[Any]) -> Lease:
-    return Lease(
-        row.id,
-        LeaseState(row.state),
-        _REQUEST.decode(row.request),
-        _MEMBERS.decode(row.members),
-        row.granted_at,
-        row.expires_at,
-        row.ended_at,
-        row.stopped,
-    )
+    try:
+        return Lease(
+            row.id,
+            LeaseState(row.state),
+            _REQUEST.decode(row.request),
+            _MEMBERS.decode(row.members),
+            row.granted_at,
+            row.expires_at,
+            row.ended_at,
+            row.stopped,
+        )
+    except (msgspec.DecodeError, ValueError) as error:
+        raise _damaged(f"lease {row.id}", error) from None
+
+
+def spec_from(row: Row[Any]) -> NodeSpec:
+    try:
+        return _SPEC.decode(row.spec)
+    except msgspec.DecodeError as error:
+        raise _damaged(f"node {row.name}", error) from None
+
+
+def _damaged(what: str, error: Exception) -> StoreError:
+    return StoreError(f"the database's row for {what} is damaged ({error}): restore a backup")

@@ -3,7 +3,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from sqlalchemy import select
 
 from promalloc.core.hardware import NodeSpec
@@ -11,7 +10,7 @@ from promalloc.core.lease import Lease, LeaseState
 from promalloc.store import tables
 from promalloc.store.errors import as_store_error
 from promalloc.store.opening import begin_write, open_database
-from promalloc.store.rows import as_json, lease_from
+from promalloc.store.rows import as_json, lease_from, spec_from
 from promalloc.store.transaction import Transaction
 
 _leases = tables.leases.c
@@ -91,4 +90,4 @@ class Store:
         """Each node ever seen whole, and when it was last seen if it has gone since."""
         with as_store_error(), self._engine.connect() as connection:
             rows = connection.execute(select(tables.nodes)).all()
-        return [(msgspec.json.decode(row.spec, type=NodeSpec), row.seen_at) for row in rows]
+        return [(spec_from(row), row.seen_at) for row in rows]

@@ -1,0 +1,101 @@
+"""Every version must open the databases that earlier ones wrote, and lose nothing in them."""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from promalloc.core.units import GIB
+from promalloc.demo.simulated import SimulatedGpu
+from promalloc.store.errors import StoreError
+from promalloc.store.store import Store
+from tests.support.cluster import Cluster, indices, node
+
+FORMATS = Path(__file__).with_name("formats")
+
+
+def restore(version, path):
+    """Returns the rows of leases and nodes, as they were written."""
+    with closing(sqlite3.connect(path)) as database:
+        database.row_factory = sqlite3.Row
+        database.executescript((FORMATS / f"{version}.sql").read_text(encoding="utf-8"))
+        return [database.execute(f"SELECT * FROM {table}").fetchall() for table in ("leases", "nodes")]
+
+
+def holds(now, then):
+    """Later versions may add fields."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    restore("0001", tmp_path / "leases.db")
+    mig = node("mig", 1, card={"model": "NVIDIA A100-SXM4-40GB", "memory": 40 * GIB})
+    mig.gpus[0].slices = [SimulatedGpu(f"MIG-mig-{slot}", "3g.20gb", 19 * GIB, 0) for slot in range(2)]
+    with closing(Cluster(tmp_path, [node("big", 6), mig, node("spare")])) as opened:
+        opened.scrape(after=60)
+        yield opened
+
+
+def test_today_s_format_has_a_dump(tmp_path):
+    Store(tmp_path / "new.db").close()
+    with closing(sqlite3.connect(tmp_path / "new.db")) as database:
+        [(version,)] = database.execute("SELECT * FROM alembic_version")
+    assert version == max(dump.stem for dump in FORMATS.iterdir())
+
+
+@pytest.mark.parametrize("version", sorted(dump.stem for dump in FORMATS.iterdir()))
+def test_every_stored_value_is_read(tmp_path, version):
+    leases, nodes = restore(version, tmp_path / "leases.db")
+    assert {row["state"] for row in leases} >= {"active", "orphaned", "released", "expired"}
+    with closing(Store(tmp_path / "leases.db")) as store:
+        for row in leases:
+            written = {key: row[key] for key in ("state", "granted_at", "expires_at", "ended_at", "stopped")}
+            written |= {key: json.loads(row[key]) for key in ("request", "members")}
+            assert holds(msgspec.to_builtins(store.lease(row["id"])), written), row["id"]
+        inventory = [[json.loads(row["spec"]), row["seen_at"]] for row in nodes]
+        assert holds(msgspec.to_builtins(store.inventory()), inventory)
+
+
+def test_old_leases_keep_their_cards_shares_and_slices(cluster):
+    live = [lease["lease"] for lease in cluster.get("/leases")["leases"]]
+    assert live == ["whole", "share", "vram", "slice", "gang"]  # nothing of the orphan runs any more
+    assert cluster.cards("big")[1:4] == ["leased", "leased", "shared"]
+    assert cluster.get("/nodes/big")["gpus"][3]["free_share"] == 0.497
+    assert cluster.cards("mig") == ["split", "leased", "free"]
+    assert cluster.http.post("/leases/share/renew").status_code == 200
+    cluster.release({"lease": "whole"}, stopped=True)
+    cluster.scrape()
+    assert indices(cluster.grant(gpus=5)) == [0, 1, 2, 4, 5]
+
+
+def test_old_drains_hold(cluster):
+    drained = {each["name"]: each["reason"] for each in cluster.get("/nodes")["nodes"] if each["drained"]}
+    assert list(drained) == ["spare"]
+    assert "new fans" in drained["spare"]
+
+
+def test_an_old_idempotency_key_gives_its_lease(cluster):
+    request = {"gpus": 2, "cpus": 1.5, "memory": "8GiB", "disk": "1GiB", "gpu_model": "H100"}
+    request |= {"min_gpu_memory": "80GB", "select": {"pool": "training"}, "job": "café", "user": "user-1"}
+    request |= {"team": "vision", "priority": 3, "ttl": "2h", "max_runtime": "1d"}
+    reply = cluster.http.post("/allocate", json=request, headers={"Idempotency-Key": "key-1"})
+    assert (reply.status_code, reply.json.get("lease")) == (200, "whole")
+
+
+def test_a_damaged_row_is_named(tmp_path):
+    restore("0001", tmp_path / "leases.db")
+    with closing(sqlite3.connect(tmp_path / "leases.db")) as database:
+        database.executescript("UPDATE leases SET members = '[{'; UPDATE nodes SET spec = '1'")
+    with closing(Store(tmp_path / "leases.db")) as store:
+        with pytest.raises(StoreError, match="lease whole is damaged"):
+            store.lease("whole")
+        with pytest.raises(StoreError, match="node big is damaged"):
+            store.inventory()
