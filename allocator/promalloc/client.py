@@ -16,6 +16,7 @@ import requests
 log = logging.getLogger(__name__)
 DEFAULT_URL = "http://127.0.0.1:10836"
 _RETRY_PAUSES = (0.2, 0.8)
+_REPLY_KEYS = ({"lease", "state"}, {"name", "drained"}, {"leases", "next"}, {"nodes", "next"})
 
 Json = dict[str, Any]
 
@@ -60,7 +61,7 @@ class Client:
         self._token = (token or os.environ.get("PROMALLOC_TOKEN") or "").strip()
         self._timeout = timeout
 
-    def allocate(self, *, idempotency_key: str | None = None, **request: Any) -> Json:
+    def allocate(self, /, *, idempotency_key: str | None = None, **request: Any) -> Json:
         """Takes the fields of POST /allocate. `user` defaults to the login name."""
         if request.get("user") is None:
             with suppress(OSError, KeyError):
@@ -95,7 +96,7 @@ class Client:
         return self._call("DELETE", f"/nodes/{_segment(node)}/drain")
 
     @contextmanager
-    def lease(self, *, stopped: bool = False, **request: Any) -> Iterator[HeldLease]:
+    def lease(self, /, *, stopped: bool = False, **request: Any) -> Iterator[HeldLease]:
         """Allocates, renews in the background, and releases when the block ends, with `stopped`."""
         # A short ttl frees the cards soon if this process is killed.
         reply = self.allocate(**{"ttl": "2m", **request})
@@ -143,9 +144,7 @@ class Client:
         headers: dict[str, str] | None = None,
     ) -> Json:
         headers = (headers or {}) | ({"Authorization": f"Bearer {self._token}"} if self._token else {})
-        if not all(
-            value.isascii() and value.isprintable() and value.strip() == value for value in headers.values()
-        ):
+        if not all(map(_fits_a_header, headers.values())):
             raise PromallocError(
                 "a token or idempotency key must be printable ASCII, with no space at its ends"
             )
@@ -180,9 +179,9 @@ class Client:
             body = reply.json()
         except ValueError:
             body = None
-        if isinstance(body, dict) and reply.status_code in (200, 201, 202):
+        if isinstance(body, dict) and reply.status_code in (200, 201, 202) and _is_ours(body):
             return body
-        if isinstance(body, dict) and "code" in body:
+        if isinstance(body, dict) and reply.status_code >= 400 and isinstance(body.get("code"), str):
             wait = reply.headers.get("Retry-After", "")
             raise Refused(body, float(wait) if wait.isdecimal() else None)
         raise Unreachable(
@@ -193,6 +192,15 @@ class Client:
     def _address(self) -> str:
         parts = urlsplit(self._url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _is_ours(body: Json) -> bool:
+    """A lease, a node, or a page of either."""
+    return any(keys <= body.keys() for keys in _REPLY_KEYS)
+
+
+def _fits_a_header(value: object) -> bool:
+    return isinstance(value, str) and value.isascii() and value.isprintable() and value.strip() == value
 
 
 def _segment(name: str) -> str:

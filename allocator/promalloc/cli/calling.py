@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import click
 
 from promalloc.cli.lease_tables import show_problem
-from promalloc.cli.output import printable
 from promalloc.client import DEFAULT_URL, Client, PromallocError, Refused
+from promalloc.core.units import printable
 
 
 class Answer(NamedTuple):
     json: object
     show: Callable[[], None]
+    failed: bool = False
 
 
 def client_command(command: Callable[..., Answer]) -> Callable[..., None]:
@@ -36,5 +37,7 @@ def client_command(command: Callable[..., Answer]) -> Callable[..., None]:
             click.echo(json.dumps(answer.json, indent=2))
         else:
             answer.show()
+        if answer.failed:
+            raise SystemExit(1)
 
     return run

@@ -52,7 +52,8 @@ def allocate(
         name: value for name, value in {**flags, "select": labels}.items() if value not in (None, (), {})
     }
     lease = client.allocate(**(read_request(request) if request else {}) | given)
-    return Answer(lease, lambda: show_lease(lease))
+    # A repeated key can give a lease that has ended since, and a script must not start work on that.
+    return Answer(lease, lambda: show_lease(lease), failed=bool(lease.get("ended_at")))
 
 
 @click.command()

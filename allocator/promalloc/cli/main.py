@@ -1,3 +1,6 @@
+import io
+import sys
+
 import click
 
 from promalloc.cli.lease_commands import allocate, leases, release, renew
@@ -17,3 +20,5 @@ def main() -> None:
 
     Start with `promalloc up`, or with `promalloc up --demo 20` if you have no GPU.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
+import click
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from promalloc.core.units import format_duration
+from promalloc.core.units import format_duration, printable
 
 _COLOURS = {
     **dict.fromkeys(("ready", "active", "free"), "green"),
@@ -16,33 +18,29 @@ _COLOURS = {
 }
 
 
-def printable(value: object) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))
-
-
 def say(text: str = "", style: str = "", err: bool = False) -> None:
     Console(stderr=err).print(Text(printable(text), style), soft_wrap=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], err: bool = False) -> None:
+    cells = [["-" if cell is None or cell == "" else printable(cell) for cell in row] for row in rows]
+    console = Console(stderr=err)
+    if not console.is_terminal:
+        click.echo(_aligned([headings, *cells]), err=err)
+        return
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         grid.add_column(heading, overflow="fold", no_wrap=heading in ("LEASE", "NODE", "STATE"))
-    for row in rows:
-        texts = ("-" if cell is None or cell == "" else printable(cell) for cell in row)
-        styles = (
-            _COLOURS.get(str(cell), "") if name == "STATE" else ""
-            for name, cell in zip(headings, row, strict=True)
-        )
-        grid.add_row(*map(Text, texts, styles))
-    console = Console(stderr=err)
-    if console.is_terminal:
-        console.print(grid)
-        return
-    # In a pipe each row stays one line, for grep and awk.
-    console.width = 10_000
-    for line in console.render_lines(grid, pad=False):
-        say("".join(segment.text for segment in line).rstrip(), err=err)
+    for row in cells:
+        named = zip(headings, row, strict=True)
+        grid.add_row(*(Text(cell, _COLOURS.get(cell, "") if name == "STATE" else "") for name, cell in named))
+    console.print(grid)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    """In a pipe each row stays one line, for grep and awk."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def from_now(timestamp: str | None) -> str | None:

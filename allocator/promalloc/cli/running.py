@@ -38,7 +38,8 @@ from promalloc.web.lease_views import request_view
 
 log = logging.getLogger("promalloc")
 _FIRST_READING_PATIENCE = 45
-_REQUESTS_TO_TRY = (Request(gpus=WHOLE), Request(cpus=WHOLE, memory=GIB), Request(memory=256 * MIB))
+# No cores: on a small machine, one that is free now may be busy by the time someone asks.
+_REQUESTS_TO_TRY = (Request(gpus=WHOLE), Request(memory=GIB), Request(memory=256 * MIB))
 
 
 def run_serve(
@@ -56,6 +57,8 @@ def run_up(listen: tuple[str, int], rules_path: Path | None, db: str | None, dem
     with _until_stopped() as stack:
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
         children = []
+        # Two that start at once must not pick the same ports, and only one can hold the usual address.
+        usual_ports = _url(listener) == DEFAULT_URL
         log.setLevel(logging.ERROR)  # that Prometheus has no data in its first seconds is no news
         if demo:
             home = directory = Path(
@@ -70,12 +73,14 @@ def run_up(listen: tuple[str, int], rules_path: Path | None, db: str | None, dem
             targets = stack.enter_context(simulated_exporters(mixed_fleet(demo)))
             click.echo(f"Nodes       {demo}, SIMULATED: none of this hardware is real")
         else:
-            children.append(stack.enter_context(programs.exporter(directory)))
+            children.append(stack.enter_context(programs.exporter(directory, usual_ports)))
             targets = [children[0].address]
             click.echo(f"Exporter    http://{targets[0]}/metrics")
         telemetry: Access | list[str] = targets
         if program := shutil.which("prometheus"):
-            children.append(stack.enter_context(programs.prometheus(program, directory, targets)))
+            children.append(
+                stack.enter_context(programs.prometheus(program, directory, targets, usual_ports))
+            )
             telemetry = Access(f"http://{children[-1].address}")
             click.echo(f"Prometheus  {telemetry.url}")
         else:

@@ -65,6 +65,7 @@ def child(name: str, command: Sequence[str], port: int, log_file: Path) -> Itera
             process.wait(10)
         except subprocess.TimeoutExpired:
             process.kill()
+            process.wait()
 
 
 def free_port(preferred: int) -> int:

@@ -14,20 +14,22 @@ from promalloc_exporter.names import DEFAULT_PORT
 PROMETHEUS_PORT = 10837
 
 
-def exporter(directory: Path) -> AbstractContextManager[Child]:
-    port = free_port(DEFAULT_PORT)
+def exporter(directory: Path, usual_port: bool) -> AbstractContextManager[Child]:
+    port = free_port(DEFAULT_PORT if usual_port else 0)
     # -P keeps the current folder off the import path.
     command = [sys.executable, "-P", "-m", "promalloc_exporter", "--listen", f"127.0.0.1:{port}"]
     return child("The exporter", command, port, directory / "exporter.log")
 
 
-def prometheus(program: str, directory: Path, targets: Sequence[str]) -> AbstractContextManager[Child]:
+def prometheus(
+    program: str, directory: Path, targets: Sequence[str], usual_port: bool
+) -> AbstractContextManager[Child]:
     interval = "2s" if len(targets) <= 100 else "15s"
     config = {
         "global": {"scrape_interval": interval},
         "scrape_configs": [{"job_name": "promalloc", "static_configs": list(map(static_config, targets))}],
     }
-    config_file, port = directory / "prometheus.yml", free_port(PROMETHEUS_PORT)
+    config_file, port = directory / "prometheus.yml", free_port(PROMETHEUS_PORT if usual_port else 0)
     config_file.write_text(yaml.safe_dump(config))
     command = [
         program,

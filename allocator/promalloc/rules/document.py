@@ -33,7 +33,7 @@ def compose(content: bytes, example: str) -> yaml.Node:
         text = content.decode("utf-8" if error.encoding == "unicode" else "latin-1", errors="replace")
         line = text.count("\n", 0, error.position) + 1
         raise RulesError([Problem(line, f"{error.reason}: save the file as plain UTF-8 text")]) from None
-    if not isinstance(root, yaml.Node):
+    if not isinstance(root, yaml.Node) or root.value == "":
         raise RulesError([Problem(1, f"the file is empty: write at least `{example}`")])
     return root
 

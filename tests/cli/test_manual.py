@@ -1,0 +1,41 @@
+"""The examples in docs/cli.md."""
+
+import re
+import shlex
+
+from promalloc.cli.main import main
+from tests.support.tools import REPOSITORY
+
+MANUAL = (REPOSITORY / "docs/cli.md").read_text(encoding="utf-8")
+
+
+def examples(language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL))
+
+
+def test_the_commands_work_in_order(cluster, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "request.yaml").write_text(examples("yaml"))
+    lease = None
+    for line in examples("sh").splitlines():
+        shown = run(*(lease if word == "LEASE" else word for word in shlex.split(line)[1:])).stdout
+        if found := re.match(r"Lease (\w+)", shown):
+            lease = found[1]
+    leases = cluster.get("/leases?state=all")["leases"]
+    assert [(each["job"], each["state"]) for each in leases] == [
+        ("train", "released"),
+        ("pretrain", "active"),
+    ]
+
+
+def test_the_python_example_holds_a_card_or_says_why_not(cluster, capsys):
+    exec(examples("python"), {})
+    assert capsys.readouterr().out == "gpu-1 0\n"
+    cluster.scrape()
+    cluster.grant(gpus=4, workers=2)
+    exec(examples("python"), {})
+    assert capsys.readouterr().out.startswith("busy ")
+
+
+def test_every_command_is_described():
+    assert [name for name in main.commands if not re.search(rf"\| .*`{name}\b", MANUAL)] == []
