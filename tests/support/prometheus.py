@@ -2,7 +2,8 @@
 
 import signal
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ import requests
 import trustme
 import yaml
 
+from promalloc.local.programs import static_config
 from tests.support.ports import free_port
 from tests.support.tools import tool
 from tests.support.waiting import wait_until
@@ -26,6 +28,12 @@ class Target:
     address: str  # HOST:PORT
     labels: Mapping[str, str] = field(default_factory=dict)
     job: str = "promalloc"
+
+    @classmethod
+    def simulated(cls, address: str, job: str = "promalloc", /, **labels: str) -> Self:
+        """`address` is HOST:PORT/PATH, as `simulated_exporters` gives it."""
+        config = static_config(address)
+        return cls(config["targets"][0], config["labels"] | labels, job)
 
 
 @dataclass(frozen=True)
@@ -110,6 +118,16 @@ class Prometheus:
     def restart(self) -> None:
         self.stop()
         self.start()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """It neither scrapes nor answers inside the block."""
+        assert self._process is not None
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def set_targets(self, targets: Iterable[Target | str]) -> None:
         """Reloads a running Prometheus; a stopped one reads the targets when it starts."""

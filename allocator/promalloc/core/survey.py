@@ -48,6 +48,7 @@ def survey(
 
 def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, list[Report]]:
     name_at = {spec.instance: spec.name for spec in inventory.values()}
+    name_at |= {report.spec.instance: report.spec.name for report in snapshot.reports if report.sample}
     targets = defaultdict(list)
     for report in snapshot.reports:
         spec = report.spec
@@ -63,8 +64,11 @@ def _judge(
     copies = [report for report in reports if report.spec.instance == best.spec.instance]
     last_scrape = max(copies, key=lambda report: report.scraped_at)
     sample, max_age = best.sample, settings.max_age(best.interval)
-    spec = updated_spec(known, _agreed(best, copies), sample.all_gpus_listed) if sample else known
+    spec = updated_spec(known, _agreed(best, reports), sample.all_gpus_listed) if sample else known
     failure = f"the scrape of {best.spec.instance} fails"
+    if last_scrape.scraped_at == -inf:
+        state = NodeState.STALE if spec else NodeState.PROVISIONING
+        return spec or best.spec, Standing(state, "its first scrape has not ended yet")
     if spec is None:
         reason = last_scrape.problem or ("no whole scrape yet" if last_scrape.up else failure)
         return best.spec, Standing(NodeState.PROVISIONING, reason)
@@ -93,16 +97,16 @@ def _sampled_at(report: Report) -> float:
 
 
 def _is_current(other: Report, best: Report) -> bool:
-    return _sampled_at(other) > _sampled_at(best) - 2 * (best.interval or 15)
+    return _sampled_at(other) > _sampled_at(best) - 2 * max(best.interval or 15, other.interval or 0)
 
 
-def _agreed(best: Report, copies: list[Report]) -> NodeSpec:
-    """Leaves out labels on which replicas differ, or they would change with every scrape."""
-    others = [copy.spec.labels for copy in copies if copy is not best and _is_current(copy, best)]
-    if not others:
+def _agreed(best: Report, reports: list[Report]) -> NodeSpec:
+    """Leaves out labels on which a node's targets differ, or they would change with every scrape."""
+    specs = [report.spec for report in reports if _is_current(report, best)]
+    if len(specs) == 1:
         return best.spec
-    labels = best.spec.labels.items()
-    return replace(best.spec, labels={k: v for k, v in labels if all(each.get(k) == v for each in others)})
+    labels = {k: v for k, v in best.spec.labels.items() if all(spec.labels.get(k) == v for spec in specs)}
+    return replace(best.spec, labels=labels, instance=min(spec.instance for spec in specs))
 
 
 def _is_rival(other: Report, best: Report) -> bool:

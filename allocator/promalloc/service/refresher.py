@@ -39,6 +39,9 @@ class Refresher:
                 log.warning("No telemetry: %s", error)
             self.problem = str(error)
             return
+        except Exception:
+            self.problem = f"reading {self.source.description} failed: see the allocator's log"
+            raise
         if snapshot != self._snapshot:
             self._snapshot = snapshot
             self._rebuild()

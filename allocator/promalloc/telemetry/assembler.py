@@ -29,6 +29,8 @@ METRICS = frozenset(
 )
 _CARD_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
 _SLICE_MEMORY = (names.MIG_MEMORY_TOTAL, names.MIG_MEMORY_USED, names.MIG_MEMORY_FREE)
+# A card may lack these, but if one is garbled nobody can say that the card is free.
+_SIGNS_OF_USE = (names.GPU_COMPUTE_PROCESSES, names.GPU_MIG_ENABLED)
 
 
 class IncompleteScrape(Exception):
@@ -36,7 +38,10 @@ class IncompleteScrape(Exception):
 
 
 class Scrape:
-    """The series of one target at one timestamp. A value that no reading can have is left out."""
+    """The series of one target at one timestamp. A value that no reading can have is left out.
+
+    A series' `subject` is the UUID or collector that it is about, and is empty for the host.
+    """
 
     def __init__(self) -> None:
         self._series: dict[str, list[tuple[Labels, float]]] = defaultdict(list)
@@ -44,24 +49,30 @@ class Scrape:
         self._garbled: set[tuple[str, str]] = set()
 
     def add(self, name: str, labels: Labels, value: float) -> None:
-        if 0 <= value <= MAX_SIZE:
+        key = name, labels.get("collector" if name == names.COLLECTOR_SUCCESS else "uuid", "")
+        possible = 0 <= value <= MAX_SIZE
+        if possible:
             self._series[name].append((labels, value))
-            self._values[name, labels.get("uuid", "")] = value
-        else:
-            self._garbled.add((name, labels.get("uuid", "")))
+        if not possible or self._values.setdefault(key, value) != value:
+            self._garbled.add(key)
 
-    def value(self, name: str, uuid: str = "") -> float | None:
-        return self._values.get((name, uuid))
+    def value(self, name: str, subject: str = "") -> float | None:
+        return None if (name, subject) in self._garbled else self._values.get((name, subject))
 
-    def whole(self, name: str, uuid: str = "") -> int | None:
-        value = self._values.get((name, uuid))
+    def whole(self, name: str, subject: str = "") -> int | None:
+        value = self.value(name, subject)
         return None if value is None else int(value)
 
     def series(self, name: str) -> list[tuple[Labels, float]]:
         return self._series.get(name, [])
 
-    def is_garbled(self, name: str, uuid: str) -> bool:
-        return (name, uuid) in self._garbled
+    def is_garbled(self, name: str, subject: str) -> bool:
+        """It is there, but with an impossible value or with two values."""
+        return (name, subject) in self._garbled
+
+    def collector_fails(self, collector: str) -> bool:
+        key = names.COLLECTOR_SUCCESS, collector
+        return self.is_garbled(*key) or self.value(*key) == 0
 
     @property
     def hardware_series(self) -> int:
@@ -70,10 +81,9 @@ class Scrape:
 
 def assemble(scrape: Scrape, target: Labels, taken_at: float) -> tuple[NodeSpec, NodeSample]:
     """Raises IncompleteScrape if the series that make a node usable are not all there."""
-    success = {labels.get("collector"): value for labels, value in scrape.series(names.COLLECTOR_SUCCESS)}
     info = _node_info(scrape)
     for collector in ("cpu", "memory"):
-        if success.get(collector) == 0:
+        if scrape.collector_fails(collector):
             raise IncompleteScrape(f"its {collector} collector fails: see the exporter's log")
     cores, cores_used, memory, available = (
         _required(scrape, name)
@@ -81,7 +91,7 @@ def assemble(scrape: Scrape, target: Labels, taken_at: float) -> tuple[NodeSpec,
     )
     uses = _uses(scrape)
     gpus = _gpus(scrape, uses, int(memory))
-    driver_answers = success.get("gpu") != 0
+    driver_answers = not scrape.collector_fails("gpu")
     instance = target.get("instance", "")
     own_labels = {each.get("key", ""): each.get("value", "") for each, _ in scrape.series(names.NODE_LABEL)}
     spec = NodeSpec(
@@ -162,7 +172,7 @@ def _gpus(
         if value:
             faults[labels.get("uuid")].append(labels.get("reason", "unknown"))
     split = {labels.get("parent") for labels, _ in scrape.series(names.MIG_INFO)}
-    gpus = {}
+    gpus: dict[str, tuple[GpuSpec, GpuSample]] = {}
     for labels, _ in scrape.series(names.GPU_INFO):
         uuid, index = labels.get("uuid", ""), labels.get("index", "")
         if not (0 < len(uuid) <= MAX_TEXT and index.isascii() and index.isdigit() and len(index) < 5):
@@ -170,7 +180,8 @@ def _gpus(
         memory, usable, used = _memory(scrape, uuid, _CARD_MEMORY)
         unified = bool(scrape.value(names.GPU_UNIFIED_MEMORY, uuid))
         healthy = scrape.value(names.GPU_HEALTHY, uuid)
-        if healthy and scrape.is_garbled(names.GPU_COMPUTE_PROCESSES, uuid):
+        listed_twice = uuid in gpus and (gpus[uuid][0].index != int(index) or gpus[uuid][1].healthy is None)
+        if healthy and (listed_twice or any(scrape.is_garbled(name, uuid) for name in _SIGNS_OF_USE)):
             healthy = None
         spec = GpuSpec(
             uuid,
@@ -192,8 +203,9 @@ def _gpus(
             uses.get(uuid, ()),
         )
         gpus[uuid] = spec, reading
+    cards = dict(gpus)
     for labels, _ in scrape.series(names.MIG_INFO):
-        if (uuid := labels.get("uuid", "")[:MAX_TEXT]) and (parent := gpus.get(labels.get("parent", ""))):
+        if (uuid := labels.get("uuid", "")[:MAX_TEXT]) and (parent := cards.get(labels.get("parent", ""))):
             gpus.setdefault(uuid, _slice(scrape, uuid, labels, *parent, uses.get(uuid, ())))
     return gpus
 
@@ -206,7 +218,11 @@ def _slice(
     model = model if profile in model else f"{model} MIG {profile}"
     spec = GpuSpec(uuid, card.index, model[:MAX_TEXT], memory, usable, card.compute_capability, card.uuid)
     processes = scrape.whole(names.MIG_COMPUTE_PROCESSES, uuid)
-    return spec, replace(of_card, used=used, processes=processes, utilization=None, uses=uses)
+    garbled = scrape.is_garbled(names.MIG_COMPUTE_PROCESSES, uuid)
+    healthy = None if of_card.healthy and garbled else of_card.healthy
+    return spec, replace(
+        of_card, healthy=healthy, used=used, processes=processes, utilization=None, uses=uses
+    )
 
 
 def _memory(

@@ -1,6 +1,7 @@
 """The Prometheus HTTP API. Every way in which a query can fail becomes a TelemetryError with its cause."""
 
 import re
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -85,14 +86,24 @@ class Connection:
                 allow_redirects=False,  # a redirect would take the headers to another host
             )
         except (OSError, ValueError) as error:
+            if access.ca_file:
+                _check_ca_file(access.ca_file)
             raise TelemetryError(f"Prometheus at {self.url} {failure_of(error)}") from None
         try:
             return read_reply(reply.status_code, reply.content)
         except TelemetryError as error:
-            message = str(error)
-            for secret in filter(None, (token, password, *access.headers.values())):
-                message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
+            message = _without_secrets(str(error), [password, *headers.values()])
             raise type(error)(f"Prometheus at {self.url} {message[:400]}") from None
+
+
+def _without_secrets(message: str, values: list[str]) -> str:
+    """A gateway's error may repeat a header, with or without the scheme before its credentials."""
+    secrets = {secret for value in values for secret in (value, value.partition(" ")[2]) if secret}
+    for secret in sorted(secrets, key=len, reverse=True):
+        # A short value, such as a tenant's number, is hidden only where it stands alone.
+        pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+        message = re.sub(pattern, "***", message)
+    return " ".join(message.split())
 
 
 def read_reply(status: int, body: bytes) -> list[Series]:
@@ -132,6 +143,15 @@ def failure_of(error: Exception) -> str:
             return "has a host name that does not resolve"
         return "cannot be reached: connection " + ("refused" if "refused" in str(error) else "failed")
     return f"cannot be queried ({type(error).__name__}): check its address and files"
+
+
+def _check_ca_file(path: Path) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError:
+        raise TelemetryError(f"{path} holds no certificate in PEM format") from None
+    except OSError as error:
+        raise TelemetryError(f"{path} cannot be read: {error.strerror}") from None
 
 
 def _secret(path: Path) -> str:

@@ -1,11 +1,13 @@
 """Reads the exporters themselves, for a few machines with no Prometheus."""
 
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
+from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from promalloc.core.policy import Policy
 from promalloc.core.snapshot import Signal, Snapshot
@@ -64,24 +66,37 @@ def _scrape_into(result: Future[Scrape | str], address: str) -> None:
         result.set_result(_scrape(address))
     except OSError as error:
         result.set_result(failure_of(error))
+    except ReadTimeoutError:
+        result.set_result("does not answer in time")
+    except HTTPError:
+        result.set_result("broke off its answer")
     except Exception:  # the parser has no error type of its own
         result.set_result("does not serve the Prometheus text format")
 
 
 def _scrape(address: str) -> Scrape | str:
+    deadline = time.monotonic() + TIMEOUT
     with requests.Session() as http:
         http.trust_env = False
         headers = {"X-Prometheus-Scrape-Timeout-Seconds": str(TIMEOUT), "Accept": "text/plain"}
         reply = http.get(
             f"http://{address}/metrics", headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False
         )
-        if reply.status_code != 200:
-            return f"answered {reply.status_code}"
-        body = bytearray()
-        for chunk in reply.iter_content(65536):
-            body += chunk
-            if len(body) > MAX_BYTES:
-                return "serves more than 8MiB"
+        with reply:
+            return _read(reply, deadline)
+
+
+def _read(reply: requests.Response, deadline: float) -> Scrape | str:
+    if reply.status_code != 200:
+        return f"answered {reply.status_code}"
+    body = bytearray()
+    # The socket's timeout starts again at every byte, so it would never end an answer that trickles.
+    while chunk := reply.raw.read1(65536, decode_content=True):
+        body += chunk
+        if len(body) > MAX_BYTES:
+            return "serves more than 8MiB"
+        if time.monotonic() > deadline:
+            return "does not answer in time"
     return parse_scrape(body.decode())
 
 

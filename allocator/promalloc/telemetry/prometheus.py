@@ -7,7 +7,7 @@ each target was last scraped, and a value counts only if it has exactly that tim
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from math import ceil, isnan
+from math import ceil, inf, isnan
 
 from promalloc.core.policy import Policy, TelemetrySettings
 from promalloc.core.snapshot import Snapshot
@@ -22,6 +22,8 @@ _OWN_LABELS = frozenset(
     {"node", "address", "arch", "collector", "uuid", "index", "model", "key", "value"}
     | {"reason", "parent", "profile", "user", "lease"}
 )
+_OPTIONAL_LABELS = frozenset({"uuid", "user", "lease"})
+_RETRY_ONE_QUERY_AFTER = 600.0
 _Identity = frozenset[tuple[str, str]]
 
 
@@ -35,7 +37,7 @@ class PrometheusSource:
         self._targets: dict[_Identity, Target] = {}
         self._signals = Signals(connection, clock)
         self.signal_problems: Mapping[str, str] = self._signals.problems
-        self._one_query = True
+        self._split_until = -inf
 
     def read(self, policy: Policy) -> Snapshot:
         settings = policy.telemetry
@@ -48,7 +50,7 @@ class PrometheusSource:
             )
         # Our clock was read first, so ages err on the old side.
         server_now = listed[0].value[0]
-        self._list_targets(listed)
+        self._list_targets(listed, server_now)
         self._read_liveness(settings, server_now, asked_at - server_now)
         self._read_scrapes(settings, server_now)
         reports = tuple(target.report() for target in self._targets.values())
@@ -56,12 +58,16 @@ class PrometheusSource:
         self.pause = min(max(interval / 3, 0.25), 5)
         return Snapshot(reports, self._signals.read(policy.signals, reports, interval))
 
-    def _list_targets(self, listed: list[Series]) -> None:
+    def _list_targets(self, listed: list[Series], server_now: float) -> None:
         targets = {}
         for series in listed:
             identity = _identity(series)
-            was_up = series.metric.get("instance") in self._known_instances
-            targets[identity] = self._targets.get(identity) or Target(dict(sorted(identity)), was_up)
+            target = self._targets.get(identity)
+            # After the server's clock was set far back, no new scrape would count as newer.
+            if target is None or target.stamp > server_now + _LOOKBACK:
+                was_up = series.metric.get("instance") in self._known_instances
+                target = Target(dict(sorted(identity)), was_up)
+            targets[identity] = target
         self._targets = targets
 
     def _read_liveness(self, settings: TelemetrySettings, server_now: float, offset: float) -> None:
@@ -78,7 +84,11 @@ class PrometheusSource:
         unread: dict[tuple[str | None, str | None], list[tuple[Target, Scrape]]] = defaultdict(list)
         oldest = server_now
         for target in self._targets.values():
-            if target.has_unread_scrape and server_now - target.stamp <= settings.max_age(target.interval):
+            if not target.has_unread_scrape:
+                continue
+            if server_now - target.stamp > settings.max_age(target.interval):
+                target.skip_old_scrape()
+            else:
                 unread[target.labels.get("job"), target.labels.get("instance")].append((target, Scrape()))
                 oldest = min(oldest, target.stamp)
         if not unread:
@@ -96,7 +106,8 @@ class PrometheusSource:
                 target.take(scrape, may_be_partial=True)
 
     def _query_metrics(self, selector: str, window: int, at: float) -> list[Series]:
-        if self._one_query:
+        try_one_query = self._clock() >= self._split_until
+        if try_one_query:
             try:
                 return self._connection.query(
                     f'{{__name__=~"{"|".join(sorted(METRICS))}",{selector}}}[{window}s]', at
@@ -108,7 +119,8 @@ class PrometheusSource:
             for name in METRICS
             for each in self._connection.query(f"{name}{{{selector}}}[{window}s]", at)
         ]
-        self._one_query = False
+        if try_one_query:  # not for good, since the refusal may have been a timeout
+            self._split_until = self._clock() + _RETRY_ONE_QUERY_AFTER
         return found
 
 
@@ -120,9 +132,10 @@ def _own(labels: Labels, target: Labels) -> Labels:
     """The labels as the exporter wrote them: Prometheus renames those that a target label takes."""
     if _OWN_LABELS.isdisjoint(target):
         return labels
-    taken = _OWN_LABELS.intersection(target)
-    own = {
-        key: labels.get(f"exported_{key}", "" if key in ("user", "lease") else labels.get(key, ""))
-        for key in taken
-    }
-    return {**labels, **own}
+    own = dict(labels)
+    for key in _OWN_LABELS.intersection(target):
+        if f"exported_{key}" in labels:
+            own[key] = labels[f"exported_{key}"]
+        elif key in _OPTIONAL_LABELS and labels.get(key) == target[key]:
+            del own[key]
+    return own

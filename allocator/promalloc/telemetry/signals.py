@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from math import isnan
+from collections.abc import Collection, Mapping, Sequence
+from math import inf, isnan
 from typing import NamedTuple
 
 from promalloc.core.policy import SignalQuery
@@ -14,13 +14,19 @@ from promalloc.telemetry.source import Clock, TelemetryError
 
 log = logging.getLogger(__name__)
 TIMEOUT = 10.0
-_OWNERS = {"uuid", "exported_node", "node", "instance"}
+_TIME_PER_READ = 2.0  # after this no further query starts, so that slow signals cannot starve the readings
+_OWNERS = {"exported_uuid", "uuid", "exported_node", "node", "instance"}
 
 
 class _Result(NamedTuple):
     query: str
     series: list[Series] | None  # None if the query failed
-    due_at: float
+    started: float
+    took: float
+
+    def due_at(self, interval: float) -> float:
+        """A slow query is run less often."""
+        return self.started + max(interval, 5 * self.took)
 
 
 class Signals:
@@ -34,19 +40,32 @@ class Signals:
         self, queries: Mapping[str, SignalQuery], reports: Sequence[Report], interval: float
     ) -> dict[str, Signal]:
         """A signal whose query fails is unknown: its `missing` value is for a query that worked."""
-        for name in self._results.keys() - queries.keys():
-            del self._results[name]
-            self.problems.pop(name, None)
-        signals, node_at = {}, _nodes_by_address(reports) if queries else {}
-        for name, signal in queries.items():
-            result = self._results.get(name)
-            if result is None or result.query != signal.query or self._clock() >= result.due_at:
-                result = self._results[name] = self._run(name, signal.query, interval)
-            if result.series is not None:
-                signals[name] = _assigned(result.series, node_at, signal.missing)
-        return signals
+        for name, result in list(self._results.items()):
+            if name not in queries or queries[name].query != result.query:
+                del self._results[name]
+                self.problems.pop(name, None)
+        if not queries:
+            return {}
+        self._run_due(queries, interval)
+        node_at = _nodes_by_address(reports)
+        target_uuids = {report.spec.labels.get("uuid") for report in reports}
+        return {
+            name: _assigned(result.series, node_at, target_uuids, queries[name].missing)
+            for name, result in self._results.items()
+            if result.series is not None
+        }
 
-    def _run(self, name: str, query: str, interval: float) -> _Result:
+    def _run_due(self, queries: Mapping[str, SignalQuery], interval: float) -> None:
+        started = self._clock()
+        due_at = dict.fromkeys(queries, -inf) | {
+            name: each.due_at(interval) for name, each in self._results.items()
+        }
+        for name in sorted(queries, key=due_at.__getitem__):
+            if due_at[name] > started or self._clock() - started > _TIME_PER_READ:
+                break
+            self._results[name] = self._run(name, queries[name].query)
+
+    def _run(self, name: str, query: str) -> _Result:
         started, series = self._clock(), None
         try:
             series = self._connection.query(query, timeout=TIMEOUT)
@@ -58,8 +77,7 @@ class Signals:
             if self.problems.get(name) != str(error):
                 log.warning("Signal %s is unknown: %s", name, error)
             self.problems[name] = str(error)
-        # A slow query is run less often, so that it cannot starve the readings.
-        return _Result(query, series, started + max(interval, 5 * (self._clock() - started)))
+        return _Result(query, series, started, self._clock() - started)
 
 
 def _nodes_by_address(reports: Sequence[Report]) -> dict[str, str]:
@@ -69,13 +87,20 @@ def _nodes_by_address(reports: Sequence[Report]) -> dict[str, str]:
     return {host_of(at): name for at, name in node_at.items() if hosts[host_of(at)] == 1} | node_at
 
 
-def _assigned(series: list[Series], node_at: Mapping[str, str], default: float | None) -> Signal:
-    per_gpu = any("uuid" in each.metric for each in series)
+def _assigned(
+    series: list[Series],
+    node_at: Mapping[str, str],
+    target_uuids: Collection[str | None],
+    default: float | None,
+) -> Signal:
+    """`target_uuids` are values of a target label that is also called `uuid`, and name no card."""
+    uuids = [each.metric.get("exported_uuid") or each.metric.get("uuid") for each in series]
+    per_gpu = any(uuid and uuid not in target_uuids for uuid in uuids)
     values: dict[str, float] = {}
-    for each in series:
+    for each, uuid in zip(series, uuids, strict=True):
         labels, instance = each.metric, each.metric.get("instance", "")
         node = node_at.get(instance) or labels.get("exported_node") or labels.get("node")
-        owner = labels.get("uuid") if per_gpu else node or node_at.get(host_of(instance))
+        owner = uuid if per_gpu else node or node_at.get(host_of(instance))
         if owner and each.value:
             # Replicas double every series; NaN stays NaN, which rules read as missing.
             value, other = number(each.value[1]), values.get(owner)

@@ -26,7 +26,8 @@ class Target:
         self._spec = NodeSpec(labels.get("node") or instance, instance)
         self._sample: NodeSample | None = None
         self._sample_stamp = -inf
-        self._series = 0
+        self._series_in_sample = 0
+        self._series_last_read = 0
         self._problem: str | None = None
 
     @property
@@ -50,17 +51,27 @@ class Target:
 
     def take(self, scrape: Scrape, may_be_partial: bool = False) -> None:
         """Takes the newest scrape's series. If they are not whole, the last whole scrape stays, and ages."""
-        series_before, self._series = self._series, scrape.hardware_series
+        series = scrape.hardware_series
+        if may_be_partial and not series and self._sample:
+            # Another replica answered, or remote storage has only `up` so far.
+            self._problem = "its newest scrape shows none of the exporter's series"
+            return
+        is_repeat, self._series_last_read = series == self._series_last_read, series
         try:
             spec, sample = assemble(scrape, self.labels, self.scraped_at)
         except IncompleteScrape as error:
             self._problem = str(error)
             return
-        # Remote storage can show a scrape before all of it has arrived: read a smaller one twice.
-        if may_be_partial and self._series < series_before:
+        # Remote storage can show a scrape before all of it has arrived: a smaller one must stop growing.
+        if may_be_partial and series < self._series_in_sample and not is_repeat:
             return
+        self._series_in_sample = series
         self._spec = self._spec if spec == self._spec else spec
         self._sample, self._sample_stamp, self._problem = sample, self.stamp, None
+
+    def skip_old_scrape(self) -> None:
+        if self._sample is None:
+            self._problem = "its last scrape is too old: has Prometheus stopped scraping it?"
 
     def report(self) -> Report:
         return Report(

@@ -1,0 +1,93 @@
+"""The allocator in this process, on real telemetry. It reads only when the test says so."""
+
+import json
+import time
+
+from promalloc.rules.file import RulesFile
+from promalloc.service.service import Service
+from promalloc.store.store import Store
+from promalloc.telemetry.connection import Access, Connection
+from promalloc.telemetry.direct import DirectSource
+from promalloc.telemetry.prometheus import PrometheusSource
+from promalloc.web.app import create_app
+from tests.support.waiting import wait_until
+
+
+def rules_for(job="promalloc", more="", **telemetry):
+    """No wait after an outage by default, since a busy machine misses a scrape now and then."""
+    settings = {"selector": f'job="{job}"', "steady_for": "0s", **telemetry}
+    return f"version: 1\ntelemetry: {json.dumps(settings)}\n{more}"
+
+
+class Reader:
+    """`telemetry` is a Prometheus's URL, or a list of exporters. `skew` is added to the allocator's clock."""
+
+    def __init__(self, directory, telemetry, rules, skew=0.0):
+        directory.mkdir()
+        self.skew = skew
+        self._directory = directory
+        self._telemetry = telemetry
+        (directory / "rules.yaml").write_text(rules)
+        self._open()
+
+    def clock(self):
+        return time.time() + self.skew
+
+    def close(self):
+        self.service.store.close()
+
+    def restart(self):
+        self.close()
+        self._open()
+
+    def refresh(self):
+        self.service.refresher.refresh()
+
+    def until(self, condition):
+        """Reads until the condition holds, and then no more, so what it saw stays."""
+
+        def holds():
+            self.refresh()
+            return condition()
+
+        try:
+            return wait_until(holds, 60, interval=0.1)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.readiness()}\n{self.nodes()}") from None
+
+    def until_states(self, **states):
+        self.until(lambda: self.states() == states)
+
+    def until_newer_scrape(self, name):
+        """Until the node is ready on a scrape that began after this call."""
+        now = self.clock()
+        self.until(lambda: (self.sampled_at(name) or 0) > now and self.states()[name] == "ready")
+
+    def sampled_at(self, name):
+        return self.service.refresher.last_seen(name)
+
+    def nodes(self):
+        return {node["name"]: node for node in self.http.get("/nodes").json["nodes"]}
+
+    def states(self):
+        return {name: node["state"] for name, node in self.nodes().items()}
+
+    def cards(self, name):
+        return [gpu["state"] for gpu in self.nodes().get(name, {"gpus": []})["gpus"]]
+
+    def readiness(self):
+        return self.http.get("/-/ready").json
+
+    def try_out(self, **request):
+        """The reply to a dry run."""
+        return self.http.post("/allocate", json={**request, "dry_run": True}).json
+
+    def _open(self):
+        store = Store(self._directory / "leases.db")
+        known = {spec.instance for spec, _ in store.inventory()}
+        if isinstance(self._telemetry, str):
+            source = PrometheusSource(Connection(Access(self._telemetry)), self.clock, known)
+        else:
+            source = DirectSource(self._telemetry, self.clock, known)
+        self.service = Service(store, RulesFile(self._directory / "rules.yaml"), source, self.clock)
+        self.http = create_app(self.service).test_client()

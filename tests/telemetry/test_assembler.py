@@ -1,0 +1,105 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from promalloc.core.free import CardState, free
+from promalloc.core.node import NodeState, Standing, configured
+from promalloc.core.policy import Policy
+from promalloc.core.units import GIB
+from promalloc.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.telemetry.assembler import IncompleteScrape, assemble
+from promalloc.telemetry.direct import parse_scrape
+from tests.telemetry.nodes import MINIMAL
+
+MIXED = SimulatedNode(
+    "mixed",
+    [
+        SimulatedGpu("GPU-idle"),
+        SimulatedGpu("GPU-busy", processes=[Process("someone", 40 * GIB)]),
+        SimulatedGpu("GPU-faulty", fault="xid_79"),
+        SimulatedGpu(
+            "GPU-split",
+            slices=[
+                SimulatedGpu("MIG-idle", "3g.40gb", 40 * GIB),
+                SimulatedGpu("MIG-busy", "3g.40gb", 40 * GIB, processes=[Process("someone", 9 * GIB)]),
+            ],
+        ),
+    ],
+    processes=[Process("someone", GIB, "lease1", cpus=2)],
+).exposition()
+LINES = MIXED.splitlines()
+POSITIONS = st.integers(0, len(LINES) - 1)
+
+
+def assembled(text):
+    return assemble(parse_scrape(text), {"instance": "node:10835"}, 0)
+
+
+def free_of(text):
+    spec, sample = assembled(text)
+    return spec, free(configured(spec, Policy()), Standing(NodeState.READY, None, sample), ())
+
+
+def free_cards(text):
+    try:
+        spec, node = free_of(text)
+    except IncompleteScrape:
+        return set()
+    return {gpu.uuid for gpu, card in zip(spec.gpus, node.cards, strict=True) if card.state is CardState.FREE}
+
+
+def with_values(values):
+    """None drops the line."""
+    lines = (
+        f"{line.rpartition(' ')[0]} {values[at]}" if at in values else line for at, line in enumerate(LINES)
+    )
+    return "\n".join(line for line in lines if not line.endswith(" None"))
+
+
+def test_the_idle_card_and_slice_are_free():
+    assert free_cards(MIXED) == {"GPU-idle", "MIG-idle"}
+
+
+@given(st.permutations(LINES), st.lists(st.sampled_from(LINES), max_size=9))
+def test_order_and_repeats_change_nothing(lines, repeats):
+    assert free_of("\n".join(lines + repeats)) == free_of(MIXED)
+
+
+@given(st.dictionaries(POSITIONS, st.sampled_from([None, "NaN", "+Inf", "-Inf", "-1", "1e300"]), max_size=9))
+def test_missing_and_impossible_readings_never_free_a_card(values):
+    assert free_cards(with_values(values)) <= {"GPU-idle", "MIG-idle"}
+
+
+@given(st.dictionaries(POSITIONS, st.floats() | st.integers(0, 2**64), max_size=9))
+def test_no_reading_makes_more_free_than_there_is(values):
+    try:
+        spec, node = free_of(with_values(values))
+    except IncompleteScrape as error:
+        assert "promalloc_" in str(error) or "collector fails" in str(error)
+        return
+    assert 0 <= node.cpus <= spec.cpus and 0 <= node.memory <= spec.memory < 2**63
+    assert all(0 <= card.vram <= (gpu.memory or 0) for gpu, card in zip(spec.gpus, node.cards, strict=True))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'promalloc_gpu_compute_processes{uuid="GPU-plain"} 1',
+        'promalloc_gpu_compute_processes{uuid="GPU-plain"} NaN',
+        'promalloc_gpu_mig_enabled{uuid="GPU-plain"} NaN',
+        'promalloc_collector_success{collector="gpu"} NaN',
+        'promalloc_collector_success{collector="memory"} 0',
+        'promalloc_gpu_memory_used_bytes{uuid="GPU-plain"} 20000000000',
+        'promalloc_gpu_info{uuid="GPU-plain",index="1",model="NVIDIA L4"} 1',
+        'promalloc_node_info{node="another"} 1',
+    ],
+)
+def test_a_line_that_casts_doubt_keeps_the_card_out_wherever_it_stands(line):
+    assert free_cards(MINIMAL) == {"GPU-plain"}
+    assert free_cards(f"{line}\n{MINIMAL}") == free_cards(f"{MINIMAL}{line}\n") == set()
+
+
+def test_a_slice_with_a_garbled_count_of_processes_is_not_free():
+    count = 'promalloc_mig_compute_processes{uuid="MIG-idle"}'
+    (position,) = (at for at, line in enumerate(LINES) if line.startswith(count))
+    assert free_cards(with_values({position: "NaN"})) == {"GPU-idle"}

@@ -1,0 +1,146 @@
+"""`--scrape`: the allocator reads the exporters itself."""
+
+import socketserver
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+
+import pytest
+
+from promalloc.demo.exporters import simulated_exporters
+from promalloc.telemetry import direct
+from tests.support.allocator import Allocator
+from tests.support.cluster import node
+from tests.support.exporter import running_exporter
+from tests.support.ports import free_port
+from tests.support.waiting import wait_until
+from tests.telemetry.nodes import MINIMAL, TextNode
+from tests.telemetry.reader import rules_for
+
+OK = b"HTTP/1.0 200 OK\r\n"
+
+
+@contextmanager
+def raw_exporter(respond):
+    """`respond` gets the socket, and an event that is set when the block ends."""
+    ended = threading.Event()
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError):
+                self.request.recv(65536)
+                respond(self.request, ended)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_address[1]}"
+        finally:
+            ended.set()
+            server.shutdown()
+
+
+def sends(data):
+    return lambda connection, _: connection.sendall(data)
+
+
+def hangs(_, ended):
+    ended.wait()
+
+
+def stalls(connection, ended):
+    connection.sendall(OK + b"\r\n#")
+    ended.wait()
+
+
+def trickles(connection, ended):
+    connection.sendall(OK + b"\r\n")
+    while not ended.wait(0.02):
+        connection.sendall(b"#")
+
+
+BAD_EXPORTERS = {
+    "hangs": (hangs, "does not answer in time"),
+    "stalls": (stalls, "does not answer in time"),
+    "trickles": (trickles, "does not answer in time"),
+    "not HTTP": (sends(b"SSH-2.0-server\r\n"), "connection failed"),
+    "500": (sends(b"HTTP/1.0 500 Broken\r\n\r\n"), "answered 500"),
+    "web page": (sends(OK + b"\r\n<html>Welcome</html>"), "is it a promalloc exporter?"),
+    "binary": (sends(OK + b"\r\n\xff\xfe\x00"), "does not serve the Prometheus text format"),
+    "bad number": (
+        sends(OK + b"\r\npromalloc_cpu_cores many\n"),
+        "does not serve the Prometheus text format",
+    ),
+    "cut short": (sends(OK + b"Content-Length: 9999\r\n\r\n" + MINIMAL.encode()), "broke off"),
+    "endless": (sends(OK + b"\r\n" + b"#" * (direct.MAX_BYTES + 1)), "more than 8MiB"),
+}
+
+
+def unexplained(reader, causes):
+    reasons = {name: each["reason"] for name, each in reader.nodes().items()}
+    return [address for address, cause in causes.items() if cause not in reasons.get(address, "")]
+
+
+def test_bad_exporters_each_get_their_reason_and_hold_up_no_other(make_reader, monkeypatch):
+    monkeypatch.setattr(direct, "TIMEOUT", 1)
+    with ExitStack() as stack:
+        causes = {stack.enter_context(raw_exporter(how)): cause for how, cause in BAD_EXPORTERS.values()}
+        causes[f"127.0.0.1:{free_port()}"] = "connection refused"
+        good = stack.enter_context(simulated_exporters([TextNode(MINIMAL)]))
+        reader = make_reader([*causes, *good])
+        reader.until(lambda: not unexplained(reader, causes))
+        reader.until_states(plain="ready", **dict.fromkeys(causes, "provisioning"))
+    assert reader.try_out(gpus=1)["head"]["node"] == "plain"
+
+
+def test_an_exporter_that_dies_is_down_and_then_flapping(make_reader):
+    machine = node("a", 1)
+    with simulated_exporters([machine, node("b")]) as addresses:
+        reader = make_reader(addresses, rules_for(steady_for="30s"))
+        reader.until_states(a="ready", b="ready")
+        machine.up = False
+        reader.until_states(a="down", b="ready")
+        assert reader.try_out(gpus=1)["code"] == "busy"
+        machine.up = True
+        reader.until_states(a="flapping", b="ready")
+    reader.skew += 31
+    assert reader.try_out(gpus=1)["head"]["node"] == "a"
+
+
+def test_a_known_node_whose_first_scrape_is_slow_is_stale_and_not_down(make_reader):
+    may_answer = threading.Event()
+    may_answer.set()
+
+    def when_allowed(connection, _):
+        may_answer.wait(30)
+        connection.sendall(OK + b"\r\n" + MINIMAL.encode())
+
+    with raw_exporter(when_allowed) as slow, simulated_exporters([node("quick")]) as quick:
+        reader = make_reader([slow, *quick], rules_for(steady_for="1h"))
+        reader.until_states(plain="ready", quick="ready")
+        may_answer.clear()
+        reader.restart()
+        reader.until(lambda: reader.states()["quick"] == "ready")
+        waiting = reader.nodes()["plain"]
+        may_answer.set()
+        assert (waiting["state"], waiting["reason"]) == ("stale", "its first scrape has not ended yet")
+        reader.until_states(plain="ready", quick="ready")
+
+
+@pytest.mark.parametrize(("missing", "fits"), [("", False), (", missing: 0", True)])
+def test_a_signal_has_only_its_missing_value_and_readiness_says_why(make_reader, missing, fits):
+    rules = f"signals: {{flaps: {{query: up{missing}}}}}\n"
+    rules += "rules: [{name: steady, require: {signal.flaps: {max: 0}}}]"
+    with simulated_exporters([node("a")]) as addresses:
+        reader = make_reader(addresses, rules_for(more=rules))
+        reader.until_states(a="ready")
+    assert ("members" in reader.try_out(cpus=1)) == fits
+    assert reader.readiness()["warnings"] == ["signal flaps: PromQL needs --prometheus"]
+
+
+def test_serve_grants_from_a_real_exporter_with_no_prometheus(tmp_path):
+    with (
+        running_exporter("dgx-h100", "--node=dgx-1") as exporter,
+        Allocator(tmp_path, "--scrape", exporter.target, rules=rules_for()) as allocator,
+    ):
+        (member,) = wait_until(lambda: allocator.ask(gpus=6).json().get("members"))
+        assert [gpu["uuid"] for gpu in member["gpus"]] == [exporter.uuid(index) for index in range(2, 8)]
