@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 
 import requests
 
@@ -7,26 +9,36 @@ from tests.deploy.stack import Stack
 from tests.support.waiting import wait_until
 
 
-def ask_prometheus(stack: Stack, path: str, **parameters: str) -> dict:
-    url = stack.with_free_ports(f"http://127.0.0.1:9090/api/v1/{path}")
+def call(stack: Stack, method: str, url: str, **options) -> dict:
+    """Empty until it succeeds."""
     with requests.Session() as http:
         http.trust_env = False
         try:
-            reply = http.get(url, params=parameters, timeout=10)
+            reply = http.request(method, stack.with_free_ports(url), timeout=10, **options)
         except requests.ConnectionError:
             return {}
-    return reply.json()["data"] if reply.ok else {}
+    return reply.json() if reply.ok else {}
 
 
-def test_the_compose_commands_scrape_this_host_and_load_the_alert(tmp_path):
+def ask_prometheus(stack: Stack, path: str, **parameters: str) -> dict:
+    return call(stack, "GET", f"http://127.0.0.1:9090/api/v1/{path}", params=parameters).get("data", {})
+
+
+def test_the_compose_commands_grant_this_host_and_load_the_alert(tmp_path):
     stack = Stack(tmp_path)
-    with stack.running("exporter"), stack.running("prometheus"):
-        query = 'promalloc_node_info{job="promalloc"}'
-        (node,) = wait_until(lambda: ask_prometheus(stack, "query", query=query).get("result"), 60)
+    with stack.running("exporter"), stack.running("prometheus"), stack.running("allocator"):
+        allocate = "http://127.0.0.1:10836/allocate"
+        lease = wait_until(lambda: call(stack, "POST", allocate, json={"memory": "1MiB"}), 90, interval=0.2)
+        query = 'promalloc_allocator_leases{job="promalloc-allocator",state="active"} == 1'
+        wait_until(lambda: ask_prometheus(stack, "query", query=query).get("result"), 60, what=query)
+        health_check = services()["allocator"]["healthcheck"]["test"][2:]
+        health = subprocess.run([sys.executable, *map(stack.with_free_ports, health_check)], check=False)
         groups = ask_prometheus(stack, "rules")["groups"]
         targets = ask_prometheus(stack, "targets")["activeTargets"]
 
-    assert node["metric"]["node"] == socket.gethostname()
+    assert (lease["head"]["node"], lease["head"]["address"]) == (socket.gethostname(), "127.0.0.1")
+    assert health.returncode == 0
+    assert (tmp_path / "allocator/var/lib/promalloc/leases.db").exists()
     assert "PromallocNodeDown" in [rule["name"] for group in groups for rule in group["rules"]]
     assert {target["labels"]["job"]: target["labels"]["instance"] for target in targets} == {
         "promalloc": stack.with_free_ports(option(services()["exporter"], "--listen")),
