@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from promalloc_exporter import names
-from tests.support.nvml import SCENARIOS
+from tests.support.exporter import running_exporter
+from tests.support.nvml import SCENARIOS, scenario_text
 from tests.support.tools import tool
 
 MIB = 1 << 20
@@ -18,6 +19,19 @@ HOST_SERIES = (
     names.DISK_FREE,
     names.BOOT_TIME,
 )
+
+
+@pytest.fixture(scope="module")
+def shared_dgx():
+    with running_exporter("dgx-h100") as exporter:
+        yield exporter
+
+
+@pytest.fixture
+def dgx(shared_dgx):
+    """No test here raises a fault, and an exporter remembers nothing else of its cards."""
+    shared_dgx.scenario_file.write_text(scenario_text("dgx-h100"))
+    return shared_dgx
 
 
 @pytest.mark.parametrize("scenario", [*SCENARIOS, None])
