@@ -4,6 +4,8 @@ A reading that cannot be taken is left out, never zero.
 """
 
 DEFAULT_PORT = 10835
+# From torchrun's default up to Linux's ephemeral range.
+JOB_PORTS = range(29500, 32768)
 
 # How a process is tied to a lease: its own environment, or an argument of itself or an ancestor.
 LEASE_VARIABLE = "PROMALLOC_LEASE"
@@ -30,6 +32,8 @@ CPU_INFO = "promalloc_cpu_info"  # {model}
 CPU_LOAD = "promalloc_cpu_load1"
 DISK_TOTAL = "promalloc_disk_total_bytes"
 DISK_FREE = "promalloc_disk_free_bytes"
+RESIDENT_INFO = "promalloc_resident_info"  # {model}
+LISTENING_PORTS_INFO = "promalloc_listening_ports_info"  # {ports}
 
 # GPU
 GPU_FAULT = "promalloc_gpu_fault"  # {uuid,reason}
