@@ -14,6 +14,7 @@ from promalloc_exporter.collectors.disk import DiskCollector
 from promalloc_exporter.collectors.gpu import GpuCollector
 from promalloc_exporter.collectors.memory import MemoryCollector
 from promalloc_exporter.collectors.node import NodeCollector
+from promalloc_exporter.collectors.resident import ResidentCollector
 from promalloc_exporter.collectors.usage import UsageCollector
 from promalloc_exporter.gpu.driver import Driver
 from promalloc_exporter.gpu.health import Health, NoSuchCardError, clear_faults
@@ -103,6 +104,7 @@ def _collectors(options: Options) -> list[Collector]:
         CpuCollector(cgroup),
         MemoryCollector(cgroup),
         DiskCollector(options.disk),
+        ResidentCollector(options.resident),
         GpuCollector(Driver(), health),
         UsageCollector(),
     ]

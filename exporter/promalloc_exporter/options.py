@@ -30,6 +30,7 @@ class Options:
     disk: Path
     limits: str
     state_dir: Path
+    resident: Path
     fault_xids: frozenset[int]
     clear_fault: str | None
 
@@ -41,7 +42,9 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_options(arguments: Sequence[str] | None) -> Options:
     parser = _parser()
-    options = Options(**vars(parser.parse_args(arguments)))
+    given = parser.parse_args(arguments)
+    given.resident = given.resident or given.state_dir / "resident"
+    options = Options(**vars(given))
     keys = [key for key, _ in options.labels]
     for key in keys:
         if keys.count(key) > 1:
@@ -108,6 +111,13 @@ def _parser() -> argparse.ArgumentParser:
         help="where GPU faults are kept (default: %(default)s)",
     )
     flag(
+        "--resident",
+        metavar="PATH",
+        type=_named_path,
+        help="a file that lists the loaded models, one a line, or a directory of such files; "
+        "read at each scrape (default: resident in the state directory)",
+    )
+    flag(
         "--fault-xids",
         metavar="N,N,...",
         type=parse_xids,
@@ -167,6 +177,13 @@ def parse_xids(text: str) -> frozenset[int]:
     if not all(re.fullmatch(r"[0-9]{1,6}", code) for code in codes):
         raise argparse.ArgumentTypeError(f"expected numbers between commas, such as 48,79, not {text!r}")
     return frozenset(map(int, codes))
+
+
+def _named_path(text: str) -> Path:
+    # An unset shell variable would otherwise publish the files of the working directory.
+    if not text:
+        raise argparse.ArgumentTypeError("expected a file or directory, not an empty path")
+    return Path(text)
 
 
 def _existing_path(text: str) -> Path:

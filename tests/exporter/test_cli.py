@@ -81,6 +81,7 @@ def test_http_routes_compression_and_careless_clients(start_exporter):
         (["--label", "=r1"], "KEY=VALUE"),
         (["--label", "a=1", "--label", "a=2"], "twice"),
         (["--disk", "/no/such/path"], "a path that exists"),
+        (["--resident", ""], "file or directory"),
         (["--fault-xids", "79;48"], "48,79"),
         (["--limits", "none"], "container"),
         (["--lisen", "x"], "--help"),
