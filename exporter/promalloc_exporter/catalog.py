@@ -18,6 +18,7 @@ HELP = {
     names.DISK_TOTAL: "Size of the file system that holds --disk.",
     names.DISK_FREE: "Space on that file system that an ordinary user can fill.",
     names.RESIDENT_INFO: "A model that the node has loaded, as listed under --resident.",
+    names.LISTENING_PORTS_INFO: "The TCP ports from 29500 to 32767 on which something listens.",
     names.GPU_DRIVER_INFO: "The NVIDIA driver's version and the newest CUDA that it supports.",
     names.GPU_INFO: "A card, with its index in PCI bus order and its model.",
     names.GPU_HEALTHY: "1 if the card has no fault, 0 if it has one; left out if that is unknown.",

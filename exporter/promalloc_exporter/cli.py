@@ -14,6 +14,7 @@ from promalloc_exporter.collectors.disk import DiskCollector
 from promalloc_exporter.collectors.gpu import GpuCollector
 from promalloc_exporter.collectors.memory import MemoryCollector
 from promalloc_exporter.collectors.node import NodeCollector
+from promalloc_exporter.collectors.ports import PortsCollector
 from promalloc_exporter.collectors.resident import ResidentCollector
 from promalloc_exporter.collectors.usage import UsageCollector
 from promalloc_exporter.gpu.driver import Driver
@@ -105,6 +106,7 @@ def _collectors(options: Options) -> list[Collector]:
         MemoryCollector(cgroup),
         DiskCollector(options.disk),
         ResidentCollector(options.resident),
+        PortsCollector(),
         GpuCollector(Driver(), health),
         UsageCollector(),
     ]

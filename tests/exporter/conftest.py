@@ -1,6 +1,8 @@
 import contextlib
+import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -19,6 +21,26 @@ def start_exporter():
 @pytest.fixture
 def dgx(start_exporter):
     return start_exporter("dgx-h100")
+
+
+@pytest.fixture
+def listen():
+    """Listens on a free job port, from the top of the range, since leases start at the bottom."""
+    with contextlib.ExitStack() as stack:
+
+        def start(host):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            for port in reversed(names.JOB_PORTS):
+                try:
+                    return stack.enter_context(socket.create_server((host, port), family=family))
+                except OSError as error:
+                    if error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
+                        pytest.skip(f"this machine has no {host}")
+                    if error.errno != errno.EADDRINUSE:
+                        raise
+            pytest.fail("every job port is taken")
+
+        yield start
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ def rows(first_cell):
     return [[cell.strip() for cell in line.replace("`", "").split("|")[1:-1]] for line in lines]
 
 
-def test_the_metric_tables_are_what_is_served(start_exporter):
+def test_the_metric_tables_are_what_is_served(start_exporter, listen):
+    listen("127.0.0.1")
     dgx = start_exporter("dgx-h100", "--label", "rack=r1")
     dgx.append("gpu.3.xid=48", f"gpu.2.compute_processes={dgx.pid}:1")
     (dgx.state_dir / "resident").write_text("llama-3-70b")

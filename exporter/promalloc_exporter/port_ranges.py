@@ -1,0 +1,25 @@
+"""Writes a set of ports as one short label, such as "29500-29503,29600"."""
+
+from bisect import bisect_right
+from collections.abc import Set
+from itertools import pairwise
+
+LONGEST_LABEL = 1000
+
+
+def port_ranges(ports: Set[int]) -> str:
+    """Merges the closest ranges until the label fits: a free port may look busy, never the reverse."""
+    if not ports:
+        return ""
+    ordered = sorted(ports)
+    gaps = [(below, above) for below, above in pairwise(ordered) if above - below > 1]
+    gaps.sort(key=lambda gap: gap[0] - gap[1])  # widest first
+
+    def label(kept: int) -> str:
+        edges = [ordered[0], *(port for gap in sorted(gaps[:kept]) for port in gap), ordered[-1]]
+        ranges = zip(edges[::2], edges[1::2], strict=True)
+        return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
+
+    # Keeping one more gap never shortens the label.
+    fitting = bisect_right(range(len(gaps) + 1), LONGEST_LABEL, key=lambda kept: len(label(kept)))
+    return label(fitting - 1)
