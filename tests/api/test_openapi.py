@@ -22,6 +22,7 @@ def test_replies_match_their_schemas(make_cluster):
     cluster = make_cluster(*mixed_fleet(10))
     document = cluster.get("/openapi.json")
     names = {"lease_id": cluster.grant(gpus=1, gpu_model="MIG")["lease"], "name": "demo-07-mig"}
+    names["kind"] = "torchrun"
     bodies = (
         {"gpus": 0.5},
         {"gpus": 1, "dry_run": True},

@@ -6,12 +6,13 @@ import click
 from promalloc.cli.lease_commands import allocate, leases, release, renew
 from promalloc.cli.node_commands import drain, nodes, undrain
 from promalloc.cli.rules_commands import rules
+from promalloc.cli.run_command import run
 from promalloc.cli.server_commands import serve, up
 from promalloc_exporter import __version__
 
 
 @click.group(
-    commands=[up, serve, rules, allocate, renew, release, leases, nodes, drain, undrain],
+    commands=[up, serve, rules, allocate, run, renew, release, leases, nodes, drain, undrain],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="promalloc")

@@ -6,6 +6,7 @@ from werkzeug.exceptions import MethodNotAllowed
 from promalloc.service.service import Service
 from promalloc.web.failures import as_problem
 from promalloc.web.health_routes import health_routes
+from promalloc.web.launch_routes import launch_routes
 from promalloc.web.lease_routes import lease_routes
 from promalloc.web.metrics import Metrics
 from promalloc.web.node_routes import node_routes
@@ -20,6 +21,7 @@ def create_app(service: Service) -> Flask:
     app.url_map.merge_slashes = False
     metrics = Metrics(service)
     app.register_blueprint(lease_routes(service, metrics))
+    app.register_blueprint(launch_routes(service))
     app.register_blueprint(node_routes(service))
     app.register_blueprint(health_routes(service, metrics))
     app.register_error_handler(Exception, _answer_failure)

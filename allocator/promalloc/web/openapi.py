@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from promalloc.launch.plan import LaunchReply
 from promalloc.web import inputs, shapes
 from promalloc.web.parsing import MAX_KEY_LENGTH
 from promalloc.web.problems import MEDIA_TYPE, STATUS_OF
@@ -47,6 +48,13 @@ _OPERATIONS = (
         "One lease",
         {200: shapes.LeaseReply},
         "not_found store_unavailable",
+    ),
+    _Operation(
+        "launch",
+        "get /leases/{lease_id}/launch/{kind}",
+        "Commands, environment and files for env, torchrun, ray, mpi, docker or swarm",
+        {200: LaunchReply},
+        "invalid_request not_found lease_ended cannot_launch store_unavailable",
     ),
     _Operation(
         "renew",

@@ -20,6 +20,7 @@ STATUS_OF = {
     "json_required": 415,
     "never_fits": 422,
     "idempotency_mismatch": 422,
+    "cannot_launch": 422,
     "internal_error": 500,
     "telemetry_stale": 503,
     "store_unavailable": 503,

@@ -1,0 +1,39 @@
+"""One process for each member, told by its environment who it is and where to meet the others."""
+
+from promalloc.launch.plan import Plan, Step, member_plan
+from promalloc.launch.roster import Member, Roster
+
+NO_MEETING_PORT = 'Rank 0 has no port for the other workers to meet it on: ask for "ports": 1 beside "head".'
+
+
+def plan(roster: Roster) -> Plan:
+    step = Step("job", [], "your command")
+    members = [member_plan(member, variables(roster, member), step) for member in roster.members]
+    return Plan(members=members, notes=[] if meeting_point(roster.workers[0]) else [NO_MEETING_PORT])
+
+
+def variables(roster: Roster, member: Member) -> dict[str, str]:
+    found = (
+        identity(roster, member) | {"WORLD_SIZE": str(len(roster.workers))} | meeting_point(roster.workers[0])
+    )
+    if member.rank is not None:
+        # Programs pick a card by LOCAL_RANK, and a worker sees only its own, even on a shared node.
+        rank = str(member.rank)
+        found |= {"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    return found
+
+
+def identity(roster: Roster, member: Member) -> dict[str, str]:
+    return {
+        **member.env,
+        "PROMALLOC_MEMBER": member.id,
+        "PROMALLOC_GROUP": member.group or "",
+        "PROMALLOC_PORTS": ",".join(map(str, member.ports)),
+        "PROMALLOC_HEAD_ADDR": roster.leader.address,
+        "PROMALLOC_HEAD_PORT": str(roster.leader.ports[0]),
+    }
+
+
+def meeting_point(first: Member) -> dict[str, str]:
+    """PyTorch's store is served by rank 0, so it cannot be on a head member."""
+    return {"MASTER_ADDR": first.address, "MASTER_PORT": str(first.ports[0])} if first.ports else {}

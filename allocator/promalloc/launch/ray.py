@@ -1,0 +1,109 @@
+"""A Ray cluster that offers what was granted, and shares no port or directory with another."""
+
+from promalloc.core.units import MIB
+from promalloc.launch import env
+from promalloc.launch.plan import Plan, Step, member_plan
+from promalloc.launch.roster import CannotLaunch, Member, Roster
+
+_SERVICE_PORTS = (
+    "node-manager-port",
+    "object-manager-port",
+    "runtime-env-agent-port",
+    "dashboard-agent-grpc-port",
+    "dashboard-agent-listen-port",
+    "metrics-export-port",
+)
+_LEAST_MEMORY = 256 * MIB  # Ray refuses an object store below 75 MiB
+_LARGEST_STORE = 200 * 10**9
+_WAIT_FOR_NODES = """\
+import sys, time, ray
+ray.init(logging_level="ERROR", log_to_driver=False)
+while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]):
+    time.sleep(0.2)
+"""
+
+
+def plan(roster: Roster) -> Plan:
+    members = []
+    for member in roster.members:
+        steps = [Step("start", start(roster, member))]
+        if member is roster.leader:
+            steps += [Step("wait", wait(roster)), Step("job", [], "your driver's command")]
+        members.append(member_plan(member, variables(roster, member), *steps))
+    notes = ["End each start command with SIGTERM: `ray stop` would end every Ray cluster on the node."]
+    if not all(_worker_ports(roster, member) for member in roster.members):
+        wanted = 1 + len(_SERVICE_PORTS) + max(map(_processes, roster.members))
+        notes.append(f'Ray picks some free ports itself. To keep it to leased ones, ask "ports": {wanted}.')
+    if any(gpu["share"] < 1 for member in roster.workers for gpu in member.gpus):
+        notes.append("Ray counts a share of a card as one GPU: keep tasks within the share.")
+    return Plan(members=members, notes=notes)
+
+
+def variables(roster: Roster, member: Member) -> dict[str, str]:
+    return env.identity(roster, member) | {"RAY_ADDRESS": _head(roster)}
+
+
+def start(roster: Roster, member: Member) -> list[str]:
+    flags: dict[str, object] = {"address": _head(roster)}
+    if member is roster.leader:
+        # The dashboard and the client server have fixed ports, and would take jobs from anyone.
+        flags = {"port": member.ports[0], "include-dashboard": "false", "ray-client-server-port": 0}
+    flags |= {
+        "node-ip-address": member.address,
+        "temp-dir": f"/tmp/ray-{roster.lease}-{member.position}",
+        "num-cpus": _cpus(member),
+        "num-gpus": 0 if member.rank is None else len(member.gpus),
+        **_memory(member),
+        **_ports(roster, member),
+    }
+    role = ["--head", "--disable-usage-stats"] if member is roster.leader else []
+    return ["ray", "start", "--block", *role, *(f"--{name}={value}" for name, value in flags.items())]
+
+
+def wait(roster: Roster) -> list[str]:
+    """Ends once every member has joined."""
+    return ["python3", "-c", _WAIT_FOR_NODES, str(len(roster.members))]
+
+
+def _head(roster: Roster) -> str:
+    return roster.leader.endpoint(roster.leader.ports[0])
+
+
+def _cpus(member: Member) -> int:
+    """Ray takes whole numbers, and runs no task without a CPU. A head's cores are for the driver."""
+    if member.rank is None:
+        return 0
+    return max(1, int(member.cpus or len(member.gpus)))
+
+
+def _memory(member: Member) -> dict[str, int]:
+    if not member.memory:
+        return {}
+    if member.memory < _LEAST_MEMORY:
+        raise CannotLaunch("Ray needs more memory: ask for at least 256MiB for each member.")
+    store = min(member.memory * 3 // 10, _LARGEST_STORE)  # Ray's own split
+    return {"object-store-memory": store, "memory": 0 if member.rank is None else member.memory - store}
+
+
+def _ports(roster: Roster, member: Member) -> dict[str, object]:
+    """0 asks for any free port, where Ray's default is one that every cluster would want."""
+    flags: dict[str, object] = {"dashboard-agent-listen-port": 0}
+    flags |= zip(_SERVICE_PORTS, _spare_ports(roster, member), strict=False)
+    if ports := _worker_ports(roster, member):
+        return flags | {"worker-port-list": ",".join(map(str, ports))}
+    return flags | {"min-worker-port": 0, "max-worker-port": 0}
+
+
+def _spare_ports(roster: Roster, member: Member) -> tuple[int, ...]:
+    return member.ports[1:] if member is roster.leader else member.ports
+
+
+def _worker_ports(roster: Roster, member: Member) -> tuple[int, ...]:
+    """None unless they are enough: a Ray process that finds no port in the list cannot start."""
+    ports = _spare_ports(roster, member)[len(_SERVICE_PORTS) :]
+    return ports if len(ports) >= _processes(member) else ()
+
+
+def _processes(member: Member) -> int:
+    """One for each core, and room for drivers, actors and tasks that wait."""
+    return 2 * _cpus(member) + 8

@@ -1,0 +1,112 @@
+"""A lease's JSON as the launchers read it: numbered by position, and checked once for them all."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Any
+
+from promalloc.core.units import quoted
+
+Json = Mapping[str, Any]
+
+# Quoting cannot protect these: ssh, mpirun and Docker each parse them again, in their own way.
+_WORD = re.compile(r"\w[\w.-]*", re.ASCII)
+_DEVICE = re.compile(r"\w[\w./:-]*", re.ASCII)
+
+
+class CannotLaunch(Exception):
+    """The message says what to ask for, or to put right."""
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    position: int
+    rank: int | None  # counts the workers that remain, so it has no gaps
+    group: str | None
+    node: str
+    address: str
+    ports: tuple[int, ...]
+    cpus: float
+    memory: int
+    gpus: tuple[Json, ...]
+    env: Mapping[str, str]
+
+    def endpoint(self, port: int) -> str:
+        return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
+
+
+@dataclass(frozen=True)
+class Roster:
+    lease: str
+    members: tuple[Member, ...]
+    workers: tuple[Member, ...]
+
+    @property
+    def leader(self) -> Member:
+        return self.members[0]
+
+
+def read_roster(lease: Json) -> Roster:
+    if not _WORD.fullmatch(lease["lease"]):
+        raise CannotLaunch(f"{quoted(lease['lease'])} is not a lease id.")
+    members: list[Member] = []
+    workers: list[Member] = []
+    for position, each in enumerate(lease["members"]):
+        member = Member(
+            id=each["id"],
+            position=position,
+            rank=None if each["role"] == "head" else len(workers),
+            group=each.get("group"),
+            node=each["node"],
+            address=each["address"],
+            ports=tuple(each.get("ports") or ([] if position else [lease["head"]["port"]])),
+            cpus=each["cpus"],
+            memory=each["memory_bytes"],
+            gpus=tuple(each["gpus"]),
+            env=each["env"],
+        )
+        _check(member)
+        members.append(member)
+        if member.rank is not None:
+            workers.append(member)
+    if not workers:
+        raise CannotLaunch("The lease has no workers left: ask for a new one.")
+    _check_reachable(members)
+    return Roster(lease["lease"], tuple(members), tuple(workers))
+
+
+def as_ip(address: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return None if "%" in address else ip_address(address)  # a zone may be any text
+    except ValueError:
+        return None
+
+
+def is_loopback(address: str) -> bool:
+    ip = as_ip(address)
+    return ip.is_loopback if ip else address.lower() == "localhost"
+
+
+def _check(member: Member) -> None:
+    if not (as_ip(member.address) or _WORD.fullmatch(member.address)):
+        raise CannotLaunch(
+            f"Node {quoted(member.node)} has the address {quoted(member.address)}, which is neither an "
+            "IP address nor a host name: give its exporter --address, or select other nodes."
+        )
+    for gpu in member.gpus:
+        if not _DEVICE.fullmatch(gpu["uuid"]):
+            raise CannotLaunch(
+                f"Node {quoted(member.node)} calls a GPU {quoted(gpu['uuid'])}, which is not a UUID: "
+                "check its exporter, or select other nodes."
+            )
+
+
+def _check_reachable(members: list[Member]) -> None:
+    hidden = [member for member in members if is_loopback(member.address)]
+    if 0 < len(hidden) < len(members):
+        raise CannotLaunch(
+            f"Node {quoted(hidden[0].node)} has the address {hidden[0].address}, which the other nodes "
+            "cannot reach: give its exporter --address, or select other nodes."
+        )

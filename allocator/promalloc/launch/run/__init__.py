@@ -1,0 +1,1 @@
+"""What `promalloc run` does between the grant and the release."""
