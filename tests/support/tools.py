@@ -1,6 +1,6 @@
 """Finds the programs that the tests drive, and fetches those that are not on the PATH.
 
-`python -m tests.support.tools` fetches them all into `.tools/`. Nothing here needs root.
+`python -m tests.support.tools [NAME]...` fetches them into `.tools/`. Nothing here needs root.
 """
 
 import fcntl
@@ -65,7 +65,10 @@ SOURCES: dict[str, list[tuple[Fetch, str]]] = {
         (_install_conda_forge, "prometheus"),
     ],
     "docker-compose": [(_install_conda_forge, "docker-compose")],
+    "sshd": [(_install_conda_forge, "openssh")],
+    "mpirun": [(_install_conda_forge, "openmpi")],
 }
+_ONLY_WHEN_ASKED = {"mpirun"}
 
 
 def _fetch(name: str) -> Path:
@@ -73,7 +76,7 @@ def _fetch(name: str) -> Path:
     for fetch, package in SOURCES[name]:
         try:
             program = fetch(package, name)
-            _run(program, "--version")
+            _run(program, "-V" if name == "sshd" else "--version")
         except MissingToolError as error:
             failures.append(f"\n  package {package}: {error}")
         else:
@@ -86,7 +89,7 @@ def _fetch(name: str) -> Path:
 
 @cache
 def tool(name: str) -> Path:
-    """The path of `prometheus`, `promtool` or `docker-compose`."""
+    """The path of a program in SOURCES."""
     if installed := shutil.which(name):
         return Path(installed)
     link = TOOLS / "bin" / name
@@ -102,7 +105,7 @@ def tool(name: str) -> Path:
 
 if __name__ == "__main__":
     try:
-        for wanted in SOURCES:
+        for wanted in sys.argv[1:] or [name for name in SOURCES if name not in _ONLY_WHEN_ASKED]:
             print(f"{wanted}: {tool(wanted)}")
     except MissingToolError as missing:
         sys.exit(str(missing))

@@ -33,6 +33,7 @@ class Supervisor:
         self._links = [Link(task, setup, len(tasks) > 1, lambda: self._wakeups.put(None)) for task in tasks]
         self._status: int | None = None  # set once the job is ending
         self._signalled: signal.Signals | None = None
+        self._first_failed: Link | None = None
         self._kill_at = inf
         self._messages: list[str] = []
 
@@ -46,13 +47,15 @@ class Supervisor:
                         self._take_signal(number)
                 self._judge()
         self._judge()
-        # Only now, so that a reader that has stalled cannot keep us from ending the job.
-        for link in self._links:
-            if link.trouble:
-                self._messages.append(f"{_name(link)}: {link.trouble}.")
-        for message in self._messages:
+        self._report()  # only now, so that a reader that has stalled cannot keep us from ending the job
+        # A wrapper that has lost us ends its own task, whose status then says nothing of the job.
+        status = BROKEN if self._first_failed and self._first_failed.trouble else self._status or 0
+        return Outcome(status, all(link.left_nothing for link in self._links))
+
+    def _report(self) -> None:
+        troubles = [f"{_name(link)}: {link.trouble}." for link in self._links if link.trouble]
+        for message in self._messages + troubles:
             self._setup.stderr.write(f"promalloc: {printable(message)}\n".encode())
-        return Outcome(self._status or 0, all(link.left_nothing for link in self._links))
 
     def _connect_and_start(self) -> None:
         """Nothing starts until every node has answered."""
@@ -95,6 +98,7 @@ class Supervisor:
         elif failed and not self._signalled:
             if len(self._links) > 1:
                 self._messages.append(f"{_name(failed[0])} exited with {failed[0].status}, ending the job.")
+            self._first_failed = failed[0]
             self._end(failed[0].status or BROKEN)
         elif all(link.status is not None for link in awaited):
             self._end(next((link.status for link in awaited if link.status), 0))

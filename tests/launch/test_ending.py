@@ -1,0 +1,191 @@
+"""However a job ends, none of its processes is left, and its cards are free only once that is known."""
+
+import signal
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from promalloc.demo.exporters import simulated_exporters
+from tests.support.allocator import Allocator
+from tests.support.cluster import node
+from tests.support.running import is_alive, processes_of, runs
+from tests.support.waiting import wait_until
+
+# A child, and a daemon that has left its parent, session and environment.
+FAMILY = """
+sleep 600 & echo pid $!
+(setsid env -i sleep 600 & echo pid $!)
+echo pid $$
+"""
+UNTIL_TOLD = "until [ -e go ]; do sleep 0.05; done"
+# Processes for which SIGTERM is not enough.
+STUBBORN = f"trap '' TERM; {FAMILY} wait"
+
+
+@pytest.fixture
+def family():
+    """Waits for the processes of FAMILY on each worker."""
+    seen = []
+
+    def find(job, workers=2):
+        found = [psutil.Process(int(pid)) for pid in job.wait_for(r"pid (\d+)\n", 3 * workers)]
+        seen.extend(found)
+        return found
+
+    yield find
+    for process in living(seen):
+        process.kill()
+
+
+def living(processes):
+    return [process for process in processes if is_alive(process)]
+
+
+def wait_until_gone(job, processes):
+    wait_until(lambda: not living(processes) and not processes_of(job.lease), what="every process to go")
+
+
+def login_of(process):
+    """The process of sshd that carries this one's connection."""
+    return next(parent for parent in process.parents() if parent.name().startswith("sshd"))
+
+
+def test_what_a_finished_job_left_running_is_ended(run, cluster, family, tmp_path):
+    job = run("--workers 2 --gpus 8", "sh", "-c", FAMILY + UNTIL_TOLD)
+    processes = family(job)
+    bystander = run("--cpus 1", "sh", "-c", FAMILY + "wait")
+    others = family(bystander, workers=1)
+    (tmp_path / "go").touch()
+    job.ends_with(0)
+    assert living(processes) == [] and living(others) == others
+    assert cluster.cards("gpu-1") == ["free"] * 8
+
+
+def test_one_failed_worker_ends_the_job_with_its_code(run, cluster, family, tmp_path):
+    script = f"trap '' TERM; {FAMILY} [ $RANK = 0 ] && wait; {UNTIL_TOLD}; exit 7"
+    job = run("--workers 2 --gpus 8 --grace 1s", "sh", "-c", script)
+    processes = family(job)
+    (tmp_path / "go").touch()
+    wait_until(lambda: not cluster.get("/leases")["leases"], interval=0.01)
+    assert living(processes) == []
+    assert "[1] on gpu-2 exited with 7" in job.ends_with(7).err
+
+
+def test_a_worker_that_finishes_first_does_not_end_the_others(run, tmp_path):
+    job = run("--workers 2 --cpus 1", "sh", "-c", f"[ $RANK = 0 ] || {UNTIL_TOLD}; echo done")
+    job.wait_for("done")
+    wait_until(lambda: len(psutil.Process(job.process.pid).children()) == 1, what="one link to close")
+    (tmp_path / "go").touch()
+    assert job.ends_with(0).out == "[0] done\n[1] done\n"
+
+
+@pytest.mark.parametrize("name", ["INT", "TERM"])
+def test_signals_reach_every_worker(run, name):
+    script = f"trap 'echo saving' USR1; trap 'echo ending; exit 3' {name}; echo up; {UNTIL_TOLD}"
+    # A test run in the background inherits an ignored SIGINT.
+    heed = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    job = run("--workers 2 --cpus 1", "sh", "-c", script, preexec_fn=heed)
+    job.wait_for("up", 2)
+    job.process.send_signal(signal.SIGUSR1)
+    job.wait_for("saving", 2)
+    job.process.send_signal(signal.Signals[f"SIG{name}"])
+    assert job.ends_with(3).out.count("ending") == 2
+
+
+def test_a_job_that_ignores_a_signal_is_killed_after_its_grace(run, family):
+    job = run("--workers 2 --cpus 1 --grace 1s", "sh", "-c", STUBBORN)
+    processes = family(job)
+    job.process.terminate()
+    job.ends_with(128 + signal.SIGTERM)
+    assert living(processes) == []
+
+
+def test_a_second_signal_kills_at_once(run, family):
+    job = run("--cpus 1 --grace 1h", "sh", "-c", f"trap 'echo no' TERM; {FAMILY} while :; do sleep 1; done")
+    processes = family(job, workers=1)
+    job.process.terminate()
+    job.wait_for("no")
+    job.process.terminate()
+    job.ends_with(128 + signal.SIGTERM)
+    assert living(processes) == []
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "198.51.100.1"], ids=["local", "ssh"])
+def test_sigkill_leaves_no_process(run, cluster, family, address):
+    for each in cluster.nodes.values():
+        each.address = address
+    cluster.scrape()
+    job = run("--workers 2 --gpus 8 --grace 1s --link-timeout 1h", "sh", "-c", STUBBORN)
+    processes = family(job)
+    job.process.kill()
+    wait_until_gone(job, processes)
+    cluster.scrape(after=121)
+    assert cluster.get(f"/leases/{job.lease}")["state"] == "expired"
+
+
+def test_a_broken_link_ends_the_job_and_its_cards_settle(run, cluster, family):
+    job = run("--workers 2 --gpus 8 --grace 1s --link-timeout 1h", "sh", "-c", STUBBORN)
+    processes = family(job)
+    psutil.Process(job.process.pid).children()[0].kill()
+    assert "the link to it broke" in job.ends_with(125).err
+    wait_until_gone(job, processes)
+    assert cluster.cards("gpu-1") == ["settling"] * 8
+
+
+def test_both_ends_notice_a_link_that_falls_silent(run, cluster, family):
+    job = run("--workers 2 --gpus 8 --link-timeout 3s", "sh", "-c", FAMILY + "wait")
+    processes = family(job)
+    login = login_of(processes[0])
+    login.suspend()  # nothing passes, and nothing is closed
+    try:
+        assert "nothing was heard from it for 3 s" in job.ends_with(125).err
+        wait_until_gone(job, processes)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            login.kill()
+    assert cluster.cards("gpu-1") == ["settling"] * 8
+
+
+def test_a_job_whose_wrapper_is_killed_ends(run, family):
+    job = run("--cpus 1", "sh", "-c", FAMILY + "wait")
+    processes = family(job, workers=1)
+    login_of(processes[0]).children()[0].kill()
+    job.ends_with(125)
+    wait_until_gone(job, processes)
+
+
+def test_a_lost_lease_ends_the_job(run, cluster, family):
+    job = run("--gpus 8 --ttl 1s", "sh", "-c", FAMILY + "wait")
+    processes = family(job, workers=1)
+    cluster.release({"lease": job.lease})
+    assert "The lease was lost" in job.ends_with(125).err
+    assert living(processes) == []
+
+
+def test_a_reader_that_goes_away_ends_the_job(run):
+    job = run("--cpus 1", "yes", stdout=subprocess.PIPE)
+    assert job.process.stdout.readline() == b"y\n"
+    job.process.stdout.close()
+    job.ends_with(128 + signal.SIGPIPE)
+    assert processes_of(job.lease) == []
+
+
+def test_a_job_rides_out_a_restart_of_the_allocator(logins, family, tmp_path):
+    with (
+        simulated_exporters([node("gpu-1", 1, address="127.0.0.1")]) as targets,
+        Allocator(tmp_path / "allocator", "--scrape", *targets) as allocator,
+        runs(tmp_path, PROMALLOC_URL=allocator.url, PROMALLOC_SSH=str(logins.client)) as run,
+    ):
+        allocator.wait_for_nodes(1)
+        job = run("--gpus 1 --ttl 6s --link-timeout 5s --always-ssh", "sh", "-c", FAMILY + UNTIL_TOLD)
+        processes, path = family(job, workers=1), f"/leases/{job.lease}"
+        allocator.kill()
+        allocator.start()
+        deadlines = set()
+        wait_until(lambda: deadlines.add(allocator.get(path)["expires_at"]) or len(deadlines) > 2)
+        assert living(processes) == processes
+        (tmp_path / "go").touch()
+        job.ends_with(0)
+        assert allocator.get(path)["state"] == "released"

@@ -1,0 +1,118 @@
+"""What `promalloc run` starts, and what it prints. Members start through a real sshd."""
+
+import json
+import subprocess
+
+import pytest
+
+from promalloc_exporter import names
+from tests.launch.stand_ins import HOSTILE, Call
+from tests.support.cluster import node
+from tests.support.exporter import running_exporter
+from tests.support.running import processes_of, runs, served
+
+
+def calls(run):
+    labelled = (line.split(" ", 1) for line in run.out.splitlines())
+    return {label: Call(*json.loads(text)) for label, text in labelled}
+
+
+def test_torchrun_needs_no_flags(run, cluster, stand_ins):
+    job = run("--workers 2 --gpus 8", "torchrun", "train.py", env={"PATH": stand_ins.path}).ends_with(0)
+    lease, seen = cluster.get(f"/leases/{job.lease}"), calls(job)
+    for rank in "01":
+        call = seen[f"[{rank}]"]
+        assert call.argv == ["torchrun", "train.py"] and "SSH_CONNECTION" in call.env
+        assert call.env.items() >= {
+            ("PET_NNODES", "2"),
+            ("PET_NODE_RANK", rank),
+            ("PET_NPROC_PER_NODE", "8"),
+            ("PET_RDZV_BACKEND", "static"),
+            ("PET_MASTER_ADDR", lease["head"]["address"]),
+            ("PET_MASTER_PORT", str(lease["head"]["port"])),
+            ("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7"),
+            ("PROMALLOC_LEASE", job.lease),
+        }
+    assert (lease["state"], lease["ttl_seconds"]) == ("released", 120)
+    assert cluster.cards("gpu-1") == ["free"] * 8
+    assert processes_of(job.lease) == []
+
+
+def test_arguments_variables_and_the_directory_arrive_as_they_are(run, stand_ins, tmp_path):
+    words = [HOSTILE, "", "two\nlines\n", "--", "--help", "$newline", "\udcff", "x" * 100_000]
+    directory = tmp_path / HOSTILE
+    directory.mkdir()
+    flags = ["--cpus", "1", "--env", f"GIVEN={HOSTILE}\n", "--env", "PASSED"]
+    env = {"PATH": stand_ins.path, "PASSED": HOSTILE, "KEPT_BACK": "1"}
+    call = Call(*json.loads(run(flags, "program", *words, env=env, cwd=directory).ends_with(0).out))
+    assert call.argv == ["program", *words]
+    assert (call.env["GIVEN"], call.env["PASSED"]) == (f"{HOSTILE}\n", HOSTILE)
+    assert call.env["PWD"] == str(directory) and "KEPT_BACK" not in call.env
+    assert list(tmp_path.rglob("pwned")) == []
+
+
+def test_this_machine_needs_no_ssh_and_its_job_gets_no_token(make_cluster, stand_ins, tmp_path):
+    cluster = make_cluster(node(HOSTILE, address="127.0.0.1"))
+    env = {"PATH": stand_ins.path, "PROMALLOC_SSH": "false", "PROMALLOC_TOKEN": "s3cret", "INHERITED": "1"}
+    with served(cluster) as url, runs(tmp_path, PROMALLOC_URL=url, **env) as run:
+        job = run("--cpus 1", "program").ends_with(0)
+        assert Call(*json.loads(job.out)).env["INHERITED"] == "1"
+        assert "s3cret" not in job.out + job.err
+        run("--cpus 1 --always-ssh", "program").ends_with(125)
+
+
+def test_lines_are_whole_and_labelled_on_their_own_stream(run):
+    job = run("--workers 2 --cpus 1", "sh", "-c", "seq 20000; echo warning >&2; printf unfinished")
+    lines = job.ends_with(0).out.splitlines()
+    for label in ("[0] ", "[1] "):
+        own = [line.removeprefix(label) for line in lines if line.startswith(label)]
+        assert own == [*map(str, range(1, 20001)), "unfinished"]
+    assert sorted(job.err.splitlines()[1:]) == ["[0] warning", "[1] warning"]
+
+
+def test_one_workers_output_is_passed_on_unchanged(run, tmp_path):
+    data = bytes(range(256)) * 1000 + b"x" * 200_000
+    (tmp_path / "data").write_bytes(data)
+    job = run("--cpus 1", "cat", "data", "-", stdout=subprocess.PIPE)
+    assert job.process.communicate()[0] == data
+    job.ends_with(0)
+
+
+def test_the_exporter_credits_a_job_that_has_cleared_its_environment(run):
+    job = run("--cpus 1", "env", "-i", "/bin/sh", "-c", "echo up $$; exec sleep 600")
+    [pid] = job.wait_for(r"up (\d+)")
+    with running_exporter("dgx-h100", lines=[f"gpu.0.compute_processes={pid}:1024"]) as exporter:
+        metrics = exporter.scrape_until(lambda seen: seen.series(names.USAGE_GPU_PROCESSES))
+    assert metrics.value(names.USAGE_GPU_PROCESSES, lease=job.lease) == 1
+
+
+def test_a_missing_program_is_named(run):
+    assert "no-such-program" in run("--cpus 1", "no-such-program").ends_with(127).err
+
+
+def test_nothing_starts_unless_every_node_answers(run, cluster, logins, stand_ins, tmp_path):
+    stand_ins.write("ssh", f'#!/bin/sh\ncase "$*" in *100.2*) exit 255;; esac\nexec {logins.client} "$@"\n')
+    job = run(f"--workers 2 --gpus 8 --ssh {stand_ins.programs}/ssh", "touch", "started").ends_with(125)
+    assert "on gpu-2: it cannot be reached: check that `ssh 198.51.100.2` works" in job.err
+    assert not (tmp_path / "started").exists()
+    assert cluster.cards("gpu-1") == ["free"] * 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "advice"),
+    [
+        ("--gpus 1 train.py", 2, "after --"),
+        ("--env 1X=2 -- true", 2, "NAME=VALUE"),
+        ("--grace soon -- true", 2, "--grace"),
+        ("--ssh ' -- true", 2, "--ssh"),
+        ("--head-command true -- true", 2, "needs a head"),
+        ("-- mpirun solver", 2, "--launcher mpi"),
+        ("--gpus 9 -- true", 1, "never_fits"),
+        ("--cpus 1 --ssh no-such-ssh -- true", 125, "no-such-ssh cannot be run"),
+        ("--memory 1MiB --launcher ray -- true", 1, "256MiB"),
+    ],
+)
+def test_bad_input_gets_advice_and_holds_nothing(run, cluster, flags, status, advice):
+    said = run(flags).ends_with(status).err
+    assert advice in said and "Traceback" not in said
+    assert cluster.get("/leases")["leases"] == []

@@ -1,0 +1,72 @@
+"""A real sshd, with keys and settings of its own. It changes nothing outside its directory."""
+
+import getpass
+import os
+import shlex
+import shutil
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.ports import free_port
+from tests.support.tools import tool
+from tests.support.waiting import wait_until
+
+_GUEST = 54321
+
+
+def _openssh(name):
+    return shutil.which(name) or str(tool("sshd").resolve().with_name(name))
+
+
+class Logins:
+    """`client` is a program that acts as ssh. With `host`, every destination leads there."""
+
+    def __init__(self, directory: Path, host: str | None = None):
+        self.directory, self.port = directory, free_port()
+        key = directory / "key"
+        subprocess.run([_openssh("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        (directory / "known_hosts").write_text(f"node {(directory / 'key.pub').read_text()}")
+        (directory / "ssh_config").write_text(
+            f"HostName {host or '%h'}\nPort {self.port}\nUser {getpass.getuser()}\nIdentityFile {key}\n"
+            f"IdentityAgent none\nHostKeyAlias node\nUserKnownHostsFile {directory}/known_hosts\n"
+            "KexAlgorithms curve25519-sha256\nLogLevel ERROR\n"
+        )
+        (directory / "sshd_config").write_text(
+            f"Port {self.port}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\nPidFile none\nStrictModes no\n"
+            f"AuthenticationMethods publickey\nPermitUserRC no\nSetEnv HOME={directory}\n"
+        )
+        self.client = directory / "bin/ssh"
+        self.client.parent.mkdir()
+        command = shlex.join([_openssh("ssh"), "-F", str(directory / "ssh_config")])
+        self.client.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        self.client.chmod(0o755)
+
+    @contextmanager
+    def serving(self, address, inside=()):
+        """`inside` is a command that runs its arguments in another namespace."""
+        log = self.directory / f"sshd-{address}.log"
+        sshd = [tool("sshd").resolve(), "-D", "-e", "-f", self.directory / "sshd_config"]
+        with log.open("wb") as output:
+            command = [*inside, *self._unprivileged(), *sshd, "-o", f"ListenAddress={address}"]
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+        def listens():
+            assert process.poll() is None, log.read_text()
+            return "Server listening" in log.read_text()
+
+        try:
+            wait_until(listens)
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+
+    def _unprivileged(self):
+        """As root, sshd wants a system account and directory. In a user namespace it is not root."""
+        if os.geteuid() != 0:
+            return []
+        passwd = self.directory / "passwd"
+        passwd.write_text(f"{getpass.getuser()}:*:{_GUEST}:{_GUEST}::{self.directory}:/bin/sh\n")
+        with_passwd = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/passwd && exec "$@"', passwd]
+        return [*with_passwd, "unshare", f"--map-user={_GUEST}", f"--map-group={_GUEST}"]
