@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: up demo test lint bench
+.PHONY: up demo test test-launchers lint bench
 
 up: .venv/installed
 	@exec $(BIN)/promalloc up --rules rules/default.yaml $(ARGS)
@@ -13,6 +13,11 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m tests.support.tools
 	$(BIN)/pytest --numprocesses 3 --dist loadscope $(ARGS)
+
+# PyTorch, Ray and Open MPI are too large for CI. The network namespace keeps them from every real host.
+test-launchers: .venv/installed-dev .tools/launchers/installed
+	$(BIN)/python -m tests.support.tools sshd mpirun
+	unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-current-user --keep-caps) $(BIN)/pytest tests/launchers $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,3 +41,8 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml rules/default.yaml | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@touch .venv/installed $@
+
+.tools/launchers/installed: tests/launchers/requirements.txt
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@

@@ -28,7 +28,7 @@ class StandIns:
         self._directory = directory
         self.programs = directory / "stand-ins"
         self.programs.mkdir()
-        for name in ("torchrun", "ray", "mpirun", "docker", "python3", "program"):
+        for name in ("torchrun", "ray", "mpirun", "docker", "python", "python3", "program"):
             self.write(name, _RECORDER.format(python=sys.executable))
         self.path = f"{self.programs}:{os.defpath}"
 

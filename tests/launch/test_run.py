@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import psutil
 import pytest
 
 from promalloc_exporter import names
@@ -59,6 +60,15 @@ def test_this_machine_needs_no_ssh_and_its_job_gets_no_token(make_cluster, stand
         assert Call(*json.loads(job.out)).env["INHERITED"] == "1"
         assert "s3cret" not in job.out + job.err
         run("--cpus 1 --always-ssh", "program").ends_with(125)
+
+
+def test_ray_members_share_a_secret_that_is_in_no_command_line(run, stand_ins):
+    stand_ins.write("ray", '#!/bin/sh\necho "secret $RAY_AUTH_TOKEN"; exec sleep 600\n')
+    job = run("--workers 2 --gpus 1 --launcher ray", "ray", env={"PATH": stand_ins.path})
+    [secret] = set(job.wait_for(r"secret (\w{32,})\n", 3))
+    assert not any(
+        secret in " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
+    )
 
 
 def test_lines_are_whole_and_labelled_on_their_own_stream(run):

@@ -42,7 +42,7 @@ def mpirun(roster: Roster, command: Sequence[str] = (), exported: Iterable[str] 
         *("--host", ",".join(f"{address}:{count}" for address, count in slots.items())),
         *("--map-by", "slot"),
         *("--bind-to", "none"),  # or every job on a node would be bound to its first cores
-        *(word for name in exported for word in ("-x", name)),
+        *(word for name in dict.fromkeys(["PATH", *exported]) for word in ("-x", name)),
         *("sh", "-c", _rank_script(roster, command), "promalloc", LEASE_ARGUMENT_PREFIX + roster.lease),
     ]
 

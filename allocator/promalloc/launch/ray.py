@@ -13,8 +13,11 @@ _SERVICE_PORTS = (
     "dashboard-agent-listen-port",
     "metrics-export-port",
 )
+SERVICE_PORT_COUNT = 2 + len(_SERVICE_PORTS)  # the leader also serves the cluster's state, and clients
 _LEAST_MEMORY = 256 * MIB  # Ray refuses an object store below 75 MiB
 _LARGEST_STORE = 200 * 10**9
+# A Ray that has grpc always serves clients, by default on a fixed port. One without it refuses the flag.
+_IF_IT_SERVES_CLIENTS = 'python3 -c "import grpc" >/dev/null 2>&1 && exec "$@" "$0"; exec "$@"'
 _WAIT_FOR_NODES = """\
 import sys, time, ray
 ray.init(logging_level="ERROR", log_to_driver=False)
@@ -30,10 +33,13 @@ def plan(roster: Roster) -> Plan:
         if member is roster.leader:
             steps += [Step("wait", wait(roster)), Step("job", [], "your driver's command")]
         members.append(member_plan(member, variables(roster, member), *steps))
-    notes = ["End each start command with SIGTERM: `ray stop` would end every Ray cluster on the node."]
+    notes = [
+        "End each start command with SIGTERM: `ray stop` would end every Ray cluster on the node.",
+        "Give every command RAY_AUTH_MODE=token and one secret as RAY_AUTH_TOKEN.",
+    ]
     if not all(_worker_ports(roster, member) for member in roster.members):
-        wanted = 1 + len(_SERVICE_PORTS) + max(map(_processes, roster.members))
-        notes.append(f'Ray picks some free ports itself. To keep it to leased ones, ask "ports": {wanted}.')
+        wanted = SERVICE_PORT_COUNT + max(map(_processes, roster.members))
+        notes.append(f'Ray picks some ports itself. To keep it to leased ones, ask for "ports": {wanted}.')
     if any(gpu["share"] < 1 for member in roster.workers for gpu in member.gpus):
         notes.append("Ray counts a share of a card as one GPU: keep tasks within the share.")
     return Plan(members=members, notes=notes)
@@ -46,8 +52,7 @@ def variables(roster: Roster, member: Member) -> dict[str, str]:
 def start(roster: Roster, member: Member) -> list[str]:
     flags: dict[str, object] = {"address": _head(roster)}
     if member is roster.leader:
-        # The dashboard and the client server have fixed ports, and would take jobs from anyone.
-        flags = {"port": member.ports[0], "include-dashboard": "false", "ray-client-server-port": 0}
+        flags = {"port": member.ports[0], "include-dashboard": "false"}
     flags |= {
         "node-ip-address": member.address,
         "temp-dir": f"/tmp/ray-{roster.lease}-{member.position}",
@@ -57,7 +62,10 @@ def start(roster: Roster, member: Member) -> list[str]:
         **_ports(roster, member),
     }
     role = ["--head", "--disable-usage-stats"] if member is roster.leader else []
-    return ["ray", "start", "--block", *role, *(f"--{name}={value}" for name, value in flags.items())]
+    argv = ["ray", "start", "--block", *role, *(f"--{name}={value}" for name, value in flags.items())]
+    if member is roster.leader and member.ports[1:]:
+        return ["sh", "-c", _IF_IT_SERVES_CLIENTS, f"--ray-client-server-port={member.ports[1]}", *argv]
+    return argv
 
 
 def wait(roster: Roster) -> list[str]:
@@ -95,7 +103,7 @@ def _ports(roster: Roster, member: Member) -> dict[str, object]:
 
 
 def _spare_ports(roster: Roster, member: Member) -> tuple[int, ...]:
-    return member.ports[1:] if member is roster.leader else member.ports
+    return member.ports[2:] if member is roster.leader else member.ports
 
 
 def _worker_ports(roster: Roster, member: Member) -> tuple[int, ...]:

@@ -47,8 +47,11 @@ def _on_each_worker(roster: Roster, job: Job) -> list[Task]:
 
 
 def _ray(roster: Roster, job: Job) -> list[Task]:
+    # Without a token Ray runs anyone's code, or, in later versions, does not start.
+    secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
     def variables(member: Member) -> dict[str, str]:
-        return {**ray.variables(roster, member), **job.env}
+        return {**ray.variables(roster, member), **secret, **job.env}
 
     driver = ["sh", "-c", f'{shlex.join(ray.wait(roster))} && exec "$@"', "promalloc", *job.command]
     return [
@@ -69,7 +72,7 @@ def _mpi(roster: Roster, job: Job) -> list[Task]:
         "PRTE_MCA_prte_launch_agent": f"env PROMALLOC_RUN={tag} prted",
         **job.env,
     }
-    argv = mpi.mpirun(roster, job.command, dict.fromkeys(["PATH", "PROMALLOC_RUN", *job.env]))
+    argv = mpi.mpirun(roster, job.command, ["PROMALLOC_RUN", *job.env])
     others = {member.address: member for member in roster.workers if member.address != roster.leader.address}
     return [
         Task("mpirun", roster.leader, argv, variables, tag=tag),

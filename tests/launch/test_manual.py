@@ -1,0 +1,51 @@
+"""The examples and tables in docs/run.md and docs/launchers/."""
+
+import re
+import shlex
+
+import pytest
+
+from promalloc.cli.request_options import request_options
+from promalloc.cli.run_command import run as run_command
+from tests.support.tools import REPOSITORY
+
+PAGES = {
+    path.stem: path.read_text()
+    for path in [REPOSITORY / "docs/run.md", *sorted(REPOSITORY.glob("docs/launchers/*.md"))]
+}
+EXAMPLES = sorted(
+    {
+        line
+        for text in PAGES.values()
+        for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+        for line in block.splitlines()
+    }
+)
+
+
+@pytest.mark.parametrize("line", [line for line in EXAMPLES if not line.startswith("curl")])
+def test_a_run_example_starts_its_command(run, stand_ins, line):
+    flags, command = re.fullmatch("promalloc run (.*) -- (.*)", line).groups()
+    job = run(flags, *shlex.split(command), env={"PATH": stand_ins.path}).ends_with(0)
+    assert command.split()[-1] in job.out
+
+
+@pytest.mark.parametrize("line", [line for line in EXAMPLES if line.startswith("curl")])
+def test_a_recipe_example_has_the_commands_and_fields_that_are_described(cluster, line):
+    reply = cluster.get(
+        line.partition(":10836")[2].replace("LEASE", cluster.grant(workers=2, gpus=8)["lease"])
+    )
+    commands = [command for member in reply["members"] for command in member["commands"]]
+    assert all(f"`{field}`" in PAGES["env"] for field in [*reply, *reply["members"][0], *commands[0]])
+    assert all(f"`{command['name']}`" in PAGES[reply["kind"]] for command in commands)
+
+
+def test_every_variable_is_described(cluster):
+    [member] = cluster.get(f"/leases/{cluster.grant(gpus=1)['lease']}/launch/env")["members"]
+    assert [name for name in member["env"] if f"`{name}`" not in PAGES["env"]] == []
+
+
+def test_every_option_is_described():
+    shared = {option.name for option in request_options(lambda: None).__click_params__} | {"request", "url"}
+    own = [option.opts[0] for option in run_command.params if option.name not in shared]
+    assert [flag for flag in own if f"| `{flag}" not in PAGES["run"]] == []

@@ -1,0 +1,127 @@
+"""The real torchrun, Ray and mpirun on CPU, across two hosts. The GPUs are made up."""
+
+import json
+import re
+import shlex
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.running import is_alive, processes_of
+from tests.support.tools import tool
+from tests.support.waiting import wait_until
+
+JOBS = Path(__file__).with_name("jobs")
+GIB = 1 << 30
+FOUR_RANKS = [
+    "rank 0 on gpu-1 [1,2] sum 10",
+    "rank 1 on gpu-1 [1,2] sum 10",
+    "rank 2 on gpu-2 [0,1] sum 10",
+    "rank 3 on gpu-2 [0,1] sum 10",
+]
+RAY_REPORT = {
+    "resources": {
+        "CPU": 4,
+        "GPU": 4,
+        "memory": 2 * (GIB - GIB * 3 // 10),
+        "object_store_memory": 2 * (GIB * 3 // 10),
+    },
+    "cards": [["gpu-1", "1"], ["gpu-1", "2"], ["gpu-2", "0"], ["gpu-2", "1"]],
+}
+
+
+def ranks(output):
+    return sorted(re.findall(r"rank \d on .*", output))
+
+
+def ray_report(output):
+    return json.loads(re.search(r"report (.*)", output)[1])
+
+
+def mpi_sum():
+    """mpi4py must load the library that goes with this mpirun."""
+    library = tool("mpirun").resolve().parents[1] / "lib"
+    return ["env", f"LD_LIBRARY_PATH={library}", "python", str(JOBS / "mpi_sum.py")]
+
+
+@pytest.fixture
+def follow(cluster, logins, path):
+    """Starts a command of a recipe on each member that has it, as a person with ssh would."""
+    with ExitStack() as stack:
+
+        def start(lease, kind, name, *added):
+            stack.callback(lambda: [process.kill() for process in processes_of(lease["lease"])])
+            return [
+                subprocess.Popen(
+                    [logins.client, member["address"], f"PATH={path} {command['shell']} {shlex.join(added)}"],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                )
+                for member in cluster.get(f"/leases/{lease['lease']}/launch/{kind}")["members"]
+                for command in member["commands"]
+                if command["name"] == name
+            ]
+
+        yield start
+
+
+def output_of(processes):
+    printed = "".join(process.communicate()[0] for process in processes)
+    assert {process.returncode for process in processes} == {0}, printed
+    return printed
+
+
+def test_torchrun_through_run(run):
+    job = run("--workers 2 --gpus 2", "torchrun", JOBS / "all_reduce.py").ends_with(0)
+    assert ranks(job.out) == FOUR_RANKS
+    assert processes_of(job.lease) == []
+
+
+def test_torchrun_from_the_recipe(cluster, follow):
+    workers = follow(cluster.grant(workers=2, gpus=2), "torchrun", "job", str(JOBS / "all_reduce.py"))
+    assert ranks(output_of(workers)) == FOUR_RANKS
+
+
+def test_two_plain_pytorch_jobs_share_the_hosts_and_do_not_meet(run):
+    jobs = [run("--workers 2 --gpus 1", "python", JOBS / "all_reduce.py") for _ in range(2)]
+    assert [job.ends_with(0).out.count("sum 3") for job in jobs] == [2, 2]
+
+
+def test_ray_through_run(run):
+    flags = "--workers 2 --gpus 2 --cpus 2 --memory 1GiB --launcher ray"
+    job = run(flags, "python", JOBS / "ray_report.py").ends_with(0)
+    assert ray_report(job.out) == RAY_REPORT
+    assert processes_of(job.lease) == []
+
+
+def test_mpi_through_run(run):
+    job = run("--workers 2 --gpus 2 --launcher mpi", *mpi_sum()).ends_with(0)
+    assert ranks(job.out) == FOUR_RANKS
+    assert processes_of(job.lease) == []
+
+
+def test_mpi_from_the_recipe(cluster, follow):
+    assert ranks(output_of(follow(cluster.grant(workers=2, gpus=2), "mpi", "job", *mpi_sum()))) == FOUR_RANKS
+
+
+@pytest.mark.parametrize(
+    ("launcher", "start", "count"),
+    [("env", ["torchrun", "--no-python"], 4), ("ray", [], 1), ("mpi", [], 4)],
+    ids=["torchrun", "ray", "mpi"],
+)
+def test_sigkill_leaves_nothing_of_a_real_launcher(run, launcher, start, count):
+    def on_the_hosts():
+        servers = [each for each in psutil.Process().children() if each.name() == "sshd"]
+        return [process for server in servers for process in server.children(recursive=True)]
+
+    flags = f"--workers 2 --gpus 2 --memory 1GiB --grace 2s --launcher {launcher}"
+    job = run(flags, *start, "sh", "-c", "trap '' TERM; echo waiting; sleep 600")
+    job.wait_for("waiting\n", count)
+    processes = on_the_hosts() + processes_of(job.lease)
+    assert len(processes) > count
+    job.process.kill()
+    wait_until(lambda: not any(map(is_alive, processes)), what="every process to go")
