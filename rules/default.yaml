@@ -37,10 +37,11 @@ rules:
   - name: keep-whole-nodes-free
     strategy: pack
 
-  ## Requirements add up.
+  ## Requirements add up. `same` keeps all of a job's members within one value of a label.
   # - name: gangs-on-infiniband
   #   when: {workers: {min: 2}}
   #   require: {label.fabric: infiniband}
+  #   same: rack
 
   ## Preferences never refuse. Each is scaled from 0 to 1, then weighted and summed.
   # - name: steady-and-cool-first
@@ -53,6 +54,11 @@ rules:
   #   when: {gpus: {min: 1}}
   #   defaults: {cpus: 4, memory: 16GiB}
   #   max_runtime: 3d
+
+  ## Ends a lease whose cards have been empty this long, even if it is being renewed.
+  # - name: no-hoarding
+  #   when: {gpus: {min: 1}}
+  #   reclaim_idle: 4h
 
   # - name: no-huge-jobs
   #   when: {workers: {min: 17}}

@@ -63,12 +63,11 @@ class Client:
 
     def allocate(self, /, *, idempotency_key: str | None = None, **request: Any) -> Json:
         """Takes the fields of POST /allocate. `user` defaults to the login name."""
-        if request.get("user") is None:
-            with suppress(OSError, KeyError):
-                request["user"] = getpass.getuser()
-        # With a key, trying again after a lost reply cannot make a second grant.
-        key = {"Idempotency-Key": idempotency_key or str(uuid.uuid4())}
-        return self._call("POST", "/allocate", request, headers=key)
+        return self._new_lease("/allocate", request, idempotency_key)
+
+    def adopt(self, /, *, idempotency_key: str | None = None, **request: Any) -> Json:
+        """Takes the fields of POST /adopt. `user` defaults to the login name."""
+        return self._new_lease("/adopt", request, idempotency_key)
 
     def renew(self, lease: str, ttl: str | None = None) -> Json:
         return self._call("POST", f"/leases/{_segment(lease)}/renew", {"ttl": ttl})
@@ -76,6 +75,10 @@ class Client:
     def release(self, lease: str, stopped: bool = False) -> Json:
         """`stopped` says that the job's processes have gone, so that its cards need not settle."""
         return self._call("DELETE", f"/leases/{_segment(lease)}", query={"stopped": str(stopped).lower()})
+
+    def release_member(self, lease: str, member: str, stopped: bool = False) -> Json:
+        path = f"/leases/{_segment(lease)}/members/{_segment(member)}"
+        return self._call("DELETE", path, query={"stopped": str(stopped).lower()})
 
     def leases(self, **filters: str | None) -> list[Json]:
         return self._all_pages("leases", filters)
@@ -112,6 +115,13 @@ class Client:
                 self.release(held.id, stopped)
             except PromallocError as error:
                 log.warning("Lease %s was not released, and will expire: %s", held.id, error)
+
+    def _new_lease(self, path: str, request: Json, key: str | None) -> Json:
+        if request.get("user") is None:
+            with suppress(OSError, KeyError):
+                request["user"] = getpass.getuser()
+        # With a key, trying again after a lost reply cannot make a second grant.
+        return self._call("POST", path, request, headers={"Idempotency-Key": key or str(uuid.uuid4())})
 
     def _keep(self, held: HeldLease, ttl: float, done: threading.Event) -> None:
         pause = ttl / 3

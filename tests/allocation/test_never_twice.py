@@ -19,6 +19,7 @@ RULES = f"version: 1\ntelemetry: {{warm_up: 365d, stale_after: {STALE_AFTER}s}}"
 cards = st.sampled_from(
     [{}, {"gpus": 1}, {"gpus": 2}, {"gpus": 0.25}, {"gpus": 0.6}, {"vram": "10GiB"}, {"vram": "25GiB"}]
 )
+shapes = st.sampled_from([{}, {}, {"colocate": True}, {"colocate": True, "head": True, "ports": 2}])
 choice = st.integers(0, 100)
 
 
@@ -53,17 +54,25 @@ class Books(RuleBasedStateMachine):
     def pick(self, number):
         return list(self.live.values())[number % len(self.live)]
 
-    @rule(cards=cards, cpus=st.integers(0, 5), ram=st.integers(0, 40), workers=st.integers(1, 2))
-    def grant(self, cards, cpus, ram, workers):
-        reply = self.cluster.ask(**cards, cpus=cpus, memory=f"{ram}GiB", workers=workers, ttl="1m")
+    @rule(
+        cards=cards, cpus=st.integers(0, 5), ram=st.integers(0, 40), workers=st.integers(1, 2), shape=shapes
+    )
+    def grant(self, cards, cpus, ram, workers, shape):
+        self.ask(**cards, cpus=cpus, memory=f"{ram}GiB", workers=workers, **shape)
+
+    @rule(gpus=st.integers(0, 3), cpus=st.integers(1, 10), ram=st.integers(0, 80), uneven=st.booleans())
+    def grant_a_total(self, gpus, cpus, ram, uneven):
+        self.ask(total={"gpus": gpus, "cpus": cpus, "memory": f"{ram}GiB"}, uneven=uneven)
+
+    def ask(self, **request):
+        reply = self.cluster.ask(**request, ttl="1m")
         if reply.status_code != 201:
-            assert reply.json["code"] in ("busy", "telemetry_stale")
+            assert reply.json["code"] in ("busy", "telemetry_stale", "never_fits")
             if suggestion := reply.json.get("suggestion"):
                 self.cluster.grant(**suggestion, dry_run=True)
             return
         lease = reply.json
         assert self.cluster.now - self.seen_at <= STALE_AFTER
-        assert len({member["node"] for member in lease["members"]}) == workers
         self.live[lease["lease"]], self.deadlines[lease["lease"]] = lease, self.cluster.now + 60
         for member in lease["members"]:
             self.check_host(member)
@@ -78,22 +87,25 @@ class Books(RuleBasedStateMachine):
             if m["node"] == member["node"]
         ]
         assert sum(each["cpus"] for _, each in here) <= CPUS
+        ports = [port for _, each in here for port in each["ports"]]
+        assert len(set(ports)) == len(ports)
         if member["memory_bytes"]:
-            assert self.needed(member["node"], {key: each["memory_bytes"] for key, each in here}) <= RAM
+            assert self.needed(member["node"], [(key, each["memory_bytes"]) for key, each in here]) <= RAM
 
     def check_card(self, gpu):
-        grants = {
-            lease["lease"]: each
+        grants = [
+            (lease["lease"], each)
             for lease in (*self.live.values(), *self.unsettled)
             for member in lease["members"]
             for each in member["gpus"]
             if each["uuid"] == gpu["uuid"]
-        }
-        assert sum(round(each["share"] * 1000) for each in grants.values()) <= 1000
-        assert self.needed(gpu["uuid"], {key: each["vram_bytes"] for key, each in grants.items()}) <= VRAM
+        ]
+        assert sum(round(each["share"] * 1000) for _, each in grants) <= 1000
+        assert self.needed(gpu["uuid"], [(key, each["vram_bytes"]) for key, each in grants]) <= VRAM
 
-    def needed(self, place, granted):
-        """Everyone's use as last seen, with each lease raised to its grant."""
+    def needed(self, place, grants):
+        """Everyone's use as last seen, with each lease raised to its grants."""
+        granted = {key: sum(amount for other, amount in grants if other == key) for key, _ in grants}
         used = dict.fromkeys(granted, 0)
         for process in self.seen[place]:
             if process.lease not in self.stopped:
@@ -135,8 +147,18 @@ class Books(RuleBasedStateMachine):
         if stop:
             self.cluster.stop(lease)
             self.stopped.add(lease["lease"])
+            self.unsettled = [each for each in self.unsettled if each["lease"] != lease["lease"]]
         else:
             self.unsettled.append(lease)
+
+    @precondition(lambda self: any(lease["members"][1:] for lease in self.live.values()))
+    @rule(number=choice)
+    def give_a_member_back(self, number):
+        lease = next(each for each in self.live.values() if each["members"][1:])
+        member = lease["members"][number % len(lease["members"])]
+        rest = self.cluster.http.delete(f"/leases/{lease['lease']}/members/{member['id']}").json
+        self.live[lease["lease"]] = rest
+        self.unsettled.append(lease | {"members": [member]})
 
     @rule(seconds=st.sampled_from([1, 15, 50]), scraped=st.sampled_from([True, True, True, False]))
     def let_time_pass(self, seconds, scraped):
@@ -146,8 +168,8 @@ class Books(RuleBasedStateMachine):
             self.look()
         else:
             self.cluster.wait(seconds)
-        running = {process.lease for processes in self.seen.values() for process in processes}
         for key, lease in list(self.live.items()):
+            running = {process.lease for member in lease["members"] for process in self.seen[member["node"]]}
             if self.cluster.state_of(lease) == "expired":
                 assert self.cluster.now >= self.deadlines[key] and key not in running
                 self.unsettled.append(self.live.pop(key))

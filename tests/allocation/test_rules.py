@@ -40,7 +40,7 @@ def test_a_requirement_removes_what_fails_it_and_is_named(make_cluster, test):
         rules=rules(f"name: picky, require: {{{test}}}"),
     )
     assert nodes_of(cluster.grant(gpus=1, dry_run=True)) == ["good"]
-    (reason,) = cluster.ask(gpus=1, workers=2).json["reasons"]
+    (reason,) = cluster.ask(gpus=1, workers=2, mix_models=True).json["reasons"]
     assert (reason["rule"], reason["nodes"]) == ("picky", 1)
 
 

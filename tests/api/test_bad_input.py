@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from promalloc import server
 from promalloc.web.app import create_app
-from promalloc.web.inputs import AllocateBody
+from promalloc.web.job_inputs import AllocateBody
 from tests.support.cluster import Cluster, node
 
 

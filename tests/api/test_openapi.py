@@ -22,15 +22,17 @@ def test_replies_match_their_schemas(make_cluster):
     cluster = make_cluster(*mixed_fleet(10))
     document = cluster.get("/openapi.json")
     names = {"lease_id": cluster.grant(gpus=1, gpu_model="MIG")["lease"], "name": "demo-07-mig"}
-    names["kind"] = "torchrun"
+    names |= {"kind": "torchrun", "member": "worker-0"}
     bodies = (
         {"gpus": 0.5},
         {"gpus": 1, "dry_run": True},
         {"gpus": 8, "workers": 5},
         {"gpus": 9},
+        {"total": {"gpus": 16}, "head": True, "ports": 2},
         {"gpus": -1},
     )
     calls = [("/allocate", "post", body) for body in bodies]
+    calls += [("/adopt", "post", {"user": "demo-user"})] * 2
     calls += [(path, method, None) for path, methods in document["paths"].items() for method in methods]
     statuses = set()
     for path, method, body in calls:

@@ -23,7 +23,7 @@ def test_allocate_shows_the_members_and_what_to_export(cluster, run):
     assert lease["user"] == getpass.getuser()
     assert shown.stdout.startswith(f"Lease {lease['lease']} is active")
     address = cluster.nodes["gpu-2"].address
-    assert ["worker-1", "gpu-2", address, "0,1 (H100 80GB HBM3)", "1.5", "64GiB"] in rows(shown)
+    assert ["worker-1", "gpu-2", address, "0,1 (H100 80GB HBM3)", "1.5", "64GiB", "-"] in rows(shown)
     exports = [shlex.split(line)[1:] for line in shown.stdout.splitlines() if line.startswith("  export")]
     assert [dict(each.split("=") for each in line) for line in exports] == [
         m["env"] for m in lease["members"]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from promalloc.demo.mix import mixed_fleet
-from promalloc.web.inputs import AllocateBody
+from promalloc.web.job_inputs import AllocateBody
 from promalloc.web.problems import STATUS_OF
 from tests.support.tools import REPOSITORY
 
@@ -14,9 +14,9 @@ PAGES = {
     str(path.relative_to(REPOSITORY)): path.read_text()
     for path in [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 }
-REQUEST = r"/allocate -H 'Content-Type: application/json' -d '([^']*)'\n```\n"
+REQUEST = r"(/allocate|/adopt) -H 'Content-Type: application/json' -d '([^']*)'\n```\n"
 EXAMPLES = [
-    pytest.param(*found, id=f"{name} {found[0][:40]}")
+    pytest.param(*found, id=f"{name} {found[1][:40]}")
     for name, text in PAGES.items()
     for found in re.findall(REQUEST + r"(?:[^`]*```json\n([^`]*)```)?", text)
 ]
@@ -30,10 +30,10 @@ def is_part_of(shown, real):
     return shown == real
 
 
-@pytest.mark.parametrize(("body", "shown"), EXAMPLES)
-def test_a_request_gets_the_reply_that_is_shown(make_cluster, body, shown):
+@pytest.mark.parametrize(("route", "body", "shown"), EXAMPLES)
+def test_a_request_gets_the_reply_that_is_shown(make_cluster, route, body, shown):
     cluster = make_cluster(*mixed_fleet(20), rules=(REPOSITORY / "rules/default.yaml").read_text())
-    reply = cluster.ask(**json.loads(body))
+    reply = cluster.http.post(route, json=json.loads(body))
     if not shown:
         assert reply.status_code in (200, 201), reply.json
         return

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from promalloc.core.lease import Lease
 from promalloc.core.units import GIB
 from promalloc.demo.simulated import SimulatedGpu
 from promalloc.store.errors import StoreError
@@ -57,8 +58,10 @@ def test_every_stored_value_is_read(tmp_path, version):
     assert {row["state"] for row in leases} >= {"active", "orphaned", "released", "expired"}
     with closing(Store(tmp_path / "leases.db")) as store:
         for row in leases:
-            written = {key: row[key] for key in ("state", "granted_at", "expires_at", "ended_at", "stopped")}
-            written |= {key: json.loads(row[key]) for key in ("request", "members")}
+            columns = {key: value for key, value in dict(row).items() if key in Lease.__struct_fields__}
+            written = columns | {
+                key: json.loads(columns.get(key) or "[]") for key in ("request", "members", "returned")
+            }
             assert holds(msgspec.to_builtins(store.lease(row["id"])), written), row["id"]
         inventory = [[json.loads(row["spec"]), row["seen_at"]] for row in nodes]
         assert holds(msgspec.to_builtins(store.inventory()), inventory)

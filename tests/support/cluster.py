@@ -90,7 +90,8 @@ class Cluster:
     def wait(self, seconds):
         """Time passes with no scrape."""
         self.now += seconds
-        self.service.allocator.end_overdue()
+        self.service.watcher.end_overdue()
+        self.service.watcher.follow_idleness()
 
     def set_rules(self, text):
         self.rules_file.write_text(text)

@@ -1,10 +1,11 @@
+import re
 from typing import Any, BinaryIO
 
 import click
 
 from promalloc.cli.calling import Answer, client_command
 from promalloc.cli.lease_tables import show_lease, show_leases, show_state
-from promalloc.cli.request_options import request_body, request_options
+from promalloc.cli.request_options import holder_options, request_body, request_options
 from promalloc.client import Client
 
 
@@ -24,6 +25,23 @@ def allocate(client: Client, request: BinaryIO | None, **flags: Any) -> Answer:
     return Answer(lease, lambda: show_lease(lease), failed=bool(lease.get("ended_at")))
 
 
+def _indices(text: str) -> list[int]:
+    if not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", text.replace(" ", "")):
+        raise click.BadParameter("write indices with commas between, such as 0,1")
+    return [int(index) for index in text.replace(" ", "").split(",")]
+
+
+@click.command()
+@click.option("--node", "nodes", multiple=True, metavar="NAME", help="Only here; may be repeated.")
+@click.option("--cards", type=_indices, metavar="INDICES", help="Only these, such as 0,1; needs --node.")
+@holder_options
+@client_command
+def adopt(client: Client, **flags: Any) -> Answer:
+    """Turn the GPUs that you took by hand into a lease."""
+    lease = client.adopt(**{name: value for name, value in flags.items() if value not in (None, ())})
+    return Answer(lease, lambda: show_lease(lease))
+
+
 @click.command()
 @click.argument("lease")
 @click.option("--ttl", metavar="TIME", help="Replaces the lease's ttl.")
@@ -36,10 +54,14 @@ def renew(client: Client, lease: str, ttl: str | None) -> Answer:
 
 @click.command()
 @click.argument("lease")
+@click.option("--member", metavar="ID", help="Give back only this member, such as worker-1.")
 @click.option("--stopped", is_flag=True, help="The job has ended, so its cards need not settle.")
 @client_command
-def release(client: Client, lease: str, stopped: bool) -> Answer:
-    """End a lease. This stops no process."""
+def release(client: Client, lease: str, member: str | None, stopped: bool) -> Answer:
+    """End a lease, or give back one member. This stops no process."""
+    if member is not None:
+        rest = client.release_member(lease, member, stopped)
+        return Answer(rest, lambda: show_lease(rest))
     reply = client.release(lease, stopped)
     return Answer(reply, lambda: show_state(reply))
 

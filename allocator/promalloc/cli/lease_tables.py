@@ -1,9 +1,12 @@
 import json
 import shlex
+from collections.abc import Callable
+from typing import Any
 
 from promalloc.cli.output import from_now, say, short_model, table
 from promalloc.client import Json
-from promalloc.core.units import format_size
+from promalloc.core.units import format_duration, format_size
+from promalloc_exporter.port_ranges import port_ranges
 
 
 def show_lease(lease: Json) -> None:
@@ -13,18 +16,17 @@ def show_lease(lease: Json) -> None:
     else:
         show_state(lease)
     say(f"Head: {lease['head']['node']} at {lease['head']['address']}:{lease['head']['port']}")
+    if lease.get("search_exhausted"):
+        say("The search ran out of its budget, so a better placement may exist.")
+    if use := _use(lease):
+        say(f"Use: {use}")
     say()
-    table(
-        ("MEMBER", "NODE", "ADDRESS", "GPUS", "CPUS", "RAM"),
-        (
-            (m["id"], m["node"], m["address"], _gpus(m["gpus"]), m["cpus"] or None, _size(m["memory_bytes"]))
-            for m in lease["members"]
-        ),
-    )
+    table(("MEMBER", "NODE", "ADDRESS", "GPUS", "CPUS", "RAM", "PORTS"), map(_member_row, lease["members"]))
     if lease["state"] == "active":
         say()
         for member in lease["members"]:
-            say(f"On {member['node']}, before you start the job:")
+            job = member["id"] if lease["members"][1:] else "the job"
+            say(f"On {member['node']}, before you start {job}:")
             say(
                 "  export "
                 + " ".join(f"{name}={shlex.quote(value)}" for name, value in member["env"].items())
@@ -32,7 +34,8 @@ def show_lease(lease: Json) -> None:
 
 
 def show_state(lease: Json) -> None:
-    ending = "" if lease["ended_at"] else f"; its deadline is {from_now(lease['expires_at'])}"
+    why = f": {lease['end_reason']}" if lease.get("end_reason") else ""
+    ending = why if lease["ended_at"] else f"; its deadline is {from_now(lease['expires_at'])}"
     say(f"Lease {lease['lease']} is {lease['state']}{ending}.", "bold")
 
 
@@ -40,7 +43,8 @@ def show_leases(leases: list[Json]) -> None:
     if not leases:
         say("No leases.")
         return
-    table(("LEASE", "STATE", "USER", "JOB", "NODES", "GPUS", "CPUS", "RAM", "ENDS"), map(_lease_row, leases))
+    headings = ("LEASE", "STATE", "USER", "JOB", "NODES", "GPUS", "CPUS", "RAM", "ENDS", "USE")
+    table(headings, map(_lease_row, leases))
 
 
 def show_problem(problem: Json, retry_after: float | None) -> None:
@@ -54,16 +58,29 @@ def show_problem(problem: Json, retry_after: float | None) -> None:
         table(("NODE", "LATER", "REASON", "DETAIL"), rows, err=True)
         say(err=True)
     if problem.get("suggestion"):
-        say(f"This fits now: promalloc allocate {shlex.join(_as_flags(problem['suggestion']))}", err=True)
+        say(f"This fits now: {_as_command(problem['suggestion'])}", err=True)
     if retry_after:
         say(f"Try again in {retry_after:g} s.", err=True)
+
+
+def _as_command(request: Json) -> str:
+    if "groups" in request or "head" in request:  # their flags cannot say all that a file can
+        return f"printf %s {shlex.quote(json.dumps(request))} | promalloc allocate -"
+    return f"promalloc allocate {shlex.join(_as_flags(request))}"
 
 
 def _as_flags(request: Json) -> list[str]:
     flags = []
     for field, value in request.items():
+        if value is True:
+            flags.append(f"--{field.replace('_', '-')}")
+            continue
         if field == "select":
             values = [f"{key}={each}" for key, wanted in value.items() for each in wanted]
+        elif field == "total":
+            values = [",".join(f"{key}={amount}" for key, amount in value.items())]
+        elif field == "near" and value != "head":
+            values = [f"{value['latitude']:f},{value['longitude']:f}"]
         else:
             values = value if isinstance(value, list) else [value]
         for each in values:
@@ -73,7 +90,8 @@ def _as_flags(request: Json) -> list[str]:
 
 def _lease_row(lease: Json) -> tuple[object, ...]:
     members = lease["members"]
-    more = f" +{len(members) - 1}" if members[1:] else ""
+    others = len({member["node"] for member in members}) - 1
+    more = f" +{others}" if others else ""
     gpus = sum(gpu["share"] for member in members for gpu in member["gpus"])
     cpus = sum(member["cpus"] for member in members)
     return (
@@ -83,6 +101,28 @@ def _lease_row(lease: Json) -> tuple[object, ...]:
         f"{cpus:g}" if cpus else None,
         _size(sum(member["memory_bytes"] for member in members)),
         from_now(lease["ended_at"] or lease["expires_at"]),
+        _use(lease, most=2),
+    )
+
+
+def _member_row(member: Json) -> tuple[object, ...]:
+    name = f"{member['id']} ({member['group']})" if member.get("group") else member["id"]
+    amounts = _gpus(member["gpus"]), member["cpus"] or None, _size(member["memory_bytes"])
+    return name, member["node"], member["address"], *amounts, port_ranges(set(member.get("ports", ())))
+
+
+def _use(lease: Json, most: int = 4) -> str:
+    if idle := lease.get("idle_seconds"):
+        return f"idle for {format_duration(idle if idle < 120 else idle // 60 * 60)}"
+    usage = lease.get("usage", {})
+    wordings: dict[str, Callable[[Any], str]] = {
+        "gpu_utilization": lambda load: f"{load:.0%} GPU",
+        "vram_bytes": lambda size: f"{format_size(size)} VRAM",
+        "cpus": lambda cores: f"{cores:.1f} cores",
+        "memory_bytes": lambda size: f"{format_size(size)} RAM",
+    }
+    return ", ".join(
+        [word(usage[key]) for key, word in wordings.items() if usage.get(key) is not None][:most]
     )
 
 

@@ -3,7 +3,7 @@ import sys
 
 import click
 
-from promalloc.cli.lease_commands import allocate, leases, release, renew
+from promalloc.cli.lease_commands import adopt, allocate, leases, release, renew
 from promalloc.cli.node_commands import drain, nodes, undrain
 from promalloc.cli.rules_commands import rules
 from promalloc.cli.run_command import run
@@ -12,7 +12,7 @@ from promalloc_exporter import __version__
 
 
 @click.group(
-    commands=[up, serve, rules, allocate, run, renew, release, leases, nodes, drain, undrain],
+    commands=[up, serve, rules, allocate, run, adopt, renew, release, leases, nodes, drain, undrain],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="promalloc")

@@ -1,5 +1,6 @@
 """A request from a JSON or YAML file, as people really save them."""
 
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import click
@@ -10,15 +11,15 @@ from promalloc.core.units import parse_number
 from promalloc.rules.document import MAX_BYTES, RulesError, compose
 from promalloc.rules.reader import BOOLEAN, Reader, is_blank
 
-_NUMBERS = ("gpus", "cpus", "workers", "priority")
+_NUMBERS = ("gpus", "cpus", "workers", "priority", "ports", "latitude", "longitude")
+_BOOLEANS = ("dry_run", "uneven", "colocate", "mix_models", "own_node", "head")
 
 
 def read_request(file: BinaryIO) -> Json:
     """Only the layout is judged here. The allocator judges the fields, so the two cannot disagree."""
     reader = Reader()
     try:
-        entries = reader.entries(compose(file.read(MAX_BYTES + 1), "gpus: 1"), "a request")
-        request = {key: _field(reader, key, node) for key, (_, node) in entries.items() if not is_blank(node)}
+        request = _fields(reader, "a request", compose(file.read(MAX_BYTES + 1), "gpus: 1"))
         if reader.problems:
             raise RulesError(reader.problems)
     except RulesError as error:
@@ -32,10 +33,25 @@ def number(text: str) -> float:
     return int(value) if value.is_integer() else value
 
 
+def parser_for(key: str) -> Callable[[str], Any]:
+    return number if key in _NUMBERS else BOOLEAN if key in _BOOLEANS else str
+
+
+def _fields(reader: Reader, what: str, node: yaml.Node) -> Json:
+    entries = reader.entries(node, what).items()
+    return {key: _field(reader, key, value) for key, (_, value) in entries if not is_blank(value)}
+
+
 def _field(reader: Reader, key: str, node: yaml.Node) -> Any:
-    if key in _NUMBERS:
-        return reader.value(node, key, number)
-    return reader.value(node, key, BOOLEAN) if key == "dry_run" else _plain(reader, key, node)
+    if key == "groups" and isinstance(node, yaml.SequenceNode):
+        return [_fields(reader, "a group", item) for item in reader.items(node, key)]
+    if key == "groups":
+        return {
+            name: _fields(reader, "a group", group) for name, (_, group) in reader.entries(node, key).items()
+        }
+    if key in ("total", "head", "near") and isinstance(node, yaml.MappingNode):
+        return _fields(reader, key, node)
+    return _plain(reader, key, node) if parser_for(key) is str else reader.value(node, key, parser_for(key))
 
 
 def _plain(reader: Reader, key: str, node: yaml.Node) -> Any:

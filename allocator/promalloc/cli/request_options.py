@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, BinaryIO
 
 import click
 
-from promalloc.cli.request_file import number, read_request
+from promalloc.cli.request_file import number, parser_for, read_request
 from promalloc.client import Json
+
+Command = Callable[..., None]
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -17,7 +20,22 @@ def _label(text: str) -> tuple[str, str]:
     return key.strip().casefold(), value
 
 
-_OPTIONS = (
+def _fields(text: str) -> Json:
+    fields: Json = {}
+    for pair in filter(str.strip, text.split(",")):
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        key = key.casefold().replace("-", "_")
+        if not equals or key in fields:
+            raise click.BadParameter("write each KEY=VALUE once, with commas between: cpus=8,memory=64GiB")
+        fields[key] = parser_for(key)(value)
+    return fields
+
+
+def _switch(name: str, meaning: str) -> Callable[[Command], Command]:
+    return click.option(name, is_flag=True, default=None, help=meaning)
+
+
+_JOB_OPTIONS = (
     click.option("--gpus", type=number, metavar="N", help="Whole cards, or a share of one below 1."),
     click.option("--vram", metavar="SIZE", help="Memory to reserve on a shared card, such as 20GiB."),
     click.option("--cpus", type=number, metavar="N", help="Cores."),
@@ -29,6 +47,29 @@ _OPTIONS = (
     click.option(
         "--select", type=_label, multiple=True, metavar="KEY=VALUE", help="A label needed; may be repeated."
     ),
+    click.option(
+        "--total", type=_fields, metavar="FIELDS", help="On the fewest nodes, such as gpus=16,memory=1TiB."
+    ),
+    _switch("--uneven", "The total's GPUs need not be split evenly."),
+    click.option(
+        "--group",
+        "groups",
+        type=_fields,
+        multiple=True,
+        metavar="FIELDS",
+        help="Like workers, such as name=train,workers=2,gpus=8; may be repeated.",
+    ),
+    _switch("--head", "A head of its own, with 1 core and 2GiB."),
+    click.option("--head-with", type=_fields, metavar="FIELDS", help="A head such as cpus=4,own_node=true."),
+    _switch("--colocate", "Workers may share a node."),
+    _switch("--mix-models", "GPUs may be of several models."),
+    click.option("--same", multiple=True, metavar="LABEL", help="All members share it; may be repeated."),
+    click.option("--spread", metavar="LABEL", help="All workers differ in it."),
+    click.option("--near", metavar="PLACE", help="LATITUDE,LONGITUDE or head."),
+    click.option("--resident", metavar="MODEL", help="Prefer nodes that have it loaded."),
+    click.option("--ports", type=int, metavar="N", help="Ports for each member."),
+)
+_HOLDER_OPTIONS = (
     click.option("--job", metavar="NAME", help="A name to know the lease by."),
     click.option("--user", metavar="NAME", help="[default: your login name]"),
     click.option("--team", metavar="NAME", help="For rules to test."),
@@ -38,14 +79,17 @@ _OPTIONS = (
 )
 
 
-def request_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def request_options(command: Command) -> Command:
+    return reduce(lambda inner, option: option(inner), reversed(_JOB_OPTIONS), holder_options(command))
+
+
+def holder_options(command: Command) -> Command:
+    return reduce(lambda inner, option: option(inner), reversed(_HOLDER_OPTIONS), command)
 
 
 def request_body(file: BinaryIO | None, select: tuple[tuple[str, str], ...], **flags: Any) -> Json:
     """The file's fields, overridden by the flags that were given."""
+    flags["head"] = flags.pop("head_with") or flags["head"]
     labels = defaultdict(list)
     for key, value in select:
         labels[key].append(value)

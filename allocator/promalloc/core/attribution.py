@@ -12,13 +12,17 @@ def host_uses(lease: Lease, sample: NodeSample) -> list[Use]:
 
 
 def card_uses(lease: Lease, grant: GpuGrant, sample: NodeSample) -> list[Use]:
-    """Untagged use counts only on a whole card, for the lease's user, if it began after the grant."""
+    """Untagged use counts only on a whole card, for the lease's user, if it began after the grant.
+
+    An adopted card's lease gets all of its user's use, since that is what it was made for.
+    """
     card = sample.gpus.get(grant.uuid)
     lease_age = sample.taken_at - lease.granted_at
     return [
         use
         for use in (card.uses if card else ())
         if use.lease == lease.id
+        or (lease.request.adopted and use.user == lease.request.user)
         or (
             not use.lease
             and grant.share == WHOLE

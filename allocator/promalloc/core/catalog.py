@@ -1,8 +1,8 @@
 """The fleet's fixed facts as columns. A node is a row, and its cards are a run of slots."""
 
 from collections import defaultdict
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from promalloc.core.columns import Column, NumberColumn, TextColumn
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Member
-from promalloc.core.node import configured
+from promalloc.core.node import LABEL_PREFIX, configured
 from promalloc.core.policy import Policy
 from promalloc.core.selectors import Mask
 from promalloc.core.units import WHOLE
@@ -27,6 +27,7 @@ class Catalog:
         self.row_of = {spec.name: row for row, spec in enumerate(specs)}
         self.cpus = np.array([machine.cpus for machine in self.machines], dtype=np.int64)
         self.memory = np.array([machine.memory for machine in self.machines], dtype=np.int64)
+        self.head_eligible = np.array([machine.head_eligible for machine in self.machines], dtype=np.bool_)
         self.disk = np.array([spec.disk for spec in specs], dtype=np.float64)
 
         self.gpus = [gpu for spec in specs for gpu in spec.gpus]
@@ -52,6 +53,14 @@ class Catalog:
 
     def __len__(self) -> int:
         return len(self.specs)
+
+    @cached_property
+    def cards_by_model(self) -> dict[str, Mask]:
+        models = np.array([gpu.model for gpu in self.gpus], dtype=object)
+        return {model: models == model for model in sorted(set(models))}
+
+    def label(self, key: str) -> TextColumn:
+        return cast(TextColumn, self.column(LABEL_PREFIX + key))
 
     def slots(self, row: int) -> slice:
         return slice(self._starts[row], self._starts[row + 1])

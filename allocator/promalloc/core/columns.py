@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from promalloc.core.selectors import Kind, Mask, Numbers, Selector, Value, as_number
 
@@ -37,6 +38,15 @@ class TextColumn:
     @cached_property
     def numbers(self) -> Numbers:
         return np.array([as_number(text) for text in self._distinct], dtype=np.float64)[self._codes]
+
+    @cached_property
+    def classes(self) -> NDArray[np.intp]:
+        """One number for each text, whatever its letter case, and -1 where there is none."""
+        number_of: dict[str, int] = {}
+        numbers = [
+            number_of.setdefault(text.casefold(), len(number_of)) if text else -1 for text in self._distinct
+        ]
+        return np.array(numbers, dtype=np.intp)[self._codes]
 
     def value(self, position: int) -> Value:
         return self._distinct[int(self._codes[position])]

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from promalloc.core.catalog import Catalog
 from promalloc.core.columns import Column, NumberColumn
 from promalloc.core.fields import SIGNAL_PREFIX, is_fixed
-from promalloc.core.free import PORTS, CardState, FreeNode, free
+from promalloc.core.free import CardState, FreeNode, free
 from promalloc.core.holdings import Holdings
 from promalloc.core.lease import Lease
 from promalloc.core.node import NodeState, Standing
 from promalloc.core.snapshot import GpuSample, Signal
 from promalloc.core.units import WHOLE, format_duration
+from promalloc_exporter.names import JOB_PORTS
 
 Codes = NDArray[np.int8]
 
@@ -36,6 +37,10 @@ class Fleet:
         self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
         self.informed_until = float(self.fresh_until.max(initial=-np.inf))
         self._measured: dict[str, NumberColumn] = {}
+        self.rows_with_model: dict[str, list[int]] = {}
+        for row, standing in enumerate(standings):
+            for model in standing.sample.resident if standing.sample else ():
+                self.rows_with_model.setdefault(model, []).append(row)
 
         rows, slots = len(catalog), len(catalog.gpus)
         self.nodes: dict[int, FreeNode] = {}
@@ -43,15 +48,16 @@ class Fleet:
         self._states = np.zeros(rows, dtype=np.int8)
         self.cpus = np.zeros(rows, dtype=np.int64)
         self.memory = np.zeros(rows, dtype=np.int64)
-        self.has_port = np.zeros(rows, dtype=np.bool_)
+        self.ports = np.zeros(rows, dtype=np.int64)
         self.free_cards = np.zeros(rows, dtype=np.int64)
         self.card_state = np.zeros(slots, dtype=np.int8)
         self.share = np.zeros(slots, dtype=np.int64)
         self.vram = np.zeros(slots, dtype=np.int64)
+        self.unleased = np.zeros(slots, dtype=np.int64)
         self.update(range(rows), holdings, drains)
 
     def rows_of(self, lease: Lease) -> set[int]:
-        return {row for member in lease.members for row in self.catalog.rows_holding(member)}
+        return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
 
     def update(self, rows: Iterable[int], holdings: Holdings, drains: Mapping[str, str]) -> None:
         for row in rows:
@@ -65,12 +71,13 @@ class Fleet:
                 state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
             self._states[row] = state
             self.cpus[row], self.memory[row] = node.cpus, node.memory
-            self.has_port[row] = len(node.ports_taken) < len(PORTS)
+            self.ports[row] = len(JOB_PORTS) - len(node.ports_taken)
             slots, card_states = self.catalog.slots(row), [card.state for card in node.cards]
             self.free_cards[row] = card_states.count(CardState.FREE)
             self.card_state[slots] = card_states
             self.share[slots] = [card.share for card in node.cards]
             self.vram[slots] = [card.vram for card in node.cards]
+            self.unleased[slots] = [card.unleased for card in node.cards]
 
     def prepare(self) -> None:
         """Builds the columns that the rules read, so that no request has to."""

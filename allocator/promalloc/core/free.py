@@ -1,9 +1,9 @@
 """The one definition of "free". Unknown is never free."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from promalloc.core.accounting import Account, Claim, account
 from promalloc.core.attribution import card_uses, host_uses, total
@@ -14,7 +14,7 @@ from promalloc.core.node import Machine, Standing
 from promalloc.core.snapshot import GpuSample, NodeSample
 from promalloc.core.units import WHOLE
 
-PORTS = range(29500, 32768)  # from torchrun's default up to Linux's ephemeral range
+T = TypeVar("T")
 
 
 class CardState(IntEnum):
@@ -45,6 +45,7 @@ class FreeCard(NamedTuple):
     vram: int = 0  # the largest `vram` that fits
     memory: Account = Account(0, 0, 0)
     holds: Sequence[CardHold] = ()
+    unleased: int = 0  # the share that no lease holds, whether or not its memory is free
 
 
 class FreeNode(NamedTuple):
@@ -66,9 +67,10 @@ def free(machine: Machine, standing: Standing, holdings: Sequence[Holding]) -> F
     cards = [_free_card(gpu, machine, standing, on_card.get(gpu.uuid, ())) for gpu in machine.spec.gpus]
     if on_card:
         _block_repartitioned(machine.spec.gpus, cards, on_card, sample)
-    ports = {port for lease, member in holdings if lease.live for port in member.ports}
+    ports = {port for lease, member in holdings if _still_holds(lease, sample) for port in member.ports}
     if sample is None:
         return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), cards, ports, holdings)
+    ports |= sample.listening
     cpus, memory = _host_accounts(machine, sample, holdings)
     return FreeNode(
         max(0, machine.cpus - cpus.foreign - cpus.held),
@@ -86,8 +88,8 @@ def ended_since(lease: Lease, sample: NodeSample | None) -> bool:
     return lease.ended_at is not None and (sample is None or sample.taken_at <= lease.ended_at)
 
 
-def _holds_cards(lease: Lease, sample: NodeSample | None) -> bool:
-    # Ending a lease stops no process, so its cards stay held until a later sample has been taken.
+def _still_holds(lease: Lease, sample: NodeSample | None) -> bool:
+    # Ending a lease stops no process, so its cards and ports stay held until a later sample has been taken.
     return lease.live or (ended_since(lease, sample) and not lease.stopped)
 
 
@@ -95,18 +97,32 @@ def _is_warm(lease: Lease, machine: Machine, sample: NodeSample) -> bool:
     return sample.taken_at >= lease.granted_at + machine.warm_up
 
 
+def _by_lease(
+    holding: Sequence[tuple[Lease, T]], stopped: Sequence[tuple[Lease, T]]
+) -> Iterable[tuple[Lease, list[T], bool]]:
+    """Use is measured per lease, so its members in one place make one claim. True if it still holds."""
+    claims: dict[str, tuple[Lease, list[T], bool]] = {}
+    for holds, pairs in ((True, holding), (False, stopped)):
+        for lease, granted in pairs:
+            _, grants, counted_as = claims.setdefault(lease.id, (lease, [], holds))
+            if counted_as == holds:
+                grants.append(granted)
+    return claims.values()
+
+
 def _host_accounts(
     machine: Machine, sample: NodeSample, holdings: Sequence[Holding]
 ) -> tuple[Account, Account]:
     cpu_claims, memory_claims, cpus_granted = [], [], 0
-    for lease, member in holdings:
-        if not (lease.live or (lease.stopped and ended_since(lease, sample))):
-            continue
-        uses, warm = host_uses(lease, sample), _is_warm(lease, machine, sample)
+    live = [held for held in holdings if held.lease.live]
+    stopped = [held for held in holdings if held.lease.stopped and ended_since(held.lease, sample)]
+    for lease, members, holds in _by_lease(live, stopped):
+        uses, warm, first = host_uses(lease, sample), _is_warm(lease, machine, sample), members[0]
         cpus, memory = total([use.cpus for use in uses]), total([use.memory for use in uses])
-        cpu_claims.append(Claim(member.cpus, cpus, warm, member.foreign_cpus_at_grant, lease.live))
-        memory_claims.append(Claim(member.memory, memory, warm, member.foreign_memory_at_grant, lease.live))
-        cpus_granted += member.cpus * lease.live
+        cores, ram = sum(member.cpus for member in members), sum(member.memory for member in members)
+        cpu_claims.append(Claim(cores, cpus, warm, first.foreign_cpus_at_grant, holds))
+        memory_claims.append(Claim(ram, memory, warm, first.foreign_memory_at_grant, holds))
+        cpus_granted += cores * holds
     cpu = account(sample.cpus_used, cpu_claims)
     # CPU is shared in time, so a lease counts only its grant, and less than a core of other use is noise.
     cpu = Account(cpu.foreign if cpu.foreign >= WHOLE else 0, cpus_granted, cpu.surely_foreign)
@@ -116,7 +132,7 @@ def _host_accounts(
 def _free_card(gpu: GpuSpec, machine: Machine, standing: Standing, holds: Sequence[CardHold]) -> FreeCard:
     sample = standing.sample
     reading = sample.gpus.get(gpu.uuid) if sample else None
-    holding = [hold for hold in holds if _holds_cards(hold.lease, sample)]
+    holding = [hold for hold in holds if _still_holds(hold.lease, sample)]
     if gpu.split:
         return FreeCard(CardState.SPLIT)
     if reading and reading.healthy is False:
@@ -126,9 +142,8 @@ def _free_card(gpu: GpuSpec, machine: Machine, standing: Standing, holds: Sequen
 
     usable, used = gpu.usable or 0, reading.used or 0
     stopped = [hold for hold in holds if hold.lease.stopped and ended_since(hold.lease, sample)]
-    claims = [_card_claim(hold, machine, sample, True) for hold in holding]
-    claims += [_card_claim(hold, machine, sample, False) for hold in stopped]
-    memory = account(used, claims)
+    claims = _by_lease(holding, stopped) if holds else ()
+    memory = account(used, [_card_claim(*claim, machine, sample) for claim in claims])
     share_left = max(0, WHOLE - sum(hold.grant.share for hold in holding))
     memory_left = usable - memory.foreign - memory.held
     # A desktop's few MiB do not stop a whole card from being granted, so they do not stop two halves.
@@ -144,7 +159,7 @@ def _free_card(gpu: GpuSpec, machine: Machine, standing: Standing, holds: Sequen
         state = CardState.SETTLING
     else:
         state = CardState.FOREIGN
-    return FreeCard(state, max(0, share), max(0, vram), memory, holding)
+    return FreeCard(state, max(0, share), max(0, vram), memory, holding, share_left)
 
 
 def _is_known(gpu: GpuSpec, reading: GpuSample) -> bool:
@@ -160,14 +175,16 @@ def _held_state(holds: Sequence[CardHold]) -> CardState | None:
     return CardState.LEASED if shares == [WHOLE] else CardState.SHARED
 
 
-def _card_claim(hold: CardHold, machine: Machine, sample: NodeSample, holds: bool) -> Claim:
-    lease, grant = hold
-    if uses := card_uses(lease, grant, sample):
+def _card_claim(
+    lease: Lease, grants: list[GpuGrant], holds: bool, machine: Machine, sample: NodeSample
+) -> Claim:
+    if uses := card_uses(lease, grants[0], sample):
         measured = total([use.memory for use in uses])
     else:
         # Seen on the host but not on the card: whatever is on the card is someone else's.
         measured = 0 if host_uses(lease, sample) else None
-    return Claim(grant.vram, measured, _is_warm(lease, machine, sample), grant.foreign_at_grant, holds)
+    vram = sum(grant.vram for grant in grants)
+    return Claim(vram, measured, _is_warm(lease, machine, sample), grants[0].foreign_at_grant, holds)
 
 
 def _other_processes(
@@ -193,7 +210,7 @@ def _block_repartitioned(
     """After a card was split, joined or cut anew under a lease, none of it is free until that lease ends."""
     grantable = {gpu.uuid for gpu in gpus if not gpu.split}
     for uuid in on_card.keys() - grantable:
-        holds = [hold for hold in on_card[uuid] if _holds_cards(hold.lease, sample)]
+        holds = [hold for hold in on_card[uuid] if _still_holds(hold.lease, sample)]
         for position, gpu in enumerate(gpus):
             if holds and not gpu.split and (gpu.parent or gpu.uuid) == (holds[0].grant.parent or uuid):
                 state = _held_state(holds) or CardState.SETTLING

@@ -16,6 +16,8 @@ class GpuSpec(Struct, frozen=True, omit_defaults=True):
     parent: str | None = None
     split: bool = False  # in MIG mode: only its slices can be granted
     unified: bool = False  # has no memory of its own
+    numa: int | None = None
+    links: tuple[int, ...] = ()  # the indices of its NVLink peers
 
 
 class NodeSpec(Struct, frozen=True, omit_defaults=True):
@@ -42,7 +44,7 @@ def updated_spec(known: NodeSpec | None, seen: NodeSpec, all_gpus_listed: bool) 
     for gpu in seen.gpus:
         old = before.get(gpu.uuid)
         if old and gpu.usable is None and not gpu.unified:
-            gpu = replace(gpu, memory=old.memory, usable=old.usable)
+            gpu = replace(gpu, memory=old.memory, usable=old.usable, numa=old.numa, links=old.links)
             gpu = replace(gpu, compute_capability=gpu.compute_capability or old.compute_capability)
         gpus[gpu.uuid] = gpu
     merged = replace(seen, gpus=tuple(sorted(gpus.values(), key=gpu_order)))

@@ -1,14 +1,17 @@
 """An index of the leases that still matter to placement: live ones, and ended ones that may be settling."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from promalloc.core.hardware import NodeSpec
-from promalloc.core.lease import Lease, Member
+from promalloc.core.lease import Lease, Member, released
 
 
 class Holding(NamedTuple):
-    lease: Lease
+    lease: Lease  # shown as ended if this member was given back
     member: Member
 
 
@@ -26,13 +29,19 @@ class Holdings:
     def put(self, lease: Lease) -> None:
         self.remove(lease.id)
         self.leases[lease.id] = lease
-        for member in lease.members:
-            for place in _places(member):
-                self._at[place] = {**self._at.get(place, {}), (lease.id, member.id): Holding(lease, member)}
+        held = [Holding(lease, member) for member in lease.members]
+        for member, ended_at, stopped in map(astuple, lease.returned):
+            held.append(Holding(released(lease, ended_at, stopped or lease.stopped), member))
+        added: dict[tuple[str, str], dict[tuple[str, str], Holding]] = defaultdict(dict)
+        for holding in held:
+            for place in _places(holding.member):
+                added[place][lease.id, holding.member.id] = holding
+        for place, entries in added.items():
+            self._at[place] = self._at.get(place, {}) | entries
 
     def remove(self, lease_id: str) -> None:
         lease = self.leases.pop(lease_id, None)
-        for place in {place for member in lease.members for place in _places(member)} if lease else ():
+        for place in {place for member in lease.members_ever for place in _places(member)} if lease else ():
             if rest := {key: held for key, held in self._at[place].items() if key[0] != lease_id}:
                 self._at[place] = rest
             else:

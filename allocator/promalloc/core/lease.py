@@ -2,7 +2,8 @@
 
     active --deadline, processes seen or unknown--> orphaned --renew--> active
     active | orphaned --deadline, nothing seen--> expired
-    active | orphaned --release--> released
+    active | orphaned --idle for longer than a rule allows--> expired
+    active | orphaned --release, or the last member given back--> released
 
 A lease holds its resources from its commit until it ends, whatever telemetry shows.
 """
@@ -45,6 +46,15 @@ class Member(Struct, frozen=True, omit_defaults=True):
     ports: tuple[int, ...] = ()
     foreign_cpus_at_grant: int = 0
     foreign_memory_at_grant: int = 0
+    group: str | None = None
+
+
+class Returned(Struct, frozen=True, omit_defaults=True):
+    """A member that was given back. It settles as a lease does."""
+
+    member: Member
+    ended_at: float
+    stopped: bool = False
 
 
 class Lease(Struct, frozen=True):
@@ -56,10 +66,18 @@ class Lease(Struct, frozen=True):
     expires_at: float
     ended_at: float | None = None
     stopped: bool = False  # its holder said that the job had ended by `ended_at`
+    returned: tuple[Returned, ...] = ()
+    idle_since: float | None = None
+    idle_seen_at: float | None = None  # a late sample that still showed it idle
+    end_reason: str | None = None
 
     @property
     def live(self) -> bool:
         return self.ended_at is None
+
+    @property
+    def members_ever(self) -> tuple[Member, ...]:
+        return (*self.members, *(each.member for each in self.returned))
 
     @property
     def runs_until(self) -> float:
@@ -67,7 +85,9 @@ class Lease(Struct, frozen=True):
 
 
 def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: float) -> Lease:
-    return renewed(Lease(lease_id, LeaseState.ACTIVE, request, members, now, now), now)
+    idle = None if request.adopted else now
+    lease = Lease(lease_id, LeaseState.ACTIVE, request, members, now, now, idle_since=idle, idle_seen_at=idle)
+    return renewed(lease, now)
 
 
 def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
@@ -80,8 +100,25 @@ def released(lease: Lease, now: float, stopped: bool) -> Lease:
     return replace(lease, state=LeaseState.RELEASED, ended_at=now, stopped=stopped)
 
 
-def expired(lease: Lease, now: float) -> Lease:
-    return replace(lease, state=LeaseState.EXPIRED, ended_at=now)
+def without_member(lease: Lease, member_id: str, now: float, stopped: bool) -> Lease:
+    """A repeat changes nothing, unless it brings the news that the member has stopped."""
+    member = next((each for each in lease.members if each.id == member_id), None)
+    if member is None:
+        news = (
+            replace(each, stopped=True) if stopped and each.member.id == member_id else each
+            for each in lease.returned
+        )
+        return replace(lease, returned=tuple(news))
+    if not lease.live:
+        return replace(lease, stopped=True) if stopped and len(lease.members) == 1 else lease
+    if len(lease.members) == 1:
+        return released(lease, now, stopped)
+    kept = tuple(each for each in lease.members if each is not member)
+    return replace(lease, members=kept, returned=(*lease.returned, Returned(member, now, stopped)))
+
+
+def expired(lease: Lease, now: float, reason: str | None = None) -> Lease:
+    return replace(lease, state=LeaseState.EXPIRED, ended_at=now, end_reason=reason)
 
 
 def orphaned(lease: Lease) -> Lease:

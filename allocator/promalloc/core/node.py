@@ -82,3 +82,11 @@ def configured(spec: NodeSpec, policy: Policy) -> Machine:
             }
             machine = replace(machine, labels={**machine.labels, **entry.labels}, **settings)
     return machine
+
+
+def label_key(text: str) -> str:
+    """A label as `same` and `spread` name it: `rack`, or `label.rack` as elsewhere in the rules."""
+    key = text.casefold().removeprefix(LABEL_PREFIX)
+    if not key or "=" in key or "," in key:
+        raise ValueError("must be the name of one label, such as rack")
+    return key

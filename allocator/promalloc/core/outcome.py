@@ -13,6 +13,7 @@ class Placement(Struct, frozen=True):
     members: tuple[Member, ...]
     rules: tuple[str, ...]
     candidates: int
+    search_exhausted: bool = False  # so a `total` might have fitted on fewer nodes
 
 
 class Reason(Struct, frozen=True):
@@ -36,7 +37,7 @@ class NearMiss(Struct, frozen=True):
 
 
 class Refusal(Struct, frozen=True):
-    code: Literal["busy", "never_fits", "denied", "telemetry_stale", "invalid_request"]
+    code: Literal["busy", "never_fits", "denied", "telemetry_stale", "invalid_request", "nothing_to_adopt"]
     detail: str
     rule: str | None = None
     field: str | None = None
@@ -44,3 +45,4 @@ class Refusal(Struct, frozen=True):
     nearest: tuple[NearMiss, ...] = ()
     suggestion: Request | None = None
     retry_after: float | None = None
+    search_exhausted: bool = False

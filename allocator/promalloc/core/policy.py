@@ -15,6 +15,7 @@ MAX_STALE_AFTER = 3600.0
 class Strategy(StrEnum):
     PACK = "pack"
     BALANCE = "balance"
+    LARGEST = "largest"
 
 
 class TelemetrySettings(Struct, frozen=True):
@@ -67,6 +68,8 @@ class Rule(Struct, frozen=True):
     defaults: Request = Request()
     max_runtime: float | None = None
     deny: str | None = None
+    same: tuple[str, ...] = ()
+    reclaim_idle: float | None = None
 
 
 class Policy(Struct, frozen=True):

@@ -10,11 +10,11 @@ from promalloc.core import shortfalls
 from promalloc.core.fields import is_fixed
 from promalloc.core.fleet import Fleet
 from promalloc.core.free import CardState
+from promalloc.core.job import Part
 from promalloc.core.node import LABEL_PREFIX, NodeState
 from promalloc.core.policy import Condition
 from promalloc.core.request import Request
 from promalloc.core.selectors import Kind, Mask, Selector
-from promalloc.core.terms import Terms
 from promalloc.core.units import WHOLE, counted, exact_size
 
 NOT_READY = "not_ready"
@@ -39,10 +39,10 @@ class Sifted(NamedTuple):
     cards: Mask
 
 
-def steps_for(fleet: Fleet, terms: Terms, now: float) -> list[Step]:
+def steps_for(fleet: Fleet, part: Part, now: float) -> list[Step]:
     """First the steps that the inventory decides, so that "never" is told apart from "not now"."""
-    request, states = terms.request, fleet.states(now)
-    required = [(rule.name, condition) for rule in terms.rules for condition in rule.require]
+    request, states = part.request, fleet.states(now)
+    required = [(rule.name, condition) for rule in part.terms.rules for condition in rule.require]
 
     def why_not_ready(row: int) -> str:
         return fleet.reason(row, NodeState(states[row]), now) or ""
@@ -50,6 +50,7 @@ def steps_for(fleet: Fleet, terms: Terms, now: float) -> list[Step]:
     steps = [
         Step("provisioning", states != NodeState.PROVISIONING, lambda: "never seen whole", why_not_ready),
         *(_label_step(fleet, key, values) for key, values in request.select),
+        *_shape_steps(fleet, part),
         *_hardware_steps(fleet, request),
         *(_rule_step(fleet, name, condition) for name, condition in required if is_fixed(condition.field)),
         Step(NOT_READY, states == NodeState.READY, lambda: "not ready", why_not_ready, waiting_helps=True),
@@ -75,6 +76,16 @@ def sift(fleet: Fleet, steps: list[Step], cards_needed: int) -> Sifted:
 def _label_step(fleet: Fleet, key: str, values: tuple[str, ...]) -> Step:
     condition = Condition(LABEL_PREFIX + key, Selector(Kind.LITERAL, values))
     return _condition_step(fleet, "select", condition)
+
+
+def _shape_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
+    if part.is_head:
+        why = "the rules give it head_eligible: false"
+        yield Step(
+            "not_head_eligible", fleet.catalog.head_eligible, lambda: "not head-eligible", lambda _: why
+        )
+    for key in part.labels_needed:
+        yield _condition_step(fleet, "missing_label", Condition(LABEL_PREFIX + key, Selector(Kind.TEXT)))
 
 
 def _rule_step(fleet: Fleet, rule: str, condition: Condition) -> Step:
@@ -178,8 +189,15 @@ def _free_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
         yield _amount_step(
             "disk_full", fleet.column("disk.free").numbers, disk, 1, True, lambda row: "disk free"
         )
+    ports = max(1, request.ports)
     yield Step(
-        "ports_busy", fleet.has_port, lambda: "no port left", lambda row: "all its ports are leased", True
+        "ports_busy",
+        fleet.ports >= ports,
+        lambda: f"fewer than {counted(ports, 'port')} free",
+        lambda row: f"{counted(fleet.ports[row], 'port')} free; {ports} needed",
+        waiting_helps=True,
+        have=fleet.ports,
+        need=ports,
     )
 
 

@@ -40,6 +40,8 @@ class NodeSample(Struct, frozen=True):
     load: float | None = None
     disk_free: int | None = None
     uses: tuple[Use, ...] = ()
+    resident: frozenset[str] = frozenset()  # loaded models, in lower case
+    listening: frozenset[int] = frozenset()  # ports
 
 
 class Report(Struct, frozen=True):

@@ -46,10 +46,10 @@ class Terms(Struct, frozen=True):
 
 def terms_for(policy: Policy, asked: Request) -> Terms | Refusal:
     """Defaults come first, so that leaving a field out is no way round a rule that tests it."""
-    rules = _fitting(policy.rules, asked)
+    rules = fitting_rules(policy.rules, asked)
     request = _with_defaults(asked, rules)
     if request != asked:
-        rules = _fitting(policy.rules, request)
+        rules = fitting_rules(policy.rules, request)
     for rule in rules:
         if rule.deny:
             return Refusal("denied", f"Rule {rule.name} denies this request: {rule.deny}", rule=rule.name)
@@ -60,7 +60,7 @@ def terms_for(policy: Policy, asked: Request) -> Terms | Refusal:
     return Terms(replace(request, max_runtime=min(caps, default=None)), rules)
 
 
-def _fitting(rules: Iterable[Rule], request: Request) -> tuple[Rule, ...]:
+def fitting_rules(rules: Iterable[Rule], request: Request) -> tuple[Rule, ...]:
     return tuple(rule for rule in rules if all(_fits(condition, request) for condition in rule.when))
 
 

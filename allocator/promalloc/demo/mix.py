@@ -24,6 +24,7 @@ _MIG = _Kind("mig", "inference", 64, 512, 2, "NVIDIA A100-SXM4-40GB", 40960, 8.0
 _DESK = _Kind("desk", "desks", 16, 64, 1, "NVIDIA GeForce RTX 4090", 24564, 8.9)
 _CPU = _Kind("cpu", "cpu", 96, 384)
 _ROTA = (_H100, _A100, _L40S, _DESK, _CPU, _H100, _MIG, _A100, _DESK, _H100)
+_SITES = (("52.37", "4.90"), ("40.71", "-74.01"))
 _SLICES = (("3g.20gb", 19968), ("2g.10gb", 9856), ("1g.5gb", 4864), ("1g.5gb", 4864))
 
 
@@ -35,6 +36,7 @@ def mixed_fleet(count: int) -> list[SimulatedNode]:
 
 def _node(number: int, kind: _Kind, digits: int) -> SimulatedNode:
     labels = {"simulated": "true", "pool": kind.pool, "rack": f"r{(number - 1) // 5 + 1}"}
+    labels["latitude"], labels["longitude"] = _SITES[(number - 1) // 10 % len(_SITES)]
     if kind.pool == "training":
         labels["fabric"] = "infiniband"
     gpus = [
@@ -46,6 +48,9 @@ def _node(number: int, kind: _Kind, digits: int) -> SimulatedNode:
         )
         for index in range(kind.cards)
     ]
+    for index, gpu in enumerate(gpus):
+        gpu.numa = index * 2 // len(gpus)
+        gpu.links = tuple(peer for peer in range(len(gpus)) if peer != index and kind.pool == "training")
     if kind is _MIG:
         for gpu in gpus:
             gpu.slices = [
@@ -60,6 +65,8 @@ def _node(number: int, kind: _Kind, digits: int) -> SimulatedNode:
         for gpu in gpus[: max(1, len(gpus) // 2)]:
             gpu.processes.append(Process("demo-user", gpu.memory * 3 // 4))
             gpu.utilization, gpu.temperature = 0.9, 68
+    if kind is _L40S and number % 20 == 13:
+        node.resident.append("demo-model")
     if number == 8:
         gpus[3].fault = "xid_79"
     return node

@@ -28,6 +28,8 @@ class SimulatedGpu:
     utilization: float = 0
     temperature: float = 35
     fault: str | None = None
+    numa: int | None = None
+    links: tuple[int, ...] = ()
     unlisted_use: int = 0  # memory that belongs to no listed process
     processes: list[Process] = field(default_factory=list)
     slices: list["SimulatedGpu"] = field(default_factory=list)  # each with its profile as `model`
@@ -48,6 +50,8 @@ class SimulatedNode:
     labels: dict[str, str] = field(default_factory=dict)
     address: str = "127.0.0.1"
     processes: list[Process] = field(default_factory=list)
+    resident: list[str] = field(default_factory=list)
+    listening: str = ""  # as "29500,29510-29519"
     up: bool = True
 
     def exposition(self) -> str:
@@ -70,6 +74,8 @@ class SimulatedNode:
         yield names.MEMORY_AVAILABLE, {}, self.memory - sum(process.memory for process in self.processes)
         yield names.DISK_TOTAL, {}, 4096 * GIB
         yield names.DISK_FREE, {}, self.disk_free
+        yield from ((names.RESIDENT_INFO, {"model": model}, 1) for model in self.resident)
+        yield names.LISTENING_PORTS_INFO, {"ports": self.listening}, 1 if self.listening else None
         for owner, owned in _by_owner(self.processes):
             yield names.USAGE_PROCESSES, owner, len(owned)
             yield names.USAGE_CPU, owner, sum(process.cpus for process in owned)
@@ -90,6 +96,8 @@ def _card_series(index: int, gpu: SimulatedGpu) -> Iterator[_Series]:
     yield names.GPU_TEMPERATURE, card, gpu.temperature
     yield names.GPU_COMPUTE_CAPABILITY, card, gpu.compute_capability
     yield names.GPU_COMPUTE_PROCESSES, card, len(gpu.processes)
+    yield names.GPU_NUMA_NODE, card, gpu.numa
+    yield names.GPU_NVLINK_INFO, card | {"peers": ",".join(map(str, gpu.links))}, 1 if gpu.links else None
     yield names.GPU_MIG_ENABLED, card, 1 if gpu.slices else None
     yield from _usage_series(gpu)
     for each in gpu.slices:

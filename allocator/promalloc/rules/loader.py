@@ -8,6 +8,7 @@ import yaml
 from msgspec.structs import replace
 
 from promalloc.core.fields import FIXED_FIELDS, LIVE_FIELDS, SIGNAL_PREFIX
+from promalloc.core.node import label_key
 from promalloc.core.policy import (
     MAX_STALE_AFTER,
     NodeEntry,
@@ -34,7 +35,10 @@ from promalloc.rules.reader import BOOLEAN, Reader, choice
 
 _MATCH_FIELDS = {"name": Kind.TEXT, "arch": Kind.TEXT, "cpu.model": Kind.MODEL, "label.KEY": Kind.TEXT}
 _WHEN_FIELDS = {**REQUEST_FIELDS, "select.KEY": Kind.TEXT}
-_RULE_KEYS = ("name", "when", "require", "prefer", "strategy", "defaults", "max_runtime", "deny")
+_RULE_KEYS = (
+    *("name", "when", "require", "same", "prefer", "strategy"),
+    *("defaults", "max_runtime", "reclaim_idle", "deny"),
+)
 _MATCHER = r"""\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|`[^`]*`)\s*"""
 
 
@@ -104,7 +108,7 @@ def _read_node_entry(reader: Reader, node: yaml.Node) -> NodeEntry:
 def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple[Rule, ...]:
     rules: dict[str, Rule] = {}
     for position, item in enumerate(reader.items(node, "rules"), start=1):
-        section = reader.section(item, "a rule", _RULE_KEYS, later=("same",))
+        section = reader.section(item, "a rule", _RULE_KEYS)
         name = section.get("name", _rule_name) or f"rule-{position}"
         if name in rules:
             reader.report(item, f"another rule is named {quoted(name)}: refusals need to tell them apart")
@@ -114,12 +118,18 @@ def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple
             when=read_conditions(reader, section.nodes.get("when"), "when", _WHEN_FIELDS),
             require=read_conditions(reader, section.nodes.get("require"), "require", fields),
             prefer=read_preferences(reader, section.nodes.get("prefer"), fields),
-            strategy=section.get("strategy", choice(strategies, later=("largest",))),
+            strategy=section.get("strategy", choice(strategies)),
             defaults=_read_defaults(reader, section.nodes.get("defaults")),
             max_runtime=section.get("max_runtime", _lease_time),
             deny=section.get("deny", _denial),
+            same=_read_labels(reader, section.nodes["same"]) if "same" in section.nodes else (),
+            reclaim_idle=section.get("reclaim_idle", _idle_time),
         )
     return tuple(rules.values())
+
+
+def _read_labels(reader: Reader, node: yaml.Node) -> tuple[str, ...]:
+    return tuple(filter(None, (reader.value(item, "same", label_key) for item in reader.one_or_many(node))))
 
 
 def _read_defaults(reader: Reader, node: yaml.Node | None) -> Request:
@@ -175,6 +185,12 @@ def _at_most_an_hour(text: str) -> float:
 def _lease_time(text: str) -> float:
     if parse_duration(text) < 1:
         raise ValueError("it must be at least 1s")
+    return parse_duration(text)
+
+
+def _idle_time(text: str) -> float:
+    if parse_duration(text) < 60:
+        raise ValueError("it must be at least 1m, since a job is idle while it starts")
     return parse_duration(text)
 
 

@@ -3,17 +3,20 @@
 import hashlib
 import logging
 import secrets
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from promalloc.core.expiry import after_deadline
-from promalloc.core.lease import Lease, granted, released, renewed
+from promalloc.core.adoption import Adoption, adopt
+from promalloc.core.fleet import Fleet
+from promalloc.core.lease import Lease, granted, released, renewed, without_member
+from promalloc.core.members import with_a_port
 from promalloc.core.outcome import Placement, Refusal
 from promalloc.core.place import place
 from promalloc.core.request import Request
 from promalloc.core.terms import terms_for
-from promalloc.core.units import format_duration
+from promalloc.core.units import format_duration, quoted
 from promalloc.service.declined import Declined, no_such_lease, no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.store.rows import as_json
@@ -26,6 +29,7 @@ _ID_ALPHABET = "23456789abcdefghjkmnpqrstvwxyz"
 class Granted(NamedTuple):
     lease: Lease
     repeated: bool = False
+    search_exhausted: bool = False
 
 
 class Allocator:
@@ -37,29 +41,23 @@ class Allocator:
             return place(self._ledger.fleet, request, self._ledger.clock())
 
     def allocate(self, request: Request, key: str | None = None) -> Granted | Refusal:
-        """The one function that commits a grant."""
-        idempotency = Idempotency(key, hashlib.sha256(as_json(request).encode()).hexdigest()) if key else None
-        with self._ledger.write() as transaction:
-            if idempotency and (earlier := transaction.lease_with_key(request.user, idempotency.key)):
-                lease, digest = earlier
-                if digest != idempotency.digest:
-                    detail = "This Idempotency-Key was used for a different request: use a new key."
-                    raise Declined("idempotency_mismatch", detail)
-                return Granted(lease, repeated=True)
-            now = self._ledger.clock()
-            outcome = place(self._ledger.fleet, request, now)
-            if isinstance(outcome, Refusal):
-                return outcome
-            lease = granted(_new_id(), outcome.request, outcome.members, now)
-            transaction.add(lease, idempotency)
-        log.info("Granted %s to %r, led by %r", lease.id, request.user, lease.members[0].node)
-        return Granted(lease)
+        return self._grant(lambda fleet, now: place(fleet, request, now), request.user, _keyed(key, request))
+
+    def adopt(self, adoption: Adoption, key: str | None = None) -> Granted | Refusal:
+        def decide(fleet: Fleet, now: float) -> Placement | Refusal:
+            for name in adoption.nodes:
+                if name not in fleet.catalog.row_of:
+                    raise no_such_node(name)
+            return adopt(fleet, adoption, now)
+
+        return self._grant(decide, adoption.request.user, _keyed(key, adoption))
 
     def renew(self, lease_id: str, ttl: float | None = None) -> Lease:
         with self._ledger.write() as transaction:
             lease, now = self._find(transaction, lease_id), self._ledger.clock()
             if not lease.live:
-                raise Declined("lease_ended", f"Lease {lease.id} is {lease.state}: ask for a new one.")
+                why = f" ({lease.end_reason})" if lease.end_reason else ""
+                raise Declined("lease_ended", f"Lease {lease.id} is {lease.state}{why}: ask for a new one.")
             if now >= lease.runs_until:
                 limit = format_duration(lease.request.max_runtime or 0)
                 raise Declined(
@@ -84,6 +82,26 @@ class Allocator:
             log.info("Released %s", lease.id)
         return lease
 
+    def release_member(self, lease_id: str, member_id: str, stopped: bool = False) -> Lease:
+        with self._ledger.write() as transaction:
+            before = self._find(transaction, lease_id)
+            if member_id not in [member.id for member in before.members_ever]:
+                detail = f"Lease {before.id} has no member {quoted(member_id)}: see /leases/{before.id}."
+                raise Declined("not_found", detail)
+            lease = without_member(before, member_id, self._ledger.clock(), stopped)
+            leader = with_a_port(self._ledger.fleet, lease.members[0])
+            if not leader.ports:
+                detail = (
+                    f"{leader.id} would lead, and its node has no free port: give that member back first."
+                )
+                raise Declined("busy", detail)
+            lease = replace(lease, members=(leader, *lease.members[1:]))
+            if lease != before:
+                transaction.change(lease)
+        if lease != before:
+            log.info("Released %s of %s", member_id, lease.id)
+        return lease
+
     def set_drain(self, node: str, reason: str | None) -> None:
         """A reason, even an empty one, drains the node. None lifts the drain."""
         with self._ledger.write() as transaction:
@@ -92,21 +110,28 @@ class Allocator:
             transaction.set_drain(node, reason)
         log.info("Node %r is %s", node, "back in service" if reason is None else "drained")
 
-    def end_overdue(self) -> None:
-        """Orphans or expires each lease that is past its deadline."""
-        self._ledger.catch_up()
-        overdue = self._ledger.store.overdue(self._ledger.clock())
-        if not overdue:
-            return
+    def _grant(
+        self,
+        decide: Callable[[Fleet, float], Placement | Refusal],
+        user: str,
+        idempotency: Idempotency | None,
+    ) -> Granted | Refusal:
+        """The one function that commits a grant."""
         with self._ledger.write() as transaction:
+            if idempotency and (earlier := transaction.lease_with_key(user, idempotency.key)):
+                lease, digest = earlier
+                if digest != idempotency.digest:
+                    detail = "This Idempotency-Key was used for a different request: use a new key."
+                    raise Declined("idempotency_mismatch", detail)
+                return Granted(lease, repeated=True)
             now = self._ledger.clock()
-            for lease in filter(None, map(self._ledger.holdings.leases.get, overdue)):
-                if lease.live and lease.expires_at <= now:
-                    judged = after_deadline(lease, self._ledger.fleet, now)
-                    if judged.state is not lease.state:
-                        transaction.change(judged)
-        for lease in transaction.written.leases:
-            log.info("Lease %s was not renewed, and is %s", lease.id, lease.state)
+            outcome = decide(self._ledger.fleet, now)
+            if isinstance(outcome, Refusal):
+                return outcome
+            lease = granted(_new_id(), outcome.request, outcome.members, now)
+            transaction.add(lease, idempotency)
+        log.info("Granted %s to %r, led by %r", lease.id, user, lease.members[0].node)
+        return Granted(lease, search_exhausted=outcome.search_exhausted)
 
     def _find(self, transaction: Transaction, lease_id: str) -> Lease:
         lease = self._ledger.holdings.leases.get(lease_id) or transaction.lease(lease_id)
@@ -121,6 +146,10 @@ class Allocator:
         terms = terms_for(replace(policy, rules=about_ttl), request)
         if isinstance(terms, Refusal) and terms.code == "denied":
             raise Declined("denied", terms.detail)
+
+
+def _keyed(key: str | None, asked: Request | Adoption) -> Idempotency | None:
+    return Idempotency(key, hashlib.sha256(as_json(asked).encode()).hexdigest()) if key else None
 
 
 def _new_id() -> str:

@@ -10,6 +10,7 @@ from promalloc.service.ledger import Ledger
 from promalloc.service.periodic import repeat
 from promalloc.service.refresher import Refresher
 from promalloc.service.status import Status
+from promalloc.service.watcher import Watcher
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
 
@@ -21,17 +22,19 @@ class Service:
         ledger = Ledger(store, clock)
         self.store = store
         self.allocator = Allocator(ledger)
+        self.watcher = Watcher(ledger)
         self.refresher = Refresher(ledger, rules, source)
         self.status = Status(ledger, self.refresher)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Three threads, so that a Prometheus that hangs holds up neither rules nor deadlines."""
+        """Threads of their own, so that a Prometheus that hangs holds up neither rules nor deadlines."""
         stop = threading.Event()
         threads = [
             repeat(self.refresher.refresh, lambda: self.refresher.source.pause, stop),
             repeat(self.refresher.follow_rules, lambda: POLL_INTERVAL, stop),
-            repeat(self.allocator.end_overdue, lambda: POLL_INTERVAL, stop),
+            repeat(self.watcher.end_overdue, lambda: POLL_INTERVAL, stop),
+            repeat(self.watcher.follow_idleness, lambda: POLL_INTERVAL + self.watcher.rest, stop),
         ]
         try:
             yield

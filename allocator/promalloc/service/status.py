@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from promalloc.core.expiry import is_attributed
 from promalloc.core.free import CardState, FreeNode
 from promalloc.core.lease import Lease, LeaseState
 from promalloc.core.node import Machine, NodeState
+from promalloc.core.running import is_attributed
 from promalloc.core.snapshot import NodeSample
+from promalloc.core.usage import Usage, activity, idle_time, usage
 from promalloc.rules.file import problem_lines
 from promalloc.service.declined import no_such_node
 from promalloc.service.ledger import Ledger
@@ -26,6 +27,14 @@ class NodeStatus(NamedTuple):
     sample: NodeSample | None  # None unless it is fresh
     free: FreeNode
     card_states: list[CardState]
+
+
+class Measured(NamedTuple):
+    """What telemetry shows of a lease."""
+
+    attributed: bool = False
+    usage: Usage = Usage(None, None, None, None)
+    idle_for: float | None = None
 
 
 class Totals(NamedTuple):
@@ -84,9 +93,13 @@ class Status:
             None if newest is None else max(0, now - newest),
         )
 
-    def is_attributed(self, lease: Lease) -> bool:
-        # No lock: this reads only the parts of a fleet that never change.
-        return lease.live and is_attributed(lease, self._ledger.fleet)
+    def measured(self, lease: Lease) -> Measured:
+        if not lease.live:
+            return Measured()
+        # No lock: the parts of a fleet that this reads are replaced whole, never changed.
+        fleet, now = self._ledger.fleet, self._ledger.clock()
+        idle_for = idle_time(lease, activity(lease, fleet, now))
+        return Measured(is_attributed(lease, fleet), usage(lease, fleet, now), idle_for)
 
     def store_problem(self) -> str | None:
         return self._ledger.store_problem

@@ -6,12 +6,13 @@ import msgspec
 from sqlalchemy import Row
 
 from promalloc.core.hardware import NodeSpec
-from promalloc.core.lease import Lease, LeaseState, Member
+from promalloc.core.lease import Lease, LeaseState, Member, Returned
 from promalloc.core.request import Request
 from promalloc.store.errors import StoreError
 
 _REQUEST = msgspec.json.Decoder(Request)
 _MEMBERS = msgspec.json.Decoder(tuple[Member, ...])
+_RETURNED = msgspec.json.Decoder(tuple[Returned, ...])
 _SPEC = msgspec.json.Decoder(NodeSpec)
 
 
@@ -26,6 +27,11 @@ def changing_columns(lease: Lease) -> dict[str, object]:
         "expires_at": lease.expires_at,
         "ended_at": lease.ended_at,
         "stopped": lease.stopped,
+        "members": as_json(lease.members),
+        "returned": as_json(lease.returned) if lease.returned else None,
+        "idle_since": lease.idle_since,
+        "idle_seen_at": lease.idle_seen_at,
+        "end_reason": lease.end_reason,
     }
 
 
@@ -35,7 +41,6 @@ def all_columns(lease: Lease) -> dict[str, object]:
         "user_name": lease.request.user,
         "team": lease.request.team,
         "job": lease.request.job,
-        "members": as_json(lease.members),
         "granted_at": lease.granted_at,
     }
 
@@ -51,6 +56,10 @@ def lease_from(row: Row[Any]) -> Lease:
             row.expires_at,
             row.ended_at,
             row.stopped,
+            _RETURNED.decode(row.returned) if row.returned else (),
+            row.idle_since,
+            row.idle_seen_at,
+            row.end_reason,
         )
     except (msgspec.DecodeError, ValueError) as error:
         raise _damaged(f"lease {row.id}", error) from None

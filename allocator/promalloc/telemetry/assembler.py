@@ -1,7 +1,9 @@
 """From the series of one scrape to a node's hardware and sample."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -25,12 +27,15 @@ METRICS = frozenset(
         *(names.MIG_INFO, names.MIG_MEMORY_TOTAL, names.MIG_MEMORY_USED, names.MIG_MEMORY_FREE),
         *(names.MIG_COMPUTE_PROCESSES, names.USAGE_PROCESSES, names.USAGE_CPU, names.USAGE_MEMORY),
         *(names.USAGE_GPU_PROCESSES, names.USAGE_GPU_MEMORY, names.USAGE_GPU_AGE),
+        *(names.GPU_NUMA_NODE, names.GPU_NVLINK_INFO, names.RESIDENT_INFO, names.LISTENING_PORTS_INFO),
     }
 )
 _CARD_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
 _SLICE_MEMORY = (names.MIG_MEMORY_TOTAL, names.MIG_MEMORY_USED, names.MIG_MEMORY_FREE)
 # A card may lack these, but if one is garbled nobody can say that the card is free.
 _SIGNS_OF_USE = (names.GPU_COMPUTE_PROCESSES, names.GPU_MIG_ENABLED)
+
+_COMES_AND_GOES = re.compile("_usage_|_resident_|_listening_")
 
 
 class IncompleteScrape(Exception):
@@ -76,7 +81,7 @@ class Scrape:
 
     @property
     def hardware_series(self) -> int:
-        return sum(len(series) for name, series in self._series.items() if "_usage_" not in name)
+        return sum(len(series) for name, series in self._series.items() if not _COMES_AND_GOES.search(name))
 
 
 def assemble(scrape: Scrape, target: Labels, taken_at: float) -> tuple[NodeSpec, NodeSample]:
@@ -116,6 +121,10 @@ def assemble(scrape: Scrape, target: Labels, taken_at: float) -> tuple[NodeSpec,
         load=scrape.value(names.CPU_LOAD),
         disk_free=scrape.whole(names.DISK_FREE),
         uses=uses.get("", ()),
+        resident=frozenset(
+            each.get("model", "").casefold() for each, _ in scrape.series(names.RESIDENT_INFO)
+        ),
+        listening=_listening(scrape),
     )
     return spec, sample
 
@@ -140,6 +149,23 @@ def _required(scrape: Scrape, name: str) -> float:
     if value is None:
         raise IncompleteScrape(f"its scrape has no usable {name}")
     return value
+
+
+def _listening(scrape: Scrape) -> frozenset[int]:
+    ports: set[int] = set()
+    for labels, _ in scrape.series(names.LISTENING_PORTS_INFO)[:1]:
+        for first, last in re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", labels.get("ports", "")[:4096]):
+            ports.update(
+                range(
+                    max(int(first), names.JOB_PORTS.start), min(int(last or first) + 1, names.JOB_PORTS.stop)
+                )
+            )
+    return frozenset(ports)
+
+
+@lru_cache(maxsize=256)  # so that equal nodes share one tuple
+def _indices(peers: str) -> tuple[int, ...]:
+    return tuple(sorted({int(index) for index in re.findall(r"[0-9]{1,4}", peers)}))
 
 
 def _uses(scrape: Scrape) -> dict[str, tuple[Use, ...]]:
@@ -172,6 +198,9 @@ def _gpus(
         if value:
             faults[labels.get("uuid")].append(labels.get("reason", "unknown"))
     split = {labels.get("parent") for labels, _ in scrape.series(names.MIG_INFO)}
+    peers = {
+        labels.get("uuid"): labels.get("peers", "") for labels, _ in scrape.series(names.GPU_NVLINK_INFO)
+    }
     gpus: dict[str, tuple[GpuSpec, GpuSample]] = {}
     for labels, _ in scrape.series(names.GPU_INFO):
         uuid, index = labels.get("uuid", ""), labels.get("index", "")
@@ -192,6 +221,8 @@ def _gpus(
             scrape.value(names.GPU_COMPUTE_CAPABILITY, uuid),
             split=uuid in split or bool(scrape.value(names.GPU_MIG_ENABLED, uuid)),
             unified=unified,
+            numa=scrape.whole(names.GPU_NUMA_NODE, uuid),
+            links=_indices(peers.get(uuid, "")[:1024]),
         )
         reading = GpuSample(
             None if healthy is None else healthy == 1,

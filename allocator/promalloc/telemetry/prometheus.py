@@ -20,7 +20,7 @@ from promalloc.telemetry.target import Target
 _LOOKBACK = 330.0  # a little more than the five minutes for which an instant query shows a series
 _OWN_LABELS = frozenset(
     {"node", "address", "arch", "collector", "uuid", "index", "model", "key", "value"}
-    | {"reason", "parent", "profile", "user", "lease"}
+    | {"reason", "parent", "profile", "user", "lease", "peers", "ports"}
 )
 _OPTIONAL_LABELS = frozenset({"uuid", "user", "lease"})
 _RETRY_ONE_QUERY_AFTER = 600.0

@@ -9,6 +9,7 @@ from promalloc.launch.plan import LaunchReply, Plan
 from promalloc.launch.roster import CannotLaunch, Roster, read_roster
 from promalloc.service.declined import no_such_lease
 from promalloc.service.service import Service
+from promalloc.service.status import Measured
 from promalloc.web.inputs import Query
 from promalloc.web.lease_views import lease_view
 from promalloc.web.node_views import node_view
@@ -38,7 +39,7 @@ def launch_routes(service: Service) -> Blueprint:
         if not lease.live:
             raise Problem("lease_ended", f"Lease {lease.id} is {lease.state}: ask for a new one.")
         try:
-            plan = launchers[kind](read_roster(lease_view(lease, False)))
+            plan = launchers[kind](read_roster(lease_view(lease, Measured())))
         except CannotLaunch as error:
             raise Problem("cannot_launch", str(error)) from None
         return json_response(LaunchReply(lease=lease.id, kind=kind, **plan))

@@ -4,11 +4,14 @@ from flask import Blueprint, Response, request
 
 from promalloc.core.lease import Lease
 from promalloc.core.outcome import Refusal
+from promalloc.service.allocator import Granted
 from promalloc.service.declined import no_such_lease
 from promalloc.service.service import Service
+from promalloc.service.status import Measured
 from promalloc.store.store import LIVE_STATES, LeaseFilter
 from promalloc.web.failures import RETRY_AFTER, as_problem
-from promalloc.web.inputs import AllocateBody, LeasesQuery, Query, ReleaseQuery, RenewBody
+from promalloc.web.inputs import LeasesQuery, Query, ReleaseQuery, RenewBody
+from promalloc.web.job_inputs import AdoptBody, AllocateBody
 from promalloc.web.lease_views import dry_run_view, lease_view, refusal_problem
 from promalloc.web.metrics import Metrics
 from promalloc.web.parsing import read_body, read_idempotency_key, read_query
@@ -20,7 +23,7 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
     routes, allocator = Blueprint("leases", __name__), service.allocator
 
     def view(lease: Lease) -> LeaseReply:
-        return lease_view(lease, service.status.is_attributed(lease))
+        return lease_view(lease, service.status.measured(lease))
 
     @routes.post("/allocate")
     def allocate() -> Response:
@@ -32,6 +35,13 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
                 raise
         metrics.requests.labels(outcome).inc()
         return response
+
+    @routes.post("/adopt")
+    def adopt() -> Response:
+        read_query(Query)
+        return _granted(service, allocator.adopt(read_body(AdoptBody).to_adoption(), read_idempotency_key()))[
+            1
+        ]
 
     @routes.get("/leases")
     def leases() -> Response:
@@ -64,6 +74,12 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
     def release(lease_id: str) -> Response:
         return json_response(view(allocator.release(lease_id, read_query(ReleaseQuery).stopped)))
 
+    @routes.delete("/leases/<lease_id>/members/<member>")
+    def release_member(lease_id: str, member: str) -> Response:
+        return json_response(
+            view(allocator.release_member(lease_id, member, read_query(ReleaseQuery).stopped))
+        )
+
     return routes
 
 
@@ -81,13 +97,19 @@ def _allocate(service: Service) -> tuple[str, Response]:
         if isinstance(placement, Refusal):
             raise _refused(service, placement)
         return "dry_run", json_response(dry_run_view(placement))
-    outcome = service.allocator.allocate(body.to_request(), key)
+    return _granted(service, service.allocator.allocate(body.to_request(), key))
+
+
+def _granted(service: Service, outcome: Granted | Refusal) -> tuple[str, Response]:
     if isinstance(outcome, Refusal):
         raise _refused(service, outcome)
     lease = outcome.lease
     if outcome.repeated:
-        return "repeated", json_response(lease_view(lease, service.status.is_attributed(lease)))
-    return "granted", json_response(lease_view(lease, False), 201, {"Location": f"/leases/{lease.id}"})
+        return "repeated", json_response(lease_view(lease, service.status.measured(lease)))
+    view = lease_view(lease, service.status.measured(lease) if lease.request.adopted else Measured())
+    if outcome.search_exhausted:
+        view["search_exhausted"] = True
+    return "granted", json_response(view, 201, {"Location": f"/leases/{lease.id}"})
 
 
 def _refused(service: Service, refusal: Refusal) -> Problem:

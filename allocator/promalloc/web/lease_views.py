@@ -9,6 +9,7 @@ from promalloc.core.lease import GpuGrant, Lease, Member
 from promalloc.core.outcome import Placement, Refusal
 from promalloc.core.request import DEFAULT_TTL, Request
 from promalloc.core.units import exact_size, format_duration, from_thousandths
+from promalloc.service.status import Measured
 from promalloc.web.problems import Problem, invalid
 from promalloc.web.shapes import DryRunReply, FieldError, GrantedGpu, LeaseReply, MemberReply, Placed
 from promalloc_exporter.names import LEASE_VARIABLE
@@ -18,7 +19,8 @@ def timestamp(moment: float) -> str:
     return datetime.fromtimestamp(int(moment), UTC).isoformat().replace("+00:00", "Z")
 
 
-def lease_view(lease: Lease, attributed: bool) -> LeaseReply:
+def lease_view(lease: Lease, measured: Measured) -> LeaseReply:
+    usage = measured.usage
     return {
         "lease": lease.id,
         "state": lease.state.value,
@@ -27,12 +29,20 @@ def lease_view(lease: Lease, attributed: bool) -> LeaseReply:
         **_placed(lease.request, lease.members, lease.id),
         "granted_at": timestamp(lease.granted_at),
         "ended_at": None if lease.ended_at is None else timestamp(lease.ended_at),
-        "attributed": attributed,
+        "end_reason": lease.end_reason,
+        "attributed": measured.attributed,
+        "usage": {
+            "cpus": None if usage.cpus is None else from_thousandths(usage.cpus),
+            "memory_bytes": usage.memory,
+            "vram_bytes": usage.vram,
+            "gpu_utilization": None if usage.utilization is None else round(usage.utilization, 3),
+        },
+        "idle_seconds": None if measured.idle_for is None else round(measured.idle_for),
     }
 
 
 def dry_run_view(placement: Placement) -> DryRunReply:
-    return {
+    view: DryRunReply = {
         "lease": None,
         "state": None,
         "expires_at": None,
@@ -41,6 +51,9 @@ def dry_run_view(placement: Placement) -> DryRunReply:
         "rules": list(placement.rules),
         "candidates": placement.candidates,
     }
+    if placement.search_exhausted:
+        view["search_exhausted"] = True
+    return view
 
 
 def refusal_problem(refusal: Refusal) -> Problem:
@@ -53,17 +66,25 @@ def refusal_problem(refusal: Refusal) -> Problem:
         problem.body["reasons"] = list(msgspec.to_builtins(refusal.reasons))
         problem.body["nearest"] = list(msgspec.to_builtins(refusal.nearest))
         problem.body["suggestion"] = request_view(refusal.suggestion) if refusal.suggestion else None
+    if refusal.search_exhausted:
+        problem.body["search_exhausted"] = True
     return problem
 
 
 def request_view(request: Request) -> dict[str, Any]:
     """A body that POST /allocate reads back as the same request."""
-    body: dict[str, Any] = msgspec.to_builtins(request)
+    return _in_units(msgspec.to_builtins(request))
+
+
+def _in_units(body: dict[str, Any]) -> dict[str, Any]:
     for fields, render in (
         (("gpus", "cpus"), from_thousandths),
         (("vram", "memory", "disk", "min_gpu_memory"), exact_size),
         (("ttl", "max_runtime"), format_duration),
         (("select",), dict),
+        (("total", "head"), _in_units),
+        (("groups",), lambda groups: [_in_units(group) for group in groups]),
+        (("near",), lambda near: near if near == "head" else {"latitude": near[0], "longitude": near[1]}),
     ):
         body.update({field: render(body[field]) for field in fields if field in body})
     return body
@@ -94,11 +115,13 @@ def _member_view(member: Member, lease_id: str | None) -> MemberReply:
         "id": member.id,
         "rank": member.rank,
         "role": member.role,
+        "group": member.group,
         "node": member.node,
         "address": member.address,
         "cpus": from_thousandths(member.cpus),
         "memory_bytes": member.memory,
         "gpus": [_gpu_view(gpu) for gpu in member.gpus],
+        "ports": list(member.ports),
         "env": env | {LEASE_VARIABLE: lease_id} if lease_id else env,
     }
 

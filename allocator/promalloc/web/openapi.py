@@ -9,6 +9,8 @@ from pydantic import TypeAdapter
 
 from promalloc.launch.plan import LaunchReply
 from promalloc.web import inputs, shapes
+from promalloc.web.field_types import Body
+from promalloc.web.job_inputs import AdoptBody, AllocateBody
 from promalloc.web.parsing import MAX_KEY_LENGTH
 from promalloc.web.problems import MEDIA_TYPE, STATUS_OF
 from promalloc_exporter import __version__
@@ -20,11 +22,12 @@ class _Operation(NamedTuple):
     summary: str
     replies: dict[int, Any]
     codes: str = ""
-    body: type[inputs.Body] | None = None
+    body: type[Body] | None = None
     query: type[inputs.Query] = inputs.Query
 
 
 _BODY_CODES = "invalid_request too_large json_required store_unavailable"
+_GRANTING = (AllocateBody, AdoptBody)
 _OPERATIONS = (
     _Operation(
         "allocate",
@@ -32,7 +35,15 @@ _OPERATIONS = (
         "Grant all the workers or none. 200 is a dry run, or a repeat of an Idempotency-Key",
         {201: shapes.LeaseReply, 200: shapes.LeaseReply | shapes.DryRunReply},
         f"{_BODY_CODES} denied busy never_fits idempotency_mismatch telemetry_stale",
-        inputs.AllocateBody,
+        AllocateBody,
+    ),
+    _Operation(
+        "adopt",
+        "post /adopt",
+        "Make a lease of the cards that a user took by hand. 200 is a repeat of an Idempotency-Key",
+        {201: shapes.LeaseReply, 200: shapes.LeaseReply},
+        f"{_BODY_CODES} denied not_found nothing_to_adopt idempotency_mismatch telemetry_stale",
+        AdoptBody,
     ),
     _Operation(
         "listLeases",
@@ -70,6 +81,14 @@ _OPERATIONS = (
         "End a lease; safe to repeat",
         {200: shapes.LeaseReply},
         "invalid_request not_found store_unavailable",
+        query=inputs.ReleaseQuery,
+    ),
+    _Operation(
+        "releaseMember",
+        "delete /leases/{lease_id}/members/{member}",
+        "Give one member back and keep the rest; safe to repeat",
+        {200: shapes.LeaseReply},
+        "invalid_request not_found busy store_unavailable",
         query=inputs.ReleaseQuery,
     ),
     _Operation(
@@ -149,9 +168,8 @@ def _describe(operation: _Operation, components: dict[str, Any]) -> dict[str, An
         "responses": responses,
     }
     if operation.body:
-        required = operation.body is inputs.AllocateBody
         described["requestBody"] = {
-            "required": required,
+            "required": operation.body in _GRANTING,
             "content": content("application/json", operation.body),
         }
     return described
@@ -166,7 +184,7 @@ def _parameters(operation: _Operation) -> list[dict[str, Any]]:
         if schema["default"] is None:
             del schema["default"]
         parameters.append({"name": name, "in": "query", "schema": schema})
-    if operation.body is inputs.AllocateBody:
+    if operation.body in _GRANTING:
         schema = {"type": "string", "minLength": 1, "maxLength": MAX_KEY_LENGTH}
         parameters.append({"name": "Idempotency-Key", "in": "header", "schema": schema})
     return parameters

@@ -9,13 +9,16 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from promalloc.core.units import quoted
-from promalloc.web.inputs import LATER_FIELDS, AllocateBody, Body, FieldConflict, Query
+from promalloc.web.field_types import Body, FieldConflict
+from promalloc.web.inputs import Query
+from promalloc.web.job_inputs import LATER_FIELDS, AllocateBody, GroupBody, HeadBody, TotalBody
 from promalloc.web.problems import Problem, invalid
 from promalloc.web.shapes import FieldError
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_KEY_LENGTH = 255
 _MOST_ERRORS = 20
+_NESTED: dict[str, type[Body]] = {"groups": GroupBody, "head": HeadBody, "total": TotalBody}
 
 B = TypeVar("B", bound=Body)
 Q = TypeVar("Q", bound=Query)
@@ -33,7 +36,7 @@ def read_body(model: type[B], optional: bool = False) -> B:
     except json.JSONDecodeError as error:
         raise _bad("body", f"is not JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
     except RecursionError:
-        raise _bad("body", "is nested too deeply: a request has at most three levels") from None
+        raise _bad("body", "is nested too deeply: a request has at most five levels") from None
     except UnicodeDecodeError:
         raise _bad("body", "is not UTF-8 text") from None
     except ValueError:
@@ -69,16 +72,21 @@ def _field_error(model: type[BaseModel], details: ErrorDetails) -> FieldError:
     field = ".".join(part for part in details["loc"] if isinstance(part, str) and part != "[key]")
     cause = details.get("ctx", {}).get("error")
     if isinstance(cause, FieldConflict):
-        field = cause.field
+        field = f"{field}.{cause.field}" if field else cause.field
     if cause is not None:
         message = str(cause)
+    elif details["type"] == "missing":
+        message = "is missing: add it"
+    elif details["type"] == "model_type":
+        message = "must be an object, in braces"
     elif details["type"] != "extra_forbidden":
         message = details["msg"].removeprefix("Input ").replace("should", "must")
     elif model is AllocateBody and field in LATER_FIELDS:
         message = "is not supported by this version"
     else:
-        close = get_close_matches(field[:60].lower(), model.model_fields, n=1)
-        known = ", ".join(model.model_fields) or "none"
+        fields = (_NESTED[str(details["loc"][0])] if details["loc"][1:] else model).model_fields
+        close = get_close_matches(str(details["loc"][-1])[:60].lower(), fields, n=1)
+        known = ", ".join(fields) or "none"
         message = "is not known: " + (f"did you mean {close[0]}?" if close else f"the fields are {known}")
     return FieldError(field=_showable(field or "body"), message=message)
 

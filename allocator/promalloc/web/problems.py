@@ -15,6 +15,7 @@ STATUS_OF = {
     "not_found": 404,
     "method_not_allowed": 405,
     "busy": 409,
+    "nothing_to_adopt": 409,
     "lease_ended": 410,
     "too_large": 413,
     "json_required": 415,

@@ -18,11 +18,13 @@ class MemberReply(TypedDict):
     id: str
     rank: int | None
     role: str
+    group: str | None
     node: str
     address: str
     cpus: float
     memory_bytes: int
     gpus: list[GrantedGpu]
+    ports: list[int]
     env: dict[str, str]
 
 
@@ -41,6 +43,14 @@ class Placed(TypedDict):
     priority: int
     ttl_seconds: float
     max_runtime_seconds: float | None
+    search_exhausted: NotRequired[bool]
+
+
+class LeaseUsage(TypedDict):
+    cpus: float | None
+    memory_bytes: int | None
+    vram_bytes: int | None
+    gpu_utilization: float | None
 
 
 class LeaseReply(Placed):
@@ -50,7 +60,10 @@ class LeaseReply(Placed):
     renew_url: str
     granted_at: str
     ended_at: str | None
+    end_reason: str | None
     attributed: bool
+    usage: LeaseUsage
+    idle_seconds: int | None
 
 
 class DryRunReply(Placed):
@@ -72,6 +85,8 @@ class NodeGpu(TypedDict):
     index: int
     model: str
     parent: str | None
+    numa: int | None
+    nvlink_peers: list[int]
     state: str
     healthy: bool | None
     faults: list[str]
@@ -95,6 +110,7 @@ class NodeReply(TypedDict):
     arch: str
     labels: dict[str, str]
     head_eligible: bool
+    resident: list[str]
     cpus: float
     free_cpus: float
     memory_bytes: int
@@ -170,3 +186,4 @@ class ProblemReply(TypedDict):
     reasons: NotRequired[list[RefusalReason]]
     nearest: NotRequired[list[NearestMiss]]
     suggestion: NotRequired[dict[str, Any] | None]
+    search_exhausted: NotRequired[bool]

@@ -1,4 +1,4 @@
-"""Which of the nodes and cards that fit are best: preferences first, then the strategy, then the name."""
+"""Which of the nodes that fit are best: preferences, then what the request wishes, then the strategy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,55 +12,51 @@ from promalloc.core.policy import Preference, Strategy
 from promalloc.core.selectors import Mask, Numbers
 from promalloc.core.sieve import Sifted
 from promalloc.core.terms import Terms
+from promalloc.core.units import GIB
+
+Keys = list[NDArray[Any]]  # each has a value per node; lower is better, and an earlier key counts first
 
 
 class Ranking:
     def __init__(self, fleet: Fleet, terms: Terms, sifted: Sifted) -> None:
+        self.packs = terms.strategy is not Strategy.BALANCE
+        self.card_liking: Numbers | None = None
         self._fleet = fleet
         self._request = terms.request
-        self._packs = terms.strategy is Strategy.PACK
+        self._largest = terms.strategy is Strategy.LARGEST
         self._sifted = sifted
         self._node_liking: Numbers | None = None
-        self._card_liking: Numbers | None = None
         for preference in terms.preferences:
             self._add(preference)
 
-    def best_rows(self, count: int) -> list[int]:
-        rows = np.flatnonzero(self._sifted.nodes)
-        keys = self._strategy_keys(rows)
-        if (liking := self._liking()) is not None:
-            keys.insert(0, -liking[rows].round(9))
-        best: list[int] = rows[_smallest(keys, count)].tolist()
-        return best
+    def wishes(self, cards: Mask, distances: Numbers | None) -> Keys:
+        """What comes before the shape of the job and the filling of nodes."""
+        catalog = self._fleet.catalog
+        keys: Keys = []
+        if (liking := self._liking(cards)) is not None:
+            keys.append(-liking.round(9))
+        if model := self._request.resident:
+            keys.append(np.ones(len(catalog)))
+            keys[-1][self._fleet.rows_with_model.get(model.casefold(), [])] = 0
+        if self._largest:
+            # Equal machines differ by a few MiB, which must not count before distance.
+            keys += [-catalog.cpus, -(catalog.memory / GIB).round()]
+        return keys if distances is None else [*keys, distances]
 
-    def best_slots(self, row: int) -> list[int]:
-        slots = self._fleet.catalog.slots(row)
-        fitting = (np.flatnonzero(self._sifted.cards[slots]) + slots.start).tolist()
-        liking, room = self._card_liking, self._room()
-
-        def order(slot: int) -> tuple[float, int]:
-            spare = 0 if self._request.whole_cards else int(room[slot])
-            return 0 if liking is None else -liking[slot], spare if self._packs else -spare
-
-        return sorted(sorted(fitting, key=order)[: self._request.cards])
-
-    def _room(self) -> NDArray[np.int64]:
-        return self._fleet.vram if self._request.vram else self._fleet.share
-
-    def _strategy_keys(self, rows: Positions) -> list[NDArray[Any]]:
+    def filling(self, cards: Mask) -> Keys:
         fleet, catalog, request = self._fleet, self._fleet.catalog, self._request
-        keys: list[NDArray[Any]] = []
+        keys: Keys = []
         if request.cards and not request.whole_cards:
-            room = self._room() if self._packs else -self._room()
-            fitting = np.where(self._sifted.cards, room, np.iinfo(np.int64).max)
-            keys.append(catalog.per_node(np.minimum, fitting)[rows])
-        if self._packs:
+            room = fleet.vram if request.vram else fleet.share
+            fitting = np.where(cards, room if self.packs else -room, np.iinfo(np.int64).max)
+            keys.append(catalog.per_node(np.minimum, fitting))
+        if self.packs:
             # Fewest free cards first: that also keeps jobs with no GPU from stranding any.
-            return [*keys, fleet.free_cards[rows], fleet.cpus[rows], fleet.memory[rows]]
+            return [*keys, fleet.free_cards, fleet.cpus, fleet.memory]
         if request.cards:
-            keys.append(-fleet.free_cards[rows] / catalog.card_counts[rows])
-        cpus = -fleet.cpus[rows] / np.maximum(catalog.cpus[rows], 1)
-        memory = -fleet.memory[rows] / np.maximum(catalog.memory[rows], 1)
+            keys.append(-fleet.free_cards / np.maximum(catalog.card_counts, 1))
+        cpus = -fleet.cpus / np.maximum(catalog.cpus, 1)
+        memory = -fleet.memory / np.maximum(catalog.memory, 1)
         return [*keys, memory, cpus] if request.memory and not request.cpus else [*keys, cpus, memory]
 
     def _add(self, preference: Preference) -> None:
@@ -70,23 +66,23 @@ class Ranking:
         if preference.selector:
             score = column.test(preference.selector).astype(np.float64)
         else:
-            among = self._candidate_cards() if column.per_gpu else self._sifted.nodes
+            among = self._on_candidates(self._sifted.cards) if column.per_gpu else self._sifted.nodes
             score = _scaled(-column.numbers if preference.low else column.numbers, among)
         score *= preference.weight
         if column.per_gpu:
-            self._card_liking = score if self._card_liking is None else self._card_liking + score
+            self.card_liking = score if self.card_liking is None else self.card_liking + score
         else:
             self._node_liking = score if self._node_liking is None else self._node_liking + score
 
-    def _candidate_cards(self) -> Mask:
-        return self._sifted.cards & self._sifted.nodes[self._fleet.catalog.row_of_slot]
+    def _on_candidates(self, cards: Mask) -> Mask:
+        return cards & self._sifted.nodes[self._fleet.catalog.row_of_slot]
 
-    def _liking(self) -> Numbers | None:
-        """A node is liked for itself, and for the mean of the cards that the worker would get there."""
-        if self._card_liking is None:
+    def _liking(self, cards: Mask) -> Numbers | None:
+        """A node is liked for itself, and for the mean of the best cards that a worker could get there."""
+        if self.card_liking is None:
             return self._node_liking
-        slots = np.flatnonzero(self._candidate_cards())
-        rows, scores = self._fleet.catalog.row_of_slot[slots], self._card_liking[slots]
+        slots = np.flatnonzero(self._on_candidates(cards))
+        rows, scores = self._fleet.catalog.row_of_slot[slots], self.card_liking[slots]
         scores = scores[np.lexsort((-scores, rows))]
         taken = np.arange(len(rows)) - np.searchsorted(rows, rows) < self._request.cards
         sums = np.bincount(rows[taken], scores[taken], len(self._fleet.catalog)).astype(np.float64)
@@ -105,9 +101,9 @@ def _scaled(values: Numbers, among: Mask) -> Numbers:
     return scaled
 
 
-def _smallest(keys: Sequence[NDArray[Any]], count: int) -> Positions:
-    """The first `count` positions in the order of `keys`, then of position, without sorting them all."""
-    tied, taken = np.arange(len(keys[0])), []
+def best_rows(keys: Sequence[NDArray[Any]], rows: Positions, count: int) -> Positions:
+    """The first `count` of `rows` in the order of `keys`, then of name, without sorting them all."""
+    tied, taken = rows, []
     for key in keys:
         if len(tied) <= count:
             break

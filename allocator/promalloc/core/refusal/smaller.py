@@ -1,18 +1,20 @@
-"""The closest request that fits now. Each guess goes through the rules and the sieve before it is offered."""
+"""Guesses at a smaller or looser form of one group, from what is free."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from promalloc.core.fleet import Fleet
 from promalloc.core.free import CardState
-from promalloc.core.outcome import Refusal
-from promalloc.core.policy import Policy
-from promalloc.core.request import Request
-from promalloc.core.sieve import Step, sift, steps_for
-from promalloc.core.terms import Terms, terms_for
+from promalloc.core.refusal.obstacle import most_members
+from promalloc.core.request import Group, Request
+from promalloc.core.search.offer import Ground, Prospects
+from promalloc.core.sieve import Step, sift
 from promalloc.core.units import GIB, MIB, WHOLE
+
+Asked = TypeVar("Asked", Request, Group)
 
 _MOST_SIZES_TRIED = 3
 _AMOUNT_STEPS = {
@@ -21,32 +23,13 @@ _AMOUNT_STEPS = {
 }
 
 
-def suggest(fleet: Fleet, policy: Policy, asked: Request, now: float) -> Request | None:
-    for loosened in _loosened(fleet, asked):
-        terms = terms_for(policy, loosened)
-        if isinstance(terms, Refusal):
-            continue
-        for guess in _guesses(fleet, loosened, terms, now):
-            if guess != asked and _fits(fleet, policy, guess, now):
-                return guess
-    return None
-
-
-def _fits(fleet: Fleet, policy: Policy, request: Request, now: float) -> bool:
-    terms = terms_for(policy, request)
-    if isinstance(terms, Refusal):
-        return False
-    nodes = sift(fleet, steps_for(fleet, terms, now), terms.request.cards).nodes
-    return int(nodes.sum()) >= request.workers
-
-
-def _loosened(fleet: Fleet, asked: Request) -> Iterator[Request]:
+def loosened(fleet: Fleet, asked: Asked) -> Iterator[Asked]:
     """Less of the same kind is closer than another kind, so the conditions go last."""
     yield asked
     if asked.min_gpu_memory:
         sizes = fleet.catalog.column("gpu.memory").numbers[fleet.catalog.is_card & (fleet.share > 0)]
         for size in np.unique(sizes[sizes < asked.min_gpu_memory])[::-1][:_MOST_SIZES_TRIED]:
-            yield replace(asked, min_gpu_memory=_rounded_down("min_gpu_memory", int(size)))
+            yield replace(asked, min_gpu_memory=rounded_down("min_gpu_memory", int(size)))
     any_card = replace(asked, gpu_model=None, min_gpu_memory=None)
     if any_card != asked:
         yield any_card
@@ -61,20 +44,24 @@ def _loosened(fleet: Fleet, asked: Request) -> Iterator[Request]:
             yield replace(any_card, gpus=min(asked.gpus, WHOLE), gpu_model=(largest.model,))
 
 
-def _guesses(fleet: Fleet, asked: Request, terms: Terms, now: float) -> Iterator[Request]:
-    request = terms.request
-    steps = steps_for(fleet, terms, now)
-    fitting = int(sift(fleet, steps, request.cards).nodes.sum())
-    if fitting >= request.workers:
+def smaller(ground: Ground, asked: Asked, prospects: Prospects) -> Iterator[Asked]:
+    part, fitting = prospects.part, most_members(prospects)
+    if fitting >= part.members:
         yield asked
+        if part.members > 1:  # another group, or the head, may need one of its nodes
+            yield replace(asked, workers=part.members - 1)
         return
+    request = replace(part.request, workers=part.members)
     if request.vram:
-        steps = steps_for(fleet, replace(terms, request=replace(request, vram=1)), now)
-    room = _room(fleet, request, [step for step in steps if step.reason not in _AMOUNT_STEPS])
-    yield from _reshaped(asked, request, room)
-    smaller, kept = _shrunk(asked, request, room)
-    fewer = [replace(asked, workers=fitting)] if fitting else []
-    yield from [*fewer, *smaller] if fitting / request.workers >= kept else [*smaller, *fewer]
+        part = part._replace(terms=replace(part.terms, request=replace(request, vram=1)))
+    room = _room(
+        ground.fleet, request, [step for step in ground.steps(part) if step.reason not in _AMOUNT_STEPS]
+    )
+    if not part.is_head:
+        yield from _reshaped(asked, request, room)
+    less, kept = _shrunk(asked, request, room)
+    fewer: list[Asked] = [replace(asked, workers=fitting)] if fitting else []
+    yield from fewer + less if fitting / request.workers >= kept else less + fewer
 
 
 def _room(fleet: Fleet, request: Request, steps: list[Step]) -> dict[str, np.ndarray]:
@@ -91,7 +78,7 @@ def _room(fleet: Fleet, request: Request, steps: list[Step]) -> dict[str, np.nda
     return {name: free[nodes] for name, free in room.items() if getattr(request, name)}
 
 
-def _reshaped(asked: Request, request: Request, room: dict[str, np.ndarray]) -> Iterator[Request]:
+def _reshaped(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> Iterator[Asked]:
     """The same GPUs in all, on more and smaller workers."""
     if request.whole_cards < 2:
         return
@@ -102,7 +89,7 @@ def _reshaped(asked: Request, request: Request, room: dict[str, np.ndarray]) -> 
             return
 
 
-def _shrunk(asked: Request, request: Request, room: dict[str, np.ndarray]) -> tuple[list[Request], float]:
+def _shrunk(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> tuple[list[Asked], float]:
     """The request cut down to the roomiest nodes, and the part of it that is kept."""
     if not room:
         return [], 0
@@ -112,14 +99,14 @@ def _shrunk(asked: Request, request: Request, room: dict[str, np.ndarray]) -> tu
     if not len(rows):
         return [], 0
     cuts = {
-        name: _rounded_down(name, least)
+        name: rounded_down(name, least)
         for name, free in room.items()
         if (least := int(free[rows].min())) < getattr(request, name)
     }
     return [replace(asked, workers=len(rows), **cuts)], float(kept[rows].min()) * len(rows) / request.workers
 
 
-def _rounded_down(name: str, amount: int) -> int:
+def rounded_down(name: str, amount: int) -> int:
     """Round figures are easier to read, and still fit after the next scrape's small changes."""
     steps = {"cpus": (WHOLE, 100), "gpus": ()}.get(name, (GIB, MIB))
     return next((amount // step * step for step in steps if amount >= step), amount)

@@ -1,0 +1,62 @@
+"""From seats to members, with their ids, grants and ports."""
+
+from collections.abc import Sequence, Set
+from itertools import islice
+
+from msgspec.structs import replace
+
+from promalloc.core.fleet import Fleet
+from promalloc.core.lease import GpuGrant, Member
+from promalloc.core.search.stock import Seat, granted_amounts
+from promalloc_exporter.names import JOB_PORTS
+
+
+def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
+    members: list[Member] = []
+    taken: dict[int, set[int]] = {}
+    for position, (part, request, row, slots) in enumerate(seats):
+        spec, node, first = fleet.catalog.specs[row], fleet.nodes[row], fleet.catalog.slots(row).start
+        rank = None if part.is_head else position - seats[0].part.is_head
+        ports: tuple[int, ...] = ()
+        if count := max(request.ports, position == 0):
+            ports = free_ports(taken.setdefault(row, set(node.ports_taken)), count)
+            taken[row].update(ports)
+        grants = []
+        for slot in slots:
+            gpu, foreign = spec.gpus[slot - first], node.cards[slot - first].memory.surely_foreign
+            grants.append(
+                GpuGrant(gpu.uuid, gpu.index, gpu.model, *granted_amounts(request, gpu), gpu.parent, foreign)
+            )
+        members.append(
+            Member(
+                id="head" if rank is None else f"worker-{rank}",
+                role="head" if rank is None else "worker",
+                rank=rank,
+                node=spec.name,
+                address=spec.address,
+                cpus=request.cpus or 0,
+                memory=request.memory or 0,
+                gpus=tuple(grants),
+                ports=ports,
+                foreign_cpus_at_grant=node.cpu_account.surely_foreign,
+                foreign_memory_at_grant=node.memory_account.surely_foreign,
+                group=part.group,
+            )
+        )
+    return tuple(members)
+
+
+def with_a_port(fleet: Fleet, member: Member) -> Member:
+    """For a member that takes over the lead. It stays without one if its node has none left."""
+    taken = {port for row in fleet.catalog.rows_holding(member) for port in fleet.nodes[row].ports_taken}
+    return member if member.ports else replace(member, ports=free_ports(taken, 1))
+
+
+def free_ports(taken: Set[int], count: int) -> tuple[int, ...]:
+    """The lowest unbroken run or, if there is none, the lowest that are free."""
+    start = JOB_PORTS.start
+    for port in (*sorted(taken), JOB_PORTS.stop):
+        if port - start >= count:
+            return tuple(range(start, start + count))
+        start = port + 1
+    return tuple(islice((port for port in JOB_PORTS if port not in taken), count))

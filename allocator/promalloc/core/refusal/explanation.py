@@ -1,0 +1,80 @@
+"""Puts a refusal together: never or not now, what stands in the way, and what would fit."""
+
+import numpy as np
+
+from promalloc.core.free import CardState
+from promalloc.core.job import Job, Part
+from promalloc.core.node import NodeState
+from promalloc.core.outcome import NearMiss, Reason, Refusal
+from promalloc.core.refusal.obstacle import Obstacle, obstacle
+from promalloc.core.refusal.removals import removals
+from promalloc.core.refusal.suggestion import suggest
+from promalloc.core.request import Request
+from promalloc.core.search.budget import Budget
+from promalloc.core.search.offer import Ground
+from promalloc.core.search.search import search
+from promalloc.core.sieve import Step
+from promalloc.core.units import counted
+
+_USUAL_INTERVAL = 15.0
+_GAVE_UP = "the search ran out of its budget, so a placement may exist: ask for a simpler shape"
+
+
+def explain(ground: Ground, asked: Request, jobs: list[Job], exhausted: bool) -> Refusal:
+    """`never_fits` needs a finished search of the whole inventory."""
+    installed, budget = ground._replace(ever=True), Budget()
+    never = not exhausted and not search(installed, jobs, budget) and not budget.exhausted
+    found = obstacle(installed if never else ground, jobs)
+    if exhausted:
+        found = Obstacle(found.part, "search_exhausted", _GAVE_UP)
+    steps = ground.steps(found.part)
+    reasons, nearest = removals(ground.fleet, found.part.least_cards, steps, ground.now)
+    tally = "; ".join(f"{counted(each.nodes, 'node')}: {each.detail}" for each in reasons[:10])
+    detail = f"{'Waiting will not help' if never else 'Not now'}: {found.detail}." + (
+        f" {tally}." if tally else ""
+    )
+    if found.reason:
+        left = len(ground.fleet.catalog) - sum(each.nodes for each in reasons)
+        reasons += (Reason(found.reason, left, not never, found.detail),)
+    return Refusal(
+        "never_fits" if never else "busy",
+        detail if never else detail + _card_notes(ground, found, steps),
+        reasons=reasons,
+        nearest=nearest,
+        suggestion=suggest(ground, asked, found),
+        retry_after=None if never else _next_news(ground, nearest),
+        search_exhausted=exhausted or budget.exhausted,
+    )
+
+
+def _card_notes(ground: Ground, found: Obstacle, steps: list[Step]) -> str:
+    """Names what keeps the suitable cards from this request, over the whole fleet."""
+    fleet = ground.fleet
+    if not found.part.request.cards:
+        return ""
+    suitable = (fleet.states(ground.now) == NodeState.READY)[fleet.catalog.row_of_slot]
+    for step in steps:
+        if not step.waiting_helps:
+            suitable &= step.keeps if step.on_cards else step.keeps[fleet.catalog.row_of_slot]
+    counts = np.bincount(fleet.card_state[suitable], minlength=len(CardState))
+    words = {CardState.FOREIGN: "in unleased use"}
+    parts = [f"{counts[state]} {words.get(state, state)}" for state in CardState if counts[state]]
+    notes = f" Suitable GPUs on ready nodes: {', '.join(parts)}." if parts else ""
+    if _is_fragmented(found.part, fleet.catalog.count(suitable & (fleet.card_state == CardState.FREE))):
+        notes += " That is fragmentation: enough are free, but not in this shape."
+    return notes
+
+
+def _is_fragmented(part: Part, free_per_node: np.ndarray) -> bool:
+    cards = part.request.whole_cards
+    if not cards or free_per_node.sum() < cards * part.members:
+        return False
+    room = free_per_node // cards if part.request.colocate else free_per_node >= cards
+    return bool(room.sum() < part.members)
+
+
+def _next_news(ground: Ground, nearest: tuple[NearMiss, ...]) -> float:
+    """One scrape interval: measured use cannot change sooner."""
+    fleet = ground.fleet
+    intervals = (fleet.standings[fleet.catalog.row_of[miss.node]].interval for miss in nearest)
+    return next(filter(None, intervals), _USUAL_INTERVAL)

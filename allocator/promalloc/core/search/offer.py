@@ -1,0 +1,149 @@
+"""Where the members of one part could go."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from promalloc.core.catalog import Counts
+from promalloc.core.fleet import Fleet
+from promalloc.core.job import Job, Part
+from promalloc.core.request import Request
+from promalloc.core.search.budget import Budget
+from promalloc.core.search.ranking import Keys, Ranking
+from promalloc.core.search.stock import Seat, Stock
+from promalloc.core.search.topology import Card, best_cards
+from promalloc.core.selectors import Mask, Numbers
+from promalloc.core.sieve import Step, sift, steps_for
+
+
+class Ground(NamedTuple):
+    """What a search goes by: what is free now or, with `ever`, all that is installed."""
+
+    fleet: Fleet
+    now: float
+    ever: bool = False
+
+    def stock(self) -> Stock:
+        return Stock.installed_in(self.fleet.catalog) if self.ever else Stock.free_in(self.fleet)
+
+    def steps(self, part: Part) -> list[Step]:
+        return [
+            step for step in steps_for(self.fleet, part, self.now) if not (self.ever and step.waiting_helps)
+        ]
+
+
+class Prospects:
+    """The nodes and cards that pass one part's sieve."""
+
+    def __init__(self, ground: Ground, stock: Stock, job: Job, part: Part) -> None:
+        self.part, self.stock, self.job = part, stock, job
+        nodes, cards = sifted = sift(ground.fleet, ground.steps(part), part.least_cards)
+        if job.request.uneven and job.request.total and job.request.total.gpus and not part.is_head:
+            cards &= stock.catalog.is_card  # a worker could not use two slices
+        self.nodes, self.cards = nodes, cards
+        self.ranking = Ranking(ground.fleet, part.terms, sifted)
+
+    def any_model(self, distances: Numbers | None = None) -> "Offer":
+        return Offer(self, None, self.cards, distances)
+
+    def by_model(self, distances: Numbers | None = None) -> list["Offer"]:
+        """One offer for each model, unless models cannot or may be mixed."""
+        part, models = self.part, self.stock.catalog.cards_by_model
+        several = part.request.cards * part.members > 1 or (part.request.cards and self.job.portions)
+        if not several or self.job.request.mix_models or len(models) < 2:
+            return [self.any_model(distances)]
+        of_model = ((model, self.cards & cards) for model, cards in models.items())
+        return [Offer(self, model, cards, distances) for model, cards in of_model if cards.any()]
+
+
+class Offer:
+    def __init__(
+        self, prospects: Prospects, model: str | None, cards: Mask, distances: Numbers | None
+    ) -> None:
+        self.part, self.model, self.cards = prospects.part, model, cards
+        self.ranking = prospects.ranking
+        self._nodes, self._first_stock = prospects.nodes, prospects.stock
+        self._distances = distances
+        request = prospects.job.request
+        self._most_on_a_node = self.part.members if request.colocate and not request.spread else 1
+        self.first_room = self._room_on(prospects.stock)
+
+    @cached_property
+    def wishes(self) -> Keys:
+        return self.ranking.wishes(self.cards, self._distances)
+
+    @cached_property
+    def filling(self) -> Keys:
+        return self.ranking.filling(self.cards)
+
+    def room(self, stock: Stock) -> Counts:
+        """How many members each node can take. Callers must not change it."""
+        return self.first_room if stock is self._first_stock else self._room_on(stock)
+
+    def seat(self, stock: Stock, row: int, request: Request | None = None) -> Seat:
+        """A member on the best cards of the node."""
+        request = request or self.part.request
+        if not request.cards:
+            return Seat(self.part, request, row, ())
+        slots, liking = self._fitting_slots(stock, row, request), self.ranking.card_liking
+        if not request.whole_cards:
+            room = (stock.vram if request.vram else stock.share)[slots] * (1 if self.ranking.packs else -1)
+            order = [
+                (0 if liking is None else -liking[slot], left) for slot, left in zip(slots, room, strict=True)
+            ]
+            best = min(order)
+            slots = [slot for slot, key in zip(slots, order, strict=True) if key == best]
+        if len(slots) > request.cards:
+            gpus = stock.catalog.gpus
+            free = tuple(
+                Card(
+                    gpus[slot].index, gpus[slot].numa, gpus[slot].links, 0 if liking is None else liking[slot]
+                )
+                for slot in slots
+            )
+            slots = [slots[position] for position in best_cards(free, request.cards)]
+        return Seat(self.part, request, row, tuple(slots))
+
+    def seats(self, stock: Stock, row: int, rivals: Sequence["Offer"], budget: Budget) -> Iterator[Seat]:
+        """The best seat on the node, and then each other that would leave `rivals` something different."""
+        best = self.seat(stock, row)
+        yield best
+        if not best.slots or not any(rival.part.request.cards for rival in rivals):
+            return
+        slots = self._fitting_slots(stock, row, best.request)
+        kinds = {slot: card_kind(stock, slot, rivals) for slot in slots}
+        tried = {tuple(sorted(kinds[slot] for slot in best.slots))}
+        for chosen in combinations(slots, len(best.slots)) if len(set(kinds.values())) > 1 else ():
+            budget.spend(3)
+            if (kind := tuple(sorted(kinds[slot] for slot in chosen))) not in tried:
+                tried.add(kind)
+                yield best._replace(slots=chosen)
+
+    def _room_on(self, stock: Stock) -> Counts:
+        return np.minimum(stock.room(self.part, self.cards), self._most_on_a_node) * self._nodes
+
+    def _fitting_slots(self, stock: Stock, row: int, request: Request) -> list[int]:
+        slots = stock.catalog.slots(row)
+        fitting: list[int] = (
+            np.flatnonzero(stock.card_room(request, slots) * self.cards[slots]) + slots.start
+        ).tolist()
+        return fitting
+
+
+def card_kind(stock: Stock, slot: int, offers: Sequence[Offer]) -> tuple[int, ...]:
+    """Cards of one kind can stand in for each other."""
+    left = (stock.idle[slot], stock.share[slot], stock.vram[slot], stock.unleased[slot])
+    return tuple(
+        map(int, (*left, stock.catalog.gpus[slot].usable or 0, *(offer.cards[slot] for offer in offers)))
+    )
+
+
+def hardest_first(offers: Sequence[Offer]) -> list[Offer]:
+    def size(offer: Offer) -> tuple[int, ...]:
+        request = offer.part.request
+        return request.gpus or 0, request.vram or 0, request.cpus or 0, request.memory or 0
+
+    return sorted(offers, key=size, reverse=True)

@@ -1,0 +1,70 @@
+"""The choices that bind a whole job, best first: a GPU model for each group, and a value for `same`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from promalloc.core.catalog import Catalog, Positions
+from promalloc.core.job import Job
+from promalloc.core.search.offer import Offer, hardest_first
+from promalloc.core.search.stock import Stock
+from promalloc.core.search.totals import amounts
+from promalloc.core.selectors import Mask
+
+
+def domains_of(catalog: Catalog, labels: Sequence[str]) -> Positions:
+    """A number for each node, shared by those that agree in all these labels."""
+    domains = np.zeros(len(catalog), dtype=np.intp)
+    for key in labels:
+        combined = domains * (len(catalog) + 1) + catalog.label(key).classes + 1
+        domains = combined if len(labels) == 1 else np.unique(combined, return_inverse=True)[1]
+    return domains
+
+
+def options(stock: Stock, job: Job, choices: list[list[Offer]]) -> Iterator[tuple[tuple[Offer, ...], Mask]]:
+    """`choices` has the offers for each of the job's parts. Yields one for each, and the nodes to use."""
+    domains = domains_of(stock.catalog, job.same)
+    if not all(choices):
+        return
+    if not job.same and all(len(offers) == 1 for offers in choices):
+        yield tuple(offers[0] for offers in choices), domains == 0
+        return
+    ranked = [_ranked(stock, job, offers, domains) for offers in choices]
+    by_domain: list[dict[int, list[Offer]]] = [{} for _ in choices]
+    for pairs, offers_in in zip(ranked, by_domain, strict=True):
+        for offer, domain in pairs:
+            offers_in.setdefault(domain, []).append(offer)
+    firsts = [offers[0] for offers in choices[: len(job.workers)]]
+    lead = firsts.index(hardest_first(firsts)[0])
+    for offer, domain in ranked[lead]:
+        possible = [[offer] if at == lead else each.get(domain, []) for at, each in enumerate(by_domain)]
+        for offers in product(*possible):
+            yield offers, domains == domain
+
+
+def _ranked(stock: Stock, job: Job, offers: list[Offer], domains: Positions) -> list[tuple[Offer, int]]:
+    """Each offer and domain with room for the part, by the nodes that it would get there."""
+    pairs, scores = [], []
+    for offer in offers:
+        room, members = offer.first_room, offer.part.members
+        keys = [*offer.wishes, -room, *offer.filling]
+        rows = np.flatnonzero(room)
+        rows = rows[np.lexsort([*(key[rows] for key in reversed(keys)), domains[rows]])]
+        found, starts, sizes = np.unique(domains[rows], return_index=True, return_counts=True)
+        if not len(found):
+            continue
+        before = np.cumsum(room[rows]) - room[rows]
+        taken = (members - (before - np.repeat(before[starts], sizes))).clip(0, room[rows])
+        sums = [np.add.reduceat(key[rows] * taken.astype(np.float64), starts).round(6) for key in keys]
+        in_all = np.add.reduceat(room[rows], starts)
+        # Packing takes the rack that has least to spare, so that whole racks stay free too.
+        spare = (in_all if offer.ranking.packs else -in_all) * bool(job.same)
+        sums.insert(len(offer.wishes) + 2, spare)
+        enough = in_all >= members
+        for portion in () if offer.part.is_head else job.portions:
+            brought = amounts(stock, offer, portion)[rows].astype(np.float64)
+            enough &= np.add.reduceat(brought, starts) >= portion.total
+        pairs += [(offer, domain) for domain in found[enough].tolist()]
+        scores.append(np.array([*sums, rows[starts]])[:, enough])
+    return [pairs[at] for at in np.lexsort(np.hstack(scores)[::-1]).tolist()] if pairs else []

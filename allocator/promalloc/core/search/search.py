@@ -1,0 +1,141 @@
+"""Seats a whole job: its workers and its head, under one of the options."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from promalloc.core.job import Job
+from promalloc.core.search.apart import seat_apart
+from promalloc.core.search.arena import Arena
+from promalloc.core.search.budget import Budget, OutOfBudget
+from promalloc.core.search.distance import kilometres, sites
+from promalloc.core.search.offer import Ground, Offer, Prospects
+from promalloc.core.search.options import options
+from promalloc.core.search.ranking import best_rows
+from promalloc.core.search.stock import Seat
+from promalloc.core.search.together import seat_together
+from promalloc.core.search.totals import seat_total
+from promalloc.core.selectors import Numbers
+
+_MOST_HEAD_SITES = 16
+
+
+class Found(NamedTuple):
+    job: Job
+    seats: list[Seat]  # in the order of the members: the first one leads
+    candidates: int
+
+
+def search(ground: Ground, jobs: Sequence[Job], budget: Budget) -> Found | None:
+    """The first job that fits. None proves that none does, unless the budget is then exhausted."""
+    most_cards = ground.fleet.catalog.card_counts.max(initial=0)
+    for job in jobs:
+        if job.workers[0].least_cards <= most_cards and (found := _Search(ground, job, budget).run()):
+            return found
+    return None
+
+
+class _Search:
+    def __init__(self, ground: Ground, job: Job, budget: Budget) -> None:
+        self._job, self._budget, self._catalog = job, budget, ground.fleet.catalog
+        self._stock = ground.stock()
+        self._prospects = [Prospects(ground, self._stock, job, part) for part in job.parts]
+        self._spread = self._catalog.label(job.request.spread).classes if job.request.spread else None
+        self._dead_end = 200 + (len(self._catalog) + len(self._catalog.gpus)) // 100
+
+    def run(self) -> Found | None:
+        near = self._job.request.near
+        seats = self._seats(kilometres(sites(self._catalog), near) if isinstance(near, tuple) else None)
+        if seats is None:
+            return None
+        candidates = np.any([each.nodes for each in self._prospects[: len(self._job.workers)]], axis=0)
+        return Found(self._job, self._near_head(seats) if near == "head" else seats, int(candidates.sum()))
+
+    def _near_head(self, first: list[Seat]) -> list[Seat]:
+        """Tries the head at each site, and keeps the job whose members are closest to it."""
+        places = sites(self._catalog)
+
+        def badness(seats: list[Seat]) -> tuple[int, float]:
+            at = places[[seat.row for seat in seats]]
+            return len(seats), kilometres(at, tuple(at[0])).sum()
+
+        origins = places[self._prospects[-1 if self._job.head else 0].nodes]
+        origins = np.unique(origins[~np.isnan(origins[:, 0])], axis=0)
+        best = first
+        for at in np.argsort(kilometres(origins, tuple(places[first[-1].row])))[:_MOST_HEAD_SITES]:
+            if badness(best)[1]:
+                best = min(best, self._seats(kilometres(places, tuple(origins[at]))) or best, key=badness)
+        return best
+
+    def _seats(self, distances: Numbers | None) -> list[Seat] | None:
+        job, best, most = self._job, None, self._job.most_workers
+        with suppress(OutOfBudget):
+            for offers, within in options(
+                self._stock, job, [each.by_model(distances) for each in self._prospects]
+            ):
+                if seats := self._with_head(
+                    Arena(self._stock, within, self._spread, self._budget), offers, most
+                ):
+                    # A total goes on to the other options, but only for fewer workers.
+                    best, most = seats, len(seats) - bool(job.head) - 1
+                    if not job.portions or most < job.workers[0].members:
+                        break
+                self._budget.spend(self._dead_end)
+        return best and self._in_order(best)
+
+    def _with_head(self, arena: Arena, offers: Sequence[Offer], most: int) -> list[Seat] | None:
+        """The workers choose first. Only if that leaves no room for the head does it choose before them."""
+        if not self._job.request.head:
+            return self._workers(arena, offers, most)
+        *offers, head = offers
+        workers = self._workers(arena, offers, most)
+        if workers is None:
+            return None
+        own_node, left = self._job.request.head.own_node, arena.stock.less(workers)
+        unused = np.ones_like(arena.within)
+        unused[[seat.row for seat in workers]] = False
+        rows = np.flatnonzero(head.room(left) * arena.within * (unused if own_node else 1))
+        if len(rows):
+            return [
+                head.seat(left, int(best_rows([*head.wishes, unused, *head.filling], rows, 1)[0])),
+                *workers,
+            ]
+        best, rows = None, np.flatnonzero(head.first_room * arena.within)
+        for row in best_rows(head.wishes + head.filling, rows, len(rows)).tolist():
+            within = arena.within.copy()
+            within[row] = not own_node
+            for seat in head.seats(arena.stock, row, offers, self._budget):
+                if rest := self._workers(
+                    arena._replace(stock=arena.stock.less([seat]), within=within), offers, most
+                ):
+                    best, most = [seat, *rest], len(rest) - 1
+                    if len(rest) == len(workers):
+                        return best
+                try:
+                    self._budget.spend(3 * self._dead_end + 20 * len(workers))
+                except OutOfBudget:
+                    return best
+        return best
+
+    def _workers(self, arena: Arena, offers: Sequence[Offer], most: int) -> list[Seat] | None:
+        if self._job.portions:
+            return seat_total(arena, self._job, offers[0], most)
+        shares_nodes = self._job.request.colocate and self._spread is None
+        return seat_together(arena, offers) if shares_nodes else seat_apart(arena, offers)
+
+    def _in_order(self, seats: list[Seat]) -> list[Seat]:
+        """The head, then each group. A node's workers are neighbours, and a head-eligible node leads."""
+        group_at = {part.group: at for at, part in enumerate(self._job.workers)}
+        first_at: dict[int, int] = {}
+        for seat in seats:
+            first_at.setdefault(seat.row, len(first_at))
+        return sorted(
+            seats,
+            key=lambda seat: (
+                -1 if seat.part.is_head else group_at[seat.part.group],
+                not self._catalog.head_eligible[seat.row],
+                first_at[seat.row],
+            ),
+        )

@@ -1,0 +1,126 @@
+"""What is left to give while one job is being placed."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promalloc.core.catalog import Catalog, Counts
+from promalloc.core.fleet import Fleet
+from promalloc.core.free import CardState
+from promalloc.core.hardware import GpuSpec
+from promalloc.core.job import Part
+from promalloc.core.request import Request
+from promalloc.core.selectors import Mask
+from promalloc.core.units import WHOLE
+from promalloc_exporter.names import JOB_PORTS
+
+_EVERYWHERE = slice(None)
+
+
+class Seat(NamedTuple):
+    """One member's place."""
+
+    part: Part
+    request: Request  # its own amounts, which differ from the part's only in a total
+    row: int
+    slots: tuple[int, ...]
+
+
+def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
+    """The share and the memory that the request takes of one card."""
+    usable = gpu.usable or 0
+    if request.vram:
+        return -(-request.vram * WHOLE // usable), request.vram
+    share = min(request.gpus or 0, WHOLE)
+    return share, usable * share // WHOLE
+
+
+class Stock(NamedTuple):
+    """It may share its arrays with the fleet, so only a copy may be changed."""
+
+    catalog: Catalog
+    cpus: Counts
+    memory: Counts
+    ports: Counts
+    idle: Mask  # this and the rest are per card
+    share: Counts
+    vram: Counts
+    unleased: Counts
+
+    @classmethod
+    def free_in(cls, fleet: Fleet) -> "Stock":
+        idle = fleet.card_state == CardState.FREE.value
+        return cls(
+            fleet.catalog,
+            fleet.cpus,
+            fleet.memory,
+            fleet.ports,
+            idle,
+            fleet.share,
+            fleet.vram,
+            fleet.unleased,
+        )
+
+    @classmethod
+    def installed_in(cls, catalog: Catalog) -> "Stock":
+        ports, whole = np.full(len(catalog), len(JOB_PORTS)), np.full(len(catalog.gpus), WHOLE)
+        usable = np.nan_to_num(catalog.usable).astype(np.int64)
+        return cls(catalog, catalog.cpus, catalog.memory, ports, whole > 0, whole, usable, whole)
+
+    def less(self, seats: Iterable[Seat]) -> "Stock":
+        copy = Stock(self.catalog, *(column.copy() for column in self[1:]))  # type: ignore[arg-type]
+        for seat in seats:
+            copy.take(seat)
+        return copy
+
+    def take(self, seat: Seat) -> None:
+        request, row = seat.request, seat.row
+        self.cpus[row] -= request.cpus or 0
+        self.memory[row] -= request.memory or 0
+        self.ports[row] -= max(1, request.ports)
+        for slot in seat.slots:
+            share, vram = granted_amounts(request, self.catalog.gpus[slot])
+            self.idle[slot] = False
+            self.share[slot] = max(0, self.share[slot] - share)
+            self.vram[slot] = max(0, self.vram[slot] - vram)
+            self.unleased[slot] -= share
+
+    def state_of(self, row: int) -> list[NDArray[Any]]:
+        return [view.copy() for view in self._views(row)]
+
+    def restore(self, row: int, state: list[NDArray[Any]]) -> None:
+        for view, saved in zip(self._views(row), state, strict=True):
+            view[:] = saved
+
+    def card_room(self, request: Request, slots: slice = _EVERYWHERE) -> NDArray[Any]:
+        """How many such workers each card can serve."""
+        if request.whole_cards:
+            return self.idle[slots]
+        if not request.vram:
+            return self.share[slots] // (request.gpus or 1)
+        share = np.ceil(request.vram / np.fmax(self.catalog.usable[slots], 1) * WHOLE - 1e-9).clip(
+            1, 2 * WHOLE
+        )
+        return np.minimum(self.vram[slots] // request.vram, self.unleased[slots] // share.astype(np.int64))
+
+    def room(self, part: Part, cards: Mask, row: int | None = None) -> Counts:
+        """How many of the part's members each node can take on `cards`; or one node, as an array of one."""
+        request = part.request
+        rows = _EVERYWHERE if row is None else slice(row, row + 1)
+        room = self.ports[rows] // max(1, request.ports)
+        for have, need in ((self.cpus, request.cpus), (self.memory, request.memory)):
+            if need:
+                room = np.minimum(room, have[rows] // need)
+        if part.least_cards:
+            slots = _EVERYWHERE if row is None else self.catalog.slots(row)
+            per_card = (self.card_room(request, slots) * cards[slots]).astype(np.int64)
+            per_node = self.catalog.per_node(np.add, per_card) if row is None else per_card.sum()
+            room = np.minimum(room, per_node // request.cards)
+        return room
+
+    def _views(self, row: int) -> list[NDArray[Any]]:
+        slots = self.catalog.slots(row)
+        of_node = [column[row : row + 1] for column in (self.cpus, self.memory, self.ports)]
+        return [*of_node, self.idle[slots], self.share[slots], self.vram[slots], self.unleased[slots]]

@@ -1,0 +1,59 @@
+"""Which of a node's free cards a worker gets, by NVLink and NUMA."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import combinations
+from math import comb
+from typing import NamedTuple
+
+_MOST_SETS_TRIED = 300
+
+
+class Card(NamedTuple):
+    position: int  # its index on the node
+    numa: int | None
+    links: tuple[int, ...]
+    liking: float
+
+
+@lru_cache(maxsize=4096)
+def best_cards(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
+    """Positions in `free`: a linked set in one domain, and of such sets the one that spoils the fewest."""
+    everything = range(len(free))
+    peers = [{other for other in everything if free[other].position in card.links} for card in free]
+
+    def badness(chosen: Sequence[int]) -> tuple[float, ...]:
+        inside = sum(len(peers[each].intersection(chosen)) for each in chosen)
+        domains = {free[each].numa for each in chosen}
+        return (
+            -inside,
+            len(domains),
+            -round(sum(free[each].liking for each in chosen), 9),
+            sum(len(peers[each]) for each in chosen) - inside,  # links cut to the cards that stay free
+            sum(card.numa in domains for card in free),  # the fullest domain that will do
+        )
+
+    def grown_from(seed: int) -> tuple[int, ...]:
+        chosen = [seed]
+        while len(chosen) < count:
+            near = {free[each].numa for each in chosen}
+            chosen.append(
+                min(
+                    (each for each in everything if each not in chosen),
+                    key=lambda each: (
+                        -len(peers[each].intersection(chosen)),
+                        free[each].numa not in near,
+                        -free[each].liking,
+                    ),
+                )
+            )
+        return tuple(sorted(chosen))
+
+    sets: Iterable[tuple[int, ...]]
+    if comb(len(free), count) <= _MOST_SETS_TRIED:
+        sets = combinations(everything, count)
+    elif len(free) <= 32:
+        sets = map(grown_from, everything)
+    else:
+        sets = (tuple(range(start, start + count)) for start in range(0, len(free) - count + 1, count))
+    return min(sets, key=badness)
