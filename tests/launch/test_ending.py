@@ -35,8 +35,9 @@ def family():
         return found
 
     yield find
-    for process in living(seen):
-        process.kill()
+    for process in seen:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def living(processes):
@@ -154,6 +155,27 @@ def test_a_job_whose_wrapper_is_killed_ends(run, family):
     login_of(processes[0]).children()[0].kill()
     job.ends_with(125)
     wait_until_gone(job, processes)
+
+
+def test_a_node_that_cannot_look_for_processes_does_not_say_that_they_have_gone(run, cluster, stand_ins):
+    for each in cluster.nodes.values():
+        each.address = "127.0.0.1"
+    cluster.scrape()
+    stand_ins.write("grep", "#!/bin/sh\nexit 2\n")
+    job = run("--workers 2 --gpus 8", "true", env={"PATH": stand_ins.path})
+    job.process.wait()
+    assert "could not be ended" in job.err
+    assert cluster.cards("gpu-1") == ["settling"] * 8
+
+
+def test_a_stalled_reader_does_not_keep_a_signal_from_the_job(run, tmp_path):
+    script = "trap 'touch told; exit' TERM; yes & wait"
+    job = run("--cpus 1", "sh", "-c", script, stdout=subprocess.PIPE)
+    job.process.stdout.readline()
+    job.process.terminate()
+    wait_until((tmp_path / "told").exists)
+    job.process.communicate()
+    assert processes_of(job.lease) == []
 
 
 def test_a_lost_lease_ends_the_job(run, cluster, family):

@@ -71,6 +71,14 @@ def test_ray_members_share_a_secret_that_is_in_no_command_line(run, stand_ins):
     )
 
 
+def test_a_head_command_runs_until_the_workers_have_finished(run):
+    flags = ["--head", "--cpus", "1", "--head-command", "echo $PROMALLOC_HEAD_PORT; touch up; sleep 600"]
+    job = run(flags, "sh", "-c", "until [ -e up ]; do sleep 0.05; done; echo $MASTER_PORT").ends_with(0)
+    assert {line.split()[0] for line in job.out.splitlines()} == {"[head]", "[0]"}
+    assert all(line.split()[1].isdecimal() for line in job.out.splitlines())
+    assert processes_of(job.lease) == []
+
+
 def test_lines_are_whole_and_labelled_on_their_own_stream(run):
     job = run("--workers 2 --cpus 1", "sh", "-c", "seq 20000; echo warning >&2; printf unfinished")
     lines = job.ends_with(0).out.splitlines()
@@ -94,6 +102,11 @@ def test_the_exporter_credits_a_job_that_has_cleared_its_environment(run):
     with running_exporter("dgx-h100", lines=[f"gpu.0.compute_processes={pid}:1024"]) as exporter:
         metrics = exporter.scrape_until(lambda seen: seen.series(names.USAGE_GPU_PROCESSES))
     assert metrics.value(names.USAGE_GPU_PROCESSES, lease=job.lease) == 1
+
+
+def test_many_logins_do_not_overrun_one_sshd(run):
+    job = run("--workers 24 --cpus 1 --colocate", "sh", "-c", "echo $RANK")
+    assert sorted(job.ends_with(0).out.splitlines()) == sorted(f"[{rank}] {rank}" for rank in range(24))
 
 
 def test_a_missing_program_is_named(run):

@@ -4,13 +4,13 @@ import json
 import re
 import shlex
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.running import is_alive, processes_of
+from tests.support.running import is_alive, kill_processes_of, processes_of
 from tests.support.tools import tool
 from tests.support.waiting import wait_until
 
@@ -41,6 +41,19 @@ def ray_report(output):
     return json.loads(re.search(r"report (.*)", output)[1])
 
 
+def listening_ports(lease):
+    """Those that another host could reach. Ray's processes rename themselves, so go by descent."""
+    family = [each for parent in processes_of(lease) for each in (parent, *parent.children(recursive=True))]
+    ports = set()
+    for process in set(family):
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            enter = ["nsenter", f"--target={process.pid}", "--net"]
+            table = subprocess.run([*enter, "ss", "-Hltnp"], capture_output=True, text=True).stdout
+            own = [line.split()[3] for line in table.splitlines() if f"pid={process.pid}," in line]
+            ports |= {int(address.rpartition(":")[2]) for address in own if "127.0.0.1" not in address}
+    return ports
+
+
 def mpi_sum():
     """mpi4py must load the library that goes with this mpirun."""
     library = tool("mpirun").resolve().parents[1] / "lib"
@@ -50,13 +63,14 @@ def mpi_sum():
 @pytest.fixture
 def follow(cluster, logins, path):
     """Starts a command of a recipe on each member that has it, as a person with ssh would."""
+    settings = f"PATH={shlex.quote(path)} RAY_AUTH_MODE=token RAY_AUTH_TOKEN=only-for-this-test"
     with ExitStack() as stack:
 
         def start(lease, kind, name, *added):
-            stack.callback(lambda: [process.kill() for process in processes_of(lease["lease"])])
+            stack.callback(kill_processes_of, lease["lease"])
             return [
                 subprocess.Popen(
-                    [logins.client, member["address"], f"PATH={path} {command['shell']} {shlex.join(added)}"],
+                    [logins.client, member["address"], f"{settings} {command['shell']} {shlex.join(added)}"],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     text=True,
@@ -96,6 +110,37 @@ def test_ray_through_run(run):
     job = run(flags, "python", JOBS / "ray_report.py").ends_with(0)
     assert ray_report(job.out) == RAY_REPORT
     assert processes_of(job.lease) == []
+
+
+def test_ray_from_the_recipe_has_only_leased_ports_beside_another_cluster(cluster, follow, run):
+    other = run("--cpus 1 --memory 1GiB --select host=gpu-1 --launcher ray", "sh", "-c", "echo up; sleep 600")
+    other.wait_for("up\n")
+    lease = cluster.grant(workers=2, gpus=2, cpus=2, memory="1GiB", ports=20)
+    starts = follow(lease, "ray", "start")
+    output_of(follow(lease, "ray", "wait"))
+    assert (
+        ray_report(output_of(follow(lease, "ray", "job", "python", str(JOBS / "ray_report.py"))))
+        == RAY_REPORT
+    )
+    ports = listening_ports(lease["lease"])
+    assert ports and ports <= {port for member in lease["members"] for port in member["ports"]}
+    assert [each.poll() for each in (other.process, *starts)] == [None] * 3
+
+
+def test_rays_head_offers_nothing_to_tasks(run):
+    flags = "--workers 2 --gpus 2 --cpus 2 --memory 1GiB --head --launcher ray"
+    report = ray_report(run(flags, "python", JOBS / "ray_report.py").ends_with(0).out)
+    assert report["cards"] == RAY_REPORT["cards"]
+    assert all(
+        report["resources"][name] == RAY_REPORT["resources"][name] for name in ("CPU", "GPU", "memory")
+    )
+
+
+def test_colocated_workers_beside_a_head_all_reduce(run):
+    job = run(
+        "--workers 2 --gpus 1 --colocate --head --select host=gpu-2", "torchrun", JOBS / "all_reduce.py"
+    )
+    assert ranks(job.ends_with(0).out) == ["rank 0 on gpu-2 [0] sum 3", "rank 1 on gpu-2 [1] sum 3"]
 
 
 def test_mpi_through_run(run):

@@ -31,6 +31,14 @@ def processes_of(lease):
     ]
 
 
+def kill_processes_of(lease):
+    for parent in processes_of(lease):
+        with suppress(psutil.NoSuchProcess):
+            for process in [*parent.children(recursive=True), parent]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
 class Run:
     def __init__(self, stem, arguments, env, **options):
         self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
@@ -66,9 +74,8 @@ class Run:
     def clear_away(self):
         self.process.kill()
         self.process.wait()
-        for process in processes_of(self.lease) if self.lease else ():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        if self.lease:
+            kill_processes_of(self.lease)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from promalloc.cli.output import say
 from promalloc.cli.request_options import request_body, request_options
 from promalloc.client import DEFAULT_URL, Client, HeldLease, Json, PromallocError, Refused
 from promalloc.core.units import parse_duration, printable, quoted
+from promalloc.launch.ray import SERVICE_PORT_COUNT
 from promalloc.launch.roster import CannotLaunch, Roster, is_loopback, read_roster
 from promalloc.launch.run.link import Setup
 from promalloc.launch.run.output import Stream
@@ -124,7 +125,7 @@ def run(
     client, directory = Client(url), _directory()
     try:
         with client.lease(**body) as held:
-            roster = read_roster({"lease": held.id, "head": held.head, "members": held.members})
+            roster = read_roster({"lease": held.id, "members": held.members})
             _check_loopback(roster, url or os.environ.get("PROMALLOC_URL") or DEFAULT_URL)
             tasks = LAUNCHERS[launcher or "env"](roster, job)
             _announce(roster)
@@ -150,6 +151,8 @@ def _request(body: Json, launcher: str | None, job: Job) -> Json:
     plain_with_head = launcher in (None, "env") and body.get("head")
     if job.head_command and not plain_with_head:
         raise click.UsageError("--head-command needs a head in the request, and the env launcher.")
+    if launcher == "ray":
+        return {"ports": SERVICE_PORT_COUNT, **body}
     return {"ports": 1, **body} if plain_with_head else body  # rank 0 needs a port of its own
 
 

@@ -3,7 +3,6 @@
 import signal
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from math import inf
@@ -17,7 +16,7 @@ from promalloc.launch.run.tasks import Task
 BROKEN = 125  # the job was ended by something other than its own exit or a signal
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_LOGINS_AT_ONCE = 8  # for each node: by default sshd drops some beyond 10
+_LOGINS_AT_ONCE = 8  # by default sshd drops some beyond 10, and all may pass one jump host
 
 
 class Outcome(NamedTuple):
@@ -59,10 +58,8 @@ class Supervisor:
 
     def _connect_and_start(self) -> None:
         """Nothing starts until every node has answered."""
-        logins = Counter(link.task.member.address for link in self._links if link.opened and not link.ready)
-        for link in self._links:
-            if not link.opened and logins[link.task.member.address] < _LOGINS_AT_ONCE:
-                logins[link.task.member.address] += 1
+        for link in [link for link in self._links if not link.ready][:_LOGINS_AT_ONCE]:
+            if not link.opened:
                 link.open()
         if all(link.ready and not link.started for link in self._links):
             for link in self._links:

@@ -106,7 +106,7 @@ supervise() {
         [ "$tries" -le 100 ] || return 1
         sleep 0.2 || sleep 1
     done
-    [ -r /proc/self/stat ] || return 1
+    grep -q -s "^Max file locks" /proc/[0-9]*/limits || return 1 # a search that cannot work proves nothing
     return "$outcome"
 }
 
