@@ -12,8 +12,8 @@ NODES = 5000
 TARGET_MS = 40
 GANG = {"workers": 64, "gpus": 8, "cpus": 32, "memory": "256GiB"}
 REQUESTS = {"anywhere": GANG, "same rack": GANG | {"same": "rack"}}
-# The fleet fills and empties over several scrapes, so grants meet refreshes and other jobs.
-ROUNDS, SECONDS_PER_ROUND, JOBS_KEPT = 150, 0.4, 30
+# The fleet fills and empties over two scrapes, so grants meet refreshes and other jobs.
+ROUNDS, SECONDS_PER_ROUND, JOBS_KEPT = 150, 0.8, 30
 
 
 def main() -> int:

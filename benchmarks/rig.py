@@ -28,6 +28,16 @@ T = TypeVar("T")
 RACK_SIZE = 100
 
 
+class _StillNode(SimulatedNode):
+    """It never changes, so it renders its metrics once and leaves the cores to what is measured."""
+
+    _text = ""
+
+    def exposition(self) -> str:
+        self._text = self._text or super().exposition()
+        return self._text
+
+
 class Caller:
     """One kept connection, through the thinnest client, so that the client's own time hides little."""
 
@@ -98,7 +108,7 @@ def floor_in(directory: Path) -> Iterator[Caller]:
 
 def _equal_nodes(count: int) -> list[SimulatedNode]:
     return [
-        SimulatedNode(
+        _StillNode(
             f"node-{number:05}",
             [SimulatedGpu(f"GPU-{number:08x}-0000-4000-8000-{index:012x}") for index in range(8)],
             labels={"rack": f"r{number // RACK_SIZE}"},

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import socket
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -42,6 +43,8 @@ def allocator(
     listener: socket.socket, store: Store, rules: RulesFile, telemetry: Access | Sequence[str]
 ) -> Iterator[Service]:
     """Serves until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
+    # A request gives up the interpreter at each I/O, and would wait 5 ms for a refresh to give it back.
+    sys.setswitchinterval(0.0002)
     clock, known = SteadyClock(), {spec.instance for spec, _ in store.inventory()}
     source: Source
     if isinstance(telemetry, Access):

@@ -13,7 +13,8 @@ from promalloc.demo.simulated import Process
 
 FLAGS = (
     "--group name=007,workers=2,gpus=1 --group name=load,cpus=1.5,memory=1GiB "
-    "--head-with cpus=2,own-node=false --colocate --mix-models --same pool --near 52.4,-4.9 --resident m --ports 2"
+    "--head-with cpus=2,own-node=false --colocate --mix-models "
+    "--same pool --near 52.4,-4.9 --resident m --ports 2"
 )
 FILE = """\
 groups:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ def exporter(directory: Path, usual_port: bool) -> AbstractContextManager[Child]
 def prometheus(
     program: str, directory: Path, targets: Sequence[str], usual_port: bool
 ) -> AbstractContextManager[Child]:
-    interval = "2s" if len(targets) <= 100 else "15s"
+    # At most about 100 scrapes a second, since this one machine serves them, stores them and reads them back.
+    interval = "2s" if len(targets) <= 100 else f"{15 * ceil(len(targets) / 1250)}s"
     config = {
         "global": {"scrape_interval": interval},
         "scrape_configs": [{"job_name": "promalloc", "static_configs": list(map(static_config, targets))}],

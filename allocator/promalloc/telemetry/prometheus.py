@@ -13,6 +13,7 @@ from promalloc.core.policy import Policy, TelemetrySettings
 from promalloc.core.snapshot import Snapshot
 from promalloc.telemetry.assembler import METRICS, Labels, Scrape
 from promalloc.telemetry.connection import Connection, QueryRejected, Series, number
+from promalloc.telemetry.shards import SHARD_TARGETS, shards
 from promalloc.telemetry.signals import Signals
 from promalloc.telemetry.source import Clock, TelemetryError
 from promalloc.telemetry.target import Target
@@ -81,19 +82,29 @@ class PrometheusSource:
                         target.note_scrape(stamp, min(stamp, server_now) + offset, value == 1)
 
     def _read_scrapes(self, settings: TelemetrySettings, server_now: float) -> None:
-        unread: dict[tuple[str | None, str | None], list[tuple[Target, Scrape]]] = defaultdict(list)
-        oldest = server_now
+        """The server pays for each series that a query touches, so a large fleet's are named in shards."""
+        unread = []
         for target in self._targets.values():
             if not target.has_unread_scrape:
                 continue
             if server_now - target.stamp > settings.max_age(target.interval):
                 target.skip_old_scrape()
             else:
-                unread[target.labels.get("job"), target.labels.get("instance")].append((target, Scrape()))
-                oldest = min(oldest, target.stamp)
-        if not unread:
-            return
-        for series in self._query_metrics(settings.selector, ceil(server_now - oldest) + 1, server_now):
+                unread.append(target)
+        if len(self._targets) > SHARD_TARGETS:
+            for shard, matcher in shards(sorted(unread, key=lambda target: target.stamp)):
+                self._read_shard(
+                    shard, f"{settings.selector},{matcher}", min(server_now, shard[-1].stamp + 1)
+                )
+        elif unread:
+            self._read_shard(unread, settings.selector, server_now)
+
+    def _read_shard(self, targets: list[Target], selector: str, at: float) -> None:
+        unread: dict[tuple[str | None, str | None], list[tuple[Target, Scrape]]] = defaultdict(list)
+        for target in targets:
+            unread[target.labels.get("job"), target.labels.get("instance")].append((target, Scrape()))
+        window = ceil(max(0, at - min(target.stamp for target in targets))) + 1
+        for series in self._query_metrics(selector, window, at):
             labels = series.metric
             candidates = unread.get((labels.get("job"), labels.get("instance")), ())
             for target, scrape in candidates:
