@@ -49,9 +49,10 @@ def _on_each_worker(roster: Roster, job: Job) -> list[Task]:
 def _ray(roster: Roster, job: Job) -> list[Task]:
     # Without a token Ray runs anyone's code, or, in later versions, does not start.
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    no_draining = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}  # the nodes are ended after the driver
 
     def variables(member: Member) -> dict[str, str]:
-        return {**ray.variables(roster, member), **secret, **job.env}
+        return {**ray.variables(roster, member), **secret, **no_draining, **job.env}
 
     driver = ["sh", "-c", f'{shlex.join(ray.wait(roster))} && exec "$@"', "promalloc", *job.command]
     return [
