@@ -1,5 +1,6 @@
 """One allocator process: the service behind a threaded HTTP server."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -45,6 +46,7 @@ def allocator(
     """Serves until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
     # A request gives up the interpreter at each I/O, and would wait 5 ms for a refresh to give it back.
     sys.setswitchinterval(0.0002)
+    gc.set_threshold(50_000)  # a fleet is millions of objects, with no cycles to find
     clock, known = SteadyClock(), {spec.instance for spec, _ in store.inventory()}
     source: Source
     if isinstance(telemetry, Access):

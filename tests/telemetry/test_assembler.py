@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promalloc.core.free import CardState, free
+from promalloc.core.cards import CardState
+from promalloc.core.free import free
 from promalloc.core.node import NodeState, Standing, configured
 from promalloc.core.policy import Policy
 from promalloc.core.units import GIB

@@ -7,10 +7,11 @@ oversell: with 100 in all, 40 foreign and an unstarted lease of 50, it offers 50
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 
-class Claim(NamedTuple):
+class Claim(Struct, frozen=True, gc=False):
     granted: int
     measured: int | None  # None where none of the lease's use can be told apart
     warm: bool  # past its warm-up when the sample was taken
@@ -18,7 +19,7 @@ class Claim(NamedTuple):
     holds: bool = True  # False for a job known to have stopped since the sample
 
 
-class Account(NamedTuple):
+class Account(Struct, frozen=True, gc=False):
     foreign: int
     held: int
     surely_foreign: int  # even if every unattributed lease uses all of its grant

@@ -6,8 +6,8 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from promalloc.core.cards import CardState
 from promalloc.core.fleet import Fleet
-from promalloc.core.free import CardState
 from promalloc.core.job import Part, with_caps
 from promalloc.core.members import members_for
 from promalloc.core.node import NodeState

@@ -1,8 +1,8 @@
 """What becomes of a lease after its deadline, and after its end."""
 
 from promalloc.core.attribution import host_uses
+from promalloc.core.claims import ended_since
 from promalloc.core.fleet import Fleet
-from promalloc.core.free import ended_since
 from promalloc.core.lease import Lease, expired, orphaned
 from promalloc.core.policy import MAX_STALE_AFTER
 from promalloc.core.running import is_running

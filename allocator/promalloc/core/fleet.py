@@ -1,14 +1,16 @@
 """What is free across the fleet, as columns, so that a decision is no Python loop over nodes or leases."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promalloc.core.cards import CardState
 from promalloc.core.catalog import Catalog
 from promalloc.core.columns import Column, NumberColumn
 from promalloc.core.fields import SIGNAL_PREFIX, is_fixed
-from promalloc.core.free import CardState, FreeNode, free
+from promalloc.core.free import FreeNode, free
 from promalloc.core.holdings import Holdings
 from promalloc.core.lease import Lease
 from promalloc.core.node import NodeState, Standing
@@ -20,7 +22,7 @@ Codes = NDArray[np.int8]
 
 
 class Fleet:
-    """Built once per refresh. After that only `update` changes it, a row at a time."""
+    """Each refresh makes a new one. After that only `update` changes it, a row at a time."""
 
     def __init__(
         self,
@@ -31,17 +33,7 @@ class Fleet:
         drains: Mapping[str, str],
     ) -> None:
         self.catalog = catalog
-        self.standings = standings
-        self.signals = signals
-        self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
-        self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
-        self.informed_until = float(self.fresh_until.max(initial=-np.inf))
-        self._measured: dict[str, NumberColumn] = {}
-        self.rows_with_model: dict[str, list[int]] = {}
-        for row, standing in enumerate(standings):
-            for model in standing.sample.resident if standing.sample else ():
-                self.rows_with_model.setdefault(model, []).append(row)
-
+        self._take(standings, signals)
         rows, slots = len(catalog), len(catalog.gpus)
         self.nodes: dict[int, FreeNode] = {}
         self.drains: dict[int, str] = {}
@@ -55,6 +47,25 @@ class Fleet:
         self.vram = np.zeros(slots, dtype=np.int64)
         self.unleased = np.zeros(slots, dtype=np.int64)
         self.update(range(rows), holdings, drains)
+
+    def copy(self) -> "Fleet":
+        twin = copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray | dict):
+                setattr(twin, name, value.copy())
+        return twin
+
+    def follow(
+        self,
+        standings: list[Standing],
+        signals: Mapping[str, Signal],
+        holdings: Holdings,
+        drains: Mapping[str, str],
+    ) -> None:
+        """Brings a copy up to date, and counts again only the nodes that have news."""
+        changed = [row for row, before in enumerate(self.standings) if standings[row] != before]
+        self._take(standings, signals)
+        self.update(changed, holdings, drains)
 
     def rows_of(self, lease: Lease) -> set[int]:
         return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
@@ -136,6 +147,18 @@ class Fleet:
     def reading(self, row: int, uuid: str) -> GpuSample:
         sample = self.standings[row].sample
         return (sample and sample.gpus.get(uuid)) or GpuSample()
+
+    def _take(self, standings: list[Standing], signals: Mapping[str, Signal]) -> None:
+        self.standings = standings
+        self.signals = signals
+        self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
+        self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
+        self.informed_until = float(self.fresh_until.max(initial=-np.inf))
+        self._measured: dict[str, NumberColumn] = {}
+        self.rows_with_model: dict[str, list[int]] = {}
+        for row, standing in enumerate(standings):
+            for model in standing.sample.resident if standing.sample else ():
+                self.rows_with_model.setdefault(model, []).append(row)
 
     def _measure(self, field: str) -> NumberColumn:
         specs = self.catalog.specs

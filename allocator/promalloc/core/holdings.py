@@ -1,16 +1,16 @@
 """An index of the leases that still matter to placement: live ones, and ended ones that may be settling."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
 
-from msgspec.structs import astuple
+from msgspec import Struct
 
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Lease, Member, released
 
+_Key = tuple[str, str]  # the ids of a lease and its member
 
-class Holding(NamedTuple):
+
+class Holding(Struct, frozen=True, gc=False):
     lease: Lease  # shown as ended if this member was given back
     member: Member
 
@@ -18,44 +18,52 @@ class Holding(NamedTuple):
 class Holdings:
     def __init__(self) -> None:
         self.leases: dict[str, Lease] = {}
-        # The inner dicts are replaced, never changed, so that a copy can share them.
-        self._at: dict[tuple[str, str], dict[tuple[str, str], Holding]] = {}
+        # The inner values are replaced, never changed, so that a copy can share them.
+        self._on_node: dict[str, dict[_Key, Holding]] = {}
+        self._names_of_gpu: dict[str, tuple[str, ...]] = {}  # the node names under which it was ever granted
 
     def copy(self) -> "Holdings":
         twin = Holdings()
-        twin.leases, twin._at = dict(self.leases), dict(self._at)
+        twin.leases, twin._on_node = dict(self.leases), dict(self._on_node)
+        twin._names_of_gpu = dict(self._names_of_gpu)
         return twin
 
     def put(self, lease: Lease) -> None:
-        self.remove(lease.id)
+        """A lease never gains or moves a member, so this overwrites every entry that it had."""
+        if lease.id not in self.leases:
+            self._note_names(lease)
         self.leases[lease.id] = lease
-        held = [Holding(lease, member) for member in lease.members]
-        for member, ended_at, stopped in map(astuple, lease.returned):
-            held.append(Holding(released(lease, ended_at, stopped or lease.stopped), member))
-        added: dict[tuple[str, str], dict[tuple[str, str], Holding]] = defaultdict(dict)
-        for holding in held:
-            for place in _places(holding.member):
-                added[place][lease.id, holding.member.id] = holding
-        for place, entries in added.items():
-            self._at[place] = self._at.get(place, {}) | entries
+        added: dict[str, dict[_Key, Holding]] = defaultdict(dict)
+        for member in lease.members:
+            added[member.node][lease.id, member.id] = Holding(lease, member)
+        for each in lease.returned:
+            ended = released(lease, each.ended_at, each.stopped or lease.stopped)
+            added[each.member.node][lease.id, each.member.id] = Holding(ended, each.member)
+        for node, entries in added.items():
+            self._on_node[node] = self._on_node.get(node, {}) | entries
 
     def remove(self, lease_id: str) -> None:
-        lease = self.leases.pop(lease_id, None)
-        for place in {place for member in lease.members_ever for place in _places(member)} if lease else ():
-            if rest := {key: held for key, held in self._at[place].items() if key[0] != lease_id}:
-                self._at[place] = rest
+        lease = self.leases.pop(lease_id)
+        for node in {member.node for member in lease.members_ever}:
+            if rest := {key: held for key, held in self._on_node[node].items() if key[0] != lease_id}:
+                self._on_node[node] = rest
             else:
-                del self._at[place]
+                del self._on_node[node]
 
     def on(self, spec: NodeSpec) -> list[Holding]:
         """Found by card as well as by name, so that renaming a machine frees nothing."""
-        found = dict(self._at.get(("node", spec.name), {}))
-        for gpu in spec.gpus:
-            found.update(self._at.get(("gpu", gpu.uuid), {}))
-        return list(found.values())
+        found = list(self._on_node.get(spec.name, {}).values())
+        names = {name for gpu in spec.gpus for name in self._names_of_gpu.get(gpu.uuid, ())}
+        for name in sorted(names - {spec.name}):
+            uuids = {gpu.uuid for gpu in spec.gpus}
+            for held in self._on_node.get(name, {}).values():
+                if any((gpu.parent or gpu.uuid) in uuids for gpu in held.member.gpus):
+                    found.append(held)
+        return found
 
-
-def _places(member: Member) -> Iterator[tuple[str, str]]:
-    yield "node", member.node
-    for gpu in member.gpus:
-        yield "gpu", gpu.parent or gpu.uuid
+    def _note_names(self, lease: Lease) -> None:
+        for member in lease.members_ever:
+            for gpu in member.gpus:
+                names = self._names_of_gpu.get(gpu.parent or gpu.uuid, ())
+                if member.node not in names:
+                    self._names_of_gpu[gpu.parent or gpu.uuid] = (*names, member.node)

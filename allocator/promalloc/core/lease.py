@@ -24,7 +24,7 @@ class LeaseState(StrEnum):
     EXPIRED = "expired"
 
 
-class GpuGrant(Struct, frozen=True, omit_defaults=True):
+class GpuGrant(Struct, frozen=True, omit_defaults=True, gc=False):
     uuid: str
     index: int
     model: str

@@ -1,8 +1,10 @@
 """What telemetry shows of a lease's processes. None means unknown."""
 
+from msgspec.structs import astuple
+
 from promalloc.core.attribution import card_uses, host_uses
+from promalloc.core.cards import CardState
 from promalloc.core.fleet import Fleet
-from promalloc.core.free import CardState
 from promalloc.core.lease import GpuGrant, Lease, Member
 from promalloc.core.node import NodeState
 from promalloc.core.snapshot import NodeSample
@@ -61,7 +63,7 @@ def _is_in_use(lease: Lease, grant: GpuGrant, fleet: Fleet, row: int, sample: No
     if reading.used is None:
         return False if card.state is CardState.FAULTY or reading.processes == 0 else None
     others: dict[str, int] = {}
-    for other, other_grant in card.holds:
+    for other, other_grant in map(astuple, card.holds):
         if uses := card_uses(other, other_grant, sample):
             others[other.id] = sum(use.memory or 0 for use in uses)
         else:

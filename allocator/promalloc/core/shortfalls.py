@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
+from msgspec.structs import astuple
 
+from promalloc.core.cards import CardState, FreeCard
 from promalloc.core.columns import Column
 from promalloc.core.fleet import Fleet
-from promalloc.core.free import CardState, FreeCard
 from promalloc.core.policy import Condition
 from promalloc.core.request import Request
 from promalloc.core.selectors import Mask, Numbers
@@ -79,12 +80,12 @@ def ram(fleet: Fleet, row: int) -> str:
 
 
 def cores_free(fleet: Fleet, row: int) -> str:
-    foreign, held, _ = fleet.nodes[row].cpu_account
+    foreign, held, _ = astuple(fleet.nodes[row].cpu_account)
     return f"cores free ({held / WHOLE:g} leased, {foreign / WHOLE:g} in unleased use)"
 
 
 def ram_free(fleet: Fleet, row: int) -> str:
-    foreign, held, _ = fleet.nodes[row].memory_account
+    foreign, held, _ = astuple(fleet.nodes[row].memory_account)
     return f"of RAM free ({format_size(held)} leased, {format_size(foreign)} in unleased use)"
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promalloc.core import shortfalls
+from promalloc.core.cards import CardState
 from promalloc.core.fields import is_fixed
 from promalloc.core.fleet import Fleet
-from promalloc.core.free import CardState
 from promalloc.core.job import Part
 from promalloc.core.node import LABEL_PREFIX, NodeState
 from promalloc.core.policy import Condition

@@ -65,7 +65,11 @@ class Ledger:
         with self.lock:
             holdings, drains, missed = self.holdings.copy(), dict(self._drains), list[Changes]()
             self._missed = missed
-        fleet = Fleet(catalog, standings, signals, holdings, drains)
+            fleet = self.fleet.copy()
+        if fleet.catalog is catalog:
+            fleet.follow(standings, signals, holdings, drains)
+        else:
+            fleet = Fleet(catalog, standings, signals, holdings, drains)
         fleet.prepare()
         with self.lock:
             self.fleet, self._missed = fleet, None

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from promalloc.core.free import CardState, FreeNode
+from promalloc.core.cards import CardState
+from promalloc.core.free import FreeNode
 from promalloc.core.lease import Lease, LeaseState
 from promalloc.core.node import Machine, NodeState
 from promalloc.core.running import is_attributed

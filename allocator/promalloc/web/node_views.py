@@ -1,6 +1,6 @@
 """Nodes and the cluster as JSON. Only a ready node has anything free."""
 
-from promalloc.core.free import CardState, FreeCard
+from promalloc.core.cards import CardState, FreeCard
 from promalloc.core.hardware import GpuSpec
 from promalloc.core.node import NodeState
 from promalloc.core.snapshot import GpuSample

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from promalloc.core.free import CardState
+from promalloc.core.cards import CardState
 from promalloc.core.job import Job, Part
 from promalloc.core.node import NodeState
 from promalloc.core.outcome import NearMiss, Reason, Refusal

@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from promalloc.core.cards import CardState
 from promalloc.core.fleet import Fleet
-from promalloc.core.free import CardState
 from promalloc.core.refusal.obstacle import most_members
 from promalloc.core.request import Group, Request
 from promalloc.core.search.offer import Ground, Prospects

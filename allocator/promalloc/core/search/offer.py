@@ -88,6 +88,9 @@ class Offer:
         request = request or self.part.request
         if not request.cards:
             return Seat(self.part, request, row, ())
+        on_node = stock.catalog.slots(row)
+        if request.whole_cards == on_node.stop - on_node.start:  # it fits, so it has them all
+            return Seat(self.part, request, row, tuple(range(on_node.start, on_node.stop)))
         slots, liking = self._fitting_slots(stock, row, request), self.ranking.card_liking
         if not request.whole_cards:
             room = (stock.vram if request.vram else stock.share)[slots] * (1 if self.ranking.packs else -1)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from promalloc.core.cards import CardState
 from promalloc.core.catalog import Catalog, Counts
 from promalloc.core.fleet import Fleet
-from promalloc.core.free import CardState
 from promalloc.core.hardware import GpuSpec
 from promalloc.core.job import Part
 from promalloc.core.request import Request

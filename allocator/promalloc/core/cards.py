@@ -1,0 +1,175 @@
+"""The part of "free" that is about a node's cards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from enum import IntEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from promalloc.core.accounting import Account, Claim, account
+from promalloc.core.attribution import card_uses, host_uses, total
+from promalloc.core.claims import by_lease, ended_since, is_warm, still_holds
+from promalloc.core.hardware import GpuSpec
+from promalloc.core.holdings import Holding
+from promalloc.core.lease import GpuGrant, Lease
+from promalloc.core.node import Machine, Standing
+from promalloc.core.snapshot import GpuSample, NodeSample
+from promalloc.core.units import WHOLE
+
+
+class CardState(IntEnum):
+    FREE = 0
+    LEASED = 1
+    SHARED = 2
+    SETTLING = 3
+    FOREIGN = 4
+    FAULTY = 5
+    UNKNOWN = 6
+    UNAVAILABLE = 7  # idle, on a node that gets no work
+    SPLIT = 8
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class CardHold(Struct, frozen=True, gc=False):
+    lease: Lease
+    grant: GpuGrant
+
+
+class FreeCard(Struct, frozen=True, gc=False):
+    """Only a FREE card can be granted whole."""
+
+    state: CardState
+    share: int = 0  # the largest share that fits, in thousandths
+    vram: int = 0  # the largest `vram` that fits
+    memory: Account = Account(0, 0, 0)
+    holds: Sequence[CardHold] = ()
+    unleased: int = 0  # the share that no lease holds, whether or not its memory is free
+
+
+def free_cards(machine: Machine, standing: Standing, holdings: Sequence[Holding]) -> list[FreeCard]:
+    on_card: dict[str, list[CardHold]] = defaultdict(list)
+    for held in holdings:
+        for grant in held.member.gpus:
+            on_card[grant.uuid].append(CardHold(held.lease, grant))
+    cards = _each_card(machine, standing, on_card)
+    if on_card:
+        _block_repartitioned(machine.spec.gpus, cards, on_card, standing.sample)
+    return cards
+
+
+def _each_card(machine: Machine, standing: Standing, on_card: dict[str, list[CardHold]]) -> list[FreeCard]:
+    """A node's cards are mostly alike and held alike, so each case is worked out once."""
+    readings = standing.sample.gpus if standing.sample else {}
+    cards: list[FreeCard] = []
+    cases: dict[object, FreeCard] = {}
+    for gpu in machine.spec.gpus:
+        holds, reading = on_card.get(gpu.uuid, ()), readings.get(gpu.uuid)
+        if reading is None or reading.uses or len(holds) > 1 or standing.disputed_gpus:
+            cards.append(_free_card(gpu, machine, standing, holds))
+            continue
+        case: object = gpu.usable, gpu.split, gpu.unified, reading.healthy, reading.used, reading.processes
+        if holds:
+            lease, grant = holds[0].lease, holds[0].grant
+            case = case, id(lease), grant.share, grant.vram, grant.foreign_at_grant
+        card = cases.get(case)
+        if card is None:
+            card = cases[case] = _free_card(gpu, machine, standing, holds)
+        elif card.holds:
+            card = replace(card, holds=holds)
+        cards.append(card)
+    return cards
+
+
+def _pairs(holds: Sequence[CardHold]) -> list[tuple[Lease, GpuGrant]]:
+    return [(hold.lease, hold.grant) for hold in holds]
+
+
+def _free_card(gpu: GpuSpec, machine: Machine, standing: Standing, holds: Sequence[CardHold]) -> FreeCard:
+    sample = standing.sample
+    reading = sample.gpus.get(gpu.uuid) if sample else None
+    holding = [hold for hold in holds if still_holds(hold.lease, sample)]
+    if gpu.split:
+        return FreeCard(CardState.SPLIT)
+    if reading and reading.healthy is False:
+        return FreeCard(CardState.FAULTY, holds=holding)
+    if sample is None or reading is None or not _is_known(gpu, reading) or gpu.uuid in standing.disputed_gpus:
+        return FreeCard(_held_state(holding) or CardState.UNKNOWN, holds=holding)
+
+    usable, used = gpu.usable or 0, reading.used or 0
+    stopped = [hold for hold in holds if hold.lease.stopped and ended_since(hold.lease, sample)]
+    claims = by_lease(_pairs(holding), _pairs(stopped)) if holds else ()
+    memory = account(used, [_card_claim(*claim, machine, sample) for claim in claims])
+    share_left = max(0, WHOLE - sum(hold.grant.share for hold in holding))
+    memory_left = usable - memory.foreign - memory.held
+    # A desktop's few MiB do not stop a whole card from being granted, so they do not stop two halves.
+    noise = memory.foreign if memory.foreign < machine.idle_below else 0
+    share = min(share_left, ((memory_left + noise + 1) * WHOLE - 1) // usable) if usable else 0
+    vram = min(memory_left, share_left * usable // WHOLE)
+
+    if holding:
+        state = _held_state(holding) or CardState.SETTLING
+    elif memory.foreign < machine.idle_below and not _other_processes(reading, stopped, machine, sample):
+        state = CardState.FREE
+    elif any(use.lease == hold.lease.id for hold in holds for use in reading.uses if hold not in stopped):
+        state = CardState.SETTLING
+    else:
+        state = CardState.FOREIGN
+    return FreeCard(state, max(0, share), max(0, vram), memory, holding, share_left)
+
+
+def _is_known(gpu: GpuSpec, reading: GpuSample) -> bool:
+    if gpu.unified:
+        return bool(reading.healthy) and reading.processes is not None
+    return bool(reading.healthy and gpu.usable) and reading.used is not None
+
+
+def _held_state(holds: Sequence[CardHold]) -> CardState | None:
+    shares = [hold.grant.share for hold in holds if hold.lease.live]
+    if not shares:
+        return None
+    return CardState.LEASED if shares == [WHOLE] else CardState.SHARED
+
+
+def _card_claim(
+    lease: Lease, grants: list[GpuGrant], holds: bool, machine: Machine, sample: NodeSample
+) -> Claim:
+    if uses := card_uses(lease, grants[0], sample):
+        measured = total([use.memory for use in uses])
+    else:
+        # Seen on the host but not on the card: whatever is on the card is someone else's.
+        measured = 0 if host_uses(lease, sample) else None
+    vram = sum(grant.vram for grant in grants)
+    return Claim(vram, measured, is_warm(lease, machine, sample), grants[0].foreign_at_grant, holds)
+
+
+def _other_processes(
+    reading: GpuSample, stopped: Sequence[CardHold], machine: Machine, sample: NodeSample
+) -> bool:
+    """Whether the card has a compute process that is not known to have stopped since the sample."""
+    if reading.uses:
+        gone = {use for lease, grant in _pairs(stopped) for use in card_uses(lease, grant, sample)}
+        listed = sum(use.processes for use in reading.uses)
+        return max(listed, reading.processes or 0) > sum(use.processes for use in gone)
+    return bool(reading.processes) and not any(
+        grant.share == WHOLE and is_warm(lease, machine, sample) and not host_uses(lease, sample)
+        for lease, grant in _pairs(stopped)
+    )
+
+
+def _block_repartitioned(
+    gpus: Sequence[GpuSpec],
+    cards: list[FreeCard],
+    on_card: dict[str, list[CardHold]],
+    sample: NodeSample | None,
+) -> None:
+    """After a card was split, joined or cut anew under a lease, none of it is free until that lease ends."""
+    grantable = {gpu.uuid for gpu in gpus if not gpu.split}
+    for uuid in on_card.keys() - grantable:
+        holds = [hold for hold in on_card[uuid] if still_holds(hold.lease, sample)]
+        for position, gpu in enumerate(gpus):
+            if holds and not gpu.split and (gpu.parent or gpu.uuid) == (holds[0].grant.parent or uuid):
+                state = _held_state(holds) or CardState.SETTLING
+                cards[position] = FreeCard(state, holds=[*cards[position].holds, *holds])
