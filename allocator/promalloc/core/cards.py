@@ -67,18 +67,17 @@ def _each_card(machine: Machine, standing: Standing, on_card: dict[str, list[Car
     cases: dict[object, FreeCard] = {}
     for gpu in machine.spec.gpus:
         holds, reading = on_card.get(gpu.uuid, ()), readings.get(gpu.uuid)
-        if reading is None or reading.uses or len(holds) > 1 or standing.disputed_gpus:
+        if reading is None or reading.uses or standing.disputed_gpus:
             cards.append(_free_card(gpu, machine, standing, holds))
             continue
         case: object = gpu.usable, gpu.split, gpu.unified, reading.healthy, reading.used, reading.processes
-        if holds:
-            lease, grant = holds[0].lease, holds[0].grant
-            case = case, id(lease), grant.share, grant.vram, grant.foreign_at_grant
+        for hold in holds:
+            case = case, id(hold.lease), hold.grant.share, hold.grant.vram, hold.grant.foreign_at_grant
         card = cases.get(case)
         if card is None:
             card = cases[case] = _free_card(gpu, machine, standing, holds)
         elif card.holds:
-            card = replace(card, holds=holds)
+            card = replace(card, holds=[hold for hold in holds if still_holds(hold.lease, standing.sample)])
         cards.append(card)
     return cards
 

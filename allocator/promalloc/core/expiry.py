@@ -27,6 +27,9 @@ def has_settled(lease: Lease, fleet: Fleet, now: float) -> bool:
         return False
     if now > lease.ended_at + MAX_STALE_AFTER:
         return True
+    first = fleet.catalog.row_of.get(lease.members[0].node)
+    if first is not None and ended_since(lease, fleet.standings[first].sample):
+        return False  # without looking at every node of a large job
     rows = fleet.rows_of(lease)
     samples = [fleet.standings[row].sample for row in rows]
     return bool(rows) and not any(

@@ -70,7 +70,9 @@ class Fleet:
     def rows_of(self, lease: Lease) -> set[int]:
         return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
 
-    def update(self, rows: Iterable[int], holdings: Holdings, drains: Mapping[str, str]) -> None:
+    def update(self, changed: Iterable[int], holdings: Holdings, drains: Mapping[str, str]) -> None:
+        rows, states, nodes = list(changed), [], []
+        slots: list[int] = []
         for row in rows:
             machine, standing = self.catalog.machines[row], self.standings[row]
             node = self.nodes[row] = free(machine, standing, holdings.on(machine.spec))
@@ -80,15 +82,21 @@ class Fleet:
                 self.drains[row] = drains[machine.spec.name]
                 in_use = any(held.lease.live for held in node.holdings)
                 state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
-            self._states[row] = state
-            self.cpus[row], self.memory[row] = node.cpus, node.memory
-            self.ports[row] = len(JOB_PORTS) - len(node.ports_taken)
-            slots, card_states = self.catalog.slots(row), [card.state for card in node.cards]
-            self.free_cards[row] = card_states.count(CardState.FREE)
-            self.card_state[slots] = card_states
-            self.share[slots] = [card.share for card in node.cards]
-            self.vram[slots] = [card.vram for card in node.cards]
-            self.unleased[slots] = [card.unleased for card in node.cards]
+            states.append(int(state))
+            nodes.append(node)
+            slots += range(first := self.catalog.slots(row).start, first + len(node.cards))
+        # A column at a time, since each NumPy call costs as much as a card.
+        at, cards = np.array(rows, dtype=np.intp), [card for node in nodes for card in node.cards]
+        self._states[at] = states
+        self.cpus[at] = [node.cpus for node in nodes]
+        self.memory[at] = [node.memory for node in nodes]
+        self.ports[at] = [len(JOB_PORTS) - len(node.ports_taken) for node in nodes]
+        self.free_cards[at] = [[card.state for card in node.cards].count(CardState.FREE) for node in nodes]
+        at = np.array(slots, dtype=np.intp)
+        self.card_state[at] = np.frombuffer(bytes([card.state for card in cards]), dtype=np.int8)
+        self.share[at] = [card.share for card in cards]
+        self.vram[at] = [card.vram for card in cards]
+        self.unleased[at] = [card.unleased for card in cards]
 
     def prepare(self) -> None:
         """Builds the columns that the rules read, so that no request has to."""

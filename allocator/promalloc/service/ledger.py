@@ -30,10 +30,29 @@ class Ledger:
         self._drains: dict[str, str] = {}
         self._ended: dict[str, Lease] = {}
         self._missed: list[Changes] | None = None  # what a fleet that is being built has not seen
-        self.fleet = Fleet(Catalog([], Policy()), [], {}, self.holdings, self._drains)
+        self._uncounted: list[Changes] = []
+        self._fleet = Fleet(Catalog([], Policy()), [], {}, self.holdings, self._drains)
         with store.write() as transaction:
             self._revision = transaction.revision
             self._apply(transaction.current(ended_after=clock() - MAX_STALE_AFTER))
+
+    @property
+    def fleet(self) -> Fleet:
+        """With every commit counted."""
+        self.recount()
+        return self._fleet
+
+    def recount(self) -> None:
+        """A commit leaves this to the next reader, so that its own reply need not wait for it."""
+        if not self._uncounted:
+            return
+        with self.lock:
+            fleet, rows = self._fleet, set[int]()
+            for leases, drains in self._uncounted:
+                rows.update(*map(fleet.rows_of, leases))
+                rows.update(fleet.catalog.row_of[node] for node in drains if node in fleet.catalog.row_of)
+            fleet.update(rows, self.holdings, self._drains)
+            self._uncounted = []
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
@@ -65,18 +84,17 @@ class Ledger:
         with self.lock:
             holdings, drains, missed = self.holdings.copy(), dict(self._drains), list[Changes]()
             self._missed = missed
-            fleet = self.fleet.copy()
+            fleet, ended = self.fleet.copy(), list(self._ended.values())
         if fleet.catalog is catalog:
             fleet.follow(standings, signals, holdings, drains)
         else:
             fleet = Fleet(catalog, standings, signals, holdings, drains)
         fleet.prepare()
+        now = self.clock()
+        settled = [lease for lease in ended if has_settled(lease, fleet, now)]
         with self.lock:
-            self.fleet, self._missed = fleet, None
-            for changes in missed:
-                self._recount(changes)
-            now = self.clock()
-            for lease in [lease for lease in self._ended.values() if has_settled(lease, fleet, now)]:
+            self._uncounted, self._fleet, self._missed = missed, fleet, None
+            for lease in settled:
                 self.holdings.remove(lease.id)
                 del self._ended[lease.id]
 
@@ -92,10 +110,4 @@ class Ledger:
                 self._drains[node] = reason
         if self._missed is not None:
             self._missed.append(changes)
-        self._recount(changes)
-
-    def _recount(self, changes: Changes) -> None:
-        row_of = self.fleet.catalog.row_of
-        rows = {row for lease in changes.leases for row in self.fleet.rows_of(lease)}
-        rows.update(row_of[node] for node in changes.drains if node in row_of)
-        self.fleet.update(rows, self.holdings, self._drains)
+        self._uncounted.append(changes)

@@ -21,6 +21,7 @@ class Service:
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
         ledger = Ledger(store, clock)
         self.store = store
+        self.recount = ledger.recount
         self.allocator = Allocator(ledger)
         self.watcher = Watcher(ledger)
         self.refresher = Refresher(ledger, rules, source)

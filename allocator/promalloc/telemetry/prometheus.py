@@ -103,6 +103,7 @@ class PrometheusSource:
         unread: dict[tuple[str | None, str | None], list[tuple[Target, Scrape]]] = defaultdict(list)
         for target in targets:
             unread[target.labels.get("job"), target.labels.get("instance")].append((target, Scrape()))
+        renaming = {target for target in targets if not _OWN_LABELS.isdisjoint(target.labels)}
         window = ceil(max(0, at - min(target.stamp for target in targets))) + 1
         for series in self._query_metrics(selector, window, at):
             labels = series.metric
@@ -111,7 +112,8 @@ class PrometheusSource:
                 if len(candidates) == 1 or target.labels.items() <= labels.items():
                     for stamp, text in series.values:
                         if stamp == target.stamp:
-                            scrape.add(labels.get("__name__", ""), _own(labels, target.labels), number(text))
+                            own = _own(labels, target.labels) if target in renaming else labels
+                            scrape.add(labels.get("__name__", ""), own, number(text))
         for candidates in unread.values():
             for target, scrape in candidates:
                 target.take(scrape, may_be_partial=True)
@@ -141,8 +143,6 @@ def _identity(series: Series) -> _Identity:
 
 def _own(labels: Labels, target: Labels) -> Labels:
     """The labels as the exporter wrote them: Prometheus renames those that a target label takes."""
-    if _OWN_LABELS.isdisjoint(target):
-        return labels
     own = dict(labels)
     for key in _OWN_LABELS.intersection(target):
         if f"exported_{key}" in labels:
