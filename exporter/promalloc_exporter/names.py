@@ -6,6 +6,7 @@ A reading that cannot be taken is left out, never zero.
 DEFAULT_PORT = 10835
 # From torchrun's default up to Linux's ephemeral range.
 JOB_PORTS = range(29500, 32768)
+MDNS_SERVICE = "_promalloc._tcp.local."
 
 # How a process is tied to a lease: its own environment, or an argument of itself or an ancestor.
 LEASE_VARIABLE = "PROMALLOC_LEASE"
@@ -27,6 +28,7 @@ GPU_UTILIZATION = "promalloc_gpu_utilization_ratio"
 
 # Host
 NODE_LABEL = "promalloc_node_label"  # {key,value}
+NODE_WITHDRAWN = "promalloc_node_withdrawn"  # {reason}; only while its owner has withdrawn it
 BOOT_TIME = "promalloc_boot_time_seconds"
 CPU_INFO = "promalloc_cpu_info"  # {model}
 CPU_LOAD = "promalloc_cpu_load1"

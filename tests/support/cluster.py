@@ -29,7 +29,7 @@ INTERVAL = 15
 def node(name, gpus=0, *, card=None, **facts):
     """`card` holds the cards' fields, such as `model` and `memory`; `facts` the node's."""
     cards = [SimulatedGpu(f"GPU-{name}-{index}", **(card or {})) for index in range(gpus)]
-    address = "10." + ".".join(map(str, zlib.crc32(name.encode()).to_bytes(4)[:3]))
+    address = "127." + ".".join(map(str, zlib.crc32(name.encode()).to_bytes(4)[:3]))
     return SimulatedNode(name, cards, **{"address": address, **facts})
 
 

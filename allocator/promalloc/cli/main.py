@@ -3,6 +3,8 @@ import sys
 
 import click
 
+from promalloc.cli.doctor_command import doctor
+from promalloc.cli.init_command import init
 from promalloc.cli.lease_commands import adopt, allocate, leases, release, renew
 from promalloc.cli.node_commands import drain, nodes, undrain
 from promalloc.cli.rules_commands import rules
@@ -12,7 +14,11 @@ from promalloc_exporter import __version__
 
 
 @click.group(
-    commands=[up, serve, rules, allocate, run, adopt, renew, release, leases, nodes, drain, undrain],
+    commands=[
+        *(up, serve, init, rules, doctor),
+        *(allocate, run, adopt, renew, release, leases),
+        *(nodes, drain, undrain),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="promalloc")

@@ -28,6 +28,7 @@ class CardState(IntEnum):
     UNKNOWN = 6
     UNAVAILABLE = 7  # idle, on a node that gets no work
     SPLIT = 8
+    DRAINED = 9
 
     def __str__(self) -> str:
         return self.name.lower()

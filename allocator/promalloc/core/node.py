@@ -21,10 +21,11 @@ class NodeState(IntEnum):
     LOST = 1
     DOWN = 2
     STALE = 3
-    FLAPPING = 4
-    DRAINING = 5
-    MAINTENANCE = 6
-    READY = 7
+    UNREACHABLE = 4
+    FLAPPING = 5
+    DRAINING = 6
+    MAINTENANCE = 7
+    READY = 8
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from ipaddress import IPv4Network, IPv6Network
 
 from msgspec import Struct
 
@@ -24,6 +25,8 @@ class TelemetrySettings(Struct, frozen=True):
     steady_for: float = 60.0
     idle_below: int = 512 * MIB
     warm_up: float = 120.0
+    sources: tuple[str, ...] = ("promalloc",)
+    probe: bool | None = None  # None is auto
 
     def max_age(self, scrape_interval: float | None) -> float:
         return self.stale_after or min(max(45.0, 3 * (scrape_interval or 0)), MAX_STALE_AFTER)
@@ -77,3 +80,4 @@ class Policy(Struct, frozen=True):
     signals: Mapping[str, SignalQuery] = {}
     nodes: tuple[NodeEntry, ...] = ()
     rules: tuple[Rule, ...] = ()
+    accepted_subnets: tuple[IPv4Network | IPv6Network, ...] = ()

@@ -42,6 +42,8 @@ class NodeSample(Struct, frozen=True):
     uses: tuple[Use, ...] = ()
     resident: frozenset[str] = frozenset()  # loaded models, in lower case
     listening: frozenset[int] = frozenset()  # ports
+    booted_at: float | None = None  # on the node's own clock
+    withdrawn: str | None = None  # by the machine's owner: the reason, which may be empty
 
 
 class Report(Struct, frozen=True):

@@ -52,6 +52,8 @@ class SimulatedNode:
     processes: list[Process] = field(default_factory=list)
     resident: list[str] = field(default_factory=list)
     listening: str = ""  # as "29500,29510-29519"
+    booted_at: float = 1.7e9
+    withdrawn: str | None = None
     up: bool = True
 
     def exposition(self) -> str:
@@ -67,6 +69,8 @@ class SimulatedNode:
         yield names.NODE_INFO, info, 1
         yield from ((names.NODE_LABEL, {"key": key, "value": value}, 1) for key, value in self.labels.items())
         yield from ((names.COLLECTOR_SUCCESS, {"collector": each}, 1) for each in ("cpu", "memory", "gpu"))
+        yield names.BOOT_TIME, {}, self.booted_at
+        yield names.NODE_WITHDRAWN, {"reason": self.withdrawn or ""}, None if self.withdrawn is None else 1
         yield names.CPU_CORES, {}, self.cpus
         yield names.CPU_USED, {}, busy
         yield names.CPU_LOAD, {}, busy

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from typing import Any, TypeVar
 
 import yaml
 from msgspec.structs import replace
@@ -31,8 +32,10 @@ from promalloc.core.units import (
 )
 from promalloc.rules.conditions import Fields, read_conditions, read_preferences
 from promalloc.rules.document import RulesError, compose
-from promalloc.rules.reader import BOOLEAN, Reader, choice
+from promalloc.rules.reader import BOOLEAN, Reader, Section, choice
 
+T = TypeVar("T")
+_SOURCES = ("promalloc", "dcgm", "nvidia-smi")
 _MATCH_FIELDS = {"name": Kind.TEXT, "arch": Kind.TEXT, "cpu.model": Kind.MODEL, "label.KEY": Kind.TEXT}
 _WHEN_FIELDS = {**REQUEST_FIELDS, "select.KEY": Kind.TEXT}
 _RULE_KEYS = (
@@ -46,7 +49,10 @@ def load_policy(content: bytes) -> Policy:
     """Raises RulesError with every problem found."""
     root, reader = compose(content, "version: 1"), Reader()
     top = reader.section(
-        root, "the file", ("version", "telemetry", "signals", "nodes", "rules"), later=("queue", "quotas")
+        root,
+        "the file",
+        ("version", "telemetry", "signals", "nodes", "rules", "discovery"),
+        later=("queue", "quotas"),
     )
     if top.get("version", _version) is None and "version" not in top.nodes:
         reader.report(root, "version is missing: add `version: 1`")
@@ -58,6 +64,9 @@ def load_policy(content: bytes) -> Policy:
         signals,
         tuple(_read_node_entry(reader, item) for item in reader.items(top.nodes.get("nodes"), "nodes")),
         _read_rules(reader, top.nodes.get("rules"), fields),
+        _each(
+            reader, reader.section(top.nodes.get("discovery"), "discovery", ("accept",)), "accept", _subnet
+        ),
     )
     if reader.problems:
         raise RulesError(sorted(reader.problems))
@@ -71,11 +80,12 @@ def _read_telemetry(reader: Reader, node: yaml.Node | None) -> TelemetrySettings
         "steady_for": _at_most_an_hour,
         "idle_below": _positive_size,
         "warm_up": parse_duration,
+        "probe": choice({"auto": None, "enabled": True, "disabled": False}),
     }
     section = reader.section(node, "telemetry", (*parsers, "sources"))
-    for source in reader.one_or_many(section.nodes["sources"]) if "sources" in section.nodes else ():
-        reader.value(source, "sources", choice({"promalloc": True}, later=("dcgm", "nvidia-smi")))
     values = {key: value for key, parse in parsers.items() if (value := section.get(key, parse)) is not None}
+    if sources := _each(reader, section, "sources", choice({name: name for name in _SOURCES})):
+        values["sources"] = sources
     return TelemetrySettings(**values)
 
 
@@ -122,14 +132,16 @@ def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple
             defaults=_read_defaults(reader, section.nodes.get("defaults")),
             max_runtime=section.get("max_runtime", _lease_time),
             deny=section.get("deny", _denial),
-            same=_read_labels(reader, section.nodes["same"]) if "same" in section.nodes else (),
+            same=_each(reader, section, "same", label_key),
             reclaim_idle=section.get("reclaim_idle", _idle_time),
         )
     return tuple(rules.values())
 
 
-def _read_labels(reader: Reader, node: yaml.Node) -> tuple[str, ...]:
-    return tuple(filter(None, (reader.value(item, "same", label_key) for item in reader.one_or_many(node))))
+def _each(reader: Reader, section: Section, key: str, parse: Callable[[str], T]) -> tuple[T, ...]:
+    """One value or a list of them, without repeats."""
+    items = reader.one_or_many(section.nodes[key]) if key in section.nodes else ()
+    return tuple(dict.fromkeys(value for item in items if (value := reader.value(item, key, parse))))
 
 
 def _read_defaults(reader: Reader, node: yaml.Node | None) -> Request:
@@ -166,6 +178,15 @@ def _matchers(text: str) -> str:
     if not re.fullmatch(rf"{_MATCHER}(?:,{_MATCHER})*", matchers):
         raise ValueError(f'{quoted(text)} is not a list of label matchers: write one such as job="promalloc"')
     return matchers
+
+
+def _subnet(text: str) -> IPv4Network | IPv6Network:
+    try:
+        return ip_network(text)
+    except ValueError:
+        raise ValueError(
+            f"{quoted(text)} is not a subnet: write its first address, as in 10.0.0.0/24"
+        ) from None
 
 
 def _stale_after(text: str) -> float | None:

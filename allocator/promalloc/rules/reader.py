@@ -103,11 +103,9 @@ def hint(word: str, known: Collection[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(list(known)[:30])}"
 
 
-def choice(options: Mapping[str, T], later: Collection[str] = ()) -> Callable[[str], T]:
+def choice(options: Mapping[str, T]) -> Callable[[str], T]:
     def parse(text: str) -> T:
         word = text.casefold()
-        if word in later:
-            raise ValueError(f"{word} is not supported by this version: use {' or '.join(options)}")
         if word not in options:
             raise ValueError(f"{quoted(text)} is not known: {hint(word, options)}")
         return options[word]

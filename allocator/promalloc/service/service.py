@@ -19,9 +19,8 @@ POLL_INTERVAL = 0.5  # for the rules file and for deadlines
 
 class Service:
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
-        ledger = Ledger(store, clock)
+        self.ledger = ledger = Ledger(store, clock)
         self.store = store
-        self.recount = ledger.recount
         self.allocator = Allocator(ledger)
         self.watcher = Watcher(ledger)
         self.refresher = Refresher(ledger, rules, source)

@@ -18,7 +18,7 @@ _MAX_CORES = 1e6
 
 METRICS = frozenset(
     {
-        *(names.NODE_INFO, names.NODE_LABEL, names.COLLECTOR_SUCCESS),
+        *(names.NODE_INFO, names.NODE_LABEL, names.COLLECTOR_SUCCESS, names.BOOT_TIME, names.NODE_WITHDRAWN),
         *(names.CPU_CORES, names.CPU_USED, names.CPU_INFO, names.CPU_LOAD),
         *(names.MEMORY_TOTAL, names.MEMORY_AVAILABLE, names.DISK_TOTAL, names.DISK_FREE),
         *(names.GPU_INFO, names.GPU_HEALTHY, names.GPU_FAULT, names.GPU_COMPUTE_CAPABILITY),
@@ -35,7 +35,7 @@ _SLICE_MEMORY = (names.MIG_MEMORY_TOTAL, names.MIG_MEMORY_USED, names.MIG_MEMORY
 # A card may lack these, but if one is garbled nobody can say that the card is free.
 _SIGNS_OF_USE = (names.GPU_COMPUTE_PROCESSES, names.GPU_MIG_ENABLED)
 
-_COMES_AND_GOES = re.compile("_usage_|_resident_|_listening_")
+_COMES_AND_GOES = re.compile("_usage_|_resident_|_listening_|_withdrawn")
 
 
 class IncompleteScrape(Exception):
@@ -125,6 +125,11 @@ def assemble(scrape: Scrape, target: Labels, taken_at: float) -> tuple[NodeSpec,
             each.get("model", "").casefold() for each, _ in scrape.series(names.RESIDENT_INFO)
         ),
         listening=_listening(scrape),
+        booted_at=scrape.value(names.BOOT_TIME),
+        withdrawn=next(
+            (each.get("reason", "")[:MAX_TEXT] for each, on in scrape.series(names.NODE_WITHDRAWN) if on),
+            None,
+        ),
     )
     return spec, sample
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 
 import requests
@@ -22,21 +22,30 @@ MAX_BYTES = 8 * 1024 * 1024
 
 
 class DirectSource:
-    def __init__(self, addresses: Sequence[str], clock: Clock, known_instances: Collection[str]) -> None:
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        clock: Clock,
+        known_instances: Collection[str],
+        discovered: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
         self.description = "the exporters, with no Prometheus"
         self.pause = INTERVAL
         self.signal_problems: Mapping[str, str] = {}
         self._clock = clock
-        self._targets = {
-            address: Target({"job": "promalloc", "instance": address}, address in known_instances)
-            for address in addresses
-        }
+        self._addresses, self._discovered, self._known_instances = addresses, discovered, known_instances
+        self._targets: dict[str, Target] = {}
         self._running: dict[str, tuple[float, Future[Scrape | str]]] = {}
 
     def read(self, policy: Policy) -> Snapshot:
         """A slow exporter is left running and picked up by a later read, so it holds up no other."""
         self.pause = min(INTERVAL, policy.telemetry.max_age(None) / 4)
         self.signal_problems = dict.fromkeys(policy.signals, "PromQL needs --prometheus")
+        self._targets = {
+            address: self._targets.get(address)
+            or Target({"job": "promalloc", "instance": address}, address in self._known_instances)
+            for address in (*self._addresses, *self._discovered())
+        }
         self._collect()
         for address in self._targets.keys() - self._running.keys():
             result: Future[Scrape | str] = Future()
@@ -53,7 +62,9 @@ class DirectSource:
         for address, (started, result) in list(self._running.items()):
             if result.done():
                 del self._running[address]
-                target, scrape = self._targets[address], result.result()
+                target, scrape = self._targets.get(address), result.result()
+                if target is None:
+                    continue
                 if isinstance(scrape, str):
                     target.note_scrape(started, started, False, f"its exporter at {address} {scrape}")
                 else:

@@ -10,6 +10,7 @@ from promalloc.web.launch_routes import launch_routes
 from promalloc.web.lease_routes import lease_routes
 from promalloc.web.metrics import Metrics
 from promalloc.web.node_routes import node_routes
+from promalloc.web.page.routes import page_routes
 from promalloc.web.parsing import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ def create_app(service: Service) -> Flask:
     app.register_blueprint(launch_routes(service))
     app.register_blueprint(node_routes(service))
     app.register_blueprint(health_routes(service, metrics))
+    app.register_blueprint(page_routes(service))
     app.register_error_handler(Exception, _answer_failure)
     return app
 

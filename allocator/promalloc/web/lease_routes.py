@@ -34,7 +34,7 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
                 metrics.requests.labels(as_problem(error).body["code"]).inc()
                 raise
         metrics.requests.labels(outcome).inc()
-        response.call_on_close(service.recount)
+        response.call_on_close(service.ledger.recount)
         return response
 
     @routes.post("/adopt")

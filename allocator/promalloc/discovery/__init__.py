@@ -1,0 +1,1 @@
+"""Hears of exporters on the LAN."""
