@@ -7,6 +7,7 @@ DEFAULT_PORT = 10835
 # From torchrun's default up to Linux's ephemeral range.
 JOB_PORTS = range(29500, 32768)
 MDNS_SERVICE = "_promalloc._tcp.local."
+MDNS_NODE_KEY = "node"  # in the TXT record
 
 # How a process is tied to a lease: its own environment, or an argument of itself or an ancestor.
 LEASE_VARIABLE = "PROMALLOC_LEASE"
