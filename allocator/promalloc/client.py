@@ -16,7 +16,14 @@ import requests
 log = logging.getLogger(__name__)
 DEFAULT_URL = "http://127.0.0.1:10836"
 _RETRY_PAUSES = (0.2, 0.8)
-_REPLY_KEYS = ({"lease", "state"}, {"name", "drained"}, {"leases", "next"}, {"nodes", "next"})
+_REPLY_KEYS = (
+    {"lease", "state"},
+    {"name", "drained"},
+    {"address", "since"},
+    {"forgotten"},
+    {"telemetry", "warnings"},
+    *({kind, "next"} for kind in ("leases", "nodes", "events", "newcomers")),
+)
 
 Json = dict[str, Any]
 
@@ -92,11 +99,31 @@ class Client:
     def get_node(self, name: str) -> Json:
         return self._call("GET", f"/nodes/{_segment(name)}")
 
-    def drain(self, node: str, reason: str | None = None) -> Json:
-        return self._call("POST", f"/nodes/{_segment(node)}/drain", {"reason": reason})
+    def drain(self, node: str, reason: str | None = None, gpu: int | str | None = None) -> Json:
+        return self._call("POST", f"/nodes/{_segment(node)}/drain", {"reason": reason, "gpu": gpu})
 
-    def undrain(self, node: str) -> Json:
-        return self._call("DELETE", f"/nodes/{_segment(node)}/drain")
+    def undrain(self, node: str, gpu: int | str | None = None) -> Json:
+        return self._call(
+            "DELETE", f"/nodes/{_segment(node)}/drain", query={"gpu": None if gpu is None else str(gpu)}
+        )
+
+    def forget(self, node: str) -> Json:
+        return self._call("DELETE", f"/nodes/{_segment(node)}")
+
+    def events(self, **filters: str | None) -> list[Json]:
+        return self._all_pages("events", filters)
+
+    def newcomers(self) -> list[Json]:
+        return self._all_pages("newcomers", {})
+
+    def accept(self, newcomer: str) -> Json:
+        return self._call("POST", f"/newcomers/{_segment(newcomer)}/accept")
+
+    def reject(self, newcomer: str) -> Json:
+        return self._call("POST", f"/newcomers/{_segment(newcomer)}/reject")
+
+    def ready(self) -> Json:
+        return self._call("GET", "/-/ready")
 
     @contextmanager
     def lease(self, /, *, stopped: bool = False, **request: Any) -> Iterator[HeldLease]:
@@ -205,7 +232,7 @@ class Client:
 
 
 def _is_ours(body: Json) -> bool:
-    """A lease, a node, or a page of either."""
+    """Tells a reply from that of another program on the port."""
     return any(keys <= body.keys() for keys in _REPLY_KEYS)
 
 

@@ -52,7 +52,7 @@ def allocator(
     if isinstance(telemetry, Access):
         source = PrometheusSource(Connection(telemetry), clock, known)
     else:
-        source = DirectSource(telemetry, clock, known)
+        source = DirectSource(telemetry, clock, known, store.accepted_targets)
     with ExitStack() as stack:
         stack.enter_context(closing(store))
         service = Service(store, rules, source, clock)

@@ -91,7 +91,8 @@ class Cluster:
         """Time passes with no scrape."""
         self.now += seconds
         self.service.watcher.end_overdue()
-        self.service.watcher.follow_idleness()
+        self.service.watcher.follow_readings()
+        self.service.chronicler.note_changes()
 
     def set_rules(self, text):
         self.rules_file.write_text(text)

@@ -5,7 +5,7 @@ from typing import Any
 
 from promalloc.cli.output import from_now, say, short_model, table
 from promalloc.client import Json
-from promalloc.core.units import format_duration, format_size
+from promalloc.core.units import counted, format_duration, format_size
 from promalloc_exporter.port_ranges import port_ranges
 
 
@@ -107,11 +107,14 @@ def _lease_row(lease: Json) -> tuple[object, ...]:
 
 def _member_row(member: Json) -> tuple[object, ...]:
     name = f"{member['id']} ({member['group']})" if member.get("group") else member["id"]
+    name += ", lost in a reboot" if member.get("state") == "lost" else ""
     amounts = _gpus(member["gpus"]), member["cpus"] or None, _size(member["memory_bytes"])
     return name, member["node"], member["address"], *amounts, port_ranges(set(member.get("ports", ())))
 
 
 def _use(lease: Json, most: int = 4) -> str:
+    if lost := sum(member.get("state") == "lost" for member in lease["members"]):
+        return f"{counted(lost, 'member')} lost in a reboot"
     if idle := lease.get("idle_seconds"):
         return f"idle for {format_duration(idle if idle < 120 else idle // 60 * 60)}"
     usage = lease.get("usage", {})

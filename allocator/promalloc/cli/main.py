@@ -3,10 +3,11 @@ import sys
 
 import click
 
+from promalloc.cli.discovery_commands import accept, newcomers, reject
 from promalloc.cli.doctor_command import doctor
 from promalloc.cli.init_command import init
 from promalloc.cli.lease_commands import adopt, allocate, leases, release, renew
-from promalloc.cli.node_commands import drain, nodes, undrain
+from promalloc.cli.node_commands import drain, events, forget, nodes, undrain
 from promalloc.cli.rules_commands import rules
 from promalloc.cli.run_command import run
 from promalloc.cli.server_commands import serve, up
@@ -17,7 +18,7 @@ from promalloc_exporter import __version__
     commands=[
         *(up, serve, init, rules, doctor),
         *(allocate, run, adopt, renew, release, leases),
-        *(nodes, drain, undrain),
+        *(nodes, events, drain, undrain, forget, newcomers, accept, reject),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

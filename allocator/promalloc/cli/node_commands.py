@@ -1,7 +1,8 @@
 import click
 
 from promalloc.cli.calling import Answer, client_command
-from promalloc.cli.node_tables import show_node, show_nodes, show_standing
+from promalloc.cli.node_tables import show_events, show_node, show_nodes, show_standing
+from promalloc.cli.output import say
 from promalloc.client import Client
 
 
@@ -18,20 +19,42 @@ def nodes(client: Client, node: str | None, state: str | None) -> Answer:
     return Answer({"nodes": found}, lambda: show_nodes(found))
 
 
+_gpu_option = click.option("--gpu", metavar="INDEX", help="Only this card, by its index or UUID.")
+
+
 @click.command()
 @click.argument("node")
-@click.option("--reason", metavar="TEXT", help="Shown wherever the node is.")
+@_gpu_option
+@click.option("--reason", metavar="TEXT", help="Shown wherever the node or card is.")
 @client_command
-def drain(client: Client, node: str, reason: str | None) -> Answer:
-    """Give a node no new work. It keeps its leases."""
-    reply = client.drain(node, reason)
-    return Answer(reply, lambda: show_standing(reply))
+def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> Answer:
+    """Give a node, or one card, no new work. It keeps its leases."""
+    reply = client.drain(node, reason, gpu)
+    return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
+
+
+@click.command()
+@click.argument("node")
+@_gpu_option
+@client_command
+def undrain(client: Client, node: str, gpu: str | None) -> Answer:
+    """Put a drained node, or card, back in service."""
+    reply = client.undrain(node, gpu)
+    return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
 
 
 @click.command()
 @click.argument("node")
 @client_command
-def undrain(client: Client, node: str) -> Answer:
-    """Put a drained node back in service."""
-    reply = client.undrain(node)
-    return Answer(reply, lambda: show_standing(reply))
+def forget(client: Client, node: str) -> Answer:
+    """Forget a lost node: one that is no longer a scrape target."""
+    return Answer(client.forget(node), lambda: say(f"Node {node} is forgotten."))
+
+
+@click.command()
+@click.argument("node", required=False)
+@client_command
+def events(client: Client, node: str | None) -> Answer:
+    """List the latest changes to nodes and cards."""
+    found = client.events(node=node)
+    return Answer({"events": found}, lambda: show_events(found))

@@ -33,6 +33,16 @@ def show_standing(node: Json) -> None:
     )
 
 
+def show_events(events: list[Json]) -> None:
+    if not events:
+        say("No changes since the allocator started.")
+        return
+    rows = (
+        (e["time"], e["node"], e["gpu"] or e["kind"], e["before"], e["after"], e["reason"]) for e in events
+    )
+    table(("TIME", "NODE", "WHAT", "FROM", "TO", "REASON"), rows)
+
+
 def _node_row(node: Json) -> tuple[object, ...]:
     gpus = [gpu for gpu in node["gpus"] if gpu["state"] != "split"]
     models = dict.fromkeys(short_model(gpu["model"]) for gpu in node["gpus"] if not gpu["parent"])
@@ -49,6 +59,7 @@ def _node_row(node: Json) -> tuple[object, ...]:
 
 
 def _gpu_row(gpu: Json) -> tuple[object, ...]:
+    drain = gpu.get("drain_reason")
     return (
         gpu["index"],
         short_model(gpu["model"]),
@@ -57,5 +68,7 @@ def _gpu_row(gpu: Json) -> tuple[object, ...]:
         format_size(gpu["free_vram_bytes"]),
         None if gpu["utilization"] is None else f"{gpu['utilization']:.0%}",
         None if gpu["temperature"] is None else f"{gpu['temperature']:g}C",
-        ", ".join(gpu["faults"] + gpu["leases"]),
+        ", ".join(
+            gpu["faults"] + gpu["leases"] + ([] if drain is None else [f"drained: {drain or 'no reason'}"])
+        ),
     )

@@ -13,8 +13,10 @@ from promalloc.core.units import format_duration, printable
 
 _COLOURS = {
     **dict.fromkeys(("ready", "active", "free"), "green"),
-    **dict.fromkeys(("orphaned", "flapping", "draining", "maintenance", "settling", "foreign"), "yellow"),
-    **dict.fromkeys(("down", "stale", "lost", "faulty", "unknown"), "red"),
+    **dict.fromkeys(
+        ("orphaned", "flapping", "draining", "maintenance", "settling", "foreign", "drained"), "yellow"
+    ),
+    **dict.fromkeys(("down", "stale", "lost", "unreachable", "faulty", "unknown"), "red"),
 }
 
 

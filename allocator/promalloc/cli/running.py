@@ -43,12 +43,20 @@ _REQUESTS_TO_TRY = (Request(gpus=WHOLE), Request(memory=GIB), Request(memory=256
 
 
 def run_serve(
-    listen: tuple[str, int], rules_path: Path | None, db: str | None, telemetry: Access | Sequence[str]
+    listen: tuple[str, int],
+    rules_path: Path | None,
+    db: str | None,
+    telemetry: Access | Sequence[str],
+    mdns: bool,
 ) -> None:
     with _until_stopped() as stack:
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
         store, path = _open_store(db or str(_state_directory() / "leases.db"))
-        stack.enter_context(server.allocator(listener, store, rules, telemetry))
+        service = stack.enter_context(server.allocator(listener, store, rules, telemetry))
+        if mdns:
+            from promalloc.discovery.mdns import browsing
+
+            stack.enter_context(browsing(service.newcomers.overhear))
         log.info("Serving on %s, with rules from %s and leases in %s", _url(listener), rules.path, path)
         _watch([])
 

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,14 @@ def _allocator_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.command(context_settings={"allow_extra_args": True})
 @click.option("--prometheus", type=prometheus_url, metavar="URL", help="Read the nodes from this Prometheus.")
 @click.option(
-    "--scrape", multiple=True, metavar="HOST:PORT...", help="Read these exporters, with no Prometheus."
+    "--scrape",
+    multiple=True,
+    is_flag=False,
+    flag_value="",
+    metavar="[HOST:PORT...]",
+    help="Read these exporters, and accepted newcomers, with no Prometheus.",
 )
+@click.option("--mdns", is_flag=True, help="Listen on the LAN for exporters that were started with --mdns.")
 @_allocator_options
 @click.option("--prometheus-user", "user", metavar="NAME", help="For basic auth.")
 @click.option("--prometheus-password-file", "password_file", type=_FILE, help="For basic auth.")
@@ -54,6 +61,7 @@ def serve(
     /,
     prometheus: str | None,
     scrape: tuple[str, ...],
+    mdns: bool,
     rules: Path | None,
     db: str | None,
     listen: tuple[str, int],
@@ -63,20 +71,22 @@ def serve(
     if context.args and not scrape:
         raise click.UsageError("there is a value with no option before it")
     exporters = exporter_addresses((*scrape, *context.args))
-    if bool(prometheus) == bool(exporters):
+    if bool(prometheus) == bool(scrape):
         raise click.UsageError("give either --prometheus URL or --scrape HOST:PORT")
-    if exporters and any(access.values()):
+    if scrape and any(access.values()):
         raise click.UsageError("the --prometheus-... options need --prometheus URL")
     if bool(access["user"]) != bool(access["password_file"]):
         raise click.UsageError("give --prometheus-user and --prometheus-password-file together")
     if access["user"] and access["token_file"]:
         raise click.UsageError("give basic auth or a token file, not both")
+    if mdns and not find_spec("zeroconf"):
+        raise click.ClickException("--mdns needs the package zeroconf: pip install 'promalloc[mdns]'")
 
     from promalloc.cli.running import run_serve
     from promalloc.telemetry.connection import Access
 
     access["headers"] = dict(access["headers"])
-    run_serve(listen, rules, db, Access(prometheus, **access) if prometheus else exporters)
+    run_serve(listen, rules, db, Access(prometheus, **access) if prometheus else exporters, mdns)
 
 
 @click.command()

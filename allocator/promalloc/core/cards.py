@@ -61,6 +61,11 @@ def free_cards(machine: Machine, standing: Standing, holdings: Sequence[Holding]
     return cards
 
 
+def drained(card: FreeCard) -> FreeCard:
+    state = CardState.DRAINED if card.state in (CardState.FREE, CardState.FOREIGN) else card.state
+    return replace(card, state=state, share=0, vram=0, unleased=0)
+
+
 def _each_card(machine: Machine, standing: Standing, on_card: dict[str, list[CardHold]]) -> list[FreeCard]:
     """A node's cards are mostly alike and held alike, so each case is worked out once."""
     readings = standing.sample.gpus if standing.sample else {}

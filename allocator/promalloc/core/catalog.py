@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from promalloc.core.columns import Column, NumberColumn, TextColumn
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Member
-from promalloc.core.node import LABEL_PREFIX, configured
+from promalloc.core.node import LABEL_PREFIX, Drained, configured
 from promalloc.core.policy import Policy
 from promalloc.core.selectors import Mask
 from promalloc.core.units import WHOLE
@@ -68,6 +68,11 @@ class Catalog:
     def rows_holding(self, member: Member) -> set[int]:
         rows = {row for gpu in member.gpus for row in self._rows_of_gpu.get(gpu.parent or gpu.uuid, ())}
         return rows | {self.row_of[member.node]} if member.node in self.row_of else rows
+
+    def rows_drained_by(self, subject: Drained) -> list[int]:
+        if subject.kind == "gpu":
+            return self._rows_of_gpu.get(subject.name, [])
+        return [self.row_of[subject.name]] if subject.name in self.row_of else []
 
     def count(self, cards: Mask) -> Counts:
         return self.per_node(np.add, cards.astype(np.int64))

@@ -13,7 +13,7 @@ from promalloc.core.fields import SIGNAL_PREFIX, is_fixed
 from promalloc.core.free import FreeNode, free
 from promalloc.core.holdings import Holdings
 from promalloc.core.lease import Lease
-from promalloc.core.node import NodeState, Standing
+from promalloc.core.node import Drained, Drains, NodeState, Standing
 from promalloc.core.snapshot import GpuSample, Signal
 from promalloc.core.units import WHOLE, format_duration
 from promalloc_exporter.names import JOB_PORTS
@@ -30,13 +30,14 @@ class Fleet:
         standings: list[Standing],
         signals: Mapping[str, Signal],
         holdings: Holdings,
-        drains: Mapping[str, str],
+        drains: Drains,
     ) -> None:
         self.catalog = catalog
         self._take(standings, signals)
         rows, slots = len(catalog), len(catalog.gpus)
         self.nodes: dict[int, FreeNode] = {}
-        self.drains: dict[int, str] = {}
+        self.drains: dict[int, str] = {}  # worded, for nodes that are drained or withdrawn
+        self.card_drains: dict[str, str] = {}  # reasons by UUID
         self._states = np.zeros(rows, dtype=np.int8)
         self.cpus = np.zeros(rows, dtype=np.int64)
         self.memory = np.zeros(rows, dtype=np.int64)
@@ -60,7 +61,7 @@ class Fleet:
         standings: list[Standing],
         signals: Mapping[str, Signal],
         holdings: Holdings,
-        drains: Mapping[str, str],
+        drains: Drains,
     ) -> None:
         """Brings a copy up to date, and counts again only the nodes that have news."""
         changed = [row for row, before in enumerate(self.standings) if standings[row] != before]
@@ -70,16 +71,15 @@ class Fleet:
     def rows_of(self, lease: Lease) -> set[int]:
         return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
 
-    def update(self, changed: Iterable[int], holdings: Holdings, drains: Mapping[str, str]) -> None:
+    def update(self, changed: Iterable[int], holdings: Holdings, drains: Drains) -> None:
         rows, states, nodes = list(changed), [], []
         slots: list[int] = []
         for row in rows:
             machine, standing = self.catalog.machines[row], self.standings[row]
-            node = self.nodes[row] = free(machine, standing, holdings.on(machine.spec))
-            state = standing.state
-            self.drains.pop(row, None)
-            if machine.spec.name in drains:
-                self.drains[row] = drains[machine.spec.name]
+            self._note_drains(row, drains)
+            node = self.nodes[row] = free(machine, standing, holdings.on(machine.spec), self.card_drains)
+            state = min(standing.state, NodeState.UNREACHABLE) if standing.unreachable else standing.state
+            if row in self.drains:
                 in_use = any(held.lease.live for held in node.holdings)
                 state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
             states.append(int(state))
@@ -134,7 +134,9 @@ class Fleet:
             wait = format_duration(max(1, round(standing.steady_at - now)))
             return f"it was down lately, and gets work again in {wait} if it stays up"
         if state in (NodeState.DRAINING, NodeState.MAINTENANCE):
-            return f"drained: {self.drains[row]}" if self.drains[row] else "drained"
+            return self.drains.get(row)
+        if state is NodeState.UNREACHABLE:
+            return standing.unreachable
         if state is NodeState.READY and standing.sample and not standing.sample.all_gpus_listed:
             return "its GPU driver does not answer, so some or all of its cards are unknown"
         return standing.reason
@@ -155,6 +157,21 @@ class Fleet:
     def reading(self, row: int, uuid: str) -> GpuSample:
         sample = self.standings[row].sample
         return (sample and sample.gpus.get(uuid)) or GpuSample()
+
+    def _note_drains(self, row: int, drains: Drains) -> None:
+        spec, sample = self.catalog.specs[row], self.standings[row].sample
+        self.drains.pop(row, None)
+        by_operator, by_owner = drains.get(Drained("node", spec.name)), sample.withdrawn if sample else None
+        if by_operator is not None or by_owner is not None:
+            causes = (("drained", by_operator), ("withdrawn by its owner", by_owner))
+            self.drains[row] = "; ".join(
+                f"{what}: {why}" if why else what for what, why in causes if why is not None
+            )
+        for gpu in spec.gpus if drains or self.card_drains else ():
+            if (reason := drains.get(Drained("gpu", gpu.uuid))) is None:
+                self.card_drains.pop(gpu.uuid, None)
+            else:
+                self.card_drains[gpu.uuid] = reason
 
     def _take(self, standings: list[Standing], signals: Mapping[str, Signal]) -> None:
         self.standings = standings

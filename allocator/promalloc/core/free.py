@@ -1,12 +1,12 @@
 """The one definition of "free". Unknown is never free."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from msgspec import Struct
 
 from promalloc.core.accounting import Account, Claim, account
 from promalloc.core.attribution import host_uses, total
-from promalloc.core.cards import FreeCard, free_cards
+from promalloc.core.cards import FreeCard, drained, free_cards
 from promalloc.core.claims import by_lease, ended_since, is_warm, still_holds, that_matter
 from promalloc.core.holdings import Holding
 from promalloc.core.node import Machine, Standing
@@ -24,10 +24,15 @@ class FreeNode(Struct, frozen=True, gc=False):
     holdings: Sequence[Holding]
 
 
-def free(machine: Machine, standing: Standing, holdings: Sequence[Holding]) -> FreeNode:
+def free(
+    machine: Machine, standing: Standing, holdings: Sequence[Holding], drained_cards: Container[str]
+) -> FreeNode:
     sample = standing.sample
     holdings = that_matter(holdings, sample)
     cards = free_cards(machine, standing, holdings)
+    for at, gpu in enumerate(machine.spec.gpus if drained_cards else ()):
+        if (gpu.parent or gpu.uuid) in drained_cards:
+            cards[at] = drained(cards[at])
     ports = {port for held in holdings if still_holds(held.lease, sample) for port in held.member.ports}
     if sample is None:
         return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), cards, ports, holdings)

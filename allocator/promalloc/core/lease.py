@@ -47,6 +47,8 @@ class Member(Struct, frozen=True, omit_defaults=True):
     foreign_cpus_at_grant: int = 0
     foreign_memory_at_grant: int = 0
     group: str | None = None
+    booted_at: float | None = None  # its node's boot time at the grant
+    lost: bool = False  # its node has rebooted since
 
 
 class Returned(Struct, frozen=True, omit_defaults=True):

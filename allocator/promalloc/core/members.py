@@ -41,6 +41,7 @@ def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
                 foreign_cpus_at_grant=node.cpu_account.surely_foreign,
                 foreign_memory_at_grant=node.memory_account.surely_foreign,
                 group=part.group,
+                booted_at=sample.booted_at if (sample := fleet.standings[row].sample) else None,
             )
         )
     return tuple(members)

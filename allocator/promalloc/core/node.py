@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from enum import IntEnum
 from math import inf
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,6 +30,16 @@ class NodeState(IntEnum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+class Drained(NamedTuple):
+    """What a drain is about: a node by its name, or a card by its UUID."""
+
+    kind: Literal["node", "gpu"]
+    name: str
+
+
+Drains = Mapping[Drained, str]  # the reason may be empty
 
 
 class Machine(Struct, frozen=True):
@@ -69,6 +80,7 @@ class Standing(Struct, frozen=True):
     steady_at: float = -inf
     interval: float | None = None
     disputed_gpus: frozenset[str] = frozenset()  # also reported by another node
+    unreachable: str | None = None  # why the allocator's probe fails
 
 
 def configured(spec: NodeSpec, policy: Policy) -> Machine:

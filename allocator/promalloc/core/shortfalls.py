@@ -66,6 +66,10 @@ def cards_in_use(fleet: Fleet, row: int, request: Request) -> str:
         which = _listed((str(gpu.index) for gpu, _ in found), 8)
         readings = [fleet.reading(row, gpu.uuid) for gpu, _ in found]
         parts.append(f"{len(found)} {_story(state, [card for _, card in found], readings)} (GPU {which})")
+    if reasons := _listed(
+        fleet.card_drains[gpu.uuid] or "no reason" for gpu in gpus if gpu.uuid in fleet.card_drains
+    ):
+        parts.append(f"cards are drained: {reasons}")
     return "; ".join(parts)
 
 
@@ -99,6 +103,8 @@ def _story(state: CardState, cards: list[FreeCard], readings: list[GpuSample]) -
         return f"faulty, {faults}" if faults else "faulty"
     if state is CardState.SETTLING:
         return "settling until a scrape shows that the last job has gone"
+    if state is CardState.DRAINED:
+        return "drained"
     if state is CardState.UNKNOWN:
         return "unknown, with no usable reading"
     leases = (hold.lease for card in cards for hold in card.holds if hold.lease.live)

@@ -43,7 +43,7 @@ def survey(
             spec, standing = inventory[name], Standing(NodeState.STALE, "telemetry has not been read yet")
         specs.append(spec)
         standings.append(standing)
-    return Survey(specs, _with_disputed_gpus(standings))
+    return Survey(specs, _with_disputed_gpus(specs, standings))
 
 
 def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, list[Report]]:
@@ -119,7 +119,8 @@ def _is_rival(other: Report, best: Report) -> bool:
     )
 
 
-def _with_disputed_gpus(standings: list[Standing]) -> list[Standing]:
+def _with_disputed_gpus(specs: list[NodeSpec], standings: list[Standing]) -> list[Standing]:
+    """Two nodes with one card may well be one machine, so their cores and RAM are in doubt too."""
     newest = max((s.sample.taken_at for s in standings if s.sample), default=0)
     listed = [
         s.sample.gpus if s.sample and s.state is NodeState.READY and s.fresh_until >= newest else {}
@@ -127,4 +128,17 @@ def _with_disputed_gpus(standings: list[Standing]) -> list[Standing]:
     ]
     counts = Counter(uuid for gpus in listed for uuid in gpus)
     disputed = frozenset(uuid for uuid, count in counts.items() if count > 1)
-    return [replace(standing, disputed_gpus=disputed) for standing in standings] if disputed else standings
+    claimants = defaultdict(list)
+    for spec, gpus in zip(specs, listed, strict=True) if disputed else ():
+        for uuid in disputed.intersection(gpus):
+            claimants[uuid].append(spec.name)
+
+    def judged(standing: Standing) -> Standing:
+        own = disputed.intersection(standing.sample.gpus) if standing.sample else frozenset()
+        if not own or standing.state is not NodeState.READY:
+            return standing
+        names = " and ".join(claimants[min(own)][:2])
+        reason = f"two nodes, {names}, report the GPU {min(own)}: run one exporter on each machine"
+        return replace(standing, state=NodeState.STALE, reason=reason, disputed_gpus=own)
+
+    return list(map(judged, standings)) if disputed else standings

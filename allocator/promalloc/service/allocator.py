@@ -12,6 +12,7 @@ from promalloc.core.adoption import Adoption, adopt
 from promalloc.core.fleet import Fleet
 from promalloc.core.lease import Lease, granted, released, renewed, without_member
 from promalloc.core.members import with_a_port
+from promalloc.core.node import Drained
 from promalloc.core.outcome import Placement, Refusal
 from promalloc.core.place import place
 from promalloc.core.request import Request
@@ -102,13 +103,25 @@ class Allocator:
             log.info("Released %s of %s", member_id, lease.id)
         return lease
 
-    def set_drain(self, node: str, reason: str | None) -> None:
-        """A reason, even an empty one, drains the node. None lifts the drain."""
+    def set_drain(self, node: str, reason: str | None, gpu: str | None = None) -> None:
+        """A reason, even an empty one, drains the node, or its card of this index or UUID. None lifts that."""
         with self._ledger.write() as transaction:
-            if node not in self._ledger.fleet.catalog.row_of:
+            catalog = self._ledger.fleet.catalog
+            if node not in catalog.row_of:
                 raise no_such_node(node)
-            transaction.set_drain(node, reason)
-        log.info("Node %r is %s", node, "back in service" if reason is None else "drained")
+            subject = Drained("node", node)
+            if gpu is not None:
+                cards = [each for each in catalog.specs[catalog.row_of[node]].gpus if not each.parent]
+                named = [
+                    each.uuid for each in cards if gpu.casefold() in (str(each.index), each.uuid.casefold())
+                ]
+                if len(named) != 1:
+                    raise Declined(
+                        "not_found", f"Node {quoted(node)} has no one card {quoted(gpu)}: give its UUID."
+                    )
+                subject = Drained("gpu", named[0])
+            transaction.set_drain(subject, reason)
+        log.info("The %s %r is %s", *subject, "back in service" if reason is None else "drained")
 
     def _grant(
         self,

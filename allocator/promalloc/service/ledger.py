@@ -9,7 +9,7 @@ from promalloc.core.expiry import has_settled
 from promalloc.core.fleet import Fleet
 from promalloc.core.holdings import Holdings
 from promalloc.core.lease import Lease
-from promalloc.core.node import Standing
+from promalloc.core.node import Drained, Standing
 from promalloc.core.policy import MAX_STALE_AFTER, Policy
 from promalloc.core.snapshot import Signal
 from promalloc.store.errors import StoreError
@@ -27,7 +27,7 @@ class Ledger:
         self.lock = threading.RLock()
         self.holdings = Holdings()
         self.store_problem: str | None = None
-        self._drains: dict[str, str] = {}
+        self._drains: dict[Drained, str] = {}
         self._ended: dict[str, Lease] = {}
         self._missed: list[Changes] | None = None  # what a fleet that is being built has not seen
         self._uncounted: list[Changes] = []
@@ -50,7 +50,7 @@ class Ledger:
             fleet, rows = self._fleet, set[int]()
             for leases, drains in self._uncounted:
                 rows.update(*map(fleet.rows_of, leases))
-                rows.update(fleet.catalog.row_of[node] for node in drains if node in fleet.catalog.row_of)
+                rows.update(*map(fleet.catalog.rows_drained_by, drains))
             fleet.update(rows, self.holdings, self._drains)
             self._uncounted = []
 
@@ -103,11 +103,11 @@ class Ledger:
             self.holdings.put(lease)
             if not lease.live:
                 self._ended[lease.id] = lease
-        for node, reason in changes.drains.items():
+        for subject, reason in changes.drains.items():
             if reason is None:
-                self._drains.pop(node, None)
+                self._drains.pop(subject, None)
             else:
-                self._drains[node] = reason
+                self._drains[subject] = reason
         if self._missed is not None:
             self._missed.append(changes)
         self._uncounted.append(changes)

@@ -2,13 +2,19 @@
 
 import logging
 import threading
+from collections.abc import Mapping
+
+from msgspec.structs import replace
 
 from promalloc.core.catalog import Catalog
+from promalloc.core.fleet import Fleet
 from promalloc.core.hardware import NodeSpec
-from promalloc.core.node import NodeState
+from promalloc.core.node import Drained, NodeState
 from promalloc.core.snapshot import Snapshot
 from promalloc.core.survey import Survey, survey
+from promalloc.core.units import quoted
 from promalloc.rules.file import RulesFile
+from promalloc.service.declined import Declined, no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.store.errors import StoreError
 from promalloc.telemetry.source import Source, TelemetryError
@@ -23,11 +29,12 @@ class Refresher:
         self.problem: str | None = f"{source.description} has not been read yet"
         self._ledger = ledger
         self._snapshot = Snapshot()
-        self._building = threading.Lock()
+        self._building = threading.RLock()
         stored = ledger.store.inventory()
         self._inventory = {spec.name: spec for spec, _ in stored}
         self._saved: dict[str, tuple[NodeSpec, float | None]] = {each[0].name: each for each in stored}
         self._sampled_at: dict[str, float] = {}
+        self._unreachable: Mapping[str, str] = {}
         self._rebuild()
 
     def refresh(self) -> None:
@@ -53,6 +60,27 @@ class Refresher:
         if self.rules.poll():
             self._rebuild()
 
+    def follow_probe(self, unreachable: Mapping[str, str]) -> None:
+        if unreachable != self._unreachable:
+            self._unreachable = unreachable
+            self._rebuild()
+
+    def forget(self, node: str) -> None:
+        """Its cards' drains stay, since they may turn up in another machine."""
+        with self._building:
+            with self._ledger.write() as transaction:
+                _check_forgettable(self._ledger.fleet, node)
+                transaction.remove_node(node)
+                transaction.set_drain(Drained("node", node), None)
+            for known in (self._inventory, self._saved, self._sampled_at):
+                known.pop(node, None)
+            self._rebuild()
+        log.info("Node %r is forgotten", node)
+
+    @property
+    def has_read(self) -> bool:
+        return bool(self._snapshot.reports)
+
     def last_seen(self, node: str) -> float | None:
         return self._sampled_at.get(node) or self._saved.get(node, (None, None))[1]
 
@@ -64,7 +92,11 @@ class Refresher:
             if catalog.policy is not policy or catalog.specs != found.specs:
                 catalog = Catalog(found.specs, policy)
             self._remember(found)
-            self._ledger.rebuild(catalog, found.standings, snapshot.signals)
+            standings = list(found.standings)
+            for name in self._unreachable.keys() & catalog.row_of.keys():
+                row = catalog.row_of[name]
+                standings[row] = replace(standings[row], unreachable=self._unreachable[name])
+            self._ledger.rebuild(catalog, standings, snapshot.signals)
 
     def _remember(self, found: Survey) -> None:
         """Stores a node when its hardware changes or it goes away, not at every scrape."""
@@ -87,3 +119,17 @@ class Refresher:
         except StoreError:
             return  # the ledger reports it, and the next refresh tries again
         self._saved.update((each[0].name, each) for each in unsaved)
+
+
+def _check_forgettable(fleet: Fleet, node: str) -> None:
+    row = fleet.catalog.row_of.get(node)
+    if row is None:
+        raise no_such_node(node)
+    if fleet.standings[row].state is not NodeState.LOST:
+        raise Declined(
+            "node_in_use", f"Node {quoted(node)} is not lost: take it out of the scrape targets first."
+        )
+    for held in fleet.nodes[row].holdings:
+        if held.lease.live and held.member.node == node:
+            detail = f"Lease {held.lease.id} has {held.member.id} on {quoted(node)}: give that back first."
+            raise Declined("node_in_use", detail)

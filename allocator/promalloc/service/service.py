@@ -6,8 +6,11 @@ from contextlib import contextmanager
 
 from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
+from promalloc.service.events import Chronicler, Events
 from promalloc.service.ledger import Ledger
+from promalloc.service.newcomers import Newcomers
 from promalloc.service.periodic import repeat
+from promalloc.service.prober import Prober
 from promalloc.service.refresher import Refresher
 from promalloc.service.status import Status
 from promalloc.service.watcher import Watcher
@@ -24,6 +27,10 @@ class Service:
         self.allocator = Allocator(ledger)
         self.watcher = Watcher(ledger)
         self.refresher = Refresher(ledger, rules, source)
+        self.prober = Prober(ledger, self.refresher)
+        self.events = Events(clock)
+        self.chronicler = Chronicler(ledger, self.refresher, self.events)
+        self.newcomers = Newcomers(ledger, self.events)
         self.status = Status(ledger, self.refresher)
 
     @contextmanager
@@ -34,7 +41,9 @@ class Service:
             repeat(self.refresher.refresh, lambda: self.refresher.source.pause, stop),
             repeat(self.refresher.follow_rules, lambda: POLL_INTERVAL, stop),
             repeat(self.watcher.end_overdue, lambda: POLL_INTERVAL, stop),
-            repeat(self.watcher.follow_idleness, lambda: POLL_INTERVAL + self.watcher.rest, stop),
+            repeat(self.watcher.follow_readings, lambda: POLL_INTERVAL + self.watcher.rest, stop),
+            repeat(self.prober.probe, lambda: POLL_INTERVAL, stop),
+            repeat(self.chronicler.note_changes, lambda: POLL_INTERVAL, stop),
         ]
         try:
             yield

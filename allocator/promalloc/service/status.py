@@ -28,6 +28,8 @@ class NodeStatus(NamedTuple):
     sample: NodeSample | None  # None unless it is fresh
     free: FreeNode
     card_states: list[CardState]
+    withdrawn: bool
+    card_drains: dict[str, str]
 
 
 class Measured(NamedTuple):
@@ -131,16 +133,22 @@ class Status:
         states = fleet.states(now)
         card_states, statuses = fleet.card_states(states), []
         for row in rows:
-            state = NodeState(states[row])
+            state, sample, gpus = (
+                NodeState(states[row]),
+                fleet.standings[row].sample,
+                fleet.catalog.specs[row].gpus,
+            )
             statuses.append(
                 NodeStatus(
                     fleet.catalog.machines[row],
                     state,
                     fleet.reason(row, state, now),
                     row in fleet.drains,
-                    fleet.standings[row].sample if state > NodeState.STALE else None,
+                    sample if state > NodeState.STALE else None,
                     fleet.nodes[row],
                     [CardState(code) for code in card_states[fleet.catalog.slots(row)].tolist()],
+                    sample is not None and sample.withdrawn is not None,
+                    {gpu.uuid: fleet.card_drains[gpu.uuid] for gpu in gpus if gpu.uuid in fleet.card_drains},
                 )
             )
         return statuses

@@ -1,4 +1,4 @@
-"""What happens to leases with no call from their holders: deadlines pass, and idle ones are taken back."""
+"""What happens to leases with no call from their holders: deadlines, idleness and reboots."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ import time
 from promalloc.core.expiry import after_deadline
 from promalloc.core.fleet import Fleet
 from promalloc.core.lease import Lease
+from promalloc.core.reboots import with_lost_members
 from promalloc.core.usage import activity, after_watching
 from promalloc.service.ledger import Ledger
 
@@ -16,7 +17,7 @@ _REST_PER_WORK = 10
 
 class Watcher:
     def __init__(self, ledger: Ledger) -> None:
-        self.rest = 0.0  # seconds to wait before the next look at idleness
+        self.rest = 0.0  # seconds to wait before the next `follow_readings`
         self._ledger = ledger
         self._fleet_seen: Fleet | None = None
 
@@ -37,7 +38,7 @@ class Watcher:
         for lease in transaction.written.leases:
             log.info("Lease %s was not renewed, and is %s", lease.id, lease.state)
 
-    def follow_idleness(self) -> None:
+    def follow_readings(self) -> None:
         """Looks at every lease once for each new fleet, and takes the lock only for those that changed."""
         if self._ledger.fleet is self._fleet_seen:
             return
@@ -59,9 +60,9 @@ class Watcher:
                 log.info("Lease %s has ended: %s", lease.id, lease.end_reason)
 
     def _watched(self, lease: Lease) -> Lease:
+        if not lease.live:
+            return lease
         fleet, now = self._ledger.fleet, self._ledger.clock()
-        return (
-            after_watching(lease, activity(lease, fleet, now), fleet.catalog.policy, now)
-            if lease.live
-            else lease
+        return after_watching(
+            with_lost_members(lease, fleet), activity(lease, fleet, now), fleet.catalog.policy, now
         )

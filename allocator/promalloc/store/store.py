@@ -11,7 +11,7 @@ from promalloc.store import tables
 from promalloc.store.errors import as_store_error
 from promalloc.store.opening import begin_write, open_database
 from promalloc.store.rows import as_json, lease_from, spec_from
-from promalloc.store.transaction import Transaction
+from promalloc.store.transaction import Decision, Transaction
 
 _leases = tables.leases.c
 LIVE_STATES = (LeaseState.ACTIVE, LeaseState.ORPHANED)
@@ -85,6 +85,15 @@ class Store:
         with as_store_error(), self._engine.connect() as connection:
             query = select(_leases.id).where(_leases.ended_at.is_(None), _leases.expires_at <= now)
             return list(connection.scalars(query))
+
+    def targets(self, prefix: str = "") -> list[Decision]:
+        address = tables.targets.c.address
+        query = select(tables.targets).where(address.startswith(prefix, autoescape=True)).order_by(address)
+        with as_store_error(), self._engine.connect() as connection:
+            return [Decision(*row) for row in connection.execute(query)]
+
+    def accepted_targets(self) -> list[str]:
+        return [each.address for each in self.targets() if each.accepted]
 
     def inventory(self) -> list[tuple[NodeSpec, float | None]]:
         """Each node ever seen whole, and when it was last seen if it has gone since."""

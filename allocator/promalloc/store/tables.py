@@ -55,3 +55,20 @@ drains = Table(
     Column("reason", Text),  # null once the drain is lifted
     Column("revision", BigInteger, nullable=False),
 )
+
+card_drains = Table(
+    "card_drains",
+    metadata,
+    Column("uuid", Text, primary_key=True),
+    Column("reason", Text),  # null once the drain is lifted
+    Column("revision", BigInteger, nullable=False),
+)
+
+targets = Table(
+    "targets",
+    metadata,
+    Column("address", Text, primary_key=True),
+    Column("node", Text, nullable=False),  # as it was announced
+    Column("accepted", Boolean, nullable=False),
+    Column("decided_at", Double, nullable=False),
+)

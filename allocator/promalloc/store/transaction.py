@@ -1,12 +1,13 @@
 """What can be read and written while the write lock is held."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, insert, or_, select, update
+from sqlalchemy import Column, Connection, bindparam, delete, insert, or_, select, update
 
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Lease
+from promalloc.core.node import Drained
 from promalloc.store import tables
 from promalloc.store.rows import all_columns, as_json, changing_columns, lease_from
 
@@ -19,6 +20,19 @@ _LEASE_BY_ID = select(tables.leases).where(_leases.id == bindparam("lease_id"))
 _LEASE_BY_KEY = select(tables.leases).where(
     _leases.user_name == bindparam("user"), _leases.idempotency_key == bindparam("key")
 )
+_DRAIN_KEYS: dict[Literal["node", "gpu"], Column[str]] = {
+    "node": tables.drains.c.node,
+    "gpu": tables.card_drains.c.uuid,
+}
+
+
+class Decision(NamedTuple):
+    """About an exporter that announced itself."""
+
+    address: str
+    node: str
+    accepted: bool
+    decided_at: float
 
 
 class Idempotency(NamedTuple):
@@ -28,7 +42,7 @@ class Idempotency(NamedTuple):
 
 class Changes(NamedTuple):
     leases: list[Lease]
-    drains: dict[str, str | None]  # None where a drain was lifted
+    drains: dict[Drained, str | None]  # None where a drain was lifted
 
 
 class Transaction:
@@ -68,11 +82,19 @@ class Transaction:
         self._connection.execute(_UPDATE_LEASE, changing_columns(lease) | extra)
         self.written.leases.append(lease)
 
-    def set_drain(self, node: str, reason: str | None) -> None:
-        self._connection.execute(delete(tables.drains).where(tables.drains.c.node == node))
-        row = {"node": node, "reason": reason, "revision": self._next_revision()}
-        self._connection.execute(insert(tables.drains), row)
-        self.written.drains[node] = reason
+    def set_drain(self, subject: Drained, reason: str | None) -> None:
+        key = _DRAIN_KEYS[subject.kind]
+        self._connection.execute(delete(key.table).where(key == subject.name))
+        row = {key.name: subject.name, "reason": reason, "revision": self._next_revision()}
+        self._connection.execute(insert(key.table), row)
+        self.written.drains[subject] = reason
+
+    def put_target(self, target: Decision) -> None:
+        self._connection.execute(delete(tables.targets).where(tables.targets.c.address == target.address))
+        self._connection.execute(insert(tables.targets), target._asdict())
+
+    def remove_node(self, name: str) -> None:
+        self._connection.execute(delete(tables.nodes).where(tables.nodes.c.name == name))
 
     def put_nodes(self, nodes: Iterable[tuple[NodeSpec, float | None]]) -> None:
         rows = [{"name": spec.name, "spec": as_json(spec), "seen_at": seen_at} for spec, seen_at in nodes]
@@ -92,6 +114,11 @@ class Transaction:
         self.revision += 1
         return self.revision
 
-    def _drains_since(self, revision: int) -> dict[str, str | None]:
-        rows = self._connection.execute(select(tables.drains).where(tables.drains.c.revision > revision))
-        return {row.node: row.reason for row in rows}
+    def _drains_since(self, revision: int) -> dict[Drained, str | None]:
+        return {
+            Drained(kind, name): reason
+            for kind, key in _DRAIN_KEYS.items()
+            for name, reason in self._connection.execute(
+                select(key, key.table.c.reason).where(key.table.c.revision > revision)
+            )
+        }

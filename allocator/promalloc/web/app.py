@@ -4,6 +4,7 @@ from flask import Flask, Response, request
 from werkzeug.exceptions import MethodNotAllowed
 
 from promalloc.service.service import Service
+from promalloc.web.discovery_routes import discovery_routes
 from promalloc.web.failures import as_problem
 from promalloc.web.health_routes import health_routes
 from promalloc.web.launch_routes import launch_routes
@@ -24,6 +25,7 @@ def create_app(service: Service) -> Flask:
     app.register_blueprint(lease_routes(service, metrics))
     app.register_blueprint(launch_routes(service))
     app.register_blueprint(node_routes(service))
+    app.register_blueprint(discovery_routes(service))
     app.register_blueprint(health_routes(service, metrics))
     app.register_blueprint(page_routes(service))
     app.register_error_handler(Exception, _answer_failure)

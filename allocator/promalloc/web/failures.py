@@ -15,7 +15,7 @@ def as_problem(error: Exception) -> Problem:
         case Problem():
             return error
         case Declined():
-            return Problem(error.code, error.detail)
+            return Problem(error.code, error.detail, 60 if error.code == "rate_limited" else None)
         case StoreError():
             detail = f"The lease database cannot be used: {error}. Nothing was changed; check its disk."
             return Problem("store_unavailable", detail, RETRY_AFTER)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from promalloc.core.lease import LeaseState
 from promalloc.core.node import NodeState
@@ -11,6 +11,12 @@ from promalloc.store.store import LIVE_STATES
 from promalloc.web.field_types import Body, Duration, Text, text_schema
 
 MAX_PAGE = 10_000
+Card = Annotated[
+    Text,
+    BeforeValidator(
+        lambda value: str(value) if type(value) is int else value, json_schema_input_type=int | str
+    ),
+]
 
 
 class RenewBody(Body):
@@ -19,6 +25,14 @@ class RenewBody(Body):
 
 class DrainBody(Body):
     reason: Text | None = None
+    gpu: Card | None = Field(None, description="A card's index or UUID: only that card is drained")
+
+
+class AnnounceBody(Body):
+    """The host is the one that this call comes from."""
+
+    node: Text
+    port: int = Field(ge=1, le=65535)
 
 
 class Query(BaseModel):
@@ -62,6 +76,16 @@ class NodesQuery(Query):
     state: NodeStates = Field(None, description="States with commas between")
     limit: int = Field(1000, ge=1, le=MAX_PAGE)
     after: str = Field("", description="Set by the `next` link")
+
+
+class EventsQuery(Query):
+    node: Text | None = None
+    limit: int = Field(1000, ge=1, le=MAX_PAGE)
+    after: int = Field(0, ge=0, lt=2**63, description="Only events with a higher id")
+
+
+class UndrainQuery(Query):
+    gpu: Text | None = Field(None, description="A card's index or UUID")
 
 
 class ReleaseQuery(Query):

@@ -115,6 +115,7 @@ def _member_view(member: Member, lease_id: str | None) -> MemberReply:
         "id": member.id,
         "rank": member.rank,
         "role": member.role,
+        "state": "lost" if member.lost else "granted",
         "group": member.group,
         "node": member.node,
         "address": member.address,

@@ -2,12 +2,12 @@ from flask import Blueprint, Response
 
 from promalloc.service.service import Service
 from promalloc.service.status import NodeStatus
-from promalloc.web.inputs import DrainBody, NodesQuery, Query
+from promalloc.web.inputs import DrainBody, EventsQuery, NodesQuery, Query, UndrainQuery
 from promalloc.web.lease_routes import next_link
-from promalloc.web.node_views import cluster_view, node_view
+from promalloc.web.node_views import cluster_view, event_view, node_view
 from promalloc.web.parsing import read_body, read_query
 from promalloc.web.problems import json_response
-from promalloc.web.shapes import NodeList, NodeReply
+from promalloc.web.shapes import EventList, ForgottenReply, NodeList, NodeReply
 
 
 def node_routes(service: Service) -> Blueprint:
@@ -33,13 +33,29 @@ def node_routes(service: Service) -> Blueprint:
     @routes.post("/nodes/<path:name>/drain")
     def drain(name: str) -> Response:
         read_query(Query)
-        service.allocator.set_drain(name, read_body(DrainBody, optional=True).reason or "")
+        body = read_body(DrainBody, optional=True)
+        service.allocator.set_drain(name, body.reason or "", body.gpu)
         return node(name)
 
     @routes.delete("/nodes/<path:name>/drain")
     def undrain(name: str) -> Response:
-        read_query(Query)
-        service.allocator.set_drain(name, None)
+        service.allocator.set_drain(name, None, read_query(UndrainQuery).gpu)
         return node(name)
+
+    @routes.delete("/nodes/<path:name>")
+    def forget(name: str) -> Response:
+        read_query(Query)
+        service.refresher.forget(name)
+        return json_response(ForgottenReply(forgotten=name))
+
+    @routes.get("/events")
+    def events() -> Response:
+        query = read_query(EventsQuery)
+        found = [
+            each for each in service.events.all() if each.id > query.after and query.node in (None, each.node)
+        ]
+        page = found[: query.limit]
+        after = page[-1].id if len(found) > len(page) else None
+        return json_response(EventList(events=list(map(event_view, page)), next=next_link(after)))
 
     return routes

@@ -5,9 +5,10 @@ from promalloc.core.hardware import GpuSpec
 from promalloc.core.node import NodeState
 from promalloc.core.snapshot import GpuSample
 from promalloc.core.units import from_thousandths
+from promalloc.service.events import Event
 from promalloc.service.status import NodeStatus, Totals
 from promalloc.web.lease_views import timestamp
-from promalloc.web.shapes import ClusterReply, NodeGpu, NodeReply
+from promalloc.web.shapes import ClusterReply, EventReply, NodeGpu, NodeReply
 
 
 def node_view(node: NodeStatus, last_seen: float | None) -> NodeReply:
@@ -18,6 +19,7 @@ def node_view(node: NodeStatus, last_seen: float | None) -> NodeReply:
         "name": spec.name,
         "state": str(node.state),
         "drained": node.drained,
+        "withdrawn": node.withdrawn,
         "reason": node.reason,
         "last_seen": None if last_seen is None else timestamp(last_seen),
         "address": spec.address,
@@ -32,14 +34,17 @@ def node_view(node: NodeStatus, last_seen: float | None) -> NodeReply:
         "free_disk_bytes": node.sample.disk_free if node.sample else None,
         "free_gpus": node.card_states.count(CardState.FREE),
         "gpus": [
-            _gpu_view(gpu, readings.get(gpu.uuid, GpuSample()), card, state, ready)
+            _gpu_view(gpu, readings.get(gpu.uuid, GpuSample()), card, state, node)
             for gpu, card, state in cards
         ],
         "leases": list(dict.fromkeys(held.lease.id for held in node.free.holdings if held.lease.live)),
     }
 
 
-def _gpu_view(gpu: GpuSpec, reading: GpuSample, card: FreeCard, state: CardState, ready: bool) -> NodeGpu:
+def _gpu_view(
+    gpu: GpuSpec, reading: GpuSample, card: FreeCard, state: CardState, node: NodeStatus
+) -> NodeGpu:
+    ready = node.state is NodeState.READY
     return {
         "uuid": gpu.uuid,
         "index": gpu.index,
@@ -50,6 +55,7 @@ def _gpu_view(gpu: GpuSpec, reading: GpuSample, card: FreeCard, state: CardState
         "state": str(state),
         "healthy": reading.healthy,
         "faults": list(reading.faults),
+        "drain_reason": node.card_drains.get(gpu.parent or gpu.uuid),
         "leases": [hold.lease.id for hold in card.holds if hold.lease.live],
         "memory_bytes": gpu.memory,
         "used_bytes": reading.used,
@@ -58,6 +64,19 @@ def _gpu_view(gpu: GpuSpec, reading: GpuSample, card: FreeCard, state: CardState
         "free_share": from_thousandths(card.share) if ready else 0,
         "utilization": reading.utilization,
         "temperature": reading.temperature,
+    }
+
+
+def event_view(event: Event) -> EventReply:
+    return {
+        "id": event.id,
+        "time": timestamp(event.time),
+        "kind": event.kind,
+        "node": event.node,
+        "gpu": event.gpu,
+        "before": event.before,
+        "after": event.after,
+        "reason": event.reason,
     }
 
 

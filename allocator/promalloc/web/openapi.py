@@ -103,7 +103,7 @@ _OPERATIONS = (
     _Operation(
         "drain",
         "post /nodes/{name}/drain",
-        "Give a node no new work",
+        "Give a node, or one card, no new work",
         {200: shapes.NodeReply},
         f"{_BODY_CODES} not_found",
         inputs.DrainBody,
@@ -111,9 +111,57 @@ _OPERATIONS = (
     _Operation(
         "undrain",
         "delete /nodes/{name}/drain",
-        "Put a node back in service",
+        "Put a node, or one card, back in service",
         {200: shapes.NodeReply},
         "invalid_request not_found store_unavailable",
+        query=inputs.UndrainQuery,
+    ),
+    _Operation(
+        "forget",
+        "delete /nodes/{name}",
+        "Forget a lost node",
+        {200: shapes.ForgottenReply},
+        "invalid_request not_found node_in_use store_unavailable",
+    ),
+    _Operation(
+        "listEvents",
+        "get /events",
+        "The latest changes to nodes and cards, oldest first",
+        {200: shapes.EventList},
+        "invalid_request",
+        query=inputs.EventsQuery,
+    ),
+    _Operation(
+        "announce",
+        "post /announce",
+        "An exporter asks to be scraped",
+        {200: shapes.NewcomerReply},
+        f"{_BODY_CODES} rate_limited",
+        inputs.AnnounceBody,
+    ),
+    _Operation(
+        "listNewcomers",
+        "get /newcomers",
+        "The exporters that have announced themselves",
+        {200: shapes.NewcomerList},
+        "invalid_request store_unavailable",
+    ),
+    *(
+        _Operation(
+            verb,
+            f"post /newcomers/{{name}}/{verb}",
+            f"{verb.title()} a newcomer, by its address or its node's name",
+            {200: shapes.NewcomerReply},
+            "invalid_request not_found store_unavailable",
+        )
+        for verb in ("accept", "reject")
+    ),
+    _Operation(
+        "listTargets",
+        "get /targets",
+        "Accepted exporters, for Prometheus's http_sd",
+        {200: list[shapes.TargetGroup]},
+        "store_unavailable",
     ),
     _Operation("getCluster", "get /cluster", "Totals", {200: shapes.ClusterReply}),
     _Operation("healthy", "get /-/healthy", "Whether the process answers", {200: shapes.Health}),
@@ -169,7 +217,7 @@ def _describe(operation: _Operation, components: dict[str, Any]) -> dict[str, An
     }
     if operation.body:
         described["requestBody"] = {
-            "required": operation.body in _GRANTING,
+            "required": operation.body in (*_GRANTING, inputs.AnnounceBody),
             "content": content("application/json", operation.body),
         }
     return described

@@ -18,6 +18,7 @@ class MemberReply(TypedDict):
     id: str
     rank: int | None
     role: str
+    state: str
     group: str | None
     node: str
     address: str
@@ -90,6 +91,7 @@ class NodeGpu(TypedDict):
     state: str
     healthy: bool | None
     faults: list[str]
+    drain_reason: str | None
     leases: list[str]
     memory_bytes: int | None
     used_bytes: int | None
@@ -104,6 +106,7 @@ class NodeReply(TypedDict):
     name: str
     state: str
     drained: bool
+    withdrawn: bool
     reason: str | None
     last_seen: str | None
     address: str
@@ -124,6 +127,43 @@ class NodeReply(TypedDict):
 class NodeList(TypedDict):
     nodes: list[NodeReply]
     next: str | None
+
+
+class ForgottenReply(TypedDict):
+    forgotten: str
+
+
+class EventReply(TypedDict):
+    id: int
+    time: str
+    kind: str
+    node: str
+    gpu: str | None
+    before: str | None
+    after: str | None
+    reason: str | None
+
+
+class EventList(TypedDict):
+    events: list[EventReply]
+    next: str | None
+
+
+class NewcomerReply(TypedDict):
+    address: str
+    node: str
+    state: str
+    since: str
+
+
+class NewcomerList(TypedDict):
+    newcomers: list[NewcomerReply]
+    next: None
+
+
+class TargetGroup(TypedDict):
+    targets: list[str]
+    labels: dict[str, str]
 
 
 class ClusterReply(TypedDict):

@@ -1,0 +1,119 @@
+"""Exporters that announce themselves. None is scraped or probed until it is accepted."""
+
+import logging
+import threading
+from contextlib import suppress
+from ipaddress import IPv6Address, ip_address
+from typing import NamedTuple
+
+from promalloc.core.units import quoted
+from promalloc.service.declined import Declined
+from promalloc.service.events import Events
+from promalloc.service.ledger import Ledger
+from promalloc.store.errors import StoreError
+from promalloc.store.transaction import Decision
+
+log = logging.getLogger(__name__)
+MOST_WAITING = 1000
+MOST_PER_HOST = 8  # so that one machine can fill neither the list nor the database
+SILENCE = 600.0  # after which one that waits is dropped
+
+
+class Newcomer(NamedTuple):
+    address: str
+    node: str
+    state: str
+    since: float
+    heard_at: float | None = None
+
+
+class Newcomers:
+    """Those that wait are only in memory, since they announce themselves again every minute."""
+
+    def __init__(self, ledger: Ledger, events: Events) -> None:
+        self._ledger = ledger
+        self._events = events
+        self._lock = threading.Lock()
+        self._waiting: dict[str, Newcomer] = {}
+
+    def announce(self, node: str, host: str, port: int) -> Newcomer:
+        ip = ip_address(host)
+        ip = (ip.ipv4_mapped if isinstance(ip, IPv6Address) else None) or ip
+        if ip.is_link_local or ip.is_multicast or ip.is_unspecified:
+            raise Declined("invalid_request", f"{ip} is no address for a node: announce from a routable one.")
+        prefix = f"[{ip}]:" if ip.version == 6 else f"{ip}:"
+        address, now = f"{prefix}{port}", self._ledger.clock()
+        with self._lock:
+            on_host = {each.address: _decided(each) for each in self._ledger.store.targets(prefix)}
+            if address in on_host:
+                return on_host[address]
+            in_subnet = any(ip in subnet for subnet in self._ledger.fleet.catalog.policy.accepted_subnets)
+            if in_subnet and len(on_host) < MOST_PER_HOST:
+                return self._decide(Newcomer(address, node, "pending", now), True, "its subnet is accepted")
+            if address not in self._still_waiting():
+                self._check_room(prefix)
+                self._events.add("newcomer", node, None, "pending", address)
+                log.info("%r at %s waits to be accepted", node, address)
+            since = self._waiting[address].since if address in self._waiting else now
+            self._waiting[address] = Newcomer(address, node, "pending", since, now)
+            return self._waiting[address]
+
+    def overhear(self, node: str, host: str, port: int) -> None:
+        """An announcement that has nobody to be answered to."""
+        if 0 < len(node) <= 253 and node.isprintable() and port:
+            with suppress(Declined, StoreError, ValueError):
+                self.announce(node, host, port)
+
+    def decide(self, name: str, accept: bool) -> Newcomer:
+        """`name` is an address, or a node's name if only one newcomer gives it."""
+        everyone = self.all()
+        found = [each for each in everyone if each.address == name] or [
+            each for each in everyone if each.node == name
+        ]
+        if not found:
+            raise Declined(
+                "not_found", f"No exporter has announced itself as {quoted(name)}: see /newcomers."
+            )
+        if found[1:]:
+            addresses = ", ".join(each.address for each in found[:8])
+            raise Declined(
+                "invalid_request", f"Several call themselves {quoted(name)}: give one of {addresses}."
+            )
+        with self._lock:
+            return self._decide(found[0], accept, "by an operator")
+
+    def all(self) -> list[Newcomer]:
+        with self._lock:
+            decided = {each.address: _decided(each) for each in self._ledger.store.targets()}
+            return list((self._still_waiting() | decided).values())
+
+    def _decide(self, newcomer: Newcomer, accept: bool, why: str) -> Newcomer:
+        decision = Decision(newcomer.address, newcomer.node, accept, self._ledger.clock())
+        if (decided := _decided(decision)).state == newcomer.state:
+            return newcomer
+        with self._ledger.write() as transaction:
+            transaction.put_target(decision)
+        self._waiting.pop(newcomer.address, None)
+        self._events.add(
+            "newcomer", newcomer.node, newcomer.state, decided.state, f"{newcomer.address}, {why}"
+        )
+        log.info("%r at %s is %s", newcomer.node, newcomer.address, decided.state)
+        return decided
+
+    def _still_waiting(self) -> dict[str, Newcomer]:
+        oldest = self._ledger.clock() - SILENCE
+        self._waiting = {
+            address: each for address, each in self._waiting.items() if (each.heard_at or 0) > oldest
+        }
+        return self._waiting
+
+    def _check_room(self, prefix: str) -> None:
+        if len(self._waiting) >= MOST_WAITING:
+            raise Declined("rate_limited", f"{MOST_WAITING} newcomers already wait: accept or reject some.")
+        if sum(address.startswith(prefix) for address in self._waiting) >= MOST_PER_HOST:
+            raise Declined("rate_limited", f"{MOST_PER_HOST} newcomers from this host already wait.")
+
+
+def _decided(decision: Decision) -> Newcomer:
+    state = "accepted" if decision.accepted else "rejected"
+    return Newcomer(decision.address, decision.node, state, decision.decided_at)
