@@ -104,7 +104,7 @@ class Allocator:
         return lease
 
     def set_drain(self, node: str, reason: str | None, gpu: str | None = None) -> None:
-        """A reason, even an empty one, drains the node, or its card of this index or UUID. None lifts that."""
+        """A reason, even an empty one, drains the node or its card of this index or UUID. None lifts it."""
         with self._ledger.write() as transaction:
             catalog = self._ledger.fleet.catalog
             if node not in catalog.row_of:
