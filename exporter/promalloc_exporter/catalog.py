@@ -5,6 +5,7 @@ from promalloc_exporter import names
 HELP = {
     names.NODE_INFO: "The node's name, its address for jobs, its architecture and the exporter's version.",
     names.NODE_LABEL: "A label given with --label.",
+    names.NODE_WITHDRAWN: "Only while the machine's owner has withdrawn it.",
     names.PLATFORM_INFO: "The operating system and its kernel release.",
     names.BOOT_TIME: "When the machine booted, in Unix time.",
     names.COLLECTOR_SUCCESS: "1 if the collector read all of its sources in time.",

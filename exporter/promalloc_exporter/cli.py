@@ -1,6 +1,7 @@
 """The `promalloc-exporter` command."""
 
 import errno
+import ipaddress
 import logging
 import os
 import queue
@@ -8,7 +9,10 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 
+from promalloc_exporter.announcer import Announcer
 from promalloc_exporter.collectors.cpu import CpuCollector
 from promalloc_exporter.collectors.disk import DiskCollector
 from promalloc_exporter.collectors.gpu import GpuCollector
@@ -24,6 +28,7 @@ from promalloc_exporter.host.cgroup import Cgroup
 from promalloc_exporter.options import PROGRAM, Options, parse_options
 from promalloc_exporter.scraper import Collector, Scraper
 from promalloc_exporter.server import Server
+from promalloc_exporter.withdrawal import Withdrawal
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +42,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     if options.clear_fault is not None:
         return _clear(CardStore(options.state_dir), options.clear_fault)
+    if options.action:
+        return _withdraw_or_rejoin(options)
     return _serve(options)
+
+
+def _withdraw_or_rejoin(options: Options) -> int:
+    withdrawal = Withdrawal(options.state_dir)
+    try:
+        if not options.offline and not withdrawal.is_watched():
+            return _fail(
+                f"no exporter runs with the state directory {withdrawal.directory}, so nothing was changed; "
+                "run as the exporter's user, with its --state-dir, or add --offline if it is stopped"
+            )
+        if options.action == "withdraw":
+            withdrawal.withdraw(options.reason or "")
+            outcome = "Withdrawn: this machine gets no new work. Jobs that run now are not stopped."
+        else:
+            outcome = "Back in service." if withdrawal.rejoin() else "This machine was not withdrawn."
+    except OSError as error:
+        remedy = "remove it by hand" if error.errno == errno.EISDIR else "run as the exporter's user"
+        return _fail(f"cannot change {withdrawal.path}: {error.strerror}; {remedy}")
+    print(outcome)
+    if options.offline:
+        print(f"This holds only for an exporter that starts with the state directory {withdrawal.directory}.")
+    return 0
 
 
 def _clear(store: CardStore, target: str) -> int:
@@ -61,6 +90,10 @@ def _clear(store: CardStore, target: str) -> int:
 
 
 def _serve(options: Options) -> int:
+    if options.mdns and not find_spec("zeroconf"):
+        return _fail(
+            "--mdns needs zeroconf; install the exporter with its extra: pip install './exporter[mdns]'"
+        )
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.put(received))
@@ -76,15 +109,31 @@ def _serve(options: Options) -> int:
         )
         return _fail(f"cannot listen on {_endpoint(*options.listen)}: {error.strerror or error}; {remedy}")
 
+    host, port = server.socket.getsockname()[:2]
+    if options.mdns and ipaddress.ip_address(host).is_loopback:
+        return _fail(
+            f"--mdns is of no use on {host}, which the LAN cannot reach; give --listen another address"
+        )
+
     scraper.scrape()  # starts the watch for Xids, which the driver does not replay
     threading.Thread(target=server.serve_forever, args=(None,), name="http", daemon=True).start()
-    endpoint = _endpoint(*server.socket.getsockname()[:2])
-    log.info("serving node %s on http://%s/metrics", options.node, endpoint)
-    _keep_reading(scraper, until=signals)
-    scraper.scrape(LAST_READING_BUDGET)  # saves the Xids raised since the last scrape
+    log.info("serving node %s on http://%s/metrics", options.node, _endpoint(host, port))
+    if options.announce:
+        Announcer(options.announce, options.node, host, port).start()
+    with _advertising(options, host, port):
+        _keep_reading(scraper, until=signals)
+        scraper.scrape(LAST_READING_BUDGET)  # saves the Xids raised since the last scrape
     log.info("stopped")
     # An ordinary exit runs the NVIDIA library's own clean-up, which may wait for a hung call.
     os._exit(0)
+
+
+def _advertising(options: Options, host: str, port: int) -> AbstractContextManager[None]:
+    if not options.mdns:
+        return nullcontext()
+    from promalloc_exporter.mdns import advertising
+
+    return advertising(options.node, options.address, host, port)
 
 
 def _keep_reading(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
@@ -100,8 +149,9 @@ def _keep_reading(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
 def _collectors(options: Options) -> list[Collector]:
     cgroup = Cgroup() if options.limits == "host" else Cgroup.find(own=options.limits == "cgroup")
     health = Health(CardStore(options.state_dir), options.fault_xids, options.node)
+    withdrawal = Withdrawal(options.state_dir)
     return [
-        NodeCollector(options.node, options.address, options.listen[0], dict(options.labels)),
+        NodeCollector(options.node, options.address, options.listen[0], dict(options.labels), withdrawal),
         CpuCollector(cgroup),
         MemoryCollector(cgroup),
         DiskCollector(options.disk),

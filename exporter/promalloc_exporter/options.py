@@ -1,6 +1,7 @@
 """The command line's flags, and the checks on them."""
 
 import argparse
+import contextlib
 import ipaddress
 import os
 import re
@@ -9,12 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import SplitResult, urlsplit
 
 from promalloc_exporter import __version__, names
 
 PROGRAM = "promalloc-exporter"
 HARDWARE_XIDS = "46,48,62,64,74,79,95,119,120,140"
 LONGEST_TEXT = 253
+LONGEST_MDNS_NODE = 255 - len(f"{names.MDNS_NODE_KEY}=")
 
 _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 _LISTEN = re.compile(r"(?:\[(?P<ipv6>[^]]*:[^]]*)\]|(?P<host>[^:]*)):(?P<port>[0-9]{1,5})")
@@ -33,6 +36,11 @@ class Options:
     resident: Path
     fault_xids: frozenset[int]
     clear_fault: str | None
+    announce: SplitResult | None
+    mdns: bool
+    action: str | None
+    reason: str | None
+    offline: bool
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,6 +57,17 @@ def parse_options(arguments: Sequence[str] | None) -> Options:
     for key in keys:
         if keys.count(key) > 1:
             parser.error(f"argument --label: {key!r} is given twice; a key has one value")
+    # Not `choices`, which would blame the value of a misspelt flag and leave the flag unnamed.
+    if options.action not in (None, "withdraw", "rejoin"):
+        parser.error(f"expected withdraw, rejoin or a flag, not {options.action!r}")
+    if options.reason is not None and options.action != "withdraw":
+        parser.error("argument --reason: it goes with withdraw")
+    if options.offline and not options.action:
+        parser.error("argument --offline: it goes with withdraw or rejoin")
+    if options.clear_fault is not None and options.action:
+        parser.error(f"argument --clear-fault: run it and {options.action} as two commands")
+    if options.mdns and len(options.node.encode()) > LONGEST_MDNS_NODE:
+        parser.error(f"argument --mdns: give --node a name of at most {LONGEST_MDNS_NODE} bytes")
     return options
 
 
@@ -59,6 +78,12 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     flag = parser.add_argument
+    flag(
+        "action",
+        nargs="?",
+        metavar="withdraw|rejoin",
+        help="take this machine out of service, or put it back, and exit; the exporter needs no restart",
+    )
     flag("--version", action="version", version=f"{PROGRAM} {__version__}")
     flag(
         "--listen",
@@ -70,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--node",
         metavar="NAME",
-        type=parse_node,
+        type=parse_text,
         default=socket.gethostname(),
         help="the node's name, unique in the cluster (default: the host name)",
     )
@@ -108,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         type=Path,
         default=_default_state_dir(),
-        help="where GPU faults are kept (default: %(default)s)",
+        help="where GPU faults and a withdrawal are kept (default: %(default)s)",
     )
     flag(
         "--resident",
@@ -128,6 +153,19 @@ def _parser() -> argparse.ArgumentParser:
         "--clear-fault",
         metavar="UUID|INDEX|all",
         help="clear a card's faults and exit; a running exporter sees it at its next scrape",
+    )
+    flag(
+        "--announce",
+        metavar="URL",
+        type=parse_allocator_url,
+        help="tell this allocator about the node, at the start and about every minute",
+    )
+    flag("--mdns", action="store_true", help="advertise the node on the LAN; needs the extra `mdns`")
+    flag("--reason", metavar="TEXT", type=parse_text, help="with withdraw: why, for the cluster's users")
+    flag(
+        "--offline",
+        action="store_true",
+        help="with withdraw or rejoin: act although no exporter runs with this state directory",
     )
     return parser
 
@@ -156,10 +194,27 @@ def parse_address(text: str) -> str:
     return text
 
 
-def parse_node(text: str) -> str:
+def parse_text(text: str) -> str:
     if not _is_plain_text(text):
         raise argparse.ArgumentTypeError(f"expected 1 to {LONGEST_TEXT} printable characters, not {text!r}")
     return text
+
+
+def parse_allocator_url(text: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if (
+            re.fullmatch(r"[^@?#]+", text)
+            and re.fullmatch(r"[!-~]+", text)
+            and url.scheme in ("http", "https")
+            and _is_host(url.hostname or "")
+            and url.port != 0
+        ):
+            return url
+    # The text is not repeated, as it may hold a password.
+    raise argparse.ArgumentTypeError(
+        "expected the allocator's URL, such as http://head:10836, with no user, password or query"
+    )
 
 
 def parse_label(text: str) -> tuple[str, str]:

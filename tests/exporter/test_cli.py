@@ -84,6 +84,16 @@ def test_http_routes_compression_and_careless_clients(start_exporter):
         (["--resident", ""], "file or directory"),
         (["--fault-xids", "79;48"], "48,79"),
         (["--limits", "none"], "container"),
+        (["--announce", "ftp://head"], "http://"),
+        (["--announce", "http://head:port"], "http://"),
+        (["--announce", "http://head/a b"], "http://"),
+        (["--announce", ""], "http://"),
+        (["--mdns", "--node", "é" * 126], "250 bytes"),
+        (["--reason", "repair"], "withdraw"),
+        (["--reason", "a\nb", "withdraw"], "printable"),
+        (["withdrew"], "rejoin"),
+        (["--offline"], "rejoin"),
+        (["--clear-fault", "all", "rejoin"], "two commands"),
         (["--lisen", "x"], "--help"),
     ],
 )
@@ -116,6 +126,7 @@ def test_defaults(monkeypatch):
     defaults = options.parse_options([])
     assert (defaults.listen, defaults.node) == (("0.0.0.0", 10835), socket.gethostname())
     assert defaults.state_dir == Path("/state/promalloc-exporter", socket.gethostname())
+    assert (defaults.announce, defaults.mdns) == (None, False)
     assert {48, 79} <= defaults.fault_xids and not {13, 31, 43, 45, 68} & defaults.fault_xids
 
 
@@ -137,6 +148,7 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
         for folder in ("exporter", ".")
     )
     assert len(light["dependencies"]) == 3 and set(light["dependencies"]) <= set(full["dependencies"])
+    assert light["optional-dependencies"]["mdns"] == full["optional-dependencies"]["mdns"]
     assert light["scripts"].items() <= full["scripts"].items()
 
 
@@ -148,7 +160,13 @@ def test_any_address_and_port_can_be_listened_on(address, port):
 
 @given(st.text() | st.text("0123456789a.:[]=,% "))
 def test_any_text_is_parsed_or_refused_in_one_line(text):
-    for parse in (options.parse_listen, options.parse_address, options.parse_label, options.parse_xids):
+    for parse in (
+        options.parse_listen,
+        options.parse_address,
+        options.parse_allocator_url,
+        options.parse_label,
+        options.parse_xids,
+    ):
         try:
             assert parse(text) is not None
         except argparse.ArgumentTypeError as error:

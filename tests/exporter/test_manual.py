@@ -25,6 +25,7 @@ def test_the_metric_tables_are_what_is_served(start_exporter, listen):
     dgx = start_exporter("dgx-h100", "--label", "rack=r1")
     dgx.append("gpu.3.xid=48", f"gpu.2.compute_processes={dgx.pid}:1")
     (dgx.state_dir / "resident").write_text("llama-3-70b")
+    (dgx.state_dir / "withdrawn").write_text("repair")
     served = {}
     for exporter in (dgx, start_exporter("mig-a100"), start_exporter("unified-memory")):
         metrics = exporter.scrape()

@@ -211,4 +211,4 @@ def test_a_machine_without_a_gpu_is_healthy(start_exporter, lines):
     assert [sample.name for sample in metrics.samples if "_gpu_" in sample.name] == []
     assert 0 < metrics.value(names.MEMORY_AVAILABLE) <= metrics.value(names.MEMORY_TOTAL)
     assert 0 <= metrics.value(names.CPU_USED) <= metrics.value(names.CPU_CORES)
-    assert not exporter.state_dir.exists()
+    assert not (exporter.state_dir / "gpus.json").exists()

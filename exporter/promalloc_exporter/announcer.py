@@ -1,0 +1,107 @@
+"""Tells an allocator that this exporter exists."""
+
+import http.client
+import json
+import logging
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from http import HTTPStatus
+from urllib.parse import SplitResult
+
+from promalloc_exporter.worker import describe
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY_SECONDS = 1.0
+REPEAT_SECONDS = 60.0
+TIMEOUT_SECONDS = 10.0
+LONGEST_REPLY = 65536
+
+_MEANINGS = {
+    "pending": "pending, until an operator accepts it",
+    "accepted": "accepted",
+    "rejected": "rejected by an operator",
+}
+
+
+class NotAnnouncedError(Exception):
+    pass
+
+
+class Announcer:
+    def __init__(self, url: SplitResult, node: str, listen_host: str, port: int) -> None:
+        self._url = url
+        self._body = json.dumps({"node": node, "port": port}).encode()
+        # The allocator scrapes the address that it is called from. "::" listens on both families.
+        self._source = None if listen_host == "::" else (listen_host, 0)
+        anywhere = listen_host in ("0.0.0.0", "::")
+        self._source_hint = "" if anywhere else f" (calling from {listen_host}, the address of --listen)"
+        self._last_news = ""
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="announce", daemon=True).start()
+
+    def _run(self) -> None:
+        for pause in self.rounds():
+            time.sleep(pause * random.uniform(0.8, 1.2))  # a rack that boots together must not stay in step
+
+    def rounds(self) -> Iterator[float]:
+        """Announces once at each step, and yields the seconds to wait before the next."""
+        retry = FIRST_RETRY_SECONDS
+        while True:
+            try:
+                standing = self._announce()
+            except NotAnnouncedError as error:
+                self._log_change(
+                    logging.WARNING, f"cannot announce to {self._url.geturl()}, and will retry: {error}"
+                )
+                yield retry
+                retry = min(2 * retry, REPEAT_SECONDS)
+            else:
+                self._log_change(logging.INFO, f"announced to {self._url.geturl()} as {standing}")
+                retry = FIRST_RETRY_SECONDS
+                yield REPEAT_SECONDS
+
+    def _announce(self) -> str:
+        status, body = self._post()
+        try:
+            reply = json.loads(body)
+        except (ValueError, RecursionError):
+            reply = None
+        match status, reply:
+            case HTTPStatus.OK, {"address": str(address), "state": str(state)}:
+                return _one_line(f"{address}: {_MEANINGS.get(state, state)}")
+            case HTTPStatus.TOO_MANY_REQUESTS, {"code": "rate_limited"}:
+                raise NotAnnouncedError(
+                    "its waiting list is full; an operator must accept or reject newcomers"
+                )
+            case _, {"code": str(code), "detail": str(detail)}:
+                raise NotAnnouncedError(_one_line(f"HTTP {status} {code}: {detail}"))
+        hint = "redirects are not followed" if status // 100 == 3 else "that is not an allocator's answer"
+        raise NotAnnouncedError(f"HTTP {status}; {hint}, so check --announce")
+
+    def _post(self) -> tuple[int, bytes]:
+        # Not urllib, which obeys proxy variables and follows redirects.
+        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
+        path = f"{self._url.path.rstrip('/')}/announce"
+        try:
+            with closing(
+                kind(self._url.netloc, timeout=TIMEOUT_SECONDS, source_address=self._source)
+            ) as link:
+                link.request("POST", path, self._body, {"Content-Type": "application/json"})
+                response = link.getresponse()
+                return response.status, response.read(LONGEST_REPLY)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise NotAnnouncedError(_one_line(describe(error)) + self._source_hint) from None
+
+    def _log_change(self, level: int, news: str) -> None:
+        if news != self._last_news:
+            self._last_news = news
+            log.log(level, "%s", news)
+
+
+def _one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in text[:300])

@@ -1,0 +1,85 @@
+"""The marker with which a machine's owner takes it out of service."""
+
+import fcntl
+import os
+import tempfile
+from contextlib import ExitStack, suppress
+from io import FileIO
+from pathlib import Path
+
+LONGEST_REASON = 253
+
+
+class Withdrawal:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.path = directory / "withdrawn"
+        self._watch_path = directory / "running"
+        self._watch: FileIO | None = None
+
+    def reason(self) -> str | None:
+        """None while the machine is in service. Raises OSError if that is unknown."""
+        try:
+            # A FIFO must not block, and a broken link is not "no marker".
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            text = os.read(descriptor, 4 * LONGEST_REASON).decode(errors="replace")
+        finally:
+            os.close(descriptor)
+        return "".join(each if each.isprintable() else " " for each in text).strip()[:LONGEST_REASON]
+
+    def withdraw(self, reason: str) -> None:
+        self.directory.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(
+            "wb", dir=self.directory, prefix=".withdrawn", delete=False
+        ) as draft:
+            try:
+                os.fchmod(draft.fileno(), 0o644)  # the exporter must be able to read what root wrote
+                draft.write(f"{reason}\n".encode())
+                draft.flush()
+                os.fsync(draft.fileno())
+                Path(draft.name).replace(self.path)
+            finally:
+                Path(draft.name).unlink(missing_ok=True)
+        # The owner's next step may be the power switch.
+        descriptor = os.open(self.directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def rejoin(self) -> bool:
+        """Returns whether the machine was withdrawn."""
+        try:
+            self.path.unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def watch(self) -> None:
+        """Shows other processes, by a lock that ends with this one, that an exporter reads this marker."""
+        with suppress(OSError):
+            if self._watch and os.path.samestat(os.fstat(self._watch.fileno()), self._watch_path.stat()):
+                return
+        # Without the lock `withdraw` refuses, which is safe.
+        with suppress(OSError), ExitStack() as on_failure:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self._watch_path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+            file = on_failure.enter_context(FileIO(descriptor))
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            on_failure.pop_all()
+            if self._watch:
+                self._watch.close()
+            self._watch = file
+
+    def is_watched(self) -> bool:
+        try:
+            with self._watch_path.open("r+b", buffering=0) as file:  # NFS needs write access for this lock
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        return False

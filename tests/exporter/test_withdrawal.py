@@ -1,0 +1,105 @@
+"""An owner takes the machine out of service, and puts it back."""
+
+import os
+import shutil
+import threading
+
+import pytest
+
+from promalloc_exporter import names
+from promalloc_exporter.cli import main
+from promalloc_exporter.collectors.node import NodeCollector
+from promalloc_exporter.scraper import Scraper
+from promalloc_exporter.withdrawal import Withdrawal
+from tests.support.exporter import Metrics
+
+
+def owner(state_dir, *arguments):
+    return main([*arguments, "--state-dir", str(state_dir)])
+
+
+def reasons(metrics):
+    return metrics.by("reason", names.NODE_WITHDRAWN)
+
+
+def scraper_of(withdrawal):
+    return Scraper([NodeCollector("ws-1", "127.0.0.1", "127.0.0.1", {}, withdrawal)])
+
+
+def scrape(withdrawal, budget=3):
+    return Metrics(scraper_of(withdrawal).scrape(budget).decode())
+
+
+def test_a_withdrawal_needs_no_restart_and_outlasts_one(start_exporter, capsys):
+    exporter, reason = start_exporter(None), 'new "fan" \\n {é} <b>'
+    assert reasons(exporter.scrape()) == {}
+    assert owner(exporter.state_dir, "withdraw") == 0
+    assert reasons(exporter.scrape()) == {"": 1}
+    assert owner(exporter.state_dir, "withdraw", "--reason", reason) == 0
+    exporter.kill()
+
+    assert owner(exporter.state_dir, "rejoin") == 1
+    assert "--offline" in capsys.readouterr().err
+    exporter.start()
+    assert reasons(exporter.scrape()) == {reason: 1}
+    assert owner(exporter.state_dir, "rejoin") == 0
+    assert reasons(exporter.scrape()) == {}
+    assert owner(exporter.state_dir, "rejoin") == 0
+    assert capsys.readouterr().out.splitlines() == ["Back in service.", "This machine was not withdrawn."]
+
+
+def test_a_marker_that_no_exporter_reads_is_written_only_on_request(tmp_path, capsys):
+    state = tmp_path / "state"
+    assert owner(state, "withdraw") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(state) in line and "--state-dir" in line
+    assert not state.exists()
+
+    assert owner(state, "withdraw", "--offline", "--reason", "repair") == 0
+    assert str(state) in capsys.readouterr().out
+    assert reasons(scrape(Withdrawal(state))) == {"repair": 1}
+
+
+def test_the_exporter_watches_a_state_directory_that_was_deleted(tmp_path):
+    state = tmp_path / "state"
+    scraper = scraper_of(Withdrawal(state))
+    scraper.scrape()
+    shutil.rmtree(state)
+    scraper.scrape()
+    assert owner(state, "withdraw") == 0
+    assert reasons(Metrics(scraper.scrape().decode())) == {"": 1}
+
+
+@pytest.mark.parametrize("make", [os.mkdir, lambda path: path.symlink_to("gone")])
+def test_a_marker_that_cannot_be_read_counts_as_withdrawn(tmp_path, make):
+    make(tmp_path / "withdrawn")
+    metrics = scrape(Withdrawal(tmp_path))
+    (reason,) = reasons(metrics)
+    assert reason.startswith(f"cannot read {tmp_path / 'withdrawn'}: ")
+    assert metrics.value(names.NODE_INFO) == 1
+    assert metrics.value(names.COLLECTOR_SUCCESS, collector="node") == 0
+
+
+def test_a_state_directory_that_hangs_never_leaves_the_node_in_service(tmp_path):
+    withdrawal, released = Withdrawal(tmp_path), threading.Event()
+    withdrawal.watch = released.wait
+    metrics = scrape(withdrawal, budget=0.5)
+    released.set()
+    assert reasons(metrics) or metrics.value(names.NODE_INFO) is None
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"", ""), (b"a\r\nb\xff\n", "a  b\ufffd"), (b"x" * 100_000, "x" * 253)],
+    ids=range(3),
+)
+def test_a_marker_made_by_hand_counts(tmp_path, content, reason):
+    (tmp_path / "withdrawn").write_bytes(content)
+    assert reasons(scrape(Withdrawal(tmp_path))) == {reason: 1}
+
+
+def test_a_marker_that_cannot_be_changed_gives_one_line(tmp_path, capsys):
+    (tmp_path / "withdrawn").mkdir()
+    assert [owner(tmp_path, action, "--offline") for action in ("withdraw", "rejoin")] == [1, 1]
+    assert [line.endswith("remove it by hand") for line in capsys.readouterr().err.splitlines()] == [True] * 2
+    assert [path.name for path in tmp_path.iterdir()] == ["withdrawn"]
