@@ -12,6 +12,12 @@ telemetry:
   steady_for: 1m             ## after a node was down, before it gets work again
   idle_below: 512MiB         ## a card that uses less, with no compute process, is idle
   warm_up: 2m                ## how long a job takes to show in the readings
+  probe: auto                ## check that each node's address answers; auto is on for up to 50 nodes
+  sources: [promalloc]       ## also dcgm and nvidia-smi, each beside node_exporter
+
+## Exporters that announce themselves wait for `promalloc accept`, unless they are in these subnets.
+discovery:
+  # accept: [10.20.0.0/16]
 
 ## Your own PromQL, with one value per node or per GPU. Rules read it as signal.NAME.
 signals:

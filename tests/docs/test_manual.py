@@ -58,7 +58,9 @@ def test_the_readme_leads_to_every_page():
     ] == []
 
 
-def test_the_api_page_has_every_field_code_and_metric(make_cluster):
+def test_the_manual_has_every_field_code_and_metric(make_cluster):
     metrics = re.findall(r"# TYPE (promalloc\w+)", make_cluster(*mixed_fleet(1)).http.get("/metrics").text)
     wanted = [*AllocateBody.model_fields, *STATUS_OF, *(each for each in metrics if "_created" not in each)]
-    assert [name for name in wanted if f"`{name}`" not in PAGES["docs/api.md"]] == []
+    assert [
+        name for name in wanted if f"`{name}`" not in PAGES["docs/api.md"] + PAGES["docs/metrics.md"]
+    ] == []

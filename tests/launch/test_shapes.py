@@ -4,13 +4,14 @@ import re
 
 import pytest
 
-from tests.launch.recipes import ask, ranks_of, recipe, why_not
+from tests.launch.recipes import ask, ranks_of, recipe
 from tests.support.cluster import node
 
 
-def test_a_head_runs_no_torchrun_and_rank_0_needs_a_port_of_its_own(cluster):
-    assert '"ports": 1' in why_not(cluster, cluster.grant(workers=2, gpus=1, head=True), "torchrun")
-    lease = cluster.grant(workers=2, gpus=1, head=True, ports=1)
+def test_a_head_runs_no_torchrun_and_rank_0_has_a_port_of_its_own(cluster):
+    lease = cluster.grant(workers=3, gpus=1, head=True, colocate=True)
+    assert [member["ports"] for member in lease["members"]] == [[29500], [29501], [], []]
+    lease = cluster.http.delete(f"/leases/{lease['lease']}/members/worker-0").json
     head, *workers = recipe(cluster, lease, "torchrun")
     first = lease["members"][1]
     assert head["commands"] == [] and len(workers) == 2

@@ -93,6 +93,13 @@ def test_an_old_idempotency_key_gives_its_lease(cluster):
     assert (reply.status_code, reply.json.get("lease")) == (200, "whole")
 
 
+def test_old_card_drains_and_newcomers_hold(tmp_path):
+    restore("0003", tmp_path / "leases.db")
+    with closing(Cluster(tmp_path, [node("a", 6), node("b", 4)])) as cluster:
+        assert cluster.get("/nodes/a")["gpus"][5]["drain_reason"] == "fan"
+        assert [each["state"] for each in cluster.get("/newcomers")["newcomers"]] == ["accepted", "rejected"]
+
+
 def test_a_damaged_row_is_named(tmp_path):
     restore("0001", tmp_path / "leases.db")
     with closing(sqlite3.connect(tmp_path / "leases.db")) as database:

@@ -151,9 +151,7 @@ def _request(body: Json, launcher: str | None, job: Job) -> Json:
     plain_with_head = launcher in (None, "env") and body.get("head")
     if job.head_command and not plain_with_head:
         raise click.UsageError("--head-command needs a head in the request, and the env launcher.")
-    if launcher == "ray":
-        return {"ports": SERVICE_PORT_COUNT, **body}
-    return {"ports": 1, **body} if plain_with_head else body  # rank 0 needs a port of its own
+    return {"ports": SERVICE_PORT_COUNT, **body} if launcher == "ray" else body
 
 
 def _directory() -> str:

@@ -18,7 +18,7 @@ def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
         spec, node, first = fleet.catalog.specs[row], fleet.nodes[row], fleet.catalog.slots(row).start
         rank = None if part.is_head else position - seats[0].part.is_head
         ports: tuple[int, ...] = ()
-        if count := max(request.ports, position == 0):
+        if count := max(request.ports, position == 0 or rank == 0):
             ports = free_ports(taken.setdefault(row, set(node.ports_taken)), count)
             taken[row].update(ports)
         grants = []
@@ -47,8 +47,13 @@ def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
     return tuple(members)
 
 
-def with_a_port(fleet: Fleet, member: Member) -> Member:
-    """For a member that takes over the lead. It stays without one if its node has none left."""
+def with_meeting_ports(fleet: Fleet, members: tuple[Member, ...]) -> tuple[Member, ...]:
+    """After one was given back, the leader and the first worker need a port. Only one can lack it."""
+    meeting = 2 if members[0].rank is None else 1
+    return (*(_with_a_port(fleet, each) for each in members[:meeting]), *members[meeting:])
+
+
+def _with_a_port(fleet: Fleet, member: Member) -> Member:
     taken = {port for row in fleet.catalog.rows_holding(member) for port in fleet.nodes[row].ports_taken}
     return member if member.ports else replace(member, ports=free_ports(taken, 1))
 

@@ -3,7 +3,7 @@
 from promalloc.launch.plan import Plan, Step, member_plan
 from promalloc.launch.roster import Member, Roster
 
-NO_MEETING_PORT = 'Rank 0 has no port for the other workers to meet it on: ask for "ports": 1 beside "head".'
+NO_MEETING_PORT = "Rank 0 has no port for the other workers to meet it on: ask for a new lease."
 
 
 def plan(roster: Roster) -> Plan:

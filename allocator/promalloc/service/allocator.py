@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from promalloc.core.adoption import Adoption, adopt
 from promalloc.core.fleet import Fleet
 from promalloc.core.lease import Lease, granted, released, renewed, without_member
-from promalloc.core.members import with_a_port
+from promalloc.core.members import with_meeting_ports
 from promalloc.core.node import Drained
 from promalloc.core.outcome import Placement, Refusal
 from promalloc.core.place import place
@@ -90,13 +90,12 @@ class Allocator:
                 detail = f"Lease {before.id} has no member {quoted(member_id)}: see /leases/{before.id}."
                 raise Declined("not_found", detail)
             lease = without_member(before, member_id, self._ledger.clock(), stopped)
-            leader = with_a_port(self._ledger.fleet, lease.members[0])
-            if not leader.ports:
+            lease = replace(lease, members=with_meeting_ports(self._ledger.fleet, lease.members))
+            if not (leader := lease.members[0]).ports:
                 detail = (
                     f"{leader.id} would lead, and its node has no free port: give that member back first."
                 )
                 raise Declined("busy", detail)
-            lease = replace(lease, members=(leader, *lease.members[1:]))
             if lease != before:
                 transaction.change(lease)
         if lease != before:
