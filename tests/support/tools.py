@@ -3,17 +3,35 @@
 `python -m tests.support.tools [NAME]...` fetches them into `.tools/`. Nothing here needs root.
 """
 
+import atexit
 import fcntl
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 TOOLS = REPOSITORY / ".tools"
+
+_APT = ("apt-get", "-q", "-oDebug::NoLocking=1")  # it only downloads, so it needs no lock that is root's
+_LISTS_LOCK = threading.Lock()
+_CHROMIUM_SCRIPT = """#!/bin/sh
+root=$(dirname "$(readlink -f "$0")")
+for folder in "$root"/lib/*-linux-* "$root"/usr/lib/*-linux-* "$root"/usr/lib/*-linux-*/pulseaudio; do
+    export LD_LIBRARY_PATH="$folder${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+done
+FONTCONFIG_FILE="$root/fonts.conf" exec "$root/usr/lib/chromium/{binary}" "$@"
+"""
+_CHROMIUM_FONTS = """<fontconfig>
+  <dir prefix="relative">usr/share/fonts</dir>
+  <include ignore_missing="yes">/etc/fonts/fonts.conf</include>
+</fontconfig>
+"""
 
 
 class MissingToolError(RuntimeError):
@@ -29,20 +47,46 @@ def _run(*command: str | Path, cwd: Path | None = None) -> None:
         raise MissingToolError(f"{command[0]}: {(done.stderr or done.stdout).strip()[-500:]}")
 
 
-def _unpack_debian(package: str, name: str) -> Path:
-    root = TOOLS / "debian"
-    program = root / "usr/bin" / name
-    if program.exists():
-        return program
-    with tempfile.TemporaryDirectory() as scratch:
+@cache
+def _package_lists() -> str:
+    """Lists of our own, read once: the system's may be empty, and only root can update them."""
+    lists = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, lists, ignore_errors=True)
+    Path(lists, "partial").mkdir()
+    _run(*_APT, f"-oDir::State::Lists={lists}", f"-oDir::Cache={lists}", "update")
+    return lists
+
+
+def _extract_debian(root: Path, *apt_arguments: str) -> None:
+    with _LISTS_LOCK:
+        lists = _package_lists()
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(3) as pool:
         work = Path(scratch)
-        (work / "lists/partial").mkdir(parents=True)
-        # Lists of our own: the system's may be empty, and only root can update them.
-        apt = ["apt-get", "-q", f"-oDir::State::Lists={work}/lists", f"-oDir::Cache={work}"]
-        _run(*apt, "update")
-        _run(*apt, "download", package, cwd=work)
-        for archive in work.glob("*.deb"):
-            _run("dpkg-deb", "--extract", archive, root)
+        (work / "archives/partial").mkdir(parents=True)
+        _run(*_APT, f"-oDir::State::Lists={lists}", f"-oDir::Cache={work}", *apt_arguments, cwd=work)
+        largest_first = sorted(work.rglob("*.deb"), key=lambda archive: -archive.stat().st_size)
+        list(pool.map(lambda archive: _run("dpkg-deb", "--extract", archive, root), largest_first))
+
+
+def _unpack_debian(package: str, name: str) -> Path:
+    program = TOOLS / "debian/usr/bin" / name
+    if not program.exists():
+        _extract_debian(TOOLS / "debian", "download", package)
+    return program
+
+
+def _unpack_chromium(package: str, name: str) -> Path:
+    """With whichever of its libraries and fonts this machine lacks."""
+    root = TOOLS / "chromium"
+    shutil.rmtree(root, ignore_errors=True)
+    _extract_debian(
+        root, "install", "--download-only", "--reinstall", "--no-install-recommends", "-y", package
+    )
+    (root / "fonts.conf").write_text(_CHROMIUM_FONTS)
+    program = root / name
+    program.write_text(_CHROMIUM_SCRIPT.format(binary=package))
+    program.chmod(0o755)
     return program
 
 
@@ -68,6 +112,7 @@ SOURCES: dict[str, list[tuple[Fetch, str]]] = {
     "amtool": [(_unpack_debian, "prometheus-alertmanager")],
     "prometheus-node-exporter": [(_unpack_debian, "prometheus-node-exporter")],
     "victoria-metrics": [(_unpack_debian, "victoria-metrics")],
+    "chromium": [(_unpack_chromium, "chromium-headless-shell")],
     "docker-compose": [(_install_conda_forge, "docker-compose")],
     "sshd": [(_install_conda_forge, "openssh")],
     "mpirun": [(_install_conda_forge, "openmpi")],
@@ -98,8 +143,9 @@ def tool(name: str) -> Path:
         return Path(installed)
     link = TOOLS / "bin" / name
     link.parent.mkdir(parents=True, exist_ok=True)
-    with (TOOLS / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # parallel test workers fetch once
+    # Parallel test workers fetch once, and one way of fetching does not wait for another.
+    with (TOOLS / f"lock{SOURCES[name][0][0].__name__}").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if not link.exists():
             program = _fetch(name)
             link.unlink(missing_ok=True)
@@ -108,8 +154,10 @@ def tool(name: str) -> Path:
 
 
 if __name__ == "__main__":
+    wanted = sys.argv[1:] or [name for name in SOURCES if name not in _ONLY_WHEN_ASKED]
     try:
-        for wanted in sys.argv[1:] or [name for name in SOURCES if name not in _ONLY_WHEN_ASKED]:
-            print(f"{wanted}: {tool(wanted)}")
+        with ThreadPoolExecutor(len(wanted)) as fetchers:
+            for each, path in zip(wanted, fetchers.map(tool, wanted), strict=True):
+                print(f"{each}: {path}")
     except MissingToolError as missing:
         sys.exit(str(missing))
