@@ -1,0 +1,43 @@
+// How states and amounts are written.
+
+export const CARD_STATES = {
+  free: { mark: "F", meaning: "Can be granted whole" },
+  leased: { mark: "L", meaning: "Held whole by one lease" },
+  shared: { mark: "S", meaning: "Held in part by one or more leases" },
+  idle: { mark: "I", meaning: "Leased, and seen to do nothing for 5 minutes or more" },
+  foreign: { mark: "O", meaning: "Used by other processes, which belong to no lease" },
+  settling: { mark: "~", meaning: "Its lease has ended, and no later sample shows it clear yet" },
+  faulty: { mark: "!", meaning: "The exporter reports a fault" },
+  drained: { mark: "D", meaning: "Taken out of service" },
+  unavailable: { mark: "–", meaning: "Unused, on a node that gets no work" },
+  unknown: { mark: "?", meaning: "No fresh, usable reading" },
+};
+
+const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
+
+export const number = (amount) => NUMBERS.format(amount);
+
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+// A part and its whole, in the unit that suits the whole.
+export function sizes(part, whole) {
+  const [unit, name] = whole >= 2 ** 42 ? [2 ** 40, "TiB"] : [2 ** 30, "GiB"];
+  const scaled = (bytes) => number(bytes / unit >= 100 ? Math.round(bytes / unit) : bytes / unit);
+  return [scaled(part), `${scaled(whole)} ${name}`];
+}
+
+export function duration(seconds) {
+  if (seconds < 120) return `${Math.max(0, Math.round(seconds))} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
+}
+
+// [0, 1, 2, 5] is "0–2, 5".
+export function ranges(indices) {
+  const runs = [];
+  for (const index of new Set(indices)) {
+    if (runs.at(-1)?.[1] === index - 1) runs.at(-1)[1] = index;
+    else runs.push([index, index]);
+  }
+  return runs.map(([first, last]) => (first === last ? first : `${first}–${last}`)).join(", ");
+}

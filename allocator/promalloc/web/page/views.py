@@ -1,0 +1,105 @@
+"""The JSON that the page's script draws. It is private, and its size does not grow with the fleet's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from promalloc.core.attribution import card_uses
+from promalloc.core.cards import FreeCard
+from promalloc.core.lease import Lease, LeaseState
+from promalloc.core.node import NodeState
+from promalloc.core.snapshot import GpuSample, NodeSample
+from promalloc.core.units import WHOLE
+from promalloc.service.board import CARD_STATES, View
+
+Json = dict[str, Any]
+MOST_NAMED = 4  # holders of one card, or of one node's CPUs; the rest are counted
+
+
+def board_view(view: View) -> Json:
+    named: dict[str, Lease] = {}
+    return {
+        "card_states": view.card_counts(),
+        "simulated": view.simulated,
+        "matching": view.matching,
+        "page": view.page,
+        "pages": view.pages,
+        "nodes": [_node(view, row, named) for row in view.rows],
+        "leases": {lease.id: _lease(view, lease) for lease in named.values()},
+    }
+
+
+def _node(view: View, row: int, named: dict[str, Lease]) -> Json:
+    fleet, state = view.fleet, NodeState(view.node_states[row])
+    machine, free = fleet.catalog.machines[row], fleet.nodes[row]
+    sample = fleet.standings[row].sample if state > NodeState.STALE else None
+    cards = enumerate(free.cards, fleet.catalog.slots(row).start)
+    cardless = (held.lease for held in free.holdings if held.lease.live and not held.member.gpus)
+    return _present(
+        name=machine.spec.name,
+        state=str(state),
+        reason=fleet.reason(row, state, view.now),
+        # Its state may have a weightier reason, which would hide this one.
+        drain=fleet.drains.get(row) if state < NodeState.DRAINING else None,
+        address=machine.spec.address,
+        cpus=machine.cpus / WHOLE,
+        free_cpus=free.cpus / WHOLE if state is NodeState.READY else 0,
+        memory=machine.memory,
+        free_memory=free.memory if state is NodeState.READY else 0,
+        cards=[_card(view, slot, card, sample, named) for slot, card in cards],
+        **_holders(cardless, named),
+    )
+
+
+def _card(view: View, slot: int, card: FreeCard, sample: NodeSample | None, named: dict[str, Lease]) -> Json:
+    gpu, drains = view.fleet.catalog.gpus[slot], view.fleet.card_drains
+    reading = (sample and sample.gpus.get(gpu.uuid)) or GpuSample()
+    return _present(
+        uuid=gpu.uuid,
+        index=gpu.index,
+        model=gpu.model,
+        state=CARD_STATES[view.card_states[slot]],
+        slice=gpu.parent is not None,
+        passed_over=not view.card_matches[slot],
+        memory=gpu.memory,
+        used=reading.used,
+        utilization=reading.utilization,
+        temperature=reading.temperature,
+        faults=", ".join(reading.faults) or None,
+        drain=drains.get(gpu.uuid, drains.get(gpu.parent or "")),
+        foreign_users=_foreign_users(card, reading, sample) if sample and not gpu.split else None,
+        **_holders((hold.lease for hold in card.holds), named),
+    )
+
+
+def _holders(leases: Iterable[Lease], named: dict[str, Lease]) -> Json:
+    distinct = list({lease.id: lease for lease in leases}.values())
+    for lease in distinct[:MOST_NAMED]:
+        # A member that was given back looks like an ended lease, while the lease lives on elsewhere.
+        if lease.live or lease.id not in named:
+            named[lease.id] = lease
+    return {
+        "leases": [lease.id for lease in distinct[:MOST_NAMED]] or None,
+        "more_leases": len(distinct[MOST_NAMED:]) or None,
+    }
+
+
+def _foreign_users(card: FreeCard, reading: GpuSample, sample: NodeSample) -> str | None:
+    if not reading.uses:
+        return None
+    credited = {use for hold in card.holds for use in card_uses(hold.lease, hold.grant, sample)}
+    users = sorted({use.user for use in reading.uses if use not in credited} - {""})
+    rest = [f"{len(users) - MOST_NAMED} more"] if len(users) > MOST_NAMED else []
+    return ", ".join(users[:MOST_NAMED] + rest) or None
+
+
+def _lease(view: View, lease: Lease) -> Json:
+    return _present(
+        user=lease.request.user,
+        job=lease.request.job,
+        state=None if lease.state is LeaseState.ACTIVE else str(lease.state),
+        idle_for=view.idle_for.get(lease.id),
+    )
+
+
+def _present(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value is not None and value is not False}
