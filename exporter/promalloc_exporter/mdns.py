@@ -17,6 +17,7 @@ from promalloc_exporter.worker import describe
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 10.0
+RETRY_SECONDS = 1.0
 GOODBYE_SECONDS = 3.0
 
 
@@ -63,7 +64,7 @@ def _keep_advertising(
             if describe(error) != last_problem:
                 last_problem = describe(error)
                 log.warning("cannot advertise by mDNS, and will retry: %s", last_problem)
-            stop.wait(CHECK_SECONDS)
+            stop.wait(RETRY_SECONDS)
 
 
 def service_info(node: str, address: str, port: int) -> ServiceInfo:

@@ -1,0 +1,67 @@
+"""The shipped rules, alerts, dashboards and settings, fitted to one site."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+
+from promalloc.site import layout
+from promalloc.site.layout import Site
+
+TARGETS_REFRESH = "10s"
+
+
+def configs(site: Site) -> dict[str, str]:
+    """Each file's text, by its path in the site's directory."""
+    alerts = _copies("rules/prometheus", "*.yml", layout.ALERTS)
+    providers = _copies("grafana/provisioning/dashboards", "*", f"{layout.PROVISIONING}/dashboards")
+    return {
+        layout.RULES: _read(_shipped("rules/default.yaml")),
+        layout.PROMETHEUS_CONFIG: _prometheus(_read(_shipped("deploy/prometheus/prometheus.yml")), site),
+        **{name: text for name, text in alerts.items() if "groups" in yaml.safe_load(text)},  # not the tests
+        **_copies("deploy/alertmanager", "*", layout.ALERTMANAGER),
+        **_copies("grafana/dashboards", "*", layout.DASHBOARDS),
+        **_copies("grafana/provisioning", "*", layout.PROVISIONING),
+        **{name: _dashboard_providers(text, site) for name, text in providers.items()},
+    }
+
+
+def _shipped(name: str) -> Path:
+    top, _, rest = name.partition("/")  # the package itself is a namespace, which has no one path
+    return Path(str(files("promalloc_data") / top), rest)
+
+
+def _copies(folder: str, pattern: str, destination: str) -> dict[str, str]:
+    source = _shipped(folder)
+    found = sorted(path for path in source.rglob(pattern) if path.is_file() and not path.name.startswith("."))
+    return {f"{destination}/{path.relative_to(source)}": _read(path) for path in found}
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def _prometheus(shipped: str, site: Site) -> str:
+    """Starts from the shipped file, whose intervals and job names the alerts rely on."""
+    config = yaml.safe_load(shipped)
+    config["rule_files"] = [f"{layout.ALERTS}/*.yml"]
+    config["alerting"] = {"alertmanagers": [{"static_configs": [{"targets": [layout.ALERTMANAGER_ADDRESS]}]}]}
+    jobs = {job["job_name"]: job for job in config["scrape_configs"]}
+    jobs["promalloc"].pop("file_sd_configs", None)
+    jobs["promalloc"]["http_sd_configs"] = [
+        {"url": f"http://{site.local_address}/targets", "refresh_interval": TARGETS_REFRESH}
+    ]
+    jobs["promalloc-allocator"]["static_configs"] = [{"targets": [site.local_address]}]
+    return f"# Scrapes the nodes that the allocator has accepted.\n{_dump(config)}"
+
+
+def _dashboard_providers(shipped: str, site: Site) -> str:
+    config = yaml.safe_load(shipped)
+    for provider in config["providers"]:
+        # Grafana reads a single $ as a variable.
+        provider["options"]["path"] = str(site.directory / layout.DASHBOARDS).replace("$", "$$")
+    return _dump(config)
+
+
+def _dump(config: object) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=4096)

@@ -1,0 +1,70 @@
+"""Where a site's files lie, and where its programs listen."""
+
+import ipaddress
+from dataclasses import dataclass
+from pathlib import Path
+
+from promalloc_exporter.host.address import default_address
+from promalloc_exporter.names import DEFAULT_PORT
+
+LOCAL_EXPORTER_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+PROMETHEUS_ADDRESS = "127.0.0.1:9090"
+ALERTMANAGER_ADDRESS = "127.0.0.1:9093"
+
+RULES = "rules.yaml"
+PROMETHEUS_CONFIG = "prometheus.yml"
+ALERTS = "alerts"
+ALERTMANAGER = "alertmanager"
+DASHBOARDS = "grafana/dashboards"
+PROVISIONING = "grafana/provisioning"
+UNITS = "systemd"
+DATA = "data"
+
+
+class SiteError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Site:
+    directory: Path
+    """Absolute."""
+    host: str
+    port: int
+
+    def __post_init__(self) -> None:
+        text = str(self.directory)
+        # Prometheus joins the directory to `rule_files`, and reads the whole as a pattern.
+        if not text.isprintable() or set(text) & set("*?[\\"):
+            raise SiteError(
+                f"Prometheus cannot load alerts from {text!r}: "
+                "choose a directory whose path is printable and has none of * ? [ \\"
+            )
+        if not self.port:
+            raise SiteError(
+                "Prometheus and the nodes must know the allocator's port: give --listen one above 0"
+            )
+
+    @property
+    def listen(self) -> str:
+        return self._with_port(self.host)
+
+    @property
+    def local_address(self) -> str:
+        """The allocator's, for programs on its own machine."""
+        return self._with_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+
+    @property
+    def url(self) -> str:
+        """The allocator's, for nodes."""
+        return f"http://{self._with_port(default_address(self.host))}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def _with_port(self, host: str) -> str:
+        return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"

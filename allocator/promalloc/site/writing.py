@@ -1,0 +1,48 @@
+"""Adds files to a directory, and never changes one that is there."""
+
+from enum import Enum
+from pathlib import Path
+
+from promalloc.site.layout import SiteError
+
+
+class Outcome(Enum):
+    WRITTEN = "written"
+    SAME = "same"
+    KEPT = "kept"
+
+
+def add_file(path: Path, text: str) -> Outcome:
+    content = text.encode(errors="surrogateescape")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return _create(path, content)
+    except (FileExistsError, NotADirectoryError):
+        raise SiteError(
+            f"cannot make the directory {path.parent}: a file is in the way. Move it, or choose another DIR"
+        ) from None
+    except OSError as error:
+        raise SiteError(
+            f"cannot write {path}: {error.strerror}. Mend that and run this again, or choose another DIR"
+        ) from None
+
+
+def _create(path: Path, content: bytes) -> Outcome:
+    try:
+        file = path.open("xb")
+    except FileExistsError:
+        return Outcome.SAME if _holds(path, content) else Outcome.KEPT
+    try:
+        with file:
+            file.write(content)
+    except BaseException:
+        path.unlink()  # the next run would keep half a file as the user's own
+        raise
+    return Outcome.WRITTEN
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.is_file() and path.read_bytes() == content
+    except OSError:
+        return False

@@ -1,0 +1,153 @@
+"""`promalloc init`, checked by the programs that read what it writes."""
+
+import os
+import re
+import shlex
+import subprocess
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from promalloc.cli.main import main
+from promalloc.site.units import command_line
+from promalloc_exporter.options import parse_options
+from tests.discovery.namespaces import run_isolated
+from tests.site.unit_files import command_of
+from tests.support.tools import REPOSITORY, tool
+
+AWKWARD = """é %h $HOME ${USER} "a" 'b'; #c: d"""
+MANUAL = (REPOSITORY / "docs/site.md").read_text()
+
+
+def promalloc(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def init(*arguments):
+    result = promalloc("init", *arguments)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def contents(directory):
+    return {
+        str(path.relative_to(directory)): path.read_bytes() for path in directory.rglob("*") if path.is_file()
+    }
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    for name in ("prometheus", "prometheus-alertmanager"):
+        monkeypatch.setenv("PATH", str(tool(name).parent), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+    assert "not on the PATH" not in init(AWKWARD)
+    return tmp_path / AWKWARD
+
+
+def test_the_units_run_a_site_that_grants(site, tmp_path):
+    run_isolated("tests.site.running_site", site, tmp_path)
+    assert {"leases.db", "prometheus", "alertmanager"} <= {path.name for path in (site / "data").iterdir()}
+
+
+def test_each_program_accepts_its_files(site):
+    def check(*command):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    assert re.search(
+        r"[1-9]\d* rules found", check(tool("promtool"), "check", "config", site / "prometheus.yml")
+    )
+    assert "SUCCESS" in check(tool("amtool"), "check-config", site / "alertmanager/alertmanager.yml")
+    assert promalloc("rules", "check", site / "rules.yaml").exit_code == 0
+
+
+def test_grafana_is_pointed_at_every_dashboard(site):
+    (config,) = (site / "grafana/provisioning/dashboards").iterdir()
+    (provider,) = yaml.safe_load(config.read_text())["providers"]
+    path = provider["options"]["path"]
+    assert "$" not in path.replace("$$", "")
+    shipped = contents(Path(str(files("promalloc_data") / "grafana"), "dashboards"))
+    assert shipped and contents(Path(path.replace("$$", "$"))) == shipped
+
+
+def test_a_second_run_adds_what_is_missing_and_changes_nothing(site, tmp_path):
+    (site / "rules.yaml").write_text("mine")
+    (site / "prometheus.yml").unlink()
+    (site / "prometheus.yml").symlink_to(tmp_path / "elsewhere")
+    before = contents(site)
+    (site / "systemd/promalloc.service").unlink()
+    output = init(site)
+    assert contents(site) == before and not (tmp_path / "elsewhere").exists()
+    assert re.findall(r"(?m)^(kept|written) +(.*)", output) == [
+        ("kept", "rules.yaml"),
+        ("kept", "prometheus.yml"),
+        ("written", "systemd/promalloc.service"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("listen", "local"),
+    [("192.0.2.1:8000", "192.0.2.1:8000"), ("0.0.0.0:8000", "127.0.0.1:8000"), ("[::]:8000", "[::1]:8000")],
+)
+def test_listen_reaches_prometheus_the_allocator_and_the_nodes(tmp_path, listen, local):
+    output = init(tmp_path, "--listen", listen)
+    jobs = {
+        job["job_name"]: job
+        for job in yaml.safe_load((tmp_path / "prometheus.yml").read_text())["scrape_configs"]
+    }
+    assert jobs["promalloc"]["http_sd_configs"][0]["url"] == f"http://{local}/targets"
+    assert jobs["promalloc-allocator"]["static_configs"] == [{"targets": [local]}]
+    assert f"--listen={listen}" in command_of((tmp_path / "systemd/promalloc.service").read_text())
+    (flags,) = re.findall(r"promalloc-exporter (--.*)", output)
+    announce = parse_options(shlex.split(flags)).announce
+    assert announce.port == 8000 and announce.hostname not in ("0.0.0.0", "::")
+
+
+def test_a_program_with_an_awkward_path_is_run(tmp_path):
+    program = tmp_path / f"{AWKWARD}=1"
+    program.write_text('#!/bin/sh\nprintf "%s|" "$@"')
+    program.chmod(0o755)
+    command = command_of(f"ExecStart={command_line([str(program), AWKWARD, 'x'])}")
+    assert subprocess.check_output(command, text=True) == f"{AWKWARD}|x|"
+
+
+def test_missing_programs_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert re.findall(r"(\w+) is not on the PATH", init(tmp_path)) == ["prometheus", "alertmanager"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        ([""], "name a directory"),
+        (["file"], "in the way"),
+        (["file/site"], "in the way"),
+        (["x" * 300], "another DIR"),
+        (["a[1]"], "choose a directory"),
+        (["a\nb"], "printable"),
+        (["site", "--listen", "127.0.0.1:0"], "above 0"),
+    ],
+)
+def test_bad_input_writes_nothing_and_says_how_to_mend_it(tmp_path, monkeypatch, arguments, hint):
+    monkeypatch.chdir(tmp_path)
+    Path("file").write_text("mine")
+    result = promalloc("init", *arguments)
+    assert result.exit_code != 0 and hint in result.output
+    assert contents(tmp_path) == {"file": b"mine"}
+
+
+def test_the_manual_names_every_file_and_real_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"(?m)^promalloc init (.*)", MANUAL)
+    output = init(*shlex.split(example))
+    documented = re.findall(r"(?m)^\| `([^`]+)` \|", MANUAL)
+    assert [name for name in contents(tmp_path / "site") if not name.startswith(tuple(documented))] == []
+    for line in re.findall(r"(?m)^ *promalloc (?!init)([^#\n]*)", MANUAL + output):
+        name, *arguments = shlex.split(line)
+        main.commands[name].make_context(name, arguments)
+    for line in re.findall(r"(?m)^promalloc-exporter ([^#\n]*)", MANUAL):
+        assert parse_options(shlex.split(line)).announce
