@@ -106,6 +106,12 @@ def test_workers_make_way_where_the_head_has_only_one_place(make_cluster):
     assert problem["suggestion"]["head"] == {"cpus": 1, "memory": "2GiB"}
 
 
+def test_a_hopeless_place_for_the_head_does_not_use_up_the_search(make_cluster):
+    cluster = make_cluster(*(node(f"n{at}", 2) for at in range(120)), node("other", 2, card=A100, cpus=128))
+    lease = cluster.grant(workers=120, gpus=2, head={"gpus": 2})
+    assert lease["head"]["node"] == "other" and "search_exhausted" not in lease
+
+
 def test_without_a_head_an_eligible_worker_leads(make_cluster):
     rules = "version: 1\nnodes: [{match: {name: a}, head_eligible: false}]"
     assert nodes_of(make_cluster(node("a", 8), node("b", 8), rules=rules).grant(gpus=1, workers=2)) == [
@@ -244,6 +250,12 @@ def test_a_total_that_may_not_be_on_the_fewest_nodes_says_so(make_cluster, monke
         ({"same": "rack", "spread": "RACK"}, "spread", "keep one"),
         ({"near": "Amsterdam"}, "near", "in degrees"),
         ({"near": {"latitude": 91, "longitude": 0}}, "near", "in degrees"),
+        (
+            {"groups": [{"name": name, "workers": 3000} for name in "ab"], "colocate": True},
+            "colocate",
+            "5000",
+        ),
+        ({"total": {"cpus": 1}, "ports": 101}, "ports", "beside total"),
         ({"ports": 1001}, "ports", "1000"),
         ({"ports": 1000, "workers": 101}, "ports", "over all workers"),
     ],

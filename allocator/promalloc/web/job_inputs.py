@@ -15,6 +15,7 @@ MAX_LABELS = 16
 MAX_GROUPS = 16
 MAX_PORTS = 1000
 MAX_PORTS_IN_ALL = 100_000
+MAX_PORTS_OF_A_TOTAL = 100
 MAX_TOTAL_GPUS = 1_000_000
 MAX_TOTAL_CPUS = 100_000_000
 # Named by the API's design, and refused plainly until they are built.
@@ -202,6 +203,12 @@ class AllocateBody(Holder, Resources):
         workers = sum(group.workers or 1 for group in groups) or self.workers or 1
         if workers > MAX_WORKERS:
             raise FieldConflict("groups", f"may have at most {MAX_WORKERS} workers in all")
+        if self.colocate and workers * len(groups) > MAX_WORKERS:
+            raise FieldConflict(
+                "colocate", f"allows at most {MAX_WORKERS // len(groups)} workers in this many groups"
+            )
+        if self.total and (self.ports or 0) > MAX_PORTS_OF_A_TOTAL:
+            raise FieldConflict("ports", f"may be at most {MAX_PORTS_OF_A_TOTAL} beside total")
         if workers * (self.ports or 0) > MAX_PORTS_IN_ALL:
             raise FieldConflict("ports", f"may come to at most {MAX_PORTS_IN_ALL} over all workers")
         return self

@@ -10,7 +10,7 @@ from promalloc.core.outcome import Refusal
 from promalloc.core.refusal.obstacle import Obstacle, lenient, most_of
 from promalloc.core.refusal.smaller import Asked, loosened, rounded_down, smaller
 from promalloc.core.request import Group, Request, Total
-from promalloc.core.search.budget import Budget
+from promalloc.core.search.budget import FULL, Budget, effort
 from promalloc.core.search.offer import Ground, Prospects
 from promalloc.core.search.search import search
 from promalloc.core.units import WHOLE
@@ -21,7 +21,7 @@ _MOST_GUESSES = 16
 def suggest(ground: Ground, asked: Request, found: Obstacle) -> Request | None:
     budget = Budget()
     for guess in islice((each for each in _guesses(ground, asked, found) if each != asked), _MOST_GUESSES):
-        if search(ground, _jobs(ground, guess), budget):
+        if search(ground, [job for job in _jobs(ground, guess) if effort(job) <= FULL], budget):
             return guess
     return None
 

@@ -1,6 +1,14 @@
 """A search holds the write lock, so its work is bounded. Work is counted, since the core has no clock."""
 
+from promalloc.core.job import Job
+
 FULL = 200_000  # in units of roughly a microsecond
+
+
+def effort(job: Job) -> int:
+    """The work of seating the job once, with no dead end."""
+    per_worker = 100 * len(job.workers) if job.request.colocate else 20
+    return per_worker * sum(part.members for part in job.workers)
 
 
 class OutOfBudget(Exception):

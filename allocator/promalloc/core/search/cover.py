@@ -81,7 +81,7 @@ class _Cover:
         chosen: dict[int, int] = {}  # by place
         at = 0
         while max(lack) > 0:
-            budget.spend(3)
+            budget.spend(8)
             left = count - len(chosen)
             if (
                 at < len(have)

@@ -1,6 +1,6 @@
 """Seats a whole job: its workers and its head, under one of the options."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from promalloc.core.job import Job
 from promalloc.core.search.apart import seat_apart
 from promalloc.core.search.arena import Arena
-from promalloc.core.search.budget import Budget, OutOfBudget
+from promalloc.core.search.budget import FULL, Budget, OutOfBudget, effort
 from promalloc.core.search.distance import kilometres, sites
 from promalloc.core.search.offer import Ground, Offer, Prospects
 from promalloc.core.search.options import options
@@ -17,9 +17,10 @@ from promalloc.core.search.ranking import best_rows
 from promalloc.core.search.stock import Seat
 from promalloc.core.search.together import seat_together
 from promalloc.core.search.totals import seat_total
-from promalloc.core.selectors import Numbers
+from promalloc.core.selectors import Mask, Numbers
 
 _MOST_HEAD_SITES = 16
+_FIRST_HEAD_ROWS = 3
 
 
 class Found(NamedTuple):
@@ -44,6 +45,7 @@ class _Search:
         self._prospects = [Prospects(ground, self._stock, job, part) for part in job.parts]
         self._spread = self._catalog.label(job.request.spread).classes if job.request.spread else None
         self._dead_end = 200 + (len(self._catalog) + len(self._catalog.gpus)) // 100
+        self._cut_short = False
 
     def run(self) -> Found | None:
         near = self._job.request.near
@@ -64,20 +66,20 @@ class _Search:
         origins = places[self._prospects[-1 if self._job.head else 0].nodes]
         origins = np.unique(origins[~np.isnan(origins[:, 0])], axis=0)
         best = first
-        for at in np.argsort(kilometres(origins, tuple(places[first[-1].row])))[:_MOST_HEAD_SITES]:
+        for at in np.argsort(kilometres(origins, tuple(places[first[-1].row])))[
+            : min(_MOST_HEAD_SITES, FULL // effort(self._job))
+        ]:
             if badness(best)[1]:
                 best = min(best, self._seats(kilometres(places, tuple(origins[at]))) or best, key=badness)
         return best
 
     def _seats(self, distances: Numbers | None) -> list[Seat] | None:
         job, best, most = self._job, None, self._job.most_workers
+        choices = [each.by_model(distances) for each in self._prospects]
         with suppress(OutOfBudget):
-            for offers, within in options(
-                self._stock, job, [each.by_model(distances) for each in self._prospects]
-            ):
-                if seats := self._with_head(
-                    Arena(self._stock, within, self._spread, self._budget), offers, most
-                ):
+            for head_rows, offers, within in self._attempts(choices):
+                arena = Arena(self._stock, within, self._spread, self._budget)
+                if seats := self._with_head(arena, offers, most, head_rows):
                     # A total goes on to the other options, but only for fewer workers.
                     best, most = seats, len(seats) - bool(job.head) - 1
                     if not job.portions or most < job.workers[0].members:
@@ -85,7 +87,19 @@ class _Search:
                 self._budget.spend(self._dead_end)
         return best and self._in_order(best)
 
-    def _with_head(self, arena: Arena, offers: Sequence[Offer], most: int) -> list[Seat] | None:
+    def _attempts(self, choices: list[list[Offer]]) -> Iterator[tuple[int | None, Sequence[Offer], Mask]]:
+        """A short look at every option comes first, so that a hopeless one cannot use up the budget."""
+        unfinished = []
+        for option in options(self._stock, self._job, choices):
+            self._cut_short = False
+            yield _FIRST_HEAD_ROWS, *option
+            if self._cut_short:
+                unfinished.append(option)
+        yield from ((None, *option) for option in unfinished)
+
+    def _with_head(
+        self, arena: Arena, offers: Sequence[Offer], most: int, head_rows: int | None
+    ) -> list[Seat] | None:
         """The workers choose first. Only if that leaves no room for the head does it choose before them."""
         if not self._job.request.head:
             return self._workers(arena, offers, most)
@@ -103,7 +117,8 @@ class _Search:
                 *workers,
             ]
         best, rows = None, np.flatnonzero(head.first_room * arena.within)
-        for row in best_rows(head.wishes + head.filling, rows, len(rows)).tolist():
+        self._cut_short = len(rows) > _FIRST_HEAD_ROWS
+        for row in best_rows(head.wishes + head.filling, rows, head_rows or len(rows)).tolist():
             within = arena.within.copy()
             within[row] = not own_node
             for seat in head.seats(arena.stock, row, offers, self._budget):
@@ -114,7 +129,7 @@ class _Search:
                     if len(rest) == len(workers):
                         return best
                 try:
-                    self._budget.spend(3 * self._dead_end + 20 * len(workers))
+                    self._budget.spend(3 * self._dead_end + effort(self._job))
                 except OutOfBudget:
                     return best
         return best
