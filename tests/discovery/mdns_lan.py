@@ -24,17 +24,17 @@ def newcomers(allocator):
 def main(directory):
     start_loopback()
     holder, on_node = second_host()
-    shell(f"ip link add name cable up type veth peer name eth0 netns {holder.pid}")
-    shell(f"ip address add {HEAD}/24 dev cable")
-    shell(f"ip link set lo up; ip address add {NODE}/24 dev eth0; ip link set eth0 up", *on_node)
-
     exporter = Exporter(
         directory, scenario_text("dgx-h100"), ["--mdns", "--node", NAME, "--listen", f":{PORT}"]
     )
     exporter.command = [*on_node, *COMMAND]
-    heard, mdns.REPEAT_SECONDS = queue.SimpleQueue(), 0.05
+    heard = queue.SimpleQueue()
+    mdns.REPEAT_SECONDS = mdns.NETWORK_CHECK_SECONDS = 0.05
     with mdns.browsing(lambda *found: heard.put(found)):
-        exporter.start()
+        exporter.start()  # as at boot, both start before the network
+        shell(f"ip link add name cable up type veth peer name eth0 netns {holder.pid}")
+        shell(f"ip address add {HEAD}/24 dev cable")
+        shell(f"ip link set lo up; ip address add {NODE}/24 dev eth0; ip link set eth0 up", *on_node)
         assert [heard.get(timeout=60) for _ in range(5)] == [(NAME, NODE, PORT)] * 5, "it is heard again"
 
     # This one starts later, so it has to ask.

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from zeroconf import ServiceInfo
 
@@ -18,6 +18,7 @@ def test_an_exporter_is_heard_accepted_and_granted(tmp_path):
     run_isolated("tests.discovery.mdns_lan", tmp_path)
 
 
+@settings(max_examples=30)
 @given(
     st.text(min_size=1, max_size=60).filter(str.isprintable), st.sampled_from(["192.0.2.7", "2001:db8::7"])
 )

@@ -48,6 +48,8 @@ def site(tmp_path, monkeypatch):
 
 
 def test_the_units_run_a_site_that_grants(site, tmp_path):
+    config = site / "prometheus.yml"
+    config.write_text(re.sub(r"scrape_interval: \w+", "scrape_interval: 2s", config.read_text()))
     run_isolated("tests.site.running_site", site, tmp_path)
     assert {"leases.db", "prometheus", "alertmanager"} <= {path.name for path in (site / "data").iterdir()}
 

@@ -3,10 +3,12 @@
 import asyncio
 import ipaddress
 import logging
+import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import psutil
 from zeroconf import ServiceInfo, ServiceStateChange, Zeroconf
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo
 
@@ -15,6 +17,7 @@ from promalloc_exporter.names import MDNS_NODE_KEY, MDNS_SERVICE
 log = logging.getLogger(__name__)
 
 REPEAT_SECONDS = 60.0
+NETWORK_CHECK_SECONDS = 10.0
 ANSWER_MILLISECONDS = 3000
 MAX_SERVICES = 10_000
 LONGEST_NAME = 253
@@ -28,6 +31,39 @@ def browsing(found: Found) -> Iterator[None]:
 
     The calls come from other threads, one at a time. Raises OSError if mDNS cannot be listened to.
     """
+    stop, addresses = threading.Event(), _own_addresses()
+    with ExitStack() as session:
+        session.enter_context(_listening(found))
+        follower = threading.Thread(
+            target=_follow_network, args=(session, addresses, found, stop), name="mdns", daemon=True
+        )
+        follower.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            follower.join()
+
+
+def _follow_network(session: ExitStack, addresses: set[str], found: Found, stop: threading.Event) -> None:
+    """zeroconf listens only on the interfaces that it finds at its start, which at boot may be none."""
+    while not stop.wait(NETWORK_CHECK_SECONDS):
+        try:
+            if (current := _own_addresses()) != addresses:
+                addresses = current
+                session.close()
+                session.enter_context(_listening(found))
+        except OSError as error:
+            log.warning("cannot listen to mDNS until this machine's addresses change again: %s", error)
+
+
+def _own_addresses() -> set[str]:
+    entries = (entry for each in psutil.net_if_addrs().values() for entry in each)
+    return {entry.address for entry in entries if entry.family == socket.AF_INET}
+
+
+@contextmanager
+def _listening(found: Found) -> Iterator[None]:
     try:
         zeroconf = Zeroconf()
     except RuntimeError as error:  # no interface has an address
