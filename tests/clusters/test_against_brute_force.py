@@ -2,13 +2,17 @@
 
 import os
 from collections import Counter
+from itertools import combinations, product
 from random import Random
 
+import numpy as np
 import pytest
 
+from promalloc.core.search.budget import Budget
+from promalloc.core.search.cover import fewest_nodes
 from promalloc.demo.simulated import Process
 from tests.clusters.brute_force import GIB, as_installed, faults, fewest_workers, fits, gib, wants_of
-from tests.support.cluster import node
+from tests.support.cluster import node, nodes_of
 
 SEEDS = range(int(os.environ.get("FLEETS", "12")))
 MODELS = ("Alpha", "Beta")
@@ -123,3 +127,32 @@ def test_totals(make_cluster, seed):
         wants = [request["head"] | {"name": "head"}] if "head" in request else []
         wants += [each | {"name": None, "gpus": len(each["gpus"])} for each in workers]
         assert list(faults(request, seats_of(wants, reply.json), nodes)) == [], (request, reply.json)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_groups_that_compete_for_the_same_nodes(make_cluster, seed):
+    random, names = Random(seed), "abcde"
+    cluster = make_cluster(*map(node, names))
+    for _ in range(30):
+        allowed = [random.sample(names, random.randint(1, 3)) for _ in range(random.randint(3, 5))]
+        groups = [{"name": f"g{at}", "select": {"node": each}} for at, each in enumerate(allowed)]
+        possible = [chosen for chosen in product(*allowed) if len(set(chosen)) == len(chosen)]
+        reply = cluster.ask(groups=groups, dry_run=True).json
+        assert tuple(nodes_of(reply)) in possible if possible else reply["code"] == "never_fits", allowed
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_fewest_of_nodes_that_are_strong_in_different_things(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(100):
+        need = random.integers(10, 30, 3)
+        have = np.minimum(random.integers(0, 4, (9, 3)) ** 2 + 1, need)
+        places = random.integers(0, 7, 9) if seed % 2 else np.arange(9)
+        enough = [
+            list(rows)
+            for count in range(1, 10)
+            for rows in combinations(range(9), count)
+            if len(set(places[list(rows)])) == count and (have[list(rows)].sum(axis=0) >= need).all()
+        ]
+        chosen = fewest_nodes(have, need, places, range(1, 10), Budget())
+        assert (sorted(chosen) in enough and len(chosen) == len(enough[0])) if enough else chosen is None
