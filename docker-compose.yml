@@ -34,6 +34,19 @@ services:
       - prometheus-data:/prometheus
     restart: unless-stopped
 
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    command:
+      - --config.file=/etc/promalloc/deploy/alertmanager/alertmanager.yml
+      - --storage.path=/alertmanager
+      - --web.listen-address=127.0.0.1:9093
+      - --cluster.listen-address= # otherwise it listens for peers on every address
+    network_mode: host
+    volumes:
+      - ./deploy/alertmanager:/etc/promalloc/deploy/alertmanager:ro
+      - alertmanager-data:/alertmanager
+    restart: unless-stopped
+
   allocator:
     build: {context: ., dockerfile: deploy/Dockerfile, target: allocator}
     command:
@@ -90,6 +103,7 @@ services:
     restart: unless-stopped
 
 volumes:
+  alertmanager-data:
   exporter-state:
   leases:
   prometheus-data:

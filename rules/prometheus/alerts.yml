@@ -1,14 +1,205 @@
+# One cause fires one alert. docs/alerts.md is the runbook. Needs Prometheus 2.42 or later.
+#
+# These read the allocator's /metrics, so they suit any exporter, and know what is drained.
+# `keep_firing_for` carries an alert across a restart of the allocator, and across a node's short returns.
 groups:
-  - name: promalloc-nodes
-    # Prometheus's default interval of 1m would alone use up the minute.
-    interval: 5s
+  # One group, since each rule sees what those above it have just written.
+  - name: promalloc
+    interval: 5s # Prometheus's default of 1m would alone use up the minute
     rules:
-      # Fires within a minute at a scrape interval of up to 15s, but not for one failed scrape.
-      - alert: PromallocNodeDown
-        expr: up{job="promalloc"} == 0
-        for: 20s
-        labels:
-          severity: critical
+      - alert: PromallocAllocatorDown
+        expr: |
+          up{job="promalloc-allocator"} == 0
+          or (absent(promalloc_allocator_store_up) unless on () up{job="promalloc-allocator"} == 0)
+        for: 30s
+        labels: {severity: critical}
         annotations:
-          summary: The exporter at {{ $labels.instance }} does not answer
-          description: The node gets no new work, and keeps its leases. Check the machine, then its promalloc-exporter.
+          summary: The allocator does not answer, or is not scraped
+          runbook: docs/alerts.md#promallocallocatordown
+
+      - alert: PromallocStoreUnwritable
+        expr: min(promalloc_allocator_store_up) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The lease database cannot be written
+          runbook: docs/alerts.md#promallocstoreunwritable
+
+      - alert: PromallocRulesRejected
+        expr: min(promalloc_allocator_rules_valid) == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The rules file is rejected, and the last good rules still serve
+          runbook: docs/alerts.md#promallocrulesrejected
+
+      - alert: PromallocTelemetryDown
+        expr: promalloc_allocator_telemetry_up == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The allocator cannot read Prometheus, or finds no node in it
+          runbook: docs/alerts.md#promalloctelemetrydown
+
+      # An allocator with no telemetry calls every node stale, so its word does not count.
+      - record: promalloc:silent_nodes
+        expr: min(promalloc_allocator_silent_nodes and promalloc_allocator_telemetry_up == 1)
+
+      # All of two or more, or most and at least five. "Most" is reached before the first one's own alert.
+      - alert: PromallocFleetDown
+        expr: |
+          (promalloc:silent_nodes >= 2) >= max(promalloc_allocator_expected_nodes)
+          or (promalloc:silent_nodes >= 5) > max(promalloc_allocator_expected_nodes) / 2
+        for: 30s
+        keep_firing_for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes are silent at once"
+          runbook: docs/alerts.md#promallocfleetdown
+
+      - record: promalloc:node_trouble
+        expr: |
+          max by (node, problem) (
+            promalloc_allocator_node_trouble and on (job, instance) promalloc_allocator_telemetry_up == 1
+          )
+          unless on () ALERTS{alertname="PromallocFleetDown"}
+
+      # Longer than one failed scrape lasts, at an interval of up to 15s.
+      - alert: PromallocNodeDown
+        expr: max by (node) (promalloc:node_trouble{problem=~"down|lost"})
+        for: 20s
+        keep_firing_for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.node }} is down"
+          runbook: docs/alerts.md#promallocnodedown
+
+      # Longer than a removed target stays stale after a restart of Prometheus, before it is lost.
+      - alert: PromallocNodeStale
+        expr: max by (node) (promalloc:node_trouble{problem="stale"})
+        for: 5m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} gives no usable readings"
+          runbook: docs/alerts.md#promallocnodestale
+
+      - alert: PromallocNodeUnreachable
+        expr: max by (node) (promalloc:node_trouble{problem="unreachable"})
+        for: 2m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} is scraped, but its address does not answer"
+          runbook: docs/alerts.md#promallocnodeunreachable
+
+      - alert: PromallocNodeNeverSeen
+        expr: max by (node) (promalloc:node_trouble{problem="provisioning"})
+        for: 15m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has never given a whole scrape"
+          runbook: docs/alerts.md#promallocnodeneverseen
+
+      # 1 while a node is down, and 0 for 15 minutes after. One blip alone gives the state `flapping`.
+      - record: promalloc:node_down
+        expr: |
+          max by (node) (promalloc:node_trouble{problem=~"down|lost"})
+          or 0 * max by (node) (last_over_time(promalloc:node_trouble{problem=~"down|lost"}[15m]))
+
+      # Three outages that were each too short for PromallocNodeDown.
+      - alert: PromallocNodeFlapping
+        expr: |
+          changes(promalloc:node_down[15m]) >= 5
+          unless on (node) last_over_time(ALERTS{alertname="PromallocNodeDown", alertstate="firing"}[15m])
+          unless on () last_over_time(ALERTS{alertname="PromallocFleetDown"}[15m])
+        for: 30s
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} keeps going down for a moment"
+          runbook: docs/alerts.md#promallocnodeflapping
+
+      - alert: PromallocNameConflict
+        expr: max by (node) (promalloc:node_trouble{problem="name_conflict"})
+        for: 2m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Two machines call themselves {{ $labels.node }}
+          runbook: docs/alerts.md#promallocnameconflict
+
+      # Not by node, since one dispute has two sides.
+      - alert: PromallocGpuConflict
+        expr: count(promalloc:node_trouble{problem="gpu_conflict"})
+        for: 2m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Nodes claim the same GPU:
+            {{- range query `promalloc:node_trouble{problem="gpu_conflict"}` | sortByLabel "node" }}
+            {{ .Labels.node }}{{ end }}
+          runbook: docs/alerts.md#promallocgpuconflict
+
+      - alert: PromallocGpuDriverDown
+        expr: max by (node) (promalloc:node_trouble{problem="no_driver"})
+        for: 2m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The GPU driver of {{ $labels.node }} does not answer
+          runbook: docs/alerts.md#promallocgpudriverdown
+
+      # A faulty card that then drops out is the same broken card, so it keeps the alert that it has.
+      - alert: PromallocGpuFault
+        expr: |
+          max by (node, uuid) (
+            promalloc_allocator_gpu_trouble{problem="fault"}
+            or promalloc_allocator_gpu_trouble{problem="missing"}
+            and on (uuid) ALERTS{alertname="PromallocGpuFault", alertstate="firing"}
+          )
+        for: 1m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.uuid }} in {{ $labels.node }} has a hardware fault"
+          runbook: docs/alerts.md#promallocgpufault
+
+      - alert: PromallocGpuMissing
+        expr: |
+          max by (node, uuid) (promalloc_allocator_gpu_trouble{problem="missing"})
+          unless on (uuid) ALERTS{alertname="PromallocGpuFault", alertstate="firing"}
+        for: 1m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.uuid }} is missing from {{ $labels.node }}"
+          runbook: docs/alerts.md#promallocgpumissing
+
+      # By node, since one dead fan heats every card.
+      - alert: PromallocGpuOverheating
+        expr: max by (node) (promalloc_allocator_hot_gpu_celsius) > 85
+        for: 5m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A GPU in {{ $labels.node }} is at {{ $value }} °C
+          runbook: docs/alerts.md#promallocgpuoverheating
+
+      - alert: PromallocLeaseOveruse
+        expr: max by (lease, user) (promalloc_allocator_lease_overuse_ratio) > 1.1
+        for: 5m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Lease {{ $labels.lease }} of {{ $labels.user }} uses more than it was granted
+          runbook: docs/alerts.md#promallocleaseoveruse
+
+      - alert: PromallocLeaseIdle
+        expr: max by (lease, user) (promalloc_allocator_lease_idle_seconds) > 3600
+        keep_firing_for: 2m
+        labels: {severity: info}
+        annotations:
+          summary: Lease {{ $labels.lease }} of {{ $labels.user }} has been idle for over an hour
+          runbook: docs/alerts.md#promallocleaseidle

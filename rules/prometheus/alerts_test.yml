@@ -1,37 +1,328 @@
 # promtool test rules rules/prometheus/alerts_test.yml
+# Each alert alone: when it fires, and what it says.
 rule_files: [alerts.yml]
-evaluation_interval: 5s
+evaluation_interval: 10s
 
 tests:
-  - name: a dead node fires within a minute of its last answer, and clears when it returns
-    interval: 15s
+  - name: a dead node fires after 20 s, and clears 2 minutes after its return
+    interval: 1m
     input_series:
-      - series: up{job="promalloc",instance="dead:10835"}
-        values: 1 0 0 0 0 0 1
-      - series: up{job="promalloc",instance="alive:10835"}
-        values: 1 1 1 1 1 1 1
+      - &informed {series: promalloc_allocator_telemetry_up, values: 1x60}
+      - series: promalloc_allocator_node_trouble{node="a",problem="down"}
+        values: 1 stale
     alert_rule_test:
+      - {alertname: PromallocNodeDown, eval_time: 10s, exp_alerts: []}
       - alertname: PromallocNodeDown
-        eval_time: 45s # leaves room for the scrape's timeout of 10s
+        eval_time: 20s
         exp_alerts:
-          - exp_labels: {job: promalloc, instance: "dead:10835", severity: critical}
+          - exp_labels: {node: a, severity: critical}
             exp_annotations:
-              summary: The exporter at dead:10835 does not answer
-              description: The node gets no new work, and keeps its leases. Check the machine, then its promalloc-exporter.
-      - {alertname: PromallocNodeDown, eval_time: 90s, exp_alerts: []}
+              summary: a is down
+              runbook: docs/alerts.md#promallocnodedown
+      - {alertname: PromallocNodeDown, eval_time: 3m10s, exp_alerts: []}
 
-  - name: one failed scrape is not an outage
+  - name: three short outages
     interval: 15s
     input_series:
-      - series: up{job="promalloc",instance="blip:10835"}
-        values: 1 0 1
+      - *informed
+      - series: promalloc_allocator_node_trouble{node="a",problem="down"}
+        values: 1 stale _ 1 stale _ 1 stale
     alert_rule_test:
-      - {alertname: PromallocNodeDown, eval_time: 25s, exp_alerts: []}
+      - {alertname: PromallocNodeFlapping, eval_time: 80s, exp_alerts: []}
+      - alertname: PromallocNodeFlapping
+        eval_time: 140s
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: a keeps going down for a moment
+              runbook: docs/alerts.md#promallocnodeflapping
 
-  - name: other jobs are not nodes
-    interval: 15s
+  - name: a stale node
+    interval: 1m
     input_series:
-      - series: up{job="promalloc-allocator",instance="allocator:10836"}
-        values: 0 0 0 0 0
+      - *informed
+      - series: promalloc_allocator_node_trouble{node="a",problem="stale"}
+        values: 1x5
     alert_rule_test:
-      - {alertname: PromallocNodeDown, eval_time: 60s, exp_alerts: []}
+      - {alertname: PromallocNodeStale, eval_time: 4m50s, exp_alerts: []}
+      - alertname: PromallocNodeStale
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: a gives no usable readings
+              runbook: docs/alerts.md#promallocnodestale
+
+  - name: a failing probe
+    interval: 1m
+    input_series:
+      - *informed
+      - series: promalloc_allocator_node_trouble{node="a",problem="unreachable"}
+        values: 1x2
+    alert_rule_test:
+      - {alertname: PromallocNodeUnreachable, eval_time: 1m50s, exp_alerts: []}
+      - alertname: PromallocNodeUnreachable
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: a is scraped, but its address does not answer
+              runbook: docs/alerts.md#promallocnodeunreachable
+
+  - name: a target that never answers
+    interval: 1m
+    input_series:
+      - *informed
+      - series: promalloc_allocator_node_trouble{node="a",problem="provisioning"}
+        values: 1x15
+    alert_rule_test:
+      - {alertname: PromallocNodeNeverSeen, eval_time: 14m50s, exp_alerts: []}
+      - alertname: PromallocNodeNeverSeen
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: a has never given a whole scrape
+              runbook: docs/alerts.md#promallocnodeneverseen
+
+  - name: most of the fleet
+    interval: 1m
+    input_series:
+      - *informed
+      - series: promalloc_allocator_expected_nodes
+        values: 10x2
+      - series: promalloc_allocator_silent_nodes
+        values: 5 6 6
+    alert_rule_test:
+      - {alertname: PromallocFleetDown, eval_time: 80s, exp_alerts: []}
+      - alertname: PromallocFleetDown
+        eval_time: 90s
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: 6 nodes are silent at once
+              runbook: docs/alerts.md#promallocfleetdown
+
+  - name: both of two nodes
+    interval: 1m
+    input_series:
+      - *informed
+      - series: promalloc_allocator_expected_nodes
+        values: 2x2
+      - series: promalloc_allocator_silent_nodes
+        values: 1 2 2
+    alert_rule_test:
+      - {alertname: PromallocFleetDown, eval_time: 80s, exp_alerts: []}
+      - alertname: PromallocFleetDown
+        eval_time: 90s
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: 2 nodes are silent at once
+              runbook: docs/alerts.md#promallocfleetdown
+
+  - name: one name on two machines
+    interval: 1m
+    input_series:
+      - *informed
+      - series: promalloc_allocator_node_trouble{node="a",problem="name_conflict"}
+        values: 1x2
+    alert_rule_test:
+      - {alertname: PromallocNameConflict, eval_time: 1m50s, exp_alerts: []}
+      - alertname: PromallocNameConflict
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: Two machines call themselves a
+              runbook: docs/alerts.md#promallocnameconflict
+
+  - name: one card on two nodes
+    interval: 1m
+    input_series:
+      - *informed
+      - series: promalloc_allocator_node_trouble{node="a",problem="gpu_conflict"}
+        values: 1x2
+      - series: promalloc_allocator_node_trouble{node="b",problem="gpu_conflict"}
+        values: 1x2
+    alert_rule_test:
+      - {alertname: PromallocGpuConflict, eval_time: 1m50s, exp_alerts: []}
+      - alertname: PromallocGpuConflict
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Nodes claim the same GPU: a b"
+              runbook: docs/alerts.md#promallocgpuconflict
+
+  - name: a hung driver
+    interval: 1m
+    input_series:
+      - *informed
+      - series: promalloc_allocator_node_trouble{node="a",problem="no_driver"}
+        values: 1x2
+    alert_rule_test:
+      - {alertname: PromallocGpuDriverDown, eval_time: 1m50s, exp_alerts: []}
+      - alertname: PromallocGpuDriverDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: The GPU driver of a does not answer
+              runbook: docs/alerts.md#promallocgpudriverdown
+
+  - name: a fault
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_gpu_trouble{node="a",uuid="GPU-1",problem="fault",reason="xid_48"}
+        values: 1x1
+    alert_rule_test:
+      - {alertname: PromallocGpuFault, eval_time: 50s, exp_alerts: []}
+      - alertname: PromallocGpuFault
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {node: a, uuid: GPU-1, severity: warning}
+            exp_annotations:
+              summary: GPU-1 in a has a hardware fault
+              runbook: docs/alerts.md#promallocgpufault
+
+  - name: a card off the bus
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_gpu_trouble{node="a",uuid="GPU-1",problem="missing",reason="lost"}
+        values: 1x1
+    alert_rule_test:
+      - {alertname: PromallocGpuMissing, eval_time: 50s, exp_alerts: []}
+      - alertname: PromallocGpuMissing
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {node: a, uuid: GPU-1, severity: warning}
+            exp_annotations:
+              summary: GPU-1 is missing from a
+              runbook: docs/alerts.md#promallocgpumissing
+
+  - name: two hot cards, and a warm one elsewhere
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_hot_gpu_celsius{node="a",uuid="GPU-0"}
+        values: 88x5
+      - series: promalloc_allocator_hot_gpu_celsius{node="a",uuid="GPU-1"}
+        values: 91x5
+      - series: promalloc_allocator_hot_gpu_celsius{node="b",uuid="GPU-2"}
+        values: 84x5
+    alert_rule_test:
+      - {alertname: PromallocGpuOverheating, eval_time: 4m50s, exp_alerts: []}
+      - alertname: PromallocGpuOverheating
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: A GPU in a is at 91 °C
+              runbook: docs/alerts.md#promallocgpuoverheating
+
+  - name: one lease far over its grant, and one barely
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_lease_overuse_ratio{lease="x",user="ada",resource="memory"}
+        values: 2x5
+      - series: promalloc_allocator_lease_overuse_ratio{lease="y",user="ada",resource="memory"}
+        values: 1.05x5
+    alert_rule_test:
+      - {alertname: PromallocLeaseOveruse, eval_time: 4m50s, exp_alerts: []}
+      - alertname: PromallocLeaseOveruse
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {lease: x, user: ada, severity: warning}
+            exp_annotations:
+              summary: Lease x of ada uses more than it was granted
+              runbook: docs/alerts.md#promallocleaseoveruse
+
+  - name: an idle lease
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_lease_idle_seconds{lease="x",user="ada"}
+        values: 3550+60x1
+    alert_rule_test:
+      - {alertname: PromallocLeaseIdle, eval_time: 50s, exp_alerts: []}
+      - alertname: PromallocLeaseIdle
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {lease: x, user: ada, severity: info}
+            exp_annotations:
+              summary: Lease x of ada has been idle for over an hour
+              runbook: docs/alerts.md#promallocleaseidle
+
+  - name: rejected rules
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_rules_valid
+        values: 0x1
+    alert_rule_test:
+      - {alertname: PromallocRulesRejected, eval_time: 50s, exp_alerts: []}
+      - alertname: PromallocRulesRejected
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The rules file is rejected, and the last good rules still serve
+              runbook: docs/alerts.md#promallocrulesrejected
+
+  - name: a full disk
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_store_up
+        values: 0x1
+    alert_rule_test:
+      - {alertname: PromallocStoreUnwritable, eval_time: 20s, exp_alerts: []}
+      - alertname: PromallocStoreUnwritable
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The lease database cannot be written
+              runbook: docs/alerts.md#promallocstoreunwritable
+
+  - name: no telemetry
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_telemetry_up
+        values: 0x1
+    alert_rule_test:
+      - {alertname: PromallocTelemetryDown, eval_time: 20s, exp_alerts: []}
+      - alertname: PromallocTelemetryDown
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The allocator cannot read Prometheus, or finds no node in it
+              runbook: docs/alerts.md#promalloctelemetrydown
+
+  - name: a dead allocator
+    interval: 1m
+    input_series:
+      - series: up{job="promalloc-allocator",instance="x:10836"}
+        values: 0x1
+    alert_rule_test:
+      - {alertname: PromallocAllocatorDown, eval_time: 20s, exp_alerts: []}
+      - alertname: PromallocAllocatorDown
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {job: promalloc-allocator, instance: "x:10836", severity: critical}
+            exp_annotations:
+              summary: The allocator does not answer, or is not scraped
+              runbook: docs/alerts.md#promallocallocatordown
+
+  - name: an allocator that is no longer scraped
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_store_up
+        values: 1 stale
+    alert_rule_test:
+      - {alertname: PromallocAllocatorDown, eval_time: 80s, exp_alerts: []}
+      - alertname: PromallocAllocatorDown
+        eval_time: 90s
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The allocator does not answer, or is not scraped
+              runbook: docs/alerts.md#promallocallocatordown

@@ -13,16 +13,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.deploy.compose import services
+from tests.support import alertmanager
 from tests.support.ports import free_port
 from tests.support.tools import REPOSITORY, tool
 
 
-def _entry_point(name: str) -> Path:
+def _entry_point(name: str) -> list[str | Path]:
     if name == "prometheus":
-        return tool("prometheus")
+        return [tool("prometheus")]
+    if name == "alertmanager":
+        return alertmanager.program()
     build = services()[name]["build"]
     stage = Path(build["context"], build["dockerfile"]).read_text().partition(f" AS {build['target']}\n")[2]
-    return Path(sysconfig.get_path("scripts"), re.findall(r'ENTRYPOINT \["(.+)"\]', stage)[0])
+    return [Path(sysconfig.get_path("scripts"), re.findall(r'ENTRYPOINT \["(.+)"\]', stage)[0])]
 
 
 class Stack:
@@ -40,7 +43,7 @@ class Stack:
             self.with_free_ports(word).replace("=/", f"={root}/") for word in services()[name]["command"]
         ]
         with subprocess.Popen(
-            [_entry_point(name), *arguments], stdin=subprocess.DEVNULL, cwd=root
+            [*_entry_point(name), *arguments], stdin=subprocess.DEVNULL, cwd=root
         ) as process:
             try:
                 yield

@@ -47,11 +47,13 @@ def test_everything_listens_on_loopback_only(files):
     addresses = {
         "exporter": option(stack["exporter"], "--listen"),
         "prometheus": option(stack["prometheus"], "--web.listen-address"),
+        "alertmanager": option(stack["alertmanager"], "--web.listen-address"),
         "allocator": option(stack["allocator"], "--listen"),
         "grafana": stack["grafana"]["environment"]["GF_SERVER_HTTP_ADDR"],
     }
     hosts = {name: address.partition(":")[0] for name, address in addresses.items()}
     assert hosts == dict.fromkeys(stack, "127.0.0.1")
+    assert option(stack["alertmanager"], "--cluster.listen-address") == ""
 
 
 def test_the_exporter_sees_the_host_and_the_allocator_is_a_sidecar():
@@ -74,7 +76,12 @@ def test_only_the_override_asks_for_gpus():
 
 @pytest.mark.parametrize(
     ("name", "flag"),
-    [("allocator", "--db"), ("exporter", "--state-dir"), ("prometheus", "--storage.tsdb.path")],
+    [
+        ("allocator", "--db"),
+        ("exporter", "--state-dir"),
+        ("prometheus", "--storage.tsdb.path"),
+        ("alertmanager", "--storage.path"),
+    ],
 )
 def test_state_outlives_its_container(name, flag):
     service = services()[name]

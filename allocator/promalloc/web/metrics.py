@@ -1,4 +1,4 @@
-"""The allocator's own metrics. No label holds a user's text, so their number is fixed."""
+"""The allocator's own metrics. No label here holds a user's text, so their number is fixed."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from promalloc.service.service import Service
+from promalloc.web.trouble_metrics import TroubleMetrics
 
 PREFIX = "promalloc_allocator_"
 _OUTCOMES = (
@@ -34,6 +35,7 @@ class Metrics(Collector):
             self.requests.labels(outcome)
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
+        self.registry.register(TroubleMetrics(service, PREFIX))
 
     def collect(self) -> Iterator[Metric]:
         status, refresher = self._service.status, self._service.refresher
