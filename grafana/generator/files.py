@@ -4,7 +4,9 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
+from grafana.generator.allocations import allocations
 from grafana.generator.fleet import fleet
+from grafana.generator.node import node
 
 DASHBOARDS = Path(__file__).resolve().parents[1] / "dashboards"
 
@@ -12,4 +14,6 @@ DASHBOARDS = Path(__file__).resolve().parents[1] / "dashboards"
 def render() -> dict[str, str]:
     """Each dashboard's content, by file name."""
     encoder = JSONEncoder(sort_keys=True, indent=2)
-    return {"fleet.json": encoder.encode(fleet().build()) + "\n"}
+    return {
+        f"{make.__name__}.json": encoder.encode(make().build()) + "\n" for make in (fleet, node, allocations)
+    }

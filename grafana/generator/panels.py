@@ -9,7 +9,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from promalloc_exporter import names
+from grafana.generator.queries import CHOOSABLE_NODES
 
 Panel = stat.Panel | table.Panel | timeseries.Panel
 Unit = Literal["short", "bytes", "celsius", "percentunit", "reqps", "s"]
@@ -18,22 +18,30 @@ Unit = Literal["short", "bytes", "celsius", "percentunit", "reqps", "s"]
 DATA_SOURCE = model.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
 
-def board(uid: str, title: str, rows: Mapping[str, Sequence[Panel]]) -> dashboard.Dashboard:
-    nodes = (
+def node_choice() -> dashboard.QueryVariable:
+    return (
         dashboard.QueryVariable("node")
         .label("Node")
         .datasource(DATA_SOURCE)
-        .query(f"label_values({names.NODE_INFO}, node)")
+        .query(f"label_values({CHOOSABLE_NODES}, node)")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.NATURAL_ASC)
-        .multi(True)
-        .include_all(True)
-        .all_value(".*")
-        .current(model.VariableOption(text="All", value="$__all"))
     )
+
+
+def nodes_choice() -> dashboard.QueryVariable:
+    everything = model.VariableOption(text="All", value="$__all")
+    return node_choice().multi(True).include_all(True).all_value(".*").current(everything)
+
+
+def board(
+    name: str, nodes: dashboard.QueryVariable, rows: Mapping[str, Sequence[Panel]]
+) -> dashboard.Dashboard:
+    others = dashboard.DashboardLink("promalloc").type(model.DashboardLinkType.DASHBOARDS).tags(["promalloc"])
     built = (
-        dashboard.Dashboard(title)
-        .uid(uid)
+        dashboard.Dashboard(f"promalloc: {name}")
+        .uid(f"promalloc-{name}")
+        .link(others.keep_time(True))
         .tags(["promalloc"])
         .time("now-1h", "now")
         .refresh("30s")
@@ -106,19 +114,28 @@ def stack(title: str, expression: str, legend: str, unit: Unit = "short") -> tim
     return graph(title, expression, legend, unit).stacking(stacking).fill_opacity(40)
 
 
+def ranking(title: str, expression: str, value: str, unit: Unit, *, when_empty: str) -> table.Panel:
+    """A row for each series, highest first, with its labels and its value."""
+    layout = {"excludeByName": {"Time": True}, "renameByName": {"Value": value}}
+    return _table(title, f"sort_desc({expression})", layout, when_empty).unit(unit)
+
+
 def label_table(title: str, expression: str, columns: Sequence[str], *, when_empty: str) -> table.Panel:
     """A row for each series, and a column for each of the given labels."""
     layout = {
         "excludeByName": {"Time": True, "Value": True},
         "indexByName": {column: place for place, column in enumerate(columns)},
     }
-    rows = _query(f"group by ({', '.join(columns)}) ({expression})")
+    return _table(title, f"group by ({', '.join(columns)}) ({expression})", layout, when_empty)
+
+
+def _table(title: str, expression: str, layout: Mapping[str, object], when_empty: str) -> table.Panel:
     return (
         table.Panel()
         .title(title)
-        .with_target(rows.instant().format(PromQueryFormat.TABLE))
+        .with_target(_query(expression).instant().format(PromQueryFormat.TABLE))
         .with_transformation(model.DataTransformerConfig(id_val="organize", options=layout))
         .no_value(when_empty)
-        .span(24)
+        .span(12)
         .height(6)
     )

@@ -1,61 +1,52 @@
-"""Every panel's query, on a real Prometheus that scrapes real exporters and a real allocator."""
+"""Every panel's query, on a real Prometheus that scrapes the demo's nodes and a real allocator."""
 
 import math
-import os
 import re
-import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import pytest
 
-from promalloc_exporter import names
-from tests.deploy.dashboards import PANELS, expression
+from promalloc.core.units import GIB
+from promalloc.demo.exporters import simulated_exporters
+from promalloc.demo.mix import mixed_fleet
+from promalloc.demo.simulated import Process
+from tests.deploy.dashboards import BOARDS, PANELS, expression
+from tests.live.harness import granted
 from tests.support.allocator import Allocator
-from tests.support.exporter import running_exporter
 from tests.support.prometheus import Prometheus, Target
 from tests.support.waiting import wait_until
 
-LEASE = "paneltest1"
-MIB = 1 << 20
-
-
-@contextmanager
-def leased_job() -> Iterator[int]:
-    """The pid of a process that runs until its input closes."""
-    environment = os.environ | {names.LEASE_VARIABLE: LEASE}
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=environment) as job:
-        yield job.pid
+ODD_NAME = 'a.*"} or up{x="\\|\'$node'
+FAULTY_NODE = "demo-08-a100"
 
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    with (
-        leased_job() as pid,
-        running_exporter("dgx-h100", "--node=dgx-1", lines=[f"gpu.0.compute_processes={pid}:100"]) as dgx,
-        running_exporter(None, "--node=cpu-1") as cpu_only,
-    ):
-        dgx.scrape()
-        dgx.append("gpu.3.*=!gpu_lost")
-        server = Prometheus(tmp_path_factory.mktemp("prometheus"), scrape_interval=1)
-        allocator = Allocator(tmp_path_factory.mktemp("allocator"), f"--prometheus={server.url}")
+    """The demo, with something for each table of trouble: a dead node, an idle lease and a greedy one."""
+    nodes = mixed_fleet(10)
+    nodes[3].name, nodes[8].name = ODD_NAME, "back`tick"
+    server = Prometheus(tmp_path_factory.mktemp("prometheus"), scrape_interval=1)
+    allocator = Allocator(tmp_path_factory.mktemp("allocator"), f"--prometheus={server.url}")
+    with simulated_exporters(nodes) as addresses:
         server.set_targets(
-            [dgx.target, cpu_only.target, Target(allocator.address, job="promalloc-allocator")]
+            [*map(Target.simulated, addresses), Target(allocator.address, job="promalloc-allocator")]
         )
-        with allocator, server:
+        with server, allocator:
             server.wait_for("promalloc_allocator_requests_total", 60)  # a rate needs a scrape from before
-            wait_until(lambda: allocator.ask(gpus=2).ok, 60, what="a grant")
-            server.wait_for('promalloc_allocator_gpus{state="leased"} > 0')
-            server.wait_for(f"count({names.CPU_USED}) == 2 and count({names.GPU_FAULT})")
-            server.wait_for(f'{names.USAGE_CPU}{{lease="{LEASE}"}}')
+            allocator.wait_for_nodes(len(nodes))
+            granted(allocator, gpus=2, user="ada", select={"node": nodes[0].name})
+            greedy = granted(allocator, gpus=1, memory="1GiB", user="bo", select={"node": FAULTY_NODE})
+            nodes[7].processes.append(Process("bo", 3 * GIB, greedy["lease"], cpus=1))
+            card = nodes[7].gpus[greedy["members"][0]["gpus"][0]["index"]]
+            card.processes.append(Process("bo", 5 * GIB, greedy["lease"]))
+            nodes[4].up = False
             yield server
 
 
-def shown(prometheus: Prometheus, panel, node: str = ".*") -> dict[str, float]:
-    """The panel's values, by the text of their legend."""
-    legend = panel["targets"][0].get("legendFormat", "")
+def shown(prometheus: Prometheus, panel, node: str | None = None) -> dict[str, float]:
+    """The panel's values, by the text of their legend or table row."""
+    legend = re.sub(r"{{(\w+)}}", r"{\1}", panel["targets"][0].get("legendFormat", ""))
     samples = prometheus.query(expression(panel, node))
-    values = {re.sub(r"{{(\w+)}}", r"{\1}", legend).format_map(s.labels): s.value for s in samples}
+    values = {legend.format_map(s.labels) or " ".join(s.labels.values()): s.value for s in samples}
     assert len(values) == len(samples), f"{panel['title']}: two series share a legend"
     return values
 
@@ -67,27 +58,41 @@ def titled(title: str):
 
 @pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
 def test_every_panel_has_data(prometheus, panel):
-    # A busy machine misses a scrape now and then, which empties a panel until the next.
-    wait_until(lambda: any(map(math.isfinite, shown(prometheus, panel).values())), 10, what=expression(panel))
+    node = FAULTY_NODE if panel["board"] == "promalloc-node" else None
+    wait_until(
+        lambda: any(map(math.isfinite, shown(prometheus, panel, node).values())), what=expression(panel)
+    )
 
 
-def test_panels_count_the_lease_and_its_cards(prometheus):
-    wait_until(lambda: shown(prometheus, titled("Active leases")) == {"": 1})
-    wait_until(lambda: shown(prometheus, titled("Leased GPUs")) == {"": 2})
-    wait_until(lambda: shown(prometheus, titled("Free GPUs")) == {"": 3})
+def test_panels_count_the_leases_and_their_cards(prometheus):
+    wait_until(lambda: shown(prometheus, titled("Active leases")) == {"": 2})
+    wait_until(lambda: shown(prometheus, titled("Leased GPUs")) == {"": 3})
+    wait_until(lambda: shown(prometheus, titled("GPUs granted by user")) == {"ada": 2, "bo": 1})
     wait_until(lambda: shown(prometheus, titled("Requests by outcome")).get("granted"))
+    wait_until(lambda: list(shown(prometheus, titled("Use beyond a grant")).values()) == [3])
 
 
-def test_panels_name_the_card_and_the_lease(prometheus):
-    wait_until(lambda: shown(prometheus, titled("GPU load")).get("dgx-1 GPU 1") == 0.97)
-    by_lease = {LEASE: 100 * MIB, "no lease": 61430 * MIB}
-    wait_until(lambda: shown(prometheus, titled("GPU memory by lease")) == by_lease)
-    wait_until(lambda: shown(prometheus, titled("Unhealthy GPUs")) == {"": 1})
-    (fault,) = prometheus.wait_for(expression(titled("GPU faults")))
-    assert (fault.labels["node"], fault.labels["index"]) == ("dgx-1", "3")
+def test_panels_name_the_node_and_the_card(prometheus):
+    wait_until(lambda: shown(prometheus, titled("Nodes in trouble")) == {"demo-05-cpu down": 1})
+    wait_until(lambda: shown(prometheus, titled("GPU load"), "demo-02-a100").get("GPU 1") == 0.9)
+    wait_until(lambda: shown(prometheus, titled("Its GPU memory by user"), FAULTY_NODE) == {"bo": 5 * GIB})
+    wait_until(
+        lambda: shown(prometheus, titled("GPU faults"), FAULTY_NODE) == {"3 xid_79 GPU-simulated-8-3": 1}
+    )
+    assert shown(prometheus, titled("GPU faults"), "demo-02-a100") == {}
 
 
-def test_the_node_variable_filters(prometheus):
-    wait_until(lambda: shown(prometheus, titled("RAM in use")).keys() == {"dgx-1", "cpu-1"})
-    wait_until(lambda: shown(prometheus, titled("RAM in use"), node="cpu-1").keys() == {"cpu-1"})
-    assert shown(prometheus, titled("GPU load"), node="cpu-1") == {}
+def test_a_node_name_stays_text(prometheus):
+    wait_until(lambda: shown(prometheus, titled("RAM in use"), ODD_NAME).keys() == {ODD_NAME})
+    for panel in PANELS:
+        assert {s.labels.get("node", ODD_NAME) for s in prometheus.query(expression(panel, ODD_NAME))} <= {
+            ODD_NAME
+        }
+
+
+@pytest.mark.parametrize("board", BOARDS, ids=lambda board: board["uid"])
+def test_a_name_that_could_end_the_string_is_not_offered(prometheus, board):
+    (choice,) = (each for each in board["templating"]["list"] if each["name"] == "node")
+    series = re.fullmatch(r"label_values\((.*), node\)", choice["query"])[1]
+    wait_until(lambda: len(prometheus.query(series)) == 8)  # nor is the dead one
+    assert "back`tick" not in {sample.labels["node"] for sample in prometheus.query(series)}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from math import ceil
 from pathlib import Path
+from socket import socket
 from typing import Any
 
 import yaml
@@ -23,14 +24,17 @@ def exporter(directory: Path, usual_port: bool) -> AbstractContextManager[Child]
 
 
 def prometheus(
-    program: str, directory: Path, targets: Sequence[str], usual_port: bool
+    program: str, directory: Path, targets: Sequence[str], usual_port: bool, allocator: socket | None = None
 ) -> AbstractContextManager[Child]:
+    """Given the allocator's listener, it scrapes that too, as the dashboards need."""
     # At most about 100 scrapes a second, since this one machine serves them, stores them and reads them back.
     interval = "2s" if len(targets) <= 100 else f"{15 * ceil(len(targets) / 1250)}s"
-    config = {
-        "global": {"scrape_interval": interval},
-        "scrape_configs": [{"job_name": "promalloc", "static_configs": list(map(static_config, targets))}],
-    }
+    jobs = [{"job_name": "promalloc", "static_configs": list(map(static_config, targets))}]
+    if allocator:
+        jobs.append(
+            {"job_name": "promalloc-allocator", "static_configs": [static_config(_address(allocator))]}
+        )
+    config = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
     config_file, port = directory / "prometheus.yml", free_port(PROMETHEUS_PORT if usual_port else 0)
     config_file.write_text(yaml.safe_dump(config))
     command = [
@@ -41,6 +45,12 @@ def prometheus(
         f"--web.listen-address=127.0.0.1:{port}",
     ]
     return child("Prometheus", command, port, directory / "prometheus.log")
+
+
+def _address(listener: socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def static_config(target: str) -> dict[str, Any]:

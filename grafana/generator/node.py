@@ -1,0 +1,67 @@
+"""One node, card by card."""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from grafana.generator.panels import (
+    Panel,
+    board,
+    graph,
+    label_table,
+    node_choice,
+    number,
+    problem_count,
+    stack,
+)
+from grafana.generator.queries import per_gpu, per_lease, per_node, per_user
+from promalloc_exporter import names
+
+
+def node() -> Dashboard:
+    rows = {"Machine": _machine(), "GPUs": _gpus(), "Host": _host(), "Who uses it": _use()}
+    return board("node", node_choice(), rows)
+
+
+def _total(reading: str) -> str:
+    return f"sum({per_node(reading)})"
+
+
+def _machine() -> list[Panel]:
+    cards, faults = per_gpu(names.GPU_HEALTHY), per_gpu(names.GPU_FAULT)
+    return [
+        number("Up for", f"time() - max({per_node(names.BOOT_TIME)})", "s"),
+        number("Cores", _total(names.CPU_CORES)),
+        number("RAM", _total(names.MEMORY_TOTAL), "bytes"),
+        number("Healthy GPUs", _total(names.GPU_HEALTHY)).no_value("No GPUs"),
+        problem_count("Unhealthy GPUs", _total(f"1 - {names.GPU_HEALTHY}")).no_value("No GPUs"),
+        problem_count("Failing collectors", _total(f"1 - {names.COLLECTOR_SUCCESS}")),
+        label_table("Cards", cards, ["index", "model", "uuid"], when_empty="No GPUs"),
+        label_table("GPU faults", faults, ["index", "uuid", "reason"], when_empty="No faults reported"),
+    ]
+
+
+def _gpus() -> list[Panel]:
+    card, memory = "GPU {{index}}", f"{names.GPU_MEMORY_USED} / {names.GPU_MEMORY_TOTAL}"
+    return [
+        graph("GPU load", per_gpu(names.GPU_UTILIZATION), card, "percentunit").span(6),
+        graph("GPU memory in use", per_gpu(memory), card, "percentunit").span(6),
+        graph("GPU temperature", per_gpu(names.GPU_TEMPERATURE), card, "celsius").span(6),
+        graph("Compute processes", per_gpu(names.GPU_COMPUTE_PROCESSES), card).span(6),
+    ]
+
+
+def _host() -> list[Panel]:
+    cpu = f"{names.CPU_USED} / {names.CPU_CORES}"
+    memory = f"1 - {names.MEMORY_AVAILABLE} / {names.MEMORY_TOTAL}"
+    return [
+        graph("CPU in use", per_node(cpu), "{{node}}", "percentunit"),
+        graph("RAM in use", per_node(memory), "{{node}}", "percentunit"),
+        graph("Free disk", per_node(names.DISK_FREE), "{{node}}", "bytes"),
+    ]
+
+
+def _use() -> list[Panel]:
+    return [
+        stack("Its GPU memory by user", per_user(names.USAGE_GPU_MEMORY), "{{user}}", "bytes"),
+        stack("Its GPU memory by lease", per_lease(names.USAGE_GPU_MEMORY), "{{lease}}", "bytes"),
+        stack("Its RAM by user", per_user(names.USAGE_MEMORY), "{{user}}", "bytes"),
+    ]
