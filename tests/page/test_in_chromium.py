@@ -207,3 +207,20 @@ def test_it_says_when_telemetry_is_stale_or_the_allocator_is_gone(make_cluster, 
     site.next_refresh()
     expect(notices).to_be_empty()
     expect(card).to_have_text("F")
+
+
+def test_a_paused_page_asks_nothing(make_cluster, site):
+    cluster = make_cluster(node("a", gpus=1))
+    page = site.open(cluster)
+    pause, card = page.get_by_role("button", name="Pause"), tile(page, "a").get_by_role("img")
+    lease = cluster.grant(gpus=1)
+    with page.expect_request_finished(lambda request: "board" in request.url):
+        pause.click()
+    expect(card).to_have_text("L")
+    asked = len(site.requests)
+
+    cluster.release(lease)
+    site.next_refresh()
+    pause.click()
+    expect(card).to_have_text("~")
+    assert len(site.requests) == asked + 1
