@@ -28,6 +28,7 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.grant_latency
 	$(BIN)/python -m benchmarks.gang_latency
+	$(BIN)/python -m benchmarks.page_load
 	$(BIN)/python -m benchmarks.exporter_cost
 
 $(BIN)/pip:

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from promalloc.discovery import mdns
-from tests.discovery.namespaces import second_host, shell, start_loopback
 from tests.support.allocator import Allocator
 from tests.support.exporter import COMMAND, Exporter
+from tests.support.namespaces import second_host, shell, start_loopback
 from tests.support.nvml import scenario_text
 from tests.support.waiting import wait_until
 

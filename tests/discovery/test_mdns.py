@@ -11,7 +11,7 @@ from zeroconf import ServiceInfo
 from promalloc.discovery.mdns import exporter_of
 from promalloc_exporter.mdns import service_info
 from promalloc_exporter.names import MDNS_SERVICE
-from tests.discovery.namespaces import UNSHARE, run_isolated
+from tests.support.namespaces import UNSHARE, run_isolated
 
 
 def test_an_exporter_is_heard_accepted_and_granted(tmp_path):

@@ -9,8 +9,8 @@ from pathlib import Path
 import requests
 
 from promalloc_exporter.cli import main as exporter_command
-from tests.discovery.namespaces import start_loopback
 from tests.site.unit_files import command_of
+from tests.support.namespaces import start_loopback
 from tests.support.nvml import nvml_environment, scenario_text
 from tests.support.tools import TOOLS, tool
 from tests.support.waiting import wait_until

@@ -14,8 +14,8 @@ from click.testing import CliRunner
 from promalloc.cli.main import main
 from promalloc.site.units import command_line
 from promalloc_exporter.options import parse_options
-from tests.discovery.namespaces import run_isolated
 from tests.site.unit_files import command_of
+from tests.support.namespaces import run_isolated
 from tests.support.tools import REPOSITORY, tool
 
 AWKWARD = """é %h $HOME ${USER} "a" 'b'; #c: d"""

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from itertools import count
+from itertools import count, islice
 
 import numpy as np
 from msgspec import Struct
@@ -54,7 +54,8 @@ class Events:
             return list(self._kept)
 
     def newest(self, most: int) -> list[Event]:
-        return self.all()[::-1][:most]
+        with self._lock:
+            return list(islice(reversed(self._kept), most))
 
 
 class Chronicler:
