@@ -1,0 +1,111 @@
+"""Why a known node, or one of its cards, gets no work."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from promalloc.cli.doctor_findings import Finding
+from promalloc.cli.output import from_now
+from promalloc.client import Json
+from promalloc.core.units import format_size
+
+_MEND_STATE = {
+    "provisioning": "Check that the target can be scraped, and is of a kind in telemetry.sources. "
+    "If it is no node, take it out of the targets or of telemetry.selector.",
+    "lost": "Put it back among the scrape targets. If it is gone for good: promalloc forget {node}",
+    "down": "Check that the machine is on, that its exporter runs, and that no firewall blocks the port.",
+    "stale": "Check that Prometheus still scrapes it, and then its exporter's log.",
+    "unreachable": "Give its exporter an --address that other machines reach, or open the firewall. "
+    "If only the allocator cannot reach it, set telemetry.probe: disabled in the rules.",
+    "flapping": "Wait. If it recurs, look at its network and the scrape timeout: promalloc events {node}",
+}
+_MEND_DISPUTE = {
+    "two machines": "Give each its own name, with the exporter's --node or else a `node` target label.",
+    "two nodes": "Run one exporter on each machine, and scrape it under one name.",
+}
+
+
+def node_findings(node: Json) -> Iterator[Finding]:
+    yield from _state_findings(node)
+    yield from _card_findings(node)
+
+
+def _state_findings(node: Json) -> Iterator[Finding]:
+    name, state, reason = node["name"], node["state"], node["reason"] or ""
+    if state in _MEND_STATE:
+        seen = f" Last seen {from_now(node['last_seen'])}." if node["last_seen"] else ""
+        dispute = next((mend for start, mend in _MEND_DISPUTE.items() if reason.startswith(start)), None)
+        mend = dispute or _MEND_STATE[state].format(node=shlex.quote(name))
+        yield Finding(
+            "problem", "disputed" if dispute else state, f"{name} is {state}: {reason}.{seen}", mend, name
+        )
+    elif state == "ready" and reason:
+        yield Finding(
+            "problem", "degraded", f"{name} is ready, but {reason}.", "See its exporter's log.", name
+        )
+    if node["drained"]:
+        # A worse state hides the drain's reason, but the drain will outlast that state.
+        said = state in ("draining", "maintenance")
+        detail = (
+            f"{name} is out of service ({state}): {reason}." if said else f"{name} is also out of service."
+        )
+        if node["withdrawn"]:
+            also = ", and undrain it" if reason.startswith("drained") else ""
+            yield Finding(
+                "problem",
+                "withdrawn",
+                detail,
+                f"On the machine, run `promalloc-exporter rejoin`{also}.",
+                name,
+            )
+        else:
+            mend = f"When the work on it is done: promalloc undrain {shlex.quote(name)}"
+            yield Finding("problem", "drained", detail, mend, name)
+
+
+def _card_findings(node: Json) -> Iterator[Finding]:
+    name, by_state = node["name"], defaultdict(list)
+    for gpu in node["gpus"]:
+        by_state[gpu["state"]].append(gpu)
+        card = f"GPU {gpu['index']} of {name} ({gpu['uuid']})"
+        if gpu["state"] == "faulty" and not gpu["parent"]:
+            mend = (
+                f"Reset or replace it. Then, on the machine: promalloc-exporter --clear-fault {gpu['index']}"
+                " (with another exporter, reboot)"
+            )
+            detail = f"{card} is faulty: {', '.join(gpu['faults']) or 'no cause is given'}."
+            yield Finding("problem", "gpu_faulty", detail, mend, name)
+        if gpu["drain_reason"] is not None and not gpu["parent"]:
+            detail = f"{card} is drained: {gpu['drain_reason'] or 'no reason is given'}."
+            mend = f"When the work on it is done: promalloc undrain {shlex.quote(name)} --gpu {gpu['index']}"
+            yield Finding("note", "gpu_drained", detail, mend, name)
+    if node["state"] != "ready":
+        return
+    if unknown := by_state["unknown"]:
+        mend = "Run nvidia-smi on the machine, and see its exporter's log. Unknown is never free."
+        yield Finding(
+            "problem", "gpu_unknown", f"{name} has no usable readings for {_cards(unknown)}.", mend, name
+        )
+    if foreign := by_state["foreign"]:
+        held = format_size(sum(gpu["foreign_bytes"] or 0 for gpu in foreign))
+        mend = (
+            "End those processes, or lease their cards with `promalloc adopt`. "
+            "If it is only a desktop, raise idle_below in the rules."
+        )
+        detail = f"{name} has {_cards(foreign)} in use with no lease, holding {held}."
+        yield Finding("note", "gpu_foreign", detail, mend, name)
+    parents = {gpu["parent"] for gpu in node["gpus"]}
+    if bare := [gpu for gpu in by_state["split"] if gpu["uuid"] not in parents]:
+        mend = "Turn MIG off, or make slices and run promalloc-exporter, which alone reports them."
+        yield Finding(
+            "problem",
+            "gpu_split",
+            f"{name} has {_cards(bare)} in MIG mode, with no slice to grant.",
+            mend,
+            name,
+        )
+
+
+def _cards(gpus: list[Json]) -> str:
+    indices = dict.fromkeys(str(gpu["index"]) for gpu in gpus)
+    return f"{'GPU' if len(indices) == 1 else 'GPUs'} {', '.join(indices)}"
