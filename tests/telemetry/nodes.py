@@ -7,7 +7,7 @@ from tests.support.prometheus import Prometheus, Target
 
 # The series that alone make a node usable.
 MINIMAL = """\
-promalloc_node_info{node="plain",address="192.0.2.7",arch="x86_64",version="1"} 1
+promalloc_node_info{node="plain",address="127.0.2.7",arch="x86_64",version="1"} 1
 promalloc_collector_success{collector="cpu"} 1
 promalloc_collector_success{collector="memory"} 1
 promalloc_collector_success{collector="gpu"} 1

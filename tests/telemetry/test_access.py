@@ -101,7 +101,7 @@ def test_a_wrong_url_is_named(guarded, tmp_path, wrong, cause):
         wait_for_cause(allocator, cause)
 
 
-def test_a_token_rotates_and_headers_are_sent(proxy, tmp_path):
+def test_scenario_19_a_token_rotates_and_headers_are_sent(proxy, tmp_path):
     token = tmp_path / "token"
     token.write_text(f"{TOKEN}\n")
     demanded = {"authorization": f"Bearer {TOKEN}", "x-scope-orgid": TENANT}
@@ -114,6 +114,8 @@ def test_a_token_rotates_and_headers_are_sent(proxy, tmp_path):
 
         demanded["authorization"] = f"Bearer {NEW_TOKEN}"
         wait_for_cause(allocator, "unauthorised")
+        assert allocator.ask(gpus=1).json()["code"] == "telemetry_stale"
+        assert "unauthorised" in allocator.cli("doctor").stdout
         token.unlink()
         wait_for_cause(allocator, f"{token} cannot be read")
         token.write_text(f"{TOKEN}\n{NEW_TOKEN}\n")

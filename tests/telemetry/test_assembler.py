@@ -38,7 +38,7 @@ def assembled(text):
 
 def free_of(text):
     spec, sample = assembled(text)
-    return spec, free(configured(spec, Policy()), Standing(NodeState.READY, None, sample), ())
+    return spec, free(configured(spec, Policy()), Standing(NodeState.READY, None, sample), (), {})
 
 
 def free_cards(text):

@@ -9,7 +9,7 @@ from tests.telemetry.nodes import MINIMAL, TextNode, scraped
 from tests.telemetry.reader import rules_for
 
 DOUBLED, ALIASED = node("doubled", 2), node("aliased", 1)
-NAMESAKE = SimulatedNode("twin", [SimulatedGpu("GPU-other")], address="192.0.2.2")
+NAMESAKE = SimulatedNode("twin", [SimulatedGpu("GPU-other")], address="127.0.2.2")
 SHADOWED = node("shadowed", 2, labels={"rack": "by-exporter", "pool": "by-exporter"})
 SHADOWED.gpus[0].processes.append(Process("someone", 40 * GIB))
 SHADOWING = dict.fromkeys(["node", "uuid", "index", "model", "address", "user", "lease", "rack"], "by-target")
@@ -36,7 +36,7 @@ def test_the_minimal_series_make_a_node_usable(prometheus, make_reader):
     reader = make_reader(prometheus.url, rules_for("minimal"))
     reader.until_states(plain="ready")
     (member,) = reader.try_out(gpus=1, gpu_model="L4", cpus=6, memory="32GiB")["members"]
-    assert (member["address"], member["gpus"][0]["uuid"]) == ("192.0.2.7", "GPU-plain")
+    assert (member["address"], member["gpus"][0]["uuid"]) == ("127.0.2.7", "GPU-plain")
     assert reader.try_out(cpus=7)["code"] == reader.try_out(memory="33GiB")["code"] == "busy"
 
 
@@ -103,11 +103,12 @@ def test_two_machines_with_one_name_get_no_work_until_one_is_renamed(prometheus,
     assert [gpu["uuid"] for gpu in reader.nodes()["twin"]["gpus"]] == ["GPU-twin-0"]
 
 
-def test_a_uuid_that_two_nodes_report_is_granted_on_neither(prometheus, make_reader):
+def test_two_nodes_that_report_one_uuid_get_no_work(prometheus, make_reader):
     reader = make_reader(prometheus.url, rules_for("one-uuid"))
-    reader.until_states(a="ready", b="ready")
-    assert reader.cards("a") == reader.cards("b") == ["unknown", "free"]
-    assert "members" not in reader.try_out(gpus=2)
+    reader.until_states(a="stale", b="stale")
+    assert "a and b, report the GPU GPU-cloned" in reader.nodes()["b"]["reason"]
+    assert reader.cards("a") == reader.cards("b") == ["unknown", "unknown"]
+    assert "members" not in reader.try_out(cpus=1)
 
 
 def test_a_target_that_is_another_exporter_says_so(prometheus, make_reader):

@@ -46,14 +46,20 @@ class Scrape:
     """The series of one target at one timestamp. A value that no reading can have is left out.
 
     A series' `subject` is the UUID or collector that it is about, and is empty for the host.
+    Other exporters' series are kept as they came, in `others`.
     """
 
     def __init__(self) -> None:
         self._series: dict[str, list[tuple[Labels, float]]] = defaultdict(list)
         self._values: dict[tuple[str, str], float] = {}
         self._garbled: set[tuple[str, str]] = set()
+        self.others: dict[str, list[tuple[Labels, float]]] = {}
+        self.earlier_idle: dict[float, list[float]] = {}  # node_exporter's counters, by their scrape's stamp
 
     def add(self, name: str, labels: Labels, value: float) -> None:
+        if name not in METRICS:
+            self.others.setdefault(name, []).append((labels, value))
+            return
         key = name, labels.get("collector" if name == names.COLLECTOR_SUCCESS else "uuid", "")
         possible = 0 <= value <= MAX_SIZE
         if possible:
@@ -80,8 +86,13 @@ class Scrape:
         return self.is_garbled(*key) or self.value(*key) == 0
 
     @property
+    def is_ours(self) -> bool:
+        return bool(self._series)
+
+    @property
     def hardware_series(self) -> int:
-        return sum(len(series) for name, series in self._series.items() if not _COMES_AND_GOES.search(name))
+        listed = self._series or self.others
+        return sum(len(series) for name, series in listed.items() if not _COMES_AND_GOES.search(name))
 
 
 def assemble(scrape: Scrape, target: Labels, taken_at: float) -> tuple[NodeSpec, NodeSample]:
@@ -143,7 +154,10 @@ def _node_info(scrape: Scrape) -> Labels:
     infos = [labels for labels, _ in scrape.series(names.NODE_INFO)]
     node_names = {labels.get("node", "") for labels in infos}
     if not infos:
-        raise IncompleteScrape(f"its scrape has no usable {names.NODE_INFO}: is it a promalloc exporter?")
+        raise IncompleteScrape(
+            f"its scrape has no usable {names.NODE_INFO}: is it a promalloc exporter? "
+            "If not, name its kind in telemetry.sources, or leave it out of the targets"
+        )
     if len(node_names) > 1 or not 0 < len(infos[0].get("node", "")) <= MAX_TEXT:
         raise IncompleteScrape(f"{names.NODE_INFO} must give one node name, of at most {MAX_TEXT} characters")
     return infos[0]

@@ -13,8 +13,10 @@ from promalloc.core.policy import Policy
 from promalloc.core.snapshot import Signal, Snapshot
 from promalloc.telemetry.assembler import METRICS, Scrape
 from promalloc.telemetry.connection import failure_of
+from promalloc.telemetry.others.join import Joiner
 from promalloc.telemetry.source import Clock
 from promalloc.telemetry.target import Target
+from promalloc.telemetry.wanted import all_metrics
 
 INTERVAL = 2.0
 TIMEOUT = 8
@@ -36,11 +38,16 @@ class DirectSource:
         self._addresses, self._discovered, self._known_instances = addresses, discovered, known_instances
         self._targets: dict[str, Target] = {}
         self._running: dict[str, tuple[float, Future[Scrape | str]]] = {}
+        self._joiner = Joiner(known_instances)
+        self._sources: Sequence[str] = ()
 
     def read(self, policy: Policy) -> Snapshot:
         """A slow exporter is left running and picked up by a later read, so it holds up no other."""
         self.pause = min(INTERVAL, policy.telemetry.max_age(None) / 4)
         self.signal_problems = dict.fromkeys(policy.signals, "PromQL needs --prometheus")
+        if self._sources != policy.telemetry.sources:
+            self._sources, self._targets, self._running = policy.telemetry.sources, {}, {}
+        wanted = all_metrics(self._sources)
         self._targets = {
             address: self._targets.get(address)
             or Target({"job": "promalloc", "instance": address}, address in self._known_instances)
@@ -50,10 +57,10 @@ class DirectSource:
         for address in self._targets.keys() - self._running.keys():
             result: Future[Scrape | str] = Future()
             self._running[address] = self._clock(), result
-            threading.Thread(target=_scrape_into, args=(result, address), daemon=True).start()
+            threading.Thread(target=_scrape_into, args=(result, address, wanted), daemon=True).start()
         wait([result for _, result in self._running.values()], timeout=self.pause / 2)
         self._collect()
-        reports = tuple(target.report() for target in self._targets.values())
+        reports = self._joiner.reports(self._targets.values(), self._sources)
         # With no Prometheus nothing has a value, which is the case that `missing` is for.
         signals = {name: Signal({}, default=signal.missing) for name, signal in policy.signals.items()}
         return Snapshot(reports if any(report.scraped_at > 0 for report in reports) else (), signals)
@@ -72,9 +79,9 @@ class DirectSource:
                     target.take(scrape)
 
 
-def _scrape_into(result: Future[Scrape | str], address: str) -> None:
+def _scrape_into(result: Future[Scrape | str], address: str, wanted: Collection[str]) -> None:
     try:
-        result.set_result(_scrape(address))
+        result.set_result(_scrape(address, wanted))
     except OSError as error:
         result.set_result(failure_of(error))
     except ReadTimeoutError:
@@ -85,7 +92,7 @@ def _scrape_into(result: Future[Scrape | str], address: str) -> None:
         result.set_result("does not serve the Prometheus text format")
 
 
-def _scrape(address: str) -> Scrape | str:
+def _scrape(address: str, wanted: Collection[str]) -> Scrape | str:
     deadline = time.monotonic() + TIMEOUT
     with requests.Session() as http:
         http.trust_env = False
@@ -94,10 +101,10 @@ def _scrape(address: str) -> Scrape | str:
             f"http://{address}/metrics", headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False
         )
         with reply:
-            return _read(reply, deadline)
+            return _read(reply, deadline, wanted)
 
 
-def _read(reply: requests.Response, deadline: float) -> Scrape | str:
+def _read(reply: requests.Response, deadline: float, wanted: Collection[str]) -> Scrape | str:
     if reply.status_code != 200:
         return f"answered {reply.status_code}"
     body = bytearray()
@@ -108,13 +115,13 @@ def _read(reply: requests.Response, deadline: float) -> Scrape | str:
             return "serves more than 8MiB"
         if time.monotonic() > deadline:
             return "does not answer in time"
-    return parse_scrape(body.decode())
+    return parse_scrape(body.decode(), wanted)
 
 
-def parse_scrape(text: str) -> Scrape:
-    wanted = (line for line in text.split("\n") if line.partition("{")[0].partition(" ")[0] in METRICS)
+def parse_scrape(text: str, wanted: Collection[str] = METRICS) -> Scrape:
+    lines = (line for line in text.split("\n") if line.partition("{")[0].partition(" ")[0] in wanted)
     scrape = Scrape()
-    for family in text_string_to_metric_families("\n".join(wanted)):
+    for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
             scrape.add(sample.name, sample.labels, sample.value)
     return scrape

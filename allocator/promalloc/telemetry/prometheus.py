@@ -6,22 +6,26 @@ each target was last scraped, and a value counts only if it has exactly that tim
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from math import ceil, inf, isnan
 
 from promalloc.core.policy import Policy, TelemetrySettings
 from promalloc.core.snapshot import Snapshot
-from promalloc.telemetry.assembler import METRICS, Labels, Scrape
+from promalloc.telemetry.assembler import Labels, Scrape
 from promalloc.telemetry.connection import Connection, QueryRejected, Series, number
+from promalloc.telemetry.others import node_exporter
+from promalloc.telemetry.others.join import Joiner
 from promalloc.telemetry.shards import SHARD_TARGETS, shards
 from promalloc.telemetry.signals import Signals
 from promalloc.telemetry.source import Clock, TelemetryError
 from promalloc.telemetry.target import Target
+from promalloc.telemetry.wanted import needs_node_exporter, whole_metrics
 
 _LOOKBACK = 330.0  # a little more than the five minutes for which an instant query shows a series
 _OWN_LABELS = frozenset(
     {"node", "address", "arch", "collector", "uuid", "index", "model", "key", "value"}
     | {"reason", "parent", "profile", "user", "lease", "peers", "ports"}
+    | {"UUID", "gpu", "modelName", "name", "xid", "nodename", "machine"}
 )
 _OPTIONAL_LABELS = frozenset({"uuid", "user", "lease"})
 _RETRY_ONE_QUERY_AFTER = 600.0
@@ -39,9 +43,13 @@ class PrometheusSource:
         self._signals = Signals(connection, clock)
         self.signal_problems: Mapping[str, str] = self._signals.problems
         self._split_until = -inf
+        self._joiner = Joiner(known_instances)
+        self._sources: Sequence[str] = ()
 
     def read(self, policy: Policy) -> Snapshot:
         settings = policy.telemetry
+        if self._sources != settings.sources:
+            self._sources, self._targets = settings.sources, {}
         asked_at = self._clock()
         listed = [each for each in self._connection.query(f"up{{{settings.selector}}}") if each.value]
         if not listed or not listed[0].value:
@@ -54,7 +62,7 @@ class PrometheusSource:
         self._list_targets(listed, server_now)
         self._read_liveness(settings, server_now, asked_at - server_now)
         self._read_scrapes(settings, server_now)
-        reports = tuple(target.report() for target in self._targets.values())
+        reports = self._joiner.reports(self._targets.values(), self._sources)
         interval = min((report.interval for report in reports if report.interval), default=1.5)
         self.pause = min(max(interval / 3, 0.25), 5)
         return Snapshot(reports, self._signals.read(policy.signals, reports, interval))
@@ -104,32 +112,46 @@ class PrometheusSource:
         for target in targets:
             unread[target.labels.get("job"), target.labels.get("instance")].append((target, Scrape()))
         renaming = {target for target in targets if not _OWN_LABELS.isdisjoint(target.labels)}
-        window = ceil(max(0, at - min(target.stamp for target in targets))) + 1
-        for series in self._query_metrics(selector, window, at):
+        for series in self._query_scrapes(targets, selector, at):
             labels = series.metric
+            name = labels.get("__name__", "")
             candidates = unread.get((labels.get("job"), labels.get("instance")), ())
             for target, scrape in candidates:
                 if len(candidates) == 1 or target.labels.items() <= labels.items():
                     for stamp, text in series.values:
                         if stamp == target.stamp:
                             own = _own(labels, target.labels) if target in renaming else labels
-                            scrape.add(labels.get("__name__", ""), own, number(text))
+                            scrape.add(name, own, number(text))
+                        elif name == node_exporter.CPU_SECONDS and stamp < target.stamp:
+                            scrape.earlier_idle.setdefault(stamp, []).append(number(text))
         for candidates in unread.values():
             for target, scrape in candidates:
                 target.take(scrape, may_be_partial=True)
 
-    def _query_metrics(self, selector: str, window: int, at: float) -> list[Series]:
+    def _query_scrapes(self, targets: list[Target], selector: str, at: float) -> list[Series]:
+        window = ceil(max(0, at - min(target.stamp for target in targets))) + 1
+        found = self._query_metrics(whole_metrics(self._sources), selector, window, at)
+        if needs_node_exporter(self._sources) and not all(target.is_ours for target in targets):
+            disks = f"{selector},{node_exporter.ROOT_DISK}"
+            found += self._query_metrics(node_exporter.DISK_METRICS, disks, window, at)
+            # With the scrape before, CPU use is known from the first read.
+            window += ceil(max(target.interval or 0 for target in targets))
+            idle = f"{node_exporter.CPU_SECONDS}{{{selector},{node_exporter.IDLE_MODE}}}[{window}s]"
+            found += self._connection.query(idle, at)
+        return found
+
+    def _query_metrics(self, metrics: Collection[str], selector: str, window: int, at: float) -> list[Series]:
         try_one_query = self._clock() >= self._split_until
         if try_one_query:
             try:
                 return self._connection.query(
-                    f'{{__name__=~"{"|".join(sorted(METRICS))}",{selector}}}[{window}s]', at
+                    f'{{__name__=~"{"|".join(sorted(metrics))}",{selector}}}[{window}s]', at
                 )
             except QueryRejected:
                 pass  # some services forbid a pattern on the name, and others limit a query's size
         found = [
             each
-            for name in METRICS
+            for name in metrics
             for each in self._connection.query(f"{name}{{{selector}}}[{window}s]", at)
         ]
         if try_one_query:  # not for good, since the refusal may have been a timeout

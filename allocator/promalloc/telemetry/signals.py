@@ -1,6 +1,7 @@
 """The operators' own PromQL, with each result given to a node or a GPU."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from math import inf, isnan
@@ -15,7 +16,8 @@ from promalloc.telemetry.source import Clock, TelemetryError
 log = logging.getLogger(__name__)
 TIMEOUT = 10.0
 _TIME_PER_READ = 2.0  # after this no further query starts, so that slow signals cannot starve the readings
-_OWNERS = {"exported_uuid", "uuid", "exported_node", "node", "instance"}
+_OWNERS = {"exported_uuid", "uuid", "UUID", "exported_node", "node", "instance"}
+_BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # as nvidia_gpu_exporter writes it
 
 
 class _Result(NamedTuple):
@@ -94,13 +96,16 @@ def _assigned(
     default: float | None,
 ) -> Signal:
     """`target_uuids` are values of a target label that is also called `uuid`, and name no card."""
-    uuids = [each.metric.get("exported_uuid") or each.metric.get("uuid") for each in series]
+    uuids = [
+        next(filter(None, map(each.metric.get, ("UUID", "exported_uuid", "uuid"))), "") for each in series
+    ]
     per_gpu = any(uuid and uuid not in target_uuids for uuid in uuids)
     values: dict[str, float] = {}
     for each, uuid in zip(series, uuids, strict=True):
         labels, instance = each.metric, each.metric.get("instance", "")
         node = node_at.get(instance) or labels.get("exported_node") or labels.get("node")
-        owner = uuid if per_gpu else node or node_at.get(host_of(instance))
+        card = f"GPU-{uuid}" if _BARE_UUID.fullmatch(uuid) else uuid
+        owner = card if per_gpu else node or node_at.get(host_of(instance))
         if owner and each.value:
             # Replicas double every series; NaN stays NaN, which rules read as missing.
             value, other = number(each.value[1]), values.get(owner)

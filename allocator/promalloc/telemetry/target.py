@@ -8,6 +8,7 @@ from statistics import median_low
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.snapshot import NodeSample, Report
 from promalloc.telemetry.assembler import IncompleteScrape, Labels, Scrape, assemble
+from promalloc.telemetry.others.halves import Halves
 
 
 class Target:
@@ -15,6 +16,10 @@ class Target:
 
     def __init__(self, labels: Labels, was_up: bool) -> None:
         self.labels = labels
+        self.instance = labels.get("instance", "")
+        self.is_ours = False
+        self.halves: Halves | None = None  # if it is another exporter
+        self.shows_nothing = False  # its newest scrape has no series of any source
         self.up = False
         self.stamp = -inf
         self.scraped_at = -inf
@@ -22,8 +27,7 @@ class Target:
         self._stamps: deque[float] = deque(maxlen=4)
         self._was_up = was_up
         self._last_down_at = -inf
-        instance = labels.get("instance", "")
-        self._spec = NodeSpec(labels.get("node") or instance, instance)
+        self._spec = NodeSpec(labels.get("node") or self.instance, self.instance)
         self._sample: NodeSample | None = None
         self._sample_stamp = -inf
         self._series_in_sample = 0
@@ -52,22 +56,33 @@ class Target:
     def take(self, scrape: Scrape, may_be_partial: bool = False) -> None:
         """Takes the newest scrape's series. If they are not whole, the last whole scrape stays, and ages."""
         series = scrape.hardware_series
-        if may_be_partial and not series and self._sample:
+        self.shows_nothing = not series
+        if not series and (self.halves or (may_be_partial and self._sample)):
             # Another replica answered, or remote storage has only `up` so far.
             self._problem = "its newest scrape shows none of the exporter's series"
             return
         is_repeat, self._series_last_read = series == self._series_last_read, series
+        # Remote storage can show a scrape before all of it has arrived: a smaller one must stop growing.
+        may_grow = may_be_partial and series < self._series_in_sample and not is_repeat
         try:
-            spec, sample = assemble(scrape, self.labels, self.scraped_at)
+            if scrape.others and not scrape.is_ours:
+                if not may_grow:
+                    self._take_halves(scrape)
+            else:
+                self.is_ours = self.is_ours or scrape.is_ours
+                spec, sample = assemble(scrape, self.labels, self.scraped_at)
+                if not may_grow:
+                    self._spec = self._spec if spec == self._spec else spec
+                    self._sample, self.halves = sample, None
         except IncompleteScrape as error:
             self._problem = str(error)
             return
-        # Remote storage can show a scrape before all of it has arrived: a smaller one must stop growing.
-        if may_be_partial and series < self._series_in_sample and not is_repeat:
-            return
-        self._series_in_sample = series
-        self._spec = self._spec if spec == self._spec else spec
-        self._sample, self._sample_stamp, self._problem = sample, self.stamp, None
+        if not may_grow:
+            self._series_in_sample, self._sample_stamp, self._problem = series, self.stamp, None
+
+    def _take_halves(self, scrape: Scrape) -> None:
+        self.is_ours, self._sample, self.halves = False, None, self.halves or Halves()
+        self.halves.take(scrape, self.labels, self.stamp, self.scraped_at)
 
     def skip_old_scrape(self) -> None:
         if self._sample is None:
