@@ -9,10 +9,12 @@ import numpy as np
 from promalloc.core.cards import CardState
 from promalloc.core.fleet import Fleet
 from promalloc.core.node import NodeState, Standing
+from promalloc.core.snapshot import GpuSample
 
 HOT_FROM = 80.0  # Celsius
 LOST_FAULT = "lost"
 _OFF_THE_BUS = frozenset({LOST_FAULT, "xid_79"})
+_BLANK = GpuSample()
 _SILENT = (NodeState.LOST, NodeState.DOWN, NodeState.STALE)
 
 
@@ -79,16 +81,21 @@ class FleetView:
                 found.append(GpuTrouble(catalog.specs[row].name, gpu.uuid, gpu.index, problem, reason))
         return found
 
-    def hot_gpus(self) -> list[HotGpu]:
-        catalog, found = self.fleet.catalog, []
+    def hot_and_blank_gpus(self) -> tuple[list[HotGpu], list[GpuTrouble]]:
+        """No column shows these, so it reads every card. Other exporters give a lost card no readings."""
+        catalog, hot, blank = self.fleet.catalog, [], []
         watched = (self._watched_cards & (self._card_states != CardState.FAULTY)).tolist()
         for row, (spec, standing) in enumerate(zip(catalog.specs, self.fleet.standings, strict=True)):
             readings = standing.sample.gpus if standing.sample else {}
             for slot, gpu in enumerate(spec.gpus, catalog.slots(row).start):
-                celsius = readings[gpu.uuid].temperature if gpu.uuid in readings else None
-                if celsius and celsius >= HOT_FROM and watched[slot] and gpu.uuid not in self._drained_cards:
-                    found.append(HotGpu(spec.name, gpu.uuid, gpu.index, celsius))
-        return found
+                reading = readings.get(gpu.uuid)
+                if reading is None or not watched[slot] or gpu.uuid in self._drained_cards:
+                    continue
+                if reading == _BLANK:
+                    blank.append(GpuTrouble(spec.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "blank"))
+                elif reading.temperature and reading.temperature >= HOT_FROM:
+                    hot.append(HotGpu(spec.name, gpu.uuid, gpu.index, reading.temperature))
+        return hot, blank
 
 
 def count_silent(nodes: list[NodeTrouble]) -> int:

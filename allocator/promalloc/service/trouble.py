@@ -18,6 +18,7 @@ class SlowFindings(NamedTuple):
     """These cost a look at every card or lease, and no alert needs them at once."""
 
     hot_gpus: list[HotGpu]
+    blank_gpus: list[GpuTrouble]
     idle: list[Idle]
     overuse: list[Overuse]
     gpus_by_user: dict[str, float]
@@ -35,7 +36,7 @@ class Trouble:
         self._ledger = ledger
         self._looking = threading.Lock()
         self._vanished = VanishedGpus()
-        self._slow = SlowFindings([], [], [], {})
+        self._slow = SlowFindings([], [], [], [], {})
         self._slow_due = -inf
 
     def find(self) -> Findings:
@@ -46,7 +47,7 @@ class Trouble:
             if view.now >= self._slow_due:
                 started, live = time.thread_time(), [lease for lease in leases if lease.live]
                 self._slow = SlowFindings(
-                    view.hot_gpus(),
+                    *view.hot_and_blank_gpus(),
                     idle_leases(live, view.fleet, view.now),
                     overuses(live, view.fleet, view.now),
                     gpus_by_user(live),
@@ -54,5 +55,5 @@ class Trouble:
                 self._slow_due = view.now + min(
                     (time.thread_time() - started) * _REST_PER_WORK, _LONGEST_REST
                 )
-            gpus = view.gpus() + self._vanished.follow(view)
+            gpus = view.gpus() + self._vanished.follow(view) + self._slow.blank_gpus
             return Findings(view.expected_nodes(), view.nodes(), gpus, self._slow)

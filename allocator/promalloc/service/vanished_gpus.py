@@ -1,4 +1,4 @@
-"""Remembers cards that left their node's list. Other exporters than ours say nothing else of a lost card."""
+"""Remembers cards that left their node's list. The inventory forgets them, as after a reboot."""
 
 from promalloc.core.fleet import Fleet
 from promalloc.core.hardware import NodeSpec
