@@ -6,6 +6,8 @@ A reading that cannot be taken is left out, never zero.
 DEFAULT_PORT = 10835
 # From torchrun's default up to Linux's ephemeral range.
 JOB_PORTS = range(29500, 32768)
+HARDWARE_XIDS = "46,48,62,64,74,79,95,119,120,140"
+
 MDNS_SERVICE = "_promalloc._tcp.local."
 MDNS_NODE_KEY = "node"  # in the TXT record
 

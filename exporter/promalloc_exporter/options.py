@@ -15,7 +15,6 @@ from urllib.parse import SplitResult, urlsplit
 from promalloc_exporter import __version__, names
 
 PROGRAM = "promalloc-exporter"
-HARDWARE_XIDS = "46,48,62,64,74,79,95,119,120,140"
 LONGEST_TEXT = 253
 LONGEST_MDNS_NODE = 255 - len(f"{names.MDNS_NODE_KEY}=")
 
@@ -146,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
         "--fault-xids",
         metavar="N,N,...",
         type=parse_xids,
-        default=HARDWARE_XIDS,
+        default=names.HARDWARE_XIDS,
         help="the Xid errors that take a card out of use (default: %(default)s)",
     )
     flag(

@@ -87,7 +87,7 @@ def run_up(listen: tuple[str, int], rules_path: Path | None, db: str | None, dem
         telemetry: Access | list[str] = targets
         if program := shutil.which("prometheus"):
             children.append(
-                stack.enter_context(programs.prometheus(program, directory, targets, usual_ports))
+                stack.enter_context(programs.prometheus(program, directory, targets, usual_ports, listener))
             )
             telemetry = Access(f"http://{children[-1].address}")
             click.echo(f"Prometheus  {telemetry.url}")

@@ -79,6 +79,7 @@ class Standing(Struct, frozen=True):
     fresh_until: float = -inf
     steady_at: float = -inf
     interval: float | None = None
+    disputed_name: bool = False  # also reported by another machine
     disputed_gpus: frozenset[str] = frozenset()  # also reported by another node
     unreachable: str | None = None  # why the allocator's probe fails
 

@@ -79,8 +79,10 @@ def _judge(
         return spec, Standing(NodeState.STALE, last_scrape.problem or "no whole scrape yet")
     if rival := next((report for report in reports if _is_rival(report, best)), None):
         addresses = " and ".join(sorted((best.spec.instance, rival.spec.instance)))
-        reason = f"two machines, {addresses}, report this name: give each its own --node"
-        return known or spec, Standing(NodeState.STALE, reason, None, sample.taken_at + max_age)
+        reason = f"two machines, {addresses}, report this name: give each its own --node or node label"
+        return known or spec, Standing(
+            NodeState.STALE, reason, None, sample.taken_at + max_age, disputed_name=True
+        )
     last_down_at = max(report.last_down_at for report in copies)
     return spec, Standing(
         NodeState.READY,

@@ -1,7 +1,6 @@
 """Which nodes and cards need an operator. Each has one kind of trouble, and what is drained has none."""
 
 from enum import StrEnum
-from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -108,7 +107,6 @@ def _problem(state: int, standing: Standing) -> str | None:
         return "no_driver" if standing.sample and not standing.sample.all_gpus_listed else None
     if standing.disputed_gpus:
         return "gpu_conflict"
-    # Scrapes came, but none counts as the node's own.
-    if standing.state is NodeState.STALE and standing.sample is None and standing.fresh_until > -inf:
+    if standing.disputed_name:
         return "name_conflict"
     return str(NodeState(state))
