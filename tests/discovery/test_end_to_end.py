@@ -37,3 +37,6 @@ def test_a_newcomer_gets_work_only_once_it_is_accepted(tmp_path, through_prometh
         assert re.search(f"{exporter.target} +gpu-1 +pending", listed) and "accepted" in accepted
         allocator.wait_for_nodes(1)
         assert allocator.grant(gpus=1)["members"][0]["node"] == "gpu-1"
+        if not through_prometheus:  # where an empty answer proves nothing
+            allocator.call("POST", "/newcomers/gpu-1/reject")
+            wait_until(lambda: allocator.get("/nodes/gpu-1")["state"] == "lost")

@@ -135,7 +135,7 @@ def test_a_uuid_that_docker_would_parse_is_refused(make_cluster):
 
 
 def test_a_loopback_address_beside_others_is_refused(make_cluster):
-    cluster = make_cluster(node("a", address="127.0.0.1"), node("b"))
+    cluster = make_cluster(node("a", address="127.0.0.1"), node("b", address="198.51.100.2"))
     assert "cannot reach" in why_not(cluster, cluster.grant(workers=2, cpus=1), "env")
 
 

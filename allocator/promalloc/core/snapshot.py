@@ -67,7 +67,8 @@ class Signal(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """No reports means that nothing is known, not that there are no nodes."""
+    """No reports means that nothing is known, unless `has_no_targets` says that there is nothing to know."""
 
     reports: tuple[Report, ...] = ()
     signals: Mapping[str, Signal] = {}  # a query that failed is left out
+    has_no_targets: bool = False

@@ -37,7 +37,7 @@ def survey(
                 standing = Standing(
                     min(standing.state, NodeState.STALE), "its newest scrape is no longer there"
                 )
-        elif snapshot.reports:
+        elif snapshot.reports or snapshot.has_no_targets:
             spec, standing = inventory[name], Standing(NodeState.LOST, "it is no longer a scrape target")
         else:
             spec, standing = inventory[name], Standing(NodeState.STALE, "telemetry has not been read yet")

@@ -79,7 +79,7 @@ class Refresher:
 
     @property
     def has_read(self) -> bool:
-        return bool(self._snapshot.reports)
+        return bool(self._snapshot.reports) or self._snapshot.has_no_targets
 
     def last_seen(self, node: str) -> float | None:
         return self._sampled_at.get(node) or self._saved.get(node, (None, None))[1]

@@ -63,7 +63,9 @@ class DirectSource:
         reports = self._joiner.reports(self._targets.values(), self._sources)
         # With no Prometheus nothing has a value, which is the case that `missing` is for.
         signals = {name: Signal({}, default=signal.missing) for name, signal in policy.signals.items()}
-        return Snapshot(reports if any(report.scraped_at > 0 for report in reports) else (), signals)
+        return Snapshot(
+            reports if any(report.scraped_at > 0 for report in reports) else (), signals, not self._targets
+        )
 
     def _collect(self) -> None:
         for address, (started, result) in list(self._running.items()):
