@@ -19,6 +19,7 @@ import click
 
 from promalloc import server
 from promalloc.client import DEFAULT_URL
+from promalloc.core.addresses import local_address
 from promalloc.core.node import NodeState
 from promalloc.core.outcome import Placement
 from promalloc.core.request import Request
@@ -180,9 +181,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{local_address(*listener.getsockname()[:2])}"
 
 
 def _state_directory() -> Path:

@@ -54,8 +54,10 @@ def with_meeting_ports(fleet: Fleet, members: tuple[Member, ...]) -> tuple[Membe
 
 
 def _with_a_port(fleet: Fleet, member: Member) -> Member:
+    if member.ports:
+        return member
     taken = {port for row in fleet.catalog.rows_holding(member) for port in fleet.nodes[row].ports_taken}
-    return member if member.ports else replace(member, ports=free_ports(taken, 1))
+    return replace(member, ports=free_ports(taken, 1))
 
 
 def free_ports(taken: Set[int], count: int) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """Listens for the exporters that advertise themselves by mDNS."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 import threading
@@ -12,6 +11,7 @@ import psutil
 from zeroconf import ServiceInfo, ServiceStateChange, Zeroconf
 from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo
 
+from promalloc.core.addresses import unmapped_ip
 from promalloc_exporter.names import MDNS_NODE_KEY, MDNS_SERVICE
 
 log = logging.getLogger(__name__)
@@ -135,6 +135,5 @@ def exporter_of(info: ServiceInfo) -> tuple[str, str, int] | None:
 
 
 def _is_another_machines(text: str) -> bool:
-    ip = ipaddress.ip_address(text)
-    ip = getattr(ip, "ipv4_mapped", None) or ip
+    ip = unmapped_ip(text)
     return not (ip.is_loopback or ip.is_link_local or ip.is_multicast or ip.is_unspecified or ip.is_reserved)

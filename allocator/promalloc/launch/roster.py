@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 
+from promalloc.core.addresses import host_and_port
 from promalloc.core.units import quoted
 
 Json = Mapping[str, Any]
@@ -34,7 +35,7 @@ class Member:
     env: Mapping[str, str]
 
     def endpoint(self, port: int) -> str:
-        return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
+        return host_and_port(self.address, port)
 
 
 @dataclass(frozen=True)

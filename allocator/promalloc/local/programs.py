@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from promalloc.core.addresses import local_address
 from promalloc.local.child import Child, child, free_port
 from promalloc_exporter.names import DEFAULT_PORT
 
@@ -31,9 +32,8 @@ def prometheus(
     interval = "2s" if len(targets) <= 100 else f"{15 * ceil(len(targets) / 1250)}s"
     jobs = [{"job_name": "promalloc", "static_configs": list(map(static_config, targets))}]
     if allocator:
-        jobs.append(
-            {"job_name": "promalloc-allocator", "static_configs": [static_config(_address(allocator))]}
-        )
+        address = local_address(*allocator.getsockname()[:2])
+        jobs.append({"job_name": "promalloc-allocator", "static_configs": [static_config(address)]})
     config = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
     config_file, port = directory / "prometheus.yml", free_port(PROMETHEUS_PORT if usual_port else 0)
     config_file.write_text(yaml.safe_dump(config))
@@ -45,12 +45,6 @@ def prometheus(
         f"--web.listen-address=127.0.0.1:{port}",
     ]
     return child("Prometheus", command, port, directory / "prometheus.log")
-
-
-def _address(listener: socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def static_config(target: str) -> dict[str, Any]:

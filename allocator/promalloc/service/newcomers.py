@@ -3,9 +3,9 @@
 import logging
 import threading
 from contextlib import suppress
-from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple
 
+from promalloc.core.addresses import unmapped_ip
 from promalloc.core.units import quoted
 from promalloc.service.declined import Declined
 from promalloc.service.events import Events
@@ -37,8 +37,7 @@ class Newcomers:
         self._waiting: dict[str, Newcomer] = {}
 
     def announce(self, node: str, host: str, port: int) -> Newcomer:
-        ip = ip_address(host)
-        ip = (ip.ipv4_mapped if isinstance(ip, IPv6Address) else None) or ip
+        ip = unmapped_ip(host)
         if ip.is_link_local or ip.is_multicast or ip.is_unspecified:
             raise Declined("invalid_request", f"{ip} is no address for a node: announce from a routable one.")
         prefix = f"[{ip}]:" if ip.version == 6 else f"{ip}:"

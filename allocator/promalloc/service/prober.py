@@ -2,8 +2,8 @@
 
 import asyncio
 import socket
-from ipaddress import ip_address
 
+from promalloc.core.addresses import unmapped_ip
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.node import NodeState
 from promalloc.service.ledger import Ledger
@@ -63,9 +63,7 @@ async def _failure(host: str, port: int) -> str | None:
     failure = None
     for family, _, _, _, endpoint in found[:2]:
         # A node chooses its own address, and must not aim the allocator at a cloud's metadata service.
-        if (ip := ip_address(endpoint[0])).is_link_local or (
-            getattr(ip, "ipv4_mapped", None) or ip
-        ).is_link_local:
+        if unmapped_ip(str(endpoint[0])).is_link_local:
             continue
         try:
             with socket.socket(family) as connection:

@@ -24,7 +24,6 @@ class Watcher:
     def end_overdue(self) -> None:
         """Orphans or expires each lease that is past its deadline."""
         self._ledger.catch_up()
-        self._ledger.recount()
         overdue = self._ledger.store.overdue(self._ledger.clock())
         if not overdue:
             return

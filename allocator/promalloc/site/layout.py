@@ -4,6 +4,7 @@ import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
 
+from promalloc.core.addresses import host_and_port, local_address
 from promalloc_exporter.host.address import default_address
 from promalloc_exporter.names import DEFAULT_PORT
 
@@ -47,17 +48,17 @@ class Site:
 
     @property
     def listen(self) -> str:
-        return self._with_port(self.host)
+        return host_and_port(self.host, self.port)
 
     @property
     def local_address(self) -> str:
         """The allocator's, for programs on its own machine."""
-        return self._with_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+        return local_address(self.host, self.port)
 
     @property
     def url(self) -> str:
         """The allocator's, for nodes."""
-        return f"http://{self._with_port(default_address(self.host))}"
+        return f"http://{host_and_port(default_address(self.host), self.port)}"
 
     @property
     def is_loopback(self) -> bool:
@@ -65,6 +66,3 @@ class Site:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
-
-    def _with_port(self, host: str) -> str:
-        return f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
