@@ -19,6 +19,7 @@ from flask import Flask
 from promalloc import server
 from promalloc.demo.exporters import simulated_exporters
 from promalloc.demo.simulated import SimulatedGpu, SimulatedNode
+from promalloc.http_server import serving
 from promalloc.local import programs
 from tests.support.allocator import Allocator
 from tests.support.tools import REPOSITORY, tool
@@ -99,7 +100,7 @@ def floor_in(directory: Path) -> Iterator[Caller]:
             return {}, 201
 
         listener = server.listen("127.0.0.1", 0)
-        with server.serving(app, listener):
+        with serving(app, listener):
             yield f"127.0.0.1:{listener.getsockname()[1]}"
 
     with _elsewhere(serve) as address:

@@ -3,6 +3,7 @@ import sys
 
 import click
 
+from promalloc.cli.db_commands import db
 from promalloc.cli.discovery_commands import accept, newcomers, reject
 from promalloc.cli.doctor_command import doctor
 from promalloc.cli.init_command import init
@@ -11,13 +12,15 @@ from promalloc.cli.node_commands import drain, events, forget, nodes, undrain
 from promalloc.cli.rules_commands import rules
 from promalloc.cli.run_command import run
 from promalloc.cli.server_commands import serve, up
+from promalloc.cli.token_commands import tokens
+from promalloc.cli.usage_command import usage
 from promalloc_exporter import __version__
 
 
 @click.group(
     commands=[
-        *(up, serve, init, rules, doctor),
-        *(allocate, run, adopt, renew, release, leases),
+        *(up, serve, init, rules, doctor, tokens, db),
+        *(allocate, run, adopt, renew, release, leases, usage),
         *(nodes, events, drain, undrain, forget, newcomers, accept, reject),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

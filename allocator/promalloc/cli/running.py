@@ -32,7 +32,7 @@ from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile, problem_lines
 from promalloc.service.service import Service
 from promalloc.store.errors import StoreError
-from promalloc.store.opening import database_path
+from promalloc.store.opening import shown
 from promalloc.store.store import Store
 from promalloc.telemetry.connection import Access
 from promalloc.web.lease_views import request_view
@@ -163,12 +163,11 @@ def _open_rules(path: Path | None) -> RulesFile:
         ) from None
 
 
-def _open_store(location: str) -> tuple[Store, Path]:
-    path = database_path(location)
+def _open_store(location: str) -> tuple[Store, str]:
     try:
-        return Store(path), path
+        return Store(location), shown(location)
     except StoreError as error:
-        raise click.ClickException(f"cannot use the lease database {path}: {error}") from None
+        raise click.ClickException(f"cannot use the lease database {shown(location)}: {error}") from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

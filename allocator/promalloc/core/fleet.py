@@ -72,22 +72,32 @@ class Fleet:
         return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
 
     def update(self, changed: Iterable[int], holdings: Holdings, drains: Drains) -> None:
-        rows, states, nodes = list(changed), [], []
-        slots: list[int] = []
-        for row in rows:
+        nodes = {}
+        for row in changed:
             machine, standing = self.catalog.machines[row], self.standings[row]
             self._note_drains(row, drains)
-            node = self.nodes[row] = free(machine, standing, holdings.on(machine.spec), self.card_drains)
+            node = nodes[row] = free(machine, standing, holdings.on(machine.spec), self.card_drains)
             state = min(standing.state, NodeState.UNREACHABLE) if standing.unreachable else standing.state
             if row in self.drains:
                 in_use = any(held.lease.live for held in node.holdings)
                 state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
-            states.append(int(state))
-            nodes.append(node)
+            self._states[row] = state
+        self._put(nodes)
+
+    def supposing(self, nodes: Mapping[int, FreeNode]) -> "Fleet":
+        """A twin in which this is what is free on these rows. The queue plans with it."""
+        twin = self.copy()
+        twin._put(nodes)
+        return twin
+
+    def _put(self, by_row: Mapping[int, FreeNode]) -> None:
+        self.nodes.update(by_row)
+        rows, nodes = list(by_row), list(by_row.values())
+        slots: list[int] = []
+        for row, node in by_row.items():
             slots += range(first := self.catalog.slots(row).start, first + len(node.cards))
         # A column at a time, since each NumPy call costs as much as a card.
         at, cards = np.array(rows, dtype=np.intp), [card for node in nodes for card in node.cards]
-        self._states[at] = states
         self.cpus[at] = [node.cpus for node in nodes]
         self.memory[at] = [node.memory for node in nodes]
         self.ports[at] = [len(JOB_PORTS) - len(node.ports_taken) for node in nodes]

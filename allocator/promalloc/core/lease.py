@@ -1,11 +1,14 @@
 """Leases and their life cycle. Members are stored as JSON, so their field names are part of the format.
 
+    queued --its turn, and it fits--> active
+    queued --release--> cancelled
+    queued --deadline--> expired
     active --deadline, processes seen or unknown--> orphaned --renew--> active
     active | orphaned --deadline, nothing seen--> expired
     active | orphaned --idle for longer than a rule allows--> expired
     active | orphaned --release, or the last member given back--> released
 
-A lease holds its resources from its commit until it ends, whatever telemetry shows.
+A lease holds its resources from the commit of its grant until it ends, whatever telemetry shows.
 """
 
 from enum import StrEnum
@@ -18,10 +21,12 @@ from promalloc.core.request import DEFAULT_TTL, Request
 
 
 class LeaseState(StrEnum):
+    QUEUED = "queued"
     ACTIVE = "active"
     ORPHANED = "orphaned"
     RELEASED = "released"
     EXPIRED = "expired"
+    CANCELLED = "cancelled"
 
 
 class GpuGrant(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -59,12 +64,26 @@ class Returned(Struct, frozen=True, omit_defaults=True):
     stopped: bool = False
 
 
+class Hold(Struct, frozen=True, omit_defaults=True):
+    """The placement that is kept for a waiting job, as the leases on it end."""
+
+    members: tuple[Member, ...]
+    since: float
+    starts_by: float | None = None  # when the last max_runtime in its way is over
+
+
+class Waiting(Struct, frozen=True, omit_defaults=True):
+    since: float  # unique, and rising in the order of the commits
+    hold: Hold | None = None
+    held_for: float = 0  # by its earlier holds
+
+
 class Lease(Struct, frozen=True):
     id: str
     state: LeaseState
     request: Request  # with the rules' defaults and caps applied
-    members: tuple[Member, ...]  # the first one leads
-    granted_at: float
+    members: tuple[Member, ...]  # the first one leads; none unless it was granted
+    granted_at: float  # until it is granted, when it was queued
     expires_at: float
     ended_at: float | None = None
     stopped: bool = False  # its holder said that the job had ended by `ended_at`
@@ -72,6 +91,7 @@ class Lease(Struct, frozen=True):
     idle_since: float | None = None
     idle_seen_at: float | None = None  # a late sample that still showed it idle
     end_reason: str | None = None
+    waiting: Waiting | None = None  # if it ever was queued
 
     @property
     def live(self) -> bool:

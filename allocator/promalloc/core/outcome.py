@@ -37,7 +37,9 @@ class NearMiss(Struct, frozen=True):
 
 
 class Refusal(Struct, frozen=True):
-    code: Literal["busy", "never_fits", "denied", "telemetry_stale", "invalid_request", "nothing_to_adopt"]
+    code: Literal[
+        "busy", "over_quota", "never_fits", "denied", "telemetry_stale", "invalid_request", "nothing_to_adopt"
+    ]
     detail: str
     rule: str | None = None
     field: str | None = None

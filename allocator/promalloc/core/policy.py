@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Network
+from typing import Literal
 
 from msgspec import Struct
 
@@ -75,9 +76,27 @@ class Rule(Struct, frozen=True):
     reclaim_idle: float | None = None
 
 
+class QueueSettings(Struct, frozen=True):
+    hold_for: float = 3600.0  # 0 holds nothing
+    max_length: int = 50_000
+    max_per_user: int = 20_000
+
+
+class Quota(Struct, frozen=True):
+    """Limits each team, or each user, whose name `pattern` matches. None sets no limit."""
+
+    kind: Literal["team", "user"]
+    pattern: str  # a name or a glob, in any letter case
+    gpus: int | None = None  # thousandths
+    cpus: int | None = None  # thousandths
+    memory: int | None = None
+
+
 class Policy(Struct, frozen=True):
     telemetry: TelemetrySettings = TelemetrySettings()
     signals: Mapping[str, SignalQuery] = {}
     nodes: tuple[NodeEntry, ...] = ()
     rules: tuple[Rule, ...] = ()
     accepted_subnets: tuple[IPv4Network | IPv6Network, ...] = ()
+    queue: QueueSettings = QueueSettings()
+    quotas: tuple[Quota, ...] = ()

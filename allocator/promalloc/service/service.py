@@ -8,9 +8,11 @@ from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
 from promalloc.service.events import Chronicler, Events
 from promalloc.service.ledger import Ledger
+from promalloc.service.meter import METER_INTERVAL, Meter
 from promalloc.service.newcomers import Newcomers
 from promalloc.service.periodic import repeat
 from promalloc.service.prober import Prober
+from promalloc.service.pruner import PRUNE_INTERVAL, Pruner
 from promalloc.service.refresher import Refresher
 from promalloc.service.status import Status
 from promalloc.service.watcher import Watcher
@@ -31,6 +33,8 @@ class Service:
         self.events = Events(clock)
         self.chronicler = Chronicler(ledger, self.refresher, self.events)
         self.newcomers = Newcomers(ledger, self.events)
+        self.meter = Meter(ledger)
+        self.pruner = Pruner(ledger)
         self.status = Status(ledger, self.refresher)
 
     @contextmanager
@@ -44,6 +48,8 @@ class Service:
             repeat(self.watcher.follow_readings, lambda: POLL_INTERVAL + self.watcher.rest, stop),
             repeat(self.prober.probe, lambda: POLL_INTERVAL, stop),
             repeat(self.chronicler.note_changes, lambda: POLL_INTERVAL, stop),
+            repeat(self.meter.count, lambda: METER_INTERVAL, stop),
+            repeat(self.pruner.prune, lambda: PRUNE_INTERVAL, stop),
         ]
         try:
             yield

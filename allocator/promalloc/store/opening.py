@@ -32,6 +32,11 @@ def database_path(location: str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown ~user)
 
 
+def shown(location: Path | str) -> str:
+    """For logs and messages: without a password."""
+    return str(location)
+
+
 def open_database(path: Path) -> Engine:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

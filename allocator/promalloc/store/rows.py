@@ -6,13 +6,14 @@ import msgspec
 from sqlalchemy import Row
 
 from promalloc.core.hardware import NodeSpec
-from promalloc.core.lease import Lease, LeaseState, Member, Returned
+from promalloc.core.lease import Lease, LeaseState, Member, Returned, Waiting
 from promalloc.core.request import Request
 from promalloc.store.errors import StoreError
 
 _REQUEST = msgspec.json.Decoder(Request)
 _MEMBERS = msgspec.json.Decoder(tuple[Member, ...])
 _RETURNED = msgspec.json.Decoder(tuple[Returned, ...])
+_WAITING = msgspec.json.Decoder(Waiting)
 _SPEC = msgspec.json.Decoder(NodeSpec)
 
 
@@ -32,6 +33,8 @@ def changing_columns(lease: Lease) -> dict[str, object]:
         "idle_since": lease.idle_since,
         "idle_seen_at": lease.idle_seen_at,
         "end_reason": lease.end_reason,
+        "granted_at": lease.granted_at,
+        "waiting": as_json(lease.waiting) if lease.waiting else None,
     }
 
 
@@ -41,7 +44,6 @@ def all_columns(lease: Lease) -> dict[str, object]:
         "user_name": lease.request.user,
         "team": lease.request.team,
         "job": lease.request.job,
-        "granted_at": lease.granted_at,
     }
 
 
@@ -60,6 +62,7 @@ def lease_from(row: Row[Any]) -> Lease:
             row.idle_since,
             row.idle_seen_at,
             row.end_reason,
+            _WAITING.decode(row.waiting) if row.waiting else None,
         )
     except (msgspec.DecodeError, ValueError) as error:
         raise _damaged(f"lease {row.id}", error) from None

@@ -3,18 +3,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Lease, LeaseState
 from promalloc.store import tables
 from promalloc.store.errors import as_store_error
-from promalloc.store.opening import begin_write, open_database
+from promalloc.store.opening import begin_write, database_path, open_database
 from promalloc.store.rows import as_json, lease_from, spec_from
 from promalloc.store.transaction import Decision, Transaction
 
 _leases = tables.leases.c
-LIVE_STATES = (LeaseState.ACTIVE, LeaseState.ORPHANED)
+LIVE_STATES = (LeaseState.QUEUED, LeaseState.ACTIVE, LeaseState.ORPHANED)
 
 
 class LeaseFilter(NamedTuple):
@@ -30,8 +30,8 @@ class LeaseFilter(NamedTuple):
 class Store:
     """Every method raises StoreError when the database fails. Reads take no lock."""
 
-    def __init__(self, path: Path) -> None:
-        self._engine = open_database(path)
+    def __init__(self, location: Path | str) -> None:
+        self._engine = open_database(database_path(str(location)))
         self._writer = self._engine.connect()
 
     def close(self) -> None:
@@ -52,6 +52,11 @@ class Store:
                 self._writer.rollback()
                 self._writer.connection.rollback()
                 raise
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        with as_store_error(), self._engine.connect() as connection:
+            yield connection
 
     def revision(self) -> int:
         with as_store_error(), self._engine.connect() as connection:

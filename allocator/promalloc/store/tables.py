@@ -34,6 +34,7 @@ leases = Table(
     Column("idle_since", Double),
     Column("idle_seen_at", Double),
     Column("end_reason", Text),
+    Column("waiting", Text),
     Index("leases_by_serial", "serial"),
     Index("leases_by_revision", "revision"),
     Index("leases_by_end", "ended_at", "expires_at"),
@@ -62,6 +63,26 @@ card_drains = Table(
     Column("uuid", Text, primary_key=True),
     Column("reason", Text),  # null once the drain is lifted
     Column("revision", BigInteger, nullable=False),
+)
+
+# Totals that outlast the leases. `day` counts UTC days from 1970, and no team is "".
+usage = Table(
+    "usage",
+    metadata,
+    Column("day", Integer, primary_key=True, autoincrement=False),
+    Column("user_name", Text, primary_key=True),
+    Column("team", Text, primary_key=True),
+    Column("granted", Double, nullable=False),  # this and the rest are GPU-seconds
+    Column("measured", Double, nullable=False),  # the part of `granted` that had a reading
+    Column("used", Double, nullable=False),
+)
+
+# One row: the time up to which `usage` has been counted.
+meter = Table(
+    "meter",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("counted_until", Double, nullable=False),
 )
 
 targets = Table(

@@ -52,6 +52,11 @@ class Transaction:
         self.revision: int = self.found_revision
         self.written = Changes([], {})
 
+    @property
+    def connection(self) -> Connection:
+        """For the tables that have a module of their own."""
+        return self._connection
+
     def changes_since(self, revision: int) -> Changes:
         rows = self._connection.execute(select(tables.leases).where(_leases.revision > revision))
         return Changes([lease_from(row) for row in rows], self._drains_since(revision))

@@ -13,6 +13,7 @@ from promalloc.web.metrics import Metrics
 from promalloc.web.node_routes import node_routes
 from promalloc.web.page.routes import page_routes
 from promalloc.web.parsing import MAX_BODY_BYTES
+from promalloc.web.usage_routes import usage_routes
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ def create_app(service: Service) -> Flask:
     app.register_blueprint(lease_routes(service, metrics))
     app.register_blueprint(launch_routes(service))
     app.register_blueprint(node_routes(service))
+    app.register_blueprint(usage_routes(service))
     app.register_blueprint(discovery_routes(service))
     app.register_blueprint(health_routes(service, metrics))
     app.register_blueprint(page_routes(service))

@@ -11,6 +11,7 @@ from promalloc.store.store import LIVE_STATES
 from promalloc.web.field_types import Body, Duration, Text, text_schema
 
 MAX_PAGE = 10_000
+MAX_WAIT = 60
 Card = Annotated[
     Text,
     BeforeValidator(
@@ -86,6 +87,10 @@ class EventsQuery(Query):
 
 class UndrainQuery(Query):
     gpu: Text | None = Field(None, description="A card's index or UUID")
+
+
+class LeaseQuery(Query):
+    wait: int = Field(0, ge=0, le=MAX_WAIT, description="Seconds to wait for it to leave the queue")
 
 
 class ReleaseQuery(Query):

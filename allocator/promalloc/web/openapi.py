@@ -13,6 +13,7 @@ from promalloc.web.field_types import Body
 from promalloc.web.job_inputs import AdoptBody, AllocateBody
 from promalloc.web.parsing import MAX_KEY_LENGTH
 from promalloc.web.problems import MEDIA_TYPE, STATUS_OF
+from promalloc.web.usage_routes import UsageQuery, UsageReply
 from promalloc_exporter import __version__
 
 
@@ -32,9 +33,9 @@ _OPERATIONS = (
     _Operation(
         "allocate",
         "post /allocate",
-        "Grant all the workers or none. 200 is a dry run, or a repeat of an Idempotency-Key",
-        {201: shapes.LeaseReply, 200: shapes.LeaseReply | shapes.DryRunReply},
-        f"{_BODY_CODES} denied busy never_fits idempotency_mismatch telemetry_stale",
+        "Grant all the workers or none. 202 is queued. 200 is a dry run, or a repeat of an Idempotency-Key",
+        {201: shapes.LeaseReply, 202: shapes.LeaseReply, 200: shapes.LeaseReply | shapes.DryRunReply},
+        f"{_BODY_CODES} denied busy over_quota queue_full never_fits idempotency_mismatch telemetry_stale",
         AllocateBody,
     ),
     _Operation(
@@ -42,7 +43,7 @@ _OPERATIONS = (
         "post /adopt",
         "Make a lease of the cards that a user took by hand. 200 is a repeat of an Idempotency-Key",
         {201: shapes.LeaseReply, 200: shapes.LeaseReply},
-        f"{_BODY_CODES} denied not_found nothing_to_adopt idempotency_mismatch telemetry_stale",
+        f"{_BODY_CODES} denied over_quota not_found nothing_to_adopt idempotency_mismatch telemetry_stale",
         AdoptBody,
     ),
     _Operation(
@@ -58,7 +59,8 @@ _OPERATIONS = (
         "get /leases/{lease_id}",
         "One lease",
         {200: shapes.LeaseReply},
-        "not_found store_unavailable",
+        "invalid_request not_found store_unavailable",
+        query=inputs.LeaseQuery,
     ),
     _Operation(
         "launch",
@@ -162,6 +164,14 @@ _OPERATIONS = (
         "Accepted exporters, for Prometheus's http_sd",
         {200: list[shapes.TargetGroup]},
         "store_unavailable",
+    ),
+    _Operation(
+        "getUsage",
+        "get /usage",
+        "GPU-hours granted and used",
+        {200: UsageReply},
+        "invalid_request store_unavailable",
+        query=UsageQuery,
     ),
     _Operation("getCluster", "get /cluster", "Totals", {200: shapes.ClusterReply}),
     _Operation("healthy", "get /-/healthy", "Whether the process answers", {200: shapes.Health}),

@@ -11,10 +11,12 @@ from promalloc.web.shapes import FieldError, ProblemReply
 MEDIA_TYPE = "application/problem+json"
 STATUS_OF = {
     "invalid_request": 400,
+    "unauthenticated": 401,
     "denied": 403,
     "not_found": 404,
     "method_not_allowed": 405,
     "busy": 409,
+    "over_quota": 409,
     "nothing_to_adopt": 409,
     "node_in_use": 409,
     "lease_ended": 410,
@@ -24,6 +26,7 @@ STATUS_OF = {
     "idempotency_mismatch": 422,
     "cannot_launch": 422,
     "rate_limited": 429,
+    "queue_full": 429,
     "internal_error": 500,
     "telemetry_stale": 503,
     "store_unavailable": 503,

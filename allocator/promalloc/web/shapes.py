@@ -36,7 +36,7 @@ class Head(TypedDict):
 
 
 class Placed(TypedDict):
-    head: Head
+    head: Head | None
     members: list[MemberReply]
     job: str | None
     user: str
@@ -54,12 +54,32 @@ class LeaseUsage(TypedDict):
     gpu_utilization: float | None
 
 
+class Blocker(TypedDict):
+    code: str
+    detail: str
+
+
+class HoldReply(TypedDict):
+    nodes: list[str]
+    until: str
+    starts_by: str | None
+
+
+class QueueReply(TypedDict):
+    position: int
+    length: int
+    blocked_by: Blocker | None
+    hold: HoldReply | None
+
+
 class LeaseReply(Placed):
     lease: str
     state: str
     expires_at: str
     renew_url: str
-    granted_at: str
+    queued_at: str | None
+    queue: QueueReply | None
+    granted_at: str | None
     ended_at: str | None
     end_reason: str | None
     attributed: bool
@@ -176,6 +196,7 @@ class ClusterReply(TypedDict):
     memory_bytes: int
     free_memory_bytes: int
     leases: int
+    queued: int
     node_states: dict[str, int]
     gpu_states: dict[str, int]
     telemetry_age_seconds: float | None
