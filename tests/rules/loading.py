@@ -55,4 +55,8 @@ rules:
     max_runtime: 1w
   - defaults: {vram: 20GiB}
     deny: Ask first.
+queue: {hold_for: 30m, max_length: 100, max_per_user: 10}
+quotas:
+  - {team: vision, gpus: 16, cpus: 128, memory: 1TiB}
+  - {user: "*", gpus: 2.5}
 """

@@ -33,6 +33,7 @@ from promalloc.core.units import (
 from promalloc.rules.conditions import Fields, read_conditions, read_preferences
 from promalloc.rules.document import RulesError, compose
 from promalloc.rules.reader import BOOLEAN, Reader, Section, choice
+from promalloc.rules.sharing import read_queue, read_quotas
 
 T = TypeVar("T")
 _SOURCES = ("promalloc", "dcgm", "nvidia-smi")
@@ -51,8 +52,7 @@ def load_policy(content: bytes) -> Policy:
     top = reader.section(
         root,
         "the file",
-        ("version", "telemetry", "signals", "nodes", "rules", "discovery"),
-        later=("queue", "quotas"),
+        ("version", "telemetry", "signals", "nodes", "rules", "discovery", "queue", "quotas"),
     )
     if top.get("version", _version) is None and "version" not in top.nodes:
         reader.report(root, "version is missing: add `version: 1`")
@@ -67,6 +67,8 @@ def load_policy(content: bytes) -> Policy:
         _each(
             reader, reader.section(top.nodes.get("discovery"), "discovery", ("accept",)), "accept", _subnet
         ),
+        read_queue(reader, top.nodes.get("queue")),
+        read_quotas(reader, top.nodes.get("quotas")),
     )
     if reader.problems:
         raise RulesError(sorted(reader.problems))
@@ -83,7 +85,7 @@ def _read_telemetry(reader: Reader, node: yaml.Node | None) -> TelemetrySettings
         "probe": choice({"auto": None, "enabled": True, "disabled": False}),
     }
     section = reader.section(node, "telemetry", (*parsers, "sources"))
-    values = {key: value for key, parse in parsers.items() if (value := section.get(key, parse)) is not None}
+    values = section.values(parsers)
     if sources := _each(reader, section, "sources", choice({name: name for name in _SOURCES})):
         values["sources"] = sources
     return TelemetrySettings(**values)

@@ -50,16 +50,12 @@ class Reader:
                 own[key] = Entry(key_node, value)
         return merged | own
 
-    def section(
-        self, node: yaml.Node | None, what: str, known: Collection[str], later: Collection[str] = ()
-    ) -> "Section":
-        """A mapping whose keys are ours. `later` keys are reserved for features that are not built."""
+    def section(self, node: yaml.Node | None, what: str, known: Collection[str]) -> "Section":
+        """A mapping whose keys are ours."""
         values = {}
         for key, entry in self.entries(node, what).items():
             if key in known:
                 values[key] = entry.value
-            elif key in later:
-                self.report(entry.key, f"{key} is not supported by this version: remove it")
             else:
                 self.report(entry.key, f"unknown key {quoted(key)} in {what}: {hint(key, known)}")
         return Section(self, values)
@@ -96,6 +92,10 @@ class Section(NamedTuple):
 
     def get(self, key: str, parse: Callable[[str], T]) -> T | None:
         return self.reader.value(self.nodes[key], key, parse) if key in self.nodes else None
+
+    def values(self, parsers: Mapping[str, Callable[[str], T]]) -> dict[str, T]:
+        """Of the keys that are set, and set well."""
+        return {key: value for key, parse in parsers.items() if (value := self.get(key, parse)) is not None}
 
 
 def hint(word: str, known: Collection[str]) -> str:
