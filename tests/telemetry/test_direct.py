@@ -1,10 +1,12 @@
 """`--scrape`: the allocator reads the exporters itself."""
 
 import socketserver
+import ssl
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import pytest
+import trustme
 
 from promalloc.demo.exporters import simulated_exporters
 from promalloc.telemetry import direct
@@ -20,15 +22,22 @@ OK = b"HTTP/1.0 200 OK\r\n"
 
 
 @contextmanager
-def raw_exporter(respond):
+def raw_exporter(respond, certificate=None):
     """`respond` gets the socket, and an event that is set when the block ends."""
     ended = threading.Event()
 
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
-            with suppress(OSError):
-                self.request.recv(65536)
-                respond(self.request, ended)
+            with suppress(OSError), secured(self.request) as connection:
+                connection.recv(65536)
+                respond(connection, ended)
+
+    def secured(connection):
+        if certificate is None:
+            return nullcontext(connection)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        certificate.configure_cert(context)
+        return context.wrap_socket(connection, server_side=True)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
@@ -90,6 +99,28 @@ def test_bad_exporters_each_get_their_reason_and_hold_up_no_other(make_reader, m
         reader.until(lambda: not unexplained(reader, causes))
         reader.until_states(plain="ready", **dict.fromkeys(causes, "provisioning"))
     assert reader.try_out(gpus=1)["head"]["node"] == "plain"
+
+
+def test_an_https_exporter_is_read_only_if_its_certificate_is_trusted(make_reader, tmp_path, monkeypatch):
+    authority, ca_file = trustme.CA(), tmp_path / "ca.pem"
+    monkeypatch.setenv("SSL_CERT_FILE", str(ca_file))
+    serves = sends(OK + b"\r\n" + MINIMAL.encode())
+    with (
+        raw_exporter(serves, authority.issue_cert("127.0.0.1")) as good,
+        raw_exporter(serves, authority.issue_cert("other.example")) as misnamed,
+        raw_exporter(serves, trustme.CA().issue_cert("127.0.0.1")) as unknown,
+        raw_exporter(serves) as no_tls,
+        simulated_exporters([node("b")]) as plain,
+    ):
+        reader = make_reader([*(f"https://{each}" for each in (good, misnamed, unknown, no_tls)), *plain])
+        reader.until(lambda: not unexplained(reader, {good: f"SSL_CERT_FILE is wrong: {ca_file} cannot be"}))
+        authority.cert_pem.write_to_path(ca_file)
+        causes = dict.fromkeys(
+            (misnamed, unknown), "not trusted for that name: give its CA with the variable"
+        )
+        causes[no_tls] = "fails the TLS handshake"
+        reader.until(lambda: not unexplained(reader, causes))
+        reader.until_states(plain="ready", b="ready", **dict.fromkeys(causes, "provisioning"))
 
 
 def test_an_exporter_that_dies_is_down_and_then_flapping(make_reader):

@@ -87,7 +87,7 @@ class Connection:
             )
         except (OSError, ValueError) as error:
             if access.ca_file:
-                _check_ca_file(access.ca_file)
+                check_ca_file(access.ca_file)
             raise TelemetryError(f"Prometheus at {self.url} {failure_of(error)}") from None
         try:
             return read_reply(reply.status_code, reply.content)
@@ -128,14 +128,12 @@ def read_reply(status: int, body: bytes) -> list[Series]:
         ) from None
 
 
-def failure_of(error: Exception) -> str:
+def failure_of(error: Exception, ca_option: str = "--prometheus-ca-file") -> str:
     """Our own words, because the library's can quote a header."""
     if isinstance(error, requests.exceptions.SSLError):
         if "CERTIFICATE_VERIFY_FAILED" not in str(error):
             return "fails the TLS handshake: is it an http URL?"
-        return (
-            "has a TLS certificate that is not trusted for that name: give its CA with --prometheus-ca-file"
-        )
+        return f"has a TLS certificate that is not trusted for that name: give its CA with {ca_option}"
     if isinstance(error, requests.Timeout):
         return "does not answer in time"
     if isinstance(error, requests.ConnectionError):
@@ -145,7 +143,7 @@ def failure_of(error: Exception) -> str:
     return f"cannot be queried ({type(error).__name__}): check its address and files"
 
 
-def _check_ca_file(path: Path) -> None:
+def check_ca_file(path: Path) -> None:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
     except ssl.SSLError:

@@ -1,9 +1,12 @@
 """Reads the exporters themselves, for a few machines with no Prometheus."""
 
+import os
+import ssl
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from pathlib import Path
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,14 +15,15 @@ from urllib3.exceptions import HTTPError, ReadTimeoutError
 from promalloc.core.policy import Policy
 from promalloc.core.snapshot import Signal, Snapshot
 from promalloc.telemetry.assembler import METRICS, Scrape
-from promalloc.telemetry.connection import failure_of
+from promalloc.telemetry.connection import check_ca_file, failure_of
 from promalloc.telemetry.others.join import Joiner
-from promalloc.telemetry.source import Clock
+from promalloc.telemetry.source import Clock, TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.telemetry.wanted import all_metrics
 
 INTERVAL = 2.0
 TIMEOUT = 8
+HTTPS = "https://"
 MAX_BYTES = 8 * 1024 * 1024
 
 
@@ -49,8 +53,7 @@ class DirectSource:
             self._sources, self._targets, self._running = policy.telemetry.sources, {}, {}
         wanted = all_metrics(self._sources)
         self._targets = {
-            address: self._targets.get(address)
-            or Target({"job": "promalloc", "instance": address}, address in self._known_instances)
+            address: self._targets.get(address) or self._new_target(address)
             for address in (*self._addresses, *self._discovered())
         }
         self._collect()
@@ -66,6 +69,10 @@ class DirectSource:
         return Snapshot(
             reports if any(report.scraped_at > 0 for report in reports) else (), signals, not self._targets
         )
+
+    def _new_target(self, address: str) -> Target:
+        instance = address.removeprefix(HTTPS)  # so that a node stays the same node once it has TLS
+        return Target({"job": "promalloc", "instance": instance}, instance in self._known_instances)
 
     def _collect(self) -> None:
         for address, (started, result) in list(self._running.items()):
@@ -85,7 +92,9 @@ def _scrape_into(result: Future[Scrape | str], address: str, wanted: Collection[
     try:
         result.set_result(_scrape(address, wanted))
     except OSError as error:
-        result.set_result(failure_of(error))
+        result.set_result(failure_of(error, ca_option="the variable SSL_CERT_FILE"))
+    except TelemetryError as error:
+        result.set_result(f"cannot be verified, since SSL_CERT_FILE is wrong: {error}")
     except ReadTimeoutError:
         result.set_result("does not answer in time")
     except HTTPError:
@@ -98,12 +107,21 @@ def _scrape(address: str, wanted: Collection[str]) -> Scrape | str:
     deadline = time.monotonic() + TIMEOUT
     with requests.Session() as http:
         http.trust_env = False
+        if address.startswith(HTTPS):
+            http.verify = _trust_store()
+        url = f"{address if address.startswith(HTTPS) else 'http://' + address}/metrics"
         headers = {"X-Prometheus-Scrape-Timeout-Seconds": str(TIMEOUT), "Accept": "text/plain"}
-        reply = http.get(
-            f"http://{address}/metrics", headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False
-        )
+        reply = http.get(url, headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False)
         with reply:
             return _read(reply, deadline, wanted)
+
+
+def _trust_store() -> str | bool:
+    """The system's, where an operator installs a site's CA. `requests` would use a list of its own."""
+    if named := os.environ.get("SSL_CERT_FILE"):
+        check_ca_file(Path(named))
+    paths = ssl.get_default_verify_paths()
+    return paths.cafile or paths.capath or True
 
 
 def _read(reply: requests.Response, deadline: float, wanted: Collection[str]) -> Scrape | str:
