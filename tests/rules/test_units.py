@@ -22,6 +22,7 @@ from promalloc.core.units import GIB, MAX_DURATION, MAX_SIZE, parse_duration, pa
         (parse_duration, "0", 0),
         (parse_number, "-.5", -0.5),
         (parse_number, "1e3", 1000),
+        (parse_number, "\x1c2\x1f", 2),  # spaces to strip(), though not to float()
     ],
 )
 def test_values_as_people_write_them(parse, text, value):

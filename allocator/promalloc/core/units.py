@@ -54,7 +54,7 @@ def parse_duration(text: str) -> float:
 def parse_number(text: str) -> float:
     if not re.fullmatch(rf"[-+]?{_NUMBER}(?:[eE][-+]?[0-9]{{1,2}})?", text.strip()):
         raise ValueError(f"{quoted(text)} is not a number: write one such as 2 or 0.5")
-    return float(text)
+    return float(text.strip())
 
 
 def to_thousandths(amount: float) -> int:

@@ -1,0 +1,46 @@
+"""`python -m tests.fuzz TARGET --minutes 10` runs one coverage-guided fuzzer. It needs atheris.
+
+A target is a module with `SEEDS`, `WORDS` for the mutator, and `check`, which raises on a finding. The run stops
+at the first finding and saves its input. `python -m tests.fuzz TARGET --replay FILE` checks that input again.
+"""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+import atheris
+
+from tests.support.tools import REPOSITORY
+
+parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+parser.add_argument("target", choices=["rules", "units", "replies"])
+parser.add_argument("--minutes", type=float, default=10)
+parser.add_argument("--replay", type=Path, metavar="FILE")
+options = parser.parse_args()
+
+with atheris.instrument_imports(include=["promalloc", "yaml"], enable_loader_override=False):
+    target = importlib.import_module(f"tests.fuzz.{options.target}")
+
+if options.replay:
+    sys.exit(target.check(options.replay.read_bytes()))
+
+folder = REPOSITORY / ".tools" / "fuzz" / options.target
+corpus, words = folder / "corpus", folder / "words"
+corpus.mkdir(parents=True, exist_ok=True)
+for number, seed in enumerate(target.SEEDS):
+    (corpus / f"seed-{number}").write_bytes(seed)
+escaped = ("".join(f"\\x{byte:02x}" for byte in word.encode()) for word in target.WORDS)
+words.write_text("".join(f'"{word}"\n' for word in escaped))
+flags = {
+    "max_total_time": max(1, round(options.minutes * 60)),
+    "max_len": target.MAX_LENGTH,
+    "timeout": 60,  # for a hang; each target has a tighter bound on CPU time
+    "dict": words,
+    "artifact_prefix": f"{folder}/",
+    "print_final_stats": 1,
+}
+atheris.Setup(
+    [sys.argv[0], str(corpus), *(f"-{name}={value}" for name, value in flags.items())], target.check
+)
+atheris.Fuzz()
