@@ -20,11 +20,13 @@ QUICK_RULES = "version: 1\ntelemetry: {stale_after: 4s, steady_for: 0s, warm_up:
 class Allocator:
     """Runs inside `with`. Stopped or killed, it starts again on the same port and database."""
 
-    def __init__(self, directory: Path, *arguments: str, rules: str = QUICK_RULES) -> None:
+    def __init__(
+        self, directory: Path, *arguments: str, rules: str = QUICK_RULES, database: Path | str | None = None
+    ) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self.address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.address}"
-        self.database = directory / "leases.db"
+        self.database = database or directory / "leases.db"
         self.rules_file = directory / "rules.yaml"
         self.rules_file.write_text(rules)
         self.arguments = list(arguments)

@@ -115,6 +115,7 @@ SOURCES: dict[str, list[tuple[Fetch, str]]] = {
     "chromium": [(_unpack_chromium, "chromium-headless-shell")],
     "docker-compose": [(_install_conda_forge, "docker-compose")],
     "sshd": [(_install_conda_forge, "openssh")],
+    "postgres": [(_install_conda_forge, "postgresql")],
     "mpirun": [(_install_conda_forge, "openmpi")],
 }
 _ONLY_WHEN_ASKED = {"mpirun"}
@@ -139,7 +140,8 @@ def _fetch(name: str) -> Path:
 @cache
 def tool(name: str) -> Path:
     """The path of a program in SOURCES."""
-    if installed := shutil.which(name):
+    debian_s = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))  # it keeps these off the PATH
+    if installed := shutil.which(name) or next(reversed(debian_s), None):
         return Path(installed)
     link = TOOLS / "bin" / name
     link.parent.mkdir(parents=True, exist_ok=True)

@@ -1,15 +1,19 @@
 """Between values and rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import Row
+from sqlalchemy import Row, select
 
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Lease, LeaseState, Member, Returned, Waiting
 from promalloc.core.request import Request
+from promalloc.store import tables
 from promalloc.store.errors import StoreError
 
+LEASES = select(*(tables.leases.c[name] for name in Lease.__struct_fields__))
+_STATES = {state.value: state for state in LeaseState}
 _REQUEST = msgspec.json.Decoder(Request)
 _MEMBERS = msgspec.json.Decoder(tuple[Member, ...])
 _RETURNED = msgspec.json.Decoder(tuple[Returned, ...])
@@ -47,25 +51,28 @@ def all_columns(lease: Lease) -> dict[str, object]:
     }
 
 
-def lease_from(row: Row[Any]) -> Lease:
+def lease_from(row: Sequence[Any]) -> Lease:
+    """`row` starts with the columns of LEASES."""
+    name, state, request, members, granted_at, expires_at, ended_at, stopped, returned = row[:9]
+    idle_since, idle_seen_at, end_reason, waiting = row[9:13]
     try:
         return Lease(
-            row.id,
-            LeaseState(row.state),
-            _REQUEST.decode(row.request),
-            _MEMBERS.decode(row.members),
-            row.granted_at,
-            row.expires_at,
-            row.ended_at,
-            row.stopped,
-            _RETURNED.decode(row.returned) if row.returned else (),
-            row.idle_since,
-            row.idle_seen_at,
-            row.end_reason,
-            _WAITING.decode(row.waiting) if row.waiting else None,
+            name,
+            _STATES[state],
+            _REQUEST.decode(request),
+            _MEMBERS.decode(members),
+            granted_at,
+            expires_at,
+            ended_at,
+            bool(stopped),
+            _RETURNED.decode(returned) if returned else (),
+            idle_since,
+            idle_seen_at,
+            end_reason,
+            _WAITING.decode(waiting) if waiting else None,
         )
-    except (msgspec.DecodeError, ValueError) as error:
-        raise _damaged(f"lease {row.id}", error) from None
+    except (msgspec.DecodeError, KeyError) as error:
+        raise _damaged(f"lease {name}", error) from None
 
 
 def spec_from(row: Row[Any]) -> NodeSpec:

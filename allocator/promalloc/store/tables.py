@@ -1,8 +1,9 @@
 """Today's tables. Any change here needs a migration. Times are Unix seconds."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
 
 metadata = MetaData()
+_KEYED = text("idempotency_key IS NOT NULL")
 
 # One row. Every write raises it and stamps what it changed, so other writers can catch up.
 revision = Table(
@@ -10,6 +11,7 @@ revision = Table(
     metadata,
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("number", BigInteger, nullable=False),
+    Column("pruned", BigInteger, nullable=False, server_default="0"),  # the highest that a deleted lease had
 )
 
 leases = Table(
@@ -38,7 +40,14 @@ leases = Table(
     Index("leases_by_serial", "serial"),
     Index("leases_by_revision", "revision"),
     Index("leases_by_end", "ended_at", "expires_at"),
-    Index("leases_by_key", "user_name", "idempotency_key", unique=True),
+    Index(
+        "leases_by_key",
+        "user_name",
+        "idempotency_key",
+        unique=True,
+        sqlite_where=_KEYED,
+        postgresql_where=_KEYED,
+    ),
 )
 
 nodes = Table(
@@ -92,4 +101,14 @@ targets = Table(
     Column("node", Text, nullable=False),  # as it was announced
     Column("accepted", Boolean, nullable=False),
     Column("decided_at", Double, nullable=False),
+)
+
+# Exporters that announced themselves and wait for a decision.
+newcomers = Table(
+    "newcomers",
+    metadata,
+    Column("address", Text, primary_key=True),
+    Column("node", Text, nullable=False),
+    Column("since", Double, nullable=False),
+    Column("heard_at", Double, nullable=False),
 )

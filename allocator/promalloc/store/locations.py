@@ -1,0 +1,52 @@
+"""What `--db` may name: a file's path, a sqlite:/// URL or a postgresql:// URL."""
+
+import os
+import re
+from pathlib import Path
+
+from promalloc.store.errors import StoreError
+
+_POSTGRES = re.compile(r"\s*postgres(?:ql)?(?:\+\w+)?:", re.IGNORECASE)
+_KEYWORDS = re.compile(r"(?:^|\s)(?:host|dbname|password)\s*=")
+# With any other @, libpq would take a part of the password for a host, and name it in its errors.
+_URL = re.compile(
+    r"(?P<scheme>[\w+]+://)(?:(?P<user>[^:/?@]*)(?::[^/@]*)?@)?"
+    r"(?P<place>(?:(?:\[[^\]@]*\]|[^:/?@,]*)(?::\d+)?(?:,|(?=[/?]|$)))++(?:/[^?@]*)?)(?:\?[^@]*)?"
+)
+URL_FORM = (
+    "write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+    "with %40 for an @, %2F for a / and %25 for a % in the password"
+)
+
+
+def postgres_url(location: str) -> str | None:
+    """As libpq takes it, or None if `location` is not meant for PostgreSQL."""
+    if not (_POSTGRES.match(location) or _KEYWORDS.search(location)):
+        return None
+    if not _URL.fullmatch(location := location.strip()):
+        raise StoreError(URL_FORM)
+    return f"postgresql://{location.partition('://')[2]}"
+
+
+def database_path(location: str) -> Path:
+    path = location.removeprefix("sqlite:///")
+    if "://" in path:
+        scheme = path.partition("://")[0]
+        raise StoreError(
+            f"{scheme} databases are not supported: give the path of a SQLite file, or a postgresql:// URL"
+        )
+    if path in ("", ":memory:"):
+        raise StoreError("leases must outlast a restart: give the path of a file")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+
+
+def shown(location: Path | str) -> str:
+    """For logs and messages: without a password, or the query that may hold one."""
+    text = str(location)
+    if text.startswith("sqlite:///") or not (
+        "://" in text or _POSTGRES.match(text) or _KEYWORDS.search(text)
+    ):
+        return text
+    if url := _URL.fullmatch(text.strip()):
+        return url["scheme"] + (f"{url['user']}@" if url["user"] else "") + url["place"]
+    return "(not shown, since it may hold a password)"

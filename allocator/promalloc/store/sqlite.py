@@ -1,0 +1,88 @@
+"""A SQLite file, for the allocators of one machine."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, Dialect, NullPool, create_engine, event
+from sqlalchemy.exc import OperationalError
+
+from promalloc.store.database import LOCK_TIMEOUT, POOL, Head
+from promalloc.store.errors import CommitUnknown, StoreError, as_store_error
+from promalloc.store.formats import check_format
+
+
+class Sqlite:
+    driver_error: type[Exception] = sqlite3.Error
+
+    def __init__(self, path: Path) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StoreError(f"cannot make the folder {path.parent}: {error.strerror}") from None
+        _check_after_crash(path.resolve())
+        self.engine = create_engine(
+            URL.create("sqlite", database=str(path)),
+            connect_args={"timeout": LOCK_TIMEOUT, "isolation_level": None},
+            **POOL,
+        )
+        self.dialect: Dialect = self.engine.dialect
+        event.listen(self.engine, "connect", _sync_every_commit)
+
+    def begin_migration(self, connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def after_migration(self, connection: Connection) -> None:
+        deadline = time.monotonic() + LOCK_TIMEOUT
+        while True:  # SQLite does not wait for this lock by itself
+            try:
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+                return
+            except OperationalError as error:
+                if "locked" not in str(error.orig) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+
+    def begin(self, cursor: sqlite3.Cursor) -> Head:
+        cursor.execute("BEGIN IMMEDIATE")
+        revision, pruned = cursor.execute("SELECT number, pruned FROM revision").fetchone()
+        return Head(revision, pruned, "")
+
+    def allow_long_pause(self, cursor: sqlite3.Cursor) -> None:
+        """SQLite never takes a lock back."""
+
+    def commit(self, cursor: sqlite3.Cursor, revision: int | None) -> None:
+        if revision is not None:
+            cursor.execute("UPDATE revision SET number = ?", (revision,))
+        try:
+            cursor.execute("COMMIT")
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_IOERR_FSYNC:  # it is in the log, and may be on disk
+                raise CommitUnknown(str(error)) from None
+            raise
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+@contextmanager
+def read_only(path: Path) -> Iterator[Connection]:
+    connect = partial(sqlite3.connect, f"{path.resolve().as_uri()}?mode=ro", LOCK_TIMEOUT, uri=True)
+    engine = create_engine("sqlite://", creator=connect, poolclass=NullPool)
+    with as_store_error(sqlite3.Error), engine.connect() as connection:
+        connection.exec_driver_sql("BEGIN")
+        yield connection
+
+
+def _sync_every_commit(connection: sqlite3.Connection, _record: object) -> None:
+    connection.execute("PRAGMA synchronous=FULL")
+
+
+def _check_after_crash(path: Path) -> None:
+    """Closing a connection that may write folds a leftover log into the file, so look read-only first."""
+    if path.is_file() and Path(f"{path}-wal").exists():
+        with read_only(path) as connection:
+            check_format(connection)
