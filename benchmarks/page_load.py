@@ -15,6 +15,7 @@ from promalloc.core.hardware import GpuSpec, NodeSpec
 from promalloc.core.policy import Policy
 from promalloc.core.snapshot import GpuSample, NodeSample, Report, Snapshot
 from promalloc.core.units import GIB, WHOLE
+from promalloc.http_server import serving
 from promalloc.rules.file import RulesFile
 from promalloc.service.board import IDLE_AFTER
 from promalloc.service.service import Service
@@ -71,7 +72,7 @@ def main() -> None:
         service = Service(store, _rules(directory), fleet, lambda: fleet.now)
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         service.refresher.refresh()
-        with server.serving(create_app(service), listener):
+        with serving(create_app(service), listener):
             caller = Caller(address)
             for number in range(LEASES):
                 request = {"gpus": GPUS_PER_LEASE, "user": f"user-{number % 50}", "job": f"job-{number}"}

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from promalloc import server
+from promalloc.http_server import serving
 from promalloc.web.app import create_app
 from promalloc.web.job_inputs import AllocateBody
 from tests.support.cluster import Cluster, node
@@ -124,7 +125,7 @@ def test_every_error_is_problem_json(cluster, method, path, options, status, cod
 def test_broken_http_gets_problem_json_too(cluster, sent, code):
     listener = server.listen("127.0.0.1", 0)
     with (
-        server.serving(create_app(cluster.service), listener),
+        serving(create_app(cluster.service), listener),
         socket.create_connection(listener.getsockname(), timeout=30) as connection,
     ):
         connection.sendall(sent)

@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from promalloc import server
 from promalloc.cli.main import main
+from promalloc.http_server import serving
 from promalloc.web.app import create_app
 from tests.support.cluster import node
 from tests.support.ports import free_port
@@ -27,7 +28,7 @@ def serve(monkeypatch):
         def start(application):
             listener = server.listen("127.0.0.1", 0)
             monkeypatch.setenv("PROMALLOC_URL", f"http://127.0.0.1:{listener.getsockname()[1]}")
-            stack.enter_context(server.serving(application, listener))
+            stack.enter_context(serving(application, listener))
 
         yield start
 

@@ -1,5 +1,5 @@
 import os
-import socket
+import threading
 import traceback
 
 import flask
@@ -67,8 +67,7 @@ def test_a_retry_after_a_lost_reply_makes_no_second_grant(cluster):
     def lose_the_first_reply(response):
         statuses.append(response.status_code)
         if len(statuses) == 1:
-            channel = flask.request.environ["waitress.client_disconnected"].__self__
-            channel.socket.shutdown(socket.SHUT_RDWR)
+            threading.current_thread().hang_up()
         return response
 
     lease = Client().allocate(gpus=1)

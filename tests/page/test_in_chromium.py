@@ -9,6 +9,7 @@ from promalloc import server
 from promalloc.core.units import GIB
 from promalloc.demo.mix import mixed_fleet
 from promalloc.demo.simulated import Process
+from promalloc.http_server import serving
 from promalloc.service import board
 from tests.support.browser import chromium
 from tests.support.cluster import node
@@ -33,7 +34,7 @@ class Site:
     def serve(self, cluster):
         listener = server.listen("127.0.0.1", self.port)
         self.port = listener.getsockname()[1]
-        self._serving.enter_context(server.serving(cluster.http.application, listener))
+        self._serving.enter_context(serving(cluster.http.application, listener))
 
     def stop(self):
         self._serving.close()

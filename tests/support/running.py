@@ -9,6 +9,7 @@ from itertools import count
 import psutil
 
 from promalloc import server
+from promalloc.http_server import serving
 from promalloc.web.app import create_app
 from tests.support.allocator import COMMAND
 from tests.support.waiting import wait_until
@@ -98,5 +99,5 @@ def runs(directory, **shared_env):
 def served(cluster):
     """Yields the URL of an in-process cluster."""
     listener = server.listen("127.0.0.1", 0)
-    with server.serving(create_app(cluster.service), listener):
+    with serving(create_app(cluster.service), listener):
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"

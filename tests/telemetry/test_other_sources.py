@@ -11,6 +11,7 @@ import yaml
 
 from promalloc import server
 from promalloc.demo.exporters import simulated_exporters
+from promalloc.http_server import serving
 from tests.support.cluster import indices, node
 from tests.support.ports import free_port
 from tests.support.prometheus import Prometheus, Target
@@ -63,7 +64,7 @@ def serving_metrics(exporter):
         return [exporter.exposition().encode()]
 
     listener = server.listen("127.0.0.1", 0)
-    with server.serving(application, listener):
+    with serving(application, listener):
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
