@@ -48,7 +48,7 @@ def test_flags_override_the_file_and_leave_the_rest(cluster, run):
         ("job: " + "[" * 100, "request:1: nested more than"),
         ("gpu: 1", "did you mean gpus?"),
         ("gpus: 1\ndry-run: true", "did you mean dry_run?"),
-        ("gpus: 1\nwait: 1h", "not supported by this version"),
+        ("gpus: 1\nwait: 1h", "request:2: wait: '1h' is not known"),
         ("self: 1", "self: is not known"),
         ("idempotency_key: [a]", "printable ASCII"),
     ],

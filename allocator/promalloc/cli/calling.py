@@ -11,6 +11,12 @@ from promalloc.cli.lease_tables import show_problem
 from promalloc.client import DEFAULT_URL, Client, PromallocError, Refused
 from promalloc.core.units import printable
 
+url_option = click.option(
+    "--url",
+    metavar="URL",
+    help=f"The allocator, or several with commas between. [default: $PROMALLOC_URL, or {DEFAULT_URL}]",
+)
+
 
 class Answer(NamedTuple):
     json: object
@@ -19,7 +25,7 @@ class Answer(NamedTuple):
 
 
 def client_command(command: Callable[..., Answer]) -> Callable[..., None]:
-    @click.option("--url", metavar="URL", help=f"The allocator. [default: $PROMALLOC_URL, or {DEFAULT_URL}]")
+    @url_option
     @click.option("--json", "as_json", is_flag=True, help="Print the API's JSON.")
     @wraps(command)
     def run(url: str | None, as_json: bool, **options: Any) -> None:

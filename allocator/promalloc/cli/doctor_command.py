@@ -8,6 +8,7 @@ from promalloc.cli.doctor_missing import missing_findings, waiting_findings
 from promalloc.cli.doctor_nodes import node_findings
 from promalloc.cli.doctor_rules import dry_run_findings
 from promalloc.client import Client, Refused, Unreachable
+from promalloc.client.errors import TOKEN_HINT
 
 MOST_DRY_RUNS = 100
 _MEND_READY = {
@@ -28,10 +29,15 @@ _MEND_WARNING = {
 def doctor(client: Client, node: str | None) -> Answer:
     """Say why a node is missing or gets no work, and how to mend it. Exits 1 if something is wrong."""
     try:
-        found = [*_allocator_findings(client), *(_one_node(client, node) if node else _all_nodes(client))]
+        found = list(_one_node(client, node) if node else _all_nodes(client))
+        # Each by itself, since failing over would hide the one in trouble.
+        found[:0] = [finding for url in client.urls for finding in _allocator_findings(Client(url))]
     except Unreachable as error:
-        mend = "Check that `promalloc serve` runs, and that this machine can reach its --listen address."
-        found = [Finding("problem", "allocator_unreachable", f"{error}.", mend)]
+        found = [_unreachable(error)]
+    except Refused as refusal:
+        if refusal.code != "unauthenticated":
+            raise
+        found = [Finding("problem", refusal.code, refusal.problem["detail"], TOKEN_HINT)]
     findings = list(dict.fromkeys(found))
     failed = any(finding.severity == "problem" for finding in findings)
     return Answer(
@@ -41,9 +47,17 @@ def doctor(client: Client, node: str | None) -> Answer:
     )
 
 
+def _unreachable(error: Unreachable) -> Finding:
+    mend = "Check that `promalloc serve` runs, and that this machine can reach its --listen address."
+    return Finding("problem", "allocator_unreachable", f"{error}.", mend)
+
+
 def _allocator_findings(client: Client) -> Iterator[Finding]:
     try:
         warnings = client.ready()["warnings"]
+    except Unreachable as error:
+        yield _unreachable(error)
+        return
     except Refused as refusal:
         if refusal.code not in _MEND_READY:
             raise

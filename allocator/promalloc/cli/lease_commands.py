@@ -6,6 +6,7 @@ import click
 from promalloc.cli.calling import Answer, client_command
 from promalloc.cli.lease_tables import show_lease, show_leases, show_state
 from promalloc.cli.request_options import holder_options, request_body, request_options
+from promalloc.cli.waiting import waiting
 from promalloc.client import Client
 
 
@@ -15,14 +16,16 @@ from promalloc.client import Client
 @click.option("--dry-run", is_flag=True, default=None, help="Decide and explain, but hold nothing.")
 @click.option("--idempotency-key", metavar="KEY", help="Repeating a key gives the same lease again.")
 @client_command
-def allocate(client: Client, request: BinaryIO | None, **flags: Any) -> Answer:
+def allocate(client: Client, request: BinaryIO | None, wait_timeout: float | None, **flags: Any) -> Answer:
     """Ask for workers, all or nothing. Resources are per worker.
 
     FILE is a request in JSON or YAML, or - for standard input. Flags override its fields.
     """
-    lease = client.allocate(**request_body(request, **flags))
-    # A repeated key can give a lease that has ended since, and a script must not start work on that.
-    return Answer(lease, lambda: show_lease(lease), failed=bool(lease.get("ended_at")))
+    with waiting(request_body(request, **flags), wait_timeout) as arguments:
+        lease = client.allocate(**arguments)
+    # A repeated key can give a lease that is queued or has ended, and a script must not start work on that.
+    failed = bool(lease.get("ended_at")) or lease["state"] == "queued"
+    return Answer(lease, lambda: show_lease(lease), failed)
 
 
 def _indices(text: str) -> list[int]:
@@ -58,7 +61,7 @@ def renew(client: Client, lease: str, ttl: str | None) -> Answer:
 @click.option("--stopped", is_flag=True, help="The job has ended, so its cards need not settle.")
 @client_command
 def release(client: Client, lease: str, member: str | None, stopped: bool) -> Answer:
-    """End a lease, or give back one member. This stops no process."""
+    """End a lease, cancel a queued one, or give back one member. This stops no process."""
     if member is not None:
         rest = client.release_member(lease, member, stopped)
         return Answer(rest, lambda: show_lease(rest))
@@ -68,7 +71,7 @@ def release(client: Client, lease: str, member: str | None, stopped: bool) -> An
 
 @click.command()
 @click.argument("lease", required=False)
-@click.option("--state", metavar="STATES", help="With commas between, or all. [default: active,orphaned]")
+@click.option("--state", metavar="STATES", help="With commas between, or all. [default: live]")
 @click.option("--user", metavar="NAME")
 @click.option("--team", metavar="NAME")
 @click.option("--job", metavar="NAME")

@@ -3,8 +3,11 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from promalloc.cli.output import from_now, say, short_model, table
+import click
+
+from promalloc.cli.output import from_now, say, short_model, some_of, table
 from promalloc.client import Json
+from promalloc.client.errors import explained
 from promalloc.core.units import counted, format_duration, format_size
 from promalloc_exporter.port_ranges import port_ranges
 
@@ -15,6 +18,8 @@ def show_lease(lease: Json) -> None:
         say(f"It would fit; nothing is held. Nodes that fit: {lease['candidates']}. Rules: {rules}.")
     else:
         show_state(lease)
+    if not lease["members"]:
+        return
     say(f"Head: {lease['head']['node']} at {lease['head']['address']}:{lease['head']['port']}")
     if lease.get("search_exhausted"):
         say("The search ran out of its budget, so a better placement may exist.")
@@ -37,6 +42,22 @@ def show_state(lease: Json) -> None:
     why = f": {lease['end_reason']}" if lease.get("end_reason") else ""
     ending = why if lease["ended_at"] else f"; its deadline is {from_now(lease['expires_at'])}"
     say(f"Lease {lease['lease']} is {lease['state']}{ending}.", "bold")
+    for line in queue_lines(lease):
+        say(line)
+
+
+def queue_lines(lease: Json) -> list[str]:
+    if not (queue := lease.get("queue")):
+        return []
+    lines = [f"Place {queue['position']} of {queue['length']} in the queue."]
+    if blocker := queue["blocked_by"]:
+        lines.append(f"Blocked ({blocker['code']}): {blocker['detail']}")
+    if hold := queue["hold"]:
+        start = f"; it should start {from_now(hold['starts_by'])} at the latest" if hold["starts_by"] else ""
+        lines.append(
+            f"Held for it: {some_of(hold['nodes'])}. The hold ends {from_now(hold['until'])}{start}."
+        )
+    return lines
 
 
 def show_leases(leases: list[Json]) -> None:
@@ -48,7 +69,7 @@ def show_leases(leases: list[Json]) -> None:
 
 
 def show_problem(problem: Json, retry_after: float | None) -> None:
-    say(f"Refused ({problem['code']}): {problem.get('detail')}", "red", err=True)
+    say(f"Refused ({problem['code']}): {explained(problem)}", "red", err=True)
     if problem.get("nearest"):
         say(err=True)
         rows = [
@@ -61,6 +82,8 @@ def show_problem(problem: Json, retry_after: float | None) -> None:
         say(f"This fits now: {_as_command(problem['suggestion'])}", err=True)
     if retry_after:
         say(f"Try again in {retry_after:g} s.", err=True)
+    if problem["code"] in ("busy", "over_quota") and "wait" in click.get_current_context().params:
+        say("Add --wait to queue for it.", err=True)
 
 
 def _as_command(request: Json) -> str:
@@ -89,13 +112,16 @@ def _as_flags(request: Json) -> list[str]:
 
 
 def _lease_row(lease: Json) -> tuple[object, ...]:
-    members = lease["members"]
+    members, named = lease["members"], [lease[field] for field in ("lease", "state", "user", "job")]
+    if not members:
+        place = f"place {lease['queue']['position']}" if lease["queue"] else None
+        return (*named, None, None, None, None, from_now(lease["ended_at"]), place)
     others = len({member["node"] for member in members}) - 1
     more = f" +{others}" if others else ""
     gpus = sum(gpu["share"] for member in members for gpu in member["gpus"])
     cpus = sum(member["cpus"] for member in members)
     return (
-        *(lease[field] for field in ("lease", "state", "user", "job")),
+        *named,
         members[0]["node"] + more,
         f"{gpus:g}" if gpus else None,
         f"{cpus:g}" if cpus else None,

@@ -14,7 +14,8 @@ from promalloc.core.units import format_duration, printable
 _COLOURS = {
     **dict.fromkeys(("ready", "active", "free"), "green"),
     **dict.fromkeys(
-        ("orphaned", "flapping", "draining", "maintenance", "settling", "foreign", "drained"), "yellow"
+        ("queued", "orphaned", "flapping", "draining", "maintenance", "settling", "foreign", "drained"),
+        "yellow",
     ),
     **dict.fromkeys(("down", "stale", "lost", "unreachable", "faulty", "unknown"), "red"),
 }
@@ -52,6 +53,10 @@ def from_now(timestamp: str | None) -> str | None:
     step = 1 if abs(seconds) < 120 else 60 if abs(seconds) < 86400 else 3600
     span = format_duration(round(abs(seconds) / step) * step)
     return f"in {span}" if seconds > 0 else f"{span} ago"
+
+
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def short_model(model: str) -> str:

@@ -12,7 +12,8 @@ from promalloc.rules.document import MAX_BYTES, RulesError, compose
 from promalloc.rules.reader import BOOLEAN, Reader, is_blank
 
 _NUMBERS = ("gpus", "cpus", "workers", "priority", "ports", "latitude", "longitude")
-_BOOLEANS = ("dry_run", "uneven", "colocate", "mix_models", "own_node", "head")
+_BOOLEANS = ("dry_run", "wait", "uneven", "colocate", "mix_models", "own_node", "head")
+_CLIENT_ARGUMENTS = {"stopped", "timeout", "progress"}  # Client would take these for its own
 
 
 def read_request(file: BinaryIO) -> Json:
@@ -25,6 +26,8 @@ def read_request(file: BinaryIO) -> Json:
     except RulesError as error:
         lines = (f"{file.name}:{line}: {message}" for line, message in error.problems)
         raise click.ClickException("\n".join(lines)) from None
+    if stray := sorted(request.keys() & _CLIENT_ARGUMENTS):
+        raise click.UsageError(f"{stray[0]} is not a field of a request.")
     return request
 
 

@@ -9,6 +9,7 @@ import click
 
 from promalloc.cli.request_file import number, parser_for, read_request
 from promalloc.client import Json
+from promalloc.core.units import parse_duration
 
 Command = Callable[..., None]
 
@@ -68,12 +69,18 @@ _JOB_OPTIONS = (
     click.option("--near", metavar="PLACE", help="LATITUDE,LONGITUDE or head."),
     click.option("--resident", metavar="MODEL", help="Prefer nodes that have it loaded."),
     click.option("--ports", type=int, metavar="N", help="Ports for each member."),
+    click.option("--wait/--no-wait", default=None, help="Queue for it if it does not fit now."),
+    click.option(
+        "--wait-timeout", type=parse_duration, metavar="TIME", help="As --wait, but give up after this long."
+    ),
 )
 _HOLDER_OPTIONS = (
     click.option("--job", metavar="NAME", help="A name to know the lease by."),
-    click.option("--user", metavar="NAME", help="[default: your login name]"),
-    click.option("--team", metavar="NAME", help="For rules to test."),
-    click.option("--priority", type=int, metavar="N", help="For rules to test."),
+    click.option("--user", metavar="NAME", help="A token decides it instead. [default: your login name]"),
+    click.option("--team", metavar="NAME", help="For rules and quotas. A token decides it instead."),
+    click.option(
+        "--priority", type=int, metavar="N", help="Higher goes first in the queue; rules may test it."
+    ),
     click.option("--ttl", metavar="TIME", help="Time allowed between renewals. [default: 1h; for run, 2m]"),
     click.option("--max-runtime", metavar="TIME", help="Time after which it cannot be renewed."),
 )

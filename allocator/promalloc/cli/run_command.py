@@ -9,10 +9,12 @@ from urllib.parse import urlsplit
 
 import click
 
+from promalloc.cli.calling import url_option
 from promalloc.cli.lease_tables import show_problem
-from promalloc.cli.output import say
+from promalloc.cli.output import say, some_of
 from promalloc.cli.request_options import request_body, request_options
-from promalloc.client import DEFAULT_URL, Client, HeldLease, Json, PromallocError, Refused
+from promalloc.cli.waiting import waiting
+from promalloc.client import Client, HeldLease, Json, PromallocError, Refused
 from promalloc.core.units import parse_duration, printable, quoted
 from promalloc.launch.ray import SERVICE_PORT_COUNT
 from promalloc.launch.roster import CannotLaunch, Roster, is_loopback, read_roster
@@ -100,7 +102,7 @@ def _link_timeout(text: str) -> int:
     metavar="TIME",
     help="Silence between here and a node that ends the job. [default: 60s]",
 )
-@click.option("--url", metavar="URL", help=f"The allocator. [default: $PROMALLOC_URL, or {DEFAULT_URL}]")
+@url_option
 def run(
     request: BinaryIO | None,
     command: list[str],
@@ -112,6 +114,7 @@ def run(
     grace: int,
     link_timeout: int,
     url: str | None,
+    wait_timeout: float | None,
     **flags: Any,
 ) -> None:
     """Allocate, run COMMAND on the workers, and release. Exits with the job's code.
@@ -124,9 +127,9 @@ def run(
     body = _request(request_body(request, **flags), launcher, job)
     client, directory = Client(url), _directory()
     try:
-        with client.lease(**body) as held:
+        with waiting(body, wait_timeout) as arguments, client.lease(**arguments) as held:
             roster = read_roster({"lease": held.id, "members": held.members})
-            _check_loopback(roster, url or os.environ.get("PROMALLOC_URL") or DEFAULT_URL)
+            _check_loopback(roster, client.urls[0])
             tasks = LAUNCHERS[launcher or "env"](roster, job)
             _announce(roster)
             route, timing = Route(ssh, always_ssh), Timing(grace, link_timeout)
@@ -146,8 +149,6 @@ def _request(body: Json, launcher: str | None, job: Job) -> Json:
         raise click.UsageError("run starts mpirun itself: write --launcher mpi -- PROGRAM")
     if body.pop("dry_run", False):
         raise click.UsageError("A dry run starts nothing: use allocate --dry-run.")
-    if "stopped" in body:  # Client.lease would take it for its own argument
-        raise click.UsageError("stopped is not a field of a request.")
     plain_with_head = launcher in (None, "env") and body.get("head")
     if job.head_command and not plain_with_head:
         raise click.UsageError("--head-command needs a head in the request, and the env launcher.")
@@ -164,7 +165,7 @@ def _directory() -> str:
 
 
 def _check_loopback(roster: Roster, url: str) -> None:
-    host = urlsplit(url.strip() if "://" in url else f"//{url.strip()}").hostname or ""
+    host = urlsplit(url).hostname or ""
     if is_loopback(roster.leader.address) and not is_this_machine(host):
         raise CannotLaunch(
             f"Node {quoted(roster.leader.node)} has the address {roster.leader.address}, but the allocator "
@@ -174,8 +175,7 @@ def _check_loopback(roster: Roster, url: str) -> None:
 
 def _announce(roster: Roster) -> None:
     nodes = list(dict.fromkeys(member.node for member in roster.members))
-    more = f" and {len(nodes) - 4} more" if nodes[4:] else ""
-    say(f"promalloc: lease {roster.lease} on {', '.join(nodes[:4])}{more}", err=True)
+    say(f"promalloc: lease {roster.lease} on {some_of(nodes)}", err=True)
 
 
 def _release(client: Client, held: HeldLease, stopped: bool) -> None:
@@ -185,7 +185,7 @@ def _release(client: Client, held: HeldLease, stopped: bool) -> None:
         try:
             client.release(held.id, stopped)
         except PromallocError as error:
-            if isinstance(error, Refused) and error.code != "store_unavailable":
+            if isinstance(error, Refused) and error.code not in ("store_unavailable", "rate_limited"):
                 return
             time.sleep(0.5)
         else:

@@ -1,0 +1,158 @@
+import getpass
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from math import inf
+from typing import Any
+from urllib.parse import quote
+
+from promalloc.client.allocators import Allocators
+from promalloc.client.errors import Json, PromallocError
+from promalloc.client.keeping import HeldLease, keep
+from promalloc.client.waiting import SHORT_TTL, Progress, Waiter
+
+log = logging.getLogger(__name__)
+
+
+class Client:
+    """`url` and `token` default to PROMALLOC_URL and PROMALLOC_TOKEN. Threads may share one client.
+
+    `url` may name several allocators that share a database, as a list or with commas between.
+    """
+
+    def __init__(
+        self, url: str | Sequence[str] | None = None, token: str | None = None, timeout: float = 30
+    ) -> None:
+        self._allocators = Allocators(url, token, timeout)
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        """The one that answered last comes first."""
+        current = self._allocators.current
+        return (current, *(url for url in self._allocators.urls if url != current))
+
+    def allocate(
+        self,
+        /,
+        *,
+        idempotency_key: str | None = None,
+        timeout: float | None = None,
+        progress: Progress | None = None,
+        **request: Any,
+    ) -> Json:
+        """Takes the fields of POST /allocate. With no token, `user` defaults to the login name.
+
+        With `wait=True` it returns only an active lease, and calls `progress` with the queued one meanwhile.
+        After `timeout` seconds it cancels the lease and raises Refused, with the code `wait_timeout`.
+        """
+        deadline = inf if timeout is None else time.monotonic() + timeout
+        lease = self._new_lease("/allocate", request, idempotency_key)
+        if not request.get("wait") or lease["lease"] is None:
+            return lease
+        # Rules may test a ttl that was asked for, and a repeat of a key could not know the ttl to put back.
+        may_shorten = request.get("ttl") is None and not idempotency_key
+        return Waiter(self._allocators, lease, may_shorten).until_active(deadline, progress)
+
+    def adopt(self, /, *, idempotency_key: str | None = None, **request: Any) -> Json:
+        """Takes the fields of POST /adopt. `user` defaults to the login name."""
+        return self._new_lease("/adopt", request, idempotency_key)
+
+    def renew(self, lease: str, ttl: str | None = None) -> Json:
+        return self._call("POST", f"/leases/{_segment(lease)}/renew", {"ttl": ttl})
+
+    def release(self, lease: str, stopped: bool = False) -> Json:
+        """`stopped` says that the job's processes have gone, so that its cards need not settle."""
+        return self._call("DELETE", f"/leases/{_segment(lease)}", query={"stopped": str(stopped).lower()})
+
+    def release_member(self, lease: str, member: str, stopped: bool = False) -> Json:
+        path = f"/leases/{_segment(lease)}/members/{_segment(member)}"
+        return self._call("DELETE", path, query={"stopped": str(stopped).lower()})
+
+    def leases(self, **filters: str | None) -> list[Json]:
+        return self._all_pages("leases", filters)
+
+    def nodes(self, **filters: str | None) -> list[Json]:
+        return self._all_pages("nodes", filters)
+
+    def get_lease(self, lease: str) -> Json:
+        return self._call("GET", f"/leases/{_segment(lease)}")
+
+    def get_node(self, name: str) -> Json:
+        return self._call("GET", f"/nodes/{_segment(name)}")
+
+    def drain(self, node: str, reason: str | None = None, gpu: int | str | None = None) -> Json:
+        return self._call("POST", f"/nodes/{_segment(node)}/drain", {"reason": reason, "gpu": gpu})
+
+    def undrain(self, node: str, gpu: int | str | None = None) -> Json:
+        return self._call(
+            "DELETE", f"/nodes/{_segment(node)}/drain", query={"gpu": None if gpu is None else str(gpu)}
+        )
+
+    def forget(self, node: str) -> Json:
+        return self._call("DELETE", f"/nodes/{_segment(node)}")
+
+    def events(self, **filters: str | None) -> list[Json]:
+        return self._all_pages("events", filters)
+
+    def newcomers(self) -> list[Json]:
+        return self._all_pages("newcomers", {})
+
+    def accept(self, newcomer: str) -> Json:
+        return self._call("POST", f"/newcomers/{_segment(newcomer)}/accept")
+
+    def reject(self, newcomer: str) -> Json:
+        return self._call("POST", f"/newcomers/{_segment(newcomer)}/reject")
+
+    def usage(self, **query: str | None) -> Json:
+        """Takes the query of GET /usage."""
+        return self._call("GET", "/usage", query=query)
+
+    def ready(self) -> Json:
+        return self._call("GET", "/-/ready")
+
+    @contextmanager
+    def lease(self, /, *, stopped: bool = False, **request: Any) -> Iterator[HeldLease]:
+        """Allocates, renews in the background, and releases when the block ends, with `stopped`."""
+        reply = self.allocate(**{"ttl": f"{SHORT_TTL}s", **request})
+        if reply["state"] != "active":
+            raise PromallocError(f"there is no active lease to hold: its state is {reply['state']}")
+        held, done = HeldLease(reply), threading.Event()
+        keeping = (self._allocators, held, reply["ttl_seconds"], done)
+        threading.Thread(target=keep, args=keeping, daemon=True).start()
+        try:
+            yield held
+        finally:
+            done.set()
+            try:
+                self.release(held.id, stopped)
+            except PromallocError as error:
+                log.warning("Lease %s was not released, and will expire: %s", held.id, error)
+
+    def _new_lease(self, path: str, request: Json, key: str | None) -> Json:
+        # A token names its own user, but the processes to adopt are those of the login.
+        if request.get("user") is None and (path == "/adopt" or not self._allocators.has_token):
+            with suppress(OSError, KeyError):
+                request["user"] = getpass.getuser()
+        # With one key for every try, a lost reply cannot lead to a second grant.
+        headers = {"Idempotency-Key": key or str(uuid.uuid4())}
+        return self._allocators.call("POST", path, request, headers=headers).body
+
+    def _all_pages(self, kind: str, filters: dict[str, str | None]) -> list[Json]:
+        page = self._call("GET", f"/{kind}", query=filters)
+        items: list[Json] = page[kind]
+        while page.get("next"):
+            page = self._call("GET", page["next"])
+            items += page[kind]
+        return items
+
+    def _call(
+        self, method: str, path: str, body: Json | None = None, query: Mapping[str, str | None] | None = None
+    ) -> Json:
+        return self._allocators.call(method, path, body, query).body
+
+
+def _segment(name: str) -> str:
+    return quote(name, safe="", errors="replace")

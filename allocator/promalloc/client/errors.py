@@ -1,0 +1,31 @@
+from typing import Any
+
+Json = dict[str, Any]
+TOKEN_HINT = "Set PROMALLOC_TOKEN to a valid token: an admin makes one with `promalloc tokens`."
+
+
+class PromallocError(Exception):
+    pass
+
+
+class Unreachable(PromallocError):
+    """No allocator answered."""
+
+
+class Refused(PromallocError):
+    """The allocator answered with a problem. `code` is stable, and `problem` is the whole reply."""
+
+    def __init__(self, problem: Json, retry_after: float | None = None) -> None:
+        super().__init__(problem, retry_after)
+        self.problem = problem
+        self.code: str = problem["code"]
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return f"{self.code}: {explained(self.problem)}"
+
+
+def explained(problem: Json) -> str:
+    detail = str(problem.get("detail"))
+    needs_hint = problem["code"] == "unauthenticated" and "PROMALLOC_TOKEN" not in detail
+    return f"{detail} {TOKEN_HINT}" if needs_hint else detail

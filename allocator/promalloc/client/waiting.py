@@ -1,0 +1,103 @@
+"""Staying in the queue until a lease is granted."""
+
+import logging
+import time
+from collections.abc import Callable
+from math import inf
+
+from promalloc.client.allocators import Allocators
+from promalloc.client.errors import Json, PromallocError, Refused, Unreachable
+from promalloc.client.keeping import RENEWALS_PER_TTL, patience, retry_pause
+
+log = logging.getLogger(__name__)
+SHORT_TTL = 120  # so that what a killed client had is soon free
+_LONGEST_POLL = 5  # a poll does not return for a change of place, so this paces the progress
+_SHORT_PAUSE = 0.25
+_PASSING = ("store_unavailable", "telemetry_stale", "rate_limited", "internal_error")
+
+Progress = Callable[[Json], object]
+
+
+class Waiter:
+    def __init__(self, allocators: Allocators, lease: Json, may_shorten: bool) -> None:
+        self._allocators = allocators
+        self._lease = lease
+        self._path = f"/leases/{lease['lease']}"
+        self._own_ttl: float = lease["ttl_seconds"]
+        self._shortened = may_shorten and lease["state"] == "queued" and self._own_ttl > SHORT_TTL
+        self._ttl = SHORT_TTL if self._shortened else self._own_ttl
+        self._renew_at = -inf if self._shortened else time.monotonic() + self._ttl / RENEWALS_PER_TTL
+
+    def until_active(self, deadline: float, progress: Progress | None) -> Json:
+        """Whatever else ends the wait also ends the lease, which nobody has started work on."""
+        try:
+            while self._lease["state"] != "active" or self._shortened:
+                if progress and self._lease["state"] == "queued":
+                    progress(self._lease)
+                if time.monotonic() >= deadline:
+                    raise self._timed_out()
+                self._step(deadline)
+        except BaseException:
+            self._cancel()
+            raise
+        return self._lease
+
+    def _step(self, deadline: float) -> None:
+        try:
+            if self._lease["state"] == "queued":
+                self._stay(min(self._renew_at, deadline))
+            if self._lease["state"] != "queued" and (self._lease["state"] != "active" or self._shortened):
+                # The allocator's refusal then says why a lease has ended.
+                self._renew(self._own_ttl if self._shortened else None)
+                self._shortened = False
+        except (Refused, Unreachable) as error:
+            if isinstance(error, Refused) and error.code not in _PASSING:
+                raise
+            self._renew_at = -inf
+            _sleep_until(min(time.monotonic() + retry_pause(self._ttl), deadline))
+
+    def _stay(self, until: float) -> None:
+        started = time.monotonic()
+        if until - started < 1:  # a poll counts in whole seconds
+            _sleep_until(min(until, started + _SHORT_PAUSE))
+            self._renew_queued()
+            return
+        seconds = int(min(until - started, _LONGEST_POLL))
+        timeout = seconds + patience(self._allocators, self._ttl)
+        reply = self._allocators.call("GET", self._path, query={"wait": str(seconds)}, timeout=timeout)
+        self._lease = reply.body
+        if self._lease["state"] == "queued":  # at once, if the allocator has too many waiters
+            _sleep_until(min(until, started + min(seconds, reply.retry_after or 1)))
+
+    def _renew_queued(self) -> None:
+        try:
+            self._renew(SHORT_TTL if self._shortened else None)
+        except Refused as refusal:
+            if refusal.code != "denied" or not self._shortened:
+                raise
+            self._shortened, self._ttl = False, self._own_ttl  # a rule forbids the short one
+
+    def _renew(self, ttl: float | None) -> None:
+        started, timeout = time.monotonic(), patience(self._allocators, self._ttl)
+        body = {"ttl": f"{ttl:.3f}s"} if ttl else None
+        self._lease = self._allocators.call("POST", f"{self._path}/renew", body, timeout=timeout).body
+        self._renew_at = started + self._ttl / RENEWALS_PER_TTL
+
+    def _cancel(self) -> None:
+        if self._lease["ended_at"]:
+            return
+        try:
+            timeout = min(self._allocators.timeout, _LONGEST_POLL)
+            self._allocators.call("DELETE", self._path, query={"stopped": "true"}, timeout=timeout)
+        except PromallocError as error:
+            log.warning("Lease %s was not cancelled, and will expire: %s", self._lease["lease"], error)
+
+    def _timed_out(self) -> Refused:
+        queue = self._lease["queue"] or {}
+        blocker = (queue.get("blocked_by") or {}).get("detail", "")
+        detail = f"Lease {self._lease['lease']} did not start in time, and is given up. {blocker}".strip()
+        return Refused({"code": "wait_timeout", "detail": detail, "lease": self._lease["lease"]})
+
+
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))
