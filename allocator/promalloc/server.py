@@ -1,9 +1,8 @@
 """One allocator process: the service behind a threaded HTTP server."""
 
 import gc
-import ipaddress
-import logging
 import socket
+import ssl
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -18,20 +17,21 @@ from promalloc.telemetry.direct import DirectSource
 from promalloc.telemetry.prometheus import PrometheusSource
 from promalloc.telemetry.source import Source
 from promalloc.web.app import create_app
-
-log = logging.getLogger(__name__)
+from promalloc.web.gate import Gate
 
 
 def listen(host: str, port: int) -> socket.socket:
-    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        log.warning("There is no authentication: anyone who can reach %s can take and end leases", host)
-    return listener
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 @contextmanager
 def allocator(
-    listener: socket.socket, store: Store, rules: RulesFile, telemetry: Access | Sequence[str]
+    listener: socket.socket,
+    store: Store,
+    rules: RulesFile,
+    telemetry: Access | Sequence[str],
+    gate: Gate | None = None,
+    tls: ssl.SSLContext | None = None,
 ) -> Iterator[Service]:
     """Serves until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
     # A request gives up the interpreter at each I/O, and would wait 5 ms for a refresh to give it back.
@@ -47,5 +47,5 @@ def allocator(
         stack.enter_context(closing(store))
         service = Service(store, rules, source, clock)
         stack.enter_context(service.running())
-        stack.enter_context(serving(create_app(service), listener))
+        stack.enter_context(serving(create_app(service, gate), listener, tls))
         yield service

@@ -3,12 +3,15 @@
 import http.client
 import json
 import logging
+import os
 import random
+import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
 from http import HTTPStatus
+from pathlib import Path
 from urllib.parse import SplitResult
 
 from promalloc_exporter.worker import describe
@@ -19,6 +22,7 @@ FIRST_RETRY_SECONDS = 1.0
 REPEAT_SECONDS = 60.0
 TIMEOUT_SECONDS = 10.0
 LONGEST_REPLY = 65536
+LONGEST_TOKEN = 4096
 
 _MEANINGS = {
     "pending": "pending, until an operator accepts it",
@@ -32,8 +36,11 @@ class NotAnnouncedError(Exception):
 
 
 class Announcer:
-    def __init__(self, url: SplitResult, node: str, listen_host: str, port: int) -> None:
+    def __init__(
+        self, url: SplitResult, node: str, listen_host: str, port: int, token_file: Path | None = None
+    ) -> None:
         self._url = url
+        self._token_file = token_file
         self._body = json.dumps({"node": node, "port": port}).encode()
         # The allocator scrapes the address that it is called from. "::" listens on both families.
         self._source = None if listen_host == "::" else (listen_host, 0)
@@ -76,7 +83,12 @@ class Announcer:
                 return _one_line(f"{address}: {_MEANINGS.get(state, state)}")
             case HTTPStatus.TOO_MANY_REQUESTS, {"code": "rate_limited"}:
                 raise NotAnnouncedError(
-                    "its waiting list is full; an operator must accept or reject newcomers"
+                    "its waiting list is full, until an operator accepts or rejects newcomers; "
+                    "or this host is over its rate limit"
+                )
+            case HTTPStatus.UNAUTHORIZED, {"code": "unauthenticated"}:
+                raise NotAnnouncedError(
+                    "it needs a valid token of the role node; give one in --token-file or PROMALLOC_TOKEN"
                 )
             case _, {"code": str(code), "detail": str(detail)}:
                 raise NotAnnouncedError(_one_line(f"HTTP {status} {code}: {detail}"))
@@ -87,15 +99,30 @@ class Announcer:
         # Not urllib, which obeys proxy variables and follows redirects.
         kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
         path = f"{self._url.path.rstrip('/')}/announce"
+        headers = {"Content-Type": "application/json"}
+        if token := self._token():
+            headers["Authorization"] = f"Bearer {token}"
         try:
             with closing(
                 kind(self._url.netloc, timeout=TIMEOUT_SECONDS, source_address=self._source)
             ) as link:
-                link.request("POST", path, self._body, {"Content-Type": "application/json"})
+                link.request("POST", path, self._body, headers)
                 response = link.getresponse()
                 return response.status, response.read(LONGEST_REPLY)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise NotAnnouncedError(_one_line(describe(error)) + self._source_hint) from None
+
+    def _token(self) -> str:
+        token = os.environ.get("PROMALLOC_TOKEN", "")
+        if self._token_file:
+            try:
+                with self._token_file.open(encoding="utf-8-sig", errors="replace") as file:
+                    token = file.read(LONGEST_TOKEN)
+            except OSError as error:
+                raise NotAnnouncedError(f"cannot read {self._token_file}: {error.strerror}") from None
+        if not re.fullmatch(r"[!-~]*", token.strip()):  # http.client's own complaint would quote it
+            raise NotAnnouncedError(f"{self._token_file or 'PROMALLOC_TOKEN'} must hold a token and no more")
+        return token.strip()
 
     def _log_change(self, level: int, news: str) -> None:
         if news != self._last_news:

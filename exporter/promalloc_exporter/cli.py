@@ -28,6 +28,7 @@ from promalloc_exporter.host.cgroup import Cgroup
 from promalloc_exporter.options import PROGRAM, Options, parse_options
 from promalloc_exporter.scraper import Collector, Scraper
 from promalloc_exporter.server import Server
+from promalloc_exporter.tls import CertificateError, server_context
 from promalloc_exporter.withdrawal import Withdrawal
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,9 @@ def _serve(options: Options) -> int:
 
     scraper = Scraper(_collectors(options))
     try:
-        server = Server(*options.listen, scraper)
+        server = Server(*options.listen, scraper, server_context(options.tls_cert, options.tls_key))
+    except CertificateError as error:
+        return _fail(str(error))
     except OSError as error:
         remedy = (
             "stop the program that has the port, or choose another with --listen HOST:PORT"
@@ -117,9 +120,10 @@ def _serve(options: Options) -> int:
 
     scraper.scrape()  # starts the watch for Xids, which the driver does not replay
     threading.Thread(target=server.serve_forever, args=(None,), name="http", daemon=True).start()
-    log.info("serving node %s on http://%s/metrics", options.node, _endpoint(host, port))
+    scheme = "https" if options.tls_cert else "http"
+    log.info("serving node %s on %s://%s/metrics", options.node, scheme, _endpoint(host, port))
     if options.announce:
-        Announcer(options.announce, options.node, host, port).start()
+        Announcer(options.announce, options.node, host, port, options.token_file).start()
     with _advertising(options, host, port):
         _keep_reading(scraper, until=signals)
         scraper.scrape(LAST_READING_BUDGET)  # saves the Xids raised since the last scrape

@@ -36,6 +36,9 @@ class Options:
     fault_xids: frozenset[int]
     clear_fault: str | None
     announce: SplitResult | None
+    token_file: Path | None
+    tls_cert: Path | None
+    tls_key: Path | None
     mdns: bool
     action: str | None
     reason: str | None
@@ -65,6 +68,8 @@ def parse_options(arguments: Sequence[str] | None) -> Options:
         parser.error("argument --offline: it goes with withdraw or rejoin")
     if options.clear_fault is not None and options.action:
         parser.error(f"argument --clear-fault: run it and {options.action} as two commands")
+    if options.token_file and not options.announce:
+        parser.error("argument --token-file: it goes with --announce; scrapes need no token")
     if options.mdns and len(options.node.encode()) > LONGEST_MDNS_NODE:
         parser.error(f"argument --mdns: give --node a name of at most {LONGEST_MDNS_NODE} bytes")
     return options
@@ -159,6 +164,16 @@ def _parser() -> argparse.ArgumentParser:
         type=parse_allocator_url,
         help="tell this allocator about the node, at the start and about every minute",
     )
+    flag(
+        "--token-file",
+        metavar="FILE",
+        type=Path,
+        help="with --announce: a node token, read anew at each call (default: $PROMALLOC_TOKEN)",
+    )
+    flag(
+        "--tls-cert", metavar="FILE", type=Path, help="serve HTTPS with this certificate chain, in PEM format"
+    )
+    flag("--tls-key", metavar="FILE", type=Path, help="the certificate's private key")
     flag("--mdns", action="store_true", help="advertise the node on the LAN; needs the extra `mdns`")
     flag("--reason", metavar="TEXT", type=parse_text, help="with withdraw: why, for the cluster's users")
     flag(

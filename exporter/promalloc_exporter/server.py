@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import socket
 import socketserver
+import ssl
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -31,11 +32,18 @@ class Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, host: str, port: int, scraper: Scraper) -> None:
+    def __init__(self, host: str, port: int, scraper: Scraper, tls: ssl.SSLContext | None = None) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.scraper = scraper
+        self._tls = tls
         self._connections = threading.Semaphore(MAX_CONNECTIONS)
         super().__init__((host, port), _Handler)
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        connection, address = super().get_request()
+        if self._tls:  # the first read shakes hands, in the connection's own thread and under its timeout
+            connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        return connection, address
 
     def process_request(self, request: Any, client_address: Any) -> None:
         self._connections.acquire()
@@ -57,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 5
 
     def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def do_GET(self) -> None:

@@ -1,1 +1,1 @@
-"""Tokens and roles."""
+"""Who is calling, from where, and how often: tokens, web origins and request rates."""

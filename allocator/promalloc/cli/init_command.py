@@ -13,14 +13,15 @@ from promalloc.cli.option_types import listen_address
     default="127.0.0.1:10836",
     show_default=True,
     metavar="HOST:PORT",
-    help="Where the allocator will serve. Other machines can join only if they reach it.",
+    help="Where the allocator will serve. Other machines can join only if they reach it; then it gets tokens.",
 )
 def init(directory: str, listen: tuple[str, int]) -> None:
     """Write a site's rules, alerts, dashboards, settings and systemd units into DIR.
 
-    A file that is already there is never changed.
+    A file that is already there is never changed, except that new tokens are added to the token file.
     """
     from promalloc.site.configs import configs
+    from promalloc.site.credentials import add_tokens
     from promalloc.site.layout import Site, SiteError
     from promalloc.site.next_steps import next_steps
     from promalloc.site.units import missing_programs, units
@@ -33,6 +34,8 @@ def init(directory: str, listen: tuple[str, int]) -> None:
         site = Site(Path(directory).absolute(), *listen)
         for name, text in (configs(site) | units(site)).items():
             outcomes.add(outcome := add_file(site.directory / name, text))
+            click.echo(f"{outcome.value:8}{name}")
+        for name, outcome in () if site.is_loopback else add_tokens(site):
             click.echo(f"{outcome.value:8}{name}")
     except SiteError as error:
         raise click.ClickException(str(error)) from None

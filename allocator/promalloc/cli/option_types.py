@@ -20,12 +20,15 @@ def listen_address(text: str) -> tuple[str, int]:
 def exporter_addresses(texts: tuple[str, ...]) -> list[str]:
     addresses = []
     for text in " ".join(texts).replace(",", " ").split():
-        target = text.removeprefix("http://").removesuffix("/metrics").removesuffix("/")
+        scheme = "https://" if text.startswith("https://") else ""
+        target = text.removeprefix(scheme or "http://").removesuffix("/metrics").removesuffix("/")
         address, slash, prefix = target.partition("/")
         match = _ADDRESS.fullmatch(address) if re.fullmatch(r"[\w./-]*", prefix, re.ASCII) else None
         if not match or not (match[1] or match[2]) or not 0 < int(match[3] or 1) <= 65535:
-            raise click.BadParameter(f"write HOST:PORT, such as gpu-1:{DEFAULT_PORT}", param_hint="--scrape")
-        addresses.append((address if match[3] else f"{address}:{DEFAULT_PORT}") + slash + prefix)
+            raise click.BadParameter(
+                f"write [https://]HOST:PORT, such as gpu-1:{DEFAULT_PORT}", param_hint="--scrape"
+            )
+        addresses.append(scheme + (address if match[3] else f"{address}:{DEFAULT_PORT}") + slash + prefix)
     return list(dict.fromkeys(addresses))
 
 
@@ -41,6 +44,20 @@ def prometheus_url(text: str) -> str:
             "write http[s]://HOST:PORT[/PREFIX]; in a password, write / ? # as %2F %3F %23, or use a file"
         )
     return url
+
+
+def host_name(text: str) -> str:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or not match[2]:
+        raise click.BadParameter("write one host name, such as head.example.org")
+    return match[2]
+
+
+def holder_name(text: str) -> str:
+    """A user or a team, as a request may name them."""
+    if not 0 < len(text.strip()) <= 253 or not text.strip().isprintable():
+        raise click.BadParameter("write 1 to 253 printable characters")
+    return text.strip()
 
 
 def header(text: str) -> tuple[str, str]:

@@ -18,6 +18,8 @@ from pathlib import Path
 import click
 
 from promalloc import server
+from promalloc.access.tokens import Role
+from promalloc.cli.guard import GuardOptions
 from promalloc.client import DEFAULT_URL
 from promalloc.core.addresses import local_address
 from promalloc.core.node import NodeState
@@ -49,25 +51,31 @@ def run_serve(
     db: str | None,
     telemetry: Access | Sequence[str],
     mdns: bool,
+    guard: GuardOptions,
 ) -> None:
     with _until_stopped() as stack:
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
+        gate, tls = guard.open(listen[0], listener)
+        url = _url(listener, tls is not None)
         store, path = _open_store(db or str(_state_directory() / "leases.db"))
-        service = stack.enter_context(server.allocator(listener, store, rules, telemetry))
+        service = stack.enter_context(server.allocator(listener, store, rules, telemetry, gate, tls))
         if mdns:
             from promalloc.discovery.mdns import browsing
 
             stack.enter_context(browsing(service.newcomers.overhear))
-        log.info("Serving on %s, with rules from %s and leases in %s", _url(listener), rules.path, path)
+        log.info("Serving on %s, with rules from %s and leases in %s", url, rules.path, path)
         _watch([])
 
 
-def run_up(listen: tuple[str, int], rules_path: Path | None, db: str | None, demo: int | None) -> None:
+def run_up(
+    listen: tuple[str, int], rules_path: Path | None, db: str | None, demo: int | None, guard: GuardOptions
+) -> None:
     with _until_stopped() as stack:
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
-        children = []
+        gate, tls = guard.open(listen[0], listener)
+        url, children = _url(listener, tls is not None), []
         # Two that start at once must not pick the same ports, and only one can hold the usual address.
-        usual_ports = _url(listener) == DEFAULT_URL
+        usual_ports = _url(listener, False) == DEFAULT_URL
         log.setLevel(logging.ERROR)  # that Prometheus has no data in its first seconds is no news
         if demo:
             home = directory = Path(
@@ -87,17 +95,19 @@ def run_up(listen: tuple[str, int], rules_path: Path | None, db: str | None, dem
             click.echo(f"Exporter    http://{targets[0]}/metrics")
         telemetry: Access | list[str] = targets
         if program := shutil.which("prometheus"):
-            children.append(
-                stack.enter_context(programs.prometheus(program, directory, targets, usual_ports, listener))
+            secret = None if gate.keyring is None else gate.keyring.lend(Role.VIEWER, "prometheus")
+            prometheus = programs.prometheus(
+                program, directory, targets, usual_ports, listener, secret, tls is not None
             )
+            children.append(stack.enter_context(prometheus))
             telemetry = Access(f"http://{children[-1].address}")
             click.echo(f"Prometheus  {telemetry.url}")
         else:
             click.echo("Prometheus  not on the PATH, so the allocator reads the exporter itself (--scrape)")
-        service = stack.enter_context(server.allocator(listener, store, rules, telemetry))
-        click.echo(f"Allocator   {_url(listener)}\nRules       {rules.path}\nLeases      {path}")
+        service = stack.enter_context(server.allocator(listener, store, rules, telemetry, gate, tls))
+        click.echo(f"Allocator   {url}\nRules       {rules.path}\nLeases      {path}")
         _wait_for_readings(service, len(targets), children)
-        _invite(service, _url(listener))
+        _invite(service, url, gate.keyring is not None)
         log.setLevel(logging.INFO)
         _watch(children)
 
@@ -137,13 +147,14 @@ def _wait_for_readings(service: Service, nodes: int, children: list[Child]) -> N
     click.echo(f"Still waiting: {service.status.telemetry_problem() or 'see `promalloc nodes`'}")
 
 
-def _invite(service: Service, url: str) -> None:
+def _invite(service: Service, url: str, needs_token: bool) -> None:
     totals = service.status.totals()
     fitting = (each for each in _REQUESTS_TO_TRY if isinstance(service.allocator.dry_run(each), Placement))
     body = json.dumps(request_view(next(fitting, _REQUESTS_TO_TRY[-1])))
     ready, gpus = counted(totals.nodes[NodeState.READY], "node"), counted(sum(totals.gpus.values()), "GPU")
     click.echo(f"Ready: {ready}, {gpus}. Ctrl-C stops it. In another terminal, try:\n")
-    click.echo(f"  curl -s {url}/allocate -H 'Content-Type: application/json' -d '{body}'")
+    token = ' -H "Authorization: Bearer $PROMALLOC_TOKEN"' if needs_token else ""
+    click.echo(f"  curl -s {url}/allocate{token} -H 'Content-Type: application/json' -d '{body}'")
     click.echo(f"  {_own_command()} nodes{'' if url == DEFAULT_URL else f' --url {url}'}\n")
 
 
@@ -179,8 +190,8 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _url(listener: socket.socket) -> str:
-    return f"http://{local_address(*listener.getsockname()[:2])}"
+def _url(listener: socket.socket, tls: bool) -> str:
+    return f"{'https' if tls else 'http'}://{local_address(*listener.getsockname()[:2])}"
 
 
 def _state_directory() -> Path:

@@ -5,28 +5,58 @@ from typing import Any
 
 import click
 
-from promalloc.cli.option_types import exporter_addresses, header, listen_address, prometheus_url
+from promalloc.access.rates import DEFAULT_RATE
+from promalloc.cli.option_types import exporter_addresses, header, host_name, listen_address, prometheus_url
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _allocator_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
+    options = (
         click.option(
             "--listen",
             type=listen_address,
             default="127.0.0.1:10836",
             show_default=True,
             metavar="HOST:PORT",
-            help="Where to serve the API.",
+            help="Where to serve the API. Beyond loopback it needs --tokens or --no-auth.",
         ),
         click.option(
-            "--db", metavar="PATH", help="The lease database. [default: ~/.local/state/promalloc/leases.db]"
+            "--db",
+            metavar="PATH|URL",
+            help="The lease database: an SQLite file, or postgresql://USER@HOST/NAME. "
+            "[default: ~/.local/state/promalloc/leases.db]",
         ),
         click.option(
             "--rules", type=_FILE, help="The rules file; edits need no restart. [default: the shipped one]"
         ),
-    ):
+        click.option(
+            "--tokens",
+            type=click.Path(dir_okay=False, path_type=Path),
+            help="Let in only the tokens of this file: see `promalloc tokens`.",
+        ),
+        click.option("--no-auth", is_flag=True, help="Let everyone who reaches --listen do everything."),
+        click.option(
+            "--allow-host",
+            type=host_name,
+            multiple=True,
+            metavar="NAME",
+            help="A further name that callers know this machine by. May be repeated.",
+        ),
+        click.option(
+            "--rate-limit",
+            type=click.IntRange(0, 10**9),
+            default=DEFAULT_RATE,
+            show_default=True,
+            metavar="N",
+            help="Calls a second for each user, or each address without a token. 0 is no limit.",
+        ),
+        click.option(
+            "--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM format."
+        ),
+        click.option("--tls-key", type=_FILE, help="The certificate's private key."),
+    )
+    for option in reversed(options):
         command = option(command)
     return command
 
@@ -38,7 +68,7 @@ def _allocator_options(command: Callable[..., None]) -> Callable[..., None]:
     multiple=True,
     is_flag=False,
     flag_value="",
-    metavar="[HOST:PORT...]",
+    metavar="[[https://]HOST:PORT...]",
     help="Read these exporters, and accepted newcomers, with no Prometheus.",
 )
 @click.option("--mdns", is_flag=True, help="Listen on the LAN for exporters that were started with --mdns.")
@@ -68,6 +98,9 @@ def serve(
     **access: Any,
 ) -> None:
     """Run the allocator."""
+    from promalloc.cli.guard import GuardOptions
+
+    guard = GuardOptions(*map(access.pop, GuardOptions._fields))
     if context.args and not scrape:
         raise click.UsageError("there is a value with no option before it")
     exporters = exporter_addresses((*scrape, *context.args))
@@ -86,14 +119,15 @@ def serve(
     from promalloc.telemetry.connection import Access
 
     access["headers"] = dict(access["headers"])
-    run_serve(listen, rules, db, Access(prometheus, **access) if prometheus else exporters, mdns)
+    run_serve(listen, rules, db, Access(prometheus, **access) if prometheus else exporters, mdns, guard)
 
 
 @click.command()
 @click.option("--demo", type=click.IntRange(1, 1000), metavar="NODES", help="Simulate a mixed fleet instead.")
 @_allocator_options
-def up(demo: int | None, rules: Path | None, db: str | None, listen: tuple[str, int]) -> None:
+def up(demo: int | None, rules: Path | None, db: str | None, listen: tuple[str, int], **guard: Any) -> None:
     """Run this machine's exporter, Prometheus if it is installed, and the allocator."""
+    from promalloc.cli.guard import GuardOptions
     from promalloc.cli.running import run_up
 
-    run_up(listen, rules, db, demo)
+    run_up(listen, rules, db, demo, GuardOptions(**guard))

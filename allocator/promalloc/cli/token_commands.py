@@ -1,6 +1,89 @@
+"""These work on the token file itself, so they need no running allocator and no token."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 import click
 
+from promalloc.access.token_file import TokenFileError, editing, read_tokens
+from promalloc.access.tokens import Role, digest, new_token
+from promalloc.cli.option_types import holder_name
+from promalloc.cli.output import say, table
+from promalloc.core.request import ANONYMOUS
 
-@click.command()
+_token_file = click.option(
+    "--tokens",
+    "path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="The file that the allocator's --tokens names.",
+)
+
+
+@click.group()
 def tokens() -> None:
-    pass
+    """Make, list and revoke tokens. A running allocator follows within a second."""
+
+
+@tokens.command()
+@click.argument("user", type=holder_name)
+@click.option(
+    "--role",
+    type=click.Choice([role.value for role in Role], case_sensitive=False),
+    default=Role.USER.value,
+    show_default=True,
+    help="A viewer reads, a user also holds leases, a node only announces itself, an admin does everything.",
+)
+@click.option("--team", type=holder_name, metavar="NAME", help="The team of its leases.")
+@_token_file
+def create(user: str, role: str, team: str | None, path: Path) -> None:
+    """Print a new token for USER, best named as their login on the nodes. It is shown only this once."""
+    if user == ANONYMOUS:
+        raise click.UsageError(f"{ANONYMOUS} owns the leases that name no user: choose another name")
+    token, secret = new_token(Role(role), user, team)
+    with _explained(), editing(path) as kept:
+        kept.append(token)
+    say(f"Token {token.id}, role {role}, for {user}. It cannot be shown again:", err=True)
+    click.echo(secret)
+
+
+@tokens.command("list")
+@_token_file
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_tokens(path: Path, as_json: bool) -> None:
+    """Show who has a token."""
+    fields = ("id", "role", "user", "team", "created_at")
+    with _explained():
+        rows = [[getattr(token, field) for field in fields] for token in read_tokens(path)]
+    if as_json:
+        click.echo(json.dumps({"tokens": [dict(zip(fields, row, strict=True)) for row in rows]}, indent=2))
+    else:
+        table(("ID", "ROLE", "USER", "TEAM", "CREATED"), rows)
+
+
+@tokens.command()
+@click.argument("name", metavar="ID|USER|TOKEN")
+@_token_file
+def revoke(name: str, path: Path) -> None:
+    """Revoke one token, or all of a user's. Their leases stay until they end or an admin releases them."""
+    name = name.strip()
+    hashed = digest(name) if name.isascii() else None
+    with _explained():
+        read_tokens(path)  # a mistyped path must leave nothing behind
+        with editing(path) as kept:
+            revoked = [token for token in kept if name in (token.id, token.user) or token.sha256 == hashed]
+            if not revoked:  # the name is not repeated, as it may be a secret
+                raise click.ClickException(f"{path} has no such token or user: see `promalloc tokens list`")
+            kept[:] = [token for token in kept if token not in revoked]
+    for token in revoked:
+        say(f"Revoked {token.id}, role {token.role}, of {token.user}.")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except TokenFileError as error:
+        raise click.ClickException(str(error)) from None

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from promalloc.access.token_file import private
 from promalloc.core.addresses import local_address
 from promalloc.local.child import Child, child, free_port
 from promalloc_exporter.names import DEFAULT_PORT
@@ -25,15 +26,29 @@ def exporter(directory: Path, usual_port: bool) -> AbstractContextManager[Child]
 
 
 def prometheus(
-    program: str, directory: Path, targets: Sequence[str], usual_port: bool, allocator: socket | None = None
+    program: str,
+    directory: Path,
+    targets: Sequence[str],
+    usual_port: bool,
+    allocator: socket | None = None,
+    token: str | None = None,
+    tls: bool = False,
 ) -> AbstractContextManager[Child]:
-    """Given the allocator's listener, it scrapes that too, as the dashboards need."""
+    """Given the allocator's listener, it scrapes that too, as the dashboards need, with `token` and `tls`."""
     # At most about 100 scrapes a second, since this one machine serves them, stores them and reads them back.
     interval = "2s" if len(targets) <= 100 else f"{15 * ceil(len(targets) / 1250)}s"
-    jobs = [{"job_name": "promalloc", "static_configs": list(map(static_config, targets))}]
+    jobs: list[dict[str, Any]] = [
+        {"job_name": "promalloc", "static_configs": list(map(static_config, targets))}
+    ]
     if allocator:
         address = local_address(*allocator.getsockname()[:2])
         jobs.append({"job_name": "promalloc-allocator", "static_configs": [static_config(address)]})
+        if token:
+            with open(directory / "prometheus.token", "w", opener=private) as file:
+                file.write(token)
+            jobs[-1]["authorization"] = {"credentials_file": "prometheus.token"}
+        if tls:  # this process holds that port, and its certificate need not name a local address
+            jobs[-1] |= {"scheme": "https", "tls_config": {"insecure_skip_verify": True}}
     config = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
     config_file, port = directory / "prometheus.yml", free_port(PROMETHEUS_PORT if usual_port else 0)
     config_file.write_text(yaml.safe_dump(config))

@@ -52,6 +52,9 @@ def _prometheus(shipped: str, site: Site) -> str:
         {"url": f"http://{site.local_address}/targets", "refresh_interval": TARGETS_REFRESH}
     ]
     jobs["promalloc-allocator"]["static_configs"] = [{"targets": [site.local_address]}]
+    if not site.is_loopback:
+        for caller in (jobs["promalloc"]["http_sd_configs"][0], jobs["promalloc-allocator"]):
+            caller["authorization"] = {"credentials_file": layout.PROMETHEUS_TOKEN}
     return f"# Scrapes the nodes that the allocator has accepted.\n{_dump(config)}"
 
 

@@ -20,6 +20,9 @@ DASHBOARDS = "grafana/dashboards"
 PROVISIONING = "grafana/provisioning"
 UNITS = "systemd"
 DATA = "data"
+TOKENS = "secrets/tokens.jsonl"
+PROMETHEUS_TOKEN = "secrets/prometheus.token"
+NODE_TOKEN = "secrets/node.token"
 
 
 class SiteError(Exception):

@@ -19,8 +19,6 @@ def units(site: Site) -> dict[str, str]:
     here, data = site.directory, site.directory / layout.DATA
     python = [sys.executable, "-P", "-m"]  # -P keeps the home directory off the import path
     exporter = [*python, "promalloc_exporter", f"--announce={site.url}"]
-    if site.is_loopback:
-        exporter.append(f"--listen={layout.LOCAL_EXPORTER_ADDRESS}")
     allocator = [
         *(*python, "promalloc", "serve"),
         f"--prometheus=http://{layout.PROMETHEUS_ADDRESS}",
@@ -28,6 +26,11 @@ def units(site: Site) -> dict[str, str]:
         f"--db={data / 'leases.db'}",
         f"--listen={site.listen}",
     ]
+    if site.is_loopback:
+        exporter.append(f"--listen={layout.LOCAL_EXPORTER_ADDRESS}")
+    else:
+        exporter.append(f"--token-file={here / layout.NODE_TOKEN}")
+        allocator.append(f"--tokens={here / layout.TOKENS}")
     prometheus = [
         _find(_PROMETHEUS) or _PROMETHEUS[0],
         f"--config.file={here / layout.PROMETHEUS_CONFIG}",

@@ -3,6 +3,7 @@
 from enum import Enum
 from pathlib import Path
 
+from promalloc.access.token_file import private
 from promalloc.site.layout import SiteError
 
 
@@ -12,11 +13,11 @@ class Outcome(Enum):
     KEPT = "kept"
 
 
-def add_file(path: Path, text: str) -> Outcome:
+def add_file(path: Path, text: str, secret: bool = False) -> Outcome:
     content = text.encode(errors="surrogateescape")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        return _create(path, content)
+        return _create(path, content, secret)
     except (FileExistsError, NotADirectoryError):
         raise SiteError(
             f"cannot make the directory {path.parent}: a file is in the way. Move it, or choose another DIR"
@@ -27,9 +28,9 @@ def add_file(path: Path, text: str) -> Outcome:
         ) from None
 
 
-def _create(path: Path, content: bytes) -> Outcome:
+def _create(path: Path, content: bytes, secret: bool) -> Outcome:
     try:
-        file = path.open("xb")
+        file = open(path, "xb", opener=private if secret else None)  # noqa: SIM115
     except FileExistsError:
         return Outcome.SAME if _holds(path, content) else Outcome.KEPT
     try:

@@ -1,4 +1,5 @@
 import logging
+from functools import partial
 
 from flask import Flask, Response, request
 from werkzeug.exceptions import MethodNotAllowed
@@ -6,6 +7,7 @@ from werkzeug.exceptions import MethodNotAllowed
 from promalloc.service.service import Service
 from promalloc.web.discovery_routes import discovery_routes
 from promalloc.web.failures import as_problem
+from promalloc.web.gate import Gate
 from promalloc.web.health_routes import health_routes
 from promalloc.web.launch_routes import launch_routes
 from promalloc.web.lease_routes import lease_routes
@@ -18,17 +20,19 @@ from promalloc.web.usage_routes import usage_routes
 log = logging.getLogger(__name__)
 
 
-def create_app(service: Service) -> Flask:
+def create_app(service: Service, gate: Gate | None = None) -> Flask:
+    gate = gate or Gate()
     app = Flask("promalloc", static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.url_map.merge_slashes = False
+    app.before_request(partial(gate.admit, service))
     metrics = Metrics(service)
     app.register_blueprint(lease_routes(service, metrics))
     app.register_blueprint(launch_routes(service))
     app.register_blueprint(node_routes(service))
     app.register_blueprint(usage_routes(service))
     app.register_blueprint(discovery_routes(service))
-    app.register_blueprint(health_routes(service, metrics))
+    app.register_blueprint(health_routes(service, metrics, gate.keyring))
     app.register_blueprint(page_routes(service))
     app.register_error_handler(Exception, _answer_failure)
     return app

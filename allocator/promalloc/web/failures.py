@@ -17,7 +17,10 @@ def as_problem(error: Exception) -> Problem:
         case Declined():
             return Problem(error.code, error.detail, 60 if error.code == "rate_limited" else None)
         case StoreError():
-            detail = f"The lease database cannot be used: {error}. Nothing was changed; check its disk."
+            detail = (
+                f"The lease database cannot be used: {error}. A change may or may not have been made: "
+                "retry the call, with the same Idempotency-Key if it asks for a lease."
+            )
             return Problem("store_unavailable", detail, RETRY_AFTER)
         case RequestEntityTooLarge():
             return too_large()

@@ -1,17 +1,22 @@
 from flask import Blueprint, Response
 from prometheus_client import generate_latest
 
+from promalloc.access.keyring import Keyring
 from promalloc.service.service import Service
 from promalloc.store.errors import StoreError
+from promalloc.web.caller import may_read
 from promalloc.web.failures import RETRY_AFTER
+from promalloc.web.gate import token_file_unusable
 from promalloc.web.metrics import Metrics
 from promalloc.web.openapi import openapi_document
 from promalloc.web.problems import Problem, json_response
 from promalloc.web.shapes import Health, Readiness
 from promalloc_exporter import __version__
 
+_WITHHELD = "a token that may read shows why"
 
-def health_routes(service: Service, metrics: Metrics) -> Blueprint:
+
+def health_routes(service: Service, metrics: Metrics, keyring: Keyring | None) -> Blueprint:
     routes = Blueprint("health", __name__)
 
     @routes.get("/-/healthy")
@@ -20,10 +25,17 @@ def health_routes(service: Service, metrics: Metrics) -> Blueprint:
 
     @routes.get("/-/ready")
     def ready() -> Response:
+        if keyring is not None:
+            keyring.follow()
+            if keyring.problem:
+                raise token_file_unusable()
         if problem := service.status.store_problem():
-            raise StoreError(problem)
+            raise StoreError(problem if may_read() else _WITHHELD)
         if problem := service.status.telemetry_problem():
-            raise Problem("telemetry_stale", f"No node has a fresh reading: {problem}", RETRY_AFTER)
+            cause = problem if may_read() else _WITHHELD
+            raise Problem("telemetry_stale", f"No node has a fresh reading: {cause}", RETRY_AFTER)
+        if not may_read():
+            return json_response(Readiness(status="ready", telemetry="", warnings=[]))
         source = service.refresher.source.description
         return json_response(Readiness(status="ready", telemetry=source, warnings=service.status.warnings()))
 

@@ -28,7 +28,14 @@ class _Operation(NamedTuple):
 
 
 _BODY_CODES = "invalid_request too_large json_required store_unavailable"
+_OPEN = ("healthy", "ready", "openapi")
 _GRANTING = (AllocateBody, AdoptBody)
+_ERROR_HEADERS = {401: "WWW-Authenticate", 429: "Retry-After", 503: "Retry-After"}
+_TOKEN = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": "From `promalloc tokens create`. Needed if the allocator was started with --tokens",
+}
 _OPERATIONS = (
     _Operation(
         "allocate",
@@ -198,7 +205,8 @@ def openapi_document() -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "promalloc", "version": __version__},
         "paths": paths,
-        "components": {"schemas": components},
+        "security": [{"token": []}, {}],
+        "components": {"schemas": components, "securitySchemes": {"token": _TOKEN}},
     }
 
 
@@ -216,15 +224,24 @@ def _describe(operation: _Operation, components: dict[str, Any]) -> dict[str, An
         }
         for status, shape in operation.replies.items()
     }
-    for status in sorted({STATUS_OF[code] for code in operation.codes.split()}):
-        codes = " or ".join(code for code in operation.codes.split() if STATUS_OF[code] == status)
+    # The gate may refuse any call, and so may the HTTP server.
+    general = "invalid_request denied rate_limited"
+    if operation.name not in _OPEN:
+        general += " unauthenticated store_unavailable"
+    possible = dict.fromkeys(f"{operation.codes} {general}".split())
+    for status in sorted({STATUS_OF[code] for code in possible}):
+        codes = " or ".join(code for code in possible if STATUS_OF[code] == status)
         responses[str(status)] = {"description": codes, "content": content(MEDIA_TYPE, shapes.ProblemReply)}
+        if header := _ERROR_HEADERS.get(status):
+            responses[str(status)]["headers"] = {header: {"schema": {"type": "string"}}}
     described: dict[str, Any] = {
         "operationId": operation.name,
         "summary": operation.summary,
         "parameters": _parameters(operation),
         "responses": responses,
     }
+    if operation.name in _OPEN:
+        described["security"] = []
     if operation.body:
         described["requestBody"] = {
             "required": operation.body in (*_GRANTING, inputs.AnnounceBody),

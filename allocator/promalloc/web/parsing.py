@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from promalloc.core.units import quoted
 from promalloc.web.field_types import Body, FieldConflict
 from promalloc.web.inputs import Query
-from promalloc.web.job_inputs import LATER_FIELDS, AllocateBody, GroupBody, HeadBody, TotalBody
+from promalloc.web.job_inputs import GroupBody, HeadBody, TotalBody
 from promalloc.web.problems import Problem, invalid
 from promalloc.web.shapes import FieldError
 
@@ -81,8 +81,6 @@ def _field_error(model: type[BaseModel], details: ErrorDetails) -> FieldError:
         message = "must be an object, in braces"
     elif details["type"] != "extra_forbidden":
         message = details["msg"].removeprefix("Input ").replace("should", "must")
-    elif model is AllocateBody and field in LATER_FIELDS:
-        message = "is not supported by this version"
     else:
         fields = (_NESTED[str(details["loc"][0])] if details["loc"][1:] else model).model_fields
         close = get_close_matches(str(details["loc"][-1])[:60].lower(), fields, n=1)

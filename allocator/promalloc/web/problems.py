@@ -44,6 +44,8 @@ class Problem(Exception):
 
     def response(self) -> Response:
         headers = {"Retry-After": str(max(1, ceil(self.retry_after - 0.1)))} if self.retry_after else {}
+        if self.body["code"] == "unauthenticated":
+            headers["WWW-Authenticate"] = 'Bearer realm="promalloc"'
         return Response(msgspec.json.encode(self.body), self.body["status"], headers, content_type=MEDIA_TYPE)
 
 

@@ -14,7 +14,7 @@ from promalloc.web.parsing import read_query
 from promalloc.web.problems import json_response
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_ASSETS = ("page.css", "page.js", "elements.js", "words.js", "summary.js", "tile.js", "icon.svg")
+_ASSETS = ("page.css", "page.js", "elements.js", "words.js", "summary.js", "tile.js", "token.js", "icon.svg")
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

@@ -2,12 +2,14 @@
 
 import { arrange, byId, fill } from "./elements.js";
 import { drawNotices, drawSummary } from "./summary.js";
+import { askForToken, authorization, onSignIn } from "./token.js";
 import { Tile } from "./tile.js";
 import { counted, duration, number } from "./words.js";
 
 const REFRESH_MS = 5000;
 const GIVE_UP_MS = 10000;
 const TYPING_MS = 150;
+const PROBLEM = "application/problem+json";
 
 const filter = filterInUrl();
 let tiles = new Map();
@@ -48,8 +50,15 @@ async function refresh() {
   clearTimeout(timer);
   keepInUrl();
   const call = (newestCall = ask());
-  const { reply, problem } = await call;
+  const { reply, problem, refusal } = await call;
   if (call !== newestCall) return;
+  askForToken(Boolean(refusal));
+  if (refusal) {
+    drawNotices(undefined, authorization().Authorization && { title: "The token was refused.", text: refusal });
+    fill(byId("freshness"), "Not signed in");
+    document.title = "promalloc: sign in";
+    return;
+  }
   if (!paused && !document.hidden) timer = setTimeout(refresh, REFRESH_MS);
   if (reply) {
     [board, boardTime] = [reply, new Date().toLocaleTimeString()];
@@ -66,8 +75,12 @@ async function refresh() {
 
 async function ask() {
   try {
-    const response = await fetch(`page/board${query()}`, { signal: AbortSignal.timeout(GIVE_UP_MS) });
+    const options = { headers: authorization(), signal: AbortSignal.timeout(GIVE_UP_MS) };
+    const response = await fetch(`page/board${query()}`, options);
     if (response.ok) return { reply: await response.json() };
+    if ([401, 403].includes(response.status) && response.headers.get("Content-Type") === PROBLEM) {
+      return { refusal: (await response.json()).detail };
+    }
     return { problem: `The allocator's address answers with HTTP ${response.status}.` };
   } catch {
     return { problem: "Cannot reach the allocator." };
@@ -130,4 +143,5 @@ document.addEventListener("keydown", (event) => {
 document.addEventListener("visibilitychange", () => {
   if (!document.hidden && !paused) refresh();
 });
+onSignIn(refresh);
 refresh();

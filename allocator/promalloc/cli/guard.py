@@ -1,0 +1,58 @@
+"""The options of `serve` and `up` that say who may call, and what they come to."""
+
+import logging
+import socket
+import ssl
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from promalloc.access.keyring import Keyring
+from promalloc.access.rates import RateLimiter
+from promalloc.access.token_file import TokenFileError
+from promalloc.core.addresses import unmapped_ip
+from promalloc.web.gate import Gate
+from promalloc_exporter.tls import CertificateError, server_context
+
+log = logging.getLogger("promalloc")
+
+
+class GuardOptions(NamedTuple):
+    tokens: Path | None
+    no_auth: bool
+    allow_host: tuple[str, ...]
+    rate_limit: int
+    tls_cert: Path | None
+    tls_key: Path | None
+
+    def open(self, host: str, listener: socket.socket) -> tuple[Gate, ssl.SSLContext | None]:
+        """`host` is that of --listen, as it was typed."""
+        if self.tokens and self.no_auth:
+            raise click.UsageError("give --tokens FILE or --no-auth, not both")
+        try:
+            keyring = Keyring(self.tokens) if self.tokens else None
+            tls = server_context(self.tls_cert, self.tls_key)
+        except (TokenFileError, CertificateError) as error:
+            raise click.ClickException(str(error)) from None
+        if keyring is not None and not len(keyring):
+            log.warning("%s has no token, so nobody can call: see `promalloc tokens create`", self.tokens)
+        names = {host, *self.allow_host}
+        if not unmapped_ip(listener.getsockname()[0]).is_loopback:
+            self._check_exposure(host)
+            names |= {socket.gethostname(), socket.gethostname().partition(".")[0]}
+        # A page that rebinds its name to this machine gains nothing where it would need a token.
+        any_name = self.tokens and not self.allow_host
+        host_names = None if any_name else frozenset(name.lower().removesuffix(".") for name in names)
+        return Gate(keyring, RateLimiter(self.rate_limit) if self.rate_limit else None, host_names), tls
+
+    def _check_exposure(self, host: str) -> None:
+        if self.no_auth:
+            log.warning("There is no authentication: anyone who can reach %s can take and end leases", host)
+        elif not self.tokens:
+            raise click.ClickException(
+                f"on {host}, anyone who can reach this machine could take and end leases. Give --tokens FILE "
+                "(`promalloc tokens create` makes it), or --no-auth if you trust the whole network"
+            )
+        elif not self.tls_cert:
+            log.warning("Tokens cross the network unencrypted: see --tls-cert")

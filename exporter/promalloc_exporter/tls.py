@@ -1,0 +1,31 @@
+"""The TLS settings of a server: the exporter's and the allocator's."""
+
+import ssl
+from pathlib import Path
+
+
+class CertificateError(Exception):
+    pass
+
+
+def server_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    """From the values of --tls-cert and --tls-key."""
+    if certificate is None and key is None:
+        return None
+    if certificate is None or key is None:
+        raise CertificateError("give --tls-cert and --tls-key together; they may name one file")
+
+    def no_passphrase() -> str:  # OpenSSL would wait for one on the terminal
+        raise CertificateError(f"{key} has a passphrase: write a copy without one, with `openssl pkey`")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        context.load_cert_chain(certificate, key, no_passphrase)
+    except ssl.SSLError:
+        raise CertificateError(
+            f"{certificate} and {key} are not a certificate and its own private key, both in PEM format"
+        ) from None
+    except OSError as error:
+        raise CertificateError(f"cannot read {certificate} or {key}: {error.strerror}") from None
+    return context
