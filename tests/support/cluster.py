@@ -92,6 +92,7 @@ class Cluster:
         self.now += seconds
         self.service.watcher.end_overdue()
         self.service.watcher.follow_readings()
+        self.service.dispatcher.dispatch()
         self.service.chronicler.note_changes()
 
     def set_rules(self, text):
@@ -111,6 +112,11 @@ class Cluster:
     def grant(self, **request):
         reply = self.ask(**request)
         assert reply.status_code == (200 if request.get("dry_run") else 201), reply.json
+        return reply.json
+
+    def queue(self, **request):
+        reply = self.ask(wait=True, **request)
+        assert reply.status_code == 202, reply.json
         return reply.json
 
     def refusal(self, code, **request):

@@ -29,6 +29,7 @@ class CardState(IntEnum):
     UNAVAILABLE = 7  # idle, on a node that gets no work
     SPLIT = 8
     DRAINED = 9
+    HELD = 10  # idle, and kept for a waiting job; only the jobs behind it see this
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -13,6 +13,8 @@ SILENT_NODE_GRACE = 900.0
 
 def after_deadline(lease: Lease, fleet: Fleet, now: float) -> Lease:
     """Expired only if telemetry shows that nothing of it runs: stale telemetry never ends a lease."""
+    if lease.queued:
+        return expired(lease, now, "it was not renewed while it waited")
     if now > fleet.informed_until:
         return orphaned(lease)
     running = [is_running(lease, member, fleet, now) for member in lease.members]

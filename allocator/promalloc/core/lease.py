@@ -98,12 +98,34 @@ class Lease(Struct, frozen=True):
         return self.ended_at is None
 
     @property
+    def queued(self) -> bool:
+        return self.state is LeaseState.QUEUED
+
+    @property
+    def hold(self) -> Hold | None:
+        return self.waiting.hold if self.waiting else None
+
+    @property
     def members_ever(self) -> tuple[Member, ...]:
         return (*self.members, *(each.member for each in self.returned))
 
     @property
     def runs_until(self) -> float:
-        return self.granted_at + (self.request.max_runtime or inf)
+        return self.granted_at + (self.request.max_runtime or inf) if self.members else inf
+
+
+def queued(lease_id: str, request: Request, since: float, now: float) -> Lease:
+    return renewed(Lease(lease_id, LeaseState.QUEUED, request, (), since, now, waiting=Waiting(since)), now)
+
+
+def with_hold(lease: Lease, hold: Hold | None, now: float) -> Lease:
+    waiting = lease.waiting or Waiting(now)
+    used = max(0, now - waiting.hold.since) if waiting.hold and not hold else 0
+    return replace(lease, waiting=replace(waiting, hold=hold, held_for=waiting.held_for + used))
+
+
+def started(lease: Lease, request: Request, members: tuple[Member, ...], now: float) -> Lease:
+    return replace(granted(lease.id, request, members, now), waiting=with_hold(lease, None, now).waiting)
 
 
 def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: float) -> Lease:
@@ -115,11 +137,13 @@ def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: f
 def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
     request = replace(lease.request, ttl=ttl) if ttl else lease.request
     expires_at = min(now + (request.ttl or DEFAULT_TTL), lease.runs_until)
-    return replace(lease, state=LeaseState.ACTIVE, request=request, expires_at=expires_at)
+    state = LeaseState.QUEUED if lease.queued else LeaseState.ACTIVE
+    return replace(lease, state=state, request=request, expires_at=expires_at)
 
 
 def released(lease: Lease, now: float, stopped: bool) -> Lease:
-    return replace(lease, state=LeaseState.RELEASED, ended_at=now, stopped=stopped)
+    state = LeaseState.CANCELLED if lease.queued else LeaseState.RELEASED
+    return replace(lease, state=state, ended_at=now, stopped=stopped)
 
 
 def without_member(lease: Lease, member_id: str, now: float, stopped: bool) -> Lease:

@@ -105,6 +105,8 @@ def _story(state: CardState, cards: list[FreeCard], readings: list[GpuSample]) -
         return "settling until a scrape shows that the last job has gone"
     if state is CardState.DRAINED:
         return "drained"
+    if state is CardState.HELD:
+        return "held for a waiting job"
     if state is CardState.UNKNOWN:
         return "unknown, with no usable reading"
     leases = (hold.lease for card in cards for hold in card.holds if hold.lease.live)

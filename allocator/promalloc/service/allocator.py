@@ -4,22 +4,25 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from promalloc.core.adoption import Adoption, adopt
-from promalloc.core.fleet import Fleet
-from promalloc.core.lease import Lease, granted, released, renewed, without_member
+from promalloc.core.lease import Lease, granted, queued, released, renewed, without_member
 from promalloc.core.members import with_meeting_ports
 from promalloc.core.node import Drained
 from promalloc.core.outcome import Placement, Refusal
-from promalloc.core.place import place
+from promalloc.core.queue.admission import Admission
+from promalloc.core.queue.outline import outline_of
 from promalloc.core.request import Request
 from promalloc.core.terms import terms_for
 from promalloc.core.units import format_duration, quoted
 from promalloc.service.declined import Declined, no_such_lease, no_such_node
+from promalloc.service.dispatcher import Dispatcher
 from promalloc.service.ledger import Ledger
+from promalloc.store.errors import StoreError
 from promalloc.store.rows import as_json
 from promalloc.store.transaction import Idempotency, Transaction
 
@@ -28,30 +31,42 @@ _ID_ALPHABET = "23456789abcdefghjkmnpqrstvwxyz"
 
 
 class Granted(NamedTuple):
+    """Or queued, and then `blocked_by` says why."""
+
     lease: Lease
     repeated: bool = False
     search_exhausted: bool = False
+    blocked_by: Refusal | None = None
 
 
 class Allocator:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, dispatcher: Dispatcher) -> None:
         self._ledger = ledger
+        self._dispatcher = dispatcher
 
     def dry_run(self, request: Request) -> Placement | Refusal:
+        self._dispatcher.serve_the_front()
         with self._ledger.lock:
-            return place(self._ledger.fleet, request, self._ledger.clock())
+            return self._ledger.admission().decide(request)
 
-    def allocate(self, request: Request, key: str | None = None) -> Granted | Refusal:
-        return self._grant(lambda fleet, now: place(fleet, request, now), request.user, _keyed(key, request))
+    def allocate(self, request: Request, key: str | None = None, wait: bool = False) -> Granted | Refusal:
+        self._dispatcher.serve_the_front()
+        outcome = self._grant(
+            lambda admission: admission.decide(request), request, _keyed(key, request), wait
+        )
+        if isinstance(outcome, Granted) and outcome.blocked_by:
+            with suppress(StoreError):  # it is queued all the same
+                self._dispatcher.serve_the_front()
+        return outcome
 
     def adopt(self, adoption: Adoption, key: str | None = None) -> Granted | Refusal:
-        def decide(fleet: Fleet, now: float) -> Placement | Refusal:
+        def decide(admission: Admission) -> Placement | Refusal:
             for name in adoption.nodes:
-                if name not in fleet.catalog.row_of:
+                if name not in admission.fleet.catalog.row_of:
                     raise no_such_node(name)
-            return adopt(fleet, adoption, now)
+            return admission.within_quota(adopt(admission.fleet, adoption, admission.now))
 
-        return self._grant(decide, adoption.request.user, _keyed(key, adoption))
+        return self._grant(decide, adoption.request, _keyed(key, adoption))
 
     def renew(self, lease_id: str, ttl: float | None = None) -> Lease:
         with self._ledger.write() as transaction:
@@ -75,12 +90,12 @@ class Allocator:
             before = lease = self._find(transaction, lease_id)
             if lease.live:
                 lease = released(lease, self._ledger.clock(), stopped)
-            elif stopped:
+            elif stopped and lease.members:
                 lease = replace(lease, stopped=True)
             if lease != before:
                 transaction.change(lease)
         if before.live:
-            log.info("Released %s", lease.id)
+            log.info("%s %s", lease.state.title(), lease.id)
         return lease
 
     def release_member(self, lease_id: str, member_id: str, stopped: bool = False) -> Lease:
@@ -124,29 +139,51 @@ class Allocator:
 
     def _grant(
         self,
-        decide: Callable[[Fleet, float], Placement | Refusal],
-        user: str,
+        decide: Callable[[Admission], Placement | Refusal],
+        asked: Request,
         idempotency: Idempotency | None,
+        wait: bool = False,
     ) -> Granted | Refusal:
-        """The one function that commits a grant."""
         with self._ledger.write() as transaction:
-            if idempotency and (earlier := transaction.lease_with_key(user, idempotency.key)):
+            if idempotency and (earlier := transaction.lease_with_key(asked.user, idempotency.key)):
                 lease, digest = earlier
                 if digest != idempotency.digest:
                     detail = "This Idempotency-Key was used for a different request: use a new key."
                     raise Declined("idempotency_mismatch", detail)
                 return Granted(lease, repeated=True)
-            now = self._ledger.clock()
-            outcome = decide(self._ledger.fleet, now)
-            if isinstance(outcome, Refusal):
+            admission = self._ledger.admission()
+            outcome = decide(admission)
+            if isinstance(outcome, Placement):
+                lease = granted(_new_id(), outcome.request, outcome.members, admission.now)
+            elif wait and outcome.code in ("busy", "over_quota"):
+                lease = self._queued(asked, admission)
+            else:
                 return outcome
-            lease = granted(_new_id(), outcome.request, outcome.members, now)
             transaction.add(lease, idempotency)
-        log.info("Granted %s to %r, led by %r", lease.id, user, lease.members[0].node)
+        if isinstance(outcome, Refusal):
+            log.info("Queued %s for %r", lease.id, asked.user)
+            return Granted(lease, blocked_by=outcome)
+        log.info("Granted %s to %r, led by %r", lease.id, asked.user, lease.members[0].node)
         return Granted(lease, search_exhausted=outcome.search_exhausted)
 
+    def _queued(self, asked: Request, admission: Admission) -> Lease:
+        line, catalog = self._ledger.line, admission.fleet.catalog
+        limits = catalog.policy.queue
+        for waiting, most, whose in (
+            (len(line), limits.max_length, ""),
+            (line.count_of(asked), limits.max_per_user, f" for user {quoted(asked.user)}"),
+        ):
+            if waiting >= most:
+                detail = (
+                    f"It does not fit now, and the queue takes at most {most} jobs{whose}: ask again later."
+                )
+                raise Declined("queue_full", detail)
+        outline = outline_of(catalog, asked)
+        assert not isinstance(outline, Refusal)
+        return queued(_new_id(), outline.request, line.next_since(admission.now), admission.now)
+
     def _find(self, transaction: Transaction, lease_id: str) -> Lease:
-        lease = self._ledger.holdings.leases.get(lease_id) or transaction.lease(lease_id)
+        lease = self._ledger.lease(lease_id) or transaction.lease(lease_id)
         if lease is None:
             raise no_such_lease(lease_id)
         return lease

@@ -1,7 +1,7 @@
 """The leases in memory, kept equal to the database, and the fleet that they are counted against."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from promalloc.core.catalog import Catalog
@@ -11,6 +11,9 @@ from promalloc.core.holdings import Holdings
 from promalloc.core.lease import Lease
 from promalloc.core.node import Drained, Standing
 from promalloc.core.policy import MAX_STALE_AFTER, Policy
+from promalloc.core.queue.admission import Admission
+from promalloc.core.queue.line import Line
+from promalloc.core.quota import Tally
 from promalloc.core.snapshot import Signal
 from promalloc.store.errors import StoreError
 from promalloc.store.store import Store
@@ -19,28 +22,35 @@ from promalloc.telemetry.source import Clock
 
 
 class Ledger:
-    """Hold `lock` to read `fleet` or `holdings`. They change only after a commit."""
+    """Hold `lock` to read `fleet`, `holdings`, `tally` or `line`. They change only after a commit."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self.store = store
         self.clock = clock
         self.lock = threading.RLock()
-        self.holdings = Holdings()
+        self.openings = 0  # counts the changes that may let a waiting job start
+        self.on_opening: Callable[[], None] = lambda: None
+        self.on_leaving_line: list[Callable[[str], None]] = []
+        self._reset()
         self.store_problem: str | None = None
-        self._drains: dict[Drained, str] = {}
-        self._ended: dict[str, Lease] = {}
         self._missed: list[Changes] | None = None  # what a fleet that is being built has not seen
         self._uncounted: list[Changes] = []
         self._fleet = Fleet(Catalog([], Policy()), [], {}, self.holdings, self._drains)
         with store.write() as transaction:
-            self._revision = transaction.revision
-            self._apply(transaction.current(ended_after=clock() - MAX_STALE_AFTER))
+            self._load(transaction)
 
     @property
     def fleet(self) -> Fleet:
         """With every commit counted."""
         self.recount()
         return self._fleet
+
+    def admission(self) -> Admission:
+        return Admission(self.fleet, self.tally, self.line, self.clock())
+
+    def lease(self, lease_id: str) -> Lease | None:
+        """Every live one, and those that ended lately."""
+        return self.holdings.leases.get(lease_id) or self.line.leases.get(lease_id)
 
     def recount(self) -> None:
         """A commit leaves this to the next reader, so that its own reply need not wait for it."""
@@ -60,7 +70,9 @@ class Ledger:
         with self.lock:
             try:
                 with self.store.write() as transaction:
-                    if transaction.revision != self._revision:
+                    if transaction.revision < self._revision:  # the database was restored
+                        self._load(transaction)
+                    elif transaction.revision > self._revision:
                         self._apply(transaction.changes_since(self._revision))
                         self._revision = transaction.revision
                     yield transaction
@@ -84,8 +96,9 @@ class Ledger:
         with self.lock:
             holdings, drains, missed = self.holdings.copy(), dict(self._drains), list[Changes]()
             self._missed = missed
-            fleet, ended = self.fleet.copy(), list(self._ended.values())
-        if fleet.catalog is catalog:
+            fleet = self.fleet.copy() if self._fleet.catalog is catalog else None
+            ended = list(self._ended.values())
+        if fleet:
             fleet.follow(standings, signals, holdings, drains)
         else:
             fleet = Fleet(catalog, standings, signals, holdings, drains)
@@ -95,19 +108,62 @@ class Ledger:
         with self.lock:
             self._uncounted, self._fleet, self._missed = missed, fleet, None
             for lease in settled:
-                self.holdings.remove(lease.id)
-                del self._ended[lease.id]
+                if self._ended.pop(lease.id, None):
+                    self.holdings.remove(lease.id)
+            self._note_opening()
+
+    def _reset(self) -> None:
+        self.holdings, self.tally = Holdings(), Tally()
+        self.line = Line(self.tally)
+        self._drains: dict[Drained, str] = {}
+        self._ended: dict[str, Lease] = {}
+
+    def _load(self, transaction: Transaction) -> None:
+        current = transaction.current(ended_after=self.clock() - MAX_STALE_AFTER)
+        self._note_uncounted(Changes(list(self.holdings.leases.values()), dict(self._drains)))
+        self._reset()
+        self._apply(current)
+        self._revision = transaction.revision
+        self._note_opening()
 
     def _apply(self, changes: Changes) -> None:
+        opens = bool(changes.drains)  # a new drain may void the hold
         for lease in changes.leases:
-            self.holdings.put(lease)
-            if not lease.live:
-                self._ended[lease.id] = lease
+            before = self.lease(lease.id)
+            opens = opens or _is_opening(before, lease, self.clock)
+            self._put(before, lease)
         for subject, reason in changes.drains.items():
             if reason is None:
                 self._drains.pop(subject, None)
             else:
                 self._drains[subject] = reason
+        self._note_uncounted(changes)
+        if opens:
+            self._note_opening()
+
+    def _put(self, before: Lease | None, lease: Lease) -> None:
+        self.tally.follow(before, lease)
+        if lease.members:
+            self.holdings.put(lease)
+            if not lease.live:
+                self._ended[lease.id] = lease
+        if lease.waiting:
+            self.line.follow(lease)
+            for notify in self.on_leaving_line if before and before.queued and not lease.queued else ():
+                notify(lease.id)
+
+    def _note_opening(self) -> None:
+        self.openings += 1
+        if self.line:
+            self.on_opening()
+
+    def _note_uncounted(self, changes: Changes) -> None:
         if self._missed is not None:
             self._missed.append(changes)
         self._uncounted.append(changes)
+
+
+def _is_opening(before: Lease | None, after: Lease, clock: Clock) -> bool:
+    if after.queued:
+        return before is None or before.expires_at <= clock()  # one that was overdue was passed over
+    return not after.live or after.returned != (before.returned if before else ())

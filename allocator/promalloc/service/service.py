@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
+from promalloc.service.dispatcher import Dispatcher
 from promalloc.service.events import Chronicler, Events
 from promalloc.service.ledger import Ledger
 from promalloc.service.meter import METER_INTERVAL, Meter
@@ -13,8 +14,10 @@ from promalloc.service.newcomers import Newcomers
 from promalloc.service.periodic import repeat
 from promalloc.service.prober import Prober
 from promalloc.service.pruner import PRUNE_INTERVAL, Pruner
+from promalloc.service.queue_status import QueueStatus
 from promalloc.service.refresher import Refresher
 from promalloc.service.status import Status
+from promalloc.service.waiters import Waiters
 from promalloc.service.watcher import Watcher
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
@@ -26,7 +29,10 @@ class Service:
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
         self.ledger = ledger = Ledger(store, clock)
         self.store = store
-        self.allocator = Allocator(ledger)
+        self.dispatcher = Dispatcher(ledger)
+        self.queue = QueueStatus(ledger)
+        self.waiters = Waiters(ledger)
+        self.allocator = Allocator(ledger, self.dispatcher)
         self.watcher = Watcher(ledger)
         self.refresher = Refresher(ledger, rules, source)
         self.prober = Prober(ledger, self.refresher)
@@ -44,7 +50,8 @@ class Service:
         threads = [
             repeat(self.refresher.refresh, lambda: self.refresher.source.pause, stop),
             repeat(self.refresher.follow_rules, lambda: POLL_INTERVAL, stop),
-            repeat(self.watcher.end_overdue, lambda: POLL_INTERVAL, stop),
+            repeat(self.watcher.keep_deadlines, lambda: POLL_INTERVAL, stop),
+            repeat(self.dispatcher.await_and_dispatch, lambda: 0, stop),
             repeat(self.watcher.follow_readings, lambda: POLL_INTERVAL + self.watcher.rest, stop),
             repeat(self.prober.probe, lambda: POLL_INTERVAL, stop),
             repeat(self.chronicler.note_changes, lambda: POLL_INTERVAL, stop),
@@ -55,5 +62,6 @@ class Service:
             yield
         finally:
             stop.set()
+            self.waiters.wake_all()
             for thread in threads:
                 thread.join(1)

@@ -44,6 +44,7 @@ class Totals(NamedTuple):
     nodes: dict[NodeState, int]
     gpus: dict[CardState, int]  # a split card counts as its slices
     leases: dict[LeaseState, int]
+    queued: int
     cpus: int
     free_cpus: int
     memory: int
@@ -81,14 +82,15 @@ class Status:
             ready = states == NodeState.READY
             cards = np.bincount(fleet.card_states(states), minlength=len(CardState)).tolist()
             free_cpus, free_memory = fleet.cpus[ready].tolist(), fleet.memory[ready].tolist()
-            leases = list(self._ledger.holdings.leases.values())
+            leases, queued = list(self._ledger.holdings.leases.values()), len(self._ledger.line)
         nodes = np.bincount(states, minlength=len(NodeState)).tolist()
         by_state = Counter(lease.state for lease in leases)
         newest = max((each.sample.taken_at for each in fleet.standings if each.sample), default=None)
         return Totals(
             {state: nodes[state] for state in NodeState},
-            {state: cards[state] for state in CardState if state is not CardState.SPLIT},
+            {state: cards[state] for state in CardState if state not in (CardState.SPLIT, CardState.HELD)},
             {state: by_state[state] for state in (LeaseState.ACTIVE, LeaseState.ORPHANED)},
+            queued,
             sum(fleet.catalog.cpus.tolist()),
             sum(free_cpus),
             sum(fleet.catalog.memory.tolist()),
@@ -97,7 +99,7 @@ class Status:
         )
 
     def measured(self, lease: Lease) -> Measured:
-        if not lease.live:
+        if not (lease.live and lease.members):
             return Measured()
         # No lock: the parts of a fleet that this reads are replaced whole, never changed.
         fleet, now = self._ledger.fleet, self._ledger.clock()

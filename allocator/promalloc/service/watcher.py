@@ -2,17 +2,22 @@
 
 import logging
 import time
+from math import inf
 
 from promalloc.core.expiry import after_deadline
 from promalloc.core.fleet import Fleet
 from promalloc.core.lease import Lease
 from promalloc.core.reboots import with_lost_members
+from promalloc.core.request import DEFAULT_TTL
 from promalloc.core.usage import activity, after_watching
 from promalloc.service.ledger import Ledger
+from promalloc.store.errors import StoreError
 
 log = logging.getLogger(__name__)
 _LEASES_PER_WRITE = 50  # so that no request waits long for the lock
 _REST_PER_WORK = 10
+_LONGEST_GRACE = 600.0
+_STALL = 5.0  # between two rounds: this process or the database was not answering
 
 
 class Watcher:
@@ -20,22 +25,27 @@ class Watcher:
         self.rest = 0.0  # seconds to wait before the next `follow_readings`
         self._ledger = ledger
         self._fleet_seen: Fleet | None = None
+        self._serving_since = ledger.clock()
+        self._served_at = self._serving_since
+        self._longest_gap = inf
+
+    def keep_deadlines(self) -> None:
+        """`end_overdue` for a thread that calls it all the time, so that a gap means an outage."""
+        self._longest_gap = _STALL
+        self.end_overdue()
 
     def end_overdue(self) -> None:
         """Orphans or expires each lease that is past its deadline."""
-        self._ledger.catch_up()
-        overdue = self._ledger.store.overdue(self._ledger.clock())
-        if not overdue:
-            return
-        with self._ledger.write() as transaction:
-            now = self._ledger.clock()
-            for lease in filter(None, map(self._ledger.holdings.leases.get, overdue)):
-                if lease.live and lease.expires_at <= now:
-                    judged = after_deadline(lease, self._ledger.fleet, now)
-                    if judged.state is not lease.state:
-                        transaction.change(judged)
-        for lease in transaction.written.leases:
-            log.info("Lease %s was not renewed, and is %s", lease.id, lease.state)
+        try:
+            self._ledger.catch_up()
+            overdue = self._ledger.store.overdue(self._ledger.clock())
+            self._notice_outage()
+            due = [lease_id for lease_id in overdue if self._judged(lease_id)]
+            for first in range(0, len(due), _LEASES_PER_WRITE):
+                self._end(due[first : first + _LEASES_PER_WRITE])
+        except StoreError:
+            self._served_at = -inf
+            raise
 
     def follow_readings(self) -> None:
         """Looks at every lease once for each new fleet, and takes the lock only for those that changed."""
@@ -48,6 +58,31 @@ class Watcher:
         for first in range(0, len(changed), _LEASES_PER_WRITE):
             self._store(changed[first : first + _LEASES_PER_WRITE])
         self._fleet_seen, self.rest = fleet, (time.thread_time() - started) * _REST_PER_WORK
+
+    def _notice_outage(self) -> None:
+        now = self._ledger.clock()
+        if now - self._served_at >= self._longest_gap:
+            self._serving_since = now
+        self._served_at = now
+
+    def _end(self, ids: list[str]) -> None:
+        with self._ledger.write() as transaction:
+            self._notice_outage()
+            for lease in filter(None, map(self._judged, ids)):
+                transaction.change(lease)
+        for lease in transaction.written.leases:
+            log.info("Lease %s was not renewed, and is %s", lease.id, lease.state)
+
+    def _judged(self, lease_id: str) -> Lease | None:
+        """The lease in its new state, if it has one. After an outage its holder first gets time to renew."""
+        lease, now = self._ledger.lease(lease_id), self._ledger.clock()
+        if lease is None or not lease.live:
+            return None
+        grace = min(lease.request.ttl or DEFAULT_TTL, _LONGEST_GRACE)
+        if now < max(lease.expires_at, min(self._serving_since + grace, lease.runs_until)):
+            return None
+        judged = after_deadline(lease, self._ledger.fleet, now)
+        return None if judged.state is lease.state else judged
 
     def _store(self, ids: list[str]) -> None:
         with self._ledger.write() as transaction:

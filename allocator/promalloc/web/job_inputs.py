@@ -18,8 +18,6 @@ MAX_PORTS_IN_ALL = 100_000
 MAX_PORTS_OF_A_TOTAL = 100
 MAX_TOTAL_GPUS = 1_000_000
 MAX_TOTAL_CPUS = 100_000_000
-# Named by the API's design, and refused plainly until they are built.
-LATER_FIELDS = ("wait",)
 _AMOUNTS = ("gpus", "vram", "cpus", "memory")
 _PLAIN_HEAD: dict[str, Any] = {"cpus": WHOLE, "memory": 2 * GIB}
 
@@ -150,7 +148,9 @@ class Holder(Body):
     job: Text | None = None
     user: Text | None = None
     team: Text | None = None
-    priority: int | None = Field(None, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="For rules to test")
+    priority: int | None = Field(
+        None, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first in the queue"
+    )
     ttl: Duration | None = Field(None, description="Time allowed between renewals; 1h by default")
     max_runtime: Duration | None = Field(None, description="Time after which it cannot be renewed")
 
@@ -177,6 +177,7 @@ class AllocateBody(Holder, Resources):
     ports: int | None = Field(
         None, ge=0, le=MAX_PORTS, description="Ports for each member; the leader has one anyway"
     )
+    wait: bool | None = Field(None, description="Queue if it is busy or over a quota")
     dry_run: bool | None = Field(None, description="Decide and explain, but hold nothing")
 
     @model_validator(mode="after")

@@ -38,6 +38,8 @@ def launch_routes(service: Service) -> Blueprint:
             raise no_such_lease(lease_id)
         if not lease.live:
             raise Problem("lease_ended", f"Lease {lease.id} is {lease.state}: ask for a new one.")
+        if lease.queued:
+            raise Problem("busy", f"Lease {lease.id} is still queued: wait until it is active.", 1)
         try:
             plan = launchers[kind](read_roster(lease_view(lease, Measured())))
         except CannotLaunch as error:

@@ -1,6 +1,7 @@
 from urllib.parse import urlencode
 
 from flask import Blueprint, Response, request
+from msgspec.structs import replace
 
 from promalloc.core.lease import Lease
 from promalloc.core.outcome import Refusal
@@ -9,8 +10,9 @@ from promalloc.service.declined import no_such_lease
 from promalloc.service.service import Service
 from promalloc.service.status import Measured
 from promalloc.store.store import LIVE_STATES, LeaseFilter
+from promalloc.web.caller import as_caller
 from promalloc.web.failures import RETRY_AFTER, as_problem
-from promalloc.web.inputs import LeasesQuery, Query, ReleaseQuery, RenewBody
+from promalloc.web.inputs import LeaseQuery, LeasesQuery, Query, ReleaseQuery, RenewBody
 from promalloc.web.job_inputs import AdoptBody, AllocateBody
 from promalloc.web.lease_views import dry_run_view, lease_view, refusal_problem
 from promalloc.web.metrics import Metrics
@@ -23,7 +25,7 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
     routes, allocator = Blueprint("leases", __name__), service.allocator
 
     def view(lease: Lease) -> LeaseReply:
-        return lease_view(lease, service.status.measured(lease))
+        return _view(service, lease)
 
     @routes.post("/allocate")
     def allocate() -> Response:
@@ -40,9 +42,9 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
     @routes.post("/adopt")
     def adopt() -> Response:
         read_query(Query)
-        return _granted(service, allocator.adopt(read_body(AdoptBody).to_adoption(), read_idempotency_key()))[
-            1
-        ]
+        adoption = read_body(AdoptBody).to_adoption()
+        adoption = replace(adoption, request=as_caller(adoption.request))
+        return _granted(service, allocator.adopt(adoption, read_idempotency_key()))[1]
 
     @routes.get("/leases")
     def leases() -> Response:
@@ -61,10 +63,13 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
 
     @routes.get("/leases/<lease_id>")
     def lease(lease_id: str) -> Response:
-        found = service.store.lease(lease_id)
+        wait, found = read_query(LeaseQuery).wait, service.store.lease(lease_id)
+        if found and found.queued and wait:
+            service.waiters.wait(lease_id, wait)
+            found = service.store.lease(lease_id)
         if found is None:
             raise no_such_lease(lease_id)
-        return json_response(view(found))
+        return _lease_response(_view(service, found, anew=True))
 
     @routes.post("/leases/<lease_id>/renew")
     def renew(lease_id: str) -> Response:
@@ -93,12 +98,13 @@ def _allocate(service: Service) -> tuple[str, Response]:
     if request.query_string:
         raise Problem("invalid_request", "POST /allocate takes no query string: put the fields in the body.")
     body, key = read_body(AllocateBody), read_idempotency_key()
+    asked = as_caller(body.to_request())
     if body.dry_run:
-        placement = service.allocator.dry_run(body.to_request())
+        placement = service.allocator.dry_run(asked)
         if isinstance(placement, Refusal):
             raise _refused(service, placement)
         return "dry_run", json_response(dry_run_view(placement))
-    return _granted(service, service.allocator.allocate(body.to_request(), key))
+    return _granted(service, service.allocator.allocate(asked, key, bool(body.wait)))
 
 
 def _granted(service: Service, outcome: Granted | Refusal) -> tuple[str, Response]:
@@ -106,11 +112,27 @@ def _granted(service: Service, outcome: Granted | Refusal) -> tuple[str, Respons
         raise _refused(service, outcome)
     lease = outcome.lease
     if outcome.repeated:
-        return "repeated", json_response(lease_view(lease, service.status.measured(lease)))
+        return "repeated", _lease_response(_view(service, lease))
+    if outcome.blocked_by:
+        standing = service.queue.on_joining(lease, outcome.blocked_by)
+        return "queued", _lease_response(lease_view(lease, Measured(), standing), 202)
     view = lease_view(lease, service.status.measured(lease) if lease.request.adopted else Measured())
     if outcome.search_exhausted:
         view["search_exhausted"] = True
-    return "granted", json_response(view, 201, {"Location": f"/leases/{lease.id}"})
+    return "granted", _lease_response(view, 201)
+
+
+def _view(service: Service, lease: Lease, anew: bool = False) -> LeaseReply:
+    standing = service.queue.standing(lease, anew) if lease.queued else None
+    return lease_view(lease, service.status.measured(lease), standing)
+
+
+def _lease_response(view: LeaseReply, status: int = 200) -> Response:
+    headers = {} if status == 200 else {"Location": f"/leases/{view['lease']}"}
+    if queue := view["queue"]:
+        # So that a long queue's polls stay at a few hundred a second.
+        headers["Retry-After"] = str(min(1 + queue["position"] // 100, 30))
+    return json_response(view, status, headers)
 
 
 def _refused(service: Service, refusal: Refusal) -> Problem:

@@ -9,9 +9,18 @@ from promalloc.core.lease import GpuGrant, Lease, Member
 from promalloc.core.outcome import Placement, Refusal
 from promalloc.core.request import DEFAULT_TTL, Request
 from promalloc.core.units import exact_size, format_duration, from_thousandths
+from promalloc.service.queue_status import Standing
 from promalloc.service.status import Measured
 from promalloc.web.problems import Problem, invalid
-from promalloc.web.shapes import DryRunReply, FieldError, GrantedGpu, LeaseReply, MemberReply, Placed
+from promalloc.web.shapes import (
+    DryRunReply,
+    FieldError,
+    GrantedGpu,
+    LeaseReply,
+    MemberReply,
+    Placed,
+    QueueReply,
+)
 from promalloc_exporter.names import LEASE_VARIABLE
 
 
@@ -19,7 +28,7 @@ def timestamp(moment: float) -> str:
     return datetime.fromtimestamp(int(moment), UTC).isoformat().replace("+00:00", "Z")
 
 
-def lease_view(lease: Lease, measured: Measured) -> LeaseReply:
+def lease_view(lease: Lease, measured: Measured, standing: Standing | None = None) -> LeaseReply:
     usage = measured.usage
     return {
         "lease": lease.id,
@@ -27,7 +36,9 @@ def lease_view(lease: Lease, measured: Measured) -> LeaseReply:
         "expires_at": timestamp(lease.expires_at),
         "renew_url": f"/leases/{lease.id}/renew",
         **_placed(lease.request, lease.members, lease.id),
-        "granted_at": timestamp(lease.granted_at),
+        "queued_at": timestamp(lease.waiting.since) if lease.waiting else None,
+        "queue": _queue_view(standing) if standing else None,
+        "granted_at": timestamp(lease.granted_at) if lease.members else None,
         "ended_at": None if lease.ended_at is None else timestamp(lease.ended_at),
         "end_reason": lease.end_reason,
         "attributed": measured.attributed,
@@ -90,9 +101,24 @@ def _in_units(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
+def _queue_view(standing: Standing) -> QueueReply:
+    blocker, hold = standing.blocked_by, standing.hold
+    view = QueueReply(position=standing.position, length=standing.length, blocked_by=None, hold=None)
+    if blocker:
+        view["blocked_by"] = {"code": blocker.code, "detail": blocker.detail}
+    if hold:
+        view["hold"] = {
+            "nodes": list(dict.fromkeys(member.node for member in hold.members)),
+            "until": timestamp(standing.hold_ends),
+            "starts_by": timestamp(hold.starts_by) if hold.starts_by else None,
+        }
+    return view
+
+
 def _placed(request: Request, members: tuple[Member, ...], lease_id: str | None) -> Placed:
+    first = members[0] if members else None
     return {
-        "head": {"node": members[0].node, "address": members[0].address, "port": members[0].ports[0]},
+        "head": {"node": first.node, "address": first.address, "port": first.ports[0]} if first else None,
         "members": [_member_view(member, lease_id) for member in members],
         "job": request.job,
         "user": request.user,

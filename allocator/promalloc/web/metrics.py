@@ -13,6 +13,7 @@ from promalloc.web.trouble_metrics import TroubleMetrics
 PREFIX = "promalloc_allocator_"
 _OUTCOMES = (
     *("granted", "dry_run", "repeated", "busy", "never_fits", "denied", "invalid_request", "too_large"),
+    *("queued", "over_quota", "queue_full"),
     *("json_required", "idempotency_mismatch", "telemetry_stale", "store_unavailable", "internal_error"),
 )
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -42,7 +43,7 @@ class Metrics(Collector):
         totals = status.totals()
         yield _by_state("nodes", "Nodes.", totals.nodes)
         yield _by_state("gpus", "Cards and MIG slices.", totals.gpus)
-        yield _by_state("leases", "Live leases.", totals.leases)
+        yield _by_state("leases", "Live leases.", {"queued": totals.queued, **totals.leases})
         for name, meaning, value in (
             ("rules_valid", "0 while the rules file on disk is rejected.", not refresher.rules.problems),
             ("store_up", "0 while the lease database cannot be written.", not status.store_problem()),

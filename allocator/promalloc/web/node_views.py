@@ -91,6 +91,7 @@ def cluster_view(totals: Totals) -> ClusterReply:
         "memory_bytes": totals.memory,
         "free_memory_bytes": totals.free_memory,
         "leases": sum(totals.leases.values()),
+        "queued": totals.queued,
         "node_states": {str(state): count for state, count in totals.nodes.items()},
         "gpu_states": {str(state): count for state, count in totals.gpus.items()},
         "telemetry_age_seconds": None if totals.telemetry_age is None else round(totals.telemetry_age, 3),

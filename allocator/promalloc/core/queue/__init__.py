@@ -1,0 +1,1 @@
+"""Who may have what is free, when others wait for it too."""

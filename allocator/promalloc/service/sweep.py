@@ -1,0 +1,191 @@
+"""One walk down the queue, in steps short enough that no renewal waits long for the lock."""
+
+import logging
+from itertools import islice
+from math import inf
+
+from promalloc.core.catalog import Catalog
+from promalloc.core.lease import Hold, Lease, started, with_hold
+from promalloc.core.outcome import Placement, Refusal
+from promalloc.core.queue.admission import Admission, hold_ends
+from promalloc.core.queue.line import FRONT, Place, ticket_of
+from promalloc.core.queue.outline import Outline, Room, outline_of, room_in
+from promalloc.core.queue.planner import Planner
+from promalloc.service.ledger import Ledger
+
+log = logging.getLogger(__name__)
+_JOBS_PER_STEP = 200
+_OUTLINES_PER_STEP = 10
+_MOST_PLANS = 32  # shapes that one sweep tries to hold for
+_REST_PER_1000_LEASES = 0.1  # seconds between two plans for one job, since a plan reads every lease
+
+
+class Memory:
+    """What one sweep leaves to the next."""
+
+    def __init__(self) -> None:
+        self.catalog: Catalog | None = None
+        self.outlines: dict[str, Outline | Refusal] = {}
+        self.planned: dict[int, tuple[float, str | None]] = {}  # by shape: until when, and for which lease
+
+    def forget(self, lease_id: str) -> None:
+        self.outlines.pop(lease_id, None)
+
+
+class Sweep:
+    def __init__(self, ledger: Ledger, memory: Memory) -> None:
+        self.done = False
+        self.past_the_front = False
+        self._ledger, self._memory = ledger, memory
+        self._openings = ledger.openings
+        self._due_at = inf
+        self._place = FRONT
+        self._failed: set[tuple[int, bool]] = set()  # shapes, and whether they could use the hold
+        self._rooms: dict[bool, Room] = {}
+        self._hold_settled = False
+        self._unholdable: set[int] = set()
+        self._planner: Planner | None = None
+
+    def is_outdated(self) -> bool:
+        return self._openings != self._ledger.openings or self._ledger.clock() >= self._due_at
+
+    def step(self, insist: bool) -> bool:
+        """True if a job was started. With `insist`, even after an opening that this walk has missed."""
+        with self._ledger.lock:
+            admission = self._ledger.admission()
+            informed = admission.now <= admission.fleet.informed_until
+            found = self._next_job(admission) if informed else None
+            self.done |= not informed
+        if found is None:
+            if self.done and informed and not self._hold_settled:
+                self._set_hold(None, None)
+            return False
+        lease, outline, fits = found
+        if fits and self._start(lease.id, insist):
+            return True
+        if not fits and self._wants_hold(lease, outline, admission):
+            self._plan(lease, outline, admission.now)
+        return False
+
+    def _next_job(self, admission: Admission) -> tuple[Lease, Outline, bool] | None:
+        """The next that was worth a search or may get the hold, and whether it fits."""
+        catalog, memory, now = admission.fleet.catalog, self._memory, admission.now
+        if memory.catalog is not catalog:
+            memory.catalog, memory.outlines, memory.planned = catalog, {}, {}
+        known, seen = len(memory.outlines), 0
+        for place, lease in islice(self._ledger.line.after(catalog, self._place), _JOBS_PER_STEP):
+            self._place, seen = place, seen + 1
+            outline = memory.outlines.get(lease.id)
+            if outline is None or (isinstance(outline, Outline) and outline.request.ttl != lease.request.ttl):
+                outline = memory.outlines[lease.id] = outline_of(catalog, lease.request)
+            # An overdue lease keeps its place through a grace, but its client may be dead.
+            if isinstance(outline, Outline) and now < lease.expires_at:
+                fits = self._fits(admission, lease, outline, place)
+                if fits is not None or self._wants_hold(lease, outline, admission):
+                    return lease, outline, bool(fits)
+            if len(memory.outlines) >= known + _OUTLINES_PER_STEP:
+                return None
+        self.past_the_front = True
+        if seen < _JOBS_PER_STEP:
+            self._finish(admission)
+        return None
+
+    def _fits(self, admission: Admission, lease: Lease, outline: Outline, place: Place) -> bool | None:
+        """None where it is plain without a search that it does not."""
+        uses_hold = admission.may_use_hold(outline, place)
+        if uses_hold not in self._rooms:
+            fleet = admission.fleet if uses_hold else admission.fleet_beside_hold
+            self._rooms[uses_hold] = room_in(fleet, admission.now)
+        if not self._rooms[uses_hold].covers(outline.need) or (outline.shape, uses_hold) in self._failed:
+            return None
+        if not self._within_quota(lease, outline, admission):
+            return None
+        outcome = admission.decide(lease.request, place[1], explained=False)
+        if isinstance(outcome, Refusal) and outcome.code == "busy":
+            self._failed.add((outline.shape, uses_hold))
+        return isinstance(outcome, Placement)
+
+    def _start(self, lease_id: str, insist: bool) -> bool:
+        """Decides again under the database's lock, which has the last word on capacity, quota and order."""
+        with self._ledger.write() as transaction:
+            lease, admission = self._ledger.line.leases.get(lease_id), self._ledger.admission()
+            if lease is None or (self._openings != self._ledger.openings and not insist):
+                return False
+            outcome = admission.decide(lease.request, ticket_of(lease), explained=False)
+            if isinstance(outcome, Refusal):
+                self._due_at = -inf  # another grant came first, so this job may now need the hold
+                return False
+            transaction.change(started(lease, outcome.request, outcome.members, admission.now))
+        log.info(
+            "Granted %s to %r from the queue, led by %r",
+            lease.id,
+            lease.request.user,
+            outcome.members[0].node,
+        )
+        self._note_change(hold_changed=lease.hold is not None)
+        return True
+
+    def _within_quota(self, lease: Lease, outline: Outline, admission: Admission) -> bool:
+        return self._ledger.tally.allows(admission.fleet.catalog.policy.quotas, lease.request, outline.least)
+
+    def _wants_hold(self, lease: Lease, outline: Outline, admission: Admission) -> bool:
+        if self._hold_settled or outline.shape in self._unholdable or len(self._unholdable) >= _MOST_PLANS:
+            return False
+        hold_for, now = admission.fleet.catalog.policy.queue.hold_for, admission.now
+        return now < hold_ends(lease, hold_for, now) and self._within_quota(lease, outline, admission)
+
+    def _plan(self, lease: Lease, outline: Outline, now: float) -> None:
+        planned = self._memory.planned
+        until, held_for = planned.get(outline.shape, (-inf, None))
+        if now < until and (held_for is None or (held_for == lease.id and lease.hold)):
+            self._due_at = min(self._due_at, until)
+            hold = lease.hold if held_for else None
+        else:
+            if self._planner is None:
+                with self._ledger.lock:
+                    self._planner = Planner(self._ledger.fleet.copy(), now)
+            hold = self._planner.hold_for(lease.request, lease.hold)
+            rest = len(self._ledger.holdings.leases) // 1000 * _REST_PER_1000_LEASES
+            planned = self._memory.planned = {shape: each for shape, each in planned.items() if each[0] > now}
+            planned[outline.shape] = now + rest, lease.id if hold else None
+        if hold is None:
+            self._unholdable.add(outline.shape)
+        else:
+            self._set_hold(lease.id, hold)
+
+    def _set_hold(self, lease_id: str | None, hold: Hold | None) -> None:
+        """There is one hold at most, and the database has it, so every allocator keeps to the same one."""
+        self._hold_settled = self.past_the_front = True
+        if _is_held(self._ledger.line.holder, lease_id, hold):
+            return
+        with self._ledger.write() as transaction:
+            line, now = self._ledger.line, self._ledger.clock()
+            before, lease = line.holder, line.leases.get(lease_id or "")
+            if before and before is not lease:
+                transaction.change(with_hold(before, None, now))
+            if lease and hold:
+                since = lease.hold.since if lease.hold else now
+                transaction.change(with_hold(lease, Hold(hold.members, since, hold.starts_by), now))
+        self._note_change(hold_changed=True)
+        if before and before is not lease:
+            self._due_at = -inf  # those that it kept back get another look
+
+    def _note_change(self, hold_changed: bool) -> None:
+        self._rooms, self._planner = {}, None
+        if hold_changed:
+            self._failed = {each for each in self._failed if each[1]}
+
+    def _finish(self, admission: Admission) -> None:
+        fleet, now, self.done = admission.fleet, admission.now, True
+        self._due_at = min(self._due_at, fleet.steady_at[fleet.steady_at > now].min(initial=inf))
+        if self._hold_settled and (holder := self._ledger.line.holder):
+            self._due_at = min(self._due_at, hold_ends(holder, fleet.catalog.policy.queue.hold_for, now))
+
+
+def _is_held(holder: Lease | None, lease_id: str | None, hold: Hold | None) -> bool:
+    """Members also record measured use, which moves with every scrape."""
+
+    def essence(each: Hold | None) -> object:
+        return each and (each.starts_by, [(one.node, [gpu.uuid for gpu in one.gpus]) for one in each.members])
+
+    return (holder and holder.id) == lease_id and essence(holder.hold if holder else None) == essence(hold)

@@ -1,0 +1,106 @@
+import pytest
+
+from promalloc.core.units import GIB
+from promalloc.demo.simulated import Process
+from tests.support.cluster import node
+
+
+@pytest.fixture
+def under(make_cluster):
+    def make(*quotas, rules=""):
+        text = f"version: 1\nquotas: [{', '.join(quotas)}]\n{rules}"
+        return make_cluster(node("a", gpus=8, cpus=64), node("b", gpus=8, cpus=64), rules=text)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("limit", "half", "worded"),
+    [
+        ("gpus: 4", {"gpus": 2}, "4 GPUs"),
+        ("gpus: 1", {"gpus": 0.5}, "1 GPU"),
+        ("gpus: 4", {"gpus": 1, "workers": 2}, "4 GPUs"),
+        ("gpus: 4", {"total": {"gpus": 2}}, "4 GPUs"),
+        ("cpus: 6", {"cpus": 2, "head": True}, "6 cores"),
+        ("cpus: 6", {"groups": [{"name": "x", "cpus": 1}, {"name": "y", "cpus": 2}]}, "6 cores"),
+        ("memory: 8GiB", {"memory": "4GiB"}, "8GiB of RAM"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["team", "user"])
+def test_a_quota_is_met_exactly(under, kind, limit, half, worded):
+    cluster = under(f"{{{kind}: vision, {limit}}}")
+    first, _ = (cluster.grant(**half, **{kind: name}) for name in ("vision", "Vision"))
+    reply = cluster.ask(**half, **{kind: "VISION"})
+    assert (reply.status_code, reply.json["code"]) == (409, "over_quota")
+    assert f"quota of {worded}, holds {worded}" in reply.json["detail"]
+    assert reply.headers["Retry-After"]
+    cluster.grant(**half, **{kind: "speech"})
+    cluster.restart()
+    cluster.refusal("over_quota", dry_run=True, **half, **{kind: "vision"})
+    cluster.release(first)
+    cluster.grant(**half, **{kind: "vision"})
+
+
+def test_vram_counts_as_its_share_of_the_card(under):
+    cluster = under("{user: ann, gpus: 0.6}")
+    cluster.grant(vram="30GiB", user="ann")
+    cluster.refusal("over_quota", vram="30GiB", user="ann")
+    cluster.grant(vram="10GiB", user="ann")
+
+
+def test_what_a_rule_adds_counts(under):
+    cluster = under("{user: ann, cpus: 4}", rules="rules: [{name: d, defaults: {cpus: 3}}]")
+    cluster.grant(gpus=1, user="ann")
+    cluster.refusal("over_quota", gpus=1, user="ann")
+
+
+def test_a_glob_limits_each_and_a_name_beats_it(under):
+    cluster = under("{user: ann, gpus: 3}", "{user: '*', gpus: 1, cpus: 2}", "{team: '*', gpus: 0}")
+    for user, gpus in (("ann", 3), ("bo", 1), ("cy", 1)):
+        cluster.grant(gpus=gpus, user=user)
+        cluster.refusal("over_quota", gpus=1, user=user)
+    cluster.refusal("denied", cpus=3, user="ann")
+
+
+def test_more_than_a_whole_quota_or_the_fleet_never_waits(under):
+    cluster = under("{user: ann, gpus: 10}")
+    cluster.grant(gpus=8, user="ann")
+    assert "quota of 10 GPUs" in cluster.refusal("denied", gpus=6, workers=2, user="ann", wait=True)["detail"]
+    cluster.refusal("never_fits", gpus=9, user="ann", wait=True)
+
+
+def test_a_job_over_quota_waits_holds_nothing_and_blocks_nobody(under):
+    cluster = under("{team: vision, gpus: 8}")
+    first = cluster.grant(gpus=2, workers=2, team="vision")
+    waiting = cluster.queue(gpus=6, team="vision", priority=9)
+    assert (waiting["queue"]["blocked_by"]["code"], waiting["queue"]["hold"]) == ("over_quota", None)
+    cluster.grant(gpus=6)
+    cluster.http.delete(f"/leases/{first['lease']}/members/worker-1")
+    cluster.wait(0)
+    assert cluster.state_of(waiting) == "active"
+
+
+def test_an_orphan_keeps_its_quota(under):
+    cluster = under("{user: ann, gpus: 1}")
+    lease = cluster.grant(gpus=1, user="ann", ttl="10s")
+    cluster.start(lease)
+    cluster.scrape()
+    assert cluster.state_of(lease) == "orphaned"
+    cluster.refusal("over_quota", gpus=1, user="ann")
+
+
+def test_lowering_a_quota_ends_nothing_and_stops_only_that_resource(under):
+    cluster = under("{user: ann, gpus: 4}")
+    lease = cluster.grant(gpus=4, user="ann")
+    cluster.set_rules("version: 1\nquotas: [{user: ann, gpus: 2}]")
+    assert cluster.http.post(lease["renew_url"]).json["state"] == "active"
+    cluster.refusal("over_quota", gpus=1, user="ann")
+    cluster.grant(cpus=1, user="ann")
+
+
+def test_adopting_is_no_way_round(under):
+    cluster = under("{user: ann, gpus: 1}")
+    cluster.grant(gpus=1, user="ann", select={"node": "a"})
+    cluster.nodes["b"].gpus[0].processes.append(Process("ann", 10 * GIB))
+    cluster.scrape()
+    assert cluster.http.post("/adopt", json={"user": "ann"}).json["code"] == "over_quota"
