@@ -35,6 +35,10 @@ class Caller:
         for sent in [self._send(server, method, path, facts) for server in self._servers()[:2]]:
             self._receive(sent)
 
+    def hang_up(self, method, path, **facts):
+        """A call whose answer is not waited for, so that it races the retry."""
+        self._receive(self._send(self._servers()[0], method, path, facts) | {"error": "hung up"})
+
     def _servers(self):
         return self._chance.sample(range(len(self._connections)), len(self._connections))
 

@@ -26,6 +26,13 @@ _SHAPES = (
     {"gpus": 0.5, "workers": 3, "colocate": True},
     {"workers": 2, "head": True},
 )
+_EXTRAS = (  # each with its odds
+    ("wait", True, 0.2),
+    ("ports", 2, 0.2),
+    ("priority", 1, 0.1),
+    ("max_runtime", "1h", 0.6),
+    ("max_runtime", "10m", 0.3),
+)
 
 
 class Client:
@@ -69,13 +76,13 @@ class Client:
             "ttl": "20s",
             **chance.choice(_SHAPES),
         }
-        extras = (("wait", True, 0.2), ("ports", 2, 0.2), ("priority", 1, 0.1), ("max_runtime", "1m", 0.3))
-        request |= {field: value for field, value, odds in extras if chance.random() < odds}
+        request |= {field: value for field, value, odds in _EXTRAS if chance.random() < odds}
         abandoned = chance.random() < 0.02
         if abandoned:
             request["ttl"] = "2s"
-        if chance.random() < 0.03:
-            self._caller.race("POST", "/allocate", op="allocate", key=request["job"], request=request)
+        if chance.random() < 0.05:
+            first_try = chance.choice((self._caller.race, self._caller.hang_up))
+            first_try("POST", "/allocate", op="allocate", key=request["job"], request=request)
         if succeeded(call := self._allocate(request)):
             view = call["reply"]
             self._answered.append((request, view["lease"]))

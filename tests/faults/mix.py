@@ -58,10 +58,14 @@ def events_of(calls):
     }
 
 
-def shortfalls(events, operations):
-    for name, floor in _FLOORS.items():
-        if events[name] < (least := floor * operations / 1000):
-            yield f"Too few {name}: {events[name]}, where {least:.0f} are needed"
+def shortfalls(figures, operations, outages):
+    wanted = [(name, figures["events"][name], floor * operations // 1000) for name, floor in _FLOORS.items()]
+    wanted += [
+        ("operations", figures["operations"], operations),
+        ("outages", sum(figures["outages"].values()), outages),
+        ("calls to a dead server", figures["no definite answer"].get("ConnectionRefusedError", 0), outages),
+    ]
+    return [f"Too few {name}: {count} of {least}" for name, count, least in wanted if count < least]
 
 
 def surprises(calls):

@@ -28,10 +28,12 @@ def disrupt(name, server, seed, operations, recorder, finished):
             if finished.wait(0.02):
                 return outages
         how = "kill" if isinstance(server, Allocator) or number % 2 == 0 else "stop"
+        if isinstance(server, Allocator):
+            assert server.process.poll() is None, f"{name} exited by itself:\n{server.log[-2000:]}"
         started = time.time()
         getattr(server, how)()
         finished.wait(chance.uniform(0, 2))
-        wait_until(lambda: _starts(server) or finished.is_set(), 180, what=f"{name} to start", interval=1)
+        wait_until(lambda: _starts(server), 180, what=f"{name} to start", interval=1)
         outages.append({"server": name, "how": how, "start": started, "end": time.time()})
     return outages
 

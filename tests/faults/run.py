@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from math import inf
 from random import Random
 
 from tests.faults import mix, planted
@@ -12,7 +13,7 @@ from tests.faults.caller import Caller
 from tests.faults.checker import check
 from tests.faults.checker.history import Violation, read_calls
 from tests.faults.client import Client
-from tests.faults.outages import disrupt, servers_of
+from tests.faults.outages import disrupt, rounds_for, servers_of
 from tests.faults.recorder import Recorder
 from tests.faults.rig import running, start_allocators
 from tests.faults.site import SITE
@@ -29,7 +30,7 @@ class Verdict:
     figures: dict
 
 
-def fault_run(directory, operations, seed, plant=None):
+def fault_run(directory, operations, seed, plant=None, time_limit=inf):
     """With a planted fault there are no outages, so that what the checker finds has that one cause."""
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "site.json").write_text(json.dumps(SITE, indent=1))
@@ -38,30 +39,29 @@ def fault_run(directory, operations, seed, plant=None):
         with planted.in_the_allocators(plant, rig):
             start_allocators(rig)
         recorder, started = Recorder(file), time.time()
-        outages = _drive(rig, recorder, operations, seed, plant)
+        outages = _drive(rig, recorder, operations, seed, plant, started + time_limit)
         seconds = round(time.time() - started)
         exited = [each.log[-2000:] for each in rig.allocators if each.process.poll() is not None]
         _list_everything(rig, recorder)
     (directory / "outages.json").write_text(json.dumps(outages, indent=1))
     calls = read_calls(history)
     violations, peaks = check(calls, SITE)
-    events = mix.events_of(calls)
-    complaints = [
-        *mix.shortfalls(events, operations),
-        *(f"Unexpected answer: {answer}, {times} times" for answer, times in mix.surprises(calls).items()),
-        *(f"An allocator exited by itself:\n{log}" for log in exited),
-    ]
     figures = {
         "seconds": seconds,
         **mix.mix_of(calls),
-        "events": events,
+        "events": mix.events_of(calls),
         "outages": mix.outage_counts(outages),
         "most surely held, as a part of the limit": {kind: round(peak, 3) for kind, peak in peaks.items()},
     }
+    complaints = [
+        *mix.shortfalls(figures, operations, 0 if plant else rounds_for(operations) * len(servers_of(rig))),
+        *(f"Unexpected answer: {answer}, {times} times" for answer, times in mix.surprises(calls).items()),
+        *(f"An allocator exited by itself:\n{log}" for log in exited),
+    ]
     return Verdict(violations, complaints, figures)
 
 
-def _drive(rig, recorder, operations, seed, plant):
+def _drive(rig, recorder, operations, seed, plant, deadline):
     finished, addresses = threading.Event(), [each.address for each in rig.allocators]
     servers = {} if plant else servers_of(rig)
     with ThreadPoolExecutor(CLIENTS + len(servers)) as pool:
@@ -75,7 +75,7 @@ def _drive(rig, recorder, operations, seed, plant):
             ]
 
             def until(condition, progress):
-                _wait(condition, progress, [*clients, *disruptors])
+                _wait(lambda: condition() or time.time() > deadline, progress, [*clients, *disruptors])
 
             until(lambda: recorder.operations >= operations // 2, lambda: recorder.operations)
             planted.in_the_database(plant, rig)
