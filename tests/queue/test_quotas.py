@@ -80,6 +80,15 @@ def test_a_job_over_quota_waits_holds_nothing_and_blocks_nobody(under):
     assert cluster.state_of(waiting) == "active"
 
 
+def test_the_job_with_the_hold_keeps_its_part_of_the_quota(under):
+    cluster = under("{team: vision, gpus: 10}")
+    cluster.grant(gpus=1, workers=2)
+    waiting = cluster.queue(gpus=8, team="vision")
+    assert waiting["lease"] in cluster.refusal("over_quota", gpus=3, team="vision")["detail"]
+    cluster.grant(gpus=2, team="vision")
+    cluster.grant(gpus=3)
+
+
 def test_an_orphan_keeps_its_quota(under):
     cluster = under("{user: ann, gpus: 1}")
     lease = cluster.grant(gpus=1, user="ann", ttl="10s")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from promalloc.service import waiters
+from promalloc.service import sweep, waiters
 from tests.support.cluster import indices, node
 from tests.support.waiting import wait_until
 
@@ -226,3 +226,19 @@ def test_long_polls_wake_at_the_start_and_are_capped(full, monkeypatch):
         full.release(full.running, stopped=True)
         full.service.dispatcher.await_and_dispatch()
         assert sorted(each.result(30) for each in polls) == ["active", "active", "queued"]
+
+
+def test_churn_at_the_front_does_not_keep_the_back_from_being_looked_at(make_cluster, monkeypatch):
+    monkeypatch.setattr(sweep, "_JOBS_PER_STEP", 3)
+    cluster = make_cluster(node("a", gpus=1), node("b", gpus=1))
+    cluster.grant(gpus=1, select={"node": "a"})
+    on_b = cluster.grant(gpus=1)
+    for _ in range(20):
+        cluster.queue(gpus=1, select={"node": "a"})
+    last = cluster.queue(gpus=1)
+    cluster.release(on_b, stopped=True)
+    for _ in range(20):
+        cluster.service.ledger.openings += 1
+        for _ in range(4):
+            cluster.service.dispatcher._step(front_only=False)
+    assert cluster.state_of(last) == "active"

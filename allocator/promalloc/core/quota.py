@@ -12,7 +12,7 @@ from promalloc.core.request import Request
 from promalloc.core.units import WHOLE, counted, exact_size, quoted
 
 Owner = tuple[str, str]  # "team" or "user", and the name
-_RETRY_AFTER = 15.0
+RETRY_AFTER = 15.0
 
 
 class Amounts(NamedTuple):
@@ -80,7 +80,15 @@ class Tally:
         detail = (
             f"Not now: {quota}, holds {_worded(name, held)}, and this asks for {_worded(name, need)} more."
         )
-        return Refusal("over_quota", detail, retry_after=_RETRY_AFTER)
+        return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
+
+    def crowds_out(
+        self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts, other: Request, kept: Amounts
+    ) -> bool:
+        """Whether it would leave too little for `other` in a quota that both come under."""
+        both = Amounts(*(mine and mine + theirs for mine, theirs in zip(wanted, kept, strict=True)))
+        shared = {kind for kind, _ in {team_of(request), user_of(request)} & {team_of(other), user_of(other)}}
+        return any(each.kind in shared for each in self._excesses(quotas, request, both))
 
     def _excesses(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> list["_Excess"]:
         excesses = []

@@ -8,7 +8,6 @@ from promalloc.service.sweep import Memory, Sweep
 
 _POLL_INTERVAL = 0.2  # for what other allocators did
 _BREATH = 0.0002  # between steps: a lock that is taken again at once never reaches those who wait for it
-_MOST_RESTARTS = 3  # with no start in between; then it goes on, so that churn cannot keep it from the back
 
 
 class Dispatcher:
@@ -16,7 +15,9 @@ class Dispatcher:
         self._ledger = ledger
         self._memory = Memory()
         self._sweep: Sweep | None = None
-        self._restarts = 0
+        # Each opening sends a new sweep from the front. Once that is deep in the queue, an older one that
+        # got further ends its walk first, so that steady churn cannot keep the back from being looked at.
+        self._left_behind: Sweep | None = None
         self._turn = threading.Lock()
         self._opened = threading.Event()
         ledger.on_opening = self._opened.set
@@ -31,27 +32,34 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Starts every waiting job that may start, and settles the hold."""
-        while self._step(front_only=False):
-            time.sleep(_BREATH)
+        self._walk()
+        # Grants free nothing, but they move teams in the order, and so may move the hold.
+        if (sweep := self._sweep) and sweep.tally_version != self._ledger.tally.version:
+            sweep.outdate()
+            self._walk()
 
     def serve_the_front(self) -> None:
         """Up to the first blocked job and its hold, so that a new request cannot slip in before them."""
         while self._step(front_only=True):
             pass
 
+    def _walk(self) -> None:
+        while self._step(front_only=False):
+            time.sleep(_BREATH)
+
     def _step(self, front_only: bool) -> bool:
         if not self._ledger.line:
             return False
         with self._turn:
-            sweep = self._sweep
-            if sweep is None or (sweep.done and sweep.is_outdated()):
-                sweep, self._restarts = Sweep(self._ledger, self._memory), 0
-            elif not sweep.done and self._restarts < _MOST_RESTARTS and sweep.is_outdated():
-                sweep, self._restarts = Sweep(self._ledger, self._memory), self._restarts + 1
+            sweep, left_behind = self._sweep, self._left_behind
+            if sweep is None or sweep.is_outdated():
+                if sweep and sweep.is_deep and not left_behind:
+                    left_behind = sweep.without_the_hold()
+                sweep = Sweep(self._ledger, self._memory)
             if sweep.done or (front_only and sweep.past_the_front):
                 return False
-            self._sweep = None  # after a failure, begin again
-            if sweep.step(insist=self._restarts >= _MOST_RESTARTS):
-                self._restarts = 0
+            self._sweep = self._left_behind = None  # after a failure, begin again
+            (left_behind if left_behind and sweep.is_deep else sweep).step(sweep.openings)
             self._sweep = sweep
+            self._left_behind = left_behind if left_behind and not (left_behind.done or sweep.done) else None
             return True

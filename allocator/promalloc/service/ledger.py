@@ -28,6 +28,7 @@ class Ledger:
         self.store = store
         self.clock = clock
         self.lock = threading.RLock()
+        self._revision = 0
         self.openings = 0  # counts the changes that may let a waiting job start
         self.on_opening: Callable[[], None] = lambda: None
         self.on_leaving_line: list[Callable[[str], None]] = []

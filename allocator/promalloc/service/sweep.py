@@ -3,6 +3,7 @@
 import logging
 from itertools import islice
 from math import inf
+from typing import Self
 
 from promalloc.core.catalog import Catalog
 from promalloc.core.lease import Hold, Lease, started, with_hold
@@ -34,10 +35,12 @@ class Memory:
 
 class Sweep:
     def __init__(self, ledger: Ledger, memory: Memory) -> None:
+        self.openings = ledger.openings
+        self.tally_version = ledger.tally.version
         self.done = False
         self.past_the_front = False
         self._ledger, self._memory = ledger, memory
-        self._openings = ledger.openings
+        self._walked = 0
         self._due_at = inf
         self._place = FRONT
         self._failed: set[tuple[int, bool]] = set()  # shapes, and whether they could use the hold
@@ -47,10 +50,22 @@ class Sweep:
         self._planner: Planner | None = None
 
     def is_outdated(self) -> bool:
-        return self._openings != self._ledger.openings or self._ledger.clock() >= self._due_at
+        return self.openings != self._ledger.openings or self._ledger.clock() >= self._due_at
 
-    def step(self, insist: bool) -> bool:
-        """True if a job was started. With `insist`, even after an opening that this walk has missed."""
+    def outdate(self) -> None:
+        self._due_at = -inf
+
+    @property
+    def is_deep(self) -> bool:
+        return self._walked >= _JOBS_PER_STEP and not self.done
+
+    def without_the_hold(self) -> Self:
+        """The hold belongs to the newest sweep."""
+        self._hold_settled = True
+        return self
+
+    def step(self, openings: int) -> None:
+        """Starts no job if there were more than these `openings`, since one ahead of it may fit by now."""
         with self._ledger.lock:
             admission = self._ledger.admission()
             informed = admission.now <= admission.fleet.informed_until
@@ -59,13 +74,12 @@ class Sweep:
         if found is None:
             if self.done and informed and not self._hold_settled:
                 self._set_hold(None, None)
-            return False
+            return
         lease, outline, fits = found
-        if fits and self._start(lease.id, insist):
-            return True
-        if not fits and self._wants_hold(lease, outline, admission):
+        if fits:
+            self._start(lease.id, openings)
+        elif self._wants_hold(lease, outline, admission):
             self._plan(lease, outline, admission.now)
-        return False
 
     def _next_job(self, admission: Admission) -> tuple[Lease, Outline, bool] | None:
         """The next that was worth a search or may get the hold, and whether it fits."""
@@ -75,6 +89,7 @@ class Sweep:
         known, seen = len(memory.outlines), 0
         for place, lease in islice(self._ledger.line.after(catalog, self._place), _JOBS_PER_STEP):
             self._place, seen = place, seen + 1
+            self._walked += 1
             outline = memory.outlines.get(lease.id)
             if outline is None or (isinstance(outline, Outline) and outline.request.ttl != lease.request.ttl):
                 outline = memory.outlines[lease.id] = outline_of(catalog, lease.request)
@@ -105,16 +120,16 @@ class Sweep:
             self._failed.add((outline.shape, uses_hold))
         return isinstance(outcome, Placement)
 
-    def _start(self, lease_id: str, insist: bool) -> bool:
+    def _start(self, lease_id: str, openings: int) -> None:
         """Decides again under the database's lock, which has the last word on capacity, quota and order."""
         with self._ledger.write() as transaction:
             lease, admission = self._ledger.line.leases.get(lease_id), self._ledger.admission()
-            if lease is None or (self._openings != self._ledger.openings and not insist):
-                return False
+            if lease is None or openings != self._ledger.openings:
+                return
             outcome = admission.decide(lease.request, ticket_of(lease), explained=False)
             if isinstance(outcome, Refusal):
-                self._due_at = -inf  # another grant came first, so this job may now need the hold
-                return False
+                self.outdate()  # another grant came first, so this job may now need the hold
+                return
             transaction.change(started(lease, outcome.request, outcome.members, admission.now))
         log.info(
             "Granted %s to %r from the queue, led by %r",
@@ -123,7 +138,6 @@ class Sweep:
             outcome.members[0].node,
         )
         self._note_change(hold_changed=lease.hold is not None)
-        return True
 
     def _within_quota(self, lease: Lease, outline: Outline, admission: Admission) -> bool:
         return self._ledger.tally.allows(admission.fleet.catalog.policy.quotas, lease.request, outline.least)
@@ -168,7 +182,7 @@ class Sweep:
                 transaction.change(with_hold(lease, Hold(hold.members, since, hold.starts_by), now))
         self._note_change(hold_changed=True)
         if before and before is not lease:
-            self._due_at = -inf  # those that it kept back get another look
+            self.outdate()  # those that it kept back get another look
 
     def _note_change(self, hold_changed: bool) -> None:
         self._rooms, self._planner = {}, None

@@ -13,7 +13,7 @@ from promalloc.core.place import place
 from promalloc.core.queue.line import NEWCOMER, Line, Place, Ticket, ticket_of
 from promalloc.core.queue.outline import Outline, outline_of
 from promalloc.core.queue.suppose import withheld
-from promalloc.core.quota import Tally, amounts_of
+from promalloc.core.quota import RETRY_AFTER, Tally, amounts_of
 from promalloc.core.request import Request
 from promalloc.core.units import counted, format_duration
 
@@ -49,7 +49,7 @@ class Admission:
         rank = self._line.rank(self.fleet.catalog, outline.request)
         if self.may_use_hold(outline, (rank, ticket)):
             return self.within_quota(place(self.fleet, asked, self.now, explained))
-        return self.within_quota(self._beside_hold(asked, explained))
+        return self._beside_held_quota(self.within_quota(self._beside_hold(asked, explained)))
 
     def within_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
         if isinstance(outcome, Refusal) or not self._policy.quotas:
@@ -85,6 +85,16 @@ class Admission:
     def _place_of_holder(self) -> Place:
         assert self.holder
         return self._line.rank(self.fleet.catalog, self.holder.request), ticket_of(self.holder)
+
+    def _beside_held_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
+        assert self.holder and self._hold
+        if isinstance(outcome, Refusal) or not (quotas := self._policy.quotas):
+            return outcome
+        wanted, kept = amounts_of(outcome.members), amounts_of(self._hold.members)
+        if not self._tally.crowds_out(quotas, outcome.request, wanted, self.holder.request, kept):
+            return outcome
+        detail = f"Not now: the rest of its quota is held for the waiting lease {self.holder.id}."
+        return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
 
     def _beside_hold(self, asked: Request, explained: bool) -> Placement | Refusal:
         assert self.holder and self._hold
