@@ -1,20 +1,17 @@
-"""Allocators that are killed, run out of room, share a file, or are backed up."""
+"""Allocators that are killed, run out of room, or share a database."""
 
-import re
 import resource
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import count
 
 import pytest
 import requests
 
 from promalloc.demo.exporters import simulated_exporters
-from promalloc.store.store import Store
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
-from tests.support.tools import REPOSITORY
+from tests.support.postgres import PASSWORD
 from tests.support.waiting import wait_until
 
 CARDS = 32
@@ -24,7 +21,9 @@ CARDS = 32
 def make_allocator(tmp_path):
     numbers, rules = count(), "version: 1\ntelemetry: {steady_for: 0s}"
     with simulated_exporters([node("a", CARDS, cpus=10_000)]) as targets:
-        yield lambda: Allocator(tmp_path / str(next(numbers)), "--scrape", *targets, rules=rules)
+        yield lambda database=None: Allocator(
+            tmp_path / str(next(numbers)), "--scrape", *targets, rules=rules, database=database
+        )
 
 
 def live(allocator):
@@ -35,8 +34,8 @@ def cards(members):
     return [gpu["uuid"] for member in members for gpu in member["gpus"]]
 
 
-def test_every_answered_grant_survives_a_kill_in_the_midst_of_others(make_allocator):
-    with make_allocator() as allocator, ThreadPoolExecutor() as pool:
+def test_every_answered_grant_survives_a_kill_in_the_midst_of_others(make_allocator, location):
+    with make_allocator(location) as allocator, ThreadPoolExecutor() as pool:
         allocator.wait_for_nodes(1)
         released, answered = allocator.grant(cpus=1), [allocator.grant(gpus=CARDS)]
         assert allocator.call("DELETE", f"/leases/{released['lease']}").ok
@@ -97,9 +96,8 @@ def test_a_full_disk_refuses_writes_loses_nothing_and_recovers(make_allocator, r
         assert live(allocator) == before | {last.json()["lease"]: last.json()["members"]}
 
 
-def test_two_allocators_on_one_file_never_grant_a_card_twice(make_allocator):
-    first, second = make_allocator(), make_allocator()
-    second.database = first.database
+def test_two_allocators_on_one_database_never_grant_a_card_twice(make_allocator, location):
+    first, second = make_allocator(location), make_allocator(location)
     with first, second, ThreadPoolExecutor(8) as pool:
         first.wait_for_nodes(1)
         second.wait_for_nodes(1)
@@ -111,14 +109,4 @@ def test_two_allocators_on_one_file_never_grant_a_card_twice(make_allocator):
         assert first.call("DELETE", f"/leases/{leases[0]['lease']}?stopped=true").ok
         assert cards(second.grant(gpus=1)["members"]) == cards(leases[0]["members"])
         assert live(first) == live(second)
-
-
-def test_the_manual_s_backup_holds_the_newest_grant(make_cluster, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    cluster = make_cluster(node("a", gpus=1))
-    lease = cluster.grant(gpus=1)["lease"]
-    manual = (REPOSITORY / "docs/storage.md").read_text(encoding="utf-8")
-    with closing(sqlite3.connect(cluster.database)) as database:
-        database.execute(re.search(r'sqlite3 leases.db "(.*)"', manual)[1])
-    with closing(Store(tmp_path / "backup.db")) as backup:
-        assert backup.lease(lease).live
+        assert PASSWORD not in first.log + second.log

@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from promalloc.core.lease import Lease
+from promalloc.core.lease import Lease, LeaseState
 from promalloc.core.units import GIB
 from promalloc.demo.simulated import SimulatedGpu
+from promalloc.store import tables
 from promalloc.store.errors import StoreError
-from promalloc.store.store import Store
+from promalloc.store.store import LeaseFilter, Store
 from tests.support.cluster import Cluster, indices, node
 
 FORMATS = Path(__file__).with_name("formats")
@@ -62,6 +63,7 @@ def test_every_stored_value_is_read(tmp_path, version):
             written = columns | {
                 key: json.loads(columns.get(key) or "[]") for key in ("request", "members", "returned")
             }
+            written["waiting"] = json.loads(columns.get("waiting") or "null")
             assert holds(msgspec.to_builtins(store.lease(row["id"])), written), row["id"]
         inventory = [[json.loads(row["spec"]), row["seen_at"]] for row in nodes]
         assert holds(msgspec.to_builtins(store.inventory()), inventory)
@@ -98,6 +100,21 @@ def test_old_card_drains_and_newcomers_hold(tmp_path):
     with closing(Cluster(tmp_path, [node("a", 6), node("b", 4)])) as cluster:
         assert cluster.get("/nodes/a")["gpus"][5]["drain_reason"] == "fan"
         assert [each["state"] for each in cluster.get("/newcomers")["newcomers"]] == ["accepted", "rejected"]
+
+
+def test_the_newest_dump_s_rows_mean_the_same_in_each_database(open_store, location, tmp_path):
+    restore("0004", tmp_path / "dump.db")
+    dump, store = open_store(tmp_path / "dump.db"), open_store(location)
+    with dump.reading() as source, store.write() as transaction:
+        for table in tables.metadata.sorted_tables:
+            transaction.connection.execute(table.delete())
+            transaction.connection.execute(table.insert(), source.execute(table.select()).mappings().all())
+    everything = LeaseFilter(tuple(LeaseState))
+    assert store.leases(everything) == dump.leases(everything)
+    assert [member.node for member in store.lease("held").waiting.hold.members] == ["b", "a"]
+    assert [each.node for each in store.announcements(0)] == ["wait"]
+    with store.reading() as connection:
+        assert (20833, "user-1", "", 100, 85, 42.5) in connection.execute(tables.usage.select()).all()
 
 
 def test_a_damaged_row_is_named(tmp_path):

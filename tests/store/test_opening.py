@@ -7,15 +7,14 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.runtime.migration import MigrationContext
 
-from promalloc.store import tables
 from promalloc.store.errors import StoreError
-from promalloc.store.opening import database_path, open_database
+from promalloc.store.locations import database_path
 from promalloc.store.store import Store
+from tests.store.samples import add, lease
 from tests.support.allocator import COMMAND
 from tests.support.ports import free_port
+from tests.support.waiting import wait_until
 
 ALEMBIC = "CREATE TABLE alembic_version (version_num); CREATE TABLE users (id); INSERT INTO alembic_version"
 
@@ -77,20 +76,25 @@ def test_serve_names_the_file_that_it_refuses(tmp_path):
     assert done.stderr.startswith(f"Error: cannot use the lease database {path}: it has format 9999")
 
 
-def test_a_new_database_has_today_s_tables_and_syncs_every_commit(tmp_path):
-    engine = open_database(tmp_path / "new/folder/leases.db")
-    with engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
-        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
-        assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2  # FULL
-    engine.dispose()
+def test_a_new_file_syncs_every_commit(open_store, tmp_path):
+    with open_store(tmp_path / "new/folder/leases.db").write() as transaction:
+        assert transaction.connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+        assert transaction.connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2  # FULL
+
+
+def test_the_log_is_copied_into_the_file_long_before_a_commit_must_do_it(open_store, tmp_path):
+    path = tmp_path / "leases.db"
+    store = open_store(path)
+    for number in range(100):
+        add(store, lease(f"lease-{number}"))
+    wait_until(lambda: b"lease-99" in path.read_bytes())
 
 
 OPEN_EACH_PATH = """
-import pathlib, sys
+import sys
 from promalloc.store.store import Store
 for line in sys.stdin:
-    store = Store(pathlib.Path(line.strip()))
+    store = Store(line.strip())
     with store.write() as transaction:
         transaction.probe()
     store.close()
@@ -98,13 +102,14 @@ for line in sys.stdin:
 """
 
 
-def test_several_processes_migrate_one_file_at_once(tmp_path):
+def test_several_processes_migrate_one_database_at_once(new_location):
     command, pipes = [sys.executable, "-c", OPEN_EACH_PATH], {"stdin": PIPE, "stdout": PIPE, "text": True}
     with ExitStack() as stack:
         openers = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(3)]
-        for attempt in range(15):
+        for _ in range(5):
+            location = new_location()
             for opener in openers:
-                print(tmp_path / f"{attempt}.db", file=opener.stdin, flush=True)
+                print(location, file=opener.stdin, flush=True)
             assert sorted(opener.stdout.readline() for opener in openers) == ["1\n", "2\n", "3\n"]
 
 

@@ -62,11 +62,13 @@ def programs() -> Path:
 class Postgres:
     """Runs inside `with`. Stopped or killed, it starts again on the same port and data."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *settings: str) -> None:
+        """`settings` are such as "fsync=off", with which the data still outlasts `kill`."""
         directory.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
         self.process: subprocess.Popen[bytes] | None = None
         self._log_file = directory / "postgres.log"
+        self._settings = (*_SETTINGS, *settings, f"port={self.port}")
         self._numbers = count()
         self._home = _owned_folder()
         (self._home / "password").write_text(PASSWORD)
@@ -100,8 +102,7 @@ class Postgres:
     def start(self) -> None:
         """Returns once it takes connections."""
         assert self.process is None, "PostgreSQL is already running"
-        settings = [f"--{each}" for each in (*_SETTINGS, f"port={self.port}")]
-        self.process = self._run("postgres", "-D", "data", *settings)
+        self.process = self._run("postgres", "-D", "data", *(f"--{each}" for each in self._settings))
         try:
             wait_until(self._answers, 60, what="PostgreSQL to answer")
         except BaseException:

@@ -11,12 +11,13 @@ from promalloc.service.declined import Declined
 from promalloc.service.events import Events
 from promalloc.service.ledger import Ledger
 from promalloc.store.errors import StoreError
-from promalloc.store.transaction import Decision
+from promalloc.store.transaction import Announcement, Decision
 
 log = logging.getLogger(__name__)
 MOST_WAITING = 1000
 MOST_PER_HOST = 8  # so that one machine can fill neither the list nor the database
 SILENCE = 600.0  # after which one that waits is dropped
+RECORD_EVERY = 30.0  # so that announcing in a loop does not keep the write lock busy
 
 
 class Newcomer(NamedTuple):
@@ -28,13 +29,12 @@ class Newcomer(NamedTuple):
 
 
 class Newcomers:
-    """Those that wait are only in memory, since they announce themselves again every minute."""
+    """Those that wait are in the database too, so that any allocator can accept them."""
 
     def __init__(self, ledger: Ledger, events: Events) -> None:
         self._ledger = ledger
         self._events = events
         self._lock = threading.Lock()
-        self._waiting: dict[str, Newcomer] = {}
 
     def announce(self, node: str, host: str, port: int) -> Newcomer:
         ip = unmapped_ip(host)
@@ -49,13 +49,18 @@ class Newcomers:
             in_subnet = any(ip in subnet for subnet in self._ledger.fleet.catalog.policy.accepted_subnets)
             if in_subnet and len(on_host) < MOST_PER_HOST:
                 return self._decide(Newcomer(address, node, "pending", now), True, "its subnet is accepted")
-            if address not in self._still_waiting():
-                self._check_room(prefix)
+            waiting = self._still_waiting()
+            if not (before := waiting.get(address)):
+                _check_room(waiting, prefix)
+            elif before.node == node and now < (before.heard_at or 0) + RECORD_EVERY:
+                return before
+            announcement = Announcement(address, node, before.since if before else now, now)
+            with self._ledger.write() as transaction:
+                transaction.put_announcement(announcement, silent_since=now - SILENCE)
+            if not before:
                 self._events.add("newcomer", node, None, "pending", address)
                 log.info("%r at %s waits to be accepted", node, address)
-            since = self._waiting[address].since if address in self._waiting else now
-            self._waiting[address] = Newcomer(address, node, "pending", since, now)
-            return self._waiting[address]
+            return _pending(announcement)
 
     def overhear(self, node: str, host: str, port: int) -> None:
         """An announcement that has nobody to be answered to."""
@@ -92,7 +97,6 @@ class Newcomers:
             return newcomer
         with self._ledger.write() as transaction:
             transaction.put_target(decision)
-        self._waiting.pop(newcomer.address, None)
         self._events.add(
             "newcomer", newcomer.node, newcomer.state, decided.state, f"{newcomer.address}, {why}"
         )
@@ -100,17 +104,21 @@ class Newcomers:
         return decided
 
     def _still_waiting(self) -> dict[str, Newcomer]:
-        oldest = self._ledger.clock() - SILENCE
-        self._waiting = {
-            address: each for address, each in self._waiting.items() if (each.heard_at or 0) > oldest
-        }
-        return self._waiting
+        heard = self._ledger.store.announcements(heard_after=self._ledger.clock() - SILENCE)
+        return {each.address: _pending(each) for each in heard}
 
-    def _check_room(self, prefix: str) -> None:
-        if len(self._waiting) >= MOST_WAITING:
-            raise Declined("rate_limited", f"{MOST_WAITING} newcomers already wait: accept or reject some.")
-        if sum(address.startswith(prefix) for address in self._waiting) >= MOST_PER_HOST:
-            raise Declined("rate_limited", f"{MOST_PER_HOST} newcomers from this host already wait.")
+
+def _check_room(waiting: dict[str, Newcomer], prefix: str) -> None:
+    if len(waiting) >= MOST_WAITING:
+        raise Declined("rate_limited", f"{MOST_WAITING} newcomers already wait: accept or reject some.")
+    if sum(address.startswith(prefix) for address in waiting) >= MOST_PER_HOST:
+        raise Declined("rate_limited", f"{MOST_PER_HOST} newcomers from this host already wait.")
+
+
+def _pending(announcement: Announcement) -> Newcomer:
+    return Newcomer(
+        announcement.address, announcement.node, "pending", announcement.since, announcement.heard_at
+    )
 
 
 def _decided(decision: Decision) -> Newcomer:

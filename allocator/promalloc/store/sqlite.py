@@ -3,7 +3,8 @@
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from sqlalchemy.exc import OperationalError
 from promalloc.store.database import LOCK_TIMEOUT, POOL, Head
 from promalloc.store.errors import CommitUnknown, StoreError, as_store_error
 from promalloc.store.formats import check_format
+
+# Left to SQLite, the commit that fills the log also copies all of it into the file, while its request waits.
+_COMMITS_PER_CHECKPOINT = 100
+_LONGEST_LOG = 8000  # pages. If writes never pause, a commit copies the last few, and the log starts anew
 
 
 class Sqlite:
@@ -30,7 +35,9 @@ class Sqlite:
             **POOL,
         )
         self.dialect: Dialect = self.engine.dialect
-        event.listen(self.engine, "connect", _sync_every_commit)
+        event.listen(self.engine, "connect", _set_up)
+        self._commits = 0
+        self._checkpoints = ThreadPoolExecutor(1, "checkpoint")
 
     def begin_migration(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -63,9 +70,19 @@ class Sqlite:
             if error.sqlite_errorcode == sqlite3.SQLITE_IOERR_FSYNC:  # it is in the log, and may be on disk
                 raise CommitUnknown(str(error)) from None
             raise
+        self._commits += 1
+        if self._commits % _COMMITS_PER_CHECKPOINT == 0:
+            with suppress(RuntimeError):  # the process is ending
+                self._checkpoints.submit(self._checkpoint)
 
     def close(self) -> None:
+        self._checkpoints.shutdown(cancel_futures=True)
         self.engine.dispose()
+
+    def _checkpoint(self) -> None:
+        """One that fails loses nothing, and the next takes up its work."""
+        with self.engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)")
 
 
 @contextmanager
@@ -77,8 +94,9 @@ def read_only(path: Path) -> Iterator[Connection]:
         yield connection
 
 
-def _sync_every_commit(connection: sqlite3.Connection, _record: object) -> None:
+def _set_up(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA synchronous=FULL")
+    connection.execute(f"PRAGMA wal_autocheckpoint={_LONGEST_LOG}")
 
 
 def _check_after_crash(path: Path) -> None:

@@ -11,7 +11,7 @@ from promalloc.store import tables
 from promalloc.store.errors import as_store_error
 from promalloc.store.opening import open_database
 from promalloc.store.rows import LEASES, as_json, lease_from, spec_from
-from promalloc.store.transaction import Decision, Transaction
+from promalloc.store.transaction import Announcement, Decision, Transaction
 from promalloc.store.writer import Writer
 
 _leases = tables.leases.c
@@ -99,6 +99,13 @@ class Store:
         query = select(tables.targets).where(address.startswith(prefix, autoescape=True))
         with self.reading() as connection:
             return sorted(Decision(*row) for row in connection.execute(query))
+
+    def announcements(self, heard_after: float) -> list[Announcement]:
+        waiting = tables.newcomers.c
+        query = select(tables.newcomers).where(waiting.heard_at > heard_after)
+        with self.reading() as connection:
+            rows = connection.execute(query.order_by(waiting.since, waiting.address))
+            return [Announcement(*row) for row in rows]
 
     def accepted_targets(self) -> list[str]:
         return [each.address for each in self.targets() if each.accepted]

@@ -14,6 +14,7 @@ from promalloc.store.rows import LEASES, all_columns, as_json, changing_columns,
 from promalloc.store.writer import Writer
 
 _leases = tables.leases.c
+_newcomers = tables.newcomers.c
 _INSERT_LEASE = insert(tables.leases)
 _UPDATE_LEASE = update(tables.leases).where(_leases.id == bindparam("lease_id"))
 _LEASE_BY_ID = LEASES.where(_leases.id == bindparam("lease_id"))
@@ -40,6 +41,15 @@ class Decision(NamedTuple):
     node: str
     accepted: bool
     decided_at: float
+
+
+class Announcement(NamedTuple):
+    """Of an exporter that waits for a decision."""
+
+    address: str
+    node: str
+    since: float
+    heard_at: float
 
 
 class Idempotency(NamedTuple):
@@ -113,6 +123,26 @@ class Transaction:
     def put_target(self, target: Decision) -> None:
         self.connection.execute(delete(tables.targets).where(tables.targets.c.address == target.address))
         self.connection.execute(insert(tables.targets), target._asdict())
+        self.connection.execute(delete(tables.newcomers).where(_newcomers.address == target.address))
+
+    def put_announcement(self, announcement: Announcement, silent_since: float) -> None:
+        """Also drops those that have not been heard since."""
+        dropped = or_(_newcomers.address == announcement.address, _newcomers.heard_at <= silent_since)
+        self.connection.execute(delete(tables.newcomers).where(dropped))
+        self.connection.execute(insert(tables.newcomers), announcement._asdict())
+
+    def prune(self, ended_before: float, most: int) -> int:
+        """Deletes the leases that ended first, if their usage has been counted. Returns how many."""
+        counted_until = select(tables.meter.c.counted_until).scalar_subquery()
+        old = select(_leases.id, _leases.revision).where(
+            _leases.ended_at < ended_before, _leases.ended_at < counted_until
+        )
+        rows = self.connection.execute(old.order_by(_leases.ended_at).limit(most)).all()
+        if rows:
+            self._pruned = max(self._pruned, *(row.revision for row in rows))
+            self.connection.execute(delete(tables.leases).where(_leases.id.in_([row.id for row in rows])))
+            self.connection.execute(update(tables.revision).values(pruned=self._pruned))
+        return len(rows)
 
     def remove_node(self, name: str) -> None:
         self.connection.execute(delete(tables.nodes).where(tables.nodes.c.name == name))

@@ -1,0 +1,34 @@
+"""A copy of a SQLite database, made while allocators write to it."""
+
+import os
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from promalloc.store.errors import StoreError
+from promalloc.store.formats import check_format
+from promalloc.store.locations import database_path, postgres_url
+from promalloc.store.sqlite import read_only
+
+
+def back_up(location: str, target: Path) -> None:
+    """The source is only read, not even upgraded. `target` appears whole or not at all."""
+    if postgres_url(location):
+        raise StoreError("PostgreSQL has its own tool: run pg_dump --format=custom --file=FILE URL")
+    if not (source := database_path(location)).is_file():
+        raise StoreError("there is no such file: give the allocator's own --db")
+    if os.path.lexists(target):
+        raise StoreError(f"{target} already exists: give a new name")
+    try:
+        with read_only(source) as connection, tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            if check_format(connection) is None:
+                raise StoreError("it is empty: give the allocator's own --db")
+            copy = Path(scratch, "copy")
+            copy.touch(0o600)
+            with closing(sqlite3.connect(copy)) as written:
+                connection.connection.backup(written)
+                written.execute("PRAGMA journal_mode=DELETE")  # so that reading it makes no files beside it
+            copy.rename(target)
+    except OSError as error:
+        raise StoreError(f"cannot write {target}: {error.strerror}") from None
