@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
+import threading
 from collections import Counter
-from math import inf
 from pathlib import Path
 
 from tests.faults.planted import CAUGHT_AS
@@ -16,15 +17,12 @@ if __name__ == "__main__":
     parser.add_argument("--operations", type=int, default=100_000, help="calls that get a definite answer")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--plant", choices=CAUGHT_AS, help="a fault to plant, in place of the outages")
-    parser.add_argument(
-        "--time-limit", type=float, default=inf, help="seconds after which to judge what was done"
-    )
     arguments = parser.parse_args()
     directory = Path(tempfile.mkdtemp(prefix="promalloc-faults-"))
     print(f"The history and the servers' logs are in {directory}", file=sys.stderr)
-    verdict = fault_run(
-        directory, arguments.operations, arguments.seed, arguments.plant, arguments.time_limit
-    )
+    terminated = threading.Event()  # what was done by then is still judged
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    verdict = fault_run(directory, arguments.operations, arguments.seed, arguments.plant, terminated.is_set)
     kinds = Counter(violation.kind for violation in verdict.violations)
     print(json.dumps(verdict.figures | {"violations": kinds}, indent=2))
     for kind, detail in {violation.kind: violation for violation in reversed(verdict.violations)}.values():

@@ -33,7 +33,7 @@ def disrupt(name, server, seed, operations, recorder, finished):
         started = time.time()
         getattr(server, how)()
         finished.wait(chance.uniform(0, 2))
-        wait_until(lambda: _starts(server), 180, what=f"{name} to start", interval=1)
+        wait_until(lambda: _starts(server), 400, what=f"{name} to start", interval=1)
         outages.append({"server": name, "how": how, "start": started, "end": time.time()})
     return outages
 

@@ -5,7 +5,6 @@ import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from math import inf
 from random import Random
 
 from tests.faults import mix, planted
@@ -30,7 +29,7 @@ class Verdict:
     figures: dict
 
 
-def fault_run(directory, operations, seed, plant=None, time_limit=inf):
+def fault_run(directory, operations, seed, plant=None, cut_short=lambda: False):
     """With a planted fault there are no outages, so that what the checker finds has that one cause."""
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "site.json").write_text(json.dumps(SITE, indent=1))
@@ -39,7 +38,7 @@ def fault_run(directory, operations, seed, plant=None, time_limit=inf):
         with planted.in_the_allocators(plant, rig):
             start_allocators(rig)
         recorder, started = Recorder(file), time.time()
-        outages = _drive(rig, recorder, operations, seed, plant, started + time_limit)
+        outages = _drive(rig, recorder, operations, seed, plant, cut_short)
         seconds = round(time.time() - started)
         exited = [each.log[-2000:] for each in rig.allocators if each.process.poll() is not None]
         _list_everything(rig, recorder)
@@ -61,7 +60,7 @@ def fault_run(directory, operations, seed, plant=None, time_limit=inf):
     return Verdict(violations, complaints, figures)
 
 
-def _drive(rig, recorder, operations, seed, plant, deadline):
+def _drive(rig, recorder, operations, seed, plant, cut_short):
     finished, addresses = threading.Event(), [each.address for each in rig.allocators]
     servers = {} if plant else servers_of(rig)
     with ThreadPoolExecutor(CLIENTS + len(servers)) as pool:
@@ -75,7 +74,7 @@ def _drive(rig, recorder, operations, seed, plant, deadline):
             ]
 
             def until(condition, progress):
-                _wait(lambda: condition() or time.time() > deadline, progress, [*clients, *disruptors])
+                _wait(lambda: condition() or cut_short(), progress, [*clients, *disruptors])
 
             until(lambda: recorder.operations >= operations // 2, lambda: recorder.operations)
             planted.in_the_database(plant, rig)

@@ -17,8 +17,8 @@ SITE = {
         for number in range(6)
     },
     "quotas": [
-        *({"team": team, "gpus": 7, "cpus": 28, "memory": 112 * GIB} for team in TEAMS),
-        *({"user": user, "gpus": 6, "cpus": 24, "memory": 96 * GIB} for user in USERS),
+        *({"team": team, "gpus": 8, "cpus": 32, "memory": 128 * GIB} for team in TEAMS),
+        *({"user": user, "gpus": 7, "cpus": 28, "memory": 112 * GIB} for user in USERS),
     ],
 }
 
