@@ -9,13 +9,14 @@ from pathlib import Path
 import requests
 
 from promalloc_exporter.cli import main as exporter_command
+from tests.access.guarded import bearer, promalloc
 from tests.site.unit_files import command_of
-from tests.support.namespaces import start_loopback
+from tests.support.namespaces import shell, start_loopback
 from tests.support.nvml import nvml_environment, scenario_text
 from tests.support.tools import TOOLS, tool
 from tests.support.waiting import wait_until
 
-ALLOCATOR, PROMETHEUS, ALERTMANAGER = (f"http://127.0.0.1:{port}" for port in (10836, 9090, 9093))
+PROMETHEUS, ALERTMANAGER = (f"http://127.0.0.1:{port}" for port in (9090, 9093))
 http = requests.Session()
 http.trust_env = False
 
@@ -40,8 +41,13 @@ def show_debians_templates():
         subprocess.run(["mount", "--bind", share, "/usr/share"], check=True)
 
 
-def main(site, home):
+def main(site, home, host):
     start_loopback()
+    shell(f"ip address add {host}/32 dev lo")
+    allocator = f"http://{host}:10836"
+    if (token_file := site / "secrets/tokens.jsonl").exists():
+        made = promalloc("tokens", "create", "ops", "--role", "admin", "--tokens", token_file)
+        http.headers.update(bearer(made.stdout.strip()))
     show_debians_templates()
     (home / "scenario.txt").write_text(scenario_text("dgx-h100"))
     os.environ |= nvml_environment(home / "scenario.txt") | {"XDG_STATE_HOME": str(home)}
@@ -51,21 +57,23 @@ def main(site, home):
             subprocess.Popen(command_of((site / "systemd" / f"{name}.service").read_text()), cwd=home)
 
     start("promalloc", "promalloc-alertmanager")
-    wait_until(lambda: get(f"{ALLOCATOR}/newcomers"), 60)
+    wait_until(lambda: get(f"{allocator}/newcomers"), 60)
     start("promalloc-exporter")
-    (newcomer,) = wait_until(lambda: get(f"{ALLOCATOR}/newcomers")["newcomers"], 60)
-    assert http.post(f"{ALLOCATOR}/newcomers/{newcomer['node']}/accept", json={}).ok
+    (newcomer,) = wait_until(lambda: get(f"{allocator}/newcomers")["newcomers"], 60)
+    assert http.post(f"{allocator}/newcomers/{newcomer['node']}/accept", json={}).ok
     start("promalloc-prometheus")  # last, which saves waiting for its next look at /targets
 
-    wait_until(lambda: get(f"{ALLOCATOR}/cluster")["ready_nodes"], 60, interval=0.2)
-    assert http.post(f"{ALLOCATOR}/allocate", json={"gpus": 1}).status_code == 201
+    wait_until(lambda: get(f"{allocator}/cluster")["ready_nodes"], 60, interval=0.2)
+    assert http.post(f"{allocator}/allocate", json={"gpus": 1}).status_code == 201
     wait_until(lambda: healthy_jobs() >= {"promalloc", "promalloc-allocator"})
     assert get(f"{PROMETHEUS}/api/v1/rules")["data"]["groups"]
     (alertmanager,) = get(f"{PROMETHEUS}/api/v1/alertmanagers")["data"]["activeAlertmanagers"]
     assert alertmanager["url"].startswith(ALERTMANAGER)
     assert get(f"{ALERTMANAGER}/api/v2/status")["cluster"]["status"] == "disabled"
+    anonymous = http.get(f"{allocator}/leases", headers={"Authorization": None})
+    assert anonymous.status_code == (401 if token_file.exists() else 200)
     assert exporter_command(["withdraw"]) == 0, "the unit's state directory is the default one"
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*map(Path, sys.argv[1:3]), sys.argv[3])

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from importlib.resources import files
 from pathlib import Path
@@ -47,10 +48,13 @@ def site(tmp_path, monkeypatch):
     return tmp_path / AWKWARD
 
 
-def test_the_units_run_a_site_that_grants(site, tmp_path):
+@pytest.mark.parametrize("host", ["127.0.0.1", "192.0.2.77"], ids=["loopback", "with tokens"])
+def test_the_units_run_a_site_that_grants(site, tmp_path, host):
+    shutil.rmtree(site)
+    init(site, "--listen", f"{host}:10836")
     config = site / "prometheus.yml"
     config.write_text(re.sub(r"scrape_interval: \w+", "scrape_interval: 2s", config.read_text()))
-    run_isolated("tests.site.running_site", site, tmp_path)
+    run_isolated("tests.site.running_site", site, tmp_path, host)
     assert {"leases.db", "prometheus", "alertmanager"} <= {path.name for path in (site / "data").iterdir()}
 
 
@@ -107,6 +111,17 @@ def test_listen_reaches_prometheus_the_allocator_and_the_nodes(tmp_path, listen,
     (flags,) = re.findall(r"promalloc-exporter (--.*)", output)
     announce = parse_options(shlex.split(flags)).announce
     assert announce.port == 8000 and announce.hostname not in ("0.0.0.0", "::")
+
+
+def test_a_site_beyond_loopback_gets_private_tokens_once(tmp_path):
+    output = init(tmp_path, "--listen", "192.0.2.1:8000")
+    first = contents(tmp_path)
+    assert "pma_" not in output + init(tmp_path, "--listen", "192.0.2.1:8000") and contents(tmp_path) == first
+    assert sorted(name for name, content in first.items() if b"pma_" in content) == [
+        "secrets/node.token",
+        "secrets/prometheus.token",
+    ]
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "secrets").iterdir()} == {0o600}
 
 
 def test_a_program_with_an_awkward_path_is_run(tmp_path):

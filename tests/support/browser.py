@@ -15,14 +15,16 @@ _QUIET = (
     "--disable-gpu",
     "--no-first-run",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
 
 
 @contextmanager
-def chromium() -> Iterator[Browser]:
+def chromium(loopback_name: str | None = None) -> Iterator[Browser]:
+    """No name resolves, except that `loopback_name` is 127.0.0.1."""
+    mapped = f"MAP {loopback_name} 127.0.0.1, " if loopback_name else ""
+    arguments = (*_QUIET, f"--host-resolver-rules={mapped}MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=_QUIET)
+        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=arguments)
         try:
             yield browser
         finally:

@@ -13,7 +13,7 @@ from promalloc.cli.option_types import listen_address
     default="127.0.0.1:10836",
     show_default=True,
     metavar="HOST:PORT",
-    help="Where the allocator will serve. Other machines can join only if they reach it; then it gets tokens.",
+    help="Where the allocator will serve. Other machines must reach it to join, and then need tokens.",
 )
 def init(directory: str, listen: tuple[str, int]) -> None:
     """Write a site's rules, alerts, dashboards, settings and systemd units into DIR.

@@ -74,7 +74,7 @@ _OPERATIONS = (
         "get /leases/{lease_id}/launch/{kind}",
         "Commands, environment and files for env, torchrun, ray, mpi, docker or swarm",
         {200: LaunchReply},
-        "invalid_request not_found lease_ended cannot_launch store_unavailable",
+        "invalid_request not_found busy lease_ended cannot_launch store_unavailable",
     ),
     _Operation(
         "renew",
