@@ -19,6 +19,9 @@ def dry_run_findings(client: Client, node: Json, in_depth: bool) -> Iterator[Fin
             if miss and miss["rule"]:
                 detail = f"{name} can give one GPU, but not all {cards} that are free: {miss['detail']}."
                 yield Finding("note", "rule", detail, _mend_rule(miss), name)
+    elif problem["code"] == "denied" and "rule" not in problem:
+        detail = f"The rules were not tried on the nodes. {problem['detail']}"
+        yield Finding("note", "not_all_tried", detail, "Use a token that may allocate a GPU.")
     elif problem["code"] == "denied":
         mend = "The rules refuse this user's plain request, so they cannot be tried on a node."
         yield Finding("problem", "denied", problem["detail"], mend)

@@ -1,7 +1,7 @@
 from typing import Any
 
 Json = dict[str, Any]
-TOKEN_HINT = "Set PROMALLOC_TOKEN to a valid token: an admin makes one with `promalloc tokens`."
+TOKEN_HINT = "Set PROMALLOC_TOKEN to a valid token: an admin makes one with `promalloc tokens create`."
 
 
 class PromallocError(Exception):

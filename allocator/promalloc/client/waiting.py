@@ -29,7 +29,8 @@ class Waiter:
         self._renew_at = -inf if self._shortened else time.monotonic() + self._ttl / RENEWALS_PER_TTL
 
     def until_active(self, deadline: float, progress: Progress | None) -> Json:
-        """Whatever else ends the wait also ends the lease, which nobody has started work on."""
+        """Whatever else ends the wait also ends the lease."""
+        was_queued = self._lease["state"] == "queued"  # a repeated key can give one whose job is running
         try:
             while self._lease["state"] != "active" or self._shortened:
                 if progress and self._lease["state"] == "queued":
@@ -38,7 +39,8 @@ class Waiter:
                     raise self._timed_out()
                 self._step(deadline)
         except BaseException:
-            self._cancel()
+            if was_queued and not self._lease["ended_at"]:
+                self._cancel()
             raise
         return self._lease
 
@@ -84,11 +86,9 @@ class Waiter:
         self._renew_at = started + self._ttl / RENEWALS_PER_TTL
 
     def _cancel(self) -> None:
-        if self._lease["ended_at"]:
-            return
         try:
             timeout = min(self._allocators.timeout, _LONGEST_POLL)
-            self._allocators.call("DELETE", self._path, query={"stopped": "true"}, timeout=timeout)
+            self._allocators.call("DELETE", self._path, timeout=timeout)
         except PromallocError as error:
             log.warning("Lease %s was not cancelled, and will expire: %s", self._lease["lease"], error)
 

@@ -1,0 +1,115 @@
+"""The GPU time that leases were granted in a window, and how much of it they were seen to use."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from math import inf
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from promalloc.core.attribution import card_uses
+from promalloc.core.fleet import Fleet
+from promalloc.core.lease import GpuGrant, Lease, Member
+from promalloc.core.running import fresh_sample
+from promalloc.core.snapshot import NodeSample
+from promalloc.core.units import WHOLE
+
+DAY = 86400
+
+
+class Account(NamedTuple):
+    day: int  # UTC days from 1970
+    user: str
+    team: str  # empty for none
+
+
+class GpuTime(Struct, gc=False):
+    """In GPU-seconds."""
+
+    granted: float = 0
+    measured: float = 0  # the part of `granted` that had a reading
+    used: float = 0
+
+    def add(self, other: "GpuTime") -> None:
+        self.granted += other.granted
+        self.measured += other.measured
+        self.used += other.used
+
+
+Totals = dict[Account, GpuTime]
+
+
+class Readings(NamedTuple):
+    """What the cards show now, taken to hold from `since` on."""
+
+    since: float
+    busy: Mapping[tuple[str, str], float]  # by lease and card: work done, over the share that is held
+
+
+class _Holder(NamedTuple):
+    lease: Lease
+    grant: GpuGrant
+    sample: NodeSample
+
+
+def tally(leases: Iterable[Lease], start: float, end: float, readings: Readings) -> Totals:
+    totals: Totals = defaultdict(GpuTime)
+    for lease in leases:
+        for member, held_until in _tenures(lease):
+            for day, first, last in _days(max(start, lease.granted_at), min(end, held_until)):
+                time = totals[Account(day, lease.request.user, lease.request.team or "")]
+                seen = max(0, last - max(first, readings.since))
+                for grant in member.gpus:
+                    gpus = grant.share / WHOLE
+                    time.granted += gpus * (last - first)
+                    if (busy := readings.busy.get((lease.id, grant.uuid))) is not None:
+                        time.measured += gpus * seen
+                        time.used += gpus * seen * busy
+    return totals
+
+
+def read_cards(live: Iterable[Lease], fleet: Fleet, now: float, since: float) -> Readings:
+    """A card's utilization is split, by share, among the leases that may have caused it."""
+    busy: dict[tuple[str, str], float] = {}
+    shared: dict[str, list[_Holder]] = defaultdict(list)
+    for lease in live:
+        for member in lease.members:
+            found = fresh_sample(member, fleet, now) if member.gpus else None
+            if not found or (found[1].taken_at <= lease.granted_at and not lease.request.adopted):
+                continue
+            for grant in member.gpus:
+                if (load := fleet.reading(found[0], grant.uuid).utilization) is None:
+                    continue
+                busy[lease.id, grant.uuid] = load
+                if grant.share < WHOLE:
+                    shared[grant.uuid].append(_Holder(lease, grant, found[1]))
+    for uuid, holders in shared.items():
+        working = _working(holders)
+        shares = sum(each.grant.share for each in holders if each.lease.id in working) / WHOLE
+        for lease_id in {each.lease.id for each in holders}:
+            busy[lease_id, uuid] = busy[lease_id, uuid] / shares if lease_id in working else 0
+    return Readings(since, busy)
+
+
+def _working(holders: list[_Holder]) -> set[str]:
+    """Those with a process on the card. A process of no holder may be any holder's."""
+    card = holders[0].sample.gpus[holders[0].grant.uuid]
+    uses = {each.lease.id: card_uses(*each) for each in holders}
+    known = {use for found in uses.values() for use in found}
+    if known and known == set(card.uses):
+        return {lease_id for lease_id, found in uses.items() if found}
+    return set(uses)
+
+
+def _tenures(lease: Lease) -> Iterator[tuple[Member, float]]:
+    """The members that had cards, and until when. A lease that was never granted has none."""
+    ended_at = inf if lease.ended_at is None else lease.ended_at
+    yield from ((member, ended_at) for member in lease.members if member.gpus)
+    yield from ((each.member, each.ended_at) for each in lease.returned if each.member.gpus)
+
+
+def _days(start: float, end: float) -> Iterator[tuple[int, float, float]]:
+    while start < end:
+        day = int(start // DAY)
+        yield day, start, min(end, (day + 1) * DAY)
+        start = (day + 1) * DAY

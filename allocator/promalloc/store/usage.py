@@ -1,0 +1,76 @@
+"""The usage totals, and the time up to which they have been counted."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sqlalchemy import Connection, func, select, text, update
+
+from promalloc.core.gpu_time import Account, GpuTime, Totals
+from promalloc.core.lease import Lease
+from promalloc.store import tables
+from promalloc.store.rows import LEASES, lease_from
+
+_leases, _usage, _meter = tables.leases.c, tables.usage.c, tables.meter.c
+_LEASES_PER_READ = 500
+# As text, since SQLAlchemy has this statement only for one database at a time.
+_ADD = text(
+    "INSERT INTO usage (day, user_name, team, granted, measured, used)"
+    " VALUES (:day, :user, :team, :granted, :measured, :used)"
+    " ON CONFLICT (day, user_name, team) DO UPDATE SET granted = usage.granted + excluded.granted,"
+    " measured = usage.measured + excluded.measured, used = usage.used + excluded.used"
+)
+
+
+class UsageFilter(NamedTuple):
+    first_day: int
+    last_day: int
+    user: str | None = None
+    team: str | None = None
+
+    def accepts(self, account: Account) -> bool:
+        in_time = self.first_day <= account.day <= self.last_day
+        return in_time and self.user in (None, account.user) and self.team in (None, account.team)
+
+
+def counted_until(connection: Connection) -> float:
+    return float(connection.execute(select(_meter.counted_until)).scalar_one())
+
+
+def as_rows(totals: Totals) -> list[dict[str, object]]:
+    return [
+        {**account._asdict(), "granted": time.granted, "measured": time.measured, "used": time.used}
+        for account, time in totals.items()
+    ]
+
+
+def add_window(connection: Connection, start: float, end: float, rows: list[dict[str, object]]) -> bool:
+    """Under the write lock. False, with nothing added, if another has counted on from `start`."""
+    advance = update(tables.meter).where(_meter.counted_until == start).values(counted_until=end)
+    if not connection.execute(advance).rowcount:
+        return False
+    if rows:
+        connection.execute(_ADD, rows)
+    return True
+
+
+def ended_after(connection: Connection, moment: float) -> Iterator[Lease]:
+    """A few at a time, since the first count on an old database reads its whole history."""
+    ids = connection.scalars(select(_leases.id).where(_leases.ended_at > moment)).all()
+    for first in range(0, len(ids), _LEASES_PER_READ):
+        query = LEASES.where(_leases.id.in_(ids[first : first + _LEASES_PER_READ]))
+        yield from map(lease_from, connection.execute(query).all())
+
+
+def stored_totals(connection: Connection, wanted: UsageFilter, by_day: bool) -> Totals:
+    """Unless `by_day`, each user's days in a team are summed under the first."""
+    names = (_usage.user_name, _usage.team)
+    sums = map(func.sum, (_usage.granted, _usage.measured, _usage.used))
+    query = (
+        select(func.min(_usage.day), *names, *sums)
+        .where(_usage.day.between(wanted.first_day, wanted.last_day))
+        .group_by(*names, *([_usage.day] if by_day else []))
+    )
+    for column, value in zip(names, (wanted.user, wanted.team), strict=True):
+        if value is not None:
+            query = query.where(column == value)
+    return {Account(*row[:3]): GpuTime(*row[3:]) for row in connection.execute(query)}
