@@ -55,7 +55,7 @@ def post(cluster, body, path="/allocate", **options):
         ('{"job": "a\\nb"}', "job", "one line"),
         ('{"job": "\\ud800"}', "job", ""),
         ('{"select": {"pool": 3}}', "select.pool", "string"),
-        ('{"wait": true}', "wait", "not supported"),
+        ('{"wait": "yes"}', "wait", "boolean"),
     ],
     ids=lambda value: str(value)[:30],
 )
