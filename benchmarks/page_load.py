@@ -76,7 +76,7 @@ def main() -> None:
             caller = Caller(address)
             for number in range(LEASES):
                 request = {"gpus": GPUS_PER_LEASE, "user": f"user-{number % 50}", "job": f"job-{number}"}
-                caller.timed("POST", "/allocate", request, 201)
+                caller.call("POST", "/allocate", request)
             fleet.now += IDLE_AFTER + 1
             service.refresher.refresh()
             _time_replies(caller)
@@ -89,10 +89,11 @@ def _rules(directory: Path) -> RulesFile:
 
 
 def _time_replies(caller: Caller) -> None:
-    first, reply = caller.timed("GET", "/page/board", None, 200)
-    print(f"first reply, which finds {reply['card_states']['idle']} idle cards: {first:.0f} ms")
+    first = caller.call("GET", "/page/board")
+    idle = first.json["card_states"]["idle"]
+    print(f"first reply, which finds {idle} idle cards: {first.milliseconds:.0f} ms")
     for query in QUERIES:
-        times = [caller.timed("GET", f"/page/board?{query}", None, 200)[0] for _ in range(ROUNDS)]
+        times = [caller.call("GET", f"/page/board?{query}").milliseconds for _ in range(ROUNDS)]
         print(f"reply to ?{query}: median {median(times):.0f} ms")
 
 

@@ -1,61 +1,128 @@
-"""A real allocator on a real Prometheus that scrapes simulated nodes, each in a process of its own."""
+"""What the benchmarks share: one HTTP client, a pace, and the programs that they run."""
 
 import http.client
 import json
-import multiprocessing
+import math
 import os
 import platform
-import sqlite3
+import ssl
+import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from flask import Flask
+import psutil
 
-from promalloc import server
-from promalloc.demo.exporters import simulated_exporters
-from promalloc.demo.simulated import SimulatedGpu, SimulatedNode
-from promalloc.http_server import serving
-from promalloc.local import programs
-from tests.support.allocator import Allocator
-from tests.support.tools import REPOSITORY, tool
+from tests.support.tools import TOOLS
 from tests.support.waiting import wait_until
 
-T = TypeVar("T")
-RACK_SIZE = 100
+Json = dict[str, Any]
+PATIENCE = 300
 
 
-class _StillNode(SimulatedNode):
-    """It never changes, so it renders its metrics once and leaves the cores to what is measured."""
+class WrongReply(Exception):
+    pass
 
-    _text = ""
 
-    def exposition(self) -> str:
-        self._text = self._text or super().exposition()
-        return self._text
+class Reply(NamedTuple):
+    status: int
+    content: bytes
+    milliseconds: float
+    ended_at: float  # by perf_counter
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.content)
 
 
 class Caller:
-    """One kept connection, through the thinnest client, so that the client's own time hides little."""
+    """The thinnest client, so that its own time hides little. Each thread keeps one connection."""
 
-    def __init__(self, address: str) -> None:
-        self._connection = http.client.HTTPConnection(address, timeout=60)
+    def __init__(self, address: str, tls: ssl.SSLContext | None = None, token: str | None = None) -> None:
+        self._address, self._tls, self._kept = address, tls, threading.local()
+        self._headers = {"Content-Type": "application/json"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
 
-    def timed(self, method: str, path: str, body: object, status: int) -> tuple[float, Any]:
-        """Milliseconds until the last byte of the reply, and the reply."""
+    def call(self, method: str, path: str, body: object = None, expect: Sequence[int] = (200, 201)) -> Reply:
+        """Timed until the last byte of the reply."""
         content = None if body is None else json.dumps(body).encode()
+        connection, used_at = vars(self._kept).pop("last", (None, -math.inf))
+        if time.perf_counter() > used_at + 60:  # a server may have closed it by now
+            connection = self._connect()
         started = time.perf_counter()
-        self._connection.request(method, path, content, {"Content-Type": "application/json"})
-        response = self._connection.getresponse()
-        reply = response.read()
-        elapsed = time.perf_counter() - started
-        if response.status != status:
-            raise SystemExit(f"{method} {path} answered {response.status}: {reply[:500]!r}")
-        return elapsed * 1000, json.loads(reply)
+        connection.request(method, path, content, self._headers)
+        response = connection.getresponse()
+        answer, ended = response.read(), time.perf_counter()
+        self._kept.last = connection, ended
+        if response.status not in expect:
+            raise WrongReply(f"{method} {path} {body} answered {response.status}: {answer[:500]!r}")
+        return Reply(response.status, answer, (ended - started) * 1000, ended)
+
+    def get(self, path: str) -> Any:
+        return self.call("GET", path).json
+
+    def stream(self, path: str) -> Iterable[bytes]:
+        connection = self._connect()
+        connection.request("GET", path, headers=self._headers)
+        return connection.getresponse()
+
+    def _connect(self) -> http.client.HTTPConnection:
+        if self._tls:
+            return http.client.HTTPSConnection(self._address, timeout=PATIENCE, context=self._tls)
+        return http.client.HTTPConnection(self._address, timeout=PATIENCE)
+
+
+class Program:
+    """Runs inside `with`, with no environment but a home, so that no proxy or credential reaches it."""
+
+    def __init__(self, directory: Path, program: Path, *arguments: str) -> None:
+        self._log_file = directory / f"{program.name}.log"
+        with self._log_file.open("wb") as log:
+            self._process = subprocess.Popen(
+                [program, *arguments], stdout=log, stderr=log, cwd=directory, env={"HOME": str(directory)}
+            )
+        self.pid = self._process.pid
+
+    def __enter__(self) -> "Program":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def wait_for(self, condition: Callable[[], object], interval: float = 0.2) -> None:
+        def holds() -> object:
+            if self._process.poll() is not None:
+                raise RuntimeError(f"{self._log_file.name} ends with:\n{self._log_file.read_text()[-1500:]}")
+            with suppress(OSError, http.client.HTTPException, WrongReply):
+                return condition()
+            return None
+
+        wait_until(holds, PATIENCE, what=f"{self._log_file.stem} to be ready", interval=interval)
+
+
+def paced(rounds: int, seconds: float) -> Iterator[int]:
+    """Each round starts at least `seconds` after the one before."""
+    for number in range(rounds):
+        end = time.monotonic() + seconds
+        yield number
+        time.sleep(max(0, end - time.monotonic()))
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    return sorted(values)[math.ceil(percent * len(values) / 100) - 1]
+
+
+def resident_mib(*pids: int) -> float:
+    """With every child process."""
+    parents = [psutil.Process(pid) for pid in pids]
+    children = [child for parent in parents for child in parent.children(recursive=True)]
+    return float(sum(each.memory_info().rss for each in parents + children) / 2**20)
 
 
 def machine() -> str:
@@ -65,74 +132,6 @@ def machine() -> str:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """In the checkout, since a commit costs nothing where /tmp is in RAM."""
-    (REPOSITORY / ".tools").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=REPOSITORY / ".tools") as directory:
+    TOOLS.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=TOOLS) as directory:
         yield Path(directory)
-
-
-@contextmanager
-def allocator_on(nodes: int, directory: Path) -> Iterator[Caller]:
-    """Equal nodes of 8 GPUs, under the shipped rules."""
-    with ExitStack() as stack:
-        targets = stack.enter_context(_elsewhere(lambda: simulated_exporters(_equal_nodes(nodes))))
-        prometheus = stack.enter_context(
-            programs.prometheus(str(tool("prometheus")), directory, targets, False)
-        )
-        rules = (REPOSITORY / "rules" / "default.yaml").read_text()
-        allocator = stack.enter_context(Allocator(directory, "--prometheus", prometheus.address, rules=rules))
-        wait_until(lambda: allocator.get("/cluster")["ready_nodes"] == nodes, 300, interval=1)
-        yield Caller(allocator.address)
-
-
-@contextmanager
-def floor_in(directory: Path) -> Iterator[Caller]:
-    """An empty Flask route with one SQLite commit, on the allocator's own HTTP server and settings."""
-
-    @contextmanager
-    def serve() -> Iterator[str]:
-        database = sqlite3.connect(directory / "floor.db", isolation_level=None, check_same_thread=False)
-        database.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE t (n)")
-        app = Flask("floor")
-
-        @app.post("/allocate")
-        def commit() -> tuple[dict[str, str], int]:
-            database.execute("INSERT INTO t VALUES (1)")
-            return {}, 201
-
-        listener = server.listen("127.0.0.1", 0)
-        with serving(app, listener):
-            yield f"127.0.0.1:{listener.getsockname()[1]}"
-
-    with _elsewhere(serve) as address:
-        yield Caller(address)
-
-
-def _equal_nodes(count: int) -> list[SimulatedNode]:
-    return [
-        _StillNode(
-            f"node-{number:05}",
-            [SimulatedGpu(f"GPU-{number:08x}-0000-4000-8000-{index:012x}") for index in range(8)],
-            labels={"rack": f"r{number // RACK_SIZE}"},
-        )
-        for number in range(count)
-    ]
-
-
-@contextmanager
-def _elsewhere(context: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
-    """Enters `context` in a child process, so that it shares no interpreter lock with the timing."""
-
-    def hold(pipe: Connection) -> None:
-        with context() as value:
-            pipe.send(value)
-            pipe.recv()
-
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=hold, args=(theirs,), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield ours.recv()
-    finally:
-        process.kill()
-        process.join()

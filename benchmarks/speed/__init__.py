@@ -1,0 +1,1 @@
+"""Times promalloc beside Kubernetes and Nomad, and as its fleet grows and fills."""
