@@ -1,7 +1,7 @@
 """`python -m tests.fuzz TARGET --minutes 10` runs one coverage-guided fuzzer. It needs atheris.
 
-A target is a module with `SEEDS`, `WORDS` for the mutator, and `check`, which raises on a finding. The run stops
-at the first finding and saves its input. `python -m tests.fuzz TARGET --replay FILE` checks that input again.
+A target is a module with `SEEDS`, `WORDS` for the mutator, `MAX_LENGTH` and `check`, which raises on a
+finding. The run stops at the first one and saves its input, which `--replay FILE` checks again.
 """
 
 import argparse

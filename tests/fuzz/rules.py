@@ -1,4 +1,4 @@
-"""The rules loader: problems with real lines, or a policy that can be used and survives a change of editor."""
+"""The rules loader: problems with real lines, or a policy that works and survives a BOM and CRLF."""
 
 import re
 
@@ -35,7 +35,7 @@ SEEDS = [
     *(re.sub(rb"(?m)^ *#.*\n", b"", path.read_bytes()) for path in REPOSITORY.glob("rules/examples/*.yaml")),
     b"version: 1\ndiscovery: {accept: [10.0.0.0/24, 'fd00::/8']}",
     b'{"version": 1, "rules": [{"deny": "\\ud83d\\ude80", "same": ["rack"], "reclaim_idle": "1h"}]}',
-    b"version: 1\nnodes:\n- &a {match: {name: '[a-c]*', cpu.model: 'x?'}}\n- <<: *a\n  labels:\n    k: |\n      v",
+    b"version: 1\nnodes:\n- &a {match: {name: '[a-c]*'}}\n- <<: *a\n  labels:\n    k: |\n      v",
     "version: 1\nqueue: {hold_for: 0s}".encode("utf-16"),
 ]
 NODE = NodeSpec("ws-1", arch="x86_64", cpu_model="AMD EPYC 9654", labels={"pool": "desks"})

@@ -1,4 +1,4 @@
-"""Sizes, durations and numbers: a value that a second reading in exact fractions confirms, or a short ValueError."""
+"""Sizes, durations and numbers: a value that exact fractions confirm, or a short ValueError."""
 
 from fractions import Fraction
 from itertools import groupby

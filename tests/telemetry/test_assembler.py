@@ -8,8 +8,9 @@ from promalloc.core.node import NodeState, Standing, configured
 from promalloc.core.policy import Policy
 from promalloc.core.units import GIB
 from promalloc.demo.simulated import Process, SimulatedGpu, SimulatedNode
-from promalloc.telemetry.assembler import IncompleteScrape, assemble
+from promalloc.telemetry.assembler import assemble
 from promalloc.telemetry.direct import parse_scrape
+from promalloc.telemetry.scrape import IncompleteScrape
 from tests.telemetry.nodes import MINIMAL
 
 MIXED = SimulatedNode(

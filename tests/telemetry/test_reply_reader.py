@@ -30,7 +30,7 @@ def matrix(series):
 
 def outcome(status, body):
     with suppress(TelemetryError):
-        return read_reply(status, body)
+        return list(read_reply(status, body))
     return None
 
 

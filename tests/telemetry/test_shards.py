@@ -20,6 +20,6 @@ def test_every_node_is_read_whatever_its_instance_is_called(tmp_path, make_reade
 
 def test_long_names_make_smaller_shards():
     targets = [Target({"instance": f"{number}{'.x' * 120}"}, False) for number in range(500)]
-    found = list(shards(targets))
-    assert [target for shard, _ in found for target in shard] == targets
-    assert max(len(matcher) for _, matcher in found) < 10_000
+    found = list(shards(targets, 'job="promalloc"', 0))
+    assert [target for shard in found for target in shard.targets] == targets
+    assert max(len(shard.selector) for shard in found) < 10_000

@@ -8,7 +8,7 @@ from msgspec import Struct
 from promalloc.core.hardware import NodeSpec
 
 
-class Use(Struct, frozen=True):
+class Use(Struct, frozen=True, gc=False):
     """The processes of one user and lease, on a host or on a card. `lease` is empty if untagged."""
 
     user: str
@@ -19,7 +19,7 @@ class Use(Struct, frozen=True):
     oldest_age: float | None = None
 
 
-class GpuSample(Struct, frozen=True):
+class GpuSample(Struct, frozen=True, gc=False):
     healthy: bool | None = None
     used: int | None = None
     processes: int | None = None
@@ -29,7 +29,7 @@ class GpuSample(Struct, frozen=True):
     uses: tuple[Use, ...] = ()
 
 
-class NodeSample(Struct, frozen=True):
+class NodeSample(Struct, frozen=True, gc=False):
     """One whole scrape. `taken_at` is its start: no reading in it is older."""
 
     taken_at: float
@@ -46,7 +46,7 @@ class NodeSample(Struct, frozen=True):
     withdrawn: str | None = None  # by the machine's owner: the reason, which may be empty
 
 
-class Report(Struct, frozen=True):
+class Report(Struct, frozen=True, gc=False):
     """One scrape target. Without a whole scrape so far, `sample` is None and `spec` has only names."""
 
     spec: NodeSpec

@@ -1,7 +1,7 @@
 """From scrape targets to nodes: who is who, what each has, and how each stands."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 
 from msgspec import Struct
@@ -20,44 +20,79 @@ class Survey(Struct, frozen=True):
     standings: list[Standing]
 
 
-def survey(
-    inventory: Mapping[str, NodeSpec],
-    snapshot: Snapshot,
-    settings: TelemetrySettings,
-    sampled_at: Mapping[str, float],
-) -> Survey:
-    """`sampled_at` has the time of each node's newest sample so far: a node's time never goes back."""
-    targets = _targets_by_node(inventory, snapshot)
-    specs, standings = [], []
-    for name in sorted(inventory.keys() | targets.keys()):
-        known = inventory.get(name)
-        if name in targets:
-            spec, standing = _judge(known, targets[name], settings)
-            if standing.sample and standing.sample.taken_at < sampled_at.get(name, -inf):
-                standing = Standing(
-                    min(standing.state, NodeState.STALE), "its newest scrape is no longer there"
-                )
-        elif snapshot.reports or snapshot.has_no_targets:
-            spec, standing = inventory[name], Standing(NodeState.LOST, "it is no longer a scrape target")
-        else:
-            spec, standing = inventory[name], Standing(NodeState.STALE, "telemetry has not been read yet")
-        specs.append(spec)
-        standings.append(standing)
-    return Survey(specs, _with_disputed_gpus(specs, standings))
+class _Verdict(Struct, frozen=True, gc=False):
+    spec: NodeSpec
+    standing: Standing
+    reports: tuple[Report, ...]  # on which it rests
 
 
-def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, list[Report]]:
-    name_at = {spec.instance: spec.name for spec in inventory.values()}
-    name_at |= {report.spec.instance: report.spec.name for report in snapshot.reports if report.sample}
-    targets = defaultdict(list)
+class Surveyor:
+    """Judges a node again only when there is news of it."""
+
+    def __init__(self) -> None:
+        self._settings = TelemetrySettings()
+        self._verdicts: dict[str, _Verdict] = {}
+        self._specs: list[NodeSpec] = []
+        self._shared_gpus: frozenset[str] = frozenset()
+
+    def survey(
+        self,
+        inventory: Mapping[str, NodeSpec],
+        snapshot: Snapshot,
+        settings: TelemetrySettings,
+        sampled_at: Mapping[str, float],
+    ) -> Survey:
+        """`sampled_at` has the time of each node's newest sample so far: a node's time never goes back."""
+        if settings != self._settings:
+            self._settings, self._verdicts = settings, {}
+        targets = _targets_by_node(inventory, snapshot)
+        for name in [name for name in self._verdicts if name not in targets]:
+            del self._verdicts[name]
+        untargeted = Standing(NodeState.LOST, "it is no longer a scrape target")
+        if not snapshot.reports and not snapshot.has_no_targets:
+            untargeted = Standing(NodeState.STALE, "telemetry has not been read yet")
+        specs, standings = [], []
+        # The inventory is mostly in order already, which makes the sort short.
+        for name in sorted([*inventory, *(name for name in targets if name not in inventory)]):
+            if name in targets:
+                spec, standing = self._judged(name, inventory.get(name), targets[name])
+                if standing.sample and standing.sample.taken_at < sampled_at.get(name, -inf):
+                    reason = "its newest scrape is no longer there"
+                    standing = Standing(min(standing.state, NodeState.STALE), reason)
+            else:
+                spec, standing = inventory[name], untargeted
+            specs.append(spec)
+            standings.append(standing)
+        if specs != self._specs:
+            listings = Counter(gpu.uuid for spec in specs for gpu in spec.gpus)
+            self._specs = specs
+            self._shared_gpus = frozenset(uuid for uuid, count in listings.items() if count > 1)
+        return Survey(specs, _with_disputed_gpus(specs, standings, self._shared_gpus))
+
+    def _judged(
+        self, name: str, known: NodeSpec | None, reports: tuple[Report, ...]
+    ) -> tuple[NodeSpec, Standing]:
+        verdict = self._verdicts.get(name)
+        if verdict is None or verdict.spec is not known or verdict.reports != reports:
+            verdict = self._verdicts[name] = _Verdict(*_judge(known, reports, self._settings), reports)
+        return verdict.spec, verdict.standing
+
+
+def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, tuple[Report, ...]]:
+    name_at = {}
+    if not all(report.sample for report in snapshot.reports):
+        name_at = {spec.instance: spec.name for spec in inventory.values()}
+        name_at |= {report.spec.instance: report.spec.name for report in snapshot.reports if report.sample}
+    targets: dict[str, tuple[Report, ...]] = {}
     for report in snapshot.reports:
         spec = report.spec
-        targets[spec.name if report.sample else name_at.get(spec.instance, spec.name)].append(report)
+        name = spec.name if report.sample else name_at.get(spec.instance, spec.name)
+        targets[name] = (*targets.get(name, ()), report)
     return targets
 
 
 def _judge(
-    known: NodeSpec | None, reports: list[Report], settings: TelemetrySettings
+    known: NodeSpec | None, reports: Sequence[Report], settings: TelemetrySettings
 ) -> tuple[NodeSpec, Standing]:
     # Replicas, relabelling and a changed address all give one node several targets: the newest counts.
     best = max(reports, key=lambda report: (_sampled_at(report), report.scraped_at))
@@ -102,7 +137,7 @@ def _is_current(other: Report, best: Report) -> bool:
     return _sampled_at(other) > _sampled_at(best) - 2 * max(best.interval or 15, other.interval or 0)
 
 
-def _agreed(best: Report, reports: list[Report]) -> NodeSpec:
+def _agreed(best: Report, reports: Sequence[Report]) -> NodeSpec:
     """Leaves out labels on which a node's targets differ, or they would change with every scrape."""
     specs = [report.spec for report in reports if _is_current(report, best)]
     if len(specs) == 1:
@@ -121,14 +156,21 @@ def _is_rival(other: Report, best: Report) -> bool:
     )
 
 
-def _with_disputed_gpus(specs: list[NodeSpec], standings: list[Standing]) -> list[Standing]:
-    """Two nodes with one card may well be one machine, so their cores and RAM are in doubt too."""
+def _with_disputed_gpus(
+    specs: list[NodeSpec], standings: list[Standing], shared: frozenset[str]
+) -> list[Standing]:
+    """Two nodes with one card may well be one machine, so their cores and RAM are in doubt too.
+
+    `shared` has the UUIDs that are in two specs. One is disputed only while both nodes report it.
+    """
+    if not shared:
+        return standings
     newest = max((s.sample.taken_at for s in standings if s.sample), default=0)
     listed = [
         s.sample.gpus if s.sample and s.state is NodeState.READY and s.fresh_until >= newest else {}
         for s in standings
     ]
-    counts = Counter(uuid for gpus in listed for uuid in gpus)
+    counts = Counter(uuid for gpus in listed for uuid in shared.intersection(gpus))
     disputed = frozenset(uuid for uuid, count in counts.items() if count > 1)
     claimants = defaultdict(list)
     for spec, gpus in zip(specs, listed, strict=True) if disputed else ():

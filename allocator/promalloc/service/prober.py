@@ -5,7 +5,7 @@ import socket
 
 from promalloc.core.addresses import unmapped_ip
 from promalloc.core.hardware import NodeSpec
-from promalloc.core.node import NodeState
+from promalloc.core.node import NodeState, Standing
 from promalloc.service.ledger import Ledger
 from promalloc.service.refresher import Refresher
 from promalloc_exporter.names import DEFAULT_PORT
@@ -21,17 +21,22 @@ class Prober:
         self._ledger = ledger
         self._refresher = refresher
         self._probed: tuple[list[tuple[str, str]], float] = [], 0
+        self._standings: list[Standing] = []
 
     def probe(self) -> None:
         """Probes the nodes that are being scraped, every INTERVAL, and at once when they change."""
         fleet, now = self._ledger.fleet, self._ledger.clock()
+        is_due = now >= self._probed[1] + INTERVAL
+        if fleet.standings is self._standings and not is_due:
+            return
+        self._standings = fleet.standings
         enabled = fleet.catalog.policy.telemetry.probe
         if enabled is None:
             enabled = len(fleet.catalog) <= MOST_NODES_FOR_AUTO
         pairs = zip(fleet.catalog.specs, fleet.standings, strict=True) if enabled else ()
         specs = [spec for spec, standing in pairs if standing.state is NodeState.READY]
         addresses = [(spec.name, spec.address) for spec in specs]
-        if addresses != self._probed[0] or now >= self._probed[1] + INTERVAL:
+        if addresses != self._probed[0] or is_due:
             self._probed = addresses, now
             self._refresher.follow_probe(asyncio.run(_failures(specs)))
 

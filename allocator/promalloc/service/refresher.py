@@ -3,18 +3,19 @@
 import logging
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from promalloc.core.catalog import Catalog
 from promalloc.core.fleet import Fleet
-from promalloc.core.hardware import NodeSpec
 from promalloc.core.node import Drained, NodeState
 from promalloc.core.snapshot import Snapshot
-from promalloc.core.survey import Survey, survey
+from promalloc.core.survey import Surveyor
 from promalloc.core.units import quoted
 from promalloc.rules.file import RulesFile
 from promalloc.service.declined import Declined, no_such_node
+from promalloc.service.inventory import Inventory
 from promalloc.service.ledger import Ledger
 from promalloc.store.errors import StoreError
 from promalloc.telemetry.source import Source, TelemetryError
@@ -30,15 +31,14 @@ class Refresher:
         self._ledger = ledger
         self._snapshot = Snapshot()
         self._building = threading.RLock()
-        stored = ledger.store.inventory()
-        self._inventory = {spec.name: spec for spec, _ in stored}
-        self._saved: dict[str, tuple[NodeSpec, float | None]] = {each[0].name: each for each in stored}
-        self._sampled_at: dict[str, float] = {}
+        self._inventory = Inventory(ledger)
+        self._surveyor = Surveyor()
         self._unreachable: Mapping[str, str] = {}
         self._rebuild()
 
     def refresh(self) -> None:
         """After a failure the last snapshot stays, and goes stale by its samples' own times."""
+        self._follow_other_allocators()
         try:
             snapshot = self.source.read(self.rules.policy)
         except TelemetryError as error:
@@ -72,8 +72,7 @@ class Refresher:
                 _check_forgettable(self._ledger.fleet, node)
                 transaction.remove_node(node)
                 transaction.set_drain(Drained("node", node), None)
-            for known in (self._inventory, self._saved, self._sampled_at):
-                known.pop(node, None)
+            self._inventory.forget(node)
             self._rebuild()
         log.info("Node %r is forgotten", node)
 
@@ -82,43 +81,27 @@ class Refresher:
         return bool(self._snapshot.reports) or self._snapshot.has_no_targets
 
     def last_seen(self, node: str) -> float | None:
-        return self._sampled_at.get(node) or self._saved.get(node, (None, None))[1]
+        return self._inventory.last_seen(node)
+
+    def _follow_other_allocators(self) -> None:
+        with self._building, suppress(StoreError):  # telemetry is worth reading while the database is away
+            if self._inventory.follow_store():
+                self._rebuild()
 
     def _rebuild(self) -> None:
         with self._building:
             policy, snapshot = self.rules.policy, self._snapshot
-            found = survey(self._inventory, snapshot, policy.telemetry, self._sampled_at)
+            known, sampled_at = self._inventory.specs, self._inventory.sampled_at
+            found = self._surveyor.survey(known, snapshot, policy.telemetry, sampled_at)
             catalog = self._ledger.fleet.catalog
             if catalog.policy is not policy or catalog.specs != found.specs:
                 catalog = Catalog(found.specs, policy)
-            self._remember(found)
+            self._inventory.remember(found)
             standings = list(found.standings)
             for name in self._unreachable.keys() & catalog.row_of.keys():
                 row = catalog.row_of[name]
                 standings[row] = replace(standings[row], unreachable=self._unreachable[name])
             self._ledger.rebuild(catalog, standings, snapshot.signals)
-
-    def _remember(self, found: Survey) -> None:
-        """Stores a node when its hardware changes or it goes away, not at every scrape."""
-        unsaved = []
-        for spec, standing in zip(found.specs, found.standings, strict=True):
-            if standing.state is NodeState.PROVISIONING:
-                continue
-            self._inventory[spec.name] = spec
-            if standing.sample:
-                self._sampled_at[spec.name] = standing.sample.taken_at
-            seen_at = self.last_seen(spec.name)
-            saved_spec, saved_seen_at = self._saved.get(spec.name, (None, None))
-            if spec != saved_spec or (standing.state is not NodeState.READY and seen_at != saved_seen_at):
-                unsaved.append((spec, seen_at))
-        if not unsaved:
-            return
-        try:
-            with self._ledger.write() as transaction:
-                transaction.put_nodes(unsaved)
-        except StoreError:
-            return  # the ledger reports it, and the next refresh tries again
-        self._saved.update((each[0].name, each) for each in unsaved)
 
 
 def _check_forgettable(fleet: Fleet, node: str) -> None:

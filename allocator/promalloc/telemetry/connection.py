@@ -2,7 +2,7 @@
 
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,6 +14,7 @@ from urllib3 import make_headers
 from promalloc.telemetry.source import TelemetryError
 
 CONNECT_TIMEOUT = 5.0
+_READ_BYTES = 256 * 1024
 
 
 class QueryRejected(TelemetryError):
@@ -30,7 +31,7 @@ class Series(msgspec.Struct, gc=False):
 
 class _Data(msgspec.Struct):
     resultType: str = ""
-    result: msgspec.Raw = msgspec.Raw(b"[]")
+    result: list[msgspec.Raw] = []
 
 
 class _Reply(msgspec.Struct):
@@ -39,6 +40,10 @@ class _Reply(msgspec.Struct):
     error: str = ""
     warnings: list[str] | None = None
     isPartial: bool = False
+
+
+_decode_series = msgspec.json.Decoder(Series).decode
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,8 @@ class Connection:
         self._http.trust_env = False  # no proxy or .netrc that the operator did not name
         self._http.verify = str(access.ca_file) if access.ca_file else True
 
-    def query(self, expression: str, at: float | None = None, timeout: float = 30) -> list[Series]:
-        """`at` must come from the server's own clock."""
+    def query(self, expression: str, at: float | None = None, timeout: float = 30) -> Iterator[Series]:
+        """`at` must come from the server's own clock. A malformed series raises only when it is reached."""
         # nocache stops VictoriaMetrics from hiding the last 30 s; partial_response is for Thanos.
         form = {"query": expression, "nocache": "1", "partial_response": "false"}
         if at is not None:
@@ -84,13 +89,15 @@ class Connection:
                 headers=headers,
                 timeout=(CONNECT_TIMEOUT, timeout),
                 allow_redirects=False,  # a redirect would take the headers to another host
+                stream=True,
             )
+            body = b"".join(reply.iter_content(_READ_BYTES))
         except (OSError, ValueError) as error:
             if access.ca_file:
                 check_ca_file(access.ca_file)
             raise TelemetryError(f"Prometheus at {self.url} {failure_of(error)}") from None
         try:
-            return read_reply(reply.status_code, reply.content)
+            return read_reply(reply.status_code, body, f"Prometheus at {self.url}")
         except TelemetryError as error:
             message = _without_secrets(str(error), [password, *headers.values()])
             raise type(error)(f"Prometheus at {self.url} {message[:400]}") from None
@@ -106,7 +113,8 @@ def _without_secrets(message: str, values: list[str]) -> str:
     return " ".join(message.split())
 
 
-def read_reply(status: int, body: bytes) -> list[Series]:
+def read_reply(status: int, body: bytes, server: str = "Prometheus") -> Iterator[Series]:
+    """Decodes one series at a time, since a whole reply in one call would hold up every request."""
     if status in (401, 403):
         raise TelemetryError(f"answered {status}, unauthorised: check the token, password and headers")
     if status == 404 or 300 <= status < 400:
@@ -120,12 +128,19 @@ def read_reply(status: int, body: bytes) -> list[Series]:
             raise TelemetryError(f"gave a partial answer: {'; '.join(reply.warnings or ['isPartial'])}")
         if reply.data.resultType not in ("vector", "matrix"):
             raise QueryRejected(f"gave a {reply.data.resultType[:20]} where series were needed")
-        return msgspec.json.decode(reply.data.result, type=list[Series])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _each_series(reply.data.result, server)
+    except _UNDECODABLE:
         what = {503: "it is starting or overloaded", 400: "is it an https URL?"}
         raise failure(
             f"answered {status}, and not with a query's result: {what.get(status, 'check it')}"
         ) from None
+
+
+def _each_series(result: list[msgspec.Raw], server: str) -> Iterator[Series]:
+    try:
+        yield from map(_decode_series, result)
+    except _UNDECODABLE:
+        raise TelemetryError(f"{server} answered 200, and not with a query's result: check it") from None
 
 
 def failure_of(error: Exception, ca_option: str = "--prometheus-ca-file") -> str:

@@ -14,9 +14,9 @@ from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from promalloc.core.policy import Policy
 from promalloc.core.snapshot import Signal, Snapshot
-from promalloc.telemetry.assembler import METRICS, Scrape
 from promalloc.telemetry.connection import check_ca_file, failure_of
 from promalloc.telemetry.others.join import Joiner
+from promalloc.telemetry.scrape import METRICS, Scrape
 from promalloc.telemetry.source import Clock, TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.telemetry.wanted import all_metrics

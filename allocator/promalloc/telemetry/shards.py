@@ -1,7 +1,10 @@
 """Splits targets over queries whose text and answer are bounded, whatever the fleet's size."""
 
-import json
 from collections.abc import Iterator
+from math import ceil
+from typing import NamedTuple
+
+import msgspec
 
 from promalloc.telemetry.target import Target
 
@@ -11,20 +14,40 @@ _SHARD_BYTES = 8000  # VictoriaMetrics refuses a query over 16 KiB
 _ESCAPES = str.maketrans({mark: "\\" + mark for mark in r"\.+*?()|[]{}^$"})
 
 
-def shards(targets: list[Target]) -> Iterator[tuple[list[Target], str]]:
-    """Runs of `targets`, each with a label matcher for their instances."""
-    shard: list[Target] = []
+class Shard(NamedTuple):
+    targets: list[Target]
+    selector: str
+    at: float  # when to evaluate its queries, on the server's clock
+
+    def window(self, since: float | None = None) -> int:
+        """A range in seconds that reaches back to `since`, or to each target's newest scrape."""
+        since = min(target.stamp for target in self.targets) if since is None else since
+        return ceil(max(0, self.at - since)) + 1
+
+
+def shards(targets: list[Target], selector: str, server_now: float) -> Iterator[Shard]:
+    """Targets that were scraped at about the same time go together, so that windows are short."""
+    for run in _runs(sorted(targets, key=lambda target: target.stamp)):
+        matcher = f"instance=~{_quoted('|'.join(map(_pattern, run)))}"
+        yield Shard(run, f"{selector},{matcher}", min(server_now, run[-1].stamp + 1))
+
+
+def _runs(targets: list[Target]) -> Iterator[list[Target]]:
+    run: list[Target] = []
     size = 0
     for target in targets:
-        shard.append(target)
-        size += len(_matcher([target]).encode())
-        if len(shard) == SHARD_TARGETS or size > _SHARD_BYTES:
-            yield shard, _matcher(shard)
-            shard, size = [], 0
-    if shard:
-        yield shard, _matcher(shard)
+        run.append(target)
+        size += len(msgspec.json.encode(_pattern(target)))
+        if len(run) == SHARD_TARGETS or size > _SHARD_BYTES:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
 
 
-def _matcher(targets: list[Target]) -> str:
-    pattern = "|".join(target.labels.get("instance", "").translate(_ESCAPES) for target in targets)
-    return f"instance=~{json.dumps(pattern, ensure_ascii=False)}"
+def _pattern(target: Target) -> str:
+    return target.instance.translate(_ESCAPES)
+
+
+def _quoted(text: str) -> str:
+    return msgspec.json.encode(text).decode()

@@ -7,6 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from math import inf, isnan
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from promalloc.core.hardware import NodeSpec
 from promalloc.core.policy import SignalQuery
 from promalloc.core.snapshot import Report, Signal
 from promalloc.telemetry.assembler import host_of
@@ -37,6 +40,8 @@ class Signals:
         self._connection = connection
         self._clock = clock
         self._results: dict[str, _Result] = {}
+        self._assigned: dict[str, Signal] = {}  # kept until the result or the targets change
+        self._targets: list[tuple[NodeSpec, bool]] = []
 
     def read(
         self, queries: Mapping[str, SignalQuery], reports: Sequence[Report], interval: float
@@ -45,14 +50,21 @@ class Signals:
         for name, result in list(self._results.items()):
             if name not in queries or queries[name].query != result.query:
                 del self._results[name]
+                self._assigned.pop(name, None)
                 self.problems.pop(name, None)
         if not queries:
             return {}
         self._run_due(queries, interval)
-        node_at = _nodes_by_address(reports)
-        target_uuids = {report.spec.labels.get("uuid") for report in reports}
+        targets = [(report.spec, report.sample is not None) for report in reports]
+        if targets != self._targets:
+            self._targets, self._assigned = targets, {}
+        if unassigned := [name for name in self._results if name not in self._assigned]:
+            node_at = _nodes_by_address(reports)
+            target_uuids = {report.spec.labels.get("uuid") for report in reports}
+            for name in unassigned:
+                self._assigned[name] = _assigned(self._results[name].series or [], node_at, target_uuids)
         return {
-            name: _assigned(result.series, node_at, target_uuids, queries[name].missing)
+            name: replace(self._assigned[name], default=queries[name].missing)
             for name, result in self._results.items()
             if result.series is not None
         }
@@ -66,11 +78,12 @@ class Signals:
             if due_at[name] > started or self._clock() - started > _TIME_PER_READ:
                 break
             self._results[name] = self._run(name, queries[name].query)
+            self._assigned.pop(name, None)
 
     def _run(self, name: str, query: str) -> _Result:
         started, series = self._clock(), None
         try:
-            series = self._connection.query(query, timeout=TIMEOUT)
+            series = list(self._connection.query(query, timeout=TIMEOUT))
             if any(each.value is None or not _OWNERS & each.metric.keys() for each in series):
                 series = None
                 raise TelemetryError("it must give one value for each uuid, node or instance")
@@ -90,10 +103,7 @@ def _nodes_by_address(reports: Sequence[Report]) -> dict[str, str]:
 
 
 def _assigned(
-    series: list[Series],
-    node_at: Mapping[str, str],
-    target_uuids: Collection[str | None],
-    default: float | None,
+    series: list[Series], node_at: Mapping[str, str], target_uuids: Collection[str | None]
 ) -> Signal:
     """`target_uuids` are values of a target label that is also called `uuid`, and name no card."""
     uuids = [
@@ -110,4 +120,4 @@ def _assigned(
             # Replicas double every series; NaN stays NaN, which rules read as missing.
             value, other = number(each.value[1]), values.get(owner)
             values[owner] = value if other is None or isnan(other) else max(other, value)
-    return Signal(values, per_gpu, default)
+    return Signal(values, per_gpu)

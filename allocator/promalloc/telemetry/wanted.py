@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from promalloc.telemetry.assembler import METRICS
 from promalloc.telemetry.others import node_exporter
 from promalloc.telemetry.others.halves import GPU_METRICS
+from promalloc.telemetry.scrape import METRICS
 
 
 def needs_node_exporter(sources: Sequence[str]) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from promalloc.core.hardware import GpuSpec
 from promalloc.core.snapshot import GpuSample
 from promalloc.core.units import GIB
-from promalloc.telemetry.assembler import MAX_TEXT
+from promalloc.telemetry.scrape import MAX_TEXT
 from promalloc_exporter.names import HARDWARE_XIDS
 
 MOST_MEMORY = 65536 * GIB  # far below DCGM's smallest blank, which is nearly 2**31 MiB

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from promalloc.core.units import MIB
-from promalloc.telemetry.assembler import MAX_TEXT, Labels, Scrape
 from promalloc.telemetry.others.cards import MOST_DEGREES, Card, Cards, Gauges, card, index_of, xid_faults
+from promalloc.telemetry.scrape import MAX_TEXT, Labels, Scrape
 
 _USED, _FREE, _RESERVED, _TOTAL = (f"DCGM_FI_DEV_FB_{each}" for each in ("USED", "FREE", "RESERVED", "TOTAL"))
 _UTILIZATION = "DCGM_FI_DEV_GPU_UTIL"

@@ -2,9 +2,9 @@
 
 from math import inf
 
-from promalloc.telemetry.assembler import Labels, Scrape
 from promalloc.telemetry.others import dcgm, node_exporter, nvidia_smi
 from promalloc.telemetry.others.cards import Cards
+from promalloc.telemetry.scrape import Labels, Scrape
 
 GPU_METRICS = {"dcgm": dcgm.METRICS, "nvidia-smi": nvidia_smi.METRICS}
 _READERS = {"dcgm": dcgm.read, "nvidia-smi": nvidia_smi.read}

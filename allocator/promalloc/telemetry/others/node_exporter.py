@@ -6,7 +6,8 @@ from typing import NamedTuple
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.snapshot import NodeSample
 from promalloc.core.units import MAX_SIZE, WHOLE
-from promalloc.telemetry.assembler import MAX_TEXT, IncompleteScrape, Labels, Scrape, host_of
+from promalloc.telemetry.assembler import host_of
+from promalloc.telemetry.scrape import MAX_TEXT, IncompleteScrape, Labels, Scrape
 
 _UNAME = "node_uname_info"
 _MEMORY, _AVAILABLE = "node_memory_MemTotal_bytes", "node_memory_MemAvailable_bytes"

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from promalloc.telemetry.assembler import MAX_TEXT, Labels, Scrape
 from promalloc.telemetry.connection import number
 from promalloc.telemetry.others.cards import (
     MOST_DEGREES,
@@ -14,6 +13,7 @@ from promalloc.telemetry.others.cards import (
     with_prefix,
     xid_faults,
 )
+from promalloc.telemetry.scrape import MAX_TEXT, Labels, Scrape
 
 _INFO = "nvidia_smi_gpu_info"
 _INDEX = "nvidia_smi_index"  # older versions have no such label on the info
