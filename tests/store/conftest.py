@@ -8,9 +8,15 @@ from tests.support.postgres import Postgres
 
 
 @pytest.fixture(scope="session")
-def postgres(tmp_path_factory):
+def postgres_server(tmp_path_factory):
     with Postgres(tmp_path_factory.mktemp("postgres"), "fsync=off") as server:
         yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    yield postgres_server
+    postgres_server.drop_databases()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

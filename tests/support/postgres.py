@@ -8,7 +8,6 @@ import signal
 import subprocess
 import tempfile
 from contextlib import suppress
-from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +16,7 @@ import psutil
 import psycopg
 
 from tests.support.ports import free_port
-from tests.support.tools import TOOLS, tool
+from tests.support.tools import tool
 from tests.support.waiting import wait_until
 
 PASSWORD = "hunter2-of-the-database"
@@ -47,16 +46,9 @@ def _owned_folder() -> Path:
     return folder
 
 
-@cache
 def programs() -> Path:
     """The folder of postgres, initdb, pg_dump and the rest."""
-    folder = tool("postgres").resolve().parent
-    if not (_owner() and folder.is_relative_to(TOOLS.resolve())):
-        return folder
-    copy = _owned_folder() / "postgresql"
-    shutil.copytree(folder.parent, copy, symlinks=True, ignore=shutil.ignore_patterns("include", "*.a"))
-    subprocess.run(["chmod", "-R", "a+rX", copy], check=True)
-    return copy / "bin"
+    return tool("postgres").resolve().parent
 
 
 class Postgres:
@@ -98,6 +90,13 @@ class Postgres:
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
+
+    def drop_databases(self) -> None:
+        """Their many files are deleted far faster before the kernel has written them out."""
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            made = connection.execute("SELECT datname FROM pg_database WHERE datname LIKE 'leases%'")
+            for (name,) in made.fetchall():
+                connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
     def start(self) -> None:
         """Returns once it takes connections."""

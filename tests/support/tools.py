@@ -5,6 +5,7 @@
 
 import atexit
 import fcntl
+import os
 import shutil
 import subprocess
 import sys
@@ -90,12 +91,21 @@ def _unpack_chromium(package: str, name: str) -> Path:
     return program
 
 
-def _install_conda_forge(package: str, name: str) -> Path:
-    prefix = TOOLS / "conda-forge" / package
+def _install_conda_forge(package: str, name: str, folder: Path = TOOLS / "conda-forge") -> Path:
+    prefix = folder / package
     shutil.rmtree(prefix, ignore_errors=True)
     channel = ["--override-channels", "--channel", "conda-forge"]
     _run("micromamba", "create", "--yes", "--quiet", "--prefix", prefix, *channel, package)
     return prefix / "bin" / name
+
+
+def _install_postgres(package: str, name: str) -> Path:
+    """Root must run it as another user, who may be unable to enter the checkout, and it cannot be moved."""
+    if os.geteuid() != 0:
+        return _install_conda_forge(package, name)
+    folder = Path(tempfile.mkdtemp(prefix="promalloc-tools-"))
+    folder.chmod(0o755)
+    return _install_conda_forge(package, name, folder)
 
 
 Fetch = Callable[[str, str], Path]
@@ -115,7 +125,7 @@ SOURCES: dict[str, list[tuple[Fetch, str]]] = {
     "chromium": [(_unpack_chromium, "chromium-headless-shell")],
     "docker-compose": [(_install_conda_forge, "docker-compose")],
     "sshd": [(_install_conda_forge, "openssh")],
-    "postgres": [(_install_conda_forge, "postgresql")],
+    "postgres": [(_install_postgres, "postgresql")],
     "mpirun": [(_install_conda_forge, "openmpi")],
 }
 _ONLY_WHEN_ASKED = {"mpirun"}
@@ -151,7 +161,7 @@ def tool(name: str) -> Path:
         if not link.exists():
             program = _fetch(name)
             link.unlink(missing_ok=True)
-            link.symlink_to(".." / program.relative_to(TOOLS))
+            link.symlink_to(os.path.relpath(program, link.parent))
     return link
 
 
