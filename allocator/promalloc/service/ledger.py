@@ -28,7 +28,7 @@ class Ledger:
         self.store = store
         self.clock = clock
         self.lock = threading.RLock()
-        self._revision = 0
+        self._epoch, self._revision = "", 0
         self.openings = 0  # counts the changes that may let a waiting job start
         self.on_opening: Callable[[], None] = lambda: None
         self.on_leaving_line: list[Callable[[str], None]] = []
@@ -71,7 +71,7 @@ class Ledger:
         with self.lock:
             try:
                 with self.store.write() as transaction:
-                    if transaction.revision < self._revision:  # the database was restored
+                    if not transaction.follows(self._epoch, self._revision):
                         self._load(transaction)
                     elif transaction.revision > self._revision:
                         self._apply(transaction.changes_since(self._revision))
@@ -87,7 +87,12 @@ class Ledger:
 
     def catch_up(self) -> None:
         """Follows other writers. After a failure it tries a write, so that readiness comes back by itself."""
-        if self.store_problem or self.store.revision() != self._revision:
+        try:
+            behind = self.store.revision() != self._revision
+        except StoreError as error:
+            self.store_problem = str(error)
+            raise
+        if behind or self.store_problem:
             with self.write() as transaction:
                 if self.store_problem:
                     transaction.probe()
@@ -124,7 +129,7 @@ class Ledger:
         self._note_uncounted(Changes(list(self.holdings.leases.values()), dict(self._drains)))
         self._reset()
         self._apply(current)
-        self._revision = transaction.revision
+        self._epoch, self._revision = transaction.epoch, transaction.revision
         self._note_opening()
 
     def _apply(self, changes: Changes) -> None:
