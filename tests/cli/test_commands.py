@@ -166,7 +166,7 @@ def test_a_name_that_the_locale_cannot_show_is_escaped(cluster, monkeypatch):
         ("leases --state actve", 1, "is no state"),
         ("nodes --url http://[", 1, "URL is not valid"),
         ("serve", 2, "give either --prometheus URL or --scrape"),
-        ("serve --scrape 127.0.0.1:99999", 2, "write HOST:PORT"),
+        ("serve --scrape 127.0.0.1:99999", 2, "write [https://]HOST:PORT"),
         ("serve --prometheus ftp://127.0.0.1", 2, "write http[s]://"),
         ("up --listen 8000", 2, "write HOST:PORT"),
     ],

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sqlalchemy import Connection, func, select, text, update
+from sqlalchemy import Connection, func, select, update
 
 from promalloc.core.gpu_time import Account, GpuTime, Totals
 from promalloc.core.lease import Lease
@@ -12,10 +12,10 @@ from promalloc.store.rows import LEASES, lease_from
 
 _leases, _usage, _meter = tables.leases.c, tables.usage.c, tables.meter.c
 _LEASES_PER_READ = 500
-# As text, since SQLAlchemy has this statement only for one database at a time.
-_ADD = text(
+# For the driver itself: SQLAlchemy's work on each row would be most of the time under the write lock.
+_ADD = (
     "INSERT INTO usage (day, user_name, team, granted, measured, used)"
-    " VALUES (:day, :user, :team, :granted, :measured, :used)"
+    " VALUES (?, ?, ?, ?, ?, ?)"
     " ON CONFLICT (day, user_name, team) DO UPDATE SET granted = usage.granted + excluded.granted,"
     " measured = usage.measured + excluded.measured, used = usage.used + excluded.used"
 )
@@ -36,20 +36,18 @@ def counted_until(connection: Connection) -> float:
     return float(connection.execute(select(_meter.counted_until)).scalar_one())
 
 
-def as_rows(totals: Totals) -> list[dict[str, object]]:
-    return [
-        {**account._asdict(), "granted": time.granted, "measured": time.measured, "used": time.used}
-        for account, time in totals.items()
-    ]
+def as_rows(totals: Totals) -> list[tuple[object, ...]]:
+    return [(*account, time.granted, time.measured, time.used) for account, time in totals.items()]
 
 
-def add_window(connection: Connection, start: float, end: float, rows: list[dict[str, object]]) -> bool:
+def add_window(connection: Connection, start: float, end: float, rows: list[tuple[object, ...]]) -> bool:
     """Under the write lock. False, with nothing added, if another has counted on from `start`."""
     advance = update(tables.meter).where(_meter.counted_until == start).values(counted_until=end)
     if not connection.execute(advance).rowcount:
         return False
     if rows:
-        connection.execute(_ADD, rows)
+        mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+        connection.exec_driver_sql(_ADD.replace("?", mark), rows)
     return True
 
 
