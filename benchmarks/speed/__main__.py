@@ -26,11 +26,15 @@ from benchmarks.speed.ours import promalloc
 from benchmarks.speed.plot import draw
 from benchmarks.speed.report import show
 from benchmarks.speed.timing import System, measure
-from tests.support.namespaces import UNSHARE, start_loopback
 from tests.support.tools import TOOLS, tool
 
 PARTS = ("promalloc", "leases", "kubernetes", "nomad", "nodes", "full")
 _ON_THE_SAME_SITE = ("promalloc", "leases")
+# In there only loopback exists, and no process outlives the run.
+_ISOLATED = (
+    *("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"),
+    *("sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"),
+)
 
 
 @click.command()
@@ -46,7 +50,6 @@ def main(parts: tuple[str, ...], nodes: int, interval: int, out: Path, again: bo
     """Measures the named parts, or all of them, one system at a time."""
     wanted = [part for part in PARTS if part in parts or not parts]
     if isolated:
-        start_loopback()
         gc.disable()  # a pause of the client would count against the system
         _run(wanted, nodes, interval, out)
         return
@@ -55,8 +58,9 @@ def main(parts: tuple[str, ...], nodes: int, interval: int, out: Path, again: bo
         if {"kubernetes", "nomad"} & set(wanted):
             peers.install()
         out.parent.mkdir(parents=True, exist_ok=True)
-        # In there only loopback exists, and no process outlives the run.
-        if subprocess.call([*UNSHARE, sys.executable, "-m", "benchmarks.speed", "--isolated", *sys.argv[1:]]):
+        if subprocess.call(
+            [*_ISOLATED, sys.executable, "-m", "benchmarks.speed", "--isolated", *sys.argv[1:]]
+        ):
             raise SystemExit(
                 "The run did not finish. It needs Linux, `ip`, and `unshare` with user namespaces."
             )

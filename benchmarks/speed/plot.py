@@ -1,6 +1,7 @@
 """Draws a run's figures as SVG."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure, SubFigure
@@ -9,7 +10,7 @@ from benchmarks.rig import Json
 from benchmarks.speed.report import CONTESTS, SYSTEMS, Bound, bounds, short
 
 _OURS, _PEER, _MISSED = "#1f6fb2", "#a6adb5", "#c8502b"
-_STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "speed"}
+_STYLE: Any = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "speed"}
 
 
 def draw(results: Json, path: Path) -> None:
