@@ -12,6 +12,6 @@ ENTRYPOINT ["promalloc-exporter"]
 
 FROM base AS allocator
 COPY . /src
-RUN pip install /src
+RUN pip install '/src[postgres]'
 USER 65534:65534
 ENTRYPOINT ["promalloc"]

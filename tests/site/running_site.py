@@ -48,6 +48,8 @@ def main(site, home, host):
     if (token_file := site / "secrets/tokens.jsonl").exists():
         made = promalloc("tokens", "create", "ops", "--role", "admin", "--tokens", token_file)
         http.headers.update(bearer(made.stdout.strip()))
+        bare = promalloc("serve", "--scrape", "--listen", f"{host}:10836", "--db", home / "unused.db")
+        assert bare.exit_code == 1 and "--no-auth" in bare.output
     show_debians_templates()
     (home / "scenario.txt").write_text(scenario_text("dgx-h100"))
     os.environ |= nvml_environment(home / "scenario.txt") | {"XDG_STATE_HOME": str(home)}

@@ -54,7 +54,8 @@ def _prometheus(shipped: str, site: Site) -> str:
     jobs["promalloc-allocator"]["static_configs"] = [{"targets": [site.local_address]}]
     if not site.is_loopback:
         for caller in (jobs["promalloc"]["http_sd_configs"][0], jobs["promalloc-allocator"]):
-            caller["authorization"] = {"credentials_file": layout.PROMETHEUS_TOKEN}
+            # In Prometheus 2.42, http_sd has no default for the type.
+            caller["authorization"] = {"type": "Bearer", "credentials_file": layout.PROMETHEUS_TOKEN}
     return f"# Scrapes the nodes that the allocator has accepted.\n{_dump(config)}"
 
 
