@@ -1,13 +1,17 @@
 """`python -m tests.fuzz TARGET --minutes 10` runs one coverage-guided fuzzer. It needs atheris.
 
 A target is a module with `SEEDS`, `WORDS` for the mutator, `MAX_LENGTH` and `check`, which raises on a
-finding. The run stops at the first one and saves its input, which `--replay FILE` checks again.
+finding. It may also have `mutate`, which knows the input's structure.
+The run stops at the first one and saves its input, which `--replay FILE` checks again.
 """
 
 import argparse
 import importlib
+import logging
 import sys
+from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import atheris
 
@@ -40,7 +44,17 @@ flags = {
     "artifact_prefix": f"{folder}/",
     "print_final_stats": 1,
 }
-atheris.Setup(
-    [sys.argv[0], str(corpus), *(f"-{name}={value}" for name, value in flags.items())], target.check
-)
+
+
+def mutate(data, most_bytes, seed):
+    random = Random(seed)
+    if hasattr(target, "mutate") and random.random() < 0.7:
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return target.mutate(data, random)[:most_bytes]
+    return atheris.Mutate(data, most_bytes)
+
+
+logging.disable(logging.WARNING)
+arguments = [sys.argv[0], str(corpus), *(f"-{name}={value}" for name, value in flags.items())]
+atheris.Setup(arguments, target.check, custom_mutator=mutate)
 atheris.Fuzz()

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 
 from msgspec.structs import replace
@@ -54,8 +54,8 @@ def gpu_specs(scrape: Scrape, host_memory: int) -> tuple[GpuSpec, ...]:
     return tuple(sorted(gpus.values(), key=gpu_order))
 
 
-def still_fit(gpus: Iterable[GpuSpec], scrape: Scrape) -> bool:
-    """Whether a scrape that was read without CARD_INVENTORY shows each of these, at its known size."""
+def still_fit(gpus: Collection[GpuSpec], scrape: Scrape) -> bool:
+    """Whether a scrape that was read without CARD_INVENTORY shows just these, at their known sizes."""
     cards = scrape.by_uuid(names.GPU_MEMORY_USED), scrape.by_uuid(names.GPU_MEMORY_FREE)
     slices = scrape.by_uuid(names.MIG_MEMORY_USED), scrape.by_uuid(names.MIG_MEMORY_FREE)
     in_mig_mode = scrape.by_uuid(names.GPU_MIG_ENABLED)
@@ -66,7 +66,7 @@ def still_fit(gpus: Iterable[GpuSpec], scrape: Scrape) -> bool:
             return False
         if used + free != gpu.usable and _usable(gpu.memory, used, free) != gpu.usable:
             return False
-    return True
+    return len(cards[0]) + len(slices[0]) == len(gpus)
 
 
 def gpu_samples(

@@ -24,9 +24,9 @@ def with_same_series(targets: Iterable[Target], witnesses: Iterable[Series]) -> 
         found, first, last = points[identity(target.labels)], target.sample_stamp, target.stamp
         counts = {stamp: number(text) for stamp, text in found.get(_COUNT, ()) if first <= stamp <= last}
         added = {stamp: number(text) for stamp, text in found.get(_ADDED, ())}
+        # Nor may the last read scrape have had new series: VictoriaMetrics shows those a little late.
         if last in counts and all(
-            count == counts.get(first) and (stamp == first or added.get(stamp) == 0)
-            for stamp, count in counts.items()
+            count == counts.get(first) and added.get(stamp) == 0 for stamp, count in counts.items()
         ):
             same.append(target)
     return same
