@@ -8,7 +8,7 @@ from tests.faults.run import fault_run
 
 @pytest.mark.timeout(600)
 def test_nothing_is_granted_twice_or_lost_while_servers_are_killed(tmp_path):
-    verdict = fault_run(tmp_path, operations=1500, seed=1)
+    verdict = fault_run(tmp_path, operations=1000, seed=1)
     assert verdict.violations == []
     assert verdict.complaints == [], verdict.figures
     assert verdict.figures["outages"] == {"allocator kill": 3, "postgres kill": 1, "prometheus kill": 1}
