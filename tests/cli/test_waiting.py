@@ -10,6 +10,7 @@ import pytest
 
 from promalloc import Client, Refused
 from promalloc.client import waiting
+from promalloc.web.lease_views import timestamp
 from promalloc.web.problems import Problem
 from tests.support.running import runs
 from tests.support.waiting import wait_until
@@ -46,15 +47,22 @@ def waiter(cluster):
     return cluster.get("/leases?state=all")["leases"][-1]
 
 
-def test_the_wait_ends_with_the_grant_and_the_ttl_is_put_back(cluster, full, meanwhile, monkeypatch):
+def test_the_wait_ends_with_the_grant_and_the_short_deadline_ends_with_it(
+    cluster, full, meanwhile, monkeypatch
+):
     monkeypatch.setattr(waiting, "_LONGEST_POLL", 60)
-    seen, calls = [], []
+    seen, calls, soon = [], [], timestamp(cluster.now + 120)
     cluster.app.before_request(lambda: calls.append(flask.request.method))
     meanwhile(lambda: (seen.append(waiter(cluster)), free(cluster, full)))
     lease = Client().allocate(gpus=1, wait=True, progress=seen.append, timeout=30)
     assert (lease["state"], lease["ttl_seconds"], len(lease["members"])) == ("active", 3600, 1)
-    assert (seen[0]["queue"]["position"], seen[-1]["state"], seen[-1]["ttl_seconds"]) == (1, "queued", 120)
-    assert calls == ["POST", "POST", "GET", "POST"]
+    assert (seen[0]["queue"]["position"], seen[-1]["state"], seen[-1]["expires_at"]) == (1, "queued", soon)
+    assert calls == ["POST", "POST", "GET"]
+
+
+def test_a_short_renewal_that_crosses_the_grant_leaves_the_ttl_as_it_was(cluster, full):
+    lease = Client().allocate(gpus=1, wait=True, progress=lambda _: free(cluster, full), timeout=30)
+    assert (lease["state"], lease["ttl_seconds"]) == ("active", 3600)
 
 
 @pytest.mark.parametrize("named", [{"ttl": "1h"}, {"idempotency_key": "key"}])

@@ -52,7 +52,7 @@ class Client:
         lease = self._new_lease("/allocate", request, idempotency_key)
         if not request.get("wait") or lease["lease"] is None:
             return lease
-        # Rules may test a ttl that was asked for, and a repeat of a key could not know the ttl to put back.
+        # Whoever names a ttl or a key may mean to come back to the lease within that ttl.
         may_shorten = request.get("ttl") is None and not idempotency_key
         return Waiter(self._allocators, lease, may_shorten).until_active(deadline, progress)
 

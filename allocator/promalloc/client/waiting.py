@@ -32,7 +32,7 @@ class Waiter:
         """Whatever else ends the wait also ends the lease."""
         was_queued = self._lease["state"] == "queued"  # a repeated key can give one whose job is running
         try:
-            while self._lease["state"] != "active" or self._shortened:
+            while self._lease["state"] != "active" or self._has_short_ttl():
                 if progress and self._lease["state"] == "queued":
                     progress(self._lease)
                 if time.monotonic() >= deadline:
@@ -48,15 +48,19 @@ class Waiter:
         try:
             if self._lease["state"] == "queued":
                 self._stay(min(self._renew_at, deadline))
-            if self._lease["state"] != "queued" and (self._lease["state"] != "active" or self._shortened):
-                # The allocator's refusal then says why a lease has ended.
-                self._renew(self._own_ttl if self._shortened else None)
-                self._shortened = False
+            if self._lease["state"] not in ("queued", "active"):
+                self._renew(None)  # the allocator's refusal says why it has ended
+            elif self._has_short_ttl():
+                self._renew(self._own_ttl)
         except (Refused, Unreachable) as error:
             if isinstance(error, Refused) and error.code not in _PASSING:
                 raise
             self._renew_at = -inf
             _sleep_until(min(time.monotonic() + retry_pause(self._ttl), deadline))
+
+    def _has_short_ttl(self) -> bool:
+        """A short renewal that arrived just after the grant has replaced the lease's own ttl."""
+        return bool(self._shortened and self._lease["ttl_seconds"] == SHORT_TTL)
 
     def _stay(self, until: float) -> None:
         started = time.monotonic()

@@ -135,10 +135,11 @@ def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: f
 
 
 def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
+    if lease.queued:  # it will be placed as it was asked for, so `ttl` sets only this deadline
+        return replace(lease, expires_at=now + (ttl or lease.request.ttl or DEFAULT_TTL))
     request = replace(lease.request, ttl=ttl) if ttl else lease.request
     expires_at = min(now + (request.ttl or DEFAULT_TTL), lease.runs_until)
-    state = LeaseState.QUEUED if lease.queued else LeaseState.ACTIVE
-    return replace(lease, state=state, request=request, expires_at=expires_at)
+    return replace(lease, state=LeaseState.ACTIVE, request=request, expires_at=expires_at)
 
 
 def released(lease: Lease, now: float, stopped: bool) -> Lease:

@@ -91,7 +91,7 @@ class Sweep:
             self._place, seen = place, seen + 1
             self._walked += 1
             outline = memory.outlines.get(lease.id)
-            if outline is None or (isinstance(outline, Outline) and outline.request.ttl != lease.request.ttl):
+            if outline is None:
                 outline = memory.outlines[lease.id] = outline_of(catalog, lease.request)
             # An overdue lease keeps its place through a grace, but its client may be dead.
             if isinstance(outline, Outline) and now < lease.expires_at:
