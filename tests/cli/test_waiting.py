@@ -47,7 +47,7 @@ def waiter(cluster):
     return cluster.get("/leases?state=all")["leases"][-1]
 
 
-def test_the_wait_ends_with_the_grant_and_the_short_deadline_ends_with_it(
+def test_the_wait_and_its_short_deadline_end_with_the_grant(
     cluster, full, meanwhile, monkeypatch
 ):
     monkeypatch.setattr(waiting, "_LONGEST_POLL", 60)

@@ -22,12 +22,12 @@ def db() -> None:
 )
 def backup(file: Path, location: str | None) -> None:
     """Copy the lease database to the new FILE. Allocators may keep running."""
-    from promalloc.cli.running import _state_directory
+    from promalloc.cli.running import state_directory
     from promalloc.store.backup import back_up
     from promalloc.store.errors import StoreError
     from promalloc.store.opening import shown
 
-    location = location or str(_state_directory() / "leases.db")
+    location = location or str(state_directory() / "leases.db")
     try:
         back_up(location, file)
     except StoreError as error:

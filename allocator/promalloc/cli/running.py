@@ -57,7 +57,7 @@ def run_serve(
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
         gate, tls = guard.open(listen[0], listener)
         url = _url(listener, tls is not None)
-        store, path = _open_store(db or str(_state_directory() / "leases.db"))
+        store, path = _open_store(db or str(state_directory() / "leases.db"))
         service = stack.enter_context(server.allocator(listener, store, rules, telemetry, gate, tls))
         if mdns:
             from promalloc.discovery.mdns import browsing
@@ -82,7 +82,7 @@ def run_up(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix="promalloc-demo-"))
             )
         else:
-            home = _state_directory()
+            home = state_directory()
             directory = home / f"up-{listener.getsockname()[1]}"
         store, path = _open_store(db or str(home / "leases.db"))
         directory.mkdir(parents=True, exist_ok=True)
@@ -194,6 +194,6 @@ def _url(listener: socket.socket, tls: bool) -> str:
     return f"{'https' if tls else 'http'}://{local_address(*listener.getsockname()[:2])}"
 
 
-def _state_directory() -> Path:
+def state_directory() -> Path:
     """Not the current folder: starting from another one must not forget the leases."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "promalloc"

@@ -35,6 +35,10 @@ class CardState(IntEnum):
         return self.name.lower()
 
 
+# A split card counts as its slices.
+COUNTED_STATES = tuple(state for state in CardState if state not in (CardState.SPLIT, CardState.HELD))
+
+
 class CardHold(Struct, frozen=True, gc=False):
     lease: Lease
     grant: GpuGrant

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from promalloc.core.cards import CardState
+from promalloc.core.cards import COUNTED_STATES, CardState
 from promalloc.core.catalog import Catalog
 from promalloc.core.fleet import Codes, Fleet
 from promalloc.core.lease import Lease
@@ -47,7 +47,8 @@ class View(NamedTuple):
 
     def card_counts(self) -> dict[str, int]:
         counts = np.bincount(self.card_states, minlength=len(CARD_STATES)).tolist()
-        return {state: count for state, count in zip(CARD_STATES, counts, strict=True) if state != "split"}
+        uncounted = set(CardState) - set(COUNTED_STATES)
+        return {state: counts[code] for code, state in enumerate(CARD_STATES) if code not in uncounted}
 
 
 class _Verdict(NamedTuple):

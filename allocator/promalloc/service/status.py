@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from promalloc.core.cards import CardState
+from promalloc.core.cards import COUNTED_STATES, CardState
 from promalloc.core.free import FreeNode
 from promalloc.core.lease import Lease, LeaseState
 from promalloc.core.node import Machine, NodeState
@@ -42,7 +42,7 @@ class Measured(NamedTuple):
 
 class Totals(NamedTuple):
     nodes: dict[NodeState, int]
-    gpus: dict[CardState, int]  # a split card counts as its slices
+    gpus: dict[CardState, int]
     leases: dict[LeaseState, int]
     queued: int
     cpus: int
@@ -88,7 +88,7 @@ class Status:
         newest = max((each.sample.taken_at for each in fleet.standings if each.sample), default=None)
         return Totals(
             {state: nodes[state] for state in NodeState},
-            {state: cards[state] for state in CardState if state not in (CardState.SPLIT, CardState.HELD)},
+            {state: cards[state] for state in COUNTED_STATES},
             {state: by_state[state] for state in (LeaseState.ACTIVE, LeaseState.ORPHANED)},
             queued,
             sum(fleet.catalog.cpus.tolist()),

@@ -18,8 +18,7 @@ MOST_NAMED = 4  # holders of one card, or of one node's CPUs; the rest are count
 def board_view(view: View) -> Json:
     named: dict[str, Lease] = {}
     return {
-        # No card is ever `held` outside the plans of the queue.
-        "card_states": {state: count for state, count in view.card_counts().items() if state != "held"},
+        "card_states": view.card_counts(),
         "simulated": view.simulated,
         "matching": view.matching,
         "page": view.page,
