@@ -36,6 +36,7 @@ promalloc_usage_processes{user="u",lease="l"} 1
 promalloc_usage_cpu_cores{user="u",lease="l"} 1
 promalloc_mig_info{uuid="MIG-1",parent="GPU-other",profile="1g"} 1
 """
+ODD_VALUES = ["0", "1", "0.5", "2", "-1", "NaN", "+Inf", "1e18", "1e308", "", "x"]
 QUERIES = LISTING, LIVENESS, WITNESSES, READINGS, FULL, SIGNAL = range(6)
 
 
@@ -136,7 +137,7 @@ def mutate(data, random):
         case 4:
             point[0] = random.choice([BEFORE, NOW, NOW + 0.001, NOW + 1, 0, -1e308, 1e308, 1e18])
         case 5:
-            point[1] = random.choice(["0", "1", "0.5", "2", "-1", "NaN", "+Inf", "1e18", "1e308", "", "x"])
+            point[1] = random.choice(ODD_VALUES)
     return data[:1] + json.dumps(reply, separators=(",", ":")).encode()
 
 

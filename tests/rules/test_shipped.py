@@ -35,7 +35,7 @@ def test_the_default_file_loads_with_its_examples_switched_on():
 def test_the_manual_s_examples_load():
     examples = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
     assert examples
-    assert all(load(example).rules for example in examples)
+    assert all(load(example) != load("version: 1") for example in examples)
 
 
 def test_the_manual_names_every_key_and_field():

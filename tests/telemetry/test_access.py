@@ -1,6 +1,7 @@
 """A user's own Prometheus, through a real `promalloc serve`."""
 
 import base64
+import socket
 from contextlib import contextmanager
 
 import pytest
@@ -144,6 +145,7 @@ def test_https_to_a_plain_server_is_named(prometheus):
     assert "is it an http URL?" in failure(Access(prometheus.url.replace("http:", "https:")))
 
 
-def test_a_server_that_hangs_is_named(prometheus):
-    with prometheus.paused():
-        assert "does not answer in time" in failure(Access(prometheus.url), timeout=0.2)
+def test_a_server_that_hangs_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert "does not answer in time" in failure(Access(url), timeout=0.2)

@@ -88,6 +88,8 @@ def test_no_reading_makes_more_free_than_there_is(values):
     [
         'promalloc_gpu_compute_processes{uuid="GPU-plain"} 1',
         'promalloc_gpu_compute_processes{uuid="GPU-plain"} NaN',
+        'promalloc_gpu_compute_processes{uuid="GPU-plain"} 0.5',
+        'promalloc_usage_gpu_processes{uuid="GPU-plain",user="someone"} 0.5',
         'promalloc_gpu_mig_enabled{uuid="GPU-plain"} NaN',
         'promalloc_collector_success{collector="gpu"} NaN',
         'promalloc_collector_success{collector="memory"} 0',

@@ -11,7 +11,7 @@ AWKWARD = ["[::1]:10835", "a.b|c", 'say "x"\\', "caf\u00e9 \U0001f680", "(*+?{1}
 def test_every_node_is_read_whatever_its_instance_is_called(tmp_path, make_reader):
     instances = AWKWARD + [f"host-{number}:10835" for number in range(100)]
     fleet = [(node(f"n{at}", 1), {"instance": instance}) for at, instance in enumerate(instances)]
-    with scraped(tmp_path, {"promalloc": fleet}) as prometheus:
+    with scraped(tmp_path, {"promalloc": fleet}, scrape_interval=2) as prometheus:
         reader = make_reader(prometheus.url)
         reader.until_states(**{each.name: "ready" for each, _ in fleet})
         fleet[1][0].gpus[0].fault = "xid_79"

@@ -1,6 +1,7 @@
 """From the series of one scrape to a node's hardware and sample."""
 
 import re
+from math import ceil
 from sys import intern
 from typing import Any
 
@@ -128,5 +129,8 @@ def _uses(scrape: Scrape) -> dict[str, tuple[Use, ...]]:
         if processes and (uuid or lease):
             held = int(memory[owner]) if owner in memory else None
             cores = round(cpus[owner] * WHOLE) if owner in cpus else None
-            uses[uuid] = (*uses.get(uuid, ()), Use(user, lease, int(processes), held, cores, ages.get(owner)))
+            uses[uuid] = (
+                *uses.get(uuid, ()),
+                Use(user, lease, ceil(processes), held, cores, ages.get(owner)),
+            )
     return uses

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from promalloc.core.hardware import GpuSpec, gpu_order
 from promalloc.core.snapshot import GpuSample, Use
-from promalloc.telemetry.scrape import MAX_TEXT, Scrape, whole
+from promalloc.telemetry.scrape import MAX_TEXT, Scrape, process_count, whole
 from promalloc_exporter import names
 
 _CARD_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
@@ -91,7 +91,7 @@ def gpu_samples(
             sample = replace(
                 samples[gpu.parent],
                 used=None if gpu.usable is None else scrape.whole(names.MIG_MEMORY_USED, uuid),
-                processes=scrape.whole(names.MIG_COMPUTE_PROCESSES, uuid),
+                processes=process_count(scrape.value(names.MIG_COMPUTE_PROCESSES, uuid)),
                 utilization=None,
                 uses=uses.get(uuid, ()),
             )
@@ -154,4 +154,4 @@ def _sample(
     temperature: float | None,
 ) -> GpuSample:
     is_healthy = None if healthy is None else healthy == 1
-    return GpuSample(is_healthy, whole(used), whole(processes), utilization, temperature)
+    return GpuSample(is_healthy, whole(used), process_count(processes), utilization, temperature)

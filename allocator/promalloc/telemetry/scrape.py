@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from math import ceil
 
 from promalloc.core.units import MAX_SIZE
 from promalloc_exporter import names
@@ -107,3 +108,8 @@ class Scrape:
 
 def whole(value: float | None) -> int | None:
     return None if value is None else int(value)
+
+
+def process_count(value: float | None) -> int | None:
+    """Rounded up, since a fraction is no proof that there is none."""
+    return None if value is None else ceil(value)

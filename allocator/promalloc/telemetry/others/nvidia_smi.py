@@ -13,7 +13,7 @@ from promalloc.telemetry.others.cards import (
     with_prefix,
     xid_faults,
 )
-from promalloc.telemetry.scrape import MAX_TEXT, Labels, Scrape
+from promalloc.telemetry.scrape import MAX_TEXT, Labels, Scrape, process_count
 
 _INFO = "nvidia_smi_gpu_info"
 _INDEX = "nvidia_smi_index"  # older versions have no such label on the info
@@ -73,6 +73,6 @@ def _card(uuid: str, index: int, info: Labels, gauges: Gauges) -> Card:
         temperature=gauges.one(_TEMPERATURE, MOST_DEGREES),
         faults=xid_faults(gauges.every(_XID_COUNT, _MOST_COUNT)) + faults,
         split=any(gauges.every(_MIG_MODE, 1)),
-        processes=None if processes is None else int(processes),
+        processes=process_count(processes),
         compute_capability=capability if 0 < capability < 100 else None,
     )
