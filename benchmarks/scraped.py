@@ -18,6 +18,8 @@ from tests.support.ports import free_port
 from tests.support.tools import REPOSITORY, tool
 from tests.support.waiting import wait_until
 
+_CAUGHT_UP = 8  # seconds since the newest scrape that was read
+
 
 class Site(NamedTuple):
     nodes: Sequence[SimulatedNode]
@@ -36,7 +38,10 @@ class Site(NamedTuple):
         return Allocator(Path(tempfile.mkdtemp(dir=self.directory)), *arguments, rules=text)
 
     def wait_until_read(self, allocator: Allocator) -> float:
-        """The seconds until it has a fresh reading of every node."""
+        """The seconds until it has a fresh reading of every node.
+
+        It then waits for the scrapes that piled up meanwhile to be read, so that a steady state is timed.
+        """
         started, caller = time.monotonic(), Caller(allocator.address)
         wait_until(
             lambda: caller.get("/cluster")["ready_nodes"] == len(self.nodes),
@@ -44,7 +49,10 @@ class Site(NamedTuple):
             what="every node to be ready",
             interval=0.5,
         )
-        return time.monotonic() - started
+        seconds, give_up_at = time.monotonic() - started, time.monotonic() + 2 * self.interval
+        while caller.get("/cluster")["telemetry_age_seconds"] > _CAUGHT_UP and time.monotonic() < give_up_at:
+            time.sleep(0.5)
+        return seconds
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """Varied requests on mixed nodes under ten rules, with the fleet empty and then 90% full."""
 
 import random
+from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +15,7 @@ from promalloc.demo.mix import mixed_fleet
 from promalloc.demo.simulated import SimulatedNode
 
 _FULL = 0.9
-_MOST_BATCHES = 200
+_MOST_BATCHES, _MOST_DRAWS = 500, 5000
 _GRANTED_OR_BUSY = (201, 409)
 _TEAMS = ("vision", "speech", "serving", "robots", "students")
 
@@ -32,7 +34,7 @@ def with_a_full_fleet(site: Site) -> Json:
         site.wait_until_read(allocator)
         caller = Caller(allocator.address)
         empty = _replies(caller, site)
-        _fill(caller)
+        _fill(caller, lambda: site.wait_until_read(allocator))
         taken, full = _taken(caller), _replies(caller, site)
         result = {"taken": taken, "leases": caller.get("/cluster")["leases"]}
     for name, replies, status in (("empty", empty, 201), ("grant", full, 201), ("refusal", full, 409)):
@@ -53,18 +55,21 @@ def _replies(caller: Caller, site: Site) -> list[Reply]:
     return replies
 
 
-def _fill(caller: Caller) -> None:
+def _fill(caller: Caller, catch_up: Callable[[], object]) -> None:
     """H100s are the most wanted, so they run out first, and later requests for them are refused."""
     chance, refused, gpus = random.Random(2), set[str](), caller.get("/cluster")["gpus"]
     for _ in range(_MOST_BATCHES):
+        catch_up()  # a stale node's cards would count as taken
         if (missing := (_FULL - _taken(caller)) * gpus) <= 0:
             return
-        for _ in range(int(missing / 10) + 10):
-            shape = _shape(chance)
-            if str(shape) in refused:
-                continue
-            if caller.call("POST", "/allocate", _request(shape, chance), _GRANTED_OR_BUSY).status == 409:
+        drawn = (_shape(chance) for _ in range(_MOST_DRAWS))
+        shapes = (shape for shape in drawn if str(shape) not in refused)
+        for shape in islice(shapes, min(int(missing / 10) + 1, 500)):
+            status = caller.call("POST", "/allocate", _request(shape, chance), [201, 409, 503]).status
+            if status == 409:
                 refused.add(str(shape))
+            elif status == 503:
+                break
     raise RuntimeError(f"No request fits, with the fleet only {_taken(caller):.1%} full")
 
 
