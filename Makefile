@@ -26,8 +26,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks.grant_latency
-	$(BIN)/python -m benchmarks.gang_latency
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.queue
 	$(BIN)/python -m benchmarks.page_load
 	$(BIN)/python -m benchmarks.exporter_cost
 

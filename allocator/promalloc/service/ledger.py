@@ -30,6 +30,7 @@ class Ledger:
         self.lock = threading.RLock()
         self._epoch, self._revision = "", 0
         self.openings = 0  # counts the changes that may let a waiting job start
+        self.room_version = 0  # counts the changes to what is free
         self.on_opening: Callable[[], None] = lambda: None
         self.on_leaving_line: list[Callable[[str], None]] = []
         self._reset()
@@ -113,6 +114,7 @@ class Ledger:
         settled = [lease for lease in ended if has_settled(lease, fleet, now)]
         with self.lock:
             self._uncounted, self._fleet, self._missed = missed, fleet, None
+            self.room_version += 1
             for lease in settled:
                 if self._ended.pop(lease.id, None):
                     self.holdings.remove(lease.id)
@@ -143,7 +145,8 @@ class Ledger:
                 self._drains.pop(subject, None)
             else:
                 self._drains[subject] = reason
-        self._note_uncounted(changes)
+        if changes.drains or any(lease.members for lease in changes.leases):
+            self._note_uncounted(changes)
         if opens:
             self._note_opening()
 
@@ -167,6 +170,7 @@ class Ledger:
         if self._missed is not None:
             self._missed.append(changes)
         self._uncounted.append(changes)
+        self.room_version += 1
 
 
 def _is_opening(before: Lease | None, after: Lease, clock: Clock) -> bool:

@@ -3,7 +3,7 @@
 import logging
 from itertools import islice
 from math import inf
-from typing import Self
+from typing import NamedTuple, Self
 
 from promalloc.core.catalog import Catalog
 from promalloc.core.lease import Hold, Lease, started, with_hold
@@ -18,7 +18,14 @@ log = logging.getLogger(__name__)
 _JOBS_PER_STEP = 200
 _OUTLINES_PER_STEP = 10
 _MOST_PLANS = 32  # shapes that one sweep tries to hold for
-_REST_PER_1000_LEASES = 0.1  # seconds between two plans for one job, since a plan reads every lease
+_REST_PER_50_LEASES = 0.05  # seconds between two plans for one job, since a plan reads every lease
+_LONGEST_REST = 2.0
+
+
+class _Planned(NamedTuple):
+    held_for: str | None  # None where nothing can be held
+    room_version: int
+    rests_until: float
 
 
 class Memory:
@@ -27,7 +34,7 @@ class Memory:
     def __init__(self) -> None:
         self.catalog: Catalog | None = None
         self.outlines: dict[str, Outline | Refusal] = {}
-        self.planned: dict[int, tuple[float, str | None]] = {}  # by shape: until when, and for which lease
+        self.planned: dict[int, _Planned] = {}  # by shape
 
     def forget(self, lease_id: str) -> None:
         self.outlines.pop(lease_id, None)
@@ -149,19 +156,23 @@ class Sweep:
         return now < hold_ends(lease, hold_for, now) and self._within_quota(lease, outline, admission)
 
     def _plan(self, lease: Lease, outline: Outline, now: float) -> None:
-        planned = self._memory.planned
-        until, held_for = planned.get(outline.shape, (-inf, None))
-        if now < until and (held_for is None or (held_for == lease.id and lease.hold)):
-            self._due_at = min(self._due_at, until)
-            hold = lease.hold if held_for else None
+        def stands(plan: _Planned) -> bool:
+            return plan.room_version == room_version or now < plan.rests_until
+
+        room_version, planned = self._ledger.room_version, self._memory.planned
+        last = planned.get(outline.shape)
+        if last and stands(last) and last.held_for == (lease.id if lease.hold else None):
+            hold = lease.hold
+            if last.room_version != room_version:
+                self._due_at = min(self._due_at, last.rests_until)
         else:
             if self._planner is None:
                 with self._ledger.lock:
                     self._planner = Planner(self._ledger.fleet.copy(), now)
             hold = self._planner.hold_for(lease.request, lease.hold)
-            rest = len(self._ledger.holdings.leases) // 1000 * _REST_PER_1000_LEASES
-            planned = self._memory.planned = {shape: each for shape, each in planned.items() if each[0] > now}
-            planned[outline.shape] = now + rest, lease.id if hold else None
+            rest = min(len(self._ledger.holdings.leases) // 50 * _REST_PER_50_LEASES, _LONGEST_REST)
+            planned = self._memory.planned = {shape: each for shape, each in planned.items() if stands(each)}
+            planned[outline.shape] = _Planned(lease.id if hold else None, room_version, now + rest)
         if hold is None:
             self._unholdable.add(outline.shape)
         else:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Container, Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from math import inf
 
 import numpy as np
@@ -36,10 +36,16 @@ class Planner:
         rows = list(dict.fromkeys((*rows, *(row for row in old if row is not None))))
         leases = self._in_order_of_leaving(rows)
 
+        @cache
         def without(count: int) -> tuple[Member, ...] | None:
             return self._members(self._vacated(rows, {lease.id for lease in leases[:count]}), request)
 
-        count = bisect_left(range(len(leases)), True, key=lambda count: without(count) is not None)
+        most = 1  # from below, since a try costs as much as the nodes that it vacates
+        while most < len(leases) and without(most) is None:
+            most *= 2
+        count = bisect_left(
+            range(min(most, len(leases))), True, most // 2, key=lambda few: bool(without(few))
+        )
         if (members := without(count)) is None:
             return None
         return Hold(members, before.since if before else self._now, self._starts_by(leases[:count], members))
@@ -100,6 +106,8 @@ class Planner:
     def _vacated(self, rows: Sequence[int], leaving: Container[str]) -> Fleet:
         fleet, nodes = self._fleet, {}
         for row in rows:
+            if all(held.lease.live and held.lease.id not in leaving for held in fleet.nodes[row].holdings):
+                continue
             machine = fleet.catalog.machines[row]
             node = nodes[row] = vacated(machine, fleet.standings[row], fleet.nodes[row], leaving)
             for at, gpu in enumerate(machine.spec.gpus if fleet.card_drains else ()):
