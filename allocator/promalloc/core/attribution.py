@@ -8,7 +8,7 @@ from promalloc.core.units import WHOLE
 
 
 def host_uses(lease: Lease, sample: NodeSample) -> list[Use]:
-    return [use for use in sample.uses if use.lease == lease.id]
+    return [use for use in sample.uses if use.lease == lease.id] if sample.uses else []
 
 
 def card_uses(lease: Lease, grant: GpuGrant, sample: NodeSample) -> list[Use]:
@@ -17,10 +17,12 @@ def card_uses(lease: Lease, grant: GpuGrant, sample: NodeSample) -> list[Use]:
     An adopted card's lease gets all of its user's use, since that is what it was made for.
     """
     card = sample.gpus.get(grant.uuid)
+    if card is None or not card.uses:
+        return []
     lease_age = sample.taken_at - lease.granted_at
     return [
         use
-        for use in (card.uses if card else ())
+        for use in card.uses
         if use.lease == lease.id
         or (lease.request.adopted and use.user == lease.request.user)
         or (

@@ -1,6 +1,5 @@
 """The part of "free" that is about a node's cards."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -50,15 +49,26 @@ class FreeCard(Struct, frozen=True, gc=False):
     unleased: int = 0  # the share that no lease holds, whether or not its memory is free
 
 
-def free_cards(machine: Machine, standing: Standing, holdings: Sequence[Holding]) -> list[FreeCard]:
-    on_card: dict[str, list[CardHold]] = defaultdict(list)
+_Counted = tuple[Sequence[Holding], Sequence[FreeCard]]
+
+
+def free_cards(
+    machine: Machine, standing: Standing, holdings: Sequence[Holding], before: _Counted | None = None
+) -> list[FreeCard]:
+    on_card: dict[str, list[CardHold]] = {}
     for held in holdings:
         for grant in held.member.gpus:
-            on_card[grant.uuid].append(CardHold(held.lease, grant))
-    cards = _each_card(machine, standing, on_card)
-    if on_card:
-        _block_repartitioned(machine.spec.gpus, cards, on_card, standing.sample)
-    return cards
+            on_card.setdefault(grant.uuid, []).append(CardHold(held.lease, grant))
+    gpus = machine.spec.gpus
+    grantable = {gpu.uuid for gpu in gpus if not gpu.split} if on_card or before else set()
+    if gone := on_card.keys() - grantable:
+        cards = _each_card(machine, standing, on_card, {})
+        _block_repartitioned(gpus, cards, [on_card[uuid] for uuid in sorted(gone)], standing.sample)
+        return cards
+    unchanged = {}
+    if before and (touched := _touched(before[0], holdings)) < grantable:
+        unchanged = {at: card for at, card in enumerate(before[1]) if gpus[at].uuid not in touched}
+    return _each_card(machine, standing, on_card, unchanged)
 
 
 def drained(card: FreeCard) -> FreeCard:
@@ -66,12 +76,26 @@ def drained(card: FreeCard) -> FreeCard:
     return replace(card, state=state, share=0, vram=0, unleased=0)
 
 
-def _each_card(machine: Machine, standing: Standing, on_card: dict[str, list[CardHold]]) -> list[FreeCard]:
+def _touched(before: Sequence[Holding], now: Sequence[Holding]) -> set[str]:
+    """The cards of the holdings that came, went or changed."""
+    differing = {id(held): held for held in before}
+    for held in now:
+        if differing.pop(id(held), None) is None:
+            differing[id(held)] = held
+    return {grant.uuid for held in differing.values() for grant in held.member.gpus}
+
+
+def _each_card(
+    machine: Machine, standing: Standing, on_card: dict[str, list[CardHold]], unchanged: dict[int, FreeCard]
+) -> list[FreeCard]:
     """A node's cards are mostly alike and held alike, so each case is worked out once."""
     readings = standing.sample.gpus if standing.sample else {}
     cards: list[FreeCard] = []
     cases: dict[object, FreeCard] = {}
-    for gpu in machine.spec.gpus:
+    for at, gpu in enumerate(machine.spec.gpus):
+        if at in unchanged:
+            cards.append(unchanged[at])
+            continue
         holds, reading = on_card.get(gpu.uuid, ()), readings.get(gpu.uuid)
         if reading is None or reading.uses or standing.disputed_gpus:
             cards.append(_free_card(gpu, machine, standing, holds))
@@ -83,19 +107,24 @@ def _each_card(machine: Machine, standing: Standing, on_card: dict[str, list[Car
         if card is None:
             card = cases[case] = _free_card(gpu, machine, standing, holds)
         elif card.holds:
-            card = replace(card, holds=[hold for hold in holds if still_holds(hold.lease, standing.sample)])
+            own = holds if len(holds) == len(card.holds) else _holding(holds, standing.sample)
+            card = FreeCard(card.state, card.share, card.vram, card.memory, own, card.unleased)
         cards.append(card)
     return cards
 
 
+def _holding(holds: Sequence[CardHold], sample: NodeSample | None) -> Sequence[CardHold]:
+    return [hold for hold in holds if still_holds(hold.lease, sample)] if holds else ()
+
+
 def _pairs(holds: Sequence[CardHold]) -> list[tuple[Lease, GpuGrant]]:
-    return [(hold.lease, hold.grant) for hold in holds]
+    return [(hold.lease, hold.grant) for hold in holds] if holds else []
 
 
 def _free_card(gpu: GpuSpec, machine: Machine, standing: Standing, holds: Sequence[CardHold]) -> FreeCard:
     sample = standing.sample
     reading = sample.gpus.get(gpu.uuid) if sample else None
-    holding = [hold for hold in holds if still_holds(hold.lease, sample)]
+    holding = _holding(holds, sample)
     if gpu.split:
         return FreeCard(CardState.SPLIT)
     if reading and reading.healthy is False:
@@ -104,10 +133,14 @@ def _free_card(gpu: GpuSpec, machine: Machine, standing: Standing, holds: Sequen
         return FreeCard(_held_state(holding) or CardState.UNKNOWN, holds=holding)
 
     usable, used = gpu.usable or 0, reading.used or 0
-    stopped = [hold for hold in holds if hold.lease.stopped and ended_since(hold.lease, sample)]
-    claims = by_lease(_pairs(holding), _pairs(stopped)) if holds else ()
-    memory = account(used, [_card_claim(*claim, machine, sample) for claim in claims])
-    share_left = max(0, WHOLE - sum(hold.grant.share for hold in holding))
+    stopped, claims, share_left = [], [], WHOLE
+    if len(holding) < len(holds):
+        stopped = [hold for hold in holds if hold.lease.stopped and ended_since(hold.lease, sample)]
+    for lease, grants, holds_yet in by_lease(_pairs(holding), _pairs(stopped)) if holds else ():
+        claims.append(_card_claim(lease, grants, holds_yet, machine, sample))
+    for hold in holding:
+        share_left = max(0, share_left - hold.grant.share)
+    memory = account(used, claims)
     memory_left = usable - memory.foreign - memory.held
     # A desktop's few MiB do not stop a whole card from being granted, so they do not stop two halves.
     noise = memory.foreign if memory.foreign < machine.idle_below else 0
@@ -146,7 +179,7 @@ def _card_claim(
     else:
         # Seen on the host but not on the card: whatever is on the card is someone else's.
         measured = 0 if host_uses(lease, sample) else None
-    vram = sum(grant.vram for grant in grants)
+    vram = sum(grant.vram for grant in grants) if grants[1:] else grants[0].vram
     return Claim(vram, measured, is_warm(lease, machine, sample), grants[0].foreign_at_grant, holds)
 
 
@@ -167,13 +200,12 @@ def _other_processes(
 def _block_repartitioned(
     gpus: Sequence[GpuSpec],
     cards: list[FreeCard],
-    on_card: dict[str, list[CardHold]],
+    on_gone_cards: Sequence[Sequence[CardHold]],
     sample: NodeSample | None,
 ) -> None:
     """After a card was split, joined or cut anew under a lease, none of it is free until that lease ends."""
-    grantable = {gpu.uuid for gpu in gpus if not gpu.split}
-    for uuid in on_card.keys() - grantable:
-        holds = [hold for hold in on_card[uuid] if still_holds(hold.lease, sample)]
+    for on_card in on_gone_cards:
+        holds, uuid = _holding(on_card, sample), on_card[0].grant.uuid
         for position, gpu in enumerate(gpus):
             if holds and not gpu.split and (gpu.parent or gpu.uuid) == (holds[0].grant.parent or uuid):
                 state = _held_state(holds) or CardState.SETTLING

@@ -1,12 +1,13 @@
 """The fleet's fixed facts as columns. A node is a row, and its cards are a run of slots."""
 
-from collections import defaultdict
+from collections.abc import Hashable
 from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promalloc.core.card_counter import CardCounter
 from promalloc.core.columns import Column, NumberColumn, TextColumn
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Member
@@ -28,13 +29,16 @@ class Catalog:
         self.cpus = np.array([machine.cpus for machine in self.machines], dtype=np.int64)
         self.memory = np.array([machine.memory for machine in self.machines], dtype=np.int64)
         self.head_eligible = np.array([machine.head_eligible for machine in self.machines], dtype=np.bool_)
+        self.everywhere = np.ones(len(specs), dtype=np.bool_)
         self.disk = np.array([spec.disk for spec in specs], dtype=np.float64)
 
         self.gpus = [gpu for spec in specs for gpu in spec.gpus]
         counts = np.array([len(spec.gpus) for spec in specs], dtype=np.intp)
-        self._starts = np.concatenate(([0], np.cumsum(counts))).tolist()
+        self.starts = np.concatenate(([0], np.cumsum(counts)))  # each row's first slot, and then their number
+        self._starts: list[int] = self.starts.tolist()
         self._gpu_rows = np.flatnonzero(counts)
-        self._gpu_row_starts = np.array(self._starts, dtype=np.intp)[self._gpu_rows]
+        self._gpu_row_starts = self.starts[self._gpu_rows]
+        self.count = CardCounter(self.starts).count
         self.row_of_slot = np.repeat(np.arange(len(specs)), counts)
         self.usable = np.array([gpu.usable for gpu in self.gpus], dtype=np.float64)
         self.is_slice = np.array([gpu.parent is not None for gpu in self.gpus], dtype=np.bool_)
@@ -42,12 +46,16 @@ class Catalog:
         self.is_unified = np.array([gpu.unified for gpu in self.gpus], dtype=np.bool_)
         self.is_card = ~self.is_slice & ~self.is_split
         self.card_counts = self.count(~self.is_split)
-        model_of = {gpu.uuid: gpu.model for gpu in self.gpus}
-        self.parent_models = TextColumn((model_of.get(gpu.parent or "") for gpu in self.gpus), per_gpu=True)
+        self.most_cards = int(self.card_counts.max(initial=0))
+        model_of = {gpu.uuid: gpu.model for gpu in self.gpus} if self.is_slice.any() else {}
+        self.parent_models = TextColumn([model_of.get(gpu.parent or "") for gpu in self.gpus], per_gpu=True)
 
-        self._rows_of_gpu: dict[str, list[int]] = defaultdict(list)
-        for gpu, row in zip(self.gpus, self.row_of_slot.tolist(), strict=True):
-            self._rows_of_gpu[gpu.uuid].append(row)
+        self._rows_of_gpu: dict[str, tuple[int, ...]] = {}
+        for row, spec in enumerate(specs):
+            alone = (row,)  # one tuple for all of a node's cards
+            for gpu in spec.gpus:
+                self._rows_of_gpu[gpu.uuid] = self._rows_of_gpu.get(gpu.uuid, ()) + alone
+        self.suitable: dict[Hashable, tuple[Mask, Mask]] = {}  # the sieve's, by what a request demands
         # Bounded, because a request can name any label.
         self.column = lru_cache(maxsize=128)(self._column)
 
@@ -56,8 +64,8 @@ class Catalog:
 
     @cached_property
     def cards_by_model(self) -> dict[str, Mask]:
-        models = np.array([gpu.model for gpu in self.gpus], dtype=object)
-        return {model: models == model for model in sorted(set(models))}
+        models = cast(TextColumn, self.column("gpu.model"))
+        return {model: models.equal_to(model) for model in sorted({gpu.model for gpu in self.gpus})}
 
     def label(self, key: str) -> TextColumn:
         return cast(TextColumn, self.column(LABEL_PREFIX + key))
@@ -71,11 +79,8 @@ class Catalog:
 
     def rows_drained_by(self, subject: Drained) -> list[int]:
         if subject.kind == "gpu":
-            return self._rows_of_gpu.get(subject.name, [])
+            return list(self._rows_of_gpu.get(subject.name, ()))
         return [self.row_of[subject.name]] if subject.name in self.row_of else []
-
-    def count(self, cards: Mask) -> Counts:
-        return self.per_node(np.add, cards.astype(np.int64))
 
     def per_node(self, combine: np.ufunc, per_card: NDArray[Any]) -> NDArray[Any]:
         """Combines the values of each node's cards. A node with no card gets 0."""

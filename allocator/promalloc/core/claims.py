@@ -18,7 +18,7 @@ def ended_since(lease: Lease, sample: NodeSample | None) -> bool:
 
 def still_holds(lease: Lease, sample: NodeSample | None) -> bool:
     # Ending a lease stops no process, so its cards and ports stay held until a later sample has been taken.
-    return lease.live or (ended_since(lease, sample) and not lease.stopped)
+    return lease.ended_at is None or (ended_since(lease, sample) and not lease.stopped)
 
 
 def is_warm(lease: Lease, machine: Machine, sample: NodeSample) -> bool:

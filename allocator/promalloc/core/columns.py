@@ -13,6 +13,7 @@ class NumberColumn:
     def __init__(self, numbers: Numbers, per_gpu: bool) -> None:
         self.numbers = numbers
         self.per_gpu = per_gpu
+        self._tested: dict[Selector, Mask] = {}  # only the rules test numbers, so this stays small
 
     @classmethod
     def of(cls, values: Iterable[float | None], per_gpu: bool) -> "NumberColumn":
@@ -22,7 +23,10 @@ class NumberColumn:
         return float(self.numbers[position])
 
     def test(self, selector: Selector) -> Mask:
-        return selector.accepts_each(self.numbers)
+        """Results are kept: callers must not change them."""
+        if (passed := self._tested.get(selector)) is None:
+            passed = self._tested[selector] = selector.accepts_each(self.numbers)
+        return passed
 
 
 class TextColumn:
@@ -50,6 +54,10 @@ class TextColumn:
 
     def value(self, position: int) -> Value:
         return self._distinct[int(self._codes[position])]
+
+    def equal_to(self, text: str) -> Mask:
+        equal: Mask = self._codes == self._distinct.index(text)
+        return equal
 
     def _test(self, selector: Selector) -> Mask:
         if selector.kind is Kind.LITERAL:

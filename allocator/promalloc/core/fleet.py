@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from copy import copy
+from math import inf
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +17,19 @@ from promalloc.core.free import FreeNode, free
 from promalloc.core.holdings import Holdings
 from promalloc.core.lease import Lease
 from promalloc.core.node import Drained, Drains, NodeState, Standing
+from promalloc.core.selectors import Mask
 from promalloc.core.snapshot import GpuSample, Signal
 from promalloc.core.units import WHOLE, format_duration
 from promalloc_exporter.names import JOB_PORTS
 
 Codes = NDArray[np.int8]
+
+
+class Readiness(NamedTuple):
+    states: Codes
+    ready: Mask
+    since: float  # it holds between these times
+    until: float
 
 
 class Fleet:
@@ -44,10 +55,12 @@ class Fleet:
         self.ports = np.zeros(rows, dtype=np.int64)
         self.free_cards = np.zeros(rows, dtype=np.int64)
         self.card_state = np.zeros(slots, dtype=np.int8)
-        self.share = np.zeros(slots, dtype=np.int64)
+        self.idle = np.zeros(slots, dtype=np.bool_)  # can be granted whole
+        self.share = np.zeros(slots, dtype=np.int16)
         self.vram = np.zeros(slots, dtype=np.int64)
-        self.unleased = np.zeros(slots, dtype=np.int64)
-        self.update(range(rows), holdings, drains)
+        self.unleased = np.zeros(slots, dtype=np.int16)
+        self._supposed: frozenset[int] = frozenset()
+        self._count(range(rows), holdings, drains, same_standings=False)
 
     def copy(self) -> "Fleet":
         twin = copy(self)
@@ -66,47 +79,52 @@ class Fleet:
         """Brings a copy up to date, and counts again only the nodes that have news."""
         changed = [row for row, before in enumerate(self.standings) if standings[row] != before]
         self._take(standings, signals)
-        self.update(changed, holdings, drains)
+        self._count(changed, holdings, drains, same_standings=False)
 
     def rows_of(self, lease: Lease) -> set[int]:
         return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
 
     def update(self, changed: Iterable[int], holdings: Holdings, drains: Drains) -> None:
-        nodes = {}
-        for row in changed:
-            machine, standing = self.catalog.machines[row], self.standings[row]
-            self._note_drains(row, drains)
-            node = nodes[row] = free(machine, standing, holdings.on(machine.spec), self.card_drains)
-            state = min(standing.state, NodeState.UNREACHABLE) if standing.unreachable else standing.state
-            if row in self.drains:
-                in_use = any(held.lease.live for held in node.holdings)
-                state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
-            self._states[row] = state
-        self._put(nodes)
+        self._count(changed, holdings, drains, same_standings=True)
 
     def supposing(self, nodes: Mapping[int, FreeNode]) -> "Fleet":
         """A twin in which this is what is free on these rows. The queue plans with it."""
         twin = self.copy()
+        twin._supposed = self._supposed.union(nodes)
         twin._put(nodes)
         return twin
 
+    def _count(self, rows: Iterable[int], holdings: Holdings, drains: Drains, same_standings: bool) -> None:
+        nodes, drained_before = {}, set(self.card_drains)
+        for row in rows:
+            machine, standing = self.catalog.machines[row], self.standings[row]
+            self._note_drains(row, drains)
+            as_before = same_standings and row not in self._supposed
+            before = self.nodes[row] if as_before and self.card_drains.keys() == drained_before else None
+            node = nodes[row] = free(machine, standing, holdings.on(machine.spec), self.card_drains, before)
+            state = min(standing.state, NodeState.UNREACHABLE) if standing.unreachable else standing.state
+            if row in self.drains:
+                in_use = any(held.lease.live for held in node.holdings)
+                state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
+            if self._states.item(row) != state:
+                self._states[row], self._readiness = state, None
+        self._put(nodes)
+
     def _put(self, by_row: Mapping[int, FreeNode]) -> None:
-        self.nodes.update(by_row)
-        rows, nodes = list(by_row), list(by_row.values())
-        slots: list[int] = []
+        """Through memory views, which write one value several times as fast as NumPy does."""
+        cpus, memory, ports = self.cpus.data, self.memory.data, self.ports.data
+        free_cards, state, idle = self.free_cards.data, self.card_state.data, self.idle.data
+        share, vram, unleased = self.share.data, self.vram.data, self.unleased.data
+        is_free = CardState.FREE
         for row, node in by_row.items():
-            slots += range(first := self.catalog.slots(row).start, first + len(node.cards))
-        # A column at a time, since each NumPy call costs as much as a card.
-        at, cards = np.array(rows, dtype=np.intp), [card for node in nodes for card in node.cards]
-        self.cpus[at] = [node.cpus for node in nodes]
-        self.memory[at] = [node.memory for node in nodes]
-        self.ports[at] = [len(JOB_PORTS) - len(node.ports_taken) for node in nodes]
-        self.free_cards[at] = [[card.state for card in node.cards].count(CardState.FREE) for node in nodes]
-        at = np.array(slots, dtype=np.intp)
-        self.card_state[at] = np.frombuffer(bytes([card.state for card in cards]), dtype=np.int8)
-        self.share[at] = [card.share for card in cards]
-        self.vram[at] = [card.vram for card in cards]
-        self.unleased[at] = [card.unleased for card in cards]
+            count = 0
+            for slot, card in enumerate(node.cards, self.catalog.slots(row).start):
+                state[slot], share[slot], vram[slot] = card.state, card.share, card.vram
+                unleased[slot], idle[slot] = card.unleased, card.state is is_free
+                count += card.state is is_free
+            cpus[row], memory[row], free_cards[row] = node.cpus, node.memory, count
+            ports[row] = len(JOB_PORTS) - len(node.ports_taken)
+        self.nodes.update(by_row)
 
     def prepare(self) -> None:
         """Builds the columns that the rules read, so that no request has to."""
@@ -117,10 +135,19 @@ class Fleet:
                 self.column(preference.field)
 
     def states(self, now: float) -> Codes:
-        states = self._states.copy()
-        np.minimum(states, NodeState.STALE.value, out=states, where=now > self.fresh_until)
-        np.minimum(states, NodeState.FLAPPING.value, out=states, where=now < self.steady_at)
-        return states
+        return self.readiness(now).states.copy()
+
+    def readiness(self, now: float) -> Readiness:
+        """Kept until a node changes or the time comes when one does. Callers must not change it."""
+        known = self._readiness
+        if known is None or not known.since < now < known.until:
+            states = self._states.copy()
+            np.minimum(states, NodeState.STALE.value, out=states, where=now > self.fresh_until)
+            np.minimum(states, NodeState.FLAPPING.value, out=states, where=now < self.steady_at)
+            turns = np.concatenate((self.fresh_until, self.steady_at))
+            since, until = turns[turns <= now].max(initial=-inf), turns[turns >= now].min(initial=inf)
+            known = self._readiness = Readiness(states, states == NodeState.READY.value, since, until)
+        return known
 
     def card_states(self, node_states: Codes) -> Codes:
         """As shown to people: what an old sample called free or foreign is unknown now."""
@@ -171,7 +198,8 @@ class Fleet:
     def _note_drains(self, row: int, drains: Drains) -> None:
         spec, sample = self.catalog.specs[row], self.standings[row].sample
         self.drains.pop(row, None)
-        by_operator, by_owner = drains.get(Drained("node", spec.name)), sample.withdrawn if sample else None
+        by_operator = drains.get(Drained("node", spec.name)) if drains else None
+        by_owner = sample.withdrawn if sample else None
         if by_operator is not None or by_owner is not None:
             causes = (("drained", by_operator), ("withdrawn by its owner", by_owner))
             self.drains[row] = "; ".join(
@@ -189,6 +217,7 @@ class Fleet:
         self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
         self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
         self.informed_until = float(self.fresh_until.max(initial=-np.inf))
+        self._readiness: Readiness | None = None
         self._measured: dict[str, NumberColumn] = {}
         self.rows_with_model: dict[str, list[int]] = {}
         for row, standing in enumerate(standings):
@@ -207,8 +236,11 @@ class Fleet:
             )
             return NumberColumn.of(per_card, per_gpu=True)
         if field.startswith("gpu."):
-            readings = (self.reading(row, gpu.uuid) for row, spec in enumerate(specs) for gpu in spec.gpus)
-            return NumberColumn.of((getattr(each, field.removeprefix("gpu.")) for each in readings), True)
+            readings, unknown = [], GpuSample()
+            for spec, standing in zip(specs, self.standings, strict=True):
+                of_node = standing.sample.gpus if standing.sample else {}
+                readings += [of_node.get(gpu.uuid, unknown) for gpu in spec.gpus]
+            return NumberColumn.of(map(attrgetter(field.removeprefix("gpu.")), readings), per_gpu=True)
         name = {"cpu.load": "load", "disk.free": "disk_free"}[field]
         samples = (standing.sample for standing in self.standings)
         return NumberColumn.of((getattr(sample, name) if sample else None for sample in samples), False)

@@ -25,11 +25,16 @@ class FreeNode(Struct, frozen=True, gc=False):
 
 
 def free(
-    machine: Machine, standing: Standing, holdings: Sequence[Holding], drained_cards: Container[str]
+    machine: Machine,
+    standing: Standing,
+    holdings: Sequence[Holding],
+    drained_cards: Container[str],
+    before: FreeNode | None = None,
 ) -> FreeNode:
+    """`before` is the node as counted when all but the holdings were as they are now. It only saves work."""
     sample = standing.sample
     holdings = that_matter(holdings, sample)
-    cards = free_cards(machine, standing, holdings)
+    cards = free_cards(machine, standing, holdings, (before.holdings, before.cards) if before else None)
     for at, gpu in enumerate(machine.spec.gpus if drained_cards else ()):
         if (gpu.parent or gpu.uuid) in drained_cards:
             cards[at] = drained(cards[at])
@@ -53,16 +58,19 @@ def _host_accounts(
     machine: Machine, sample: NodeSample, holdings: Sequence[Holding]
 ) -> tuple[Account, Account]:
     cpu_claims, memory_claims, cpus_granted = [], [], 0
-    live = [(held.lease, held.member) for held in holdings if held.lease.live]
-    stopped = [
-        (held.lease, held.member)
-        for held in holdings
-        if held.lease.stopped and ended_since(held.lease, sample)
-    ]
+    live, stopped = [], []
+    for held in holdings:
+        if held.lease.live:
+            live.append((held.lease, held.member))
+        elif held.lease.stopped and ended_since(held.lease, sample):
+            stopped.append((held.lease, held.member))
     for lease, members, holds in by_lease(live, stopped):
-        uses, warm, first = host_uses(lease, sample), is_warm(lease, machine, sample), members[0]
-        cpus, memory = total([use.cpus for use in uses]), total([use.memory for use in uses])
-        cores, ram = sum(member.cpus for member in members), sum(member.memory for member in members)
+        warm, first, cpus, memory = is_warm(lease, machine, sample), members[0], None, None
+        if uses := host_uses(lease, sample):
+            cpus, memory = total([use.cpus for use in uses]), total([use.memory for use in uses])
+        cores = ram = 0
+        for member in members:
+            cores, ram = cores + member.cpus, ram + member.memory
         cpu_claims.append(Claim(cores, cpus, warm, first.foreign_cpus_at_grant, holds))
         memory_claims.append(Claim(ram, memory, warm, first.foreign_memory_at_grant, holds))
         cpus_granted += cores * holds

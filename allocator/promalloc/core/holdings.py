@@ -53,8 +53,12 @@ class Holdings:
     def on(self, spec: NodeSpec) -> list[Holding]:
         """Found by card as well as by name, so that renaming a machine frees nothing."""
         found = list(self._on_node.get(spec.name, {}).values())
-        names = {name for gpu in spec.gpus for name in self._names_of_gpu.get(gpu.uuid, ())}
-        for name in sorted(names - {spec.name}):
+        names: set[str] = set()
+        for gpu in spec.gpus:
+            if gpu.uuid in self._names_of_gpu:
+                names.update(self._names_of_gpu[gpu.uuid])
+        names.discard(spec.name)
+        for name in sorted(names):
             uuids = {gpu.uuid for gpu in spec.gpus}
             for held in self._on_node.get(name, {}).values():
                 if any((gpu.parent or gpu.uuid) in uuids for gpu in held.member.gpus):

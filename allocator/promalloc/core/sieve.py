@@ -1,13 +1,14 @@
 """The steps that remove nodes and cards from a search. The decision and its explanation share them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from promalloc.core import shortfalls
-from promalloc.core.cards import CardState
 from promalloc.core.fields import is_fixed
 from promalloc.core.fleet import Fleet
 from promalloc.core.job import Part
@@ -18,9 +19,10 @@ from promalloc.core.selectors import Kind, Mask, Selector
 from promalloc.core.units import WHOLE, counted, exact_size
 
 NOT_READY = "not_ready"
+_MOST_DEMANDS_KEPT = 32
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True, gc=False):
     reason: str
     keeps: Mask
     lack: Callable[[], str]  # what the removed nodes have in common, worded only for a refusal
@@ -35,42 +37,108 @@ class Step(NamedTuple):
 
 
 class Sifted(NamedTuple):
+    """Callers must not change these."""
+
     nodes: Mask
     cards: Mask
 
 
 def steps_for(fleet: Fleet, part: Part, now: float) -> list[Step]:
     """First the steps that the inventory decides, so that "never" is told apart from "not now"."""
-    request, states = part.request, fleet.states(now)
-    required = [(rule.name, condition) for rule in part.terms.rules for condition in rule.require]
-
-    def why_not_ready(row: int) -> str:
-        return fleet.reason(row, NodeState(states[row]), now) or ""
-
     steps = [
-        Step("provisioning", states != NodeState.PROVISIONING, lambda: "never seen whole", why_not_ready),
-        *(_label_step(fleet, key, values) for key, values in request.select),
-        *_shape_steps(fleet, part),
-        *_hardware_steps(fleet, request),
-        *(_rule_step(fleet, name, condition) for name, condition in required if is_fixed(condition.field)),
-        Step(NOT_READY, states == NodeState.READY, lambda: "not ready", why_not_ready, waiting_helps=True),
-        *_free_steps(fleet, request),
-        *(_rule_step(fleet, name, each) for name, each in required if not is_fixed(each.field)),
+        _provisioning_step(fleet, now),
+        *_kind_steps(fleet, part),
+        *_host_size_steps(fleet, part.request),
+        *_rule_steps(fleet, part, fixed=True),
+        *_live_steps(fleet, part, now),
     ]
-    return steps if request.cards else [step for step in steps if not step.on_cards]
+    return steps if part.request.cards else [step for step in steps if not step.on_cards]
 
 
-def sift(fleet: Fleet, steps: list[Step], cards_needed: int) -> Sifted:
-    nodes = np.ones(len(fleet.catalog), dtype=np.bool_)
-    cards = np.ones(len(fleet.catalog.gpus), dtype=np.bool_)
+def passing(fleet: Fleet, part: Part, now: float, ever: bool) -> Sifted:
+    """What is left after `steps_for` or, with `ever`, after those of its steps that waiting does not help."""
+    request, steps = part.request, []
+    if ever:
+        steps.append(_provisioning_step(fleet, now))
+    if ever or request.disk:  # otherwise they remove nothing more: no node has more free than installed
+        steps += _host_size_steps(fleet, request)
+    if not ever:
+        steps += _live_steps(fleet, part, now)
+    return _counted(fleet, _narrowed(_suitable(fleet, part), steps, request), part.least_cards)
+
+
+def sift(fleet: Fleet, steps: Iterable[Step], cards_needed: int) -> Sifted:
+    return _counted(fleet, _narrowed(_everything(fleet), steps), cards_needed)
+
+
+def _everything(fleet: Fleet) -> Sifted:
+    return Sifted(np.ones(len(fleet.catalog), np.bool_), np.ones(len(fleet.catalog.gpus), np.bool_))
+
+
+def _narrowed(start: Sifted, steps: Iterable[Step], request: Request | None = None) -> Sifted:
+    (nodes, cards), wants_cards = start, request is None or request.cards
     for step in steps:
-        if step.on_cards:
-            cards &= step.keeps
-        else:
-            nodes &= step.keeps
-    if cards_needed:
-        nodes &= fleet.catalog.count(cards) >= cards_needed
+        if not step.on_cards:
+            nodes = nodes & step.keeps
+        elif wants_cards:
+            cards = cards & step.keeps
     return Sifted(nodes, cards)
+
+
+def _counted(fleet: Fleet, left: Sifted, cards_needed: int) -> Sifted:
+    if not cards_needed:
+        return left
+    return Sifted(left.nodes & (fleet.catalog.count(left.cards) >= cards_needed), left.cards)
+
+
+def _suitable(fleet: Fleet, part: Part) -> Sifted:
+    """Few requests differ in the kind of node and card that they demand, so the catalog keeps the answer."""
+    request, kept = part.request, fleet.catalog.suitable
+    demands = (
+        (request.select, part.is_head, part.labels_needed, request.cards, request.whole_cards),
+        (request.gpu_model, request.min_gpu_memory, request.vram),
+        *[rule.require for rule in part.terms.rules if rule.require],
+    )
+    if (found := kept.get(demands)) is None:
+        if len(kept) >= _MOST_DEMANDS_KEPT:
+            kept.clear()
+        steps = (*_kind_steps(fleet, part), *_rule_steps(fleet, part, fixed=True))
+        found = kept[demands] = _narrowed(_everything(fleet), steps, request)
+    return Sifted(*found)
+
+
+def _provisioning_step(fleet: Fleet, now: float) -> Step:
+    seen = fleet.readiness(now).states != NodeState.PROVISIONING.value
+    return Step("provisioning", seen, lambda: "never seen whole", lambda row: _why_not_ready(fleet, row, now))
+
+
+def _why_not_ready(fleet: Fleet, row: int, now: float) -> str:
+    return fleet.reason(row, NodeState(fleet.readiness(now).states[row]), now) or ""
+
+
+def _kind_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
+    """Whatever these read of the part must be among the `demands` of `_suitable`."""
+    for key, values in part.request.select:
+        yield _label_step(fleet, key, values)
+    yield from _shape_steps(fleet, part)
+    if part.request.cards:
+        yield from _card_steps(fleet, part.request)
+
+
+def _live_steps(fleet: Fleet, part: Part, now: float) -> list[Step]:
+    ready = fleet.readiness(now).ready
+    return [
+        Step(NOT_READY, ready, lambda: "not ready", lambda row: _why_not_ready(fleet, row, now), True),
+        *_free_steps(fleet, part.request),
+        *_rule_steps(fleet, part, fixed=False),
+    ]
+
+
+def _rule_steps(fleet: Fleet, part: Part, fixed: bool) -> Iterator[Step]:
+    for rule in part.terms.rules:
+        for condition in rule.require:
+            if is_fixed(condition.field) == fixed:
+                yield _condition_step(fleet, "rule", condition, rule.name)
 
 
 def _label_step(fleet: Fleet, key: str, values: tuple[str, ...]) -> Step:
@@ -88,10 +156,6 @@ def _shape_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
         yield _condition_step(fleet, "missing_label", Condition(LABEL_PREFIX + key, Selector(Kind.TEXT)))
 
 
-def _rule_step(fleet: Fleet, rule: str, condition: Condition) -> Step:
-    return _condition_step(fleet, "rule", condition, rule)
-
-
 def _condition_step(fleet: Fleet, reason: str, condition: Condition, rule: str | None = None) -> Step:
     column = fleet.column(condition.field)
     keeps = column.test(condition.selector)
@@ -107,10 +171,8 @@ def _condition_step(fleet: Fleet, reason: str, condition: Condition, rule: str |
     )
 
 
-def _hardware_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
+def _host_size_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
     catalog = fleet.catalog
-    if request.cards:
-        yield from _card_steps(fleet, request)
     if cpus := request.cpus:
         yield _amount_step(
             "too_few_cpus", catalog.cpus, cpus, WHOLE, False, lambda row: shortfalls.cores(fleet, row)
@@ -121,7 +183,7 @@ def _hardware_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
         )
     if disk := request.disk:
         step = _amount_step("too_little_disk", catalog.disk, disk, 1, False, lambda row: "disk in all")
-        yield step._replace(keeps=step.keeps | np.isnan(catalog.disk))
+        yield replace(step, keeps=step.keeps | np.isnan(catalog.disk))
 
 
 def _card_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
@@ -164,10 +226,7 @@ def _size_step(fleet: Fleet, least: int, sizes: NDArray[np.float64]) -> Step:
 def _free_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
     if request.cards:
         room = fleet.vram if request.vram else fleet.share
-        if request.whole_cards:
-            fits = fleet.card_state == CardState.FREE.value
-        else:
-            fits = room >= (request.vram or request.gpus or 0)
+        fits = fleet.idle if request.whole_cards else room >= (request.vram or request.gpus or 0)
         yield Step(
             "gpus_busy",
             fits,

@@ -4,7 +4,6 @@ import numpy as np
 
 from promalloc.core.cards import CardState
 from promalloc.core.job import Job, Part
-from promalloc.core.node import NodeState
 from promalloc.core.outcome import NearMiss, Reason, Refusal
 from promalloc.core.refusal.obstacle import Obstacle, obstacle
 from promalloc.core.refusal.removals import removals
@@ -13,7 +12,7 @@ from promalloc.core.request import Request
 from promalloc.core.search.budget import Budget
 from promalloc.core.search.offer import Ground
 from promalloc.core.search.search import search
-from promalloc.core.sieve import Step
+from promalloc.core.sieve import Step, sift
 from promalloc.core.units import counted
 
 _USUAL_INTERVAL = 15.0
@@ -52,15 +51,13 @@ def _card_notes(ground: Ground, found: Obstacle, steps: list[Step]) -> str:
     fleet = ground.fleet
     if not found.part.request.cards:
         return ""
-    suitable = (fleet.states(ground.now) == NodeState.READY)[fleet.catalog.row_of_slot]
-    for step in steps:
-        if not step.waiting_helps:
-            suitable &= step.keeps if step.on_cards else step.keeps[fleet.catalog.row_of_slot]
-    counts = np.bincount(fleet.card_state[suitable], minlength=len(CardState))
+    nodes, cards = sift(fleet, [step for step in steps if not step.waiting_helps], 0)
+    suitable = cards & (nodes & fleet.readiness(ground.now).ready)[fleet.catalog.row_of_slot]
+    counts = [np.count_nonzero(suitable & (fleet.card_state == state.value)) for state in CardState]
     words = {CardState.FOREIGN: "in unleased use"}
     parts = [f"{counts[state]} {words.get(state, state)}" for state in CardState if counts[state]]
     notes = f" Suitable GPUs on ready nodes: {', '.join(parts)}." if parts else ""
-    if _is_fragmented(found.part, fleet.catalog.count(suitable & (fleet.card_state == CardState.FREE))):
+    if _is_fragmented(found.part, fleet.catalog.count(suitable & fleet.idle)):
         notes += " That is fragmentation: enough are free, but not in this shape."
     return notes
 

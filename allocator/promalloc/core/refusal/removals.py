@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from promalloc.core.catalog import Positions
 from promalloc.core.fleet import Fleet
 from promalloc.core.node import NodeState
 from promalloc.core.outcome import NearMiss, Reason
+from promalloc.core.search.ranking import best_rows
 from promalloc.core.sieve import NOT_READY, Step
 from promalloc.core.units import counted
 
@@ -18,7 +20,8 @@ MOST_NEAR_MISSES = 8
 
 class _Removal(NamedTuple):
     step: Step
-    rows: Positions  # nearest first
+    rows: Positions
+    nearest: Positions
     have: NDArray[Any] | None
     need: int | None
 
@@ -38,15 +41,11 @@ def _removals(fleet: Fleet, cards_needed: int, steps: list[Step], now: float) ->
     left = np.ones(len(fleet.catalog), dtype=np.bool_)
     cards = np.ones(len(fleet.catalog.gpus), dtype=np.bool_)
     for step in steps:
-        keeps, have, need = step.keeps, step.have, step.need
-        nearness = have
+        keeps, have, need, suitable = step.keeps, step.have, step.need, cards
         if step.on_cards:
-            suitable, cards = cards, cards & step.keeps
+            cards = cards & step.keeps
             have, need = fleet.catalog.count(cards), cards_needed
-            keeps, nearness = have >= need, have
-            if step.room is not None:
-                room = fleet.catalog.per_node(np.maximum, np.nan_to_num(step.room) * suitable)
-                nearness = have + room / (room.max(initial=0) + 1)
+            keeps = have >= need
         rows = np.flatnonzero(left & ~keeps)
         left &= keeps
         if not len(rows):
@@ -55,19 +54,20 @@ def _removals(fleet: Fleet, cards_needed: int, steps: list[Step], now: float) ->
             states = fleet.states(now)[rows]
             for code in np.unique(states):
                 state = str(NodeState(code))
-                yield _Removal(
-                    step._replace(reason=state, lack=state.__str__), rows[states == code], None, None
-                )
+                alike = rows[states == code]
+                yield _Removal(replace(step, reason=state, lack=state.__str__), alike, alike, None, None)
         else:
-            order = slice(None) if nearness is None else np.argsort(-nearness[rows], kind="stable")
-            yield _Removal(step, rows[order], have, need)
+            keys = [] if have is None else [-np.fmax(have, -1)]
+            if step.room is not None:
+                keys.append(-fleet.catalog.per_node(np.maximum, np.fmax(step.room, 0) * suitable))
+            yield _Removal(step, rows, best_rows(keys, rows, MOST_NEAR_MISSES), have, need)
 
 
 def _nearest(fleet: Fleet, removals: list[_Removal]) -> tuple[NearMiss, ...]:
     """Nodes that got furthest come first, and every reason gets one before any gets two."""
     spare, misses = max(0, MOST_NEAR_MISSES - len(removals)), []
     for removal in reversed(removals[-MOST_NEAR_MISSES:]):
-        rows = removal.rows[: spare + 1].tolist()
+        rows = removal.nearest[: spare + 1].tolist()
         spare -= len(rows) - 1
         misses += [_near_miss(fleet, removal, row) for row in rows]
     return tuple(misses)

@@ -6,11 +6,11 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from promalloc.core.cards import CardState
 from promalloc.core.fleet import Fleet
 from promalloc.core.refusal.obstacle import most_members
 from promalloc.core.request import Group, Request
 from promalloc.core.search.offer import Ground, Prospects
+from promalloc.core.search.ranking import best_rows
 from promalloc.core.sieve import Step, sift
 from promalloc.core.units import GIB, MIB, WHOLE
 
@@ -38,7 +38,7 @@ def loosened(fleet: Fleet, asked: Asked) -> Iterator[Asked]:
         if any_card != asked:
             yield replace(any_card, select=())
     if asked.gpus:
-        slices = np.flatnonzero(fleet.catalog.is_slice & (fleet.card_state == CardState.FREE))
+        slices = np.flatnonzero(fleet.catalog.is_slice & fleet.idle)
         if len(slices):
             largest = fleet.catalog.gpus[slices[np.argmax(fleet.catalog.usable[slices])]]
             yield replace(any_card, gpus=min(asked.gpus, WHOLE), gpu_model=(largest.model,))
@@ -71,10 +71,10 @@ def _room(fleet: Fleet, request: Request, steps: list[Step]) -> dict[str, np.nda
     if request.disk:
         room["disk"] = np.nan_to_num(fleet.column("disk.free").numbers).astype(np.int64)
     if request.whole_cards:
-        room["gpus"] = fleet.catalog.count(cards & (fleet.card_state == CardState.FREE)) * WHOLE
+        room["gpus"] = fleet.catalog.count(cards & fleet.idle) * WHOLE
     elif request.cards:
         name, free = ("vram", fleet.vram) if request.vram else ("gpus", fleet.share)
-        room[name] = fleet.catalog.per_node(np.maximum, free * cards)
+        room[name] = fleet.catalog.per_node(np.maximum, free * cards).astype(np.int64)
     return {name: free[nodes] for name, free in room.items() if getattr(request, name)}
 
 
@@ -94,7 +94,7 @@ def _shrunk(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> tupl
     if not room:
         return [], 0
     kept = np.prod([np.minimum(free / getattr(request, name), 1) for name, free in room.items()], axis=0)
-    rows = np.argsort(-kept, kind="stable")[: request.workers]
+    rows = best_rows([-kept], np.arange(len(kept)), request.workers)
     rows = rows[kept[rows] > 0]
     if not len(rows):
         return [], 0

@@ -11,6 +11,10 @@ from promalloc.core.search.stock import Seat
 
 
 def seat_apart(arena: Arena, offers: Sequence[Offer]) -> list[Seat] | None:
+    if len(offers) == 1:
+        (only,) = offers
+        rows = _row_by_place(arena, only, only.part.members).values()
+        return [only.seat(arena.stock, row) for row in rows] if len(rows) == only.part.members else None
     offers, workers = hardest_first(offers), sum(offer.part.members for offer in offers)
     choices = [_row_by_place(arena, offer, workers) for offer in offers]
     unseen = [iter(places) for places in choices]
@@ -46,7 +50,10 @@ def seat_apart(arena: Arena, offers: Sequence[Offer]) -> list[Seat] | None:
 
 def _row_by_place(arena: Arena, offer: Offer, workers: int) -> dict[int, int]:
     """Best first. No group needs more choices than the job has workers."""
-    rows, keys = np.flatnonzero(offer.room(arena.stock) * arena.within), offer.wishes + offer.filling
+    rows = offer.rows_with_room(arena.stock, arena.within)
+    if not len(rows):
+        return {}
+    keys = offer.wishes + offer.filling
     if arena.spread is None:
         return {row: row for row in best_rows(keys, rows, workers).tolist()}
     rows = best_rows(keys, rows, len(rows))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from promalloc.core.catalog import Counts
+from promalloc.core.catalog import Counts, Positions
 from promalloc.core.fleet import Fleet
 from promalloc.core.job import Job, Part
 from promalloc.core.request import Request
@@ -16,7 +16,7 @@ from promalloc.core.search.ranking import Keys, Ranking
 from promalloc.core.search.stock import Seat, Stock
 from promalloc.core.search.topology import Card, best_cards
 from promalloc.core.selectors import Mask, Numbers
-from promalloc.core.sieve import Step, sift, steps_for
+from promalloc.core.sieve import Sifted, Step, passing, steps_for
 
 
 class Ground(NamedTuple):
@@ -40,11 +40,11 @@ class Prospects:
 
     def __init__(self, ground: Ground, stock: Stock, job: Job, part: Part) -> None:
         self.part, self.stock, self.job = part, stock, job
-        nodes, cards = sifted = sift(ground.fleet, ground.steps(part), part.least_cards)
+        nodes, cards = self.sifted = passing(ground.fleet, part, ground.now, ground.ever)
         if job.request.uneven and job.request.total and job.request.total.gpus and not part.is_head:
-            cards &= stock.catalog.is_card  # a worker could not use two slices
+            cards = cards & stock.catalog.is_card  # a worker could not use two slices
         self.nodes, self.cards = nodes, cards
-        self.ranking = Ranking(ground.fleet, part.terms, sifted)
+        self.ranking = Ranking(ground.fleet, part.terms, Sifted(nodes, cards), indifferent=ground.ever)
 
     def any_model(self, distances: Numbers | None = None) -> "Offer":
         return Offer(self, None, self.cards, distances)
@@ -65,11 +65,16 @@ class Offer:
     ) -> None:
         self.part, self.model, self.cards = prospects.part, model, cards
         self.ranking = prospects.ranking
-        self._nodes, self._first_stock = prospects.nodes, prospects.stock
+        self._sifted, self._first_stock = prospects.sifted, prospects.stock
         self._distances = distances
         request = prospects.job.request
         self._most_on_a_node = self.part.members if request.colocate and not request.spread else 1
-        self.first_room = self._room_on(prospects.stock)
+
+    @cached_property
+    def first_room(self) -> Counts:
+        if self._sieve_decides(self._first_stock):
+            return self._with_cards().astype(np.int64)
+        return self._room_on(self._first_stock)
 
     @cached_property
     def wishes(self) -> Keys:
@@ -78,6 +83,10 @@ class Offer:
     @cached_property
     def filling(self) -> Keys:
         return self.ranking.filling(self.cards)
+
+    def rows_with_room(self, stock: Stock, within: Mask) -> Positions:
+        has_room = self._with_cards() if self._sieve_decides(stock) else self.room(stock) > 0
+        return (has_room & within).nonzero()[0]
 
     def room(self, stock: Stock) -> Counts:
         """How many members each node can take. Callers must not change it."""
@@ -93,9 +102,9 @@ class Offer:
             return Seat(self.part, request, row, tuple(range(on_node.start, on_node.stop)))
         slots, liking = self._fitting_slots(stock, row, request), self.ranking.card_liking
         if not request.whole_cards:
-            room = (stock.vram if request.vram else stock.share)[slots] * (1 if self.ranking.packs else -1)
             order = [
-                (0 if liking is None else -liking[slot], left) for slot, left in zip(slots, room, strict=True)
+                (0 if liking is None else -liking[slot], *self.ranking.card_order(stock, slot))
+                for slot in slots
             ]
             best = min(order)
             slots = [slot for slot, key in zip(slots, order, strict=True) if key == best]
@@ -125,15 +134,23 @@ class Offer:
                 tried.add(kind)
                 yield best._replace(slots=chosen)
 
+    def _sieve_decides(self, stock: Stock) -> bool:
+        """It has seen to room for one member, but for the share of a card that `vram` comes to."""
+        return stock is self._first_stock and self._most_on_a_node == 1 and not self.part.request.vram
+
+    def _with_cards(self) -> Mask:
+        nodes, cards = self._sifted
+        if self.cards is cards:
+            return nodes
+        return nodes & (self._first_stock.catalog.count(self.cards) >= self.part.least_cards)
+
     def _room_on(self, stock: Stock) -> Counts:
-        return np.minimum(stock.room(self.part, self.cards), self._most_on_a_node) * self._nodes
+        return np.minimum(stock.room(self.part, self.cards), self._most_on_a_node) * self._sifted.nodes
 
     def _fitting_slots(self, stock: Stock, row: int, request: Request) -> list[int]:
         slots = stock.catalog.slots(row)
-        fitting: list[int] = (
-            np.flatnonzero(stock.card_room(request, slots) * self.cards[slots]) + slots.start
-        ).tolist()
-        return fitting
+        fits = (stock.card_room(request, slots) * self.cards[slots]).tolist()
+        return [slot for slot, fit in enumerate(fits, slots.start) if fit]
 
 
 def card_kind(stock: Stock, slot: int, offers: Sequence[Offer]) -> tuple[int, ...]:

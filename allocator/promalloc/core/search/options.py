@@ -8,6 +8,7 @@ import numpy as np
 from promalloc.core.catalog import Catalog, Positions
 from promalloc.core.job import Job
 from promalloc.core.search.offer import Offer, hardest_first
+from promalloc.core.search.ranking import best_rows, in_order
 from promalloc.core.search.stock import Stock
 from promalloc.core.search.totals import amounts
 from promalloc.core.selectors import Mask
@@ -24,12 +25,12 @@ def domains_of(catalog: Catalog, labels: Sequence[str]) -> Positions:
 
 def options(stock: Stock, job: Job, choices: list[list[Offer]]) -> Iterator[tuple[tuple[Offer, ...], Mask]]:
     """`choices` has the offers for each of the job's parts. Yields one for each, and the nodes to use."""
-    domains = domains_of(stock.catalog, job.same)
     if not all(choices):
         return
     if not job.same and all(len(offers) == 1 for offers in choices):
-        yield tuple(offers[0] for offers in choices), domains == 0
+        yield tuple(offers[0] for offers in choices), stock.catalog.everywhere
         return
+    domains = domains_of(stock.catalog, job.same)
     ranked = [_ranked(stock, job, offers, domains) for offers in choices]
     by_domain: list[dict[int, list[Offer]]] = [{} for _ in choices]
     for pairs, offers_in in zip(ranked, by_domain, strict=True):
@@ -48,12 +49,16 @@ def _ranked(stock: Stock, job: Job, offers: list[Offer], domains: Positions) -> 
     pairs, scores = [], []
     for offer in offers:
         room, members = offer.first_room, offer.part.members
-        keys = [*offer.wishes, -room, *offer.filling]
-        rows = np.flatnonzero(room)
-        rows = rows[np.lexsort([*(key[rows] for key in reversed(keys)), domains[rows]])]
-        found, starts, sizes = np.unique(domains[rows], return_index=True, return_counts=True)
-        if not len(found):
+        rows = (room > 0).nonzero()[0]
+        if not len(rows):
             continue
+        keys = [*offer.wishes, -room, *offer.filling]
+        if not job.same and not job.portions:
+            rows = best_rows(keys, rows, members)
+        else:
+            rows = in_order([domains, *keys], rows)
+        starts = np.flatnonzero(np.diff(domains[rows], prepend=-1))
+        found, sizes = domains[rows[starts]], np.diff(starts, append=len(rows))
         before = np.cumsum(room[rows]) - room[rows]
         taken = (members - (before - np.repeat(before[starts], sizes))).clip(0, room[rows])
         sums = [np.add.reduceat(key[rows] * taken.astype(np.float64), starts).round(6) for key in keys]

@@ -1,6 +1,7 @@
 """Which of the nodes that fit are best: preferences, then what the request wishes, then the strategy."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from numpy.typing import NDArray
 
 from promalloc.core.catalog import Positions
 from promalloc.core.fleet import Fleet
-from promalloc.core.policy import Preference, Strategy
+from promalloc.core.policy import Strategy
+from promalloc.core.search.stock import Stock
 from promalloc.core.selectors import Mask, Numbers
 from promalloc.core.sieve import Sifted
 from promalloc.core.terms import Terms
@@ -18,22 +20,25 @@ Keys = list[NDArray[Any]]  # each has a value per node; lower is better, and an 
 
 
 class Ranking:
-    def __init__(self, fleet: Fleet, terms: Terms, sifted: Sifted) -> None:
+    def __init__(self, fleet: Fleet, terms: Terms, sifted: Sifted, indifferent: bool) -> None:
+        """`indifferent` is for a search that only asks whether there is a placement."""
         self.packs = terms.strategy is not Strategy.BALANCE
-        self.card_liking: Numbers | None = None
         self._fleet = fleet
         self._request = terms.request
         self._largest = terms.strategy is Strategy.LARGEST
         self._sifted = sifted
-        self._node_liking: Numbers | None = None
-        for preference in terms.preferences:
-            self._add(preference)
+        self._indifferent = indifferent
+        self._preferences = [] if indifferent else terms.preferences
+
+    @property
+    def card_liking(self) -> Numbers | None:
+        return self._likings[1] if self._preferences else None
 
     def wishes(self, cards: Mask, distances: Numbers | None) -> Keys:
         """What comes before the shape of the job and the filling of nodes."""
         catalog = self._fleet.catalog
         keys: Keys = []
-        if (liking := self._liking(cards)) is not None:
+        if self._preferences and (liking := self._liking(cards)) is not None:
             keys.append(-liking.round(9))
         if model := self._request.resident:
             keys.append(np.ones(len(catalog)))
@@ -46,9 +51,9 @@ class Ranking:
     def filling(self, cards: Mask) -> Keys:
         fleet, catalog, request = self._fleet, self._fleet.catalog, self._request
         keys: Keys = []
-        if request.cards and not request.whole_cards:
+        if request.cards and not request.whole_cards and not self._indifferent:
             room = fleet.vram if request.vram else fleet.share
-            fitting = np.where(cards, room if self.packs else -room, np.iinfo(np.int64).max)
+            fitting = np.where(cards, room if self.packs else -room, np.iinfo(room.dtype).max)
             keys.append(catalog.per_node(np.minimum, fitting))
         if self.packs:
             # Fewest free cards first: that also keeps jobs with no GPU from stranding any.
@@ -59,45 +64,65 @@ class Ranking:
         memory = -fleet.memory / np.maximum(catalog.memory, 1)
         return [*keys, memory, cpus] if request.memory and not request.cpus else [*keys, cpus, memory]
 
-    def _add(self, preference: Preference) -> None:
-        column = self._fleet.column(preference.field)
-        if column.per_gpu and not self._request.cards:
-            return
-        if preference.selector:
-            score = column.test(preference.selector).astype(np.float64)
-        else:
-            among = self._on_candidates(self._sifted.cards) if column.per_gpu else self._sifted.nodes
-            score = _scaled(-column.numbers if preference.low else column.numbers, among)
-        score *= preference.weight
-        if column.per_gpu:
-            self.card_liking = score if self.card_liking is None else self.card_liking + score
-        else:
-            self._node_liking = score if self._node_liking is None else self._node_liking + score
+    def card_order(self, stock: Stock, slot: int) -> tuple[float, ...]:
+        """Of the cards that can take a share, the lowest is best."""
+        left = (stock.vram if self._request.vram else stock.share).item(slot)
+        return (left if self.packs else -left,)
 
-    def _on_candidates(self, cards: Mask) -> Mask:
-        return cards & self._sifted.nodes[self._fleet.catalog.row_of_slot]
+    @cached_property
+    def _likings(self) -> tuple[Numbers | None, Numbers | None]:
+        """The sums of the preferences for nodes, and of those for cards."""
+        sums: list[Numbers | None] = [None, None]
+        for preference in self._preferences:
+            column = self._fleet.column(preference.field)
+            if column.per_gpu and not self._request.cards:
+                continue
+            among = self._candidate_slots if column.per_gpu else self._candidate_rows
+            if preference.selector:
+                score = column.test(preference.selector)[among].astype(np.float64)
+            else:
+                score = _scaled(-column.numbers[among] if preference.low else column.numbers[among])
+            if (liking := sums[column.per_gpu]) is None:
+                size = len(self._sifted.cards if column.per_gpu else self._sifted.nodes)
+                liking = sums[column.per_gpu] = np.zeros(size)
+            liking[among] += score * preference.weight
+        return sums[0], sums[1]
+
+    @cached_property
+    def _candidate_rows(self) -> Positions:
+        return self._sifted.nodes.nonzero()[0]
+
+    @cached_property
+    def _candidate_slots(self) -> Positions:
+        slots = self._sifted.cards.nonzero()[0]
+        return slots[self._sifted.nodes[self._fleet.catalog.row_of_slot[slots]]]
 
     def _liking(self, cards: Mask) -> Numbers | None:
         """A node is liked for itself, and for the mean of the best cards that a worker could get there."""
-        if self.card_liking is None:
-            return self._node_liking
-        slots = np.flatnonzero(self._on_candidates(cards))
-        rows, scores = self._fleet.catalog.row_of_slot[slots], self.card_liking[slots]
-        scores = scores[np.lexsort((-scores, rows))]
-        taken = np.arange(len(rows)) - np.searchsorted(rows, rows) < self._request.cards
-        sums = np.bincount(rows[taken], scores[taken], len(self._fleet.catalog)).astype(np.float64)
-        return sums / self._request.cards + (0 if self._node_liking is None else self._node_liking)
+        of_nodes, of_cards = self._likings
+        if of_cards is None:
+            return of_nodes
+        slots = self._candidate_slots[cards[self._candidate_slots]]
+        rows, scores = self._fleet.catalog.row_of_slot[slots], of_cards[slots]
+        if self._request.cards == 1:
+            means = np.zeros(len(self._fleet.catalog))
+            means[rows] = scores
+            np.maximum.at(means, rows, scores)
+        else:
+            scores = scores[np.lexsort((-scores, rows))]
+            taken = np.arange(len(rows)) - np.searchsorted(rows, rows) < self._request.cards
+            means = np.bincount(rows[taken], scores[taken], len(self._fleet.catalog)) / self._request.cards
+        return means if of_nodes is None else means + of_nodes
 
 
-def _scaled(values: Numbers, among: Mask) -> Numbers:
+def _scaled(values: Numbers) -> Numbers:
     """From 0 to 1 over the candidates, so that a weight means the same for bytes as for load."""
-    known = among & np.isfinite(values)
-    scaled = np.zeros(len(values))
-    if known.any():
-        low, high = values[known].min(), values[known].max()
-        scaled[known] = (values[known] / 2 - low / 2) / (high / 2 - low / 2) if high > low else 1
-        # An unknown value comes after the worst known one.
-        scaled[~known] = -1e-6
+    known = np.isfinite(values)
+    if not len(readings := values[known]):
+        return np.zeros(len(values))
+    low, high = readings.min(), readings.max()
+    scaled = (values / 2 - low / 2) / (high / 2 - low / 2) if high > low else np.ones(len(values))
+    scaled[~known] = -1e-6  # an unknown value comes after the worst known one
     return scaled
 
 
@@ -107,9 +132,19 @@ def best_rows(keys: Sequence[NDArray[Any]], rows: Positions, count: int) -> Posi
     for key in keys:
         if len(tied) <= count:
             break
-        values = key[tied]
-        cut = values.min() if count == 1 else np.partition(values, count - 1)[count - 1]
-        taken.append(tied[values < cut])
-        tied, count = tied[values == cut], count - len(taken[-1])
-    chosen = np.sort(np.concatenate([*taken, tied[:count]]))
-    return chosen[np.lexsort([key[chosen] for key in reversed(keys)])] if len(chosen) > 1 else chosen
+        values = key if len(tied) == len(key) else key[tied]
+        cut = values[values.argmin()]
+        if np.count_nonzero(at_cut := values == cut) < count:
+            cut = np.partition(values, count - 1)[count - 1]
+            taken.append(tied[values < cut])
+            at_cut, count = values == cut, count - len(taken[-1])
+        tied = tied[at_cut]
+    return in_order(keys, np.sort(np.concatenate([*taken, tied[:count]])) if taken else tied[:count])
+
+
+def in_order(keys: Sequence[NDArray[Any]], rows: Positions) -> Positions:
+    """`rows` rise, as they do for `best_rows`."""
+    if len(rows) < 2:
+        return rows
+    telling = [values for key in reversed(keys) if ((values := key[rows]) != values[0]).any()]
+    return rows[np.lexsort(telling)] if telling else rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ class Found(NamedTuple):
 
 def search(ground: Ground, jobs: Sequence[Job], budget: Budget) -> Found | None:
     """The first job that fits. None proves that none does, unless the budget is then exhausted."""
-    most_cards = ground.fleet.catalog.card_counts.max(initial=0)
+    most_cards = ground.fleet.catalog.most_cards
     for job in jobs:
         if job.workers[0].least_cards <= most_cards and (found := _Search(ground, job, budget).run()):
             return found
@@ -52,8 +53,9 @@ class _Search:
         seats = self._seats(kilometres(sites(self._catalog), near) if isinstance(near, tuple) else None)
         if seats is None:
             return None
-        candidates = np.any([each.nodes for each in self._prospects[: len(self._job.workers)]], axis=0)
-        return Found(self._job, self._near_head(seats) if near == "head" else seats, int(candidates.sum()))
+        candidates = reduce(np.logical_or, [each.nodes for each in self._prospects[: len(self._job.workers)]])
+        seats = self._near_head(seats) if near == "head" else seats
+        return Found(self._job, seats, int(np.count_nonzero(candidates)))
 
     def _near_head(self, first: list[Seat]) -> list[Seat]:
         """Tries the head at each site, and keeps the job whose members are closest to it."""
@@ -142,6 +144,8 @@ class _Search:
 
     def _in_order(self, seats: list[Seat]) -> list[Seat]:
         """The head, then each group. A node's workers are neighbours, and a head-eligible node leads."""
+        if len(seats) == 1:
+            return seats
         group_at = {part.group: at for at, part in enumerate(self._job.workers)}
         first_at: dict[int, int] = {}
         for seat in seats:

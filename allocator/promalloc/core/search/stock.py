@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.core.cards import CardState
 from promalloc.core.catalog import Catalog, Counts
 from promalloc.core.fleet import Fleet
 from promalloc.core.hardware import GpuSpec
@@ -45,28 +44,19 @@ class Stock(NamedTuple):
     memory: Counts
     ports: Counts
     idle: Mask  # this and the rest are per card
-    share: Counts
+    share: NDArray[np.int16]
     vram: Counts
-    unleased: Counts
+    unleased: NDArray[np.int16]
 
     @classmethod
     def free_in(cls, fleet: Fleet) -> "Stock":
-        idle = fleet.card_state == CardState.FREE.value
-        return cls(
-            fleet.catalog,
-            fleet.cpus,
-            fleet.memory,
-            fleet.ports,
-            idle,
-            fleet.share,
-            fleet.vram,
-            fleet.unleased,
-        )
+        of_cards = fleet.idle, fleet.share, fleet.vram, fleet.unleased
+        return cls(fleet.catalog, fleet.cpus, fleet.memory, fleet.ports, *of_cards)
 
     @classmethod
     def installed_in(cls, catalog: Catalog) -> "Stock":
-        ports, whole = np.full(len(catalog), len(JOB_PORTS)), np.full(len(catalog.gpus), WHOLE)
-        usable = np.nan_to_num(catalog.usable).astype(np.int64)
+        ports, whole = np.full(len(catalog), len(JOB_PORTS)), np.full(len(catalog.gpus), WHOLE, np.int16)
+        usable = np.fmax(catalog.usable, 0).astype(np.int64)
         return cls(catalog, catalog.cpus, catalog.memory, ports, whole > 0, whole, usable, whole)
 
     def less(self, seats: Iterable[Seat]) -> "Stock":
@@ -115,8 +105,13 @@ class Stock(NamedTuple):
                 room = np.minimum(room, have[rows] // need)
         if part.least_cards:
             slots = _EVERYWHERE if row is None else self.catalog.slots(row)
-            per_card = (self.card_room(request, slots) * cards[slots]).astype(np.int64)
-            per_node = self.catalog.per_node(np.add, per_card) if row is None else per_card.sum()
+            per_card = self.card_room(request, slots) * cards[slots]
+            if row is not None:
+                per_node = per_card.sum()
+            elif request.whole_cards:
+                per_node = self.catalog.count(per_card)
+            else:
+                per_node = self.catalog.per_node(np.add, per_card.astype(np.int64))
             room = np.minimum(room, per_node // request.cards)
         return room
 

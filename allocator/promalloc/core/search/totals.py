@@ -16,7 +16,7 @@ _ROUND_AMOUNTS = {"cpus": (WHOLE, 1), "memory": (GIB, MIB, 1), "gpus": (1,)}
 
 
 def seat_total(arena: Arena, job: Job, offer: Offer, most_workers: int) -> list[Seat] | None:
-    rows = np.flatnonzero(offer.room(arena.stock) * arena.within)
+    rows = offer.rows_with_room(arena.stock, arena.within)
     rows = best_rows(offer.wishes + offer.filling, rows, len(rows))
     have = np.column_stack([amounts(arena.stock, offer, portion)[rows] for portion in job.portions])
     need = np.array([portion.total for portion in job.portions])
