@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.core.card_counter import CardCounter
+from promalloc.core.card_layout import CardLayout
 from promalloc.core.columns import Column, NumberColumn, TextColumn
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Member
@@ -34,11 +34,12 @@ class Catalog:
 
         self.gpus = [gpu for spec in specs for gpu in spec.gpus]
         counts = np.array([len(spec.gpus) for spec in specs], dtype=np.intp)
-        self.starts = np.concatenate(([0], np.cumsum(counts)))  # each row's first slot, and then their number
-        self._starts: list[int] = self.starts.tolist()
+        starts = np.concatenate(([0], np.cumsum(counts)))
+        self._starts: list[int] = starts.tolist()
         self._gpu_rows = np.flatnonzero(counts)
-        self._gpu_row_starts = self.starts[self._gpu_rows]
-        self.count = CardCounter(self.starts).count
+        self._gpu_row_starts = starts[self._gpu_rows]
+        self.layout = CardLayout(starts)
+        self.count = self.layout.count
         self.row_of_slot = np.repeat(np.arange(len(specs)), counts)
         self.usable = np.array([gpu.usable for gpu in self.gpus], dtype=np.float64)
         self.is_slice = np.array([gpu.parent is not None for gpu in self.gpus], dtype=np.bool_)
@@ -66,6 +67,13 @@ class Catalog:
     def cards_by_model(self) -> dict[str, Mask]:
         models = cast(TextColumn, self.column("gpu.model"))
         return {model: models.equal_to(model) for model in sorted({gpu.model for gpu in self.gpus})}
+
+    @cached_property
+    def rows_by_model(self) -> dict[str, Mask]:
+        """The nodes that have the model, for each model that never shares a node with another."""
+        slots = np.diff(self._starts)
+        counts = {model: self.count(cards) for model, cards in self.cards_by_model.items()}
+        return {model: has > 0 for model, has in counts.items() if ((has == slots) | (has == 0)).all()}
 
     def label(self, key: str) -> TextColumn:
         return cast(TextColumn, self.column(LABEL_PREFIX + key))

@@ -1,10 +1,10 @@
 """What is free across the fleet, as columns, so that a decision is no Python loop over nodes or leases."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from copy import copy
 from math import inf
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from promalloc.core.free import FreeNode, free
 from promalloc.core.holdings import Holdings
 from promalloc.core.lease import Lease
 from promalloc.core.node import Drained, Drains, NodeState, Standing
+from promalloc.core.packing.worth import CPU_STEP, MEMORY_STEP, Worth
 from promalloc.core.selectors import Mask
 from promalloc.core.snapshot import GpuSample, Signal
 from promalloc.core.units import WHOLE, format_duration
@@ -59,6 +60,9 @@ class Fleet:
         self.share = np.zeros(slots, dtype=np.int16)
         self.vram = np.zeros(slots, dtype=np.int64)
         self.unleased = np.zeros(slots, dtype=np.int16)
+        self.outlines = np.zeros(rows, dtype=np.int64)  # a hash of all that a node's packing costs depend on
+        self.worth: Worth | None = None
+        self.costs: dict[Hashable, Any] = {}  # kept by packing.costs
         self._supposed: frozenset[int] = frozenset()
         self._count(range(rows), holdings, drains, same_standings=False)
 
@@ -86,6 +90,11 @@ class Fleet:
 
     def update(self, changed: Iterable[int], holdings: Holdings, drains: Drains) -> None:
         self._count(changed, holdings, drains, same_standings=True)
+
+    def pack_by(self, worth: Worth | None) -> None:
+        """Copies inherit it. One that was fitted to another catalog is ignored."""
+        if worth is not self.worth and (worth is None or worth.catalog is self.catalog):
+            self.worth, self.costs = worth, {}
 
     def supposing(self, nodes: Mapping[int, FreeNode]) -> "Fleet":
         """A twin in which this is what is free on these rows. The queue plans with it."""
@@ -115,13 +124,16 @@ class Fleet:
         cpus, memory, ports = self.cpus.data, self.memory.data, self.ports.data
         free_cards, state, idle = self.free_cards.data, self.card_state.data, self.idle.data
         share, vram, unleased = self.share.data, self.vram.data, self.unleased.data
-        is_free = CardState.FREE
+        outlines, is_free = self.outlines.data, CardState.FREE
         for row, node in by_row.items():
-            count = 0
+            count, outline = 0, [node.cpus // CPU_STEP, node.memory // MEMORY_STEP]
             for slot, card in enumerate(node.cards, self.catalog.slots(row).start):
                 state[slot], share[slot], vram[slot] = card.state, card.share, card.vram
-                unleased[slot], idle[slot] = card.unleased, card.state is is_free
-                count += card.state is is_free
+                unleased[slot] = card.unleased
+                idle[slot] = whole = card.state is is_free
+                count += whole
+                outline += card.share, card.vram, whole
+            outlines[row] = hash(tuple(outline))
             cpus[row], memory[row], free_cards[row] = node.cpus, node.memory, count
             ports[row] = len(JOB_PORTS) - len(node.ports_taken)
         self.nodes.update(by_row)

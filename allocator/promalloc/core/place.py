@@ -11,9 +11,10 @@ from promalloc.core.search.offer import Ground
 from promalloc.core.search.search import search
 
 STALE = Refusal("telemetry_stale", "No node has a fresh reading, so nothing is known to be free.")
+_UNEXPLAINED = Refusal("busy", "It does not fit now.")
 
 
-def place(fleet: Fleet, asked: Request, now: float) -> Placement | Refusal:
+def place(fleet: Fleet, asked: Request, now: float, explained: bool = True) -> Placement | Refusal:
     """Places every member or none, under the rules that the fleet was built with."""
     jobs = jobs_for(fleet.catalog.policy, asked, len(fleet.catalog))
     if isinstance(jobs, Refusal):
@@ -23,6 +24,6 @@ def place(fleet: Fleet, asked: Request, now: float) -> Placement | Refusal:
     ground, budget = Ground(fleet, now), Budget()
     found = search(ground, jobs, budget)
     if found is None:
-        return explain(ground, asked, jobs, budget.exhausted)
+        return explain(ground, asked, jobs, budget.exhausted) if explained else _UNEXPLAINED
     job, seats, candidates = found
     return Placement(job.request, members_for(fleet, seats), job.rules, candidates, budget.exhausted)

@@ -1,6 +1,6 @@
 """The steps that remove nodes and cards from a search. The decision and its explanation share them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +64,7 @@ def passing(fleet: Fleet, part: Part, now: float, ever: bool) -> Sifted:
         steps += _host_size_steps(fleet, request)
     if not ever:
         steps += _live_steps(fleet, part, now)
-    return _counted(fleet, _narrowed(_suitable(fleet, part), steps, request), part.least_cards)
+    return _counted(fleet, _narrowed(suitable(fleet, part), steps, request), part.least_cards)
 
 
 def sift(fleet: Fleet, steps: Iterable[Step], cards_needed: int) -> Sifted:
@@ -91,14 +91,19 @@ def _counted(fleet: Fleet, left: Sifted, cards_needed: int) -> Sifted:
     return Sifted(left.nodes & (fleet.catalog.count(left.cards) >= cards_needed), left.cards)
 
 
-def _suitable(fleet: Fleet, part: Part) -> Sifted:
-    """Few requests differ in the kind of node and card that they demand, so the catalog keeps the answer."""
-    request, kept = part.request, fleet.catalog.suitable
-    demands = (
-        (request.select, part.is_head, part.labels_needed, request.cards, request.whole_cards),
+def demands_of(part: Part) -> Hashable:
+    """Parts that agree in this suit the same nodes and cards, but for their amounts."""
+    request = part.request
+    return (
+        (request.select, part.is_head, part.labels_needed, min(request.cards, 2), bool(request.whole_cards)),
         (request.gpu_model, request.min_gpu_memory, request.vram),
         *[rule.require for rule in part.terms.rules if rule.require],
     )
+
+
+def suitable(fleet: Fleet, part: Part) -> Sifted:
+    """Few requests differ in the kind of node and card that they demand, so the catalog keeps the answer."""
+    request, kept, demands = part.request, fleet.catalog.suitable, demands_of(part)
     if (found := kept.get(demands)) is None:
         if len(kept) >= _MOST_DEMANDS_KEPT:
             kept.clear()
@@ -117,7 +122,7 @@ def _why_not_ready(fleet: Fleet, row: int, now: float) -> str:
 
 
 def _kind_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
-    """Whatever these read of the part must be among the `demands` of `_suitable`."""
+    """Whatever these read of the part must be in `demands_of`."""
     for key, values in part.request.select:
         yield _label_step(fleet, key, values)
     yield from _shape_steps(fleet, part)

@@ -21,6 +21,7 @@ _GAVE_UP = "the search ran out of its budget, so a placement may exist: ask for 
 
 def explain(ground: Ground, asked: Request, jobs: list[Job], exhausted: bool) -> Refusal:
     """`never_fits` needs a finished search of the whole inventory."""
+    ground = ground._replace(any_will_do=True)
     installed, budget = ground._replace(ever=True), Budget()
     never = not exhausted and not search(installed, jobs, budget) and not budget.exhausted
     found = obstacle(installed if never else ground, jobs)

@@ -25,6 +25,7 @@ class Ground(NamedTuple):
     fleet: Fleet
     now: float
     ever: bool = False
+    any_will_do: bool = False  # it is only asked whether there is a placement
 
     def stock(self) -> Stock:
         return Stock.installed_in(self.fleet.catalog) if self.ever else Stock.free_in(self.fleet)
@@ -44,7 +45,9 @@ class Prospects:
         if job.request.uneven and job.request.total and job.request.total.gpus and not part.is_head:
             cards = cards & stock.catalog.is_card  # a worker could not use two slices
         self.nodes, self.cards = nodes, cards
-        self.ranking = Ranking(ground.fleet, part.terms, Sifted(nodes, cards), indifferent=ground.ever)
+        # Where the search can backtrack, its order decides how far the budget goes.
+        plain = not (job.head or job.portions or job.request.colocate or job.workers[1:])
+        self.ranking = Ranking(ground.fleet, part.terms, Sifted(nodes, cards), ground.any_will_do and plain)
 
     def any_model(self, distances: Numbers | None = None) -> "Offer":
         return Offer(self, None, self.cards, distances)
@@ -66,6 +69,7 @@ class Offer:
         self.part, self.model, self.cards = prospects.part, model, cards
         self.ranking = prospects.ranking
         self._sifted, self._first_stock = prospects.sifted, prospects.stock
+        self._all_of_its_model = prospects.cards is prospects.sifted.cards
         self._distances = distances
         request = prospects.job.request
         self._most_on_a_node = self.part.members if request.colocate and not request.spread else 1
@@ -73,7 +77,7 @@ class Offer:
     @cached_property
     def first_room(self) -> Counts:
         if self._sieve_decides(self._first_stock):
-            return self._with_cards().astype(np.int64)
+            return self._with_cards.astype(np.int64)
         return self._room_on(self._first_stock)
 
     @cached_property
@@ -82,10 +86,10 @@ class Offer:
 
     @cached_property
     def filling(self) -> Keys:
-        return self.ranking.filling(self.cards)
+        return self.ranking.filling(self._with_cards, self.cards)
 
     def rows_with_room(self, stock: Stock, within: Mask) -> Positions:
-        has_room = self._with_cards() if self._sieve_decides(stock) else self.room(stock) > 0
+        has_room = self._with_cards if self._sieve_decides(stock) else self.room(stock) > 0
         return (has_room & within).nonzero()[0]
 
     def room(self, stock: Stock) -> Counts:
@@ -102,9 +106,10 @@ class Offer:
             return Seat(self.part, request, row, tuple(range(on_node.start, on_node.stop)))
         slots, liking = self._fitting_slots(stock, row, request), self.ranking.card_liking
         if not request.whole_cards:
+            ranks = self.ranking.card_ranks(stock, slots)
             order = [
-                (0 if liking is None else -liking[slot], *self.ranking.card_order(stock, slot))
-                for slot in slots
+                (0 if liking is None else -liking[slot], rank)
+                for slot, rank in zip(slots, ranks, strict=True)
             ]
             best = min(order)
             slots = [slot for slot, key in zip(slots, order, strict=True) if key == best]
@@ -138,11 +143,15 @@ class Offer:
         """It has seen to room for one member, but for the share of a card that `vram` comes to."""
         return stock is self._first_stock and self._most_on_a_node == 1 and not self.part.request.vram
 
+    @cached_property
     def _with_cards(self) -> Mask:
-        nodes, cards = self._sifted
-        if self.cards is cards:
+        """The nodes that passed the sieve, and still do with only this offer's cards."""
+        (nodes, cards), catalog, least = self._sifted, self._first_stock.catalog, self.part.least_cards
+        if self.cards is cards or not least:
             return nodes
-        return nodes & (self._first_stock.catalog.count(self.cards) >= self.part.least_cards)
+        if self.model in catalog.rows_by_model and self._all_of_its_model:
+            return nodes & catalog.rows_by_model[self.model]
+        return nodes & (catalog.count(self.cards) >= least)
 
     def _room_on(self, stock: Stock) -> Counts:
         return np.minimum(stock.room(self.part, self.cards), self._most_on_a_node) * self._sifted.nodes

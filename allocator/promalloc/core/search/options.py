@@ -30,6 +30,10 @@ def options(stock: Stock, job: Job, choices: list[list[Offer]]) -> Iterator[tupl
     if not job.same and all(len(offers) == 1 for offers in choices):
         yield tuple(offers[0] for offers in choices), stock.catalog.everywhere
         return
+    if not job.same and choices[0][0].ranking.indifferent:
+        roomy = (offer for offer in choices[0] if offer.first_room.sum() >= offer.part.members)
+        yield from (((offer,), stock.catalog.everywhere) for offer in roomy)
+        return
     domains = domains_of(stock.catalog, job.same)
     ranked = [_ranked(stock, job, offers, domains) for offers in choices]
     by_domain: list[dict[int, list[Offer]]] = [{} for _ in choices]
@@ -50,7 +54,7 @@ def _ranked(stock: Stock, job: Job, offers: list[Offer], domains: Positions) -> 
     for offer in offers:
         room, members = offer.first_room, offer.part.members
         rows = (room > 0).nonzero()[0]
-        if not len(rows):
+        if room.sum() < members:
             continue
         keys = [*offer.wishes, -room, *offer.filling]
         if not job.same and not job.portions:

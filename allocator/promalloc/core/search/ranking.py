@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from promalloc.core.catalog import Positions
 from promalloc.core.fleet import Fleet
+from promalloc.core.packing.costs import Taking, costs
 from promalloc.core.policy import Strategy
 from promalloc.core.search.stock import Stock
 from promalloc.core.selectors import Mask, Numbers
@@ -27,7 +28,8 @@ class Ranking:
         self._request = terms.request
         self._largest = terms.strategy is Strategy.LARGEST
         self._sifted = sifted
-        self._indifferent = indifferent
+        self.indifferent = indifferent
+        self._taking = Taking.of(terms.request, self.packs, fleet.worth)
         self._preferences = [] if indifferent else terms.preferences
 
     @property
@@ -38,6 +40,8 @@ class Ranking:
         """What comes before the shape of the job and the filling of nodes."""
         catalog = self._fleet.catalog
         keys: Keys = []
+        if self.indifferent:
+            return keys
         if self._preferences and (liking := self._liking(cards)) is not None:
             keys.append(-liking.round(9))
         if model := self._request.resident:
@@ -48,13 +52,14 @@ class Ranking:
             keys += [-catalog.cpus, -(catalog.memory / GIB).round()]
         return keys if distances is None else [*keys, distances]
 
-    def filling(self, cards: Mask) -> Keys:
+    def filling(self, nodes: Mask, cards: Mask) -> Keys:
         fleet, catalog, request = self._fleet, self._fleet.catalog, self._request
         keys: Keys = []
-        if request.cards and not request.whole_cards and not self._indifferent:
-            room = fleet.vram if request.vram else fleet.share
-            fitting = np.where(cards, room if self.packs else -room, np.iinfo(room.dtype).max)
-            keys.append(catalog.per_node(np.minimum, fitting))
+        if self.indifferent:
+            return keys
+        if self._taking.worth or self._taking.is_share:
+            known = costs(fleet, self._taking, nodes, cards)
+            keys += [known.loss] * bool(self._taking.worth) + [known.card] * self._taking.is_share
         if self.packs:
             # Fewest free cards first: that also keeps jobs with no GPU from stranding any.
             return [*keys, fleet.free_cards, fleet.cpus, fleet.memory]
@@ -64,10 +69,12 @@ class Ranking:
         memory = -fleet.memory / np.maximum(catalog.memory, 1)
         return [*keys, memory, cpus] if request.memory and not request.cpus else [*keys, cpus, memory]
 
-    def card_order(self, stock: Stock, slot: int) -> tuple[float, ...]:
+    def card_ranks(self, stock: Stock, slots: list[int]) -> list[int]:
         """Of the cards that can take a share, the lowest is best."""
-        left = (stock.vram if self._request.vram else stock.share).item(slot)
-        return (left if self.packs else -left,)
+        ranks: list[int] = self._taking.card_ranks(
+            (stock.vram if self._request.vram else stock.share)[slots]
+        ).tolist()
+        return ranks
 
     @cached_property
     def _likings(self) -> tuple[Numbers | None, Numbers | None]:

@@ -1,0 +1,1 @@
+"""How `pack` chooses: it learns what is asked for, and takes what such requests will miss least."""
