@@ -1,0 +1,96 @@
+"""The two policies that are compared."""
+
+from math import inf
+from typing import Protocol
+
+import numpy as np
+
+from benchmarks.packing.books import Books, Grant, cards_of
+from benchmarks.packing.traces import Job, Node
+from promalloc.core.catalog import Catalog
+from promalloc.core.fleet import Fleet
+from promalloc.core.hardware import GpuSpec, NodeSpec
+from promalloc.core.holdings import Holdings
+from promalloc.core.lease import granted
+from promalloc.core.node import NodeState, Standing
+from promalloc.core.outcome import Refusal
+from promalloc.core.packing.demand import Demand
+from promalloc.core.place import place
+from promalloc.core.policy import Policy
+from promalloc.core.request import Request
+from promalloc.core.snapshot import GpuSample, NodeSample
+from promalloc.core.units import GIB, WHOLE
+
+_CARD_MEMORY = 16 * GIB  # the traces ask only for shares, so any size will do
+_NOW = 1.0
+
+
+class Placer(Protocol):
+    def __init__(self, books: Books) -> None: ...
+
+    def offer(self, number: int, job: Job) -> Grant | None: ...
+
+    def end(self, number: int) -> None: ...
+
+
+class BestFit:
+    """The node with least left, cores and GPU counting alike, and there the fullest card."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._most_cpus, self._most_gpus = books.cpus.max(), len(books.shares) * WHOLE
+
+    def offer(self, number: int, job: Job) -> Grant | None:
+        books, (count, share) = self._books, cards_of(job)
+        rows = np.flatnonzero(books.fitting(job))
+        if not len(rows):
+            return None
+        left = books.cpus / self._most_cpus + books.shares.sum(axis=0) / self._most_gpus
+        node = int(rows[left[rows].argmin()])
+        cards = sorted((free, at) for at, free in enumerate(books.shares[:, node].tolist()) if free >= share)
+        return Grant(node, tuple(at for _, at in cards[:count]))
+
+    def end(self, number: int) -> None:
+        """It reads the books, so it has nothing of its own to give back."""
+
+
+class Pack:
+    """The allocator's core, called as the service calls it. Of the books it reads only the list of nodes."""
+
+    def __init__(self, books: Books) -> None:
+        specs = [_spec(f"node-{row:06}", node) for row, node in enumerate(books.nodes)]
+        self._holdings, self._demand = Holdings(), Demand()
+        self._fleet = Fleet(Catalog(specs, Policy()), list(map(_idle, specs)), {}, self._holdings, {})
+
+    def offer(self, number: int, job: Job) -> Grant | None:
+        fleet, request = self._fleet, Request(job.gpus, None, job.cpus, job.memory, None, job.models or None)
+        outcome = place(fleet, request, _NOW, explained=False)
+        grant = None
+        if not isinstance(outcome, Refusal):
+            (member,) = outcome.members
+            lease = granted(str(number), outcome.request, outcome.members, _NOW)
+            self._holdings.put(lease)
+            fleet.update(fleet.rows_of(lease), self._holdings, {})
+            grant = Grant(fleet.catalog.row_of[member.node], tuple(gpu.index for gpu in member.gpus))
+        self._demand.note(request)
+        if self._demand.is_due():
+            fleet.pack_by(self._demand.refit(fleet, _NOW))
+        return grant
+
+    def end(self, number: int) -> None:
+        rows = self._fleet.rows_of(self._holdings.leases[str(number)])
+        self._holdings.remove(str(number))
+        self._fleet.update(rows, self._holdings, {})
+
+
+PLACERS: dict[str, type[Placer]] = {"best fit": BestFit, "pack": Pack}
+
+
+def _spec(name: str, node: Node) -> NodeSpec:
+    gpus = (GpuSpec(f"{name}-{at}", at, node.model, _CARD_MEMORY, _CARD_MEMORY) for at in range(node.cards))
+    return NodeSpec(name, cpus=node.cpus, memory=node.memory, gpus=tuple(gpus))
+
+
+def _idle(spec: NodeSpec) -> Standing:
+    readings = {gpu.uuid: GpuSample(healthy=True, used=0, processes=0) for gpu in spec.gpus}
+    return Standing(NodeState.READY, sample=NodeSample(0, 0, 0, readings), fresh_until=inf)
