@@ -19,6 +19,7 @@ from promalloc.core.request import Request
 from promalloc.core.terms import terms_for
 from promalloc.core.units import format_duration, quoted
 from promalloc.service.declined import Declined, no_such_lease, no_such_node
+from promalloc.service.learner import Learner
 from promalloc.service.ledger import Ledger
 from promalloc.store.rows import as_json
 from promalloc.store.transaction import Idempotency, Transaction
@@ -34,15 +35,20 @@ class Granted(NamedTuple):
 
 
 class Allocator:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, learner: Learner) -> None:
         self._ledger = ledger
+        self._learner = learner
 
     def dry_run(self, request: Request) -> Placement | Refusal:
         with self._ledger.lock:
             return place(self._ledger.fleet, request, self._ledger.clock())
 
     def allocate(self, request: Request, key: str | None = None) -> Granted | Refusal:
-        return self._grant(lambda fleet, now: place(fleet, request, now), request.user, _keyed(key, request))
+        def decide(fleet: Fleet, now: float) -> Placement | Refusal:
+            self._learner.note(request)
+            return place(fleet, request, now)
+
+        return self._grant(decide, request.user, _keyed(key, request))
 
     def adopt(self, adoption: Adoption, key: str | None = None) -> Granted | Refusal:
         def decide(fleet: Fleet, now: float) -> Placement | Refusal:

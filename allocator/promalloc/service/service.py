@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
 from promalloc.service.events import Chronicler, Events
+from promalloc.service.learner import Learner
 from promalloc.service.ledger import Ledger
 from promalloc.service.meter import METER_INTERVAL, Meter
 from promalloc.service.newcomers import Newcomers
@@ -26,7 +27,8 @@ class Service:
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
         self.ledger = ledger = Ledger(store, clock)
         self.store = store
-        self.allocator = Allocator(ledger)
+        self.learner = Learner(ledger)
+        self.allocator = Allocator(ledger, self.learner)
         self.watcher = Watcher(ledger)
         self.refresher = Refresher(ledger, rules, source)
         self.prober = Prober(ledger, self.refresher)
@@ -48,6 +50,7 @@ class Service:
             repeat(self.watcher.follow_readings, lambda: POLL_INTERVAL + self.watcher.rest, stop),
             repeat(self.prober.probe, lambda: POLL_INTERVAL, stop),
             repeat(self.chronicler.note_changes, lambda: POLL_INTERVAL, stop),
+            repeat(self.learner.learn, lambda: POLL_INTERVAL, stop),
             repeat(self.meter.count, lambda: METER_INTERVAL, stop),
             repeat(self.pruner.prune, lambda: PRUNE_INTERVAL, stop),
         ]
