@@ -34,7 +34,7 @@ class World:
     def built_afresh(self):
         catalog, worth = Catalog(self.fleet.catalog.specs, POLICY), self.fleet.worth
         fleet = Fleet(catalog, self.fleet.standings, {}, self.holdings, self.drains)
-        fleet.pack_by(worth and worth._replace(catalog=catalog))
+        fleet.pack_by(worth and worth._replace(catalog=catalog, cases={}))
         return fleet
 
     def put(self, lease):

@@ -25,6 +25,8 @@ from promalloc_exporter.names import JOB_PORTS
 
 Codes = NDArray[np.int8]
 
+_CARDS_REMEMBERED = 128
+
 
 class Readiness(NamedTuple):
     states: Codes
@@ -64,7 +66,9 @@ class Fleet:
         self.worth: Worth | None = None
         self.costs: dict[Hashable, Any] = {}  # kept by packing.costs
         self._supposed: frozenset[int] = frozenset()
+        self.freeing = 0.0  # of the latest cards to be taken or to come free, the part that came free
         self._count(range(rows), holdings, drains, same_standings=False)
+        self.freeing = 0.0  # the first count is no such change
 
     def copy(self) -> "Fleet":
         twin = copy(self)
@@ -134,6 +138,8 @@ class Fleet:
                 count += whole
                 outline += card.share, card.vram, whole
             outlines[row] = hash(tuple(outline))
+            if freed := count - free_cards[row]:
+                self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _CARDS_REMEMBERED)
             cpus[row], memory[row], free_cards[row] = node.cpus, node.memory, count
             ports[row] = len(JOB_PORTS) - len(node.ports_taken)
         self.nodes.update(by_row)

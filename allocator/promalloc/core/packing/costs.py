@@ -1,5 +1,6 @@
 """What one worker would cost on each node. A cost is kept until its node changes."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from promalloc.core.units import WHOLE
 _MOST_ROWS_KEPT = 2**18  # over all shapes, at 20 bytes each
 _MOST_SHAPES_KEPT = 512
 _STEPS_PER_CARD = 300  # losses closer than this are equal, and the fuller node gets the job
+_MOST_CASES_KEPT = 1024
 _FEW_ROWS = 32
 _NEVER = 2**62
 _SHARE_BITS = 10  # the low bits of a card's rank are its free share
@@ -70,13 +72,31 @@ def costs(fleet: Fleet, taking: Taking, nodes: Mask, cards: Mask) -> Costs:
     if len(rows):
         known = Costs(known.outlines.copy(), known.loss.copy(), known.card.copy())
         known.outlines[rows] = outlines[rows]
-        distinct, which = _distinct(rows, outlines, taking.worth)
-        loss, card = _worked_out(fleet, taking, distinct, cards)
-        known.loss[rows], known.card[rows] = loss[which], card[which]
+        if len(rows) == 1:
+            row = rows.item()
+            case = key, outlines.item(row), taking.worth and taking.worth.sorts.item(row)
+            known.loss[row], known.card[row] = _of_one_node(fleet, taking, rows, cards, case)
+        else:
+            distinct, which = _distinct(rows, outlines, taking.worth)
+            loss, card = _worked_out(fleet, taking, distinct, cards)
+            known.loss[rows], known.card[rows] = loss[which], card[which]
     kept[key] = known
     if len(kept) > min(_MOST_SHAPES_KEPT, _MOST_ROWS_KEPT // len(nodes) + 1):
         del kept[next(iter(kept))]  # the longest unused
     return known
+
+
+def _of_one_node(
+    fleet: Fleet, taking: Taking, row: Positions, cards: Mask, case: Hashable
+) -> tuple[int, int]:
+    """Like jobs fill one node after another, and take each through the same states."""
+    cases = taking.worth.cases if taking.worth else {}
+    if (cost := cases.get(case)) is None:
+        if len(cases) >= _MOST_CASES_KEPT:
+            cases.clear()
+        loss, card = _worked_out(fleet, taking, row, cards)
+        cost = cases[case] = int(loss[0]), int(card[0])
+    return cost
 
 
 def _unknown(rows: int) -> Costs:

@@ -27,6 +27,8 @@ _MOST_SHAPES_WEIGHED = 192
 _MOST_SHAPES_KEPT = 48
 _SPARE_CARDS = 8  # added to every supply, so that the last few cards of a sort are not beyond price
 _SEVERAL_CARDS = 0.3  # a whole node must be broken into sooner or later, so keeping it counts for less
+_LEAST_FED = 0.5  # of a shape's mean cores and RAM: smaller workers of about that shape still fit
+_GATHERING, _MOST_GATHERING = 5.0, 0.06
 _ROWS_AT_ONCE = 512
 _NOTHING = 1e-6  # cores or bytes, for a request that names none
 
@@ -106,19 +108,32 @@ def _worth(fleet: Fleet, now: float, asks: list[_Ask], of_share: Numbers) -> Wor
         whole_cards,
         cards / np.maximum(cpus, _NOTHING),
         cards / np.maximum(memory, _NOTHING),
-        several * whole_cards * (1 - _NOTHING),
+        cards * np.where(several, 1 - _NOTHING, _LEAST_FED),
     )
     shapes = Shapes(*(field[:, None, None].astype(np.float32) for field in fields))
     may_go = np.array(list(map(partial(_nodes_for, fleet, {}), examples, cards, cpus, memory)))
 
     supply = _supply(fleet, now, shapes, may_go, of_share) + _SPARE_CARDS
-    weights = demand * may_go.any(axis=1) / demand.sum() * supply.max() / supply
+    demand = demand * may_go.any(axis=1)
+    demand /= demand.sum() or 1
+    weights = demand * supply.max() / supply
     weights[several] *= _SEVERAL_CARDS
     kept = np.argsort(-weights, kind="stable")[:_MOST_SHAPES_KEPT]
     signatures = 2 ** np.arange(len(kept)) @ may_go[kept]
     _, firsts, sorts = np.unique(signatures, return_index=True, return_inverse=True)
-    by_sort = (weights[kept, None] * may_go[kept][:, firsts]).astype(np.float32)
-    return Worth(fleet.catalog, of_share, Shapes(*(field[kept] for field in shapes)), by_sort, sorts)
+    by_sort = may_go[kept][:, firsts]
+    # Only where leases end can a node empty again. As many cards are freed as taken when `freeing` is 0.5.
+    wanted_together = (several * demand / cards)[kept] @ by_sort
+    gathering = np.minimum(_GATHERING * wanted_together, _MOST_GATHERING) * min(1, 2.5 * fleet.freeing)
+    return Worth(
+        fleet.catalog,
+        of_share,
+        Shapes(*(field[kept] for field in shapes)),
+        (weights[kept, None] * by_sort).astype(np.float32),
+        gathering.astype(np.float32),
+        sorts,
+        cases={},
+    )
 
 
 def _commonest_shapes(asks: list[_Ask]) -> tuple[list[Part], Numbers, list[Numbers]]:

@@ -1,5 +1,6 @@
 """What the free part of a node is worth to the requests that are to be expected."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ Floats = NDArray[np.float32]
 # Free cores and RAM count in these steps, so that a scrape's small changes leave a node's worth as it is.
 CPU_STEP = 100
 MEMORY_STEP = GIB
+_UNFORESEEN = 0.5  # what a card is worth to requests unlike any that were seen
 
 
 class Shapes(NamedTuple):
@@ -37,16 +39,19 @@ class Shapes(NamedTuple):
 
 
 class Worth(NamedTuple):
-    """Never changed, and good only for the fleets of one catalog."""
+    """Good only for the fleets of one catalog, which may share it between threads."""
 
     catalog: Catalog
     of_share: Numbers  # by a card's free share
     shapes: Shapes
     weights: Floats  # by shape and sort of node: 0 where the shape may not go
+    gathering: Floats  # by sort: what it is worth that free cards are on one node
     sorts: Positions  # of each node
+    cases: dict[Hashable, tuple[int, int]]  # kept by packing.costs
 
     def of(self, rows: Positions, left: Floats) -> Numbers:
         """In cards. The tables of `left` have a column for each of `rows`."""
-        weighted = self.shapes.usable(left) * self.weights[:, None, self.sorts[rows]]
-        summed: Numbers = np.add.reduce(weighted, dtype=np.float64)
-        return summed
+        sorts, cards, whole_cards = self.sorts[rows], left[0], left[1]
+        to_shapes = np.add.reduce(self.shapes.usable(left) * self.weights[:, None, sorts], dtype=np.float64)
+        worth: Numbers = to_shapes + (_UNFORESEEN * cards + self.gathering[sorts] * whole_cards * whole_cards)
+        return worth
