@@ -82,8 +82,10 @@ class Catalog:
         return slice(self._starts[row], self._starts[row + 1])
 
     def rows_holding(self, member: Member) -> set[int]:
-        rows = {row for gpu in member.gpus for row in self._rows_of_gpu.get(gpu.parent or gpu.uuid, ())}
-        return rows | {self.row_of[member.node]} if member.node in self.row_of else rows
+        rows = {self.row_of[member.node]} if member.node in self.row_of else set()
+        for gpu in member.gpus:
+            rows.update(self._rows_of_gpu.get(gpu.parent or gpu.uuid, ()))
+        return rows
 
     def rows_drained_by(self, subject: Drained) -> list[int]:
         if subject.kind == "gpu":

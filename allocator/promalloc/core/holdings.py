@@ -54,11 +54,11 @@ class Holdings:
         """Found by card as well as by name, so that renaming a machine frees nothing."""
         found = list(self._on_node.get(spec.name, {}).values())
         names: set[str] = set()
+        own = (spec.name,)
         for gpu in spec.gpus:
-            if gpu.uuid in self._names_of_gpu:
+            if self._names_of_gpu.get(gpu.uuid, own) != own:
                 names.update(self._names_of_gpu[gpu.uuid])
-        names.discard(spec.name)
-        for name in sorted(names):
+        for name in sorted(names.difference(own)) if names else ():
             uuids = {gpu.uuid for gpu in spec.gpus}
             for held in self._on_node.get(name, {}).values():
                 if any((gpu.parent or gpu.uuid) in uuids for gpu in held.member.gpus):
@@ -67,7 +67,8 @@ class Holdings:
 
     def _note_names(self, lease: Lease) -> None:
         for member in lease.members_ever:
+            name = (member.node,)  # one tuple for all of its cards
             for gpu in member.gpus:
-                names = self._names_of_gpu.get(gpu.parent or gpu.uuid, ())
+                names = self._names_of_gpu.setdefault(gpu.parent or gpu.uuid, name)
                 if member.node not in names:
-                    self._names_of_gpu[gpu.parent or gpu.uuid] = (*names, member.node)
+                    self._names_of_gpu[gpu.parent or gpu.uuid] = names + name

@@ -24,9 +24,8 @@ def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
         grants = []
         for slot in slots:
             gpu, foreign = spec.gpus[slot - first], node.cards[slot - first].memory.surely_foreign
-            grants.append(
-                GpuGrant(gpu.uuid, gpu.index, gpu.model, *granted_amounts(request, gpu), gpu.parent, foreign)
-            )
+            share, vram = granted_amounts(request, gpu)
+            grants.append(GpuGrant(gpu.uuid, gpu.index, gpu.model, share, vram, gpu.parent, foreign))
         members.append(
             Member(
                 id="head" if rank is None else f"worker-{rank}",

@@ -109,8 +109,10 @@ def _distinct(
     """One row for each set of like nodes, and which of these stands for each row."""
     if len(rows) <= _FEW_ROWS:
         return rows, slice(None)
-    distinct, which = np.unique(outlines[rows] + (worth.sorts[rows] if worth else 0), return_inverse=True)
-    examples = np.empty(len(distinct), dtype=np.intp)
+    cases = outlines[rows] + (worth.sorts[rows] if worth else 0)
+    in_order = np.sort(cases)  # several times as fast as np.unique's inverse
+    distinct = in_order[np.append(True, in_order[1:] != in_order[:-1])]
+    which, examples = distinct.searchsorted(cases), np.empty(len(distinct), dtype=np.intp)
     examples[which] = rows
     return examples, which
 

@@ -53,7 +53,7 @@ def _card_notes(ground: Ground, found: Obstacle, steps: list[Step]) -> str:
     if not found.part.request.cards:
         return ""
     nodes, cards = sift(fleet, [step for step in steps if not step.waiting_helps], 0)
-    suitable = cards & (nodes & fleet.readiness(ground.now).ready)[fleet.catalog.row_of_slot]
+    suitable = cards & (nodes & fleet.readiness(ground.now).ready).take(fleet.catalog.row_of_slot)
     counts = [np.count_nonzero(suitable & (fleet.card_state == state.value)) for state in CardState]
     words = {CardState.FOREIGN: "in unleased use"}
     parts = [f"{counts[state]} {words.get(state, state)}" for state in CardState if counts[state]]

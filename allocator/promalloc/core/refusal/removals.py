@@ -12,6 +12,7 @@ from promalloc.core.fleet import Fleet
 from promalloc.core.node import NodeState
 from promalloc.core.outcome import NearMiss, Reason
 from promalloc.core.search.ranking import best_rows
+from promalloc.core.selectors import Mask
 from promalloc.core.sieve import NOT_READY, Step
 from promalloc.core.units import counted
 
@@ -57,10 +58,24 @@ def _removals(fleet: Fleet, cards_needed: int, steps: list[Step], now: float) ->
                 alike = rows[states == code]
                 yield _Removal(replace(step, reason=state, lack=state.__str__), alike, alike, None, None)
         else:
-            keys = [] if have is None else [-np.fmax(have, -1)]
-            if step.room is not None:
-                keys.append(-fleet.catalog.per_node(np.maximum, np.fmax(step.room, 0) * suitable))
-            yield _Removal(step, rows, best_rows(keys, rows, MOST_NEAR_MISSES), have, need)
+            yield _Removal(step, rows, _nearest_rows(fleet, rows, have, step.room, suitable), have, need)
+
+
+def _nearest_rows(
+    fleet: Fleet, rows: Positions, have: NDArray[Any] | None, room: NDArray[Any] | None, suitable: Mask
+) -> Positions:
+    """Those that have most, and of these the ones with the roomiest card."""
+    if have is None:
+        return rows
+    lack = -np.fmax(have, -1)
+    nearest = best_rows([lack], rows, MOST_NEAR_MISSES)
+    if room is None:
+        return nearest
+    rows = rows[lack[rows] <= lack[nearest[-1]]]
+    slots, own = fleet.catalog.layout.grid(rows)
+    roomiest = np.zeros(len(lack))
+    roomiest[rows] = np.fmax.reduce(room[slots] * (suitable[slots] & own), initial=0)
+    return best_rows([lack, -roomiest], rows, MOST_NEAR_MISSES)
 
 
 def _nearest(fleet: Fleet, removals: list[_Removal]) -> tuple[NearMiss, ...]:

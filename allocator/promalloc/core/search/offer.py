@@ -105,7 +105,9 @@ class Offer:
         if request.whole_cards == on_node.stop - on_node.start:  # it fits, so it has them all
             return Seat(self.part, request, row, tuple(range(on_node.start, on_node.stop)))
         slots, liking = self._fitting_slots(stock, row, request), self.ranking.card_liking
-        if not request.whole_cards:
+        if self.ranking.indifferent:
+            slots = slots[: request.cards]
+        elif not request.whole_cards:
             ranks = self.ranking.card_ranks(stock, slots)
             order = [
                 (0 if liking is None else -liking[slot], rank)
@@ -140,8 +142,13 @@ class Offer:
                 yield best._replace(slots=chosen)
 
     def _sieve_decides(self, stock: Stock) -> bool:
-        """It has seen to room for one member, but for the share of a card that `vram` comes to."""
-        return stock is self._first_stock and self._most_on_a_node == 1 and not self.part.request.vram
+        """It has seen to room for one member, but for the share of a used card that `vram` comes to."""
+        if stock is not self._first_stock or self._most_on_a_node > 1:
+            return False
+        request = self.part.request
+        return not request.vram or bool(
+            stock.card_room(request, (self.cards & ~stock.idle).nonzero()[0]).all()
+        )
 
     @cached_property
     def _with_cards(self) -> Mask:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.core.catalog import Catalog, Counts
+from promalloc.core.catalog import Catalog, Counts, Positions
 from promalloc.core.fleet import Fleet
 from promalloc.core.hardware import GpuSpec
 from promalloc.core.job import Part
@@ -32,8 +32,8 @@ def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
     usable = gpu.usable or 0
     if request.vram:
         return -(-request.vram * WHOLE // usable), request.vram
-    share = min(request.gpus or 0, WHOLE)
-    return share, usable * share // WHOLE
+    share = request.gpus or 0
+    return (WHOLE, usable) if share >= WHOLE else (share, usable * share // WHOLE)
 
 
 class Stock(NamedTuple):
@@ -84,7 +84,7 @@ class Stock(NamedTuple):
         for view, saved in zip(self._views(row), state, strict=True):
             view[:] = saved
 
-    def card_room(self, request: Request, slots: slice = _EVERYWHERE) -> NDArray[Any]:
+    def card_room(self, request: Request, slots: slice | Positions = _EVERYWHERE) -> NDArray[Any]:
         """How many such workers each card can serve."""
         if request.whole_cards:
             return self.idle[slots]
