@@ -53,8 +53,12 @@ class Holdings:
     def on(self, spec: NodeSpec) -> list[Holding]:
         """Found by card as well as by name, so that renaming a machine frees nothing."""
         found = list(self._on_node.get(spec.name, {}).values())
-        names = {name for gpu in spec.gpus for name in self._names_of_gpu.get(gpu.uuid, ())}
-        for name in sorted(names - {spec.name}):
+        names: set[str] = set()
+        own = (spec.name,)
+        for gpu in spec.gpus:
+            if self._names_of_gpu.get(gpu.uuid, own) != own:
+                names.update(self._names_of_gpu[gpu.uuid])
+        for name in sorted(names.difference(own)) if names else ():
             uuids = {gpu.uuid for gpu in spec.gpus}
             for held in self._on_node.get(name, {}).values():
                 if any((gpu.parent or gpu.uuid) in uuids for gpu in held.member.gpus):
@@ -63,7 +67,8 @@ class Holdings:
 
     def _note_names(self, lease: Lease) -> None:
         for member in lease.members_ever:
+            name = (member.node,)  # one tuple for all of its cards
             for gpu in member.gpus:
-                names = self._names_of_gpu.get(gpu.parent or gpu.uuid, ())
+                names = self._names_of_gpu.setdefault(gpu.parent or gpu.uuid, name)
                 if member.node not in names:
-                    self._names_of_gpu[gpu.parent or gpu.uuid] = (*names, member.node)
+                    self._names_of_gpu[gpu.parent or gpu.uuid] = names + name

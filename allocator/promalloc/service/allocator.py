@@ -21,6 +21,7 @@ from promalloc.core.terms import terms_for
 from promalloc.core.units import format_duration, quoted
 from promalloc.service.declined import Declined, no_such_lease, no_such_node
 from promalloc.service.dispatcher import Dispatcher
+from promalloc.service.learner import Learner
 from promalloc.service.ledger import Ledger
 from promalloc.store.errors import StoreError
 from promalloc.store.rows import as_json
@@ -40,9 +41,10 @@ class Granted(NamedTuple):
 
 
 class Allocator:
-    def __init__(self, ledger: Ledger, dispatcher: Dispatcher) -> None:
+    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, learner: Learner) -> None:
         self._ledger = ledger
         self._dispatcher = dispatcher
+        self._learner = learner
 
     def dry_run(self, request: Request) -> Placement | Refusal:
         self._dispatcher.serve_the_front()
@@ -50,10 +52,12 @@ class Allocator:
             return self._ledger.admission().decide(request)
 
     def allocate(self, request: Request, key: str | None = None, wait: bool = False) -> Granted | Refusal:
+        def decide(admission: Admission) -> Placement | Refusal:
+            self._learner.note(request)
+            return admission.decide(request)
+
         self._dispatcher.serve_the_front()
-        outcome = self._grant(
-            lambda admission: admission.decide(request), request, _keyed(key, request), wait
-        )
+        outcome = self._grant(decide, request, _keyed(key, request), wait)
         if isinstance(outcome, Granted) and outcome.blocked_by:
             with suppress(StoreError):  # it is queued all the same
                 self._dispatcher.serve_the_front()

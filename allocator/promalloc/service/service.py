@@ -8,6 +8,7 @@ from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
 from promalloc.service.dispatcher import Dispatcher
 from promalloc.service.events import Chronicler, Events
+from promalloc.service.learner import Learner
 from promalloc.service.ledger import Ledger
 from promalloc.service.meter import METER_INTERVAL, Meter
 from promalloc.service.newcomers import Newcomers
@@ -32,7 +33,8 @@ class Service:
         self.dispatcher = Dispatcher(ledger)
         self.queue = QueueStatus(ledger)
         self.waiters = Waiters(ledger)
-        self.allocator = Allocator(ledger, self.dispatcher)
+        self.learner = Learner(ledger)
+        self.allocator = Allocator(ledger, self.dispatcher, self.learner)
         self.watcher = Watcher(ledger)
         self.refresher = Refresher(ledger, rules, source)
         self.prober = Prober(ledger, self.refresher)
@@ -55,6 +57,7 @@ class Service:
             repeat(self.watcher.follow_readings, lambda: POLL_INTERVAL + self.watcher.rest, stop),
             repeat(self.prober.probe, lambda: POLL_INTERVAL, stop),
             repeat(self.chronicler.note_changes, lambda: POLL_INTERVAL, stop),
+            repeat(self.learner.learn, lambda: POLL_INTERVAL, stop),
             repeat(self.meter.count, lambda: METER_INTERVAL, stop),
             repeat(self.pruner.prune, lambda: PRUNE_INTERVAL, stop),
         ]

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.core.cards import CardState
-from promalloc.core.catalog import Catalog, Counts
+from promalloc.core.catalog import Catalog, Counts, Positions
 from promalloc.core.fleet import Fleet
 from promalloc.core.hardware import GpuSpec
 from promalloc.core.job import Part
@@ -33,8 +32,8 @@ def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
     usable = gpu.usable or 0
     if request.vram:
         return -(-request.vram * WHOLE // usable), request.vram
-    share = min(request.gpus or 0, WHOLE)
-    return share, usable * share // WHOLE
+    share = request.gpus or 0
+    return (WHOLE, usable) if share >= WHOLE else (share, usable * share // WHOLE)
 
 
 class Stock(NamedTuple):
@@ -45,28 +44,19 @@ class Stock(NamedTuple):
     memory: Counts
     ports: Counts
     idle: Mask  # this and the rest are per card
-    share: Counts
+    share: NDArray[np.int16]
     vram: Counts
-    unleased: Counts
+    unleased: NDArray[np.int16]
 
     @classmethod
     def free_in(cls, fleet: Fleet) -> "Stock":
-        idle = fleet.card_state == CardState.FREE.value
-        return cls(
-            fleet.catalog,
-            fleet.cpus,
-            fleet.memory,
-            fleet.ports,
-            idle,
-            fleet.share,
-            fleet.vram,
-            fleet.unleased,
-        )
+        of_cards = fleet.idle, fleet.share, fleet.vram, fleet.unleased
+        return cls(fleet.catalog, fleet.cpus, fleet.memory, fleet.ports, *of_cards)
 
     @classmethod
     def installed_in(cls, catalog: Catalog) -> "Stock":
-        ports, whole = np.full(len(catalog), len(JOB_PORTS)), np.full(len(catalog.gpus), WHOLE)
-        usable = np.nan_to_num(catalog.usable).astype(np.int64)
+        ports, whole = np.full(len(catalog), len(JOB_PORTS)), np.full(len(catalog.gpus), WHOLE, np.int16)
+        usable = np.fmax(catalog.usable, 0).astype(np.int64)
         return cls(catalog, catalog.cpus, catalog.memory, ports, whole > 0, whole, usable, whole)
 
     def less(self, seats: Iterable[Seat]) -> "Stock":
@@ -94,7 +84,7 @@ class Stock(NamedTuple):
         for view, saved in zip(self._views(row), state, strict=True):
             view[:] = saved
 
-    def card_room(self, request: Request, slots: slice = _EVERYWHERE) -> NDArray[Any]:
+    def card_room(self, request: Request, slots: slice | Positions = _EVERYWHERE) -> NDArray[Any]:
         """How many such workers each card can serve."""
         if request.whole_cards:
             return self.idle[slots]
@@ -115,8 +105,13 @@ class Stock(NamedTuple):
                 room = np.minimum(room, have[rows] // need)
         if part.least_cards:
             slots = _EVERYWHERE if row is None else self.catalog.slots(row)
-            per_card = (self.card_room(request, slots) * cards[slots]).astype(np.int64)
-            per_node = self.catalog.per_node(np.add, per_card) if row is None else per_card.sum()
+            per_card = self.card_room(request, slots) * cards[slots]
+            if row is not None:
+                per_node = per_card.sum()
+            elif request.whole_cards:
+                per_node = self.catalog.count(per_card)
+            else:
+                per_node = self.catalog.per_node(np.add, per_card.astype(np.int64))
             room = np.minimum(room, per_node // request.cards)
         return room
 
