@@ -81,7 +81,7 @@ def test_the_hold_is_where_the_job_can_start_soonest(make_cluster):
     waiting = cluster.queue(gpus=2)
     assert waiting["queue"]["hold"]["nodes"] == ["b"]
     cluster.release(on["c"][1], stopped=True)
-    cluster.wait(0)
+    cluster.wait(1)
     assert hold_of(cluster, waiting)["nodes"] == ["c"]
 
 
@@ -112,9 +112,11 @@ def test_nothing_is_held_beside_a_node_or_card_that_gets_no_work(make_cluster):
     waiting = cluster.queue(gpus=2, workers=2)
     for drain in ({}, {"gpu": 1}):
         cluster.http.post("/nodes/b/drain", json=drain)
+        cluster.wait(1)
         cluster.grant(gpus=1, dry_run=True)
         assert hold_of(cluster, waiting) is None
         cluster.http.delete("/nodes/b/drain", query_string=drain)
+        cluster.wait(1)
         cluster.refusal("busy", gpus=1)
 
 

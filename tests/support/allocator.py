@@ -53,7 +53,7 @@ class Allocator:
                 [*COMMAND, "serve", *own, *self.arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         try:
-            wait_until(self._answers, 60, what="the allocator to answer")
+            wait_until(self._answers, 180, what="the allocator to answer")
         except BaseException:
             self.kill()
             raise

@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 _JOBS_PER_STEP = 200
 _OUTLINES_PER_STEP = 10
 _MOST_PLANS = 32  # shapes that one sweep tries to hold for
-_REST_PER_50_LEASES = 0.05  # seconds between two plans for one job, since a plan reads every lease
-_LONGEST_REST = 2.0
+# Seconds between two plans for one job. A plan takes several searches, and reads every lease.
+_LEAST_REST, _REST_PER_LEASE, _LONGEST_REST = 0.25, 0.001, 2.0
 
 
 class _Planned(NamedTuple):
@@ -170,7 +170,7 @@ class Sweep:
                 with self._ledger.lock:
                     self._planner = Planner(self._ledger.fleet.copy(), now)
             hold = self._planner.hold_for(lease.request, lease.hold)
-            rest = min(len(self._ledger.holdings.leases) // 50 * _REST_PER_50_LEASES, _LONGEST_REST)
+            rest = min(_LEAST_REST + len(self._ledger.holdings.leases) * _REST_PER_LEASE, _LONGEST_REST)
             planned = self._memory.planned = {shape: each for shape, each in planned.items() if stands(each)}
             planned[outline.shape] = _Planned(lease.id if hold else None, room_version, now + rest)
         if hold is None:
