@@ -99,6 +99,19 @@ def test_a_share_leaves_a_gap_that_others_can_use(make_cluster):
     assert indices(cluster.grant(gpus=0.1, dry_run=True)) == [1]
 
 
+@pytest.mark.parametrize(("leases_end", "chosen"), [(False, "roomy"), (True, "full")])
+def test_free_cards_are_gathered_for_large_jobs_only_where_leases_end(make_cluster, leases_end, chosen):
+    """On `full` the job takes cores that the other free card needs, but `roomy` is nearly whole again."""
+    cluster = make_cluster(node("full", 8, cpus=64), node("roomy", 8, cpus=96), node("spare", 8, cpus=64))
+    cluster.grant(gpus=6, cpus=40, select={"node": "full"})
+    cluster.grant(gpus=1, cpus=1, select={"node": "roomy"})
+    if not leases_end:
+        cluster.grant(gpus=8)
+    teach(cluster, gpus=8, cpus=32)
+    teach(cluster, times=10, gpus=1, cpus=12, workers=4)
+    assert next_node(cluster, cpus=20) == chosen
+
+
 @pytest.mark.parametrize("asked", [{"cpus": 1}, {"gpus": 64}, {"vram": "1000GiB"}, {"total": {"gpus": 2}}])
 def test_requests_that_say_nothing_of_use_change_nothing(make_cluster, asked):
     cluster = two_models(make_cluster)

@@ -59,4 +59,5 @@ class CardLayout:
         from_each_slot: NDArray[np.uint64] = np.ndarray(
             len(cards) + 1, _WORD, cards.tobytes() + bytes(8), strides=(1,)
         )
-        return from_each_slot[self._starts] & self._own
+        words: NDArray[np.uint64] = from_each_slot[self._starts] & self._own
+        return words

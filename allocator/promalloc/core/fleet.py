@@ -47,6 +47,7 @@ class Fleet:
         drains: Drains,
     ) -> None:
         self.catalog = catalog
+        self._readiness: Readiness | None
         self._take(standings, signals)
         rows, slots = len(catalog), len(catalog.gpus)
         self.nodes: dict[int, FreeNode] = {}
@@ -235,7 +236,7 @@ class Fleet:
         self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
         self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
         self.informed_until = float(self.fresh_until.max(initial=-np.inf))
-        self._readiness: Readiness | None = None
+        self._readiness = None
         self._measured: dict[str, NumberColumn] = {}
         self.rows_with_model: dict[str, list[int]] = {}
         for row, standing in enumerate(standings):

@@ -146,7 +146,7 @@ def _commonest_shapes(asks: list[_Ask]) -> tuple[list[Part], Numbers, list[Numbe
     )
     kept = np.lexsort((firsts, -gpus))[:_MOST_SHAPES_WEIGHED]
     means = [each[kept] / np.bincount(shape_of, counts)[kept] for each in (gpus / WHOLE, cpus, memory)]
-    return [examples[at] for at in firsts[kept].tolist()], gpus[kept], means
+    return [examples[at] for at in firsts[kept].tolist()], gpus[kept].astype(np.float64), means
 
 
 def _nodes_for(

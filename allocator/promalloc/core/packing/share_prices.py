@@ -52,7 +52,8 @@ def _prices(sizes: Counts, counts: Numbers) -> Numbers:
         inverse -= np.outer(change, row)
         inverse[leaving] = row
     prices = inverse.sum(axis=0).clip(0)
-    return prices / _best_fillings(sizes, prices)[WHOLE]
+    feasible: Numbers = prices / _best_fillings(sizes, prices)[WHOLE]  # even if the pivots ran out
+    return feasible
 
 
 def _best_fillings(sizes: Counts, prices: Numbers) -> Numbers:
