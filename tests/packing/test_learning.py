@@ -24,6 +24,7 @@ def two_models(make_cluster, rules="version: 1"):
 def teach(cluster, times=20, **request):
     for _ in range(times):
         if (reply := cluster.ask(**request)).status_code == 201:
+            cluster.service.ledger.recount()
             cluster.release(reply.json, stopped=True)
     cluster.service.learner.learn()
 
@@ -108,7 +109,7 @@ def test_free_cards_are_gathered_for_large_jobs_only_where_leases_end(make_clust
     if not leases_end:
         cluster.grant(gpus=8)
     teach(cluster, gpus=8, cpus=32)
-    teach(cluster, times=10, gpus=1, cpus=12, workers=4)
+    teach(cluster, times=12, gpus=1, cpus=12, workers=4)
     assert next_node(cluster, cpus=20) == chosen
 
 
