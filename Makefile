@@ -28,6 +28,7 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.queue
+	$(if $(TRACES),$(BIN)/python -m benchmarks.packing $(TRACES))
 	$(BIN)/python -m benchmarks.page_load
 	$(BIN)/python -m benchmarks.exporter_cost
 

@@ -39,7 +39,7 @@ rules:
     require:
       gpu.temperature: {max: 90, missing: allow}
 
-  ## pack fills nodes one by one, which keeps whole nodes free for large jobs. balance spreads the load.
+  ## pack learns what is asked for, and strands the least of the fleet. balance spreads the load.
   - name: keep-whole-nodes-free
     strategy: pack
 

@@ -115,6 +115,7 @@ def run_up(
 @contextmanager
 def _until_stopped() -> Iterator[ExitStack]:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # each grant logs a line
     log.setLevel(logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -21,10 +21,14 @@ class Amounts(NamedTuple):
     memory: int = 0
 
 
+_NOTHING = Amounts()
+
+
 def amounts_of(members: Iterable[Member]) -> Amounts:
     gpus = cpus = memory = 0
     for member in members:
-        gpus += sum(gpu.share for gpu in member.gpus)
+        for gpu in member.gpus:
+            gpus += gpu.share
         cpus += member.cpus
         memory += member.memory
     return Amounts(gpus, cpus, memory)
@@ -49,15 +53,17 @@ class Tally:
     def follow(self, before: Lease | None, after: Lease) -> None:
         if before and before.live and after.live and before.members is after.members:
             return
-        old, new = (amounts_of(each.members) if each and each.live else Amounts() for each in (before, after))
+        old = amounts_of(before.members) if before and before.live else _NOTHING
+        new = amounts_of(after.members) if after.live else _NOTHING
         if old == new:
             return
         self.version += 1
+        gpus, cpus, memory = new.gpus - old.gpus, new.cpus - old.cpus, new.memory - old.memory
         for owner in (user_of(after.request), team_of(after.request)):
-            held = self._held.pop(owner, Amounts())
-            held = Amounts(*(had - less + more for had, less, more in zip(held, old, new, strict=True)))
-            if any(held):
-                self._held[owner] = held
+            held = self._held.get(owner, _NOTHING)
+            held = self._held[owner] = Amounts(held.gpus + gpus, held.cpus + cpus, held.memory + memory)
+            if held == _NOTHING:
+                del self._held[owner]
 
     def fullness(self, quotas: tuple[Quota, ...], team: Owner, fleet: Amounts) -> float:
         """The largest part of any limit that the team holds. With no quota, its limit is the fleet."""
@@ -94,7 +100,7 @@ class Tally:
         excesses = []
         for owner in (team_of(request), user_of(request)):
             for name, limit in self._limits_of(quotas, owner).items():
-                held, need = getattr(self._held.get(owner, Amounts()), name), getattr(wanted, name)
+                held, need = getattr(self._held.get(owner, _NOTHING), name), getattr(wanted, name)
                 if need and held + need > limit:
                     excesses.append(_Excess(owner[0], name, held, need, limit))
         return excesses

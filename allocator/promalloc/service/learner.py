@@ -10,7 +10,8 @@ class Learner:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         with ledger.lock:
-            leases = sorted(ledger.holdings.leases.values(), key=lambda lease: lease.granted_at)
+            leases = [*ledger.holdings.leases.values(), *ledger.line.leases.values()]
+        leases.sort(key=lambda lease: lease.granted_at)
         self._demand = Demand(lease.request for lease in leases if not lease.request.adopted)
         self._worth: Worth | None = None
 

@@ -2,9 +2,11 @@
 
 from http import HTTPStatus
 from math import ceil
+from wsgiref.types import WSGIEnvironment
 
 import msgspec
 from flask import Response
+from werkzeug.datastructures import Headers
 
 from promalloc.web.shapes import FieldError, ProblemReply
 
@@ -55,5 +57,11 @@ def invalid(errors: list[FieldError]) -> Problem:
     return problem
 
 
+class _FinishedResponse(Response):
+    def get_wsgi_headers(self, environ: WSGIEnvironment) -> Headers:
+        """They are ASCII and have the length already. Going over them again takes a twentieth of a grant."""
+        return self.headers
+
+
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, content_type="application/json")
+    return _FinishedResponse(msgspec.json.encode(body), status, headers, content_type="application/json")
