@@ -47,9 +47,7 @@ def waiter(cluster):
     return cluster.get("/leases?state=all")["leases"][-1]
 
 
-def test_the_wait_and_its_short_deadline_end_with_the_grant(
-    cluster, full, meanwhile, monkeypatch
-):
+def test_the_wait_and_its_short_deadline_end_with_the_grant(cluster, full, meanwhile, monkeypatch):
     monkeypatch.setattr(waiting, "_LONGEST_POLL", 60)
     seen, calls, soon = [], [], timestamp(cluster.now + 120)
     cluster.app.before_request(lambda: calls.append(flask.request.method))
