@@ -1,6 +1,7 @@
 """An index of the leases that still matter to placement: live ones, and ended ones that may be settling."""
 
 from collections import defaultdict
+from collections.abc import Set
 
 from msgspec import Struct
 
@@ -42,10 +43,11 @@ class Holdings:
         for node, entries in added.items():
             self._on_node[node] = self._on_node.get(node, {}) | entries
 
-    def remove(self, lease_id: str) -> None:
-        lease = self.leases.pop(lease_id)
-        for node in {member.node for member in lease.members_ever}:
-            if rest := {key: held for key, held in self._on_node[node].items() if key[0] != lease_id}:
+    def remove(self, ids: Set[str]) -> None:
+        """All at once, since each node's entries are copied, and after a restart thousands settle together."""
+        leases = [self.leases.pop(lease_id) for lease_id in ids]
+        for node in {member.node for lease in leases for member in lease.members_ever}:
+            if rest := {key: held for key, held in self._on_node[node].items() if key[0] not in ids}:
                 self._on_node[node] = rest
             else:
                 del self._on_node[node]

@@ -115,9 +115,7 @@ class Ledger:
         with self.lock:
             self._uncounted, self._fleet, self._missed = missed, fleet, None
             self.room_version += 1
-            for lease in settled:
-                if self._ended.pop(lease.id, None):
-                    self.holdings.remove(lease.id)
+            self.holdings.remove({lease.id for lease in settled if self._ended.pop(lease.id, None)})
             self._note_opening()
 
     def _reset(self) -> None:
