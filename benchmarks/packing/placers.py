@@ -79,7 +79,7 @@ class Pack:
 
     def end(self, number: int) -> None:
         rows = self._fleet.rows_of(self._holdings.leases[str(number)])
-        self._holdings.remove(str(number))
+        self._holdings.remove({str(number)})
         self._fleet.update(rows, self._holdings, {})
 
 

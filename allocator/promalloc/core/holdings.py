@@ -44,7 +44,7 @@ class Holdings:
             self._on_node[node] = self._on_node.get(node, {}) | entries
 
     def remove(self, ids: Set[str]) -> None:
-        """All at once, since each node's entries are copied, and after a restart thousands settle together."""
+        """All at once: each node's entries are copied, and after a restart thousands settle together."""
         leases = [self.leases.pop(lease_id) for lease_id in ids]
         for node in {member.node for lease in leases for member in lease.members_ever}:
             if rest := {key: held for key, held in self._on_node[node].items() if key[0] not in ids}:
