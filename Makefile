@@ -25,12 +25,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A missed target fails the whole, but only after the rest has run.
 bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.queue
-	$(if $(TRACES),$(BIN)/python -m benchmarks.packing $(TRACES))
-	$(BIN)/python -m benchmarks.page_load
-	$(BIN)/python -m benchmarks.exporter_cost
+	@failed=0; for each in speed queue $(if $(TRACES),'packing $(TRACES)') page_load exporter_cost; do \
+		$(BIN)/python -m benchmarks.$$each || failed=1; \
+	done; exit $$failed
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "promalloc needs Python 3.11 or later: try make PYTHON=python3.11")'
