@@ -1,10 +1,10 @@
 """Every node ever seen whole, kept in step with a database that other allocators write to as well."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
-from typing import TypeVar
 
+from promalloc.core.batches import batches
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.node import NodeState
 from promalloc.core.survey import Survey
@@ -12,7 +12,6 @@ from promalloc.service.ledger import Ledger
 from promalloc.store import node_names
 from promalloc.store.errors import StoreError
 
-T = TypeVar("T")
 _Stored = tuple[NodeSpec, float | None]  # with the time at which it was last seen
 _AT_ONCE = 100  # nodes in one transaction, for which every grant has to wait
 
@@ -46,7 +45,9 @@ class Inventory:
                 return False
             names = node_names.all_names(connection)
             new, gone = names - self._saved.keys(), self._saved.keys() - names
-            found = [each for some in _batches(new) for each in node_names.stored_nodes(connection, some)]
+            found = [
+                each for some in batches(new, _AT_ONCE) for each in node_names.stored_nodes(connection, some)
+            ]
         self._roll = roll
         self._adopt(found)
         for name in gone:
@@ -74,7 +75,7 @@ class Inventory:
                     unsaved.append((spec, self.last_seen(name)))
         self._forgotten_at = forgotten_at
         with suppress(StoreError):  # the ledger reports it, and the next refresh tries again
-            for some in _batches(unsaved):
+            for some in batches(unsaved, _AT_ONCE):
                 self._save(some)
 
     def _save(self, nodes: list[_Stored]) -> None:
@@ -92,8 +93,3 @@ class Inventory:
             self.specs.setdefault(spec.name, spec)
             self._saved[spec.name] = spec, seen_at
             self._forgotten_at.pop(spec.name, None)
-
-
-def _batches(items: Iterable[T]) -> Iterator[list[T]]:
-    listed = list(items)
-    return (listed[start : start + _AT_ONCE] for start in range(0, len(listed), _AT_ONCE))

@@ -4,6 +4,7 @@ import logging
 import time
 from math import inf
 
+from promalloc.core.batches import batches
 from promalloc.core.expiry import after_deadline
 from promalloc.core.fleet import Fleet
 from promalloc.core.lease import Lease
@@ -41,8 +42,8 @@ class Watcher:
             overdue = self._ledger.store.overdue(self._ledger.clock())
             self._notice_outage()
             due = [lease_id for lease_id in overdue if self._judged(lease_id)]
-            for first in range(0, len(due), _LEASES_PER_WRITE):
-                self._end(due[first : first + _LEASES_PER_WRITE])
+            for some in batches(due, _LEASES_PER_WRITE):
+                self._end(some)
         except StoreError:
             self._served_at = -inf
             raise
@@ -55,8 +56,8 @@ class Watcher:
         with self._ledger.lock:
             fleet, leases = self._ledger.fleet, list(self._ledger.holdings.leases.values())
         changed = [lease.id for lease in leases if self._watched(lease) is not lease]
-        for first in range(0, len(changed), _LEASES_PER_WRITE):
-            self._store(changed[first : first + _LEASES_PER_WRITE])
+        for some in batches(changed, _LEASES_PER_WRITE):
+            self._store(some)
         self._fleet_seen, self.rest = fleet, (time.thread_time() - started) * _REST_PER_WORK
 
     def _notice_outage(self) -> None:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Column, Connection, bindparam, delete, insert, or_, select, update
 
+from promalloc.core.batches import batches
 from promalloc.core.hardware import NodeSpec
 from promalloc.core.lease import Lease
 from promalloc.core.node import Drained
@@ -149,8 +150,7 @@ class Transaction:
 
     def put_nodes(self, nodes: Iterable[tuple[NodeSpec, float | None]]) -> None:
         rows = [{"name": spec.name, "spec": as_json(spec), "seen_at": seen_at} for spec, seen_at in nodes]
-        for start in range(0, len(rows), _NODES_AT_ONCE):
-            some = rows[start : start + _NODES_AT_ONCE]
+        for some in batches(rows, _NODES_AT_ONCE):
             names = [row["name"] for row in some]
             self.connection.execute(delete(tables.nodes).where(tables.nodes.c.name.in_(names)))
             self.connection.execute(insert(tables.nodes).values(some))

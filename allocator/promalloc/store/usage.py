@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select, update
 
+from promalloc.core.batches import batches
 from promalloc.core.gpu_time import Account, GpuTime, Totals
 from promalloc.core.lease import Lease
 from promalloc.store import tables
@@ -54,8 +55,8 @@ def add_window(connection: Connection, start: float, end: float, rows: list[tupl
 def ended_after(connection: Connection, moment: float) -> Iterator[Lease]:
     """A few at a time, since the first count on an old database reads its whole history."""
     ids = connection.scalars(select(_leases.id).where(_leases.ended_at > moment)).all()
-    for first in range(0, len(ids), _LEASES_PER_READ):
-        query = LEASES.where(_leases.id.in_(ids[first : first + _LEASES_PER_READ]))
+    for some in batches(ids, _LEASES_PER_READ):
+        query = LEASES.where(_leases.id.in_(some))
         yield from map(lease_from, connection.execute(query).all())
 
 
