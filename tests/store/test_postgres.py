@@ -199,5 +199,5 @@ def test_a_wrong_url_is_explained_without_its_password(postgres, written):
 def test_a_missing_driver_is_named(postgres, monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     monkeypatch.delitem(sys.modules, driver.__name__)
-    with pytest.raises(StoreError, match=r"pip install 'promalloc\[postgres\]'"):
+    with pytest.raises(StoreError, match=r"pip install '\.\[postgres\]'"):
         Store(postgres.url())

@@ -113,7 +113,9 @@ def serve(
     if access["user"] and access["token_file"]:
         raise click.UsageError("give basic auth or a token file, not both")
     if mdns and not find_spec("zeroconf"):
-        raise click.ClickException("--mdns needs the package zeroconf: pip install 'promalloc[mdns]'")
+        raise click.ClickException(
+            "--mdns needs the package zeroconf: in the checkout, run pip install '.[mdns]'"
+        )
 
     from promalloc.cli.running import run_serve
     from promalloc.telemetry.connection import Access

@@ -28,5 +28,7 @@ def _postgres(url: str) -> Database:
     try:
         from promalloc.store.postgres import Postgres
     except ImportError:
-        raise StoreError("PostgreSQL needs its driver: run pip install 'promalloc[postgres]'") from None
+        raise StoreError(
+            "PostgreSQL needs its driver: in the checkout, run pip install '.[postgres]'"
+        ) from None
     return Postgres(url)
