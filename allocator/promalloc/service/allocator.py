@@ -21,6 +21,7 @@ from promalloc.core.terms import terms_for
 from promalloc.core.units import format_duration, quoted
 from promalloc.service.declined import Declined, no_such_lease, no_such_node
 from promalloc.service.dispatcher import Dispatcher
+from promalloc.service.group_commit import GroupCommit
 from promalloc.service.learner import Learner
 from promalloc.service.ledger import Ledger
 from promalloc.store.errors import StoreError
@@ -45,6 +46,7 @@ class Allocator:
         self._ledger = ledger
         self._dispatcher = dispatcher
         self._learner = learner
+        self._together = GroupCommit(ledger)
 
     def dry_run(self, request: Request) -> Placement | Refusal:
         self._dispatcher.serve_the_front()
@@ -148,7 +150,7 @@ class Allocator:
         idempotency: Idempotency | None,
         wait: bool = False,
     ) -> Granted | Refusal:
-        with self._ledger.write() as transaction:
+        def step(transaction: Transaction) -> Granted | Refusal:
             if idempotency and (earlier := transaction.lease_with_key(asked.user, idempotency.key)):
                 lease, digest = earlier
                 if digest != idempotency.digest:
@@ -159,16 +161,22 @@ class Allocator:
             outcome = decide(admission)
             if isinstance(outcome, Placement):
                 lease = granted(_new_id(), outcome.request, outcome.members, admission.now)
+                new = Granted(lease, search_exhausted=outcome.search_exhausted)
             elif wait and outcome.code in ("busy", "over_quota"):
-                lease = self._queued(asked, admission)
+                new = Granted(self._queued(asked, admission), blocked_by=outcome)
             else:
                 return outcome
-            transaction.add(lease, idempotency)
-        if isinstance(outcome, Refusal):
-            log.info("Queued %s for %r", lease.id, asked.user)
-            return Granted(lease, blocked_by=outcome)
-        log.info("Granted %s to %r, led by %r", lease.id, asked.user, lease.members[0].node)
-        return Granted(lease, search_exhausted=outcome.search_exhausted)
+            transaction.add(new.lease, idempotency)
+            return new
+
+        outcome = self._together.write(step)
+        if isinstance(outcome, Granted) and not outcome.repeated:
+            lease = outcome.lease
+            if lease.queued:
+                log.info("Queued %s for %r", lease.id, asked.user)
+            else:
+                log.info("Granted %s to %r, led by %r", lease.id, asked.user, lease.members[0].node)
+        return outcome
 
     def _queued(self, asked: Request, admission: Admission) -> Lease:
         line, catalog = self._ledger.line, admission.fleet.catalog

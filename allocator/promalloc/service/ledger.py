@@ -8,7 +8,7 @@ from promalloc.core.catalog import Catalog
 from promalloc.core.expiry import has_settled
 from promalloc.core.fleet import Fleet
 from promalloc.core.holdings import Holdings
-from promalloc.core.lease import Lease
+from promalloc.core.lease import Lease, released
 from promalloc.core.node import Drained, Standing
 from promalloc.core.policy import MAX_STALE_AFTER, Policy
 from promalloc.core.queue.admission import Admission
@@ -22,7 +22,7 @@ from promalloc.telemetry.source import Clock
 
 
 class Ledger:
-    """Hold `lock` to read `fleet`, `holdings`, `tally` or `line`. They change only after a commit."""
+    """Hold `lock` to read `fleet`, `holdings`, `tally` or `line`. Then they hold just what is committed."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self.store = store
@@ -37,6 +37,7 @@ class Ledger:
         self.store_problem: str | None = None
         self._missed: list[Changes] | None = None  # what a fleet that is being built has not seen
         self._uncounted: list[Changes] = []
+        self._early: list[Lease] = []  # counted, and not yet committed
         self._fleet = Fleet(Catalog([], Policy()), [], {}, self.holdings, self._drains)
         with store.write() as transaction:
             self._load(transaction)
@@ -46,6 +47,10 @@ class Ledger:
         """With every commit counted."""
         self.recount()
         return self._fleet
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._fleet.catalog
 
     def admission(self) -> Admission:
         return Admission(self.fleet, self.tally, self.line, self.clock())
@@ -66,6 +71,14 @@ class Ledger:
             fleet.update(rows, self.holdings, self._drains)
             self._uncounted = []
 
+    def recount_if_idle(self) -> None:
+        """Whoever holds the lock recounts anyway."""
+        if self._uncounted and self.lock.acquire(blocking=False):
+            try:
+                self.recount()
+            finally:
+                self.lock.release()
+
     @contextmanager
     def write(self) -> Iterator[Transaction]:
         """Every write: take the lock, catch up on other writers, decide, commit. No network call inside."""
@@ -81,10 +94,26 @@ class Ledger:
             except StoreError as error:
                 self.store_problem = str(error)
                 raise
+            else:
+                early, self._early = len(self._early), []
+            finally:
+                self._take_back_early()
             if transaction.revision != self._revision:
                 self.store_problem = None
-                self._apply(transaction.written)
+                self._apply(Changes(transaction.written.leases[early:], transaction.written.drains))
                 self._revision = transaction.revision
+
+    def count_early(self, transaction: Transaction) -> bool:
+        """Counts an open transaction's new grants, so that it can decide another request.
+
+        False if it has queued a lease, which could not be taken back.
+        """
+        grants = transaction.written.leases[len(self._early) :]
+        if any(lease.queued for lease in grants):
+            return False
+        self._early += grants
+        self._apply(Changes(grants, {}))
+        return True
 
     def catch_up(self) -> None:
         """Follows other writers. After a failure it tries a write, so that readiness comes back by itself."""
@@ -117,6 +146,15 @@ class Ledger:
             self.room_version += 1
             self.holdings.remove({lease.id for lease in settled if self._ended.pop(lease.id, None)})
             self._note_opening()
+
+    def _take_back_early(self) -> None:
+        """If the commit went through after all, the next write finds them by their revision."""
+        if grants := self._early:
+            self._early = []
+            for lease in grants:
+                self.tally.follow(lease, released(lease, self.clock(), stopped=True))
+            self.holdings.remove({lease.id for lease in grants})
+            self._note_uncounted(Changes(grants, {}))
 
     def _reset(self) -> None:
         self.holdings, self.tally = Holdings(), Tally()
