@@ -47,7 +47,7 @@ class _StillFleet:
         self.signal_problems: Mapping[str, str] = {}
         self._specs = [_spec(number) for number in range(NODES)]
 
-    def read(self, policy: Policy) -> Snapshot:
+    def read(self, policy: Policy, on_part: object = None) -> Snapshot:
         unused = GpuSample(healthy=True, used=0, processes=0, utilization=0, temperature=35)
         samples = (
             NodeSample(self.now, 0, GIB, {gpu.uuid: unused for gpu in each.gpus}) for each in self._specs

@@ -36,7 +36,7 @@ def allocator(
     """Serves until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
     # A request gives up the interpreter at each I/O, and would wait 5 ms for a refresh to give it back.
     sys.setswitchinterval(0.0002)
-    gc.set_threshold(50_000)  # a fleet is millions of objects, with no cycles to find
+    gc.set_threshold(0)  # a fleet is millions of objects, with no cycles to find
     clock, known = SteadyClock(), {spec.instance for spec, _ in store.inventory()}
     source: Source
     if isinstance(telemetry, Access):
@@ -46,6 +46,8 @@ def allocator(
     with ExitStack() as stack:
         stack.enter_context(closing(store))
         service = Service(store, rules, source, clock)
+        gc.freeze()
+        gc.set_threshold(50_000)
         stack.enter_context(service.running())
         stack.enter_context(serving(create_app(service, gate), listener, tls))
         yield service

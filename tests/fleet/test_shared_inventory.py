@@ -72,7 +72,7 @@ def test_nor_does_a_read_during_which_it_was_forgotten(pair, monkeypatch):
     other.nodes["b"].gpus.append(SimulatedGpu("GPU-new"))
     read = other.read
     with monkeypatch.context() as patch:
-        patch.setattr(other, "read", lambda policy: forget_b(one) or read(policy))
+        patch.setattr(other, "read", lambda *given: forget_b(one) or read(*given))
         other.scrape()
     assert stored(other) == ["a"]
     del other.nodes["b"]

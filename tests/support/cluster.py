@@ -100,7 +100,7 @@ class Cluster:
         self.service.refresher.follow_rules()
         self.service.refresher.follow_rules()
 
-    def read(self, policy):
+    def read(self, policy, on_part=None):
         if self.outage:
             raise TelemetryError(self.outage)
         reports = tuple(target.report() for name, target in self._targets.items() if name in self.nodes)

@@ -122,7 +122,7 @@ def test_queries_ask_for_whole_uncached_answers_and_name_no_node(proxy, make_rea
 
 
 def test_a_read_that_crashes_shows_in_readiness(reader, monkeypatch):
-    monkeypatch.setattr(reader.service.refresher.source, "read", lambda _: 1 / 0)
+    monkeypatch.setattr(reader.service.refresher.source, "read", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         reader.refresh()
     assert "see the allocator's log" in reader.readiness()["warnings"][0]

@@ -56,7 +56,7 @@ class Site(Cluster):
         self.scrape()
         self.scrape()
 
-    def read(self, policy):
+    def read(self, policy, on_part=None):
         targets = [target for instance, target in self._targets.items() if instance in self.exporters]
         return Snapshot(self._joiner.reports(targets, policy.telemetry.sources))
 

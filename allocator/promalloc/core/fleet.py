@@ -235,7 +235,10 @@ class Fleet:
         self.signals = signals
         self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
         self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
-        self.informed_until = float(self.fresh_until.max(initial=-np.inf))
+        newest, unread = float(self.fresh_until.max(initial=-inf)), any(each.unread for each in standings)
+        # A part is enough to grant from. Nothing else, such as ending a lease, may go by it.
+        self.read_in_part = unread and newest > -inf
+        self.informed_until = -inf if unread else newest
         self._readiness = None
         self._measured: dict[str, NumberColumn] = {}
         self.rows_with_model: dict[str, list[int]] = {}

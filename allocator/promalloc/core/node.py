@@ -82,6 +82,7 @@ class Standing(Struct, frozen=True):
     disputed_name: bool = False  # also reported by another machine
     disputed_gpus: frozenset[str] = frozenset()  # also reported by another node
     unreachable: str | None = None  # why the allocator's probe fails
+    unread: bool = False  # the first read has not come to it
 
 
 def configured(spec: NodeSpec, policy: Policy) -> Machine:

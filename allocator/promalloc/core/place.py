@@ -11,6 +11,9 @@ from promalloc.core.search.offer import Ground
 from promalloc.core.search.search import search
 
 STALE = Refusal("telemetry_stale", "No node has a fresh reading, so nothing is known to be free.")
+STILL_READING = Refusal(
+    "telemetry_stale", "The allocator has just started, and must read more of the nodes to decide this."
+)
 _UNEXPLAINED = Refusal("busy", "It does not fit now.")
 
 
@@ -19,10 +22,12 @@ def place(fleet: Fleet, asked: Request, now: float, explained: bool = True) -> P
     jobs = jobs_for(fleet.catalog.policy, asked, len(fleet.catalog))
     if isinstance(jobs, Refusal):
         return jobs
-    if now > fleet.informed_until:
+    if now > fleet.informed_until and not fleet.read_in_part:
         return STALE
     ground, budget = Ground(fleet, now), Budget()
     found = search(ground, jobs, budget)
+    if found is None and fleet.read_in_part:
+        return STILL_READING
     if found is None:
         return explain(ground, asked, jobs, budget.exhausted) if explained else _UNEXPLAINED
     job, seats, candidates = found

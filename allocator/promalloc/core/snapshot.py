@@ -72,3 +72,8 @@ class Snapshot(Struct, frozen=True):
     reports: tuple[Report, ...] = ()
     signals: Mapping[str, Signal] = {}  # a query that failed is left out
     has_no_targets: bool = False
+    is_part: bool = False  # the first read is under way, and the nodes that it lacks are yet to come
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.is_part and (bool(self.reports) or self.has_no_targets)

@@ -49,8 +49,8 @@ class Surveyor:
         for name in [name for name in self._verdicts if name not in targets]:
             del self._verdicts[name]
         untargeted = Standing(NodeState.LOST, "it is no longer a scrape target")
-        if not snapshot.reports and not snapshot.has_no_targets:
-            untargeted = Standing(NodeState.STALE, "telemetry has not been read yet")
+        if not snapshot.is_whole:
+            untargeted = Standing(NodeState.STALE, "telemetry has not been read yet", unread=True)
         specs, standings = [], []
         # The inventory is mostly in order already, which makes the sort short.
         for name in sorted([*inventory, *(name for name in targets if name not in inventory)]):
@@ -68,6 +68,23 @@ class Surveyor:
             self._specs = specs
             self._shared_gpus = frozenset(uuid for uuid, count in listings.items() if count > 1)
         return Survey(specs, _with_disputed_gpus(specs, standings, self._shared_gpus))
+
+    def trusted_part(self, inventory: Mapping[str, NodeSpec], part: Snapshot) -> Snapshot:
+        """The nodes that are just as they were stored.
+
+        None at all if a machine is new or has moved, or shares a card: its rival may be among the unread.
+        """
+        unchanged = []
+        for report in part.reports:
+            seen, known = report.spec, inventory.get(report.spec.name)
+            if known is None or known.instance != seen.instance:
+                return Snapshot()
+            cards = {gpu.uuid for gpu in known.gpus}
+            if not cards.isdisjoint(self._shared_gpus) or any(gpu.uuid not in cards for gpu in seen.gpus):
+                return Snapshot()
+            if seen == known:
+                unchanged.append(report)
+        return Snapshot(tuple(unchanged), part.signals, is_part=True)
 
     def _judged(
         self, name: str, known: NodeSpec | None, reports: tuple[Report, ...]

@@ -40,7 +40,7 @@ class Refresher:
         """After a failure the last snapshot stays, and goes stale by its samples' own times."""
         self._follow_other_allocators()
         try:
-            snapshot = self.source.read(self.rules.policy)
+            snapshot = self.source.read(self.rules.policy, None if self.has_read else self._take_part)
         except TelemetryError as error:
             if self.problem != str(error):
                 log.warning("No telemetry: %s", error)
@@ -78,10 +78,18 @@ class Refresher:
 
     @property
     def has_read(self) -> bool:
-        return bool(self._snapshot.reports) or self._snapshot.has_no_targets
+        return self._snapshot.is_whole
 
     def last_seen(self, node: str) -> float | None:
         return self._inventory.last_seen(node)
+
+    def _take_part(self, part: Snapshot) -> None:
+        """So that after a restart, grants need not wait until a large fleet is read."""
+        with self._building:
+            trusted = self._surveyor.trusted_part(self._inventory.specs, part)
+            if trusted != self._snapshot:
+                self._snapshot = trusted
+                self._rebuild()
 
     def _follow_other_allocators(self) -> None:
         with self._building, suppress(StoreError):  # telemetry is worth reading while the database is away
@@ -93,7 +101,7 @@ class Refresher:
             policy, snapshot = self.rules.policy, self._snapshot
             known, sampled_at = self._inventory.specs, self._inventory.sampled_at
             found = self._surveyor.survey(known, snapshot, policy.telemetry, sampled_at)
-            catalog = self._ledger.fleet.catalog
+            catalog = self._ledger.catalog
             if catalog.policy is not policy or catalog.specs != found.specs:
                 catalog = Catalog(found.specs, policy)
             self._inventory.remember(found)

@@ -50,15 +50,21 @@ class Watcher:
 
     def follow_readings(self) -> None:
         """Looks at every lease once for each new fleet, and takes the lock only for those that changed."""
-        if self._ledger.fleet is self._fleet_seen:
+        fleet = self._ledger.fleet
+        if fleet is self._fleet_seen or fleet.informed_until == -inf:
             return
         started = time.thread_time()
         with self._ledger.lock:
             fleet, leases = self._ledger.fleet, list(self._ledger.holdings.leases.values())
         changed = [lease.id for lease in leases if self._watched(lease) is not lease]
+        self.rest, pause = (time.thread_time() - started) * _REST_PER_WORK, 0.0
         for some in batches(changed, _LEASES_PER_WRITE):
+            time.sleep(pause)
+            started = time.thread_time()
             self._store(some)
-        self._fleet_seen, self.rest = fleet, (time.thread_time() - started) * _REST_PER_WORK
+            self._ledger.recount()  # or the next request would have to
+            pause = (time.thread_time() - started) * _REST_PER_WORK
+        self._fleet_seen = fleet
 
     def _notice_outage(self) -> None:
         now = self._ledger.clock()

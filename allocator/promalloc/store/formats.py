@@ -1,14 +1,12 @@
 """Brings a database to today's format, or refuses it untouched."""
 
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, inspect
+from sqlalchemy import Connection, inspect, text
 
 from promalloc.store.errors import StoreError
 
+FORMATS = ("0001", "0002", "0003", "0004")  # the migrations
 _IN_EVERY_FORMAT = {"alembic_version", "leases", "revision"}
+_VERSION = text("SELECT version_num FROM alembic_version")
 
 
 def check_format(connection: Connection) -> str | None:
@@ -16,26 +14,25 @@ def check_format(connection: Connection) -> str | None:
     contents = inspect(connection)
     names = {*contents.get_table_names(), *contents.get_view_names()}
     # Many programs use Alembic, and some also number their formats from 0001.
-    found = MigrationContext.configure(connection).get_current_heads() if names >= _IN_EVERY_FORMAT else ()
+    found = connection.scalars(_VERSION).all() if names >= _IN_EVERY_FORMAT else []
     if names and not found:
         raise StoreError("it holds another program's tables: give a new file or database. It was not changed")
-    known = [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
-    if not set(found) <= set(known):
+    if not set(found) <= set(FORMATS):
         raise StoreError(
-            f"it has format {found[0]}, from a newer promalloc, and this one reads up to {known[0]}: "
+            f"it has format {found[0]}, from a newer promalloc, and this one reads up to {FORMATS[-1]}: "
             "upgrade promalloc. The database was not changed"
         )
     return found[0] if found else None
 
 
 def upgrade(connection: Connection) -> None:
-    check_format(connection)
-    config = _config()
-    config.attributes["connection"] = connection
-    command.upgrade(config, "head")
+    if check_format(connection) == FORMATS[-1]:
+        return
+    # Only now, since the import would add a tenth to every restart.
+    from alembic import command
+    from alembic.config import Config
 
-
-def _config() -> Config:
     config = Config()
     config.set_main_option("script_location", "promalloc.store:migrations")
-    return config
+    config.attributes["connection"] = connection
+    command.upgrade(config, "head")

@@ -17,7 +17,7 @@ from promalloc.core.snapshot import Signal, Snapshot
 from promalloc.telemetry.connection import check_ca_file, failure_of
 from promalloc.telemetry.others.join import Joiner
 from promalloc.telemetry.scrape import METRICS, Scrape
-from promalloc.telemetry.source import Clock, TelemetryError
+from promalloc.telemetry.source import Clock, OnPart, TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.telemetry.wanted import all_metrics
 
@@ -45,7 +45,7 @@ class DirectSource:
         self._joiner = Joiner(known_instances)
         self._sources: Sequence[str] = ()
 
-    def read(self, policy: Policy) -> Snapshot:
+    def read(self, policy: Policy, on_part: OnPart | None = None) -> Snapshot:
         """A slow exporter is left running and picked up by a later read, so it holds up no other."""
         self.pause = min(INTERVAL, policy.telemetry.max_age(None) / 4)
         self.signal_problems = dict.fromkeys(policy.signals, "PromQL needs --prometheus")

@@ -15,7 +15,7 @@ from math import ceil, inf, isnan
 from sys import intern
 
 from promalloc.core.policy import Policy, TelemetrySettings
-from promalloc.core.snapshot import Snapshot
+from promalloc.core.snapshot import Report, Snapshot
 from promalloc.telemetry.connection import Connection, QueryRejected, Series, number
 from promalloc.telemetry.others import node_exporter
 from promalloc.telemetry.others.join import Joiner
@@ -23,7 +23,7 @@ from promalloc.telemetry.same_series import WITNESSES, with_same_series
 from promalloc.telemetry.scrape import CARD_INVENTORY, METRICS, Labels, Scrape
 from promalloc.telemetry.shards import SHARD_TARGETS, Shard, shards
 from promalloc.telemetry.signals import Signals
-from promalloc.telemetry.source import Clock, TelemetryError
+from promalloc.telemetry.source import Clock, OnPart, TelemetryError
 from promalloc.telemetry.target import Target, identity
 from promalloc.telemetry.wanted import needs_node_exporter, whole_metrics
 
@@ -52,7 +52,7 @@ class PrometheusSource:
         self._joiner = Joiner(known_instances)
         self._sources: Sequence[str] = ()
 
-    def read(self, policy: Policy) -> Snapshot:
+    def read(self, policy: Policy, on_part: OnPart | None = None) -> Snapshot:
         settings = policy.telemetry
         if self._sources != settings.sources:
             self._sources, self._targets = settings.sources, {}
@@ -60,8 +60,13 @@ class PrometheusSource:
         server_now = self._list_targets(settings)
         # Our clock was read first, so ages err on the old side.
         self._read_liveness(settings, server_now, asked_at - server_now)
-        self._read_scrapes(settings, server_now)
-        reports = self._joiner.reports(self._targets.values(), self._sources)
+        for _ in self._read_scrapes(settings, server_now):
+            if on_part and not needs_node_exporter(self._sources):  # else a machine has several targets
+                reports = (target.report() for target in self._targets.values())
+                on_part(self._snapshot(policy, tuple(report for report in reports if report.sample)))
+        return self._snapshot(policy, self._joiner.reports(self._targets.values(), self._sources))
+
+    def _snapshot(self, policy: Policy, reports: tuple[Report, ...]) -> Snapshot:
         interval = min((report.interval for report in reports if report.interval), default=1.5)
         self.pause = min(max(interval / 3, 0.25), 5)
         return Snapshot(reports, self._signals.read(policy.signals, reports, interval))
@@ -97,7 +102,8 @@ class PrometheusSource:
                     if stamp <= server_now + 1 and not isnan(value := number(text)):
                         target.note_scrape(stamp, min(stamp, server_now) + offset, value == 1)
 
-    def _read_scrapes(self, settings: TelemetrySettings, server_now: float) -> None:
+    def _read_scrapes(self, settings: TelemetrySettings, server_now: float) -> Iterator[None]:
+        """Pauses each time that the shards read in full have doubled, once every unknown target is read."""
         unread = []
         for target in self._targets.values():
             if not target.has_unread_scrape:
@@ -108,8 +114,16 @@ class PrometheusSource:
                 unread.append(target)
         if len(self._targets) > SHARD_TARGETS:
             self._read_without_inventory(unread, settings, server_now)
-            unread = [target for target in unread if target.has_unread_scrape]
-            for shard in shards(unread, settings.selector, server_now):
+            known: list[Target] = []
+            unknown: list[Target] = []
+            for target in unread:
+                if target.has_unread_scrape:
+                    (known if target.instance in self._known_instances else unknown).append(target)
+            for shard in shards(unknown, settings.selector, server_now):
+                self._read_in_full(shard)
+            for done, shard in enumerate(shards(known, settings.selector, server_now)):
+                if done.bit_count() == 1:
+                    yield
                 self._read_in_full(shard)
         elif unread:
             self._read_in_full(Shard(unread, settings.selector, server_now))

@@ -5,6 +5,7 @@ from promalloc.core.policy import Policy
 from promalloc.core.snapshot import Snapshot
 
 Clock = Callable[[], float]
+OnPart = Callable[[Snapshot], None]
 
 
 class TelemetryError(Exception):
@@ -16,4 +17,5 @@ class Source(Protocol):
     pause: float  # seconds until the next read is worth making
     signal_problems: Mapping[str, str]
 
-    def read(self, policy: Policy) -> Snapshot: ...
+    def read(self, policy: Policy, on_part: OnPart | None = None) -> Snapshot:
+        """A long read may give `on_part` what it has so far, which lacks only targets of stored nodes."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from promalloc.core.fleet import Fleet
 from promalloc.core.lease import Hold, Lease, Member
 from promalloc.core.outcome import Placement, Reason, Refusal
-from promalloc.core.place import place
+from promalloc.core.place import STILL_READING, place
 from promalloc.core.queue.line import NEWCOMER, Line, Place, Ticket, ticket_of
 from promalloc.core.queue.outline import Outline, outline_of
 from promalloc.core.queue.suppose import withheld
@@ -37,6 +37,12 @@ class Admission:
     def decide(
         self, asked: Request, ticket: Ticket = NEWCOMER, explained: bool = True
     ) -> Placement | Refusal:
+        outcome = self._decide(asked, ticket, explained)
+        if self.fleet.read_in_part and self._line and isinstance(outcome, Placement):
+            return STILL_READING  # those who wait come first, and their order needs the whole fleet
+        return outcome
+
+    def _decide(self, asked: Request, ticket: Ticket, explained: bool) -> Placement | Refusal:
         if not (self._policy.quotas or self._hold):
             return place(self.fleet, asked, self.now, explained)
         outline = outline_of(self.fleet.catalog, asked)
