@@ -8,10 +8,10 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
-from flask import request
+from werkzeug.exceptions import HTTPException
 
 from promalloc import server
 from promalloc.demo.mix import mixed_fleet
@@ -41,6 +41,12 @@ parameters = {{ wait = 0 }}
 """
 
 
+def _endpoint(app, environ):
+    with suppress(HTTPException):
+        return app.url_map.bind_to_environ(environ).match()[0]
+    return None
+
+
 def run_schemathesis(directory, seed, *options):
     """Returns the finished command, and a count of the replies by endpoint and status."""
     with closing(Cluster(directory, mixed_fleet(10), RULES)) as cluster:
@@ -51,10 +57,12 @@ def run_schemathesis(directory, seed, *options):
         cluster.http.post("/announce", json={"node": next(iter(cluster.nodes)), "port": 1})
         (directory / "schemathesis.toml").write_text(CONFIG.format(leases=leases, nodes=list(cluster.nodes)))
 
-        @guarded.app.after_request
-        def count(response):
-            replies[request.endpoint, response.status_code] += 1
-            return response
+        def counted(environ, start_response):
+            def start(status, headers):
+                replies[_endpoint(guarded.app, environ), int(status[:3])] += 1
+                return start_response(status, headers)
+
+            return guarded.app(environ, start)
 
         listener = server.listen("127.0.0.1", 0)
         command = [
@@ -63,7 +71,7 @@ def run_schemathesis(directory, seed, *options):
             f"--header=Authorization: Bearer {guarded.secrets['admin']}",
             *(f"--checks={CHECKS}", "--suppress-health-check=all", "--generation-database=none", *options),
         ]
-        with server.serving(guarded.app, listener):
+        with server.serving(counted, listener):
             environment = os.environ | {"no_proxy": "127.0.0.1"}
             done = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
     return done, replies

@@ -17,9 +17,9 @@ from promalloc.http_server import serving
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
-from promalloc.web.app import create_app
 from promalloc.web.gate import Gate
 from promalloc.web.problems import Problem
+from tests.support.hooks import hookable_app
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -33,7 +33,7 @@ def allocator(cluster):
             store = stack.enter_context(closing(Store(cluster.database)))
             service = Service(store, RulesFile(cluster.rules_file), cluster, lambda: cluster.now)
             service.refresher.refresh()
-            app, listener = create_app(service, gate), server.listen("127.0.0.1", 0)
+            app, listener = hookable_app(service, gate), server.listen("127.0.0.1", 0)
             app.url = f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}"
             app.keys = []
             app.before_request(lambda: app.keys.append(flask.request.headers.get("Idempotency-Key")))

@@ -116,6 +116,7 @@ def run_up(
 def _until_stopped() -> Iterator[ExitStack]:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # each grant logs a line
+    logging._srcfile = None  # the manual's way to skip looking for the caller
     log.setLevel(logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -58,6 +58,8 @@ def parse_number(text: str) -> float:
 
 
 def to_thousandths(amount: float) -> int:
+    if 0 <= amount < 2**53 and amount % 1 == 0:
+        return int(amount) * WHOLE
     exact = Decimal(repr(amount)) * WHOLE
     if amount < 0 or exact != exact.to_integral_value():
         raise ValueError(f"{amount} must be 0 or more, with at most three decimals")

@@ -10,8 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from flask import Flask
+from wsgiref.types import WSGIApplication
 
 from promalloc.http_server.connection import Connection
 
@@ -23,7 +22,9 @@ STOP_SECONDS = 1.0
 
 
 @contextmanager
-def serving(app: Flask, listener: socket.socket, tls: ssl.SSLContext | None = None) -> Iterator[None]:
+def serving(
+    app: WSGIApplication, listener: socket.socket, tls: ssl.SSLContext | None = None
+) -> Iterator[None]:
     """Serves until the block ends, then closes `listener`."""
     listener.listen(MAX_CONNECTIONS)
     listener.setblocking(False)
@@ -39,7 +40,11 @@ def serving(app: Flask, listener: socket.socket, tls: ssl.SSLContext | None = No
 
 class _Acceptor(threading.Thread):
     def __init__(
-        self, app: Flask, listener: socket.socket, tls: ssl.SSLContext | None, stopped: socket.socket
+        self,
+        app: WSGIApplication,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        stopped: socket.socket,
     ) -> None:
         super().__init__(name="http", daemon=True)
         self._app, self._listener, self._tls, self._stopped = app, listener, tls, stopped

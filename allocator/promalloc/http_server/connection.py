@@ -7,7 +7,8 @@ import ssl
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from wsgiref.handlers import format_date_time
 from wsgiref.types import WSGIApplication, WSGIEnvironment
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 120.0  # for a client to send a whole request, or to take a reply
 _TLS_HANDSHAKE = b"\x16"
+_date = lru_cache(maxsize=1)(format_date_time)
 
 
 class Connection(threading.Thread):
@@ -86,10 +88,10 @@ class Connection(threading.Thread):
         def start_response(status: str, headers: list[tuple[str, str]], exc_info: object = None) -> Any:
             started[:] = status, headers
 
-        with ExitStack() as after_sending:
+        chunks: Iterable[bytes] = ()
+        try:
             try:
                 chunks = app(environ, start_response)
-                after_sending.callback(_close, chunks)
                 reply = self._reply(b"".join(chunks), *started)
             except Exception as error:
                 log.exception("%s %r failed", environ["REQUEST_METHOD"], environ["PATH_INFO"])
@@ -97,9 +99,11 @@ class Connection(threading.Thread):
             finally:
                 self.deadline = time.monotonic() + PATIENCE_SECONDS
             self._socket.sendall(reply)
+        finally:
+            _close(chunks)
 
     def _reply(self, body: bytes, status: str, headers: list[tuple[str, str]]) -> bytes:
-        lines = [f"HTTP/1.1 {status}", "Server: promalloc", f"Date: {format_date_time(time.time())}"]
+        lines = [f"HTTP/1.1 {status}", "Server: promalloc", f"Date: {_date(int(time.time()))}"]
         lines += [f"{name}: {value}" for name, value in headers]
         if not status.startswith(("204", "304")) and "Content-Length" not in dict(headers):
             lines.append(f"Content-Length: {len(body)}")

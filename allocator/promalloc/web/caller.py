@@ -3,14 +3,14 @@
 from flask import g
 from msgspec.structs import replace
 
+from promalloc.access.keyring import Keyring
 from promalloc.access.tokens import Role, Token
 from promalloc.core.request import ANONYMOUS, Request
 from promalloc.web.permissions import READERS
 
 
-def as_caller(asked: Request) -> Request:
+def as_caller(asked: Request, token: Token | None) -> Request:
     """The request with the user and team that the caller's token decides."""
-    token: Token | None = g.get("token")
     if token is None:
         return asked
     if token.role is not Role.ADMIN:
@@ -21,6 +21,6 @@ def as_caller(asked: Request) -> Request:
     return asked
 
 
-def may_read() -> bool:
+def may_read(keyring: Keyring | None) -> bool:
     """For an open route, which says more to those who may read the cluster."""
-    return "token" not in g or (g.token is not None and g.token.role in READERS)
+    return keyring is None or (g.token is not None and g.token.role in READERS)

@@ -1,5 +1,9 @@
 """Every exception as a problem."""
 
+import logging
+from wsgiref.types import WSGIEnvironment
+
+from flask import Response
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound, RequestEntityTooLarge
 
 from promalloc.service.declined import Declined
@@ -7,7 +11,18 @@ from promalloc.store.errors import StoreError
 from promalloc.web.parsing import MAX_BODY_BYTES
 from promalloc.web.problems import Problem
 
+log = logging.getLogger(__name__)
 RETRY_AFTER = 5
+
+
+def failure_response(error: Exception, environ: WSGIEnvironment) -> Response:
+    problem = as_problem(error)
+    if problem.body["code"] == "internal_error":
+        log.error("%s %r failed", environ["REQUEST_METHOD"], environ.get("PATH_INFO"), exc_info=error)
+    response = problem.response()
+    if isinstance(error, MethodNotAllowed):
+        response.allow.update(error.valid_methods or ())
+    return response
 
 
 def as_problem(error: Exception) -> Problem:

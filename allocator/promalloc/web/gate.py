@@ -25,28 +25,32 @@ class Gate:
     host_names: frozenset[str] | None = frozenset()
     """What Host may be, beside an address and localhost. None allows any."""
 
-    def admit(self, service: Service) -> None:
-        environ, endpoint = request.environ, request.endpoint
+    def before_request(self, service: Service) -> None:
+        g.token = token = self.admit(request.environ, request.endpoint)
+        if token and request.endpoint in OWNED and token.role is not Role.ADMIN:
+            _check_owner(token, service, (request.view_args or {})["lease_id"])
+
+    def admit(self, environ: dict[str, Any], endpoint: str | None) -> Token | None:
+        """All but whose lease it is."""
         self._check_origin(environ)
         if self.keyring is None:
             self._check_rate(environ.get("REMOTE_ADDR"), None, endpoint)
-            return
+            return None
         scheme, _, secret = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else ""
-        g.token = token = self.keyring.find(secret) if secret else None
+        token = self.keyring.find(secret) if secret else None
         # All nodes may share one token.
         if token is None or token.role is Role.NODE:
             self._check_rate(environ.get("REMOTE_ADDR"), None, endpoint)
         else:
             self._check_rate(None, token.user, endpoint)
         if endpoint in OPEN:
-            return
+            return token
         if token is None:
             raise _unknown_caller(self.keyring, bool(secret))
         if endpoint is not None:  # else Flask answers 404 or 405
             _check_role(token, endpoint)
-            if endpoint in OWNED and token.role is not Role.ADMIN:
-                _check_owner(token, service, (request.view_args or {})["lease_id"])
+        return token
 
     def _check_origin(self, environ: dict[str, Any]) -> None:
         host = environ.get("HTTP_HOST")

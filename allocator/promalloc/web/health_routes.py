@@ -30,11 +30,11 @@ def health_routes(service: Service, metrics: Metrics, keyring: Keyring | None) -
             if keyring.problem:
                 raise token_file_unusable()
         if problem := service.status.store_problem():
-            raise StoreError(problem if may_read() else _WITHHELD)
+            raise StoreError(problem if may_read(keyring) else _WITHHELD)
         if problem := service.status.telemetry_problem():
-            cause = problem if may_read() else _WITHHELD
+            cause = problem if may_read(keyring) else _WITHHELD
             raise Problem("telemetry_stale", f"No node has a fresh reading: {cause}", RETRY_AFTER)
-        if not may_read():
+        if not may_read(keyring):
             return json_response(Readiness(status="ready", telemetry="", warnings=[]))
         source = service.refresher.source.description
         return json_response(Readiness(status="ready", telemetry=source, warnings=service.status.warnings()))

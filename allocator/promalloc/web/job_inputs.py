@@ -155,7 +155,10 @@ class Holder(Body):
     max_runtime: Duration | None = Field(None, description="Time after which it cannot be renewed")
 
     def _holder(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Holder.model_fields} | {"user": self.user or ANONYMOUS}
+        return {name: getattr(self, name) for name in _OF_HOLDER} | {"user": self.user or ANONYMOUS}
+
+
+_OF_HOLDER = tuple(Holder.model_fields)
 
 
 class AllocateBody(Holder, Resources):

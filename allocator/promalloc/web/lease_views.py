@@ -1,6 +1,6 @@
 """Leases, dry runs and refusals as JSON."""
 
-from datetime import UTC, datetime
+import time
 from typing import Any
 
 import msgspec
@@ -25,7 +25,7 @@ from promalloc_exporter.names import LEASE_VARIABLE
 
 
 def timestamp(moment: float) -> str:
-    return datetime.fromtimestamp(int(moment), UTC).isoformat().replace("+00:00", "Z")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
 def lease_view(lease: Lease, measured: Measured, standing: Standing | None = None) -> LeaseReply:

@@ -23,20 +23,23 @@ class Metrics(Collector):
     def __init__(self, service: Service) -> None:
         self._service = service
         self.registry = CollectorRegistry()
-        self.requests = Counter(
+        self._requests = Counter(
             PREFIX + "requests", "Calls of POST /allocate, by outcome.", ["code"], registry=self.registry
         )
-        self.duration = Histogram(
+        self._duration = Histogram(
             PREFIX + "request_duration_seconds",
             "Time to answer POST /allocate.",
             buckets=_BUCKETS,
             registry=self.registry,
         )
-        for outcome in _OUTCOMES:
-            self.requests.labels(outcome)
+        self._by_outcome = {outcome: self._requests.labels(outcome) for outcome in _OUTCOMES}
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
         self.registry.register(TroubleMetrics(service, PREFIX))
+
+    def note_request(self, outcome: str, seconds: float) -> None:
+        (self._by_outcome.get(outcome) or self._requests.labels(outcome)).inc()
+        self._duration.observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         status, refresher = self._service.status, self._service.refresher

@@ -1,12 +1,15 @@
 """From the current HTTP request to a checked input, or to a problem that names each bad field."""
 
 import json
+import re
 from difflib import get_close_matches
 from typing import Any, TypeVar
+from wsgiref.types import WSGIEnvironment
 
 from flask import request
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
+from werkzeug.wsgi import get_input_stream
 
 from promalloc.core.units import quoted
 from promalloc.web.field_types import Body, FieldConflict
@@ -18,6 +21,7 @@ from promalloc.web.shapes import FieldError
 MAX_BODY_BYTES = 64 * 1024
 MAX_KEY_LENGTH = 255
 _MOST_ERRORS = 20
+_JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _NESTED: dict[str, type[Body]] = {"groups": GroupBody, "head": HeadBody, "total": TotalBody}
 
 B = TypeVar("B", bound=Body)
@@ -26,10 +30,14 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def read_body(model: type[B], optional: bool = False) -> B:
-    content = request.get_data()
+    return body_of(request.environ, model, optional)
+
+
+def body_of(environ: WSGIEnvironment, model: type[B], optional: bool = False) -> B:
+    content = get_input_stream(environ, max_content_length=MAX_BODY_BYTES).read()
     if optional and not content:
         return model()
-    if not request.is_json:
+    if not _JSON_TYPE.match(environ.get("CONTENT_TYPE", "")):
         raise Problem("json_required", "Send JSON, with the header Content-Type: application/json.")
     try:
         document = json.loads(content, object_pairs_hook=_without_repeats)
@@ -53,8 +61,8 @@ def read_query(model: type[Q]) -> Q:
     return _validated(model, request.args.to_dict())
 
 
-def read_idempotency_key() -> str | None:
-    key = request.headers.get("Idempotency-Key")
+def idempotency_key_of(environ: WSGIEnvironment) -> str | None:
+    key: str | None = environ.get("HTTP_IDEMPOTENCY_KEY")
     if key is not None and not (0 < len(key) <= MAX_KEY_LENGTH and key.isascii() and key.isprintable()):
         raise _bad("Idempotency-Key", f"must be 1 to {MAX_KEY_LENGTH} printable ASCII characters")
     return key

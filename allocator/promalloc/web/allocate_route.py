@@ -1,0 +1,70 @@
+"""POST /allocate. It works on the WSGI environment, since Flask's contexts would add a fifth to a grant."""
+
+import time
+from collections.abc import Iterable
+from http import HTTPStatus
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+import msgspec
+from werkzeug.wsgi import ClosingIterator
+
+from promalloc.access.tokens import Token
+from promalloc.core.outcome import Refusal
+from promalloc.service.service import Service
+from promalloc.web.caller import as_caller
+from promalloc.web.failures import as_problem, failure_response
+from promalloc.web.gate import Gate
+from promalloc.web.job_inputs import AllocateBody
+from promalloc.web.lease_answers import Answer, granted, refused
+from promalloc.web.lease_views import dry_run_view
+from promalloc.web.metrics import Metrics
+from promalloc.web.parsing import body_of, idempotency_key_of
+from promalloc.web.problems import Problem
+
+_ENDPOINT = "leases.allocate"
+_STATUS_LINES = {status.value: f"{status.value} {status.name}" for status in HTTPStatus}
+
+
+class AllocateShortcut:
+    """Middleware that leaves every other request to `app`."""
+
+    def __init__(self, app: WSGIApplication, service: Service, gate: Gate, metrics: Metrics) -> None:
+        self._app, self._service, self._gate, self._metrics = app, service, gate, metrics
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ.get("PATH_INFO") != "/allocate" or environ["REQUEST_METHOD"] != "POST":
+            return self._app(environ, start_response)
+        try:
+            token = self._gate.admit(environ, _ENDPOINT)
+            answer = allocate(self._service, self._metrics, environ, token)
+            body = msgspec.json.encode(answer.view)
+        except Exception as error:
+            return failure_response(error, environ)(environ, start_response)
+        headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
+        start_response(_STATUS_LINES[answer.status], [*answer.headers.items(), *headers])
+        return ClosingIterator([body], self._service.ledger.recount_if_idle)
+
+
+def allocate(service: Service, metrics: Metrics, environ: WSGIEnvironment, token: Token | None) -> Answer:
+    started = time.perf_counter()
+    try:
+        answer = _answer(service, environ, token)
+    except Exception as error:
+        metrics.note_request(as_problem(error).body["code"], time.perf_counter() - started)
+        raise
+    metrics.note_request(answer.outcome, time.perf_counter() - started)
+    return answer
+
+
+def _answer(service: Service, environ: WSGIEnvironment, token: Token | None) -> Answer:
+    # Someone who sends ?dry_run=true must not get a real lease.
+    if environ.get("QUERY_STRING"):
+        raise Problem("invalid_request", "POST /allocate takes no query string: put the fields in the body.")
+    body, key = body_of(environ, AllocateBody), idempotency_key_of(environ)
+    asked = as_caller(body.to_request(), token)
+    if not body.dry_run:
+        return granted(service, service.allocator.allocate(asked, key, bool(body.wait)))
+    placement = service.allocator.dry_run(asked)
+    if isinstance(placement, Refusal):
+        raise refused(service, placement)
+    return Answer(dry_run_view(placement), 200, {}, "dry_run")
