@@ -3,9 +3,13 @@
 import json
 import re
 
+import click
 import pytest
 
+from promalloc.cli.main import main
+from promalloc.core.policy import Policy
 from promalloc.demo.mix import mixed_fleet
+from promalloc.rules.loader import load_policy
 from promalloc.web.job_inputs import AllocateBody
 from promalloc.web.problems import STATUS_OF
 from tests.support.tools import REPOSITORY
@@ -50,6 +54,28 @@ def test_links_lead_somewhere(name):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_every_whole_rules_file_loads():
+    files = [each for text in PAGES.values() for each in re.findall(r"```yaml\n(version:[^`]*)```", text)]
+    assert len(files) > 2
+    assert Policy() not in [load_policy(each.encode()) for each in files]
+
+
+def test_every_command_and_flag_exists():
+    lines = [
+        line
+        for text in PAGES.values()
+        for block in re.findall(r"(?s)```sh\n(.*?)```", text)
+        for line in re.findall(r"(?:^|\$\()promalloc ([^#|)\n]*)", block.replace("\\\n", ""), re.MULTILINE)
+    ]
+    assert len(lines) > 30
+    for line in lines:
+        command, words = main, line.partition(" -- ")[0].split()
+        while isinstance(command, click.Group):
+            command = command.commands[words.pop(0)]
+        flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= flags, line
 
 
 def test_the_readme_leads_to_every_page():

@@ -103,7 +103,7 @@ def run_up(
             telemetry = Access(f"http://{children[-1].address}")
             click.echo(f"Prometheus  {telemetry.url}")
         else:
-            click.echo("Prometheus  not on the PATH, so the allocator reads the exporter itself (--scrape)")
+            click.echo("Prometheus  not on the PATH, so the allocator does the scraping (--scrape)")
         service = stack.enter_context(server.allocator(listener, store, rules, telemetry, gate, tls))
         click.echo(f"Allocator   {url}\nRules       {rules.path}\nLeases      {path}")
         _wait_for_readings(service, len(targets), children)

@@ -46,7 +46,7 @@ class Allocator:
         self._ledger = ledger
         self._dispatcher = dispatcher
         self._learner = learner
-        self._together = GroupCommit(ledger)
+        self._together = GroupCommit(ledger, _log_new)
 
     def dry_run(self, request: Request) -> Placement | Refusal:
         self._dispatcher.serve_the_front()
@@ -169,14 +169,7 @@ class Allocator:
             transaction.add(new.lease, idempotency)
             return new
 
-        outcome = self._together.write(step)
-        if isinstance(outcome, Granted) and not outcome.repeated:
-            lease = outcome.lease
-            if lease.queued:
-                log.info("Queued %s for %r", lease.id, asked.user)
-            else:
-                log.info("Granted %s to %r, led by %r", lease.id, asked.user, lease.members[0].node)
-        return outcome
+        return self._together.write(step)
 
     def _queued(self, asked: Request, admission: Admission) -> Lease:
         line, catalog = self._ledger.line, admission.fleet.catalog
@@ -207,6 +200,13 @@ class Allocator:
         terms = terms_for(replace(policy, rules=about_ttl), request)
         if isinstance(terms, Refusal) and terms.code == "denied":
             raise Declined("denied", terms.detail)
+
+
+def _log_new(lease: Lease) -> None:
+    if lease.queued:
+        log.info("Queued %s for %r", lease.id, lease.request.user)
+    else:
+        log.info("Granted %s to %r, led by %r", lease.id, lease.request.user, lease.members[0].node)
 
 
 def _keyed(key: str | None, asked: Request | Adoption) -> Idempotency | None:

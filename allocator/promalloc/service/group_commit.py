@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from promalloc.core.lease import Lease
 from promalloc.service.declined import Declined
 from promalloc.service.ledger import Ledger
 from promalloc.store.transaction import Transaction
@@ -29,8 +30,8 @@ class _Call(Generic[T]):
 class GroupCommit:
     """The first in line runs its own step and those behind it. Nobody is answered before the commit."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, on_commit: Callable[[Lease], None]) -> None:
+        self._ledger, self._on_commit = ledger, on_commit
         self._line: deque[_Call[Any]] = deque()
         self._lock = threading.Lock()
 
@@ -55,6 +56,8 @@ class GroupCommit:
         try:
             with self._ledger.write() as transaction:
                 self._run(group, transaction)
+            for lease in transaction.written.leases:
+                self._on_commit(lease)
         except BaseException as error:
             for call in group:
                 call.error = error

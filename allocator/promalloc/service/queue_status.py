@@ -18,7 +18,7 @@ class Blocker(NamedTuple):
     detail: str
 
 
-class Standing(NamedTuple):
+class QueueStanding(NamedTuple):
     position: int
     length: int
     blocked_by: Blocker | None  # None if it is about to start, or was not looked at yet
@@ -35,20 +35,20 @@ class QueueStatus:
         self._rest_until = 0.0
         ledger.on_leaving_line.append(self._forget)
 
-    def on_joining(self, lease: Lease, refusal: Refusal) -> Standing:
+    def on_joining(self, lease: Lease, refusal: Refusal) -> QueueStanding:
         with self._ledger.lock:
             if lease.id in self._ledger.line.leases:
                 self._explained[lease.id] = self._moment(), Blocker(refusal.code, refusal.detail)
             return self.standing(lease, anew=False)
 
-    def standing(self, lease: Lease, anew: bool) -> Standing:
+    def standing(self, lease: Lease, anew: bool) -> QueueStanding:
         """`anew` asks for a current explanation, if there is time for it."""
         if self._ledger.lease(lease.id) is None:
             self._ledger.catch_up()  # another allocator has just queued it
         with self._ledger.lock:
             line, admission = self._ledger.line, self._ledger.admission()
             if (waiting := line.leases.get(lease.id)) is None:
-                return Standing(1, len(line) + 1, None)  # it has left since the caller read it
+                return QueueStanding(1, len(line) + 1, None)  # it has left since the caller read it
             catalog, (as_of, blocker) = admission.fleet.catalog, self._explained.get(lease.id, (None, None))
             rested = anew and (as_of is None or time.monotonic() >= self._rest_until)
             if as_of != self._moment() and (rested or len(line) <= _SHORT_LINE):
@@ -57,7 +57,7 @@ class QueueStatus:
                 blocker = Blocker(outcome.code, outcome.detail) if isinstance(outcome, Refusal) else None
                 self._explained[lease.id] = self._moment(), blocker
                 self._rest_until = started + (time.monotonic() - started) * _REST_PER_WORK
-            return Standing(
+            return QueueStanding(
                 line.position(catalog, waiting),
                 len(line),
                 blocker,

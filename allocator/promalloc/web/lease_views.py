@@ -9,7 +9,7 @@ from promalloc.core.lease import GpuGrant, Lease, Member
 from promalloc.core.outcome import Placement, Refusal
 from promalloc.core.request import DEFAULT_TTL, Request
 from promalloc.core.units import exact_size, format_duration, from_thousandths
-from promalloc.service.queue_status import Standing
+from promalloc.service.queue_status import QueueStanding
 from promalloc.service.status import Measured
 from promalloc.web.problems import Problem, invalid
 from promalloc.web.shapes import (
@@ -28,7 +28,7 @@ def timestamp(moment: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
-def lease_view(lease: Lease, measured: Measured, standing: Standing | None = None) -> LeaseReply:
+def lease_view(lease: Lease, measured: Measured, standing: QueueStanding | None = None) -> LeaseReply:
     usage = measured.usage
     return {
         "lease": lease.id,
@@ -101,7 +101,7 @@ def _in_units(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
-def _queue_view(standing: Standing) -> QueueReply:
+def _queue_view(standing: QueueStanding) -> QueueReply:
     blocker, hold = standing.blocked_by, standing.hold
     view = QueueReply(position=standing.position, length=standing.length, blocked_by=None, hold=None)
     if blocker:
