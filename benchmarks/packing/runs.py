@@ -28,11 +28,13 @@ def fill(placer_type: type[Placer], nodes: list[Node], jobs: list[Job], seed: in
     return [100 * given[at] / in_all for at in last]
 
 
-def replay(placer_type: type[Placer], nodes: list[Node], jobs: list[Job], seed: int) -> list[float]:
+def replay(
+    placer_type: type[Placer], nodes: list[Node], jobs: list[Job], seed: int, shrunk_to: float = SHRUNK_TO
+) -> list[float]:
     """The per cent that is granted of the GPU asked for, of the GPU time asked for, and of the jobs."""
     events = _events(jobs)
     peak = max(accumulate(jobs[number].gpus * (1 if arrives else -1) for _, arrives, number in events))
-    books = Books(_some_nodes(nodes, SHRUNK_TO * peak, seed))
+    books = Books(_some_nodes(nodes, shrunk_to * peak, seed))
     placer = placer_type(books)
     grants: dict[int, Grant] = {}
     for _, arrives, number in events:
