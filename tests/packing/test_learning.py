@@ -108,9 +108,40 @@ def test_free_cards_are_gathered_for_large_jobs_only_where_leases_end(make_clust
     cluster.grant(gpus=1, cpus=1, select={"node": "roomy"})
     if not leases_end:
         cluster.grant(gpus=8)
-    teach(cluster, gpus=8, cpus=32)
-    teach(cluster, times=12, gpus=1, cpus=12, workers=4)
+    teach(cluster, times=80, gpus=8, cpus=32)
+    teach(cluster, times=48, gpus=1, cpus=12, workers=4)
     assert next_node(cluster, cpus=20) == chosen
+
+
+def test_a_node_is_kept_whole_before_any_lease_has_ended_or_any_job_has_asked_for_one(make_cluster):
+    """The first jobs may be the ones that stay longest."""
+    cluster = make_cluster(node("used", 8, cpus=80), node("whole", 8, cpus=128))
+    for _ in range(8):
+        cluster.grant(gpus=0.5, cpus=5)
+    cluster.service.learner.learn()
+    assert next_node(cluster, cpus=13) == "used"
+
+
+@pytest.mark.parametrize(("leases_end", "card"), [(False, 1), (True, 0)])
+def test_a_share_spoils_a_gap_to_keep_a_card_whole_only_where_leases_end(make_cluster, leases_end, card):
+    cluster = make_cluster(node("a", 2), node("t4", 8, card=T4))
+    cluster.grant(gpus=0.5, select={"node": "a"})
+    if not leases_end:
+        cluster.grant(gpus=8)
+    for share in (0.5, 0.2):
+        teach(cluster, times=64, gpus=share, gpu_model="T4")
+    assert indices(cluster.grant(gpus=0.4, select={"node": "a"})) == [card]
+
+
+def test_a_model_that_had_run_out_is_still_kept_when_it_comes_free(make_cluster, monkeypatch):
+    monkeypatch.setattr(demand, "_SPARE_CARDS", 1e-4)  # as scarce as on a vast fleet
+    cluster = two_models(make_cluster)
+    lease = cluster.grant(gpus=2)
+    teach(cluster, gpus=1, gpu_model="T4", workers=2)
+    teach(cluster, gpus=1)
+    cluster.release(lease, stopped=True)
+    cluster.service.ledger.recount()
+    assert next_node(cluster) == "big"
 
 
 @pytest.mark.parametrize("asked", [{"cpus": 1}, {"gpus": 64}, {"vram": "1000GiB"}, {"total": {"gpus": 2}}])

@@ -12,7 +12,7 @@ from promalloc.core.catalog import Catalog, Counts
 from promalloc.core.fleet import Fleet
 from promalloc.core.job import Part, jobs_for
 from promalloc.core.outcome import Refusal
-from promalloc.core.packing.share_prices import worth_of_shares
+from promalloc.core.packing.share_prices import GRAIN, worth_of_shares
 from promalloc.core.packing.worth import Shapes, Worth
 from promalloc.core.request import Request
 from promalloc.core.selectors import Mask, Numbers
@@ -22,13 +22,17 @@ from promalloc.core.units import WHOLE
 REMEMBERED = 4096
 _FEWEST = 8  # requests, before anything is made of them
 _REFIT_EVERY = 256  # requests
+_TOO_EARLY = 128  # requests, before it means anything that no lease has ended
 _MOST_WORKERS_COUNTED = 64  # so that one vast request does not drown all others
 _MOST_SHAPES_WEIGHED = 192
 _MOST_SHAPES_KEPT = 48
 _SPARE_CARDS = 8  # added to every supply, so that the last few cards of a sort are not beyond price
-_SEVERAL_CARDS = 0.3  # a whole node must be broken into sooner or later, so keeping it counts for less
+_MOST_SCARCITY = 1e4  # so that a loss fits 32 bits
+_SEVERAL_CARDS = 0.3  # where no lease ends, a whole node must be broken into sooner or later
 _LEAST_FED = 0.5  # of a shape's mean cores and RAM: smaller workers of about that shape still fit
 _GATHERING, _MOST_GATHERING = 5.0, 0.06
+_GATHERING_UNASKED = 0.03  # the first request for several cards comes too late to clear a node for it
+_KEPT_WHOLE = 0.16  # in cards: a share may hold its card long after the others on it have left
 _ROWS_AT_ONCE = 512
 _NOTHING = 1e-6  # cores or bytes, for a request that names none
 
@@ -74,7 +78,9 @@ class Demand:
                 if ask.gpus < WHOLE:
                     shares[ask.gpus] += ask.workers
             self._of_share, self._priced_at = worth_of_shares(shares), noted
-        return _worth(fleet, now, list(self._asks), self._of_share)
+        # As many cards are freed as taken when `freeing` is 0.5.
+        turnover = min(1, 2.5 * fleet.freeing + max(0, 1 - noted / _TOO_EARLY))
+        return _worth(fleet, now, list(self._asks), self._of_share, turnover)
 
 
 def _asks(catalog: Catalog, requests: list[Request]) -> Iterator[_Ask]:
@@ -99,8 +105,13 @@ def _doublings(amount: int) -> int:
     return round(2 * log2(amount + 1))
 
 
-def _worth(fleet: Fleet, now: float, asks: list[_Ask], of_share: Numbers) -> Worth:
-    """A shape weighs by its demand over its supply: a card is dear if those who need it have few others."""
+def _worth(fleet: Fleet, now: float, asks: list[_Ask], of_share: Numbers, turnover: float) -> Worth:
+    """A shape weighs by its demand over its supply: a card is dear if those who need it have few others.
+
+    `turnover` goes from 0, where no lease ends, to 1. There gaps and cores come back by themselves, and jobs
+    are refused for want of something rare: a whole card, a whole node or a scarce model. So those count more.
+    """
+    of_share = np.append(of_share[:WHOLE], of_share[WHOLE] + round(turnover * _KEPT_WHOLE * GRAIN) / GRAIN)
     examples, demand, (cards, cpus, memory) = _commonest_shapes(asks)
     whole_cards = np.floor(cards)
     several = whole_cards > 1
@@ -116,15 +127,14 @@ def _worth(fleet: Fleet, now: float, asks: list[_Ask], of_share: Numbers) -> Wor
     supply = _supply(fleet, now, shapes, may_go, of_share) + _SPARE_CARDS
     demand = demand * may_go.any(axis=1)
     demand /= demand.sum() or 1
-    weights = demand * supply.max() / supply
-    weights[several] *= _SEVERAL_CARDS
+    weights = demand * np.minimum((supply.max() / supply) ** (1 + turnover), _MOST_SCARCITY)
+    weights[several] *= _SEVERAL_CARDS + turnover * (1 - _SEVERAL_CARDS)
     kept = np.argsort(-weights, kind="stable")[:_MOST_SHAPES_KEPT]
     signatures = 2 ** np.arange(len(kept)) @ may_go[kept]
     _, firsts, sorts = np.unique(signatures, return_index=True, return_inverse=True)
     by_sort = may_go[kept][:, firsts]
-    # Only where leases end can a node empty again. As many cards are freed as taken when `freeing` is 0.5.
     wanted_together = (several * demand / cards)[kept] @ by_sort
-    gathering = np.minimum(_GATHERING * wanted_together, _MOST_GATHERING) * min(1, 2.5 * fleet.freeing)
+    gathering = turnover * (_GATHERING_UNASKED + np.minimum(_GATHERING * wanted_together, _MOST_GATHERING))
     return Worth(
         fleet.catalog,
         of_share,
