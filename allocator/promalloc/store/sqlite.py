@@ -17,6 +17,7 @@ from promalloc.store.formats import check_format
 
 # Left to SQLite, the commit that fills the log also copies all of it into the file, while its request waits.
 _COMMITS_PER_CHECKPOINT = 100
+_PAUSE = 0.02
 _LONGEST_LOG = 8000  # pages. If writes never pause, a commit copies the last few, and the log starts anew
 
 
@@ -80,7 +81,15 @@ class Sqlite:
         self.engine.dispose()
 
     def _checkpoint(self) -> None:
-        """One that fails loses nothing, and the next takes up its work."""
+        """One that fails loses nothing, and the next takes up its work.
+
+        It waits a little for a pause. With no commit beside it, it holds none up and the log starts anew,
+        and writing over the old log takes half as long as making it longer.
+        """
+        seen, latest = 0, self._commits + _COMMITS_PER_CHECKPOINT
+        while seen != self._commits < latest:
+            seen = self._commits
+            time.sleep(_PAUSE)
         with self.engine.connect() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)")
 
