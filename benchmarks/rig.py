@@ -125,6 +125,13 @@ def resident_mib(*pids: int) -> float:
     return float(sum(each.memory_info().rss for each in parents + children) / 2**20)
 
 
+def stolen_since(before: Any) -> float:
+    """Of the time that the cores wanted to run since these `cpu_times`, the part that a hypervisor took."""
+    now = psutil.cpu_times()
+    steal, user, system = (getattr(now, name) - getattr(before, name) for name in ("steal", "user", "system"))
+    return float(steal / max(steal + user + system, 0.01))
+
+
 def machine() -> str:
     return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
 

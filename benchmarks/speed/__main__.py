@@ -13,9 +13,10 @@ from functools import cache
 from pathlib import Path
 
 import click
+import psutil
 
 from benchmarks.exporters import equal_nodes
-from benchmarks.rig import Json, machine, resident_mib
+from benchmarks.rig import Json, machine, resident_mib, stolen_since
 from benchmarks.scraped import Site, scraped
 from benchmarks.speed import peers
 from benchmarks.speed.full import mixed_nodes, with_a_full_fleet
@@ -73,19 +74,20 @@ def main(parts: tuple[str, ...], nodes: int, interval: int, out: Path, again: bo
 
 def _run(parts: list[str], size: int, interval: int, out: Path) -> None:
     """A part that fails loses nothing of the others."""
-    results: Json = {"machine": machine(), "size": size, "interval": interval, "failed": {}}
+    results: Json = {"machine": machine(), "size": size, "interval": interval, "failed": {}, "stolen": {}}
     results["load_before"] = os.getloadavg()[0]
     with ExitStack() as shared:
         site = cache(lambda: shared.enter_context(scraped(equal_nodes(size), interval)))
         for part in parts:
             if part not in _ON_THE_SAME_SITE:
                 shared.close()
-            started = time.monotonic()
+            started, before = time.monotonic(), psutil.cpu_times()
             try:
                 results[part] = _measure(part, site, size, interval)
             except Exception as error:
                 traceback.print_exc()
                 results["failed"][part] = repr(error)
+            results["stolen"][part] = stolen_since(before)
             print(f"{part}, in {time.monotonic() - started:.0f} s: {results.get(part)}", file=sys.stderr)
             out.write_text(json.dumps(results, indent=2) + "\n")
 

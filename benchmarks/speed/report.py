@@ -83,6 +83,8 @@ def show(results: Json) -> bool:
         met.append(bound.value <= bound.most)
         figure = f"{bound.value:.2f}{bound.unit}{bound.detail}"
         print(f"{bound.title}: {figure}; must be at most {bound.most}{bound.unit}: {_verdict(met[-1])}")
+    stolen = ", ".join(f"{part} {share:.0%}" for part, share in results.get("stolen", {}).items())
+    print(f"CPU time taken by the hypervisor, which slows a part at random: {stolen}")
     for part, error in results["failed"].items():
         print(f"The part {part} FAILED: {error}")
     return all(met) and not results["failed"]
