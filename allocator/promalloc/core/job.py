@@ -64,6 +64,9 @@ class Job(NamedTuple):
 
 def jobs_for(policy: Policy, asked: Request, nodes: int) -> list[Job] | Refusal:
     """One job or, for a total, one for each run of worker counts that the rules treat alike, fewest first."""
+    if asked.workers == 1 and not (asked.total or asked.groups or asked.head):  # the commonest, and simplest
+        terms = terms_for(policy, asked)
+        return terms if isinstance(terms, Refusal) else [Job(terms.request, (Part(terms, 1),), None, ())]
     if asked.total is None:
         job = _job(policy, asked, sum(group.workers for group in asked.groups) or asked.workers)
         return job if isinstance(job, Refusal) else [job]

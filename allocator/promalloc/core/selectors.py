@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from enum import Enum
+from enum import StrEnum
 from fnmatch import fnmatchcase
 from math import inf
 
@@ -17,7 +17,7 @@ Numbers = NDArray[np.float64]  # NaN where a reading is missing
 Value = str | float | None
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     TEXT = "text"  # a glob; min and max read it as a number
     LITERAL = "literal"  # text with no wildcards
     MODEL = "model"  # whole words, or a glob

@@ -29,6 +29,7 @@ REQUEST_FIELDS = {
 }
 SELECT_PREFIX = "select."
 DEFAULTABLE = tuple(name for name in REQUEST_FIELDS if name not in ("workers", "job", "user", "team"))
+_NO_DEFAULTS = Request()
 
 
 class Terms(Struct, frozen=True):
@@ -48,7 +49,7 @@ def terms_for(policy: Policy, asked: Request) -> Terms | Refusal:
     """Defaults come first, so that leaving a field out is no way round a rule that tests it."""
     rules = fitting_rules(policy.rules, asked)
     request = _with_defaults(asked, rules)
-    if request != asked:
+    if request is not asked:
         rules = fitting_rules(policy.rules, request)
     for rule in rules:
         if rule.deny:
@@ -57,11 +58,11 @@ def terms_for(policy: Policy, asked: Request) -> Terms | Refusal:
         if getattr(asked, field) and not request.cards:
             return Refusal("invalid_request", "asks for no GPU by itself: add gpus or vram", field=field)
     caps = [cap for cap in (request.max_runtime, *(rule.max_runtime for rule in rules)) if cap]
-    return Terms(replace(request, max_runtime=min(caps, default=None)), rules)
+    return Terms(replace(request, max_runtime=min(caps)) if caps else request, rules)
 
 
 def fitting_rules(rules: Iterable[Rule], request: Request) -> tuple[Rule, ...]:
-    return tuple(rule for rule in rules if all(_fits(condition, request) for condition in rule.when))
+    return tuple([rule for rule in rules if not rule.when or all(_fits(each, request) for each in rule.when)])
 
 
 def _fits(condition: Condition, request: Request) -> bool:
@@ -84,6 +85,8 @@ def _values(request: Request, field: str) -> tuple[Value, ...]:
 
 def _with_defaults(request: Request, rules: tuple[Rule, ...]) -> Request:
     for rule in reversed(rules):
+        if rule.defaults == _NO_DEFAULTS:
+            continue
         has_gpu_amount = request.gpus is not None or request.vram is not None
         fills = {
             field: default

@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from functools import lru_cache
 
 WHOLE = 1000  # GPUs and cores are counted in exact thousandths
 MIB = 2**20
@@ -27,6 +28,7 @@ def printable(value: object) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))
 
 
+@lru_cache(maxsize=64)
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:

@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from io import BytesIO
 from urllib.parse import unquote
 from wsgiref.types import WSGIEnvironment
@@ -32,18 +33,14 @@ class Request:
             url = parse_url(self.target)
         except HttpParserError:
             raise _broken("its target is not a path") from None
-        environ: WSGIEnvironment = {
-            "HTTP_" + name.decode().upper().replace("-", "_"): value.decode("latin-1")
-            for name, value in self.headers.items()
-            if b"_" not in name and name != b"transfer-encoding"  # X_A must not pass for X-A
-        }
-        return environ | {
+        return {
+            **{key: value.decode("latin-1") for name, value in self.headers.items() if (key := _key(name))},
             "REQUEST_METHOD": self.method,
             "SCRIPT_NAME": "",
             "PATH_INFO": unquote(url.path or b"/", "latin-1"),
             "QUERY_STRING": (url.query or b"").decode("latin-1"),
             "SERVER_PROTOCOL": f"HTTP/{self.version}",
-            "CONTENT_TYPE": environ.get("HTTP_CONTENT_TYPE", ""),
+            "CONTENT_TYPE": self.headers.get(b"content-type", b"").decode("latin-1"),
             "CONTENT_LENGTH": str(len(self.body)),
             "wsgi.version": (1, 0),
             "wsgi.input": BytesIO(self.body),
@@ -122,6 +119,13 @@ class RequestReader:
         if not self._parser.should_upgrade():
             self._whole.append(self._request)
             self._request, self._head_room = Request(), MAX_HEAD_BYTES
+
+
+@lru_cache(maxsize=64)
+def _key(header: bytes) -> str | None:
+    if b"_" in header or header == b"transfer-encoding":  # X_A must not pass for X-A
+        return None
+    return "HTTP_" + header.decode().upper().replace("-", "_")
 
 
 def _broken(reason: str) -> Problem:

@@ -29,7 +29,7 @@ from promalloc.store.rows import as_json
 from promalloc.store.transaction import Idempotency, Transaction
 
 log = logging.getLogger(__name__)
-_ID_ALPHABET = "23456789abcdefghjkmnpqrstvwxyz"
+_ID_LETTERS = (b"23456789abcdefghjkmnpqrstvwxyz" * 9)[:256]  # one for each value of a byte
 
 
 class Granted(NamedTuple):
@@ -214,5 +214,4 @@ def _keyed(key: str | None, asked: Request | Adoption) -> Idempotency | None:
 
 
 def _new_id() -> str:
-    number = secrets.randbits(64)
-    return "".join(_ID_ALPHABET[number // 30**digit % 30] for digit in range(10))
+    return secrets.token_bytes(10).translate(_ID_LETTERS).decode()

@@ -9,7 +9,8 @@ from wsgiref.types import WSGIEnvironment
 from flask import request
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from werkzeug.wsgi import get_input_stream
+from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.wsgi import get_content_length
 
 from promalloc.core.units import quoted
 from promalloc.web.field_types import Body, FieldConflict
@@ -34,7 +35,9 @@ def read_body(model: type[B], optional: bool = False) -> B:
 
 
 def body_of(environ: WSGIEnvironment, model: type[B], optional: bool = False) -> B:
-    content = get_input_stream(environ, max_content_length=MAX_BODY_BYTES).read()
+    if (length := get_content_length(environ) or 0) > MAX_BODY_BYTES:
+        raise RequestEntityTooLarge
+    content = environ["wsgi.input"].read(length)
     if optional and not content:
         return model()
     if not _JSON_TYPE.match(environ.get("CONTENT_TYPE", "")):

@@ -70,7 +70,8 @@ def costs(fleet: Fleet, taking: Taking, nodes: Mask, cards: Mask) -> Costs:
     known = kept.pop(key, None) or _unknown(len(nodes))
     rows = ((known.outlines != outlines) & nodes).nonzero()[0]
     if len(rows):
-        known = Costs(known.outlines.copy(), known.loss.copy(), known.card.copy())
+        card = known.card.copy() if taking.is_share else known.card  # else it is all zeros, and stays so
+        known = Costs(known.outlines.copy(), known.loss.copy(), card)
         known.outlines[rows] = outlines[rows]
         if len(rows) == 1:
             row = rows.item()
@@ -78,8 +79,8 @@ def costs(fleet: Fleet, taking: Taking, nodes: Mask, cards: Mask) -> Costs:
             known.loss[row], known.card[row] = _of_one_node(fleet, taking, rows, cards, case)
         else:
             distinct, which = _distinct(rows, outlines, taking.worth)
-            loss, card = _worked_out(fleet, taking, distinct, cards)
-            known.loss[rows], known.card[rows] = loss[which], card[which]
+            loss, ranks = _worked_out(fleet, taking, distinct, cards)
+            known.loss[rows], known.card[rows] = loss[which], ranks[which]
     kept[key] = known
     if len(kept) > min(_MOST_SHAPES_KEPT, _MOST_ROWS_KEPT // len(nodes) + 1):
         del kept[next(iter(kept))]  # the longest unused
