@@ -13,6 +13,7 @@ from typing import Any
 from wsgiref.types import WSGIApplication
 
 from promalloc.http_server.connection import Connection
+from promalloc.http_server.huddle import Huddle
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class _Acceptor(threading.Thread):
         super().__init__(name="http", daemon=True)
         self._app, self._listener, self._tls, self._stopped = app, listener, tls, stopped
         self._connections: list[Connection] = []
+        self._huddle = Huddle()
         self._swept_at = time.monotonic()
 
     def run(self) -> None:
@@ -71,7 +73,7 @@ class _Acceptor(threading.Thread):
         if not self._make_room():
             client.close()
             return
-        connection = Connection(self._app, client, peer, self._tls)
+        connection = Connection(self._app, client, peer, self._tls, self._huddle)
         connection.start()
         self._connections.append(connection)
 

@@ -13,6 +13,7 @@ from typing import Any
 from wsgiref.handlers import format_date_time
 from wsgiref.types import WSGIApplication, WSGIEnvironment
 
+from promalloc.http_server.huddle import Huddle
 from promalloc.http_server.reader import RequestReader
 from promalloc.web.failures import as_problem
 from promalloc.web.problems import Problem
@@ -28,10 +29,16 @@ class Connection(threading.Thread):
     """The socket blocks with no timeout, which saves a system call at each step: see `deadline`."""
 
     def __init__(
-        self, app: WSGIApplication, client: socket.socket, peer: Any, tls: ssl.SSLContext | None
+        self,
+        app: WSGIApplication,
+        client: socket.socket,
+        peer: Any,
+        tls: ssl.SSLContext | None,
+        huddle: Huddle,
     ) -> None:
         super().__init__(name="http-connection", daemon=True)
         self._app, self._socket, self._peer, self._tls = app, client, peer, tls
+        self._huddle = huddle
         self._socket_lock = threading.Lock()  # a closed socket's number may be another's by now
         self._takes_more = True
         self.deadline = time.monotonic() + PATIENCE_SECONDS
@@ -69,6 +76,7 @@ class Connection(threading.Thread):
             "wsgi.url_scheme": "https" if self._tls else "http",
         }
         for request in RequestReader(self._socket):
+            self._huddle.follow()
             self._takes_more &= request.keep_alive
             self._answer(self._app, request.environ() | shared)
             if not self._takes_more:

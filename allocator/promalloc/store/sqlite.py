@@ -39,6 +39,7 @@ class Sqlite:
         event.listen(self.engine, "connect", _set_up)
         self._commits = 0
         self._checkpoints = ThreadPoolExecutor(1, "checkpoint")
+        self._checkpoints.submit(int)  # starts its thread, which must not inherit a request's one core
 
     def begin_migration(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
