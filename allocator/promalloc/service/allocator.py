@@ -126,7 +126,7 @@ class Allocator:
     def set_drain(self, node: str, reason: str | None, gpu: str | None = None) -> None:
         """A reason, even an empty one, drains the node or its card of this index or UUID. None lifts it."""
         with self._ledger.write() as transaction:
-            catalog = self._ledger.fleet.catalog
+            catalog = self._ledger.catalog
             if node not in catalog.row_of:
                 raise no_such_node(node)
             subject = Drained("node", node)
@@ -195,7 +195,7 @@ class Allocator:
 
     def _check_ttl(self, request: Request) -> None:
         """A new ttl on renewal is no way round a rule that denies long ones."""
-        policy = self._ledger.fleet.catalog.policy
+        policy = self._ledger.catalog.policy
         about_ttl = tuple(rule for rule in policy.rules if any(each.field == "ttl" for each in rule.when))
         terms = terms_for(replace(policy, rules=about_ttl), request)
         if isinstance(terms, Refusal) and terms.code == "denied":

@@ -46,7 +46,7 @@ class Newcomers:
             on_host = {each.address: _decided(each) for each in self._ledger.store.targets(prefix)}
             if address in on_host:
                 return on_host[address]
-            in_subnet = any(ip in subnet for subnet in self._ledger.fleet.catalog.policy.accepted_subnets)
+            in_subnet = any(ip in subnet for subnet in self._ledger.catalog.policy.accepted_subnets)
             if in_subnet and len(on_host) < MOST_PER_HOST:
                 return self._decide(Newcomer(address, node, "pending", now), True, "its subnet is accepted")
             waiting = self._still_waiting()

@@ -59,7 +59,7 @@ class Status:
 
     def node(self, name: str) -> NodeStatus:
         with self._ledger.lock:
-            row = self._ledger.fleet.catalog.row_of.get(name)
+            row = self._ledger.catalog.row_of.get(name)
             if row is None:
                 raise no_such_node(name)
             return self._statuses([row], self._ledger.clock())[0]
