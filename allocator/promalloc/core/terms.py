@@ -49,7 +49,7 @@ def terms_for(policy: Policy, asked: Request) -> Terms | Refusal:
     """Defaults come first, so that leaving a field out is no way round a rule that tests it."""
     rules = fitting_rules(policy.rules, asked)
     request = _with_defaults(asked, rules)
-    if request is not asked:
+    if request != asked:
         rules = fitting_rules(policy.rules, request)
     for rule in rules:
         if rule.deny:
