@@ -134,7 +134,7 @@ class Connection(threading.Thread):
 
 
 def _close(chunks: Iterable[bytes]) -> None:
-    """Runs what `call_on_close` was given."""
+    """Runs the work that the app left for after its reply."""
     try:
         if hasattr(chunks, "close"):
             chunks.close()
