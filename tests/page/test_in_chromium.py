@@ -174,7 +174,10 @@ def test_the_demo_on_a_narrow_screen_refreshes_in_place(make_cluster, site):
     last = tile(page, "demo-10-h100")
     last.locator("summary").press("Enter")
     expect(last.locator(".readings")).to_contain_text("GPU 0 free")
-    scrolled = page.evaluate("scrollY")
+    expect(last.locator("summary")).to_be_in_viewport()  # this waits for a frame, which lays the tiles out
+    assert page.evaluate("scrollY") > 0
+    # scrollY itself may change: the browser shifts it to keep the view still as tiles above get their height.
+    place_on_screen = last.bounding_box()["y"]
 
     cluster.nodes["demo-10-h100"].gpus[0].fault = "x" * 60
     cluster.scrape()
@@ -182,7 +185,7 @@ def test_the_demo_on_a_narrow_screen_refreshes_in_place(make_cluster, site):
     expect(last.locator(".readings")).to_contain_text("GPU 0 faulty")
     expect(last.locator("summary")).to_be_focused()
     expect(last.locator("summary")).to_be_in_viewport()
-    assert page.evaluate("scrollY") >= scrolled > 0
+    assert last.bounding_box()["y"] == pytest.approx(place_on_screen, abs=1)
     expect(page.get_by_role("searchbox")).to_have_value("demo")
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
