@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from importlib.resources import files
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from promalloc.cli.main import main
 from promalloc.site.units import command_line
 from promalloc_exporter.options import parse_options
 from tests.site.unit_files import command_of
-from tests.support.namespaces import run_isolated
+from tests.support.namespaces import UNSHARE, run_isolated
 from tests.support.tools import REPOSITORY, tool
 
 AWKWARD = """é %h $HOME ${USER} "a" 'b'; #c: d"""
@@ -111,6 +112,15 @@ def test_listen_reaches_prometheus_the_allocator_and_the_nodes(tmp_path, listen,
     (flags,) = re.findall(r"promalloc-exporter (--.*)", output)
     announce = parse_options(shlex.split(flags)).announce
     assert announce.port == 8000 and announce.hostname not in ("0.0.0.0", "::")
+
+
+@pytest.mark.parametrize(
+    ("listen", "warns"), [("0.0.0.0:8000", True), ("127.0.0.1:8000", False), ("192.0.2.1:8000", False)]
+)
+def test_a_machine_with_no_network_is_told_that_nodes_cannot_reach_it(tmp_path, listen, warns):
+    command = [*UNSHARE, sys.executable, "-m", "promalloc", "init", tmp_path, "--listen", listen]
+    output = subprocess.check_output(command, text=True)
+    assert ("other nodes cannot reach http://127.0.0.1:8000" in output) == warns
 
 
 def test_a_site_beyond_loopback_gets_private_tokens_once(tmp_path):

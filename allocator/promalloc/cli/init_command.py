@@ -43,4 +43,9 @@ def init(directory: str, listen: tuple[str, int]) -> None:
         click.echo("\nA kept file differs from the new one. To get that, move yours away and run this again.")
     for program in missing_programs():
         click.echo(f"\n{program} is not on the PATH: install it, delete its unit and run this again.")
+    if site.lacks_network:
+        click.echo(
+            f"\nThis machine has no network address now, so other nodes cannot reach {site.url}: "
+            "once it has one, give them that instead."
+        )
     click.echo(f"\n{next_steps(site)}")

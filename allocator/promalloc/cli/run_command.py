@@ -15,9 +15,10 @@ from promalloc.cli.output import say, some_of
 from promalloc.cli.request_options import request_body, request_options
 from promalloc.cli.waiting import waiting
 from promalloc.client import Client, HeldLease, Json, PromallocError, Refused
+from promalloc.core.addresses import is_loopback
 from promalloc.core.units import parse_duration, printable, quoted
 from promalloc.launch.ray import SERVICE_PORT_COUNT
-from promalloc.launch.roster import CannotLaunch, Roster, is_loopback, read_roster
+from promalloc.launch.roster import CannotLaunch, Roster, read_roster
 from promalloc.launch.run.link import Setup
 from promalloc.launch.run.output import Stream
 from promalloc.launch.run.route import Route, is_this_machine

@@ -12,6 +12,18 @@ def local_address(listen_host: str, port: int) -> str:
     return host_and_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen_host, listen_host), port)
 
 
+def as_ip(address: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return None if "%" in address else ip_address(address)  # a zone may be any text
+    except ValueError:
+        return None
+
+
+def is_loopback(address: str) -> bool:
+    ip = as_ip(address)
+    return ip.is_loopback if ip else address.lower() == "localhost"
+
+
 def unmapped_ip(text: str) -> IPv4Address | IPv6Address:
     """An IPv4 address is one, even if it is written as IPv6."""
     ip = ip_address(text)

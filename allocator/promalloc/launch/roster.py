@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 
-from promalloc.core.addresses import host_and_port
+from promalloc.core.addresses import as_ip, host_and_port, is_loopback
 from promalloc.core.units import quoted
 
 Json = Mapping[str, Any]
@@ -76,18 +75,6 @@ def read_roster(lease: Json) -> Roster:
         raise CannotLaunch("The lease has no workers left: ask for a new one.")
     _check_reachable(members)
     return Roster(lease["lease"], tuple(members), tuple(workers))
-
-
-def as_ip(address: str) -> IPv4Address | IPv6Address | None:
-    try:
-        return None if "%" in address else ip_address(address)  # a zone may be any text
-    except ValueError:
-        return None
-
-
-def is_loopback(address: str) -> bool:
-    ip = as_ip(address)
-    return ip.is_loopback if ip else address.lower() == "localhost"
 
 
 def _check(member: Member) -> None:

@@ -1,10 +1,9 @@
 """Where a site's files lie, and where its programs listen."""
 
-import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
 
-from promalloc.core.addresses import host_and_port, local_address
+from promalloc.core.addresses import host_and_port, is_loopback, local_address
 from promalloc_exporter.host.address import default_address
 from promalloc_exporter.names import DEFAULT_PORT
 
@@ -65,7 +64,9 @@ class Site:
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
+
+    @property
+    def lacks_network(self) -> bool:
+        """It listens beyond loopback, on a machine that has no other address."""
+        return not self.is_loopback and is_loopback(default_address(self.host))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from promalloc.launch.roster import is_loopback
+from promalloc.core.addresses import is_loopback
 from promalloc.launch.run.wrapper import command_line
 
 
