@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from promalloc.core.units import GIB, MIB
-from promalloc.demo.simulated import SimulatedGpu, SimulatedNode
+from promalloc.model.units import GIB, MIB
+from promalloc.site.demo.simulated import SimulatedGpu, SimulatedNode
 from promalloc_exporter import names
 
 # These move at every scrape, by up to so much, as on a real node at rest. The rest is rendered once.

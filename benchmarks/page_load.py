@@ -11,14 +11,14 @@ from statistics import median
 
 from benchmarks.rig import Caller, machine, scratch
 from promalloc import server
-from promalloc.core.hardware import GpuSpec, NodeSpec
-from promalloc.core.policy import Policy
-from promalloc.core.snapshot import GpuSample, NodeSample, Report, Snapshot
-from promalloc.core.units import GIB, WHOLE
 from promalloc.http_server import serving
+from promalloc.model.hardware import GpuSpec, NodeSpec
+from promalloc.model.policy import Policy
+from promalloc.model.snapshot import GpuSample, NodeSample, Report, Snapshot
+from promalloc.model.units import GIB, WHOLE
 from promalloc.rules.file import RulesFile
-from promalloc.service.board import IDLE_AFTER
 from promalloc.service.service import Service
+from promalloc.service.views.status_page import IDLE_AFTER
 from promalloc.store.store import Store
 from promalloc.web.app import create_app
 from tests.support.browser import chromium

@@ -18,7 +18,7 @@ import click
 from benchmarks.exporters import equal_nodes
 from benchmarks.rig import Caller, Json, machine, paced, percentile
 from benchmarks.scraped import release, scraped
-from promalloc.core.lease import queued as queued_lease
+from promalloc.model.lease import queued as queued_lease
 from promalloc.store.store import Store
 from promalloc.web.job_inputs import AllocateBody
 from tests.support.allocator import Allocator

@@ -18,7 +18,7 @@ from promalloc.telemetry.direct import DirectSource
 from promalloc.telemetry.prometheus import PrometheusSource
 from promalloc.telemetry.source import Source
 from promalloc.web.app import create_app
-from promalloc.web.gate import Gate
+from promalloc.web.auth.access_control import Gate
 
 
 def listen(host: str, port: int) -> socket.socket:

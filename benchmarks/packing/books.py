@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.packing.traces import Job, Node
-from promalloc.core.units import GIB, WHOLE
+from promalloc.model.units import GIB, WHOLE
 
 
 class Grant(NamedTuple):

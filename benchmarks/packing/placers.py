@@ -7,19 +7,19 @@ import numpy as np
 
 from benchmarks.packing.books import Books, Grant, cards_of
 from benchmarks.packing.traces import Job, Node
-from promalloc.core.catalog import Catalog
-from promalloc.core.fleet import Fleet
-from promalloc.core.hardware import GpuSpec, NodeSpec
-from promalloc.core.holdings import Holdings
-from promalloc.core.lease import granted
-from promalloc.core.node import NodeState, Standing
-from promalloc.core.outcome import Refusal
-from promalloc.core.packing.demand import Demand
-from promalloc.core.place import place
-from promalloc.core.policy import Policy
-from promalloc.core.request import Request
-from promalloc.core.snapshot import GpuSample, NodeSample
-from promalloc.core.units import GIB, WHOLE
+from promalloc.cluster.allocations import Holdings
+from promalloc.cluster.node_table import Catalog
+from promalloc.cluster.state import Fleet
+from promalloc.model.hardware import GpuSpec, NodeSpec
+from promalloc.model.lease import granted
+from promalloc.model.node import NodeState, Standing
+from promalloc.model.policy import Policy
+from promalloc.model.request import Request
+from promalloc.model.snapshot import GpuSample, NodeSample
+from promalloc.model.units import GIB, WHOLE
+from promalloc.scheduler.outcome import Refusal
+from promalloc.scheduler.packing.training import Demand
+from promalloc.scheduler.place import place
 
 _CARD_MEMORY = 16 * GIB  # the traces ask only for shares, so any size will do
 _NOW = 1.0

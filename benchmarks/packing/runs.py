@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.packing.books import Books, Grant
 from benchmarks.packing.placers import Placer
 from benchmarks.packing.traces import Job, Node, capacity
-from promalloc.core.units import WHOLE
+from promalloc.model.units import WHOLE
 
 MOST_ASKED = 130  # per cent of the fleet's GPU
 SHRUNK_TO = 0.75  # of the most GPU that the trace's jobs hold at once

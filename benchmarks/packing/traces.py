@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from promalloc.core.units import MIB, WHOLE
+from promalloc.model.units import MIB, WHOLE
 
 NODES_FILE = "openb_node_list_gpu_node.csv"
 JOBS_PREFIX = "openb_pod_list_"

@@ -11,8 +11,8 @@ import yaml
 from benchmarks.rig import Caller, Json, Reply, paced, percentile
 from benchmarks.scraped import Site
 from benchmarks.speed.growth import one_round, rounds_for
-from promalloc.demo.mix import mixed_fleet
-from promalloc.demo.simulated import SimulatedNode
+from promalloc.site.demo.mix import mixed_fleet
+from promalloc.site.demo.simulated import SimulatedNode
 
 _FULL = 0.9
 _MOST_BATCHES, _MOST_DRAWS = 500, 5000

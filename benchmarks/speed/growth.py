@@ -11,10 +11,10 @@ from benchmarks.rig import PATIENCE, Caller, Json, Reply, paced, resident_mib
 from benchmarks.scraped import Site, release
 from benchmarks.speed.ours import request_for
 from benchmarks.speed.timing import JOBS_A_ROUND, Job
-from promalloc.core.lease import GpuGrant, Member, granted
-from promalloc.core.request import Request
-from promalloc.core.units import GIB, WHOLE
-from promalloc.demo.simulated import SimulatedNode
+from promalloc.model.lease import GpuGrant, Member, granted
+from promalloc.model.request import Request
+from promalloc.model.units import GIB, WHOLE
+from promalloc.site.demo.simulated import SimulatedNode
 from promalloc.store.store import Store
 from tests.support.allocator import Allocator
 from tests.support.waiting import wait_until

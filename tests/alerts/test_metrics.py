@@ -1,7 +1,7 @@
 """The series that the alerts are made from."""
 
-from promalloc.core.units import GIB
-from promalloc.demo.simulated import Process, SimulatedGpu
+from promalloc.model.units import GIB
+from promalloc.site.demo.simulated import Process, SimulatedGpu
 from promalloc.web import trouble_metrics
 from tests.support.cluster import node
 from tests.support.exporter import Metrics

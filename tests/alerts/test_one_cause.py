@@ -2,8 +2,8 @@
 
 import pytest
 
-from promalloc.core.units import GIB
-from promalloc.demo.simulated import Process, SimulatedGpu
+from promalloc.model.units import GIB
+from promalloc.site.demo.simulated import Process, SimulatedGpu
 from tests.alerts.timeline import Timeline
 from tests.support.cluster import node
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from promalloc.core.units import GIB
-from promalloc.demo.simulated import Process
-from promalloc.service.unknown_leases import MAX_REPORTED
+from promalloc.model.units import GIB
+from promalloc.service.upkeep.unknown_leases import MAX_REPORTED
+from promalloc.site.demo.simulated import Process
 from tests.support.cluster import node
 from tests.support.exporter import Metrics
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from promalloc.cli import output
-from promalloc.core.units import GIB
+from promalloc.model.units import GIB
 from tests.support.allocator import COMMAND
 from tests.support.cluster import node
 

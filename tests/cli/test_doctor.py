@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from promalloc.cli import doctor_command
-from promalloc.core.node import NodeState
-from promalloc.core.units import GIB
-from promalloc.demo.simulated import Process, SimulatedGpu
+from promalloc.model.node import NodeState
+from promalloc.model.units import GIB
+from promalloc.site.demo.simulated import Process, SimulatedGpu
 from promalloc.web.app import create_app
 from tests.support.cluster import node
 from tests.support.tools import REPOSITORY

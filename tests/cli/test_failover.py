@@ -12,13 +12,13 @@ import pytest
 import trustme
 
 from promalloc import Client, Refused, Unreachable, server
-from promalloc.access.keyring import Keyring
 from promalloc.client import allocators
 from promalloc.http_server import serving
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
-from promalloc.web.gate import Gate
+from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.keyring import Keyring
 from promalloc.web.problems import Problem
 from tests.support.hooks import hookable_app
 from tests.support.ports import free_port

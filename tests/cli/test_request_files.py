@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from promalloc.core.request import Request
+from promalloc.model.request import Request
 
 YAML = "gpus: 2\ngpu_model: [H100]\nselect:\n  pool: training\njob: café 🚀\nuser: 010\nteam: no\n"
 JSON = {"gpus": 2, "gpu_model": "H100", "select": {"pool": "training"}, "job": "café 🚀", "user": "010"}

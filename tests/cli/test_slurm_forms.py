@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from promalloc.core.request import Group, Request
-from promalloc.core.units import GIB
+from promalloc.model.request import Group, Request
+from promalloc.model.units import GIB
 
 BOTH_NODES = (("node", ("gpu-1", "gpu-2")),)
 

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from promalloc.core.units import GIB
-from promalloc.demo.exporters import simulated_exporters
-from promalloc.demo.mix import mixed_fleet
-from promalloc.demo.simulated import Process
+from promalloc.model.units import GIB
+from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo.mix import mixed_fleet
+from promalloc.site.demo.simulated import Process
 from tests.deploy.dashboards import BOARDS, PANELS, expression
 from tests.live.harness import granted
 from tests.support.allocator import Allocator

@@ -8,9 +8,9 @@ import pytest
 
 from promalloc_exporter import names
 from promalloc_exporter.cli import main
-from tests.access.guarded import write_certificates
 from tests.support.namespaces import run_isolated
 from tests.support.waiting import wait_until
+from tests.web.auth.guarded import write_certificates
 
 
 def test_only_private_own_and_allowed_addresses_get_metrics():

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from promalloc.demo.exporters import simulated_exporters
-from promalloc.demo.simulated import SimulatedGpu, SimulatedNode
+from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo.simulated import SimulatedGpu, SimulatedNode
 from tests.faults.site import SITE, rules
 from tests.support.allocator import Allocator
 from tests.support.postgres import Postgres

@@ -9,11 +9,11 @@ from unittest.mock import patch
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from promalloc.core.cards import CardState
-from promalloc.core.free import free
-from promalloc.core.node import NodeState, configured
-from promalloc.core.policy import Policy, SignalQuery
-from promalloc.core.survey import Surveyor
+from promalloc.cluster.free import free
+from promalloc.cluster.gpu_states import CardState
+from promalloc.cluster.node_status import Surveyor
+from promalloc.model.node import NodeState, configured
+from promalloc.model.policy import Policy, SignalQuery
 from promalloc.store.rows import as_json
 from promalloc.telemetry import prometheus
 from promalloc.telemetry.connection import read_reply

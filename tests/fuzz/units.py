@@ -4,7 +4,7 @@ from fractions import Fraction
 from itertools import groupby
 from math import isclose
 
-from promalloc.core import units
+from promalloc.model import units
 from tests.fuzz.bounded import cpu_seconds
 
 MAX_LENGTH = 300

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from promalloc import server
-from promalloc.demo.exporters import simulated_exporters
 from promalloc.http_server import serving
+from promalloc.site.demo.exporters import simulated_exporters
 from promalloc.web.problems import Problem
 from tests.support.allocator import Allocator
 from tests.support.cluster import node

@@ -6,9 +6,9 @@ import subprocess
 import psutil
 import pytest
 
-from promalloc.demo.simulated import Process
 from promalloc.launch.roster import read_roster
 from promalloc.launch.run.tasks import LAUNCHERS, Job, why_reserved
+from promalloc.site.demo.simulated import Process
 from promalloc_exporter import names
 from tests.launch.stand_ins import HOSTILE, Call
 from tests.support.cluster import node

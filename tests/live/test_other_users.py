@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from promalloc.core.units import GIB
+from promalloc.model.units import GIB
 from promalloc_exporter import names
 from tests.live.harness import IDLE, granted, release
 from tests.support.allocator import Allocator

@@ -5,7 +5,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from promalloc.core.policy import Policy
+from promalloc.model.policy import Policy
 from promalloc.rules.document import RulesError
 from tests.rules.loading import EVERY_KEY, load
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from promalloc.core.policy import (
+from promalloc.model.policy import (
     Condition,
     NodeEntry,
     Policy,
@@ -12,9 +12,9 @@ from promalloc.core.policy import (
     Strategy,
     TelemetrySettings,
 )
-from promalloc.core.request import Request
-from promalloc.core.selectors import Kind, Selector
-from promalloc.core.units import GIB
+from promalloc.model.request import Request
+from promalloc.model.selectors import Kind, Selector
+from promalloc.model.units import GIB
 from tests.rules.loading import EVERY_KEY, load
 
 

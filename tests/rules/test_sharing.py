@@ -1,4 +1,4 @@
-from promalloc.core.policy import QueueSettings, Quota
+from promalloc.model.policy import QueueSettings, Quota
 from tests.rules.loading import load
 
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from promalloc.core.fields import FIXED_FIELDS, LIVE_FIELDS
-from promalloc.core.policy import TelemetrySettings
-from promalloc.core.terms import REQUEST_FIELDS
+from promalloc.cluster.attributes import FIXED_FIELDS, LIVE_FIELDS
+from promalloc.model.policy import TelemetrySettings
+from promalloc.scheduler.resolve import REQUEST_FIELDS
 from tests.rules.loading import EVERY_KEY, load
 from tests.support.tools import REPOSITORY
 

@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from promalloc.access import certificates
-from promalloc.access.certificates import Validity
+from promalloc.site import certificates
+from promalloc.site.certificates import Validity
 from promalloc.site.layout import NODE_NAME
 from promalloc_exporter.tls import server_context
 from tests.site.test_init import contents, init, promalloc

@@ -1,5 +1,5 @@
-from promalloc.core.lease import Member, granted, released
-from promalloc.core.request import Request
+from promalloc.model.lease import Member, granted, released
+from promalloc.model.request import Request
 
 
 def lease(name, node="a", ended_at=None, **request):

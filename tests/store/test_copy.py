@@ -8,19 +8,19 @@ from itertools import count
 import pytest
 from sqlalchemy import inspect
 
-from promalloc.core.lease import LeaseState
+from promalloc.model.lease import LeaseState
 from promalloc.store import tables
+from promalloc.store.backends.opening import connect
 from promalloc.store.errors import StoreError
 from promalloc.store.formats import FORMATS
-from promalloc.store.opening import connect
 from promalloc.store.store import LeaseFilter, Store
-from tests.access.guarded import promalloc
 from tests.store.samples import add, lease
 from tests.store.test_backup import run_from_manual
 from tests.store.test_formats import restore
 from tests.support.cluster import indices, node
 from tests.support.postgres import PASSWORD
 from tests.support.waiting import wait_until
+from tests.web.auth.guarded import promalloc
 
 
 def copy(source, target, *flags, status=0):

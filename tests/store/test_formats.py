@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from promalloc.core.lease import Lease, LeaseState
-from promalloc.core.units import GIB
-from promalloc.demo.simulated import SimulatedGpu
+from promalloc.model.lease import Lease, LeaseState
+from promalloc.model.units import GIB
+from promalloc.site.demo.simulated import SimulatedGpu
 from promalloc.store import tables
 from promalloc.store.errors import StoreError
 from promalloc.store.store import LeaseFilter, Store

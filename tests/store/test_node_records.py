@@ -1,6 +1,6 @@
-from promalloc.core.hardware import Fault, GpuSpec, NodeSpec
-from promalloc.core.node import Drained
-from promalloc.store import node_records
+from promalloc.model.hardware import Fault, GpuSpec, NodeSpec
+from promalloc.model.node import Drained
+from promalloc.store import nodes as node_records
 
 
 def test_faulty_nodes_and_the_last_drain_of_each_name_are_found(open_store, location):

@@ -8,9 +8,9 @@ from subprocess import PIPE
 
 import pytest
 
+from promalloc.store.backends.locations import database_path
 from promalloc.store.backup import back_up
 from promalloc.store.errors import StoreError
-from promalloc.store.locations import database_path
 from promalloc.store.store import Store
 from tests.store.samples import add, lease
 from tests.support.allocator import COMMAND

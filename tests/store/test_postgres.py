@@ -12,10 +12,10 @@ from select import select
 import psycopg
 import pytest
 
-from promalloc.store import postgres as driver
-from promalloc.store.database import MOST_CONNECTIONS
+from promalloc.store.backends import postgres
+from promalloc.store.backends.database import MOST_CONNECTIONS
+from promalloc.store.backends.opening import shown
 from promalloc.store.errors import CommitUnknown, StoreError
-from promalloc.store.opening import shown
 from promalloc.store.store import Store
 from tests.store.samples import add, lease
 from tests.support.cluster import node

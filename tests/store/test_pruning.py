@@ -1,7 +1,7 @@
 import pytest
 from sqlalchemy import select, update
 
-from promalloc.service import pruner
+from promalloc.service.upkeep import pruner
 from promalloc.store import tables
 from promalloc.store.errors import HistoryLost
 from tests.store.samples import add, lease

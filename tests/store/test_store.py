@@ -9,8 +9,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from msgspec.structs import replace
 
-from promalloc.core.lease import Hold, LeaseState, Waiting
-from promalloc.core.node import Drained
+from promalloc.model.lease import Hold, LeaseState, Waiting
+from promalloc.model.node import Drained
 from promalloc.store import tables
 from promalloc.store.errors import HistoryLost, StoreError
 from promalloc.store.store import LeaseFilter

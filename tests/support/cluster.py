@@ -11,11 +11,11 @@ Nothing runs by itself: the allocator sees a change to a node only after `scrape
 import zlib
 from pathlib import Path
 
-from promalloc.core.snapshot import Signal, Snapshot
-from promalloc.core.units import GIB
-from promalloc.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.model.snapshot import Signal, Snapshot
+from promalloc.model.units import GIB
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
+from promalloc.site.demo.simulated import Process, SimulatedGpu, SimulatedNode
 from promalloc.store.store import Store
 from promalloc.telemetry.direct import parse_scrape
 from promalloc.telemetry.source import TelemetryError

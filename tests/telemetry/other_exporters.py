@@ -4,7 +4,7 @@ import time
 import uuid as uuids
 from dataclasses import dataclass, field
 
-from promalloc.core.units import GIB, MIB
+from promalloc.model.units import GIB, MIB
 
 BLANK_32, BLANK_64, BLANK_FLOAT = 0x7FFFFFF0, 0x7FFFFFFFFFFFFFF0, 2.0**47
 

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promalloc.core.cards import CardState
-from promalloc.core.free import free
-from promalloc.core.node import NodeState, Standing, configured
-from promalloc.core.policy import Policy
-from promalloc.core.snapshot import ComputeMode, UntaggedUse
-from promalloc.core.units import GIB, MIB
-from promalloc.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.cluster.free import free
+from promalloc.cluster.gpu_states import CardState
+from promalloc.model.node import NodeState, Standing, configured
+from promalloc.model.policy import Policy
+from promalloc.model.snapshot import ComputeMode, UntaggedUse
+from promalloc.model.units import GIB, MIB
+from promalloc.site.demo.simulated import Process, SimulatedGpu, SimulatedNode
 from promalloc.telemetry.assembler import assemble
 from promalloc.telemetry.direct import parse_scrape
 from promalloc.telemetry.scrape import IncompleteScrape

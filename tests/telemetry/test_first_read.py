@@ -2,7 +2,7 @@
 
 import pytest
 
-from promalloc.core.snapshot import Snapshot
+from promalloc.model.snapshot import Snapshot
 from promalloc.telemetry import prometheus, shards
 from promalloc.telemetry.source import TelemetryError
 from tests.support.cluster import node, nodes_of

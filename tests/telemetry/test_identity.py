@@ -2,8 +2,8 @@
 
 import pytest
 
-from promalloc.core.units import GIB
-from promalloc.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.model.units import GIB
+from promalloc.site.demo.simulated import Process, SimulatedGpu, SimulatedNode
 from tests.support.cluster import indices, node
 from tests.telemetry.nodes import MINIMAL, TextNode, scraped
 from tests.telemetry.reader import rules_for

@@ -7,9 +7,9 @@ from copy import deepcopy
 
 import pytest
 
-from promalloc.core.units import GIB
-from promalloc.demo.exporters import simulated_exporters
-from promalloc.demo.simulated import Process, SimulatedGpu
+from promalloc.model.units import GIB
+from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo.simulated import Process, SimulatedGpu
 from promalloc.telemetry import prometheus, target
 from promalloc.telemetry.assembler import assemble
 from promalloc.telemetry.connection import Access, Connection, Series

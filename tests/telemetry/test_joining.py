@@ -4,11 +4,11 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from promalloc.core.snapshot import ComputeMode, Snapshot
-from promalloc.core.units import GIB, MIB
+from promalloc.model.snapshot import ComputeMode, Snapshot
+from promalloc.model.units import GIB, MIB
 from promalloc.telemetry.direct import parse_scrape
-from promalloc.telemetry.others.join import Joiner
 from promalloc.telemetry.target import Target
+from promalloc.telemetry.third_party.join import Joiner
 from promalloc.telemetry.wanted import all_metrics
 from tests.support.cluster import INTERVAL, Cluster, indices, node
 from tests.telemetry.other_exporters import (

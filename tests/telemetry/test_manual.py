@@ -4,7 +4,7 @@ import re
 import subprocess
 
 from promalloc.cli.server_commands import serve
-from promalloc.core.node import NodeState
+from promalloc.model.node import NodeState
 from tests.support.tools import REPOSITORY, tool
 
 PAGE = (REPOSITORY / "docs/telemetry.md").read_text()

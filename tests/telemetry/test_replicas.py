@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from promalloc.core.units import GIB
-from promalloc.demo.exporters import simulated_exporters
-from promalloc.demo.simulated import Process
+from promalloc.model.units import GIB
+from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo.simulated import Process
 from tests.support.cluster import node
 from tests.support.prometheus import Prometheus, Target
 from tests.telemetry.reader import rules_for

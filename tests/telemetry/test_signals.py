@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from promalloc.core.units import GIB
+from promalloc.model.units import GIB
 from tests.support.cluster import indices, node, nodes_of
 from tests.support.prometheus import PROGRAM
 from tests.support.tools import REPOSITORY, tool

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from promalloc.core.units import GIB
+from promalloc.model.units import GIB
 from tests.support.cluster import node
 from tests.support.waiting import wait_until
 from tests.telemetry.nodes import MINIMAL, TextNode, scraped

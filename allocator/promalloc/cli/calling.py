@@ -9,7 +9,7 @@ import click
 
 from promalloc.cli.lease_tables import show_problem
 from promalloc.client import DEFAULT_URL, Client, PromallocError, Refused
-from promalloc.core.units import printable
+from promalloc.model.units import printable
 
 url_option = click.option(
     "--url",

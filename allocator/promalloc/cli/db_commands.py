@@ -6,7 +6,7 @@ from shlex import quote
 import click
 
 from promalloc.cli.output import say
-from promalloc.core.units import counted
+from promalloc.model.units import counted
 
 
 @click.group()
@@ -25,9 +25,9 @@ def db() -> None:
 def backup(file: Path, location: str | None) -> None:
     """Copy the lease database to the new FILE. Allocators may keep running."""
     from promalloc.cli.running import state_directory
+    from promalloc.store.backends.opening import shown
     from promalloc.store.backup import back_up
     from promalloc.store.errors import StoreError
-    from promalloc.store.opening import shown
 
     location = location or str(state_directory() / "leases.db")
     try:
@@ -57,9 +57,9 @@ def copy(source: str, target: str, keep_source: bool) -> None:
     Allocators may be running. The source keeps its rows, but is closed for writing, so that no later change
     is left behind in it and no GPU is granted from both. Afterwards, restart them with the new --db.
     """
+    from promalloc.store.backends.locations import shown, shown_in_full
+    from promalloc.store.copying import copy_database
     from promalloc.store.errors import StoreError
-    from promalloc.store.locations import shown, shown_in_full
-    from promalloc.store.moving import copy_database
 
     try:
         copied = copy_database(source, target, close_source=not keep_source)
@@ -90,9 +90,9 @@ def reopen(location: str) -> None:
     First stop every allocator on the copy. Leases that were granted there are unknown here: to keep them,
     copy that database back to a new one instead.
     """
+    from promalloc.store.backends.opening import shown
+    from promalloc.store.copying import reopen_database
     from promalloc.store.errors import StoreError
-    from promalloc.store.moving import reopen_database
-    from promalloc.store.opening import shown
 
     try:
         was_closed = reopen_database(location)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from promalloc.cli.output import say
-from promalloc.core.units import counted
+from promalloc.model.units import counted
 
 MOST_ALIKE = 10
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from promalloc.cli.doctor_findings import Finding
 from promalloc.cli.output import from_now
 from promalloc.client import Json
-from promalloc.core.units import format_size
+from promalloc.model.units import format_size
 
 _MEND_STATE = {
     "provisioning": "Check that the target can be scraped, and is of a kind in telemetry.sources. "

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import click
 
-from promalloc.access.keyring import Keyring
-from promalloc.access.rates import RateLimiter
-from promalloc.access.token_file import TokenFileError
-from promalloc.core.addresses import unmapped_ip
-from promalloc.web.gate import Gate
+from promalloc.model.addresses import unmapped_ip
+from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.keyring import Keyring
+from promalloc.web.auth.rates import RateLimiter
+from promalloc.web.auth.token_file import TokenFileError
 from promalloc_exporter.tls import CertificateError, server_context
 
 log = logging.getLogger("promalloc")

@@ -9,7 +9,7 @@ from promalloc.cli.output import from_now, say, short_model, some_of, table
 from promalloc.cli.suggestion import suggestion_lines
 from promalloc.client import Json
 from promalloc.client.errors import explained
-from promalloc.core.units import counted, format_duration, format_size
+from promalloc.model.units import counted, format_duration, format_size
 from promalloc_exporter.port_ranges import port_ranges
 
 _RESOURCES = {"vram": "GPU memory", "memory": "RAM", "cpus": "CPU", "gpus": "GPU capacity"}

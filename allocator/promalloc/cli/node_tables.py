@@ -2,7 +2,7 @@ from collections import Counter
 
 from promalloc.cli.output import from_now, say, short_model, table
 from promalloc.client import Json
-from promalloc.core.units import GIB, counted, format_size
+from promalloc.model.units import GIB, counted, format_size
 
 
 def show_nodes(nodes: list[Json]) -> None:

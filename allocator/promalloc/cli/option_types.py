@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from promalloc.core.addresses import unmapped_ip
+from promalloc.model.addresses import unmapped_ip
 from promalloc_exporter.names import DEFAULT_PORT
 
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*))(?::([0-9]{1,5}))?", re.ASCII)

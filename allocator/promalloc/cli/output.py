@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from promalloc.core.units import format_duration, printable
+from promalloc.model.units import format_duration, printable
 
 _COLOURS = {
     **dict.fromkeys(("ready", "active", "free"), "green"),

@@ -12,7 +12,7 @@ from promalloc.cli import slurm_forms
 from promalloc.cli.request_file import parser_for, read_request
 from promalloc.cli.suggestion import SENT_REQUEST
 from promalloc.client import Json
-from promalloc.core.units import parse_duration
+from promalloc.model.units import parse_duration
 
 Command = Callable[..., None]
 

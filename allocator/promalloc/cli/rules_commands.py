@@ -12,7 +12,7 @@ def rules() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def check(file: Path) -> None:
     """Exit 0 if FILE is valid, or 1 with FILE:LINE: message for each problem."""
-    from promalloc.core.units import counted, printable, quoted
+    from promalloc.model.units import counted, printable, quoted
     from promalloc.rules.document import RulesError
     from promalloc.rules.file import RulesFile, problem_lines
     from promalloc.rules.promql import parser_objection

@@ -19,8 +19,6 @@ from promalloc.cli.request_options import request_body, request_options
 from promalloc.cli.run_lease import RunLease
 from promalloc.cli.waiting import waiting
 from promalloc.client import Client, Json, PromallocError, Refused
-from promalloc.core.addresses import is_loopback
-from promalloc.core.units import parse_duration, printable, quoted
 from promalloc.launch.ray import SERVICE_PORT_COUNT
 from promalloc.launch.roster import CannotLaunch, Roster, read_roster
 from promalloc.launch.run.link import Setup
@@ -29,6 +27,8 @@ from promalloc.launch.run.route import Route, is_this_machine
 from promalloc.launch.run.supervisor import Supervisor
 from promalloc.launch.run.tasks import LAUNCHERS, Job, why_reserved
 from promalloc.launch.run.wrapper import Timing
+from promalloc.model.addresses import is_loopback
+from promalloc.model.units import parse_duration, printable, quoted
 
 _RELEASE_PATIENCE = 15  # enough for an allocator to restart
 _LEAST_LINK_TIMEOUT = 3

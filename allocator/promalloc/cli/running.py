@@ -18,29 +18,29 @@ from pathlib import Path
 import click
 
 from promalloc import server
-from promalloc.access.certificates import Validity
-from promalloc.access.keyring import Keyring
-from promalloc.access.tokens import Role
-from promalloc.access.web_password import WEB_USER, new_secret
 from promalloc.cli.guard import GuardOptions
 from promalloc.client import DEFAULT_URL
-from promalloc.core.addresses import local_address
-from promalloc.core.node import NodeState
-from promalloc.core.outcome import Placement
-from promalloc.core.request import Request
-from promalloc.core.units import GIB, MIB, WHOLE, counted
-from promalloc.demo.exporters import simulated_exporters
-from promalloc.demo.mix import mixed_fleet
-from promalloc.local import programs
-from promalloc.local.child import Child, ChildFailed
+from promalloc.model.addresses import local_address
+from promalloc.model.node import NodeState
+from promalloc.model.request import Request
+from promalloc.model.units import GIB, MIB, WHOLE, counted
 from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile, problem_lines
+from promalloc.scheduler.outcome import Placement
 from promalloc.service.service import Service
+from promalloc.site.certificates import Validity
+from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo.mix import mixed_fleet
+from promalloc.site.local import programs
+from promalloc.site.local.child import Child, ChildFailed
+from promalloc.site.web_password import WEB_USER, new_secret
+from promalloc.store.backends.opening import shown
 from promalloc.store.errors import StoreError
-from promalloc.store.opening import shown
 from promalloc.store.private_files import make_private_folder
 from promalloc.store.store import Store
 from promalloc.telemetry.connection import Access
+from promalloc.web.auth.keyring import Keyring
+from promalloc.web.auth.tokens import Role
 from promalloc.web.lease_views import request_view
 
 log = logging.getLogger("promalloc")
@@ -72,7 +72,7 @@ def run_serve(
             server.allocator(listener, store, rules, telemetry, gate, tls, scrape_token_file)
         )
         if mdns:
-            from promalloc.discovery.mdns import browsing
+            from promalloc.telemetry.mdns import browsing
 
             stack.enter_context(browsing(service.newcomers.overhear))
         log.info("Serving on %s, with rules from %s and leases in %s", url, rules.path, path)

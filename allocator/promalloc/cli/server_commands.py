@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from promalloc.access.rates import DEFAULT_RATE
 from promalloc.cli.option_types import exporter_addresses, header, host_name, listen_address, prometheus_url
+from promalloc.web.auth.rates import DEFAULT_RATE
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 

@@ -6,7 +6,14 @@ from math import ceil
 from typing import Any
 
 from promalloc.client import Json
-from promalloc.core.units import exact_size, format_duration, parse_duration, parse_number, parse_size, quoted
+from promalloc.model.units import (
+    exact_size,
+    format_duration,
+    parse_duration,
+    parse_number,
+    parse_size,
+    quoted,
+)
 
 _MOST_NODES = 64  # values that a request may give for one label
 _NO_LIMIT = ("0", "unlimited", "infinite")

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from promalloc.client import Json
-from promalloc.core.units import format_duration
+from promalloc.model.units import format_duration
 
 SENT_REQUEST = "promalloc.request"  # in the click context's `meta`: the fields that the user gave
 _IMPLIED_FIELDS = ("user", "team", "ttl", "ports")  # a token or the command may have added these

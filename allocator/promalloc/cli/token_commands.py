@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from promalloc.access.token_file import TokenFileError, editing, read_token_file, read_tokens
-from promalloc.access.tokens import Role, digest, new_token
 from promalloc.cli.option_types import holder_name
 from promalloc.cli.output import say, table
-from promalloc.core.request import ANONYMOUS
+from promalloc.model.request import ANONYMOUS
+from promalloc.web.auth.token_file import TokenFileError, editing, read_token_file, read_tokens
+from promalloc.web.auth.tokens import Role, digest, new_token
 
 _token_file = click.option(
     "--tokens",

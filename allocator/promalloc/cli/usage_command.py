@@ -7,7 +7,7 @@ import click
 from promalloc.cli.calling import Answer, client_command
 from promalloc.cli.output import say, table
 from promalloc.client import Client, Json
-from promalloc.core.units import printable
+from promalloc.model.units import printable
 
 _FIGURES = ("granted_gpu_hours", "measured_gpu_hours", "used_gpu_hours", "utilization")
 # A cell may also begin after a semicolon: spreadsheets in many countries split there, and not at commas.

@@ -1,9 +1,9 @@
 """One container for each member, with its cards and limits."""
 
-from promalloc.core.units import MIB
 from promalloc.launch import env, torchrun
 from promalloc.launch.plan import Plan, Step, assignments, member_plan
 from promalloc.launch.roster import Member, Roster
+from promalloc.model.units import MIB
 
 # The least limits that an engine accepts.
 _LEAST_CPUS = 0.01

@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
-from promalloc.core.addresses import is_loopback
-from promalloc.core.units import quoted
 from promalloc.launch import env
 from promalloc.launch.plan import Plan, Step, assignments, member_plan
 from promalloc.launch.roster import CannotLaunch, Member, Roster
+from promalloc.model.addresses import is_loopback
+from promalloc.model.units import quoted
 from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
 
 # Open MPI 4 and 5 would cut host names at their first dot.

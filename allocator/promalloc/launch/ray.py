@@ -1,9 +1,9 @@
 """A Ray cluster that offers what was granted, and shares no port or directory with another."""
 
-from promalloc.core.units import MIB
 from promalloc.launch import env
 from promalloc.launch.plan import Plan, Step, member_plan
 from promalloc.launch.roster import CannotLaunch, Member, Roster
+from promalloc.model.units import MIB
 
 _SERVICE_PORTS = (
     "node-manager-port",

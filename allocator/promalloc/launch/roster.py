@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from promalloc.core.addresses import as_ip, host_and_port, is_loopback
-from promalloc.core.units import quoted
+from promalloc.model.addresses import as_ip, host_and_port, is_loopback
+from promalloc.model.units import quoted
 
 Json = Mapping[str, Any]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from promalloc.core.addresses import as_ip
-from promalloc.core.units import quoted
 from promalloc.launch.plan import Plan, Step, member_plan
 from promalloc.launch.roster import CannotLaunch, Json, Member, Roster
+from promalloc.model.addresses import as_ip
+from promalloc.model.units import quoted
 
 _MANAGER_PORT = 2377
 _SWARM = ("docker", "swarm")

@@ -5,9 +5,9 @@ from math import inf
 
 import yaml
 
-from promalloc.core.policy import Condition, Preference
-from promalloc.core.selectors import Kind, Selector
-from promalloc.core.units import parse_duration, parse_number, parse_size, quoted
+from promalloc.model.policy import Condition, Preference
+from promalloc.model.selectors import Kind, Selector
+from promalloc.model.units import parse_duration, parse_number, parse_size, quoted
 from promalloc.rules.reader import Reader, choice, hint
 
 # Field names and their kinds. A name that ends in ".KEY" stands for any key after the dot.

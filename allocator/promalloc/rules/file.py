@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from promalloc.core.policy import Policy
+from promalloc.model.policy import Policy
 from promalloc.rules.document import MAX_BYTES, Problem, RulesError
 from promalloc.rules.loader import load_policy
 

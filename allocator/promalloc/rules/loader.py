@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import yaml
 from msgspec.structs import replace
 
-from promalloc.core.fields import FIXED_FIELDS, LIVE_FIELDS, SIGNAL_PREFIX
-from promalloc.core.node import label_key
-from promalloc.core.policy import (
+from promalloc.cluster.attributes import FIXED_FIELDS, LIVE_FIELDS, SIGNAL_PREFIX
+from promalloc.model.node import label_key
+from promalloc.model.policy import (
     MAX_STALE_AFTER,
     NodeEntry,
     Policy,
@@ -19,10 +19,9 @@ from promalloc.core.policy import (
     Strategy,
     TelemetrySettings,
 )
-from promalloc.core.request import MAX_CPUS, MAX_GPUS, MAX_PRIORITY, Request
-from promalloc.core.selectors import Kind
-from promalloc.core.terms import DEFAULTABLE, REQUEST_FIELDS
-from promalloc.core.units import (
+from promalloc.model.request import MAX_CPUS, MAX_GPUS, MAX_PRIORITY, Request
+from promalloc.model.selectors import Kind
+from promalloc.model.units import (
     parse_duration,
     parse_number,
     parse_size,
@@ -35,6 +34,7 @@ from promalloc.rules.document import RulesError, compose
 from promalloc.rules.promql import checked_query
 from promalloc.rules.reader import BOOLEAN, Reader, Section, choice
 from promalloc.rules.sharing import read_queue, read_quotas
+from promalloc.scheduler.resolve import DEFAULTABLE, REQUEST_FIELDS
 
 T = TypeVar("T")
 _SOURCES = ("promalloc", "dcgm", "nvidia-smi")

@@ -10,7 +10,7 @@ import warnings
 
 import promql_parser
 
-from promalloc.core.units import quoted
+from promalloc.model.units import quoted
 
 _MAX_PARSED = 4000  # characters; the parser is recursive, and deeper nesting could overflow its stack
 _STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|`[^`]*`"""

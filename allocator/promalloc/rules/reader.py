@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import yaml
 
-from promalloc.core.units import printable, quoted
+from promalloc.model.units import printable, quoted
 from promalloc.rules.document import Problem, RulesError
 
 T = TypeVar("T")

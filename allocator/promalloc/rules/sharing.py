@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import yaml
 
-from promalloc.core.policy import QueueSettings, Quota
-from promalloc.core.units import parse_duration, parse_number, parse_size, quoted, to_thousandths
+from promalloc.model.policy import QueueSettings, Quota
+from promalloc.model.units import parse_duration, parse_number, parse_size, quoted, to_thousandths
 from promalloc.rules.reader import Reader
 
 MAX_QUEUE_LENGTH = 1_000_000

@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from promalloc.core.adoption import Adoption, adopt
-from promalloc.core.job import rules_of_lease
-from promalloc.core.lease import Lease, granted, queued, released, renewed, without_member
-from promalloc.core.members import with_meeting_ports
-from promalloc.core.node import Drained
-from promalloc.core.outcome import Placement, Refusal
-from promalloc.core.queue.admission import Admission
-from promalloc.core.queue.outline import outline_of
-from promalloc.core.request import Request
-from promalloc.core.terms import denial
-from promalloc.core.units import format_duration, quoted
-from promalloc.service.declined import Declined, no_such_lease, no_such_node
-from promalloc.service.dispatcher import Dispatcher
+from promalloc.model.lease import Lease, granted, queued, released, renewed, without_member
+from promalloc.model.node import Drained
+from promalloc.model.request import Request
+from promalloc.model.units import format_duration, quoted
+from promalloc.scheduler.adoption import Adoption, adopt
+from promalloc.scheduler.job import rules_of_lease
+from promalloc.scheduler.members import with_meeting_ports
+from promalloc.scheduler.outcome import Placement, Refusal
+from promalloc.scheduler.queue.admission import Admission
+from promalloc.scheduler.queue.summary import outline_of
+from promalloc.scheduler.resolve import denial
+from promalloc.service.errors import Declined, no_such_lease, no_such_node
 from promalloc.service.group_commit import GroupCommit
-from promalloc.service.learner import Learner
 from promalloc.service.ledger import Ledger
+from promalloc.service.queue.scheduler import Dispatcher
+from promalloc.service.upkeep.packing_trainer import Learner
 from promalloc.store.errors import StoreError
 from promalloc.store.rows import as_json
 from promalloc.store.transaction import Idempotency, Transaction

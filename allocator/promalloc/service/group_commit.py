@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from promalloc.core.lease import Lease
-from promalloc.service.declined import Declined
+from promalloc.model.lease import Lease
+from promalloc.service.errors import Declined
 from promalloc.service.ledger import Ledger
 from promalloc.store.transaction import Transaction
 

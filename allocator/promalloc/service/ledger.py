@@ -4,18 +4,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from promalloc.core.catalog import Catalog
-from promalloc.core.clock_steps import with_ends_by
-from promalloc.core.expiry import has_settled
-from promalloc.core.fleet import Fleet
-from promalloc.core.holdings import Holdings
-from promalloc.core.lease import Lease, released
-from promalloc.core.node import Drained, Standing
-from promalloc.core.policy import MAX_STALE_AFTER, Policy
-from promalloc.core.queue.admission import Admission
-from promalloc.core.queue.line import Line
-from promalloc.core.quota import Tally
-from promalloc.core.snapshot import Signal
+from promalloc.cluster.allocations import Holdings
+from promalloc.cluster.node_table import Catalog
+from promalloc.cluster.state import Fleet
+from promalloc.cluster.usage.expiry import has_settled
+from promalloc.model.clock_steps import with_ends_by
+from promalloc.model.lease import Lease, released
+from promalloc.model.node import Drained, Standing
+from promalloc.model.policy import MAX_STALE_AFTER, Policy
+from promalloc.model.snapshot import Signal
+from promalloc.scheduler.queue.admission import Admission
+from promalloc.scheduler.queue.pending import Line
+from promalloc.scheduler.quota import Tally
 from promalloc.store.errors import StoreError
 from promalloc.store.store import Store
 from promalloc.store.transaction import Changes, Transaction

@@ -6,22 +6,22 @@ from contextlib import contextmanager
 from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
 from promalloc.service.clock import SteadyClock
-from promalloc.service.dispatcher import Dispatcher
-from promalloc.service.events import Chronicler, Events
-from promalloc.service.learner import Learner
 from promalloc.service.ledger import Ledger
-from promalloc.service.meter import METER_INTERVAL, Meter
-from promalloc.service.newcomers import Newcomers
-from promalloc.service.periodic import PeriodicTasks
-from promalloc.service.prober import Prober
-from promalloc.service.pruner import PRUNE_INTERVAL, Pruner
-from promalloc.service.queue_status import QueueStatus
-from promalloc.service.refresher import Refresher
-from promalloc.service.status import Status
-from promalloc.service.timekeeper import Timekeeper
-from promalloc.service.unknown_leases import CHECK_INTERVAL, UnknownLeases
-from promalloc.service.waiters import Waiters
-from promalloc.service.watcher import Watcher
+from promalloc.service.loops import PeriodicTasks
+from promalloc.service.nodes.events import Chronicler, Events
+from promalloc.service.nodes.newcomers import Newcomers
+from promalloc.service.nodes.prober import Prober
+from promalloc.service.nodes.refresher import Refresher
+from promalloc.service.queue.scheduler import Dispatcher
+from promalloc.service.queue.status import QueueStatus
+from promalloc.service.queue.waiters import Waiters
+from promalloc.service.upkeep.meter import METER_INTERVAL, Meter
+from promalloc.service.upkeep.packing_trainer import Learner
+from promalloc.service.upkeep.pruner import PRUNE_INTERVAL, Pruner
+from promalloc.service.upkeep.reaper import Watcher
+from promalloc.service.upkeep.timekeeper import Timekeeper
+from promalloc.service.upkeep.unknown_leases import CHECK_INTERVAL, UnknownLeases
+from promalloc.service.views.status import Status
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from promalloc.access.web_password import WEB_USER
 from promalloc.site import layout
 from promalloc.site.layout import Site
+from promalloc.site.web_password import WEB_USER
 
 TARGETS_REFRESH = "10s"
 

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from promalloc.access.certificates import Authority, Validity
-from promalloc.access.token_file import TokenFileError, editing
-from promalloc.access.tokens import Role, new_token
-from promalloc.access.web_password import new_secret, web_config
 from promalloc.site import layout
+from promalloc.site.certificates import Authority, Validity
 from promalloc.site.layout import Site, SiteError
 from promalloc.site.own_names import own_names
+from promalloc.site.web_password import new_secret, web_config
 from promalloc.site.writing import Outcome, add_file, add_private_folder
+from promalloc.web.auth.token_file import TokenFileError, editing
+from promalloc.web.auth.tokens import Role, new_token
 
 _HOLDERS = {layout.PROMETHEUS_TOKEN: (Role.VIEWER, "prometheus"), layout.NODE_TOKEN: (Role.NODE, "nodes")}
 _FROM_THE_CA = (layout.CA_CERTIFICATE, layout.ALLOCATOR_PEM, layout.NODE_PEM)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from promalloc.core.addresses import host_and_port, is_loopback, local_address
+from promalloc.model.addresses import host_and_port, is_loopback, local_address
 from promalloc.site.own_names import fits_certificate, leads_only_to_loopback, public_host
 
 PROMETHEUS_ADDRESS = "127.0.0.1:9090"

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 
 import psutil
 
-from promalloc.core.addresses import as_ip, unmapped_ip
+from promalloc.model.addresses import as_ip, unmapped_ip
 from promalloc_exporter.host.address import default_address
 
 _DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from promalloc.access.web_password import WEB_USER
-from promalloc.core.addresses import as_ip
+from promalloc.model.addresses import as_ip
 from promalloc.site import layout
 from promalloc.site.layout import Site
+from promalloc.site.web_password import WEB_USER
 from promalloc_exporter.access import PRIVATE_SUBNETS
 from promalloc_exporter.names import DEFAULT_PORT
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 
-from promalloc.access.token_file import private
 from promalloc.site.layout import SiteError
 from promalloc.store.private_files import make_private_folder
+from promalloc.web.auth.token_file import private
 
 
 class Outcome(Enum):

@@ -6,10 +6,10 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from promalloc.store.backends.locations import existing_database_path, postgres_url
+from promalloc.store.backends.sqlite import read_only
 from promalloc.store.errors import StoreError
 from promalloc.store.formats import check_format
-from promalloc.store.locations import existing_database_path, postgres_url
-from promalloc.store.sqlite import read_only
 
 
 def back_up(location: str, target: Path) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from sqlalchemy import Row, select
 
-from promalloc.core.hardware import NodeSpec
-from promalloc.core.lease import Lease, LeaseState, Member, Returned, Waiting
-from promalloc.core.request import Request
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.lease import Lease, LeaseState, Member, Returned, Waiting
+from promalloc.model.request import Request
 from promalloc.store import tables
 from promalloc.store.errors import StoreError
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from promalloc.core.hardware import NodeSpec
-from promalloc.core.lease import Lease, LeaseState
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.lease import Lease, LeaseState
 from promalloc.store import tables
+from promalloc.store.backends.opening import open_database
 from promalloc.store.errors import as_store_error
-from promalloc.store.opening import open_database
 from promalloc.store.rows import LEASES, as_json, lease_from, spec_from
 from promalloc.store.transaction import Announcement, Decision, Transaction
-from promalloc.store.writer import Writer
+from promalloc.store.write_connection import Writer
 
 _leases = tables.leases.c
 _LAST_SERIAL = 2**63 - 1

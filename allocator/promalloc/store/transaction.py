@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 from sqlalchemy import Column, Connection, bindparam, delete, insert, or_, select, update
 
-from promalloc.core.batches import batches
-from promalloc.core.hardware import NodeSpec
-from promalloc.core.lease import Lease
-from promalloc.core.node import Drained
+from promalloc.model.batches import batches
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.lease import Lease
+from promalloc.model.node import Drained
 from promalloc.store import tables
 from promalloc.store.errors import HistoryLost
 from promalloc.store.rows import LEASES, all_columns, as_json, changing_columns, lease_from
-from promalloc.store.writer import Writer
+from promalloc.store.write_connection import Writer
 
 _leases = tables.leases.c
 _newcomers = tables.newcomers.c

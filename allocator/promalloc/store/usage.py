@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select, update
 
-from promalloc.core.batches import batches
-from promalloc.core.gpu_time import Account, GpuTime, Totals
-from promalloc.core.lease import Lease
+from promalloc.cluster.usage.gpu_time import Account, GpuTime, Totals
+from promalloc.model.batches import batches
+from promalloc.model.lease import Lease
 from promalloc.store import tables
 from promalloc.store.rows import LEASES, lease_from
 

@@ -6,9 +6,9 @@ from math import ceil
 from sys import intern
 from typing import Any
 
-from promalloc.core.hardware import GpuSpec, NodeSpec
-from promalloc.core.snapshot import NodeSample, UntaggedUse, Use
-from promalloc.core.units import WHOLE, counted, format_size
+from promalloc.model.hardware import GpuSpec, NodeSpec
+from promalloc.model.snapshot import NodeSample, UntaggedUse, Use
+from promalloc.model.units import WHOLE, counted, format_size
 from promalloc.telemetry.gpus import gpu_samples, gpu_specs, misnumbered_gpus
 from promalloc.telemetry.scrape import MAX_TEXT, IncompleteScrape, Labels, Scrape
 from promalloc_exporter import names

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from promalloc.core.policy import Policy
-from promalloc.core.snapshot import Signal, Snapshot
+from promalloc.model.policy import Policy
+from promalloc.model.snapshot import Signal, Snapshot
 from promalloc.telemetry.connection import bearer, check_ca_file, failure_of, read_secret
 from promalloc.telemetry.limited_http import CONNECT_TIMEOUT, BadReply, LimitedSession, read_body
-from promalloc.telemetry.others.join import Joiner
 from promalloc.telemetry.scrape import METRICS, Scrape
 from promalloc.telemetry.source import Clock, OnPart, TelemetryError
 from promalloc.telemetry.target import Target
+from promalloc.telemetry.third_party.join import Joiner
 from promalloc.telemetry.wanted import all_metrics
 
 INTERVAL = 2.0

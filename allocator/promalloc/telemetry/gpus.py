@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from promalloc.core.hardware import GpuSpec, gpu_order
-from promalloc.core.snapshot import GpuSample, Use, unknown_gpu
+from promalloc.model.hardware import GpuSpec, gpu_order
+from promalloc.model.snapshot import GpuSample, Use, unknown_gpu
 from promalloc.telemetry import plausibility
 from promalloc.telemetry.plausibility import NVML_COMPUTE_MODES, SLACK, usable_memory
 from promalloc.telemetry.scrape import MAX_TEXT, Labels, Scrape, process_count, whole

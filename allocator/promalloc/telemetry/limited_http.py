@@ -12,7 +12,7 @@ from urllib3 import HTTPConnectionPool, HTTPSConnectionPool
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import DecodeError, HTTPError, ReadTimeoutError
 
-from promalloc.core.units import format_size
+from promalloc.model.units import format_size
 
 CONNECT_TIMEOUT = 5.0
 _READ_BYTES = 256 * 1024

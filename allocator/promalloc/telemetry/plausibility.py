@@ -3,9 +3,9 @@
 import re
 from functools import lru_cache
 
-from promalloc.core.hardware import largest_reserve
-from promalloc.core.snapshot import ComputeMode
-from promalloc.core.units import MIB, format_size
+from promalloc.model.hardware import largest_reserve
+from promalloc.model.snapshot import ComputeMode
+from promalloc.model.units import MIB, format_size
 
 # The driver is asked for each figure separately, and some exporters round them.
 SLACK = 128 * MIB

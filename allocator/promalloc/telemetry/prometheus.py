@@ -14,17 +14,17 @@ from itertools import chain
 from math import ceil, inf, isnan
 from sys import intern
 
-from promalloc.core.policy import Policy, TelemetrySettings
-from promalloc.core.snapshot import Report, Snapshot
+from promalloc.model.policy import Policy, TelemetrySettings
+from promalloc.model.snapshot import Report, Snapshot
 from promalloc.telemetry.connection import Connection, QueryRejected, Series, number
-from promalloc.telemetry.others import node_exporter
-from promalloc.telemetry.others.join import Joiner
 from promalloc.telemetry.same_series import WITNESSES, with_same_series
 from promalloc.telemetry.scrape import CARD_INVENTORY, METRICS, Labels, Scrape
 from promalloc.telemetry.shards import SHARD_TARGETS, Shard, shards
 from promalloc.telemetry.signals import Signals
 from promalloc.telemetry.source import Clock, OnPart, TelemetryError
 from promalloc.telemetry.target import Target, identity
+from promalloc.telemetry.third_party import node_exporter
+from promalloc.telemetry.third_party.join import Joiner
 from promalloc.telemetry.wanted import needs_node_exporter, whole_metrics
 
 _LOOKBACK = 330.0  # a little more than the five minutes for which an instant query shows a series

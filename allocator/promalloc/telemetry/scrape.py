@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from math import ceil
 
-from promalloc.core.units import MAX_SIZE
+from promalloc.model.units import MAX_SIZE
 from promalloc_exporter import names
 
 Labels = Mapping[str, str]

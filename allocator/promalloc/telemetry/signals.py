@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from promalloc.core.hardware import NodeSpec
-from promalloc.core.policy import SignalQuery
-from promalloc.core.snapshot import Report, Signal
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.policy import SignalQuery
+from promalloc.model.snapshot import Report, Signal
 from promalloc.telemetry.assembler import host_of
 from promalloc.telemetry.connection import Connection, Series, number
 from promalloc.telemetry.source import Clock, TelemetryError

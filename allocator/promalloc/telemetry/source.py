@@ -1,8 +1,8 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from promalloc.core.policy import Policy
-from promalloc.core.snapshot import Snapshot
+from promalloc.model.policy import Policy
+from promalloc.model.snapshot import Snapshot
 
 Clock = Callable[[], float]
 OnPart = Callable[[Snapshot], None]

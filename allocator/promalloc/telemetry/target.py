@@ -8,12 +8,12 @@ from zlib import crc32
 
 import msgspec
 
-from promalloc.core.hardware import NodeSpec
-from promalloc.core.snapshot import NodeSample, Report
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.snapshot import NodeSample, Report
 from promalloc.telemetry.assembler import assemble
 from promalloc.telemetry.gpus import still_fit
-from promalloc.telemetry.others.halves import Halves
 from promalloc.telemetry.scrape import IncompleteScrape, Labels, Scrape
+from promalloc.telemetry.third_party.halves import Halves
 
 INVENTORY_PERIOD = 600  # seconds after which cards are read in full, though nothing says that they changed
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode

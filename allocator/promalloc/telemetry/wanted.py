@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from promalloc.telemetry.others import node_exporter
-from promalloc.telemetry.others.halves import GPU_METRICS
 from promalloc.telemetry.scrape import METRICS
+from promalloc.telemetry.third_party import node_exporter
+from promalloc.telemetry.third_party.halves import GPU_METRICS
 
 
 def needs_node_exporter(sources: Sequence[str]) -> bool:

@@ -8,12 +8,12 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 import msgspec
 from werkzeug.wsgi import ClosingIterator
 
-from promalloc.access.tokens import Token
-from promalloc.core.outcome import Refusal
+from promalloc.scheduler.outcome import Refusal
 from promalloc.service.service import Service
+from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.tokens import Token
 from promalloc.web.caller import as_caller
 from promalloc.web.failures import as_problem, failure_response
-from promalloc.web.gate import Gate
 from promalloc.web.job_inputs import AllocateBody
 from promalloc.web.lease_answers import Answer, granted, refused
 from promalloc.web.lease_views import dry_run_view

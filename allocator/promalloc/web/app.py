@@ -4,9 +4,9 @@ from flask import Flask, request
 
 from promalloc.service.service import Service
 from promalloc.web.allocate_route import AllocateShortcut
+from promalloc.web.auth.access_control import Gate
 from promalloc.web.discovery_routes import discovery_routes
 from promalloc.web.failures import failure_response
-from promalloc.web.gate import Gate
 from promalloc.web.health_routes import health_routes
 from promalloc.web.launch_routes import launch_routes
 from promalloc.web.lease_routes import lease_routes

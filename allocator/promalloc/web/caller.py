@@ -3,10 +3,10 @@
 from flask import g
 from msgspec.structs import replace
 
-from promalloc.access.keyring import Keyring
-from promalloc.access.tokens import Role, Token
-from promalloc.core.request import ANONYMOUS, Request
-from promalloc.core.units import quoted
+from promalloc.model.request import ANONYMOUS, Request
+from promalloc.model.units import quoted
+from promalloc.web.auth.keyring import Keyring
+from promalloc.web.auth.tokens import Role, Token
 from promalloc.web.permissions import READERS
 from promalloc.web.problems import Problem
 

@@ -1,6 +1,6 @@
 from flask import Blueprint, Response, request
 
-from promalloc.service.newcomers import Newcomer
+from promalloc.service.nodes.newcomers import Newcomer
 from promalloc.service.service import Service
 from promalloc.web.inputs import AnnounceBody, Query
 from promalloc.web.lease_views import timestamp

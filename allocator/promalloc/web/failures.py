@@ -6,7 +6,7 @@ from wsgiref.types import WSGIEnvironment
 from flask import Response
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound, RequestEntityTooLarge
 
-from promalloc.service.declined import Declined
+from promalloc.service.errors import Declined
 from promalloc.store.errors import StoreError
 from promalloc.web.parsing import MAX_BODY_BYTES
 from promalloc.web.problems import Problem

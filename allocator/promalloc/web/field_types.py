@@ -12,9 +12,9 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from promalloc.core.model_names import split_models
-from promalloc.core.request import MAX_CPUS, MAX_GPUS
-from promalloc.core.units import parse_duration, parse_size, to_gpu_thousandths, to_thousandths
+from promalloc.model.request import MAX_CPUS, MAX_GPUS
+from promalloc.model.selectors import split_models
+from promalloc.model.units import parse_duration, parse_size, to_gpu_thousandths, to_thousandths
 
 MAX_TEXT = 253
 MAX_CHOICES = 64

@@ -1,12 +1,12 @@
 from flask import Blueprint, Response
 from prometheus_client import generate_latest
 
-from promalloc.access.keyring import Keyring
 from promalloc.service.service import Service
 from promalloc.store.errors import StoreError
+from promalloc.web.auth.access_control import token_file_unusable
+from promalloc.web.auth.keyring import Keyring
 from promalloc.web.caller import may_read
 from promalloc.web.failures import RETRY_AFTER
-from promalloc.web.gate import token_file_unusable
 from promalloc.web.metrics import Metrics
 from promalloc.web.openapi import openapi_document
 from promalloc.web.problems import Problem, json_response

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
-from promalloc.core.lease import LeaseState
-from promalloc.core.node import NodeState
-from promalloc.core.units import quoted
+from promalloc.model.lease import LeaseState
+from promalloc.model.node import NodeState
+from promalloc.model.units import quoted
 from promalloc.store.store import LIVE_STATES
 from promalloc.web.field_types import Body, Duration, Text, text_schema
 

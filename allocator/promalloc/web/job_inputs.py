@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from promalloc.core.adoption import Adoption
-from promalloc.core.node import label_key
-from promalloc.core.request import ANONYMOUS, MAX_PRIORITY, MAX_WORKERS, Group, Request, Total
-from promalloc.core.units import GIB, WHOLE, parse_number, to_thousandths
+from promalloc.model.node import label_key
+from promalloc.model.request import ANONYMOUS, MAX_PRIORITY, MAX_WORKERS, Group, Request, Total
+from promalloc.model.units import GIB, WHOLE, parse_number, to_thousandths
+from promalloc.scheduler.adoption import Adoption
 from promalloc.web.field_types import (
     Body,
     Choices,

@@ -3,11 +3,11 @@ from functools import partial
 
 from flask import Blueprint, Response
 
-from promalloc.core.units import quoted
 from promalloc.launch import docker, env, mpi, ray, swarm, torchrun
 from promalloc.launch.plan import LaunchReply, Plan
 from promalloc.launch.roster import CannotLaunch, Roster, read_roster
-from promalloc.service.declined import no_such_lease
+from promalloc.model.units import quoted
+from promalloc.service.errors import no_such_lease
 from promalloc.service.service import Service
 from promalloc.web.inputs import Query
 from promalloc.web.lease_answers import current_view

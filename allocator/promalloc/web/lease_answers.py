@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from flask import Response
 
-from promalloc.core.lease import Lease
-from promalloc.core.numbering import with_current_indices
-from promalloc.core.outcome import Refusal
+from promalloc.cluster.numbering import with_current_indices
+from promalloc.model.lease import Lease
+from promalloc.scheduler.outcome import Refusal
 from promalloc.service.allocator import Granted
 from promalloc.service.service import Service
-from promalloc.service.status import Measured
+from promalloc.service.views.status import Measured
 from promalloc.web.failures import RETRY_AFTER
 from promalloc.web.lease_views import lease_view, refusal_problem
 from promalloc.web.problems import Problem, json_response

@@ -3,8 +3,8 @@ from urllib.parse import urlencode
 from flask import Blueprint, Response, g, request
 from msgspec.structs import replace
 
-from promalloc.core.lease import Lease
-from promalloc.service.declined import no_such_lease
+from promalloc.model.lease import Lease
+from promalloc.service.errors import no_such_lease
 from promalloc.service.service import Service
 from promalloc.store.store import LIVE_STATES, LeaseFilter
 from promalloc.web import allocate_route

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from promalloc.core.lease import GpuGrant, Lease, Member
-from promalloc.core.misuse import Intrusion
-from promalloc.core.outcome import Placement, Refusal
-from promalloc.core.request import DEFAULT_TTL, Request
-from promalloc.core.units import exact_size, format_duration, from_thousandths
-from promalloc.service.queue_status import QueueStanding
-from promalloc.service.status import Measured
+from promalloc.cluster.usage.misuse import Intrusion
+from promalloc.model.lease import GpuGrant, Lease, Member
+from promalloc.model.request import DEFAULT_TTL, Request
+from promalloc.model.units import exact_size, format_duration, from_thousandths
+from promalloc.scheduler.outcome import Placement, Refusal
+from promalloc.service.queue.status import QueueStanding
+from promalloc.service.views.status import Measured
 from promalloc.web.problems import Problem, invalid
 from promalloc.web.shapes import (
     DryRunReply,

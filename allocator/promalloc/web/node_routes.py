@@ -1,7 +1,7 @@
 from flask import Blueprint, Response
 
 from promalloc.service.service import Service
-from promalloc.service.status import NodeStatus
+from promalloc.service.views.status import NodeStatus
 from promalloc.web.inputs import DrainBody, EventsQuery, NodesQuery, Query, UndrainQuery
 from promalloc.web.lease_routes import next_link
 from promalloc.web.node_views import cluster_view, event_view, node_view

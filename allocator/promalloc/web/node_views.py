@@ -1,13 +1,13 @@
 """Nodes and the cluster as JSON. Only a ready node has anything free."""
 
-from promalloc.core.cards import CardState, FreeCard
-from promalloc.core.hardware import GpuSpec
-from promalloc.core.misuse import intrusions_on_gpu
-from promalloc.core.node import NodeState
-from promalloc.core.snapshot import GpuSample
-from promalloc.core.units import from_thousandths
-from promalloc.service.events import Event
-from promalloc.service.status import NodeStatus, Totals
+from promalloc.cluster.gpu_states import CardState, FreeCard
+from promalloc.cluster.usage.misuse import intrusions_on_gpu
+from promalloc.model.hardware import GpuSpec
+from promalloc.model.node import NodeState
+from promalloc.model.snapshot import GpuSample
+from promalloc.model.units import from_thousandths
+from promalloc.service.nodes.events import Event
+from promalloc.service.views.status import NodeStatus, Totals
 from promalloc.web.lease_views import intruder_views, timestamp
 from promalloc.web.shapes import ClusterReply, EventReply, NodeGpu, NodeReply
 

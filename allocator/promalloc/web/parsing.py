@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.wsgi import get_content_length
 
-from promalloc.core.units import quoted
+from promalloc.model.units import quoted
 from promalloc.web.field_types import Body, FieldConflict
 from promalloc.web.inputs import Query
 from promalloc.web.job_inputs import GroupBody, HeadBody, TotalBody

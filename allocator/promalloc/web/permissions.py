@@ -1,6 +1,6 @@
 """Which roles may call which endpoint. With tokens, one that is not listed here is closed to everyone."""
 
-from promalloc.access.tokens import Role
+from promalloc.web.auth.tokens import Role
 
 READERS = (Role.VIEWER, Role.USER, Role.ADMIN)
 _USERS = (Role.USER, Role.ADMIN)

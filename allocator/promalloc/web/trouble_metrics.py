@@ -6,10 +6,9 @@ from typing import NamedTuple
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from promalloc.core.lease import Lease
-from promalloc.service.node_trouble import NodeTrouble, count_silent
+from promalloc.model.lease import Lease
 from promalloc.service.service import Service
-from promalloc.service.trouble import Findings, Trouble
+from promalloc.service.views.conditions import Findings, NodeTrouble, Trouble, count_silent
 
 MAX_SERIES = 500
 _MAX_LABEL = 253

@@ -9,8 +9,8 @@ from flask import Blueprint, Response
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 from typing_extensions import TypedDict
 
-from promalloc.core.gpu_time import GpuTime, Totals
-from promalloc.core.units import quoted
+from promalloc.cluster.usage.gpu_time import GpuTime, Totals
+from promalloc.model.units import quoted
 from promalloc.service.service import Service
 from promalloc.store.usage import UsageFilter
 from promalloc.web.field_types import FieldConflict, Text, text_schema

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from math import inf
 from queue import Queue
 
-from promalloc.core.units import printable
+from promalloc.model.units import printable
 
 _LONGEST_LINE = 1 << 16
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # progress bars end their lines with \r

@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import psutil
 
-from promalloc.core.addresses import as_ip, is_loopback
 from promalloc.launch.env import RANK_VARIABLES
 from promalloc.launch.roster import Member, is_host_name
+from promalloc.model.addresses import as_ip, is_loopback
 
 # Settings for logins by hand that would keep a command from running. Each is overridden only where it is
 # set, because an older ssh refuses an option that it does not know.

@@ -5,8 +5,8 @@ from importlib.resources import files
 from flask import Blueprint, Response, request
 from pydantic import Field
 
-from promalloc.service.board import Board, Filter
 from promalloc.service.service import Service
+from promalloc.service.views.status_page import Board, Filter
 from promalloc.web.inputs import Query
 from promalloc.web.node_views import cluster_view
 from promalloc.web.page.views import board_view

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from promalloc.core.attribution import card_uses
-from promalloc.core.cards import FreeCard
-from promalloc.core.lease import Lease, LeaseState
-from promalloc.core.node import NodeState
-from promalloc.core.snapshot import GpuSample, NodeSample
-from promalloc.core.units import WHOLE
-from promalloc.service.board import CARD_STATES, View
+from promalloc.cluster.attribution import card_uses
+from promalloc.cluster.gpu_states import FreeCard
+from promalloc.model.lease import Lease, LeaseState
+from promalloc.model.node import NodeState
+from promalloc.model.snapshot import GpuSample, NodeSample
+from promalloc.model.units import WHOLE
+from promalloc.service.views.status_page import CARD_STATES, View
 
 Json = dict[str, Any]
 MOST_NAMED = 4  # holders of one card, or of one node's CPUs; the rest are counted

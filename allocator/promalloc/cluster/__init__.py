@@ -1,0 +1,1 @@
+"""What the cluster has and what is free, as pure functions of telemetry and leases."""

@@ -1,0 +1,101 @@
+"""Splits the measured use of one resource between the leases on it and everyone else.
+
+    free = total - reserve - foreign - sum over live leases of max(granted, measured for that lease)
+
+`measured free - granted` would count a running job twice. `min(measured free, total - granted)` would
+oversell: with 100 in all, 40 foreign and an unstarted lease of 50, it offers 50 where 10 remain.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+
+from promalloc.cluster.allocations import Holding
+from promalloc.model.lease import Lease
+from promalloc.model.node import Machine
+from promalloc.model.snapshot import NodeSample
+
+
+class Claim(Struct, frozen=True, gc=False):
+    granted: int
+    measured: int | None  # None where none of the lease's use can be told apart
+    warm: bool  # past its warm-up when the sample was taken
+    foreign_at_grant: int
+    holds: bool = True  # False for a job known to have stopped since the sample
+
+
+class Account(Struct, frozen=True, gc=False):
+    foreign: int
+    held: int
+    surely_foreign: int  # even if every unattributed lease uses all of its grant
+
+
+def account(measured: int, claims: Iterable[Claim], explainable: int | None = None) -> Account:
+    """Splits `measured` between the claims and foreign use.
+
+    A lease whose use cannot be told apart is assumed to cause measured use up to its grant. Where the
+    exporter shows whose the processes are, `explainable` is the most that such leases can have caused.
+    """
+    uncredited, held, unattributed, explained, floor = measured, 0, 0, 0, 0
+    for claim in claims:
+        if claim.holds:
+            held += max(claim.granted, claim.measured or 0)
+        if claim.measured is not None:
+            uncredited -= claim.measured
+            continue
+        unattributed += claim.granted
+        if claim.warm and claim.granted:
+            explained += claim.granted
+            floor = max(floor, claim.foreign_at_grant)
+    if explainable is not None:
+        explained, unattributed = min(explained, explainable), min(unattributed, explainable)
+    foreign = max(0, min(uncredited, floor), uncredited - explained)
+    return Account(foreign, held, max(0, uncredited - unattributed))
+
+
+T = TypeVar("T")
+
+
+def ended_since(lease: Lease, sample: NodeSample | None) -> bool:
+    """The lease has ended, and no sample shows what it left behind."""
+    return lease.ended_at is not None and (sample is None or sample.taken_at <= lease.ended_at)
+
+
+def still_holds(lease: Lease, sample: NodeSample | None) -> bool:
+    # Ending a lease stops no process, so its cards and ports stay held until a later sample has been taken.
+    return lease.ended_at is None or (ended_since(lease, sample) and not lease.stopped)
+
+
+def is_warm(lease: Lease, machine: Machine, sample: NodeSample) -> bool:
+    return sample.taken_at >= lease.granted_at + machine.warm_up
+
+
+def that_matter(holdings: Sequence[Holding], sample: NodeSample | None) -> Sequence[Holding]:
+    """Leaves out jobs that came and went unseen since the sample, of which there can be any number."""
+    if sample is None or not any(held.lease.stopped for held in holdings):
+        return holdings
+    seen = {use.lease for use in sample.uses} | {
+        use.lease for gpu in sample.gpus.values() for use in gpu.uses
+    }
+    return [
+        held
+        for held in holdings
+        if not (lease := held.lease).stopped
+        or lease.granted_at <= sample.taken_at
+        or lease.id in seen
+        or lease.request.adopted
+    ]
+
+
+def by_lease(
+    holding: Sequence[tuple[Lease, T]], stopped: Sequence[tuple[Lease, T]]
+) -> Iterable[tuple[Lease, list[T], bool]]:
+    """Use is measured per lease, so its members in one place make one claim. True if it still holds."""
+    claims: dict[str, tuple[Lease, list[T], bool]] = {}
+    for holds, pairs in ((True, holding), (False, stopped)):
+        for lease, granted in pairs:
+            _, grants, counted_as = claims.setdefault(lease.id, (lease, [], holds))
+            if counted_as == holds:
+                grants.append(granted)
+    return claims.values()

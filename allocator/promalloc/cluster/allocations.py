@@ -1,0 +1,76 @@
+"""An index of the leases that still matter to placement: live ones, and ended ones that may be settling."""
+
+from collections import defaultdict
+from collections.abc import Set
+
+from msgspec import Struct
+
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.lease import Lease, Member, released
+
+_Key = tuple[str, str]  # the ids of a lease and its member
+
+
+class Holding(Struct, frozen=True, gc=False):
+    lease: Lease  # shown as ended if this member was given back
+    member: Member
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.leases: dict[str, Lease] = {}
+        # The inner values are replaced, never changed, so that a copy can share them.
+        self._on_node: dict[str, dict[_Key, Holding]] = {}
+        self._names_of_gpu: dict[str, tuple[str, ...]] = {}  # the node names under which it was ever granted
+
+    def copy(self) -> "Holdings":
+        twin = Holdings()
+        twin.leases, twin._on_node = dict(self.leases), dict(self._on_node)
+        twin._names_of_gpu = dict(self._names_of_gpu)
+        return twin
+
+    def put(self, lease: Lease) -> None:
+        """A lease never gains or moves a member, so this overwrites every entry that it had."""
+        if lease.id not in self.leases:
+            self._note_names(lease)
+        self.leases[lease.id] = lease
+        added: dict[str, dict[_Key, Holding]] = defaultdict(dict)
+        for member in lease.members:
+            added[member.node][lease.id, member.id] = Holding(lease, member)
+        for each in lease.returned:
+            ended = released(lease, each.ended_at, each.stopped or lease.stopped)
+            added[each.member.node][lease.id, each.member.id] = Holding(ended, each.member)
+        for node, entries in added.items():
+            self._on_node[node] = self._on_node.get(node, {}) | entries
+
+    def remove(self, ids: Set[str]) -> None:
+        """All at once: each node's entries are copied, and after a restart thousands settle together."""
+        leases = [self.leases.pop(lease_id) for lease_id in ids]
+        for node in {member.node for lease in leases for member in lease.members_ever}:
+            if rest := {key: held for key, held in self._on_node[node].items() if key[0] not in ids}:
+                self._on_node[node] = rest
+            else:
+                del self._on_node[node]
+
+    def on(self, spec: NodeSpec) -> list[Holding]:
+        """Found by card as well as by name, so that renaming a machine frees nothing."""
+        found = list(self._on_node.get(spec.name, {}).values())
+        names: set[str] = set()
+        own = (spec.name,)
+        for gpu in spec.gpus:
+            if self._names_of_gpu.get(gpu.uuid, own) != own:
+                names.update(self._names_of_gpu[gpu.uuid])
+        for name in sorted(names.difference(own)) if names else ():
+            uuids = {gpu.uuid for gpu in spec.gpus}
+            for held in self._on_node.get(name, {}).values():
+                if any((gpu.parent or gpu.uuid) in uuids for gpu in held.member.gpus):
+                    found.append(held)
+        return found
+
+    def _note_names(self, lease: Lease) -> None:
+        for member in lease.members_ever:
+            name = (member.node,)  # one tuple for all of its cards
+            for gpu in member.gpus:
+                names = self._names_of_gpu.setdefault(gpu.parent or gpu.uuid, name)
+                if member.node not in names:
+                    self._names_of_gpu[gpu.parent or gpu.uuid] = names + name

@@ -1,0 +1,131 @@
+"""The one definition of "free". Unknown is never free."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import count
+
+from msgspec import Struct
+
+from promalloc.cluster.accounting import (
+    Account,
+    Claim,
+    account,
+    by_lease,
+    ended_since,
+    is_warm,
+    still_holds,
+    that_matter,
+)
+from promalloc.cluster.allocations import Holding
+from promalloc.cluster.attribution import host_uses, may_be_holder, total
+from promalloc.cluster.gpu_states import FreeCard, drained, free_cards
+from promalloc.model.lease import Lease
+from promalloc.model.node import Machine, Standing
+from promalloc.model.snapshot import GpuSample, NodeSample
+from promalloc.model.units import GIB, WHOLE
+
+# A process needs some RAM even if its request names none.
+MIN_FREE_MEMORY = GIB
+
+
+class FreeNode(Struct, frozen=True, gc=False):
+    cpus: int
+    memory: int
+    cpu_account: Account
+    memory_account: Account
+    cards: list[FreeCard]
+    ports_taken: set[int]
+    holdings: Sequence[Holding]
+    ports_by_user: Mapping[str, int] = {}  # the names are in lower case
+    first_unopened_gpu: int | None = None  # None where there is no sample
+
+
+def free(
+    machine: Machine,
+    standing: Standing,
+    holdings: Sequence[Holding],
+    drained_cards: Container[str],
+    before: FreeNode | None = None,
+) -> FreeNode:
+    """`before` is the node as counted when all but the holdings were as they are now. It only saves work."""
+    sample = standing.sample
+    holdings = that_matter(holdings, sample)
+    cards = free_cards(machine, standing, holdings, (before.holdings, before.cards) if before else None)
+    for at, gpu in enumerate(machine.spec.gpus if drained_cards else ()):
+        if (gpu.parent or gpu.uuid) in drained_cards:
+            cards[at] = drained(cards[at])
+    holding = [held for held in holdings if still_holds(held.lease, sample)]
+    ports, by_user = {port for held in holding for port in held.member.ports}, count_ports(holding)
+    if sample is None:
+        return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), cards, ports, holdings, by_user)
+    ports |= sample.listening
+    cpus, memory = _host_accounts(machine, sample, holdings)
+    return FreeNode(
+        max(0, machine.cpus - cpus.foreign - cpus.held),
+        max(0, machine.memory - memory.foreign - memory.held),
+        cpus,
+        memory,
+        cards,
+        ports,
+        holdings,
+        by_user,
+        before.first_unopened_gpu if before else _first_unopened_gpu(machine, sample),
+    )
+
+
+def count_ports(holdings: Iterable[Holding]) -> Mapping[str, int]:
+    """Counts the leased ports by user."""
+    counts = Counter[str]()
+    for held in holdings:
+        counts[held.lease.request.user.casefold()] += len(held.member.ports)
+    return counts
+
+
+def _first_unopened_gpu(machine: Machine, sample: NodeSample) -> int:
+    """Returns the lowest index at which no GPU can be opened, whether or not one is listed there."""
+    opened = {gpu.index for gpu in machine.spec.gpus if can_be_opened(sample.gpus.get(gpu.uuid))}
+    return next(index for index in count() if index not in opened)
+
+
+def can_be_opened(reading: GpuSample | None) -> bool:
+    """Tells whether a GPU answers the driver, which a faulty one may still do."""
+    return reading is not None and (
+        bool(reading.healthy) or (reading.used, reading.processes) != (None, None)
+    )
+
+
+def _host_accounts(
+    machine: Machine, sample: NodeSample, holdings: Sequence[Holding]
+) -> tuple[Account, Account]:
+    cpu_claims, memory_claims, cpus_granted = [], [], 0
+    live, stopped, unattributed = [], [], []
+    for held in holdings:
+        if held.lease.live:
+            live.append((held.lease, held.member))
+        elif held.lease.stopped and ended_since(held.lease, sample):
+            stopped.append((held.lease, held.member))
+    for lease, members, holds in by_lease(live, stopped):
+        warm, first, cpus, memory = is_warm(lease, machine, sample), members[0], None, None
+        if uses := host_uses(lease, sample):
+            cpus, memory = total([use.cpus for use in uses]), total([use.memory for use in uses])
+        else:
+            unattributed.append(lease)
+        cores = ram = 0
+        for member in members:
+            cores, ram = cores + member.cpus, ram + member.memory
+        cpu_claims.append(Claim(cores, cpus, warm, first.foreign_cpus_at_grant, holds))
+        memory_claims.append(Claim(ram, memory, warm, first.foreign_memory_at_grant, holds))
+        cpus_granted += cores * holds
+    own_cpus, own_memory = _untagged_use_of(unattributed, sample)
+    cpu = account(sample.cpus_used, cpu_claims, own_cpus)
+    # CPU is shared in time, so a lease counts only its grant, and less than a core of other use is noise.
+    cpu = Account(cpu.foreign if cpu.foreign >= WHOLE else 0, cpus_granted, cpu.surely_foreign)
+    return cpu, account(sample.memory_used, memory_claims, own_memory)
+
+
+def _untagged_use_of(leases: Sequence[Lease], sample: NodeSample) -> tuple[int | None, int | None]:
+    """Returns the untagged CPU and RAM that may be these leases', or None where that is unknown."""
+    if not leases or not sample.untagged:
+        return None, None
+    own = [use for user, use in sample.untagged.items() if any(may_be_holder(each, user) for each in leases)]
+    return (total([use.cpus for use in own]), total([use.memory for use in own])) if own else (0, 0)

@@ -1,0 +1,298 @@
+"""What is free across the fleet, as columns, so that a decision is no Python loop over nodes or leases."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from copy import copy
+from math import inf
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promalloc.cluster.allocations import Holdings
+from promalloc.cluster.attributes import SIGNAL_PREFIX, is_fixed
+from promalloc.cluster.columns import Column, NumberColumn
+from promalloc.cluster.free import FreeNode, free
+from promalloc.cluster.gpu_states import CardState, FreeCard
+from promalloc.cluster.node_table import Catalog, Counts
+from promalloc.model.lease import Lease
+from promalloc.model.node import Drained, Drains, NodeState, Standing
+from promalloc.model.request import Request
+from promalloc.model.selectors import Mask
+from promalloc.model.snapshot import GpuSample, Signal
+from promalloc.model.units import WHOLE, format_duration
+from promalloc.scheduler.packing.model import CPU_STEP, MEMORY_STEP, Worth
+from promalloc_exporter.names import JOB_PORTS
+
+Codes = NDArray[np.int8]
+
+_CARDS_REMEMBERED = 128
+MAX_PORTS_PER_USER = len(JOB_PORTS) // 2  # on one node
+_PORTS_FOR_ANYONE = 16
+
+
+class Readiness(NamedTuple):
+    states: Codes
+    ready: Mask
+    since: float  # it holds between these times
+    until: float
+
+
+class Fleet:
+    """Each refresh makes a new one. After that only `update` changes it, a row at a time."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        standings: list[Standing],
+        signals: Mapping[str, Signal],
+        holdings: Holdings,
+        drains: Drains,
+    ) -> None:
+        self.catalog = catalog
+        self._readiness: Readiness | None
+        self._take(standings, signals)
+        rows, slots = len(catalog), len(catalog.gpus)
+        self.nodes: dict[int, FreeNode] = {}
+        self.drains: dict[int, str] = {}  # worded, for nodes that are drained or withdrawn
+        self.card_drains: dict[str, str] = {}  # reasons by UUID
+        self._states = np.zeros(rows, dtype=np.int8)
+        self.cpus = np.zeros(rows, dtype=np.int64)
+        self.memory = np.zeros(rows, dtype=np.int64)
+        self.ports = np.zeros(rows, dtype=np.int64)
+        self.free_cards = np.zeros(rows, dtype=np.int64)
+        self.card_state = np.zeros(slots, dtype=np.int8)
+        self.idle = np.zeros(slots, dtype=np.bool_)  # can be granted whole
+        self.share = np.zeros(slots, dtype=np.int16)
+        self.vram = np.zeros(slots, dtype=np.int64)
+        self.unleased = np.zeros(slots, dtype=np.int16)
+        self.in_foreign_use = np.zeros(slots, dtype=np.bool_)
+        self.exclusive = np.zeros(slots, dtype=np.bool_)
+        self.outlines = np.zeros(rows, dtype=np.int64)  # a hash of all that a node's packing costs depend on
+        self.worth: Worth | None = None
+        self.costs: dict[Hashable, Any] = {}  # kept by packing.costs
+        self._supposed: frozenset[int] = frozenset()
+        self.freeing = 0.0  # of the latest cards to be taken or to come free, the part that came free
+        self._count(range(rows), holdings, drains, same_standings=False)
+        self.freeing = 0.0  # the first count is no such change
+
+    def copy(self) -> "Fleet":
+        twin = copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray | dict):
+                setattr(twin, name, value.copy())
+        return twin
+
+    def follow(
+        self,
+        standings: list[Standing],
+        signals: Mapping[str, Signal],
+        holdings: Holdings,
+        drains: Drains,
+    ) -> None:
+        """Brings a copy up to date, and counts again only the nodes that have news."""
+        changed = [row for row, before in enumerate(self.standings) if standings[row] != before]
+        self._take(standings, signals)
+        self._count(changed, holdings, drains, same_standings=False)
+
+    def rows_of(self, lease: Lease) -> set[int]:
+        return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
+
+    def update(self, changed: Iterable[int], holdings: Holdings, drains: Drains) -> None:
+        self._count(changed, holdings, drains, same_standings=True)
+
+    def pack_by(self, worth: Worth | None) -> None:
+        """Copies inherit it. One that was fitted to another catalog is ignored."""
+        if worth is not self.worth and (worth is None or worth.catalog is self.catalog):
+            self.worth, self.costs = worth, {}
+
+    def supposing(self, nodes: Mapping[int, FreeNode]) -> "Fleet":
+        """A twin in which this is what is free on these rows. The queue plans with it."""
+        twin = self.copy()
+        twin._supposed = self._supposed.union(nodes)
+        twin._put(nodes)
+        return twin
+
+    def _count(self, rows: Iterable[int], holdings: Holdings, drains: Drains, same_standings: bool) -> None:
+        nodes, drained_before = {}, set(self.card_drains)
+        for row in rows:
+            machine, standing = self.catalog.machines[row], self.standings[row]
+            self._note_drains(row, drains)
+            as_before = same_standings and row not in self._supposed
+            before = self.nodes[row] if as_before and self.card_drains.keys() == drained_before else None
+            node = nodes[row] = free(machine, standing, holdings.on(machine.spec), self.card_drains, before)
+            state = min(standing.state, NodeState.UNREACHABLE) if standing.unreachable else standing.state
+            if row in self.drains:
+                in_use = any(held.lease.live for held in node.holdings)
+                state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
+            if self._states.item(row) != state:
+                self._states[row], self._readiness = state, None
+        self._put(nodes)
+
+    def _put(self, by_row: Mapping[int, FreeNode]) -> None:
+        """Through memory views, which write one value several times as fast as NumPy does."""
+        cpus, memory, ports = self.cpus.data, self.memory.data, self.ports.data
+        free_cards, state, idle = self.free_cards.data, self.card_state.data, self.idle.data
+        share, vram, unleased = self.share.data, self.vram.data, self.unleased.data
+        in_foreign_use, exclusive = self.in_foreign_use.data, self.exclusive.data
+        outlines, is_free = self.outlines.data, CardState.FREE
+        for row, node in by_row.items():
+            count, outline = 0, [node.cpus // CPU_STEP, node.memory // MEMORY_STEP]
+            for slot, card in enumerate(node.cards, self.catalog.slots(row).start):
+                state[slot], share[slot], vram[slot] = card.state, card.share, card.vram
+                unleased[slot], exclusive[slot] = card.unleased, card.exclusive
+                in_foreign_use[slot] = card.in_foreign_use
+                idle[slot] = whole = card.state is is_free
+                count += whole
+                outline += card.share, card.vram, whole
+            outlines[row] = hash(tuple(outline))
+            if freed := count - free_cards[row]:
+                self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _CARDS_REMEMBERED)
+            cpus[row], memory[row], free_cards[row] = node.cpus, node.memory, count
+            ports[row] = len(JOB_PORTS) - len(node.ports_taken)
+        self.nodes.update(by_row)
+
+    def prepare(self) -> None:
+        """Builds the columns that the rules read, so that no request has to."""
+        for rule in self.catalog.policy.rules:
+            for condition in rule.require:
+                self.column(condition.field).test(condition.selector)
+            for preference in rule.prefer:
+                self.column(preference.field)
+
+    def states(self, now: float) -> Codes:
+        return self.readiness(now).states.copy()
+
+    def readiness(self, now: float) -> Readiness:
+        """Kept until a node changes or the time comes when one does. Callers must not change it."""
+        known = self._readiness
+        if known is None or not known.since < now < known.until:
+            states = self._states.copy()
+            np.minimum(states, NodeState.STALE.value, out=states, where=now > self.fresh_until)
+            np.minimum(states, NodeState.FLAPPING.value, out=states, where=now < self.steady_at)
+            turns = np.concatenate((self.fresh_until, self.steady_at))
+            since, until = turns[turns <= now].max(initial=-inf), turns[turns >= now].min(initial=inf)
+            known = self._readiness = Readiness(states, states == NodeState.READY.value, since, until)
+        return known
+
+    def card_states(self, node_states: Codes) -> Codes:
+        """As shown to people: what an old sample called free or foreign is unknown now."""
+        of_node, cards = node_states[self.catalog.row_of_slot], self.card_state.copy()
+        measured = (cards == CardState.FREE) | (cards == CardState.FOREIGN)
+        cards[(of_node != NodeState.READY) & (cards == CardState.FREE)] = CardState.UNAVAILABLE
+        cards[(of_node <= NodeState.STALE) & measured] = CardState.UNKNOWN
+        return cards
+
+    def reason(self, row: int, state: NodeState, now: float) -> str | None:
+        standing = self.standings[row]
+        if state is NodeState.STALE and standing.state is NodeState.READY and standing.sample:
+            taken_at = standing.sample.taken_at
+            age, limit = (
+                format_duration(round(now - taken_at)),
+                format_duration(standing.fresh_until - taken_at),
+            )
+            cause = f": {standing.reason}" if standing.reason else ""
+            return f"its last whole scrape is {age} old, and the limit is {limit}{cause}"
+        if state is NodeState.FLAPPING:
+            wait = format_duration(max(1, round(standing.steady_at - now)))
+            return f"it was down lately, and gets work again in {wait} if it stays up"
+        if state in (NodeState.DRAINING, NodeState.MAINTENANCE):
+            return self.drains.get(row)
+        if state is NodeState.UNREACHABLE:
+            return standing.unreachable
+        if state is NodeState.READY and standing.sample:
+            if not standing.sample.all_gpus_listed:
+                return "its GPU driver does not answer, so some or all of its cards are unknown"
+            return standing.reason or "; ".join(standing.sample.notes) or None
+        return standing.reason
+
+    def column(self, field: str) -> Column:
+        if is_fixed(field):
+            return self.catalog.column(field)
+        if field == "cpu.free":
+            return NumberColumn(self.cpus / WHOLE, per_gpu=False)
+        if field == "memory.free":
+            return NumberColumn(self.memory.astype(np.float64), per_gpu=False)
+        if field == "gpu.free_memory":
+            return NumberColumn(self.vram.astype(np.float64), per_gpu=True)
+        if field not in self._measured:
+            self._measured[field] = self._measure(field)
+        return self._measured[field]
+
+    def ports_open_to(self, request: Request) -> Counts:
+        """Returns how many ports the request's user may still lease on each node.
+
+        No quota counts ports, so a user who holds more than a few on a node must leave as many free there.
+        On nodes with enough for the request, the result may be less than the exact figure.
+        """
+        ports, user = self.ports - MAX_PORTS_PER_USER, request.user.casefold()
+        members = (request.workers if request.colocate else 1) + bool(request.head)
+        members += sum(group.workers for group in request.groups) if request.colocate else 0
+        for row in (ports < max(1, request.ports) * members).nonzero()[0].tolist():
+            left, held = self.ports.item(row), self.nodes[row].ports_by_user.get(user, 0)
+            ports[row] = max(0, (left - held) // 2, min(left, _PORTS_FOR_ANYONE - held))
+        return ports
+
+    def card(self, row: int, uuid: str) -> FreeCard:
+        """Returns what is free of one GPU. A GPU that the node does not list is unknown."""
+        for gpu, card in zip(self.catalog.specs[row].gpus, self.nodes[row].cards, strict=True):
+            if gpu.uuid == uuid:
+                return card
+        return FreeCard(CardState.UNKNOWN)
+
+    def reading(self, row: int, uuid: str) -> GpuSample:
+        sample = self.standings[row].sample
+        return (sample and sample.gpus.get(uuid)) or GpuSample()
+
+    def _note_drains(self, row: int, drains: Drains) -> None:
+        spec, sample = self.catalog.specs[row], self.standings[row].sample
+        self.drains.pop(row, None)
+        by_operator = drains.get(Drained("node", spec.name)) if drains else None
+        by_owner = sample.withdrawn if sample else "" if spec.withdrawn else None
+        if by_operator is not None or by_owner is not None:
+            causes = (("drained", by_operator), ("withdrawn by its owner", by_owner))
+            self.drains[row] = "; ".join(
+                f"{what}: {why}" if why else what for what, why in causes if why is not None
+            )
+        for gpu in spec.gpus if drains or self.card_drains else ():
+            if (reason := drains.get(Drained("gpu", gpu.uuid))) is None:
+                self.card_drains.pop(gpu.uuid, None)
+            else:
+                self.card_drains[gpu.uuid] = reason
+
+    def _take(self, standings: list[Standing], signals: Mapping[str, Signal]) -> None:
+        self.standings = standings
+        self.signals = signals
+        self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
+        self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
+        newest, unread = float(self.fresh_until.max(initial=-inf)), any(each.unread for each in standings)
+        # A part is enough to grant from. Nothing else, such as ending a lease, may go by it.
+        self.read_in_part = unread and newest > -inf
+        self.informed_until = -inf if unread else newest
+        self._readiness = None
+        self._measured: dict[str, NumberColumn] = {}
+        self.rows_with_model: dict[str, list[int]] = {}
+        for row, standing in enumerate(standings):
+            for model in standing.sample.resident if standing.sample else ():
+                self.rows_with_model.setdefault(model, []).append(row)
+
+    def _measure(self, field: str) -> NumberColumn:
+        specs = self.catalog.specs
+        if field.startswith(SIGNAL_PREFIX):
+            signal = self.signals.get(field.removeprefix(SIGNAL_PREFIX), Signal({}))
+            values, default = signal.values, signal.default
+            if not signal.per_gpu:
+                return NumberColumn.of((values.get(spec.name, default) for spec in specs), per_gpu=False)
+            per_card = (
+                values.get(gpu.uuid, values.get(gpu.parent or "", default)) for gpu in self.catalog.gpus
+            )
+            return NumberColumn.of(per_card, per_gpu=True)
+        if field.startswith("gpu."):
+            readings, unknown = [], GpuSample()
+            for spec, standing in zip(specs, self.standings, strict=True):
+                of_node = standing.sample.gpus if standing.sample else {}
+                readings += [of_node.get(gpu.uuid, unknown) for gpu in spec.gpus]
+            return NumberColumn.of(map(attrgetter(field.removeprefix("gpu.")), readings), per_gpu=True)
+        name = {"cpu.load": "load", "disk.free": "disk_free"}[field]
+        samples = (standing.sample for standing in self.standings)
+        return NumberColumn.of((getattr(sample, name) if sample else None for sample in samples), False)

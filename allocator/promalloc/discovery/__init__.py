@@ -1,1 +1,0 @@
-"""Hears of exporters on the LAN."""

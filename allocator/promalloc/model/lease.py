@@ -1,0 +1,183 @@
+"""Leases and their life cycle. Members are stored as JSON, so their field names are part of the format.
+
+    queued --its turn, and it fits--> active
+    queued --release--> cancelled
+    queued --deadline--> expired
+    active --deadline, processes seen or unknown--> orphaned --renew--> active
+    active | orphaned --deadline, nothing seen--> expired
+    active | orphaned --idle for longer than a rule allows--> expired
+    active | orphaned --release, or the last member given back--> released
+
+A lease holds its resources from the commit of its grant until it ends, whatever telemetry shows.
+"""
+
+from enum import StrEnum
+from math import inf
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from promalloc.model.request import DEFAULT_TTL, Request
+
+
+class LeaseState(StrEnum):
+    QUEUED = "queued"
+    ACTIVE = "active"
+    ORPHANED = "orphaned"
+    RELEASED = "released"
+    EXPIRED = "expired"
+    CANCELLED = "cancelled"
+
+
+class GpuGrant(Struct, frozen=True, omit_defaults=True, gc=False):
+    uuid: str
+    index: int | None  # None once its node no longer lists it
+    model: str
+    share: int  # thousandths
+    vram: int
+    parent: str | None = None
+    foreign_at_grant: int = 0  # use that this grant can never explain
+    beside_foreign_use: bool = False  # a job with no lease was on the GPU at the grant
+    # The processes that the lease's own user already had on it, and their memory.
+    earlier_processes: int = 0
+    earlier_memory: int = 0
+
+
+class Member(Struct, frozen=True, omit_defaults=True):
+    id: str
+    role: str
+    rank: int | None
+    node: str
+    address: str
+    cpus: int = 0  # thousandths
+    memory: int = 0
+    gpus: tuple[GpuGrant, ...] = ()
+    ports: tuple[int, ...] = ()
+    foreign_cpus_at_grant: int = 0
+    foreign_memory_at_grant: int = 0
+    group: str | None = None
+    booted_at: float | None = None  # its node's boot time at the grant
+    lost: bool = False  # its node has rebooted since
+    by_uuid: bool = False  # its GPUs' indices may not be CUDA's, so a job must name them by UUID
+
+
+class Returned(Struct, frozen=True, omit_defaults=True):
+    """A member that was given back. It settles as a lease does."""
+
+    member: Member
+    ended_at: float
+    stopped: bool = False
+
+
+class Hold(Struct, frozen=True, omit_defaults=True):
+    """The placement that is kept for a waiting job, as the leases on it end."""
+
+    members: tuple[Member, ...]
+    since: float
+    starts_by: float | None = None  # when the last max_runtime in its way is over
+
+
+class Waiting(Struct, frozen=True, omit_defaults=True):
+    since: float  # unique, and rising in the order of the commits
+    hold: Hold | None = None
+    held_for: float = 0  # by its earlier holds
+
+
+class Lease(Struct, frozen=True):
+    id: str
+    state: LeaseState
+    request: Request  # with the rules' defaults and caps applied
+    members: tuple[Member, ...]  # the first one leads; none unless it was granted
+    granted_at: float  # until it is granted, when it was queued
+    expires_at: float
+    ended_at: float | None = None
+    stopped: bool = False  # its holder said that the job had ended by `ended_at`
+    returned: tuple[Returned, ...] = ()
+    idle_since: float | None = None
+    idle_seen_at: float | None = None  # a late sample that still showed it idle
+    end_reason: str | None = None
+    waiting: Waiting | None = None  # if it ever was queued
+
+    @property
+    def live(self) -> bool:
+        return self.ended_at is None
+
+    @property
+    def queued(self) -> bool:
+        return self.state is LeaseState.QUEUED
+
+    @property
+    def hold(self) -> Hold | None:
+        return self.waiting.hold if self.waiting else None
+
+    @property
+    def members_ever(self) -> tuple[Member, ...]:
+        return (*self.members, *(each.member for each in self.returned))
+
+    @property
+    def workers(self) -> int:
+        """How many workers it was granted or, while it is queued, asks for at least."""
+        granted = sum(member.role == "worker" for member in self.members_ever)
+        return granted or sum(group.workers for group in self.request.groups) or self.request.workers
+
+    @property
+    def runs_until(self) -> float:
+        return self.granted_at + (self.request.max_runtime or inf) if self.members else inf
+
+
+def queued(lease_id: str, request: Request, since: float, now: float) -> Lease:
+    return renewed(Lease(lease_id, LeaseState.QUEUED, request, (), since, now, waiting=Waiting(since)), now)
+
+
+def with_hold(lease: Lease, hold: Hold | None, now: float) -> Lease:
+    waiting = lease.waiting or Waiting(now)
+    used = max(0, now - waiting.hold.since) if waiting.hold and not hold else 0
+    return replace(lease, waiting=replace(waiting, hold=hold, held_for=waiting.held_for + used))
+
+
+def started(lease: Lease, request: Request, members: tuple[Member, ...], now: float) -> Lease:
+    return replace(granted(lease.id, request, members, now), waiting=with_hold(lease, None, now).waiting)
+
+
+def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: float) -> Lease:
+    idle = None if request.adopted else now
+    lease = Lease(lease_id, LeaseState.ACTIVE, request, members, now, now, idle_since=idle, idle_seen_at=idle)
+    return renewed(lease, now)
+
+
+def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
+    if lease.queued:  # it will be placed as it was asked for, so `ttl` sets only this deadline
+        return replace(lease, expires_at=now + (ttl or lease.request.ttl or DEFAULT_TTL))
+    request = replace(lease.request, ttl=ttl) if ttl else lease.request
+    expires_at = min(now + (request.ttl or DEFAULT_TTL), lease.runs_until)
+    return replace(lease, state=LeaseState.ACTIVE, request=request, expires_at=expires_at)
+
+
+def released(lease: Lease, now: float, stopped: bool) -> Lease:
+    state = LeaseState.CANCELLED if lease.queued else LeaseState.RELEASED
+    return replace(lease, state=state, ended_at=now, stopped=stopped)
+
+
+def without_member(lease: Lease, member_id: str, now: float, stopped: bool) -> Lease:
+    """A repeat changes nothing, unless it brings the news that the member has stopped."""
+    member = next((each for each in lease.members if each.id == member_id), None)
+    if member is None:
+        news = (
+            replace(each, stopped=True) if stopped and each.member.id == member_id else each
+            for each in lease.returned
+        )
+        return replace(lease, returned=tuple(news))
+    if not lease.live:
+        return replace(lease, stopped=True) if stopped and len(lease.members) == 1 else lease
+    if len(lease.members) == 1:
+        return released(lease, now, stopped)
+    kept = tuple(each for each in lease.members if each is not member)
+    return replace(lease, members=kept, returned=(*lease.returned, Returned(member, now, stopped)))
+
+
+def expired(lease: Lease, now: float, reason: str | None = None) -> Lease:
+    return replace(lease, state=LeaseState.EXPIRED, ended_at=now, end_reason=reason)
+
+
+def orphaned(lease: Lease) -> Lease:
+    return replace(lease, state=LeaseState.ORPHANED)

@@ -1,0 +1,107 @@
+"""One node as placement sees it: its hardware, the operators' settings and its standing."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from math import inf
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.policy import Policy
+from promalloc.model.snapshot import NodeSample
+
+LABEL_PREFIX = "label."
+
+
+class NodeState(IntEnum):
+    """The first that applies is a node's state, so the lowest number wins."""
+
+    PROVISIONING = 0
+    LOST = 1
+    DOWN = 2
+    STALE = 3
+    UNREACHABLE = 4
+    FLAPPING = 5
+    DRAINING = 6
+    MAINTENANCE = 7
+    READY = 8
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Drained(NamedTuple):
+    """What a drain is about: a node by its name, or a card by its UUID."""
+
+    kind: Literal["node", "gpu"]
+    name: str
+
+
+Drains = Mapping[Drained, str]  # the reason may be empty
+
+
+class Machine(Struct, frozen=True):
+    """What changes only with the hardware or the rules."""
+
+    spec: NodeSpec
+    labels: Mapping[str, str]
+    idle_below: int
+    warm_up: float
+    head_eligible: bool = True
+    reserve_cpus: int = 0
+    reserve_memory: int = 0
+
+    @property
+    def cpus(self) -> int:
+        return max(0, self.spec.cpus - self.reserve_cpus)
+
+    @property
+    def memory(self) -> int:
+        return max(0, self.spec.memory - self.reserve_memory)
+
+    def text(self, field: str) -> str | None:
+        if field.startswith(LABEL_PREFIX):
+            key = field.removeprefix(LABEL_PREFIX)
+            return self.labels.get(key, self.spec.name if key == "node" else None)
+        return {"name": self.spec.name, "arch": self.spec.arch, "cpu.model": self.spec.cpu_model}[
+            field
+        ] or None
+
+
+class Standing(Struct, frozen=True):
+    """What telemetry says of a node. Time turns READY into STALE after `fresh_until`."""
+
+    state: NodeState
+    reason: str | None = None
+    sample: NodeSample | None = None
+    fresh_until: float = -inf
+    steady_at: float = -inf
+    interval: float | None = None
+    disputed_name: bool = False  # also reported by another machine
+    disputed_gpus: frozenset[str] = frozenset()  # also reported by another node
+    unreachable: str | None = None  # why the allocator's probe fails
+    unread: bool = False  # the first read has not come to it
+
+
+def configured(spec: NodeSpec, policy: Policy) -> Machine:
+    """Entries apply in order, so a later one wins, and can match the labels that an earlier one gave."""
+    machine = Machine(spec, spec.labels, policy.telemetry.idle_below, policy.telemetry.warm_up)
+    for entry in policy.nodes:
+        if all(condition.selector.accepts(machine.text(condition.field)) for condition in entry.match):
+            settings = {
+                name: value
+                for name in ("head_eligible", "idle_below", "reserve_cpus", "reserve_memory")
+                if (value := getattr(entry, name)) is not None
+            }
+            machine = replace(machine, labels={**machine.labels, **entry.labels}, **settings)
+    return machine
+
+
+def label_key(text: str) -> str:
+    """A label as `same` and `spread` name it: `rack`, or `label.rack` as elsewhere in the rules."""
+    key = text.casefold().removeprefix(LABEL_PREFIX)
+    if not key or "=" in key or "," in key:
+        raise ValueError("must be the name of one label, such as rack")
+    return key

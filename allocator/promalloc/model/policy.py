@@ -1,0 +1,103 @@
+"""The operators' rules, as values."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from ipaddress import IPv4Network, IPv6Network
+from typing import Literal
+
+from msgspec import Struct
+
+from promalloc.model.request import Request
+from promalloc.model.selectors import Selector
+from promalloc.model.units import MIB
+
+MAX_STALE_AFTER = 3600.0
+
+
+class Strategy(StrEnum):
+    PACK = "pack"
+    BALANCE = "balance"
+    LARGEST = "largest"
+
+
+class TelemetrySettings(Struct, frozen=True):
+    selector: str = 'job="promalloc"'
+    stale_after: float | None = None
+    steady_for: float = 60.0
+    idle_below: int = 512 * MIB
+    warm_up: float = 120.0
+    sources: tuple[str, ...] = ("promalloc",)
+    probe: bool | None = None  # None is auto
+    helpers: tuple[str, ...] = ()  # helper programs beside the built-in ones, for nvidia_gpu_exporter
+
+    def max_age(self, scrape_interval: float | None) -> float:
+        return self.stale_after or min(max(45.0, 3 * (scrape_interval or 0)), MAX_STALE_AFTER)
+
+
+class SignalQuery(Struct, frozen=True):
+    query: str
+    missing: float | None = None
+
+
+class Condition(Struct, frozen=True):
+    field: str
+    selector: Selector
+
+
+class NodeEntry(Struct, frozen=True):
+    """Settings for the nodes that `match`. None leaves a setting as it is."""
+
+    match: tuple[Condition, ...] = ()
+    labels: Mapping[str, str] = {}
+    head_eligible: bool | None = None
+    idle_below: int | None = None
+    reserve_cpus: int | None = None
+    reserve_memory: int | None = None
+
+
+class Preference(Struct, frozen=True):
+    """Likes high values of `field`, or low ones, or those that `selector` accepts."""
+
+    field: str
+    weight: float = 1.0
+    low: bool = False
+    selector: Selector | None = None
+
+
+class Rule(Struct, frozen=True):
+    name: str
+    when: tuple[Condition, ...] = ()
+    require: tuple[Condition, ...] = ()
+    prefer: tuple[Preference, ...] = ()
+    strategy: Strategy | None = None
+    defaults: Request = Request()
+    max_runtime: float | None = None
+    deny: str | None = None
+    same: tuple[str, ...] = ()
+    reclaim_idle: float | None = None
+
+
+class QueueSettings(Struct, frozen=True):
+    hold_for: float = 3600.0  # 0 holds nothing
+    max_length: int = 50_000
+    max_per_user: int = 20_000
+
+
+class Quota(Struct, frozen=True):
+    """Limits each team, or each user, whose name `pattern` matches. None sets no limit."""
+
+    kind: Literal["team", "user"]
+    pattern: str  # a name or a glob, in any letter case
+    gpus: int | None = None  # thousandths
+    cpus: int | None = None  # thousandths
+    memory: int | None = None
+
+
+class Policy(Struct, frozen=True):
+    telemetry: TelemetrySettings = TelemetrySettings()
+    signals: Mapping[str, SignalQuery] = {}
+    nodes: tuple[NodeEntry, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    accepted_subnets: tuple[IPv4Network | IPv6Network, ...] = ()
+    queue: QueueSettings = QueueSettings()
+    quotas: tuple[Quota, ...] = ()

@@ -1,0 +1,81 @@
+from typing import Literal
+
+from msgspec import Struct
+
+from promalloc.model.units import WHOLE
+
+DEFAULT_TTL = 3600.0
+ANONYMOUS = "anonymous"
+MAX_GPUS = 1024
+MAX_CPUS = 100_000
+MAX_WORKERS = 10_000
+MAX_PRIORITY = 1_000_000
+
+Labels = tuple[tuple[str, tuple[str, ...]], ...]
+Site = tuple[float, float]  # latitude and longitude
+
+
+class Group(Struct, frozen=True, omit_defaults=True):
+    """Like workers, or the head. The fields mean what they do in a Request."""
+
+    name: str | None = None
+    workers: int = 1
+    gpus: int | None = None
+    vram: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    disk: int | None = None
+    gpu_model: tuple[str, ...] | None = None
+    min_gpu_memory: int | None = None
+    select: Labels = ()
+    own_node: bool = False
+
+
+class Total(Struct, frozen=True, omit_defaults=True):
+    gpus: int = 0  # thousandths, of whole cards
+    cpus: int = 0  # thousandths
+    memory: int = 0
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """What was asked for, per worker. None means left out.
+
+    It is stored under these names, and hashed for idempotency in this order: add fields only at the end.
+    """
+
+    gpus: int | None = None  # thousandths
+    vram: int | None = None
+    cpus: int | None = None  # thousandths
+    memory: int | None = None
+    disk: int | None = None
+    gpu_model: tuple[str, ...] | None = None
+    min_gpu_memory: int | None = None
+    workers: int = 1
+    select: Labels = ()
+    job: str | None = None
+    user: str = ANONYMOUS
+    team: str | None = None
+    priority: int | None = None
+    ttl: float | None = None
+    max_runtime: float | None = None
+    total: Total | None = None
+    uneven: bool = False
+    groups: tuple[Group, ...] = ()
+    head: Group | None = None
+    colocate: bool = False
+    mix_models: bool = False
+    same: tuple[str, ...] = ()
+    spread: str | None = None
+    near: Literal["head"] | Site | None = None
+    resident: str | None = None
+    ports: int = 0
+    adopted: bool = False
+
+    @property
+    def whole_cards(self) -> int:
+        return (self.gpus or 0) // WHOLE
+
+    @property
+    def cards(self) -> int:
+        """How many cards one worker touches."""
+        return self.whole_cards or int(bool(self.gpus or self.vram))

@@ -1,0 +1,123 @@
+"""What is left to give while one job is being placed."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from promalloc.cluster.node_table import Catalog, Counts, Positions
+from promalloc.cluster.state import MAX_PORTS_PER_USER, Fleet
+from promalloc.model.hardware import GpuSpec
+from promalloc.model.request import Request
+from promalloc.model.selectors import Mask
+from promalloc.model.units import WHOLE
+from promalloc.scheduler.job import Part
+
+_EVERYWHERE = slice(None)
+
+
+class Seat(NamedTuple):
+    """One member's place."""
+
+    part: Part
+    request: Request  # its own amounts, which differ from the part's only in a total
+    row: int
+    slots: tuple[int, ...]
+
+
+def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
+    """The share and the memory that the request takes of one card."""
+    usable = gpu.usable or 0
+    if request.vram:
+        return -(-request.vram * WHOLE // usable), request.vram
+    share = request.gpus or 0
+    return (WHOLE, usable) if share >= WHOLE else (share, usable * share // WHOLE)
+
+
+class Stock(NamedTuple):
+    """It may share its arrays with the fleet, so only a copy may be changed."""
+
+    catalog: Catalog
+    cpus: Counts
+    memory: Counts
+    ports: Counts
+    idle: Mask  # this and the rest are per card
+    share: NDArray[np.int16]
+    vram: Counts
+    unleased: NDArray[np.int16]
+    exclusive: Mask
+
+    @classmethod
+    def free_in(cls, fleet: Fleet, request: Request) -> "Stock":
+        of_cards = fleet.idle, fleet.share, fleet.vram, fleet.unleased, fleet.exclusive
+        return cls(fleet.catalog, fleet.cpus, fleet.memory, fleet.ports_open_to(request), *of_cards)
+
+    @classmethod
+    def installed_in(cls, catalog: Catalog) -> "Stock":
+        ports, whole = np.full(len(catalog), MAX_PORTS_PER_USER), np.full(len(catalog.gpus), WHOLE, np.int16)
+        usable = np.fmax(catalog.usable, 0).astype(np.int64)
+        return cls(catalog, catalog.cpus, catalog.memory, ports, whole > 0, whole, usable, whole, whole < 0)
+
+    def less(self, seats: Iterable[Seat]) -> "Stock":
+        copy = Stock(self.catalog, *(column.copy() for column in self[1:]))  # type: ignore[arg-type]
+        for seat in seats:
+            copy.take(seat)
+        return copy
+
+    def take(self, seat: Seat) -> None:
+        request, row = seat.request, seat.row
+        self.cpus[row] -= request.cpus or 0
+        self.memory[row] -= request.memory or 0
+        self.ports[row] -= max(1, request.ports)
+        for slot in seat.slots:
+            share, vram = granted_amounts(request, self.catalog.gpus[slot])
+            for each in self.catalog.pools.get(slot, (slot,)):
+                self.idle[each] = False
+                self.share[each] = max(0, self.share[each] - share)
+                self.vram[each] = max(0, self.vram[each] - vram)
+                self.unleased[each] = max(0, self.unleased[each] - share)
+                if self.exclusive[each]:
+                    self.close([each])
+
+    def close(self, slots: Iterable[int]) -> None:
+        """Keeps every further member off these GPUs, however much of them is left."""
+        for slot in slots:
+            self.share[slot] = self.vram[slot] = self.unleased[slot] = 0
+
+    def state_of(self, row: int) -> list[NDArray[Any]]:
+        return [view.copy() for view in self._views(row)]
+
+    def restore(self, row: int, state: list[NDArray[Any]]) -> None:
+        for view, saved in zip(self._views(row), state, strict=True):
+            view[:] = saved
+
+    def can_serve(self, request: Request, slots: slice | Positions = _EVERYWHERE) -> Mask:
+        """Tells for each GPU whether it has room for one such worker."""
+        if request.whole_cards:
+            return self.idle[slots]
+        if not request.vram:
+            return self.share[slots] >= (request.gpus or 1)
+        share = np.ceil(request.vram / np.fmax(self.catalog.usable[slots], 1) * WHOLE - 1e-9).clip(min=1)
+        fits: Mask = (self.vram[slots] >= request.vram) & (self.unleased[slots] >= share)
+        return fits
+
+    def room(self, part: Part, cards: Mask, row: int | None = None) -> Counts:
+        """How many of the part's members each node can take on `cards`; or one node, as an array of one."""
+        request = part.request
+        rows = _EVERYWHERE if row is None else slice(row, row + 1)
+        room = self.ports[rows] // max(1, request.ports)
+        for have, need in ((self.cpus, request.cpus), (self.memory, request.memory)):
+            if need:
+                room = np.minimum(room, have[rows] // need)
+        if part.least_cards:
+            slots = _EVERYWHERE if row is None else self.catalog.slots(row)
+            fitting = self.can_serve(request, slots) & cards[slots]
+            per_node = self.catalog.count(fitting) if row is None else fitting.sum()
+            room = np.minimum(room, per_node // request.cards)
+        return room
+
+    def _views(self, row: int) -> list[NDArray[Any]]:
+        slots = self.catalog.slots(row)
+        of_node = [column[row : row + 1] for column in (self.cpus, self.memory, self.ports)]
+        return [*of_node, self.idle[slots], self.share[slots], self.vram[slots], self.unleased[slots]]

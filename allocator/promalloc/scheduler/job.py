@@ -1,0 +1,213 @@
+"""A request as parts to place, each under the rules that fit it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import ceil, floor, isfinite
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from promalloc.model.lease import Lease
+from promalloc.model.policy import Policy, Rule
+from promalloc.model.request import MAX_WORKERS, Group, Request, Total
+from promalloc.model.units import MAX_SIZE, WHOLE
+from promalloc.scheduler.outcome import Refusal
+from promalloc.scheduler.resolve import Terms, count_gpus, fitting_rules, terms_for, with_defaults
+
+_RESOURCES = ("gpus", "vram", "cpus", "memory", "disk", "gpu_model", "min_gpu_memory")
+
+
+class Part(NamedTuple):
+    """Like members: the workers, one group of them, or the head. `request.workers` is the whole job's."""
+
+    terms: Terms
+    members: int
+    group: str | None = None
+    is_head: bool = False
+    labels_needed: tuple[str, ...] = ()
+    cards_optional: bool = False  # a worker of an uneven total may bring only cores and RAM
+
+    @property
+    def request(self) -> Request:
+        return self.terms.request
+
+    @property
+    def least_cards(self) -> int:
+        return 0 if self.cards_optional else self.request.cards
+
+
+class Portion(NamedTuple):
+    """One resource of a total, and how much of it one worker may have. GPUs are in cards."""
+
+    resource: str
+    total: int
+    least: int
+    most: int
+
+
+class Job(NamedTuple):
+    request: Request  # to be stored: with the rules' defaults and caps applied
+    workers: tuple[Part, ...]
+    head: Part | None
+    same: tuple[str, ...]
+    # For a total, the one part has the fewest workers and the least that each may have.
+    portions: tuple[Portion, ...] = ()
+    most_workers: int = 0
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (*self.workers, self.head) if self.head else self.workers
+
+    @property
+    def rules(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(rule.name for part in self.parts for rule in part.terms.rules))
+
+
+def jobs_for(policy: Policy, asked: Request, nodes: int) -> list[Job] | Refusal:
+    """One job or, for a total, one for each run of worker counts that the rules treat alike, fewest first."""
+    if asked.workers == 1 and not (asked.total or asked.groups or asked.head):  # the commonest, and simplest
+        terms = terms_for(policy, asked)
+        return terms if isinstance(terms, Refusal) else [Job(terms.request, (Part(terms, 1),), None, ())]
+    if asked.total is None:
+        job = _job(policy, asked, sum(group.workers for group in asked.groups) or asked.workers)
+        return job if isinstance(job, Refusal) else [job]
+    outcomes = list(_totalled_jobs(policy, asked, asked.total, nodes))
+    jobs = [each for each in outcomes if isinstance(each, Job)]
+    return jobs or next(each for each in outcomes if isinstance(each, Refusal))
+
+
+def rules_of_lease(rules: Sequence[Rule], lease: Lease) -> Iterator[Rule]:
+    """Yields the rules that fit some worker of a lease."""
+    request = lease.request
+    wanted = _wanted(request, lease.workers)
+    # The stored request lacks the GPUs that a rule's defaults gave to its groups.
+    granted = sum(gpu.share for member in lease.members_ever for gpu in member.gpus)
+    total_gpus = max(_total_gpus(request, wanted), -(-granted // WHOLE))
+    for group, each in wanted:
+        if group is not request.head:
+            yield from fitting_rules(rules, each, total_gpus)
+
+
+def _worker_requests(asked: Request, workers: int) -> list[Request]:
+    """What the rules see of each group. Of a total they see the mean worker, rounded up."""
+    if total := asked.total:
+        means = {name: -(-amount // workers) * _unit(name) for name, amount in _amounts(total).items()}
+        return [replace(asked, workers=workers, **means)]
+    return [_as_request(replace(asked, workers=workers), group) for group in asked.groups] or [asked]
+
+
+def _as_request(job: Request, group: Group) -> Request:
+    own = {name: value for name in _RESOURCES if (value := getattr(group, name)) is not None}
+    if not (group.gpus or group.vram):
+        job = replace(job, gpu_model=None, min_gpu_memory=None)  # these are for the groups that have GPUs
+    return replace(job, select=tuple(sorted((dict(job.select) | dict(group.select)).items())), **own)
+
+
+def _wanted(asked: Request, workers: int) -> list[tuple[Group, Request]]:
+    """Returns each group of workers, and then the head, with the request of one of its members."""
+    groups = asked.groups or (Group(workers=workers),)
+    wanted = list(zip(groups, _worker_requests(asked, workers), strict=True))
+    if head := asked.head:
+        # No GPU unless it asks, whatever the rules' defaults for workers.
+        bare = replace(
+            asked, workers=workers, **dict.fromkeys(_RESOURCES) | {"gpus": None if head.vram else 0}
+        )
+        wanted.append((head, _as_request(bare, head)))
+    return wanted
+
+
+def _total_gpus(asked: Request, wanted: list[tuple[Group, Request]]) -> int:
+    members = [(request, group.workers) for group, request in wanted]
+    if asked.total and asked.total.gpus:  # the mean worker was rounded up
+        members[0] = Request(gpus=asked.total.gpus), 1
+    return count_gpus(members)
+
+
+def _job(policy: Policy, asked: Request, workers: int) -> Job | Refusal:
+    wanted, head = _wanted(asked, workers), asked.head
+    total_gpus = _total_gpus(asked, wanted)
+    if any(rule.defaults.cards for rule in policy.rules):
+        filled_in = [(group, with_defaults(policy, each, total_gpus)[0]) for group, each in wanted]
+        total_gpus = _total_gpus(asked, filled_in)
+    parts = []
+    for group, request in wanted:
+        terms = terms_for(policy, request, total_gpus)
+        if isinstance(terms, Refusal):
+            owner = "head." if group is head else "groups." if group.name else ""
+            return replace(terms, field=terms.field and owner + terms.field)
+        parts.append(Part(terms, group.workers, group.name, group is head))
+    by_rules = (key for part in parts for rule in part.terms.rules for key in rule.same)
+    alone = workers == 1 and not head and not asked.total
+    same = () if alone else tuple(dict.fromkeys((*asked.same, *by_rules)))
+    spread = (asked.spread,) if asked.spread and not alone else ()
+    parts = [part._replace(labels_needed=same + (() if part.is_head else spread)) for part in parts]
+    stored = with_caps(asked, [part.request for part in parts]) if asked.groups or asked.total else None
+    stored = stored or with_caps(parts[0].request, [part.request for part in parts])
+    return Job(stored, tuple(parts[:-1] if head else parts), parts[-1] if head else None, same)
+
+
+def with_caps(request: Request, parts: list[Request]) -> Request:
+    """A lease has one deadline, so the strictest part's holds."""
+    return replace(
+        request,
+        ttl=min(filter(None, (part.ttl for part in parts)), default=None),
+        max_runtime=min(filter(None, (part.max_runtime for part in parts)), default=None),
+        priority=parts[0].priority,
+    )
+
+
+def _totalled_jobs(policy: Policy, asked: Request, total: Total, nodes: int) -> Iterator[Job | Refusal]:
+    amounts = _amounts(total)
+    counts = np.arange(1, max(1, min(nodes, MAX_WORKERS)) + 1)
+    cuts_passed = [np.searchsorted(_cuts(policy.rules, "workers"), counts, side="right")]
+    for name, amount in amounts.items():
+        cuts_passed.append(np.searchsorted(_cuts(policy.rules, name), -(-amount // counts), side="right"))
+    if total.gpus and not asked.uneven:
+        runs = [(count, count) for count in counts[amounts["gpus"] % counts == 0].tolist()]
+    else:
+        starts = counts[np.diff(cuts_passed, prepend=-1).any(axis=0)].tolist()
+        runs = list(zip(starts, [start - 1 for start in starts[1:]] + [len(counts)], strict=True))
+    for fewest, most in runs:
+        portions = tuple(_portion(policy, asked, name, amounts, fewest) for name in amounts)
+        most = min(most, *(each.total // each.least for each in portions if each.least), most)
+        if fewest <= most:
+            job = _job(policy, asked, fewest)
+            yield job if isinstance(job, Refusal) else _with_portions(job, portions, most)
+
+
+def _with_portions(job: Job, portions: tuple[Portion, ...], most_workers: int) -> Job:
+    (part,) = job.workers
+    least = {each.resource: max(1, each.least) * _unit(each.resource) for each in portions}
+    part = part._replace(
+        terms=replace(part.terms, request=replace(part.request, **least)),
+        cards_optional=any(not each.least for each in portions),
+    )
+    return job._replace(workers=(part,), portions=portions, most_workers=most_workers)
+
+
+def _portion(policy: Policy, asked: Request, name: str, amounts: dict[str, int], workers: int) -> Portion:
+    """Workers may differ, but not so far that a rule would deny or require more of one than of the mean."""
+    total, mean = amounts[name], -(-amounts[name] // workers)
+    if name == "gpus" and not asked.uneven:
+        return Portion(name, total, mean, mean)
+    cuts = _cuts((rule for rule in policy.rules if rule.deny or rule.require or rule.max_runtime), name)
+    least = max([cut for cut in cuts if cut <= mean] + [0 if name == "gpus" and len(amounts) > 1 else 1])
+    return Portion(name, total, least, min([cut - 1 for cut in cuts if cut > mean] + [total]))
+
+
+def _cuts(rules: Iterable[Rule], field: str) -> list[int]:
+    """The amounts at which some `when` begins or ceases to fit."""
+    cuts, scale = set(), WHOLE if field == "cpus" else 1
+    for selector in (each.selector for rule in rules for each in rule.when if each.field == field):
+        listed = [float(value) for value in (*selector.any_of, *selector.none_of)]
+        cuts |= {ceil(round(value * scale, 6)) for value in (selector.least, *listed) if isfinite(value)}
+        cuts |= {floor(round(value * scale, 6)) + 1 for value in (selector.most, *listed) if isfinite(value)}
+    return sorted(cut for cut in cuts if 0 < cut <= MAX_SIZE)
+
+
+def _amounts(total: Total) -> dict[str, int]:
+    return {name: amount // _unit(name) for name, amount in asdict(total).items() if amount}
+
+
+def _unit(resource: str) -> int:
+    return WHOLE if resource == "gpus" else 1

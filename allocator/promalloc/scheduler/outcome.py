@@ -1,0 +1,50 @@
+"""What a decision can be. Not fitting is an ordinary result, not an error."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from promalloc.model.lease import Member
+from promalloc.model.request import Request
+
+
+class Placement(Struct, frozen=True):
+    request: Request  # with the rules' defaults and caps applied
+    members: tuple[Member, ...]
+    rules: tuple[str, ...]
+    candidates: int
+    search_exhausted: bool = False  # so a `total` might have fitted on fewer nodes
+
+
+class Reason(Struct, frozen=True):
+    """One step of the search, and how many nodes it removed."""
+
+    reason: str
+    nodes: int
+    waiting_helps: bool
+    detail: str
+    rule: str | None = None
+
+
+class NearMiss(Struct, frozen=True):
+    node: str
+    reason: str
+    waiting_helps: bool
+    detail: str
+    have: float | None = None
+    need: float | None = None
+    rule: str | None = None
+
+
+class Refusal(Struct, frozen=True):
+    code: Literal[
+        "busy", "over_quota", "never_fits", "denied", "telemetry_stale", "invalid_request", "nothing_to_adopt"
+    ]
+    detail: str
+    rule: str | None = None
+    field: str | None = None
+    reasons: tuple[Reason, ...] = ()
+    nearest: tuple[NearMiss, ...] = ()
+    suggestion: Request | None = None
+    retry_after: float | None = None
+    search_exhausted: bool = False

@@ -1,0 +1,34 @@
+"""The decision. A grant, a dry run and a refusal all come from `place`."""
+
+from promalloc.cluster.state import Fleet
+from promalloc.model.request import Request
+from promalloc.scheduler.explain.explanation import explain
+from promalloc.scheduler.job import jobs_for
+from promalloc.scheduler.members import members_for
+from promalloc.scheduler.outcome import Placement, Refusal
+from promalloc.scheduler.search.budget import Budget
+from promalloc.scheduler.search.candidates import Ground
+from promalloc.scheduler.search.search import search
+
+STALE = Refusal("telemetry_stale", "No node has a fresh reading, so nothing is known to be free.")
+STILL_READING = Refusal(
+    "telemetry_stale", "The allocator has just started, and must read more of the nodes to decide this."
+)
+_UNEXPLAINED = Refusal("busy", "It does not fit now.")
+
+
+def place(fleet: Fleet, asked: Request, now: float, explained: bool = True) -> Placement | Refusal:
+    """Places every member or none, under the rules that the fleet was built with."""
+    jobs = jobs_for(fleet.catalog.policy, asked, len(fleet.catalog))
+    if isinstance(jobs, Refusal):
+        return jobs
+    if now > fleet.informed_until and not fleet.read_in_part:
+        return STALE
+    ground, budget = Ground(fleet, now), Budget()
+    found = search(ground, jobs, budget)
+    if found is None and fleet.read_in_part:
+        return STILL_READING
+    if found is None:
+        return explain(ground, asked, jobs, budget.exhausted) if explained else _UNEXPLAINED
+    job, seats, candidates = found
+    return Placement(job.request, members_for(fleet, seats), job.rules, candidates, budget.exhausted)

@@ -1,0 +1,80 @@
+"""What can be told of a request without a search, so that a long queue needs few of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from promalloc.cluster.node_table import Catalog
+from promalloc.cluster.state import Fleet
+from promalloc.model.node import NodeState
+from promalloc.model.request import Request
+from promalloc.model.units import WHOLE
+from promalloc.scheduler.job import jobs_for
+from promalloc.scheduler.outcome import Refusal
+from promalloc.scheduler.quota import MIN_COUNTED_SHARE, Amounts
+
+_PERSONAL = dict.fromkeys(("job", "team", "priority", "ttl", "max_runtime")) | {"user": ""}
+
+
+class Room(NamedTuple):
+    """The most that one node has, or that one member needs. Each can come from another node."""
+
+    gpus: int  # thousandths: whole cards, or a share of one
+    vram: int
+    cpus: int
+    memory: int
+
+    def covers(self, need: "Room") -> bool:
+        return (
+            need.gpus <= self.gpus
+            and need.vram <= self.vram
+            and need.cpus <= self.cpus
+            and need.memory <= self.memory
+        )
+
+
+class Outline(NamedTuple):
+    request: Request  # to wait with: as asked, but for the rules' ttl and priority
+    shape: int  # of two requests with one shape, both fit or neither
+    least: Amounts  # over the whole job
+    need: Room
+    max_runtime: float | None
+
+
+def outline_of(catalog: Catalog, asked: Request) -> Outline | Refusal:
+    jobs = jobs_for(catalog.policy, asked, len(catalog))
+    if isinstance(jobs, Refusal):
+        return jobs
+    job, total = jobs[0], asked.total
+    parts = [part for part in job.parts if part.is_head or not total]
+    each = [Room(*(getattr(part.request, name) or 0 for name in Room._fields)) for part in parts]
+    least = Amounts(total.gpus, total.cpus, total.memory) if total else Amounts()
+    for part, one in zip(parts, each, strict=True):
+        least = Amounts(
+            least.gpus + part.members * (max(one.gpus, MIN_COUNTED_SHARE) if one.gpus or one.vram else 0),
+            least.cpus + part.members * one.cpus,
+            least.memory + part.members * one.memory,
+        )
+    each.append(Room(WHOLE if total and total.gpus else 0, 0, 0, 0))
+    fitting = [tuple(rule.name for rule in part.terms.rules) for way in jobs for part in way.parts]
+    resolved = [replace(part.request, **_PERSONAL) for part in job.parts]
+    runtimes = [way.request.max_runtime for way in jobs]
+    return Outline(
+        replace(asked, ttl=job.request.ttl, priority=job.request.priority),
+        hash((replace(asked, **_PERSONAL), *resolved, *fitting, job.workers[0].terms.spares_memory)),
+        least,
+        Room(*map(max, zip(*each, strict=True))),
+        max(filter(None, runtimes)) if all(runtimes) else None,
+    )
+
+
+def room_in(fleet: Fleet, now: float) -> Room:
+    ready = fleet.states(now) == NodeState.READY
+    on_ready = ready[fleet.catalog.row_of_slot]
+    columns = ((fleet.free_cards, ready), (fleet.share, on_ready), (fleet.vram, on_ready))
+    cards, share, vram, cpus, memory = (
+        int(np.max(column * among, initial=0))
+        for column, among in (*columns, (fleet.cpus, ready), (fleet.memory, ready))
+    )
+    return Room(max(cards * WHOLE, share), vram, cpus, memory)

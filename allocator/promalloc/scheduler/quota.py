@@ -1,0 +1,150 @@
+"""What each team and user holds, against what they may hold. Names are compared in any letter case."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+from promalloc.model.lease import Lease, Member
+from promalloc.model.policy import Quota
+from promalloc.model.request import Request
+from promalloc.model.units import WHOLE, counted, exact_size, quoted
+from promalloc.scheduler.outcome import Refusal
+
+Owner = tuple[str, str]  # "team" or "user", and the name
+RETRY_AFTER = 15.0
+# Even a tiny share keeps others from having that GPU whole, so a quota counts it as at least this.
+MIN_COUNTED_SHARE = WHOLE // 10
+
+
+class Amounts(NamedTuple):
+    gpus: int = 0  # thousandths
+    cpus: int = 0  # thousandths
+    memory: int = 0
+
+
+_NOTHING = Amounts()
+
+
+def amounts_of(members: Iterable[Member]) -> Amounts:
+    gpus = cpus = memory = 0
+    for member in members:
+        for gpu in member.gpus:
+            gpus += max(gpu.share, MIN_COUNTED_SHARE)
+        cpus += member.cpus
+        memory += member.memory
+    return Amounts(gpus, cpus, memory)
+
+
+def user_of(request: Request) -> Owner:
+    return "user", request.user.casefold()
+
+
+def team_of(request: Request) -> Owner:
+    """Returns the team whose quota a request counts against. Requests with no team form one unnamed team."""
+    return "team", (request.team or "").casefold()
+
+
+def leaves_memory_uncounted(quotas: tuple[Quota, ...], request: Request) -> bool:
+    """Tells whether the request comes under a quota, but under none that limits RAM."""
+    limits = _limits(quotas, team_of(request)) | _limits(quotas, user_of(request)) if quotas else {}
+    return bool(limits) and "memory" not in limits
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.version = 0
+        self._held: dict[Owner, Amounts] = {}
+        self._quotas: tuple[Quota, ...] = ()
+        self._limits = lru_cache(maxsize=0)(partial(_limits, ()))
+
+    def follow(self, before: Lease | None, after: Lease) -> None:
+        if before and before.live and after.live and before.members is after.members:
+            return
+        old = amounts_of(before.members) if before and before.live else _NOTHING
+        new = amounts_of(after.members) if after.live else _NOTHING
+        if old == new:
+            return
+        self.version += 1
+        gpus, cpus, memory = new.gpus - old.gpus, new.cpus - old.cpus, new.memory - old.memory
+        for owner in (user_of(after.request), team_of(after.request)):
+            held = self._held.get(owner, _NOTHING)
+            held = self._held[owner] = Amounts(held.gpus + gpus, held.cpus + cpus, held.memory + memory)
+            if held == _NOTHING:
+                del self._held[owner]
+
+    def fullness(self, quotas: tuple[Quota, ...], team: Owner, fleet: Amounts) -> float:
+        """The largest part of any limit that the team holds. With no quota, its limit is the fleet."""
+        if (held := self._held.get(team)) is None:
+            return 0
+        limits = self._limits_of(quotas, team) or fleet._asdict()
+        return max((getattr(held, name) / limit for name, limit in limits.items() if limit), default=0)
+
+    def allows(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> bool:
+        return not quotas or not self._excesses(quotas, request, wanted)
+
+    def refusal(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> Refusal | None:
+        """`denied` if the request is more than a whole quota, since then waiting does not help."""
+        if not quotas or not (excesses := self._excesses(quotas, request, wanted)):
+            return None
+        kind, name, held, need, limit = max(excesses, key=lambda each: each.need > each.limit)
+        owner = getattr(request, kind)
+        who = f"{kind} {quoted(owner)}" if owner else "the team of all who have no team"
+        quota = f"{who} has a quota of {_worded(name, limit)}"
+        if need > limit:
+            return Refusal("denied", f"This asks for {_worded(name, need)}, and {quota}: ask for less.")
+        detail = (
+            f"Not now: {quota}, holds {_worded(name, held)}, and this asks for {_worded(name, need)} more."
+        )
+        return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
+
+    def crowds_out(
+        self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts, other: Request, kept: Amounts
+    ) -> bool:
+        """Whether it would leave too little for `other` in a quota that both come under."""
+        both = Amounts(*(mine and mine + theirs for mine, theirs in zip(wanted, kept, strict=True)))
+        shared = {kind for kind, _ in {team_of(request), user_of(request)} & {team_of(other), user_of(other)}}
+        return any(each.kind in shared for each in self._excesses(quotas, request, both))
+
+    def _excesses(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> list["_Excess"]:
+        excesses = []
+        for owner in (team_of(request), user_of(request)):
+            for name, limit in self._limits_of(quotas, owner).items():
+                held, need = getattr(self._held.get(owner, _NOTHING), name), getattr(wanted, name)
+                if need and held + need > limit:
+                    excesses.append(_Excess(owner[0], name, held, need, limit))
+        return excesses
+
+    def _limits_of(self, quotas: tuple[Quota, ...], owner: Owner) -> dict[str, int]:
+        if quotas is not self._quotas:
+            # Bounded, because a request can name any user.
+            self._quotas, self._limits = quotas, lru_cache(maxsize=4096)(partial(_limits, quotas))
+        return self._limits(owner)
+
+
+class _Excess(NamedTuple):
+    kind: str
+    resource: str
+    held: int
+    need: int
+    limit: int
+
+
+def _limits(quotas: tuple[Quota, ...], owner: Owner) -> dict[str, int]:
+    """For each resource, a quota that names the owner beats a glob, and a later glob an earlier one."""
+    kind, name = owner
+    patterns = [(quota.pattern.casefold(), quota) for quota in quotas if quota.kind == kind]
+    matching = [quota for pattern, quota in patterns if fnmatchcase(name, pattern)]
+    matching += [quota for pattern, quota in patterns if pattern == name]
+    return {
+        resource: limit
+        for quota in matching
+        for resource in Amounts._fields
+        if (limit := getattr(quota, resource)) is not None
+    }
+
+
+def _worded(resource: str, amount: int) -> str:
+    if resource == "memory":
+        return f"{exact_size(amount)} of RAM"
+    return counted(amount / WHOLE, "GPU" if resource == "gpus" else "core")

@@ -1,0 +1,154 @@
+"""Which rules apply to a request, and what they come to."""
+
+from collections.abc import Iterable
+from math import inf
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from promalloc.model.policy import Condition, Policy, Preference, Rule, Strategy
+from promalloc.model.request import DEFAULT_TTL, Request
+from promalloc.model.selectors import Kind, Value
+from promalloc.model.units import WHOLE
+from promalloc.scheduler.outcome import Refusal
+from promalloc.scheduler.quota import leaves_memory_uncounted
+
+REQUEST_FIELDS = {
+    "gpus": Kind.NUMBER,
+    "vram": Kind.SIZE,
+    "cpus": Kind.NUMBER,
+    "memory": Kind.SIZE,
+    "disk": Kind.SIZE,
+    "gpu_model": Kind.MODEL,
+    "min_gpu_memory": Kind.SIZE,
+    "workers": Kind.NUMBER,
+    "total_gpus": Kind.NUMBER,
+    "job": Kind.TEXT,
+    "user": Kind.TEXT,
+    "team": Kind.TEXT,
+    "priority": Kind.NUMBER,
+    "ttl": Kind.DURATION,
+    "max_runtime": Kind.DURATION,
+}
+SELECT_PREFIX = "select."
+DEFAULTABLE = tuple(
+    name for name in REQUEST_FIELDS if name not in ("workers", "total_gpus", "job", "user", "team")
+)
+# What a request that leaves a field out is taken to ask for, so that doing so escapes no rule.
+_LEFT_OUT: dict[str, Value] = {"job": "", "team": "", "ttl": DEFAULT_TTL, "max_runtime": inf}
+_NO_DEFAULTS = Request()
+
+
+class Terms(Struct, frozen=True):
+    request: Request  # with defaults and caps applied
+    rules: tuple[Rule, ...]
+    spares_memory: bool = False  # it must leave enough RAM on a node for others to use the GPUs there
+
+    @property
+    def strategy(self) -> Strategy:
+        return next((rule.strategy for rule in reversed(self.rules) if rule.strategy), Strategy.PACK)
+
+    @property
+    def preferences(self) -> list[Preference]:
+        return [preference for rule in self.rules for preference in rule.prefer]
+
+
+def terms_for(policy: Policy, asked: Request, total_gpus: int | None = None) -> Terms | Refusal:
+    """Applies the rules' defaults and caps to a request, or refuses it.
+
+    `total_gpus` is that of the whole job. It is needed only where the job has other members than the
+    request's own workers.
+    """
+    request, rules = with_defaults(policy, asked, total_gpus)
+    for rule in rules:
+        if rule.deny:
+            return denial(rule, request)
+    for field in ("gpu_model", "min_gpu_memory"):
+        if getattr(asked, field) and not request.cards:
+            return Refusal("invalid_request", "asks for no GPU by itself: add gpus or vram", field=field)
+    return Terms(_capped(request, rules), rules, leaves_memory_uncounted(policy.quotas, request))
+
+
+def with_defaults(policy: Policy, asked: Request, total_gpus: int | None) -> tuple[Request, tuple[Rule, ...]]:
+    """Fills in what the request leaves out, and returns it with the rules that fit it then."""
+    rules = fitting_rules(policy.rules, asked, total_gpus)
+    request = _filled_in(asked, rules)
+    if request != asked:
+        rules = fitting_rules(policy.rules, request, total_gpus)
+    # A job that a rule caps is not endless, so it is judged as if it had asked for that cap.
+    if request.max_runtime is None and (capped := _capped(request, rules)) is not request:
+        request, fitting = with_defaults(policy, capped, total_gpus)
+        rules = tuple(
+            rule for rule in policy.rules if rule in fitting or (rule.max_runtime and rule in rules)
+        )
+    return request, rules
+
+
+def fitting_rules(rules: Iterable[Rule], request: Request, total_gpus: int | None) -> tuple[Rule, ...]:
+    if total_gpus is None:
+        total_gpus = count_gpus([(request, request.workers)])
+    return tuple([rule for rule in rules if all(_fits(each, request, total_gpus) for each in rule.when)])
+
+
+def count_gpus(members: Iterable[tuple[Request, int]]) -> int:
+    """Adds up the GPUs of each request times its count of members, and rounds up to whole GPUs.
+
+    A worker that asks for `vram` counts as a whole GPU, since it may take one.
+    """
+    thousandths = sum((WHOLE if each.vram else each.gpus or 0) * count for each, count in members)
+    return -(-thousandths // WHOLE)
+
+
+def _capped(request: Request, rules: tuple[Rule, ...]) -> Request:
+    cap = min((rule.max_runtime for rule in rules if rule.max_runtime), default=inf)
+    return replace(request, max_runtime=cap) if cap < (request.max_runtime or inf) else request
+
+
+def denial(rule: Rule, request: Request) -> Refusal:
+    detail = f"Rule {rule.name} denies this request: {rule.deny}"
+    if request.max_runtime is None and any(each.field == "max_runtime" for each in rule.when):
+        detail += " (It has no max_runtime, so it counts as endless.)"
+    return Refusal("denied", detail, rule=rule.name)
+
+
+def _fits(condition: Condition, request: Request, total_gpus: int) -> bool:
+    field, selector = condition.field, condition.selector
+    if values := (total_gpus,) if field == "total_gpus" else _values(request, field):
+        return any(map(selector.accepts, values))
+    if selector.allow_missing is not None:
+        return selector.allow_missing
+    if field in _LEFT_OUT:
+        return selector.accepts(_LEFT_OUT[field])
+    # A request that names no model or label may be given any, so it passes every `not` test.
+    return bool(selector.none_of) and (field != "gpu_model" or request.cards > 0)
+
+
+def _values(request: Request, field: str) -> tuple[Value, ...]:
+    """Returns what the request says of the field. An amount that it leaves out is 0."""
+    if field.startswith(SELECT_PREFIX):
+        return dict(request.select).get(field.removeprefix(SELECT_PREFIX), ())
+    if field == "gpu_model":
+        return request.gpu_model or ()
+    if field == "gpus":
+        # The share that `vram` comes to depends on the card, so it counts as the least share.
+        return ((request.gpus or bool(request.vram)) / WHOLE,)
+    if field == "cpus":
+        return ((request.cpus or 0) / WHOLE,)
+    value = getattr(request, field)
+    return () if value is None and field in _LEFT_OUT else (value or 0,)
+
+
+def _filled_in(request: Request, rules: tuple[Rule, ...]) -> Request:
+    for rule in reversed(rules):
+        if rule.defaults == _NO_DEFAULTS:
+            continue
+        has_gpu_amount = request.gpus is not None or request.vram is not None
+        fills = {
+            field: default
+            for field in DEFAULTABLE
+            if (default := getattr(rule.defaults, field)) is not None
+            and getattr(request, field) is None
+            and not (has_gpu_amount and field in ("gpus", "vram"))
+        }
+        request = replace(request, **fills)
+    return request

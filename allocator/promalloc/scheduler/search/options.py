@@ -1,0 +1,80 @@
+"""The choices that bind a whole job, best first: a GPU model for each group, and a value for `same`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from promalloc.cluster.node_table import Catalog, Positions
+from promalloc.model.selectors import Mask
+from promalloc.scheduler.capacity import Stock
+from promalloc.scheduler.job import Job
+from promalloc.scheduler.scoring import best_rows, in_order
+from promalloc.scheduler.search.candidates import Offer, hardest_first
+from promalloc.scheduler.search.totals import amounts
+
+
+def domains_of(catalog: Catalog, labels: Sequence[str]) -> Positions:
+    """A number for each node, shared by those that agree in all these labels."""
+    domains = np.zeros(len(catalog), dtype=np.intp)
+    for key in labels:
+        combined = domains * (len(catalog) + 1) + catalog.label(key).classes + 1
+        domains = combined if len(labels) == 1 else np.unique(combined, return_inverse=True)[1]
+    return domains
+
+
+def options(stock: Stock, job: Job, choices: list[list[Offer]]) -> Iterator[tuple[tuple[Offer, ...], Mask]]:
+    """`choices` has the offers for each of the job's parts. Yields one for each, and the nodes to use."""
+    if not all(choices):
+        return
+    if not job.same and all(len(offers) == 1 for offers in choices):
+        yield tuple(offers[0] for offers in choices), stock.catalog.everywhere
+        return
+    if not job.same and choices[0][0].ranking.indifferent:
+        roomy = (offer for offer in choices[0] if offer.first_room.sum() >= offer.part.members)
+        yield from (((offer,), stock.catalog.everywhere) for offer in roomy)
+        return
+    domains = domains_of(stock.catalog, job.same)
+    ranked = [_ranked(stock, job, offers, domains) for offers in choices]
+    by_domain: list[dict[int, list[Offer]]] = [{} for _ in choices]
+    for pairs, offers_in in zip(ranked, by_domain, strict=True):
+        for offer, domain in pairs:
+            offers_in.setdefault(domain, []).append(offer)
+    firsts = [offers[0] for offers in choices[: len(job.workers)]]
+    lead = firsts.index(hardest_first(firsts)[0])
+    for offer, domain in ranked[lead]:
+        possible = [[offer] if at == lead else each.get(domain, []) for at, each in enumerate(by_domain)]
+        for offers in product(*possible):
+            yield offers, domains == domain
+
+
+def _ranked(stock: Stock, job: Job, offers: list[Offer], domains: Positions) -> list[tuple[Offer, int]]:
+    """Each offer and domain with room for the part, by the nodes that it would get there."""
+    pairs, scores = [], []
+    for offer in offers:
+        room, members = offer.first_room, offer.part.members
+        rows = (room > 0).nonzero()[0]
+        if room.sum() < members:
+            continue
+        keys = [*offer.wishes, -room, *offer.filling]
+        if not job.same and not job.portions:
+            rows = best_rows(keys, rows, members)
+        else:
+            rows = in_order([domains, *keys], rows)
+        starts = np.flatnonzero(np.diff(domains[rows], prepend=-1))
+        found, sizes = domains[rows[starts]], np.diff(starts, append=len(rows))
+        before = np.cumsum(room[rows]) - room[rows]
+        taken = (members - (before - np.repeat(before[starts], sizes))).clip(0, room[rows])
+        sums = [np.add.reduceat(key[rows] * taken.astype(np.float64), starts).round(6) for key in keys]
+        in_all = np.add.reduceat(room[rows], starts)
+        # Packing takes the rack that has least to spare, so that whole racks stay free too.
+        spare = (in_all if offer.ranking.packs else -in_all) * bool(job.same)
+        sums.insert(len(offer.wishes) + 2, spare)
+        sums.insert(0, (members - np.add.reduceat(offer.undisturbed_room()[rows], starts)).clip(min=0))
+        enough = in_all >= members
+        for portion in () if offer.part.is_head else job.portions:
+            brought = amounts(stock, offer, portion)[rows].astype(np.float64)
+            enough &= np.add.reduceat(brought, starts) >= portion.total
+        pairs += [(offer, domain) for domain in found[enough].tolist()]
+        scores.append(np.array([*sums, rows[starts]])[:, enough])
+    return [pairs[at] for at in np.lexsort(np.hstack(scores)[::-1]).tolist()] if pairs else []

@@ -1,0 +1,18 @@
+from promalloc.model.units import quoted
+
+
+class Declined(Exception):
+    """A call that cannot be carried out, with the API's code for why."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.code = code
+        self.detail = detail
+
+
+def no_such_lease(lease_id: str) -> Declined:
+    return Declined("not_found", f"There is no lease {quoted(lease_id)}: see /leases.")
+
+
+def no_such_node(name: str) -> Declined:
+    return Declined("not_found", f"There is no node {quoted(name)}: see /nodes.")

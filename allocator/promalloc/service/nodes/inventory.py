@@ -1,0 +1,170 @@
+"""Every node ever seen whole, kept in step with a database that other allocators write to as well."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from math import inf
+
+from promalloc.cluster.gpu_history import with_faults_of
+from promalloc.cluster.node_status import Survey, is_same_machine, related_names
+from promalloc.model.batches import batches
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.node import Drained, NodeState
+from promalloc.service.ledger import Ledger
+from promalloc.store import nodes as node_names
+from promalloc.store import nodes as node_records
+from promalloc.store.errors import StoreError
+from promalloc.store.transaction import Transaction
+
+log = logging.getLogger(__name__)
+
+_Stored = tuple[NodeSpec, float | None]  # with the time at which it was last seen
+_AT_ONCE = 100  # nodes in one transaction, for which every grant has to wait
+
+
+class Inventory:
+    """One thread at a time."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.specs: dict[str, NodeSpec] = {}
+        self.sampled_at: dict[str, float] = {}
+        self._ledger = ledger
+        self._saved: dict[str, _Stored] = {}
+        self._forgotten_at: dict[str, float] = {}  # while our own telemetry, which may lag, still shows it
+        self._roll: str | None = None
+        self._surveyed: list[NodeSpec] = []
+        self._related: dict[str, set[str]] = {}
+        self._adopt(ledger.store.inventory())
+
+    def last_seen(self, node: str) -> float | None:
+        return self.sampled_at.get(node) or self._saved.get(node, (None, None))[1]
+
+    def forget(self, node: str) -> None:
+        """In memory. Only a later scrape brings it back."""
+        for known in (self.specs, self.sampled_at, self._saved):
+            known.pop(node, None)
+        self._forgotten_at[node], self._roll = self._ledger.clock(), None
+
+    def follow_store(self) -> bool:
+        """True if another allocator has added or forgotten a node."""
+        with self._ledger.store.reading() as connection:
+            roll = node_names.roll(connection)
+            if roll == self._roll:
+                return False
+            names = node_names.all_names(connection)
+            new, gone = names - self._saved.keys(), self._saved.keys() - names
+            found = [
+                each for some in batches(new, _AT_ONCE) for each in node_names.stored_nodes(connection, some)
+            ]
+        self._roll = roll
+        self._adopt(found)
+        for name in gone:
+            self.forget(name)
+        return bool(found or gone)
+
+    def follow_faults(self) -> bool:
+        """Take over the GPU faults that other allocators have stored. Return whether any is new."""
+        with self._ledger.store.reading() as connection:
+            return self._take_faults(node_records.with_faults(connection))
+
+    def remember(self, found: Survey) -> dict[str, str]:
+        """Store a node when its hardware changes or it goes away, not at every scrape.
+
+        Return the renamed nodes that must get no work yet, each with its former name.
+        """
+        unsaved, forgotten_at = [], {}
+        for spec, standing in zip(found.specs, found.standings, strict=True):
+            name, sample = spec.name, standing.sample
+            if (
+                name in self._forgotten_at
+                and (sample.taken_at if sample else -inf) <= self._forgotten_at[name]
+            ):
+                forgotten_at[name] = self._forgotten_at[name]
+            elif standing.state is not NodeState.PROVISIONING:
+                self.specs[name] = spec
+                if sample:
+                    self.sampled_at[name] = sample.taken_at
+                saved, seen_at = self._saved.get(name, (None, None))
+                if spec != saved or (
+                    standing.state is not NodeState.READY and self.last_seen(name) != seen_at
+                ):
+                    unsaved.append(name)
+        self._forgotten_at = forgotten_at
+        renamed, with_new_faults = self._renamed(found.specs), set()
+        for name, former in renamed.items():
+            spec = self.specs[name]
+            self.specs[name] = with_faults_of(spec, former)
+            if self.specs[name] is not spec:
+                with_new_faults.add(name)  # the next survey will show them
+        waiting = set(renamed)
+        with suppress(StoreError):  # the ledger reports it, and the next refresh tries again
+            for some in batches(list(dict.fromkeys([*renamed, *unsaved])), _AT_ONCE):
+                self._save(some, renamed)
+                waiting.difference_update(some)
+        return {name: renamed[name].name for name in waiting | with_new_faults}
+
+    def _renamed(self, specs: list[NodeSpec]) -> dict[str, NodeSpec]:
+        """Return the nodes whose machine was last seen under another name, each with its spec from then."""
+        if specs != self._surveyed:
+            outdated = [spec for name, (spec, _) in self._saved.items() if spec != self.specs.get(name)]
+            self._surveyed, self._related = specs, related_names([*specs, *outdated])
+        renamed = {}
+        for name in self._related.keys() & self.sampled_at.keys():
+            spec, (saved, saved_at) = self.specs[name], self._saved.get(name, (None, None))
+            formers = [
+                (self.last_seen(other) or 0, other)
+                for other in self._related[name] - {name}
+                if other in self._saved and is_same_machine(spec, self._saved[other][0], saved is None)
+            ]
+            if formers:
+                former_seen_at, other = max(formers)
+                former = self._saved[other][0]
+                is_back = (saved_at or 0) < former_seen_at < self.sampled_at[name]
+                if is_back or saved is None or not is_same_machine(saved, former, has_new_name=False):
+                    renamed[name] = former
+        return renamed
+
+    def _save(self, names: Sequence[str], renamed: Mapping[str, NodeSpec]) -> None:
+        with self._ledger.write() as transaction:
+            once_stored = [name for name in names if name in self._saved]
+            # `follow_store` will find these gone.
+            forgotten = node_names.missing(transaction.connection, once_stored)
+            names = [name for name in names if name not in forgotten]
+            self._take_faults(node_records.with_faults(transaction.connection, names))
+            for name in renamed.keys() & names:
+                self._carry_drain(transaction, name, renamed[name])
+            nodes = [(self.specs[name], self.last_seen(name)) for name in names]
+            transaction.put_nodes(nodes)
+        self._saved.update((each[0].name, each) for each in nodes)
+        self._roll = None  # another allocator could undo this, and leave the roll as it was
+
+    def _carry_drain(self, transaction: Transaction, name: str, former: NodeSpec) -> None:
+        """Give a machine's drain to its present name. The former keeps it too, for allocators that lag."""
+        both = (name, former.name)
+        stored = {spec.name: spec for spec, _ in node_names.stored_nodes(transaction.connection, both)}
+        drains = node_records.drain_records(transaction.connection, both)
+        own, formers = drains[name], drains[former.name]
+        if name in stored and is_same_machine(stored[name], former, name not in self._saved):
+            follows = formers.revision > own.revision  # it has had both names, so the last order counts
+        else:
+            follows = own.reason is None
+        if follows and former.name in stored and formers.reason != own.reason:
+            transaction.set_drain(Drained("node", name), formers.reason)
+            state = "back in service" if formers.reason is None else "drained"
+            log.info("Node %r is the machine that was %r, and so it is %s too", name, former.name, state)
+
+    def _take_faults(self, stored: Iterable[NodeSpec]) -> bool:
+        has_news = False
+        for spec in stored:
+            saved, seen_at = self._saved.get(spec.name, (spec, None))
+            if (merged := with_faults_of(saved, spec)) is not saved:
+                self._saved[spec.name] = merged, seen_at
+                self.specs[spec.name] = with_faults_of(self.specs[spec.name], spec)
+                has_news = True
+        return has_news
+
+    def _adopt(self, stored: Iterable[_Stored]) -> None:
+        for spec, seen_at in stored:
+            self.specs.setdefault(spec.name, spec)
+            self._saved[spec.name] = spec, seen_at
+            self._forgotten_at.pop(spec.name, None)

@@ -1,0 +1,85 @@
+"""Whether the allocator can reach each node's address, which is where a job's members must meet."""
+
+import asyncio
+import socket
+
+from promalloc.model.addresses import unmapped_ip
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.node import NodeState, Standing
+from promalloc.service.ledger import Ledger
+from promalloc.service.nodes.refresher import Refresher
+from promalloc_exporter.names import DEFAULT_PORT
+
+INTERVAL = 10.0
+TIMEOUT = 4.0  # time for a lost first packet to be sent again, twice
+MOST_NODES_FOR_AUTO = 50
+_AT_ONCE = 64  # the HTTP server may need 900 of the usual 1,024 open files
+
+
+class Prober:
+    def __init__(self, ledger: Ledger, refresher: Refresher) -> None:
+        self._ledger = ledger
+        self._refresher = refresher
+        self._probed: tuple[list[tuple[str, str]], float] = [], 0
+        self._standings: list[Standing] = []
+
+    def probe(self) -> None:
+        """Probes the nodes that are being scraped, every INTERVAL, and at once when they change."""
+        fleet, now = self._ledger.fleet, self._ledger.clock()
+        is_due = now >= self._probed[1] + INTERVAL
+        if fleet.standings is self._standings and not is_due:
+            return
+        self._standings = fleet.standings
+        enabled = fleet.catalog.policy.telemetry.probe
+        if enabled is None:
+            enabled = len(fleet.catalog) <= MOST_NODES_FOR_AUTO
+        pairs = zip(fleet.catalog.specs, fleet.standings, strict=True) if enabled else ()
+        specs = [spec for spec, standing in pairs if standing.state is NodeState.READY]
+        addresses = [(spec.name, spec.address) for spec in specs]
+        if addresses != self._probed[0] or is_due:
+            self._probed = addresses, now
+            self._refresher.follow_probe(asyncio.run(_failures(specs)))
+
+
+async def _failures(specs: list[NodeSpec]) -> dict[str, str]:
+    turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def reason(spec: NodeSpec) -> str | None:
+        digits = spec.instance.partition("/")[0].rpartition(":")[2]
+        port = (
+            int(digits)
+            if digits.isdecimal() and len(digits) < 6 and 0 < int(digits) < 2**16
+            else DEFAULT_PORT
+        )
+        async with turns:
+            failure = await _failure(spec.address, port)
+        return failure and f"it is scraped, but its address {spec.address} {failure}"
+
+    reasons = await asyncio.gather(*map(reason, specs))
+    return {spec.name: why for spec, why in zip(specs, reasons, strict=True) if why}
+
+
+async def _failure(host: str, port: int) -> str | None:
+    loop = asyncio.get_running_loop()
+    try:
+        found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        return "does not resolve"
+    failure = None
+    for family, _, _, _, endpoint in found[:2]:
+        # A node chooses its own address, and must not aim the allocator at a cloud's metadata service.
+        if unmapped_ip(str(endpoint[0])).is_link_local:
+            continue
+        try:
+            with socket.socket(family) as connection:
+                connection.setblocking(False)
+                await asyncio.wait_for(loop.sock_connect(connection, endpoint), TIMEOUT)
+        except ConnectionRefusedError:
+            return None  # the host answered; its exporter may listen on another address
+        except TimeoutError:
+            failure = f"does not answer on port {port}"
+        except OSError:
+            failure = "has no route from the allocator"
+        else:
+            return None
+    return failure

@@ -1,0 +1,135 @@
+"""Turns each new snapshot or set of rules into a new fleet. Requests never wait for this."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from promalloc.cluster.node_status import Surveyor
+from promalloc.cluster.node_table import Catalog
+from promalloc.cluster.state import Fleet
+from promalloc.model.node import Drained, NodeState
+from promalloc.model.snapshot import Snapshot
+from promalloc.model.units import quoted
+from promalloc.rules.file import RulesFile
+from promalloc.service.errors import Declined, no_such_node
+from promalloc.service.ledger import Ledger
+from promalloc.service.nodes.inventory import Inventory
+from promalloc.store.errors import StoreError
+from promalloc.telemetry.source import Source, TelemetryError
+from promalloc.telemetry.wanted import needs_node_exporter
+
+log = logging.getLogger(__name__)
+
+
+class Refresher:
+    def __init__(self, ledger: Ledger, rules: RulesFile, source: Source) -> None:
+        self.rules = rules
+        self.source = source
+        self.problem: str | None = f"{source.description} has not been read yet"
+        self._ledger = ledger
+        self._snapshot = Snapshot()
+        self._building = threading.RLock()
+        self._inventory = Inventory(ledger)
+        self._surveyor = Surveyor()
+        self._unreachable: Mapping[str, str] = {}
+        self._rebuild()
+
+    def refresh(self) -> None:
+        """After a failure the last snapshot stays, and goes stale by its samples' own times."""
+        self._follow_other_allocators()
+        try:
+            snapshot = self.source.read(self.rules.policy, None if self.has_read else self._take_part)
+        except TelemetryError as error:
+            if self.problem != str(error):
+                log.warning("No telemetry: %s", error)
+            self.problem = str(error)
+            return
+        except Exception:
+            self.problem = f"reading {self.source.description} failed: see the allocator's log"
+            raise
+        if snapshot != self._snapshot:
+            self._snapshot = snapshot
+            self._rebuild()
+        if self.problem:
+            log.info("Reading %s", self.source.description)
+        self.problem = None
+
+    def follow_rules(self) -> None:
+        if self.rules.poll():
+            self._rebuild()
+
+    def follow_probe(self, unreachable: Mapping[str, str]) -> None:
+        if unreachable != self._unreachable:
+            self._unreachable = unreachable
+            self._rebuild()
+
+    def forget(self, node: str) -> None:
+        """Its cards' drains stay, since they may turn up in another machine."""
+        with self._building:
+            with self._ledger.write() as transaction:
+                _check_forgettable(self._ledger.fleet, node)
+                transaction.remove_node(node)
+                transaction.set_drain(Drained("node", node), None)
+            self._inventory.forget(node)
+            self._rebuild()
+        log.info("Node %r is forgotten", node)
+
+    @property
+    def has_read(self) -> bool:
+        return self._snapshot.is_whole
+
+    def last_seen(self, node: str) -> float | None:
+        return self._inventory.last_seen(node)
+
+    def _take_part(self, part: Snapshot) -> None:
+        """So that after a restart, grants need not wait until a large fleet is read."""
+        with self._building:
+            trusted = self._surveyor.trusted_part(self._inventory.specs, part)
+            if trusted != self._snapshot:
+                self._snapshot = trusted
+                self._rebuild()
+
+    def _follow_other_allocators(self) -> None:
+        with self._building, suppress(StoreError):  # telemetry is worth reading while the database is away
+            has_news = self._inventory.follow_store()
+            if needs_node_exporter(self.rules.policy.telemetry.sources):  # our exporter keeps faults itself
+                has_news |= self._inventory.follow_faults()
+            if has_news:
+                self._rebuild()
+
+    def _rebuild(self) -> None:
+        with self._building:
+            policy, snapshot = self.rules.policy, self._snapshot
+            known, sampled_at = self._inventory.specs, self._inventory.sampled_at
+            found = self._surveyor.survey(known, snapshot, policy.telemetry, sampled_at)
+            catalog = self._ledger.catalog
+            if catalog.policy is not policy or catalog.specs != found.specs:
+                catalog = Catalog(found.specs, policy)
+            standings = list(found.standings)
+            for name, former in self._inventory.remember(found).items():
+                if standings[row := catalog.row_of[name]].state is NodeState.READY:
+                    reason = (
+                        f"it was {former} until now, and has yet to take over that node's drain and faults"
+                    )
+                    standings[row] = replace(standings[row], state=NodeState.STALE, reason=reason)
+            for name in self._unreachable.keys() & catalog.row_of.keys():
+                row = catalog.row_of[name]
+                standings[row] = replace(standings[row], unreachable=self._unreachable[name])
+            self._ledger.rebuild(catalog, standings, snapshot.signals)
+
+
+def _check_forgettable(fleet: Fleet, node: str) -> None:
+    row = fleet.catalog.row_of.get(node)
+    if row is None:
+        raise no_such_node(node)
+    if fleet.standings[row].state is not NodeState.LOST:
+        raise Declined(
+            "node_in_use", f"Node {quoted(node)} is not lost: take it out of the scrape targets first."
+        )
+    for held in fleet.nodes[row].holdings:
+        if held.lease.live and held.member.node == node:
+            detail = f"Lease {held.lease.id} has {held.member.id} on {quoted(node)}: give that back first."
+            raise Declined("node_in_use", detail)

@@ -1,0 +1,1 @@
+"""Starts waiting jobs, and tells callers where theirs stand."""

@@ -1,0 +1,1 @@
+"""Background work on leases, usage totals, the packing model and the clock."""

@@ -1,0 +1,266 @@
+"""Which nodes and cards need an operator. Each has one kind of trouble, and what is drained has none."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from promalloc.cluster.gpu_states import CardState
+from promalloc.cluster.state import Fleet
+from promalloc.cluster.usage.measured import activity, idle_time
+from promalloc.cluster.usage.misuse import Intrusion, intrusions_on_node, overuse
+from promalloc.model.hardware import NodeSpec
+from promalloc.model.lease import Lease
+from promalloc.model.node import NodeState, Standing
+from promalloc.model.snapshot import GpuSample
+from promalloc.model.units import WHOLE
+from promalloc.service.ledger import Ledger
+
+HOT_FROM = 80.0  # Celsius
+LOST_FAULT = "lost"
+_OFF_THE_BUS = frozenset({LOST_FAULT, "xid_79"})
+_BLANK = GpuSample()
+_SILENT = (NodeState.LOST, NodeState.DOWN, NodeState.STALE)
+
+
+class GpuProblem(StrEnum):
+    MISSING = "missing"
+    FAULT = "fault"
+
+
+class NodeTrouble(NamedTuple):
+    node: str
+    problem: str  # a node state, `name_conflict`, `gpu_conflict` or `no_driver`
+
+
+class GpuTrouble(NamedTuple):
+    node: str
+    uuid: str
+    number: int
+    problem: GpuProblem
+    reason: str = ""
+
+
+class HotGpu(NamedTuple):
+    node: str
+    uuid: str
+    number: int
+    celsius: float
+
+
+class FleetView:
+    """Make it under the ledger's lock. Its methods need none: what they read is replaced, never changed."""
+
+    def __init__(self, fleet: Fleet, now: float) -> None:
+        self.fleet = fleet
+        self.now = now
+        self._states = fleet.states(now)
+        self._card_states = fleet.card_state.copy()
+        self.in_service = np.ones(len(fleet.catalog), dtype=np.bool_)
+        self.in_service[list(fleet.drains)] = False
+        self.heard = self.in_service & (self._states > NodeState.STALE)
+        self._watched_cards = self.heard[fleet.catalog.row_of_slot] & ~fleet.catalog.is_slice
+        self._drained_cards = frozenset(fleet.card_drains)
+
+    def expected_nodes(self) -> int:
+        return int(np.count_nonzero(self.in_service & (self._states != NodeState.PROVISIONING)))
+
+    def nodes(self) -> list[NodeTrouble]:
+        specs, standings, states = self.fleet.catalog.specs, self.fleet.standings, self._states.tolist()
+        return [
+            NodeTrouble(specs[row].name, problem)
+            for row in np.flatnonzero(self.in_service).tolist()
+            if (problem := _problem(states[row], standings[row]))
+        ]
+
+    def gpus(self) -> list[GpuTrouble]:
+        catalog, found = self.fleet.catalog, []
+        # A split card's state does not show its health.
+        suspects = self._watched_cards & np.isin(self._card_states, (CardState.FAULTY, CardState.SPLIT))
+        for slot in np.flatnonzero(suspects).tolist():
+            row, gpu = int(catalog.row_of_slot[slot]), catalog.gpus[slot]
+            reading = self.fleet.reading(row, gpu.uuid)
+            if reading.healthy is False and gpu.uuid not in self._drained_cards:
+                problem = GpuProblem.FAULT if _OFF_THE_BUS.isdisjoint(reading.faults) else GpuProblem.MISSING
+                reason = ",".join(sorted(reading.faults))
+                found.append(GpuTrouble(catalog.specs[row].name, gpu.uuid, gpu.index, problem, reason))
+        return found
+
+    def hot_and_blank_gpus(self) -> tuple[list[HotGpu], list[GpuTrouble]]:
+        """No column shows these, so it reads every card. Other exporters give a lost card no readings."""
+        catalog, hot, blank = self.fleet.catalog, [], []
+        watched = (self._watched_cards & (self._card_states != CardState.FAULTY)).tolist()
+        for row, (spec, standing) in enumerate(zip(catalog.specs, self.fleet.standings, strict=True)):
+            readings = standing.sample.gpus if standing.sample else {}
+            for slot, gpu in enumerate(spec.gpus, catalog.slots(row).start):
+                reading = readings.get(gpu.uuid)
+                if reading is None or not watched[slot] or gpu.uuid in self._drained_cards:
+                    continue
+                if reading == _BLANK:
+                    blank.append(GpuTrouble(spec.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "blank"))
+                elif reading.temperature and reading.temperature >= HOT_FROM:
+                    hot.append(HotGpu(spec.name, gpu.uuid, gpu.index, reading.temperature))
+        return hot, blank
+
+
+def count_silent(nodes: list[NodeTrouble]) -> int:
+    silent = set(map(str, _SILENT))
+    return sum(node.problem in silent for node in nodes)
+
+
+def _problem(state: int, standing: Standing) -> str | None:
+    if state >= NodeState.DRAINING:
+        return "no_driver" if standing.sample and not standing.sample.all_gpus_listed else None
+    if standing.disputed_gpus:
+        return "gpu_conflict"
+    if standing.disputed_name:
+        return "name_conflict"
+    return str(NodeState(state))
+
+
+class Idle(NamedTuple):
+    lease: Lease
+    seconds: float
+
+
+class Overuse(NamedTuple):
+    lease: Lease
+    resource: str
+    ratio: float  # of use to grant, where it is highest
+
+
+def idle_leases(leases: Sequence[Lease], fleet: Fleet, now: float) -> list[Idle]:
+    """Every job starts idle, so a lease counts only once that has lasted for `warm_up`."""
+    warm_up = fleet.catalog.policy.telemetry.warm_up
+    return [
+        Idle(lease, seconds)
+        for lease in leases
+        if lease.idle_since is not None
+        and now - lease.idle_since >= warm_up
+        and (seconds := idle_time(lease, activity(lease, fleet, now)))
+    ]
+
+
+def overuses(leases: Sequence[Lease], fleet: Fleet, now: float) -> list[Overuse]:
+    return [Overuse(lease, *each) for lease in leases for each in overuse(lease, fleet, now).items()]
+
+
+def intrusions(fleet: Fleet, now: float) -> list[Intrusion]:
+    return [
+        each
+        for row, standing in enumerate(fleet.standings)
+        if standing.sample and now <= standing.fresh_until
+        for each in intrusions_on_node(fleet, row, standing.sample)
+    ]
+
+
+def gpus_by_user(leases: Sequence[Lease]) -> dict[str, float]:
+    shares = Counter[str]()
+    for lease in leases:
+        shares[lease.request.user] += sum(gpu.share for member in lease.members for gpu in member.gpus)
+    return {user: share / WHOLE for user, share in shares.items() if share}
+
+
+REMEMBERED_FOR = 86_400.0
+
+
+class VanishedGpus:
+    def __init__(self) -> None:
+        self._before: Fleet | None = None
+        self._gone: dict[str, tuple[GpuTrouble, float]] = {}  # by UUID, with the time it went
+
+    def follow(self, view: FleetView) -> list[GpuTrouble]:
+        """A card is forgotten when it is back anywhere, or its node is drained or forgotten."""
+        before, catalog = self._before, view.fleet.catalog
+        self._before = view.fleet
+        if before and before.catalog is not catalog:
+            for row, old in enumerate(before.catalog.specs):
+                if (now_at := catalog.row_of.get(old.name)) is not None:
+                    gone = _gone_from(before, row, catalog.specs[now_at])
+                    self._gone.update((gpu.uuid, (gpu, view.now)) for gpu in gone)
+            for back in catalog.gpus if self._gone else ():
+                self._gone.pop(back.uuid, None)
+        missing = []
+        for gpu, since in list(self._gone.values()):
+            at = catalog.row_of.get(gpu.node)
+            if at is None or not view.in_service[at] or view.now > since + REMEMBERED_FOR:
+                del self._gone[gpu.uuid]
+            elif view.heard[at]:
+                missing.append(gpu)
+        return missing
+
+
+def _gone_from(before: Fleet, row: int, new: NodeSpec) -> list[GpuTrouble]:
+    old = before.catalog.specs[row]
+    if old.gpus == new.gpus:
+        return []
+    cards, kept = (
+        [gpu for gpu in old.gpus if not gpu.parent],
+        {gpu.uuid for gpu in new.gpus if not gpu.parent},
+    )
+    if len(kept) >= len(cards):
+        return []  # swapped, not lost
+    return [
+        GpuTrouble(old.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "unlisted")
+        for gpu in cards
+        if gpu.uuid not in kept
+        and gpu.uuid not in before.card_drains
+        # Our exporter lists a lost card until an operator clears it.
+        and LOST_FAULT not in before.reading(row, gpu.uuid).faults
+    ]
+
+
+_REST_PER_WORK = 100
+_LONGEST_REST = 60.0
+
+
+class SlowFindings(NamedTuple):
+    """These cost a look at every card or lease, and no alert needs them at once."""
+
+    hot_gpus: list[HotGpu]
+    blank_gpus: list[GpuTrouble]
+    idle: list[Idle]
+    overuse: list[Overuse]
+    intrusions: list[Intrusion]
+    gpus_by_user: dict[str, float]
+
+
+class Findings(NamedTuple):
+    expected_nodes: int
+    nodes: list[NodeTrouble]
+    gpus: list[GpuTrouble]
+    slow: SlowFindings
+
+
+class Trouble:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._looking = threading.Lock()
+        self._vanished = VanishedGpus()
+        self._slow = SlowFindings([], [], [], [], [], {})
+        self._slow_due = -inf
+
+    def find(self) -> Findings:
+        with self._looking:
+            with self._ledger.lock:
+                view = FleetView(self._ledger.fleet, self._ledger.clock())
+                leases = list(self._ledger.holdings.leases.values())
+            if view.now >= self._slow_due:
+                started, live = time.thread_time(), [lease for lease in leases if lease.live]
+                self._slow = SlowFindings(
+                    *view.hot_and_blank_gpus(),
+                    idle_leases(live, view.fleet, view.now),
+                    overuses(live, view.fleet, view.now),
+                    intrusions(view.fleet, view.now),
+                    gpus_by_user(live),
+                )
+                self._slow_due = view.now + min(
+                    (time.thread_time() - started) * _REST_PER_WORK, _LONGEST_REST
+                )
+            gpus = view.gpus() + self._vanished.follow(view) + self._slow.blank_gpus
+            return Findings(view.expected_nodes(), view.nodes(), gpus, self._slow)

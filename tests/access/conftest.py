@@ -1,9 +1,0 @@
-import pytest
-
-from tests.access.guarded import Guarded
-from tests.support.cluster import node
-
-
-@pytest.fixture
-def guarded(make_cluster, tmp_path):
-    return Guarded(make_cluster(node("a", gpus=8), node("b", gpus=8)), tmp_path / "tokens")

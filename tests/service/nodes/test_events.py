@@ -1,0 +1,76 @@
+from promalloc.service.nodes import events
+from tests.support.cluster import node
+
+
+def changes(cluster, query=""):
+    found = cluster.get(f"/events{query}")["events"]
+    return [(each["node"], each["gpu"] or each["kind"], each["before"], each["after"]) for each in found]
+
+
+def test_every_change_of_state_is_listed_once_with_its_reason(make_cluster):
+    cluster = make_cluster(node("a"), node("b"))
+    assert changes(cluster) == []
+    cluster.nodes["a"].up = False
+    cluster.scrape()
+    cluster.scrape()
+    cluster.nodes["a"].up = True
+    cluster.nodes["a"].booted_at += 1000
+    cluster.scrape()
+    cluster.scrape(after=60)
+    cluster.http.post("/nodes/a/drain", json={"reason": "fans"})
+    cluster.wait(1)
+    cluster.wait(60)
+    assert [each[1:] for each in changes(cluster, "?node=a")] == [
+        ("node", "ready", "down"),
+        ("reboot", None, None),
+        ("node", "down", "flapping"),
+        ("node", "flapping", "ready"),
+        ("node", "ready", "maintenance"),
+        ("node", "maintenance", "stale"),
+    ]
+    assert cluster.get("/events")["events"][4]["reason"] == "drained: fans"
+
+
+def test_nodes_come_and_go(make_cluster):
+    cluster = make_cluster(node("b"), node("c"))
+    cluster.nodes["a"] = node("a")
+    del cluster.nodes["b"]
+    cluster.scrape()
+    cluster.http.delete("/nodes/b")
+    cluster.wait(1)
+    assert changes(cluster) == [
+        ("a", "node", None, "ready"),
+        ("b", "node", "ready", "lost"),
+        ("b", "node", "lost", None),
+    ]
+
+
+def test_a_card_s_fault_ends_only_when_it_is_seen_healthy(make_cluster):
+    cluster = make_cluster(node("a", 1), node("b"))
+    cluster.nodes["a"].gpus[0].fault = "xid_79"
+    cluster.scrape()
+    gone = cluster.nodes.pop("a")
+    cluster.scrape()
+    cluster.nodes["a"] = gone
+    cluster.scrape()
+    cluster.http.post("/nodes/a/drain", json={"gpu": 0})
+    gone.gpus[0].fault = None
+    cluster.scrape()
+    cluster.http.delete("/nodes/a/drain?gpu=0")
+    cluster.wait(1)
+    of_card = [each[2:] for each in changes(cluster) if each[1] == "GPU-a-0"]
+    assert of_card == [("usable", "faulty"), ("faulty", "drained"), ("drained", "usable")]
+
+
+def test_the_list_is_bounded_and_paged_and_ids_rise_across_a_restart(make_cluster):
+    cluster = make_cluster(node("a"))
+    for number in range(events.MOST_KEPT + 5):
+        cluster.service.events.add("node", str(number), None, None, None)
+    first = cluster.get("/events?limit=9998")
+    rest = cluster.get(first["next"])
+    assert (first["events"][0]["node"], len(rest["events"]), rest["next"]) == ("5", 2, None)
+    cluster.nodes["a"].up = False
+    cluster.scrape()
+    cluster.restart()
+    cluster.wait(1)
+    assert changes(cluster, f"?after={rest['events'][-1]['id']}") == [("a", "node", None, "down")]

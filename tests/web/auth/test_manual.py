@@ -1,0 +1,34 @@
+"""The examples in docs/access.md."""
+
+import re
+import shlex
+import subprocess
+
+from promalloc.cli.main import main
+from promalloc.web.auth.rates import DEFAULT_RATE
+from promalloc.web.auth.token_file import read_tokens
+from promalloc_exporter.options import parse_options
+from tests.support.tools import REPOSITORY, tool
+from tests.web.auth.guarded import promalloc, write_certificates
+
+MANUAL = (REPOSITORY / "docs/access.md").read_text()
+
+
+def test_the_commands_and_the_prometheus_jobs_are_right(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_certificates(tmp_path)
+    (tmp_path / "scrape.token").touch()
+    for line in re.findall(r"(?m)^promalloc.*", MANUAL):
+        program, command, *arguments = shlex.split(line, comments=True)
+        if program == "promalloc-exporter":
+            parse_options([command, *arguments])
+        elif command == "serve":
+            main.commands[command].make_context(command, arguments)
+        else:
+            assert promalloc(command, *arguments).exit_code == 0, line
+    assert [token.user for token in read_tokens(tmp_path / "tokens.jsonl")] == ["ops"]
+    assert f"| {DEFAULT_RATE:,}, in bursts" in MANUAL
+
+    (tmp_path / "prometheus.token").touch()
+    (tmp_path / "prometheus.yml").write_text(re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1])
+    subprocess.run([tool("promtool"), "check", "config", "prometheus.yml"], check=True, timeout=60)
