@@ -80,8 +80,8 @@ CASES: dict[str, Load] = {
 
 def measure(load: Load, scrapes: int, interval: float) -> Cost:
     with ExitStack() as stack:
-        on_cards = [f"gpu.{index}.compute_processes={pid}:1024" for index, pid in enumerate(load(stack)[:8])]
-        exporter = stack.enter_context(running_exporter("dgx-h100", lines=on_cards))
+        on_gpus = [f"gpu.{index}.compute_processes={pid}:1024" for index, pid in enumerate(load(stack)[:8])]
+        exporter = stack.enter_context(running_exporter("dgx-h100", lines=on_gpus))
         process = psutil.Process(exporter.pid)
         began, cpu_before = time.monotonic(), sum(process.cpu_times()[:2])
         durations = []

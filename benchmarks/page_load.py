@@ -15,7 +15,7 @@ from promalloc.http_server import serving
 from promalloc.model.hardware import GpuSpec, NodeSpec
 from promalloc.model.policy import Policy
 from promalloc.model.snapshot import GpuSample, NodeSample, Report, Snapshot
-from promalloc.model.units import GIB, WHOLE
+from promalloc.model.units import GIB, MILLI
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.service.views.status_page import IDLE_AFTER
@@ -65,7 +65,7 @@ def _spec(number: int) -> NodeSpec:
         for index in range(8)
     )
     name = f"node-{number:05}"
-    return NodeSpec(name, name, "127.0.0.1", cpus=64 * WHOLE, memory=512 * GIB, gpus=gpus)
+    return NodeSpec(name, name, "127.0.0.1", cpus=64 * MILLI, memory=512 * GIB, gpus=gpus)
 
 
 def main() -> None:
@@ -94,7 +94,7 @@ def _rules(directory: Path) -> RulesFile:
 def _time_replies(caller: Caller) -> None:
     first = caller.call("GET", "/page/board")
     idle = first.json["card_states"]["idle"]
-    print(f"first reply, which finds {idle} idle cards: {first.milliseconds:.0f} ms")
+    print(f"first reply, which finds {idle} idle GPUs: {first.milliseconds:.0f} ms")
     for query in QUERIES:
         times = [caller.call("GET", f"/page/board?{query}").milliseconds for _ in range(ROUNDS)]
         print(f"reply to ?{query}: median {median(times):.0f} ms")

@@ -21,7 +21,7 @@ from tests.support.tools import TOOLS
 from tests.support.waiting import wait_until
 
 Json = dict[str, Any]
-PATIENCE = 300
+TIMEOUT = 300
 
 
 class WrongReply(Exception):
@@ -73,8 +73,8 @@ class Caller:
 
     def _connect(self) -> http.client.HTTPConnection:
         if self._tls:
-            return http.client.HTTPSConnection(self._address, timeout=PATIENCE, context=self._tls)
-        return http.client.HTTPConnection(self._address, timeout=PATIENCE)
+            return http.client.HTTPSConnection(self._address, timeout=TIMEOUT, context=self._tls)
+        return http.client.HTTPConnection(self._address, timeout=TIMEOUT)
 
 
 class Program:
@@ -103,7 +103,7 @@ class Program:
                 return condition()
             return None
 
-        wait_until(holds, PATIENCE, what=f"{self._log_file.stem} to be ready", interval=interval)
+        wait_until(holds, TIMEOUT, what=f"{self._log_file.stem} to be ready", interval=interval)
 
 
 def paced(rounds: int, seconds: float) -> Iterator[int]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from benchmarks.exporters import exporters
-from benchmarks.rig import PATIENCE, Caller, Json, Program, scratch
+from benchmarks.rig import TIMEOUT, Caller, Json, Program, scratch
 from promalloc.site.demo.simulated import SimulatedNode
 from promalloc.site.local.programs import static_config
 from tests.support.allocator import Allocator
@@ -45,7 +45,7 @@ class Site(NamedTuple):
         started, caller = time.monotonic(), Caller(allocator.address)
         wait_until(
             lambda: caller.get("/cluster")["ready_nodes"] == len(self.nodes),
-            PATIENCE,
+            TIMEOUT,
             what="every node to be ready",
             interval=0.5,
         )

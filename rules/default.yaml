@@ -10,7 +10,7 @@ telemetry:
   selector: job="promalloc"  ## which Prometheus targets are nodes
   stale_after: auto          ## older readings get no work; auto is 3 scrape intervals, at least 45s
   steady_for: 1m             ## after a node was down, before it gets work again
-  idle_below: 512MiB         ## a card that uses less, with no compute process, is idle
+  idle_below: 512MiB         ## a GPU that uses less, with no compute process, is idle
   warm_up: 2m                ## how long a job takes to show in the readings
   probe: auto                ## check that each node's address answers; auto is on for up to 50 nodes
   sources: [promalloc]       ## also dcgm and nvidia-smi, each beside node_exporter
@@ -29,13 +29,13 @@ nodes:
   # - match: {name: "ws-*"}
   #   labels: {pool: desks}
   #   head_eligible: false
-  #   idle_below: 1GiB                  ## a desktop always uses some of its card
+  #   idle_below: 1GiB                  ## a desktop always uses some of its GPU
   #   reserve: {cpus: 2, memory: 8GiB}  ## kept back for the person at the desk
 
 ## Every rule whose `when` fits the request applies; one with no `when` always does.
 ## A test is a value, a glob, a list (any of), or {min, max, not, missing}.
 rules:
-  ## A `gpu.` test removes cards, not nodes. A missing reading fails a test unless you allow it.
+  ## A `gpu.` test removes GPUs, not nodes. A missing reading fails a test unless you allow it.
   - name: no-overheating-cards
     require:
       gpu.temperature: {max: 90, missing: allow}
@@ -62,7 +62,7 @@ rules:
   #   defaults: {cpus: 4, memory: 16GiB}
   #   max_runtime: 3d
 
-  ## Ends a lease whose cards have been empty this long, even if it is being renewed.
+  ## Ends a lease whose GPUs have been empty this long, even if it is being renewed.
   # - name: no-hoarding
   #   when: {total_gpus: {min: 1}}
   #   reclaim_idle: 4h

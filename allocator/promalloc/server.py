@@ -13,12 +13,12 @@ from promalloc.rules.file import RulesFile
 from promalloc.service.clock import SteadyClock
 from promalloc.service.service import Service
 from promalloc.store.store import Store
-from promalloc.telemetry.connection import Access, Connection
+from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.direct import DirectSource
 from promalloc.telemetry.prometheus import PrometheusSource
 from promalloc.telemetry.source import Source
 from promalloc.web.app import create_app
-from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.access_control import AccessControl
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,8 +30,8 @@ def allocator(
     listener: socket.socket,
     store: Store,
     rules: RulesFile,
-    telemetry: Access | Sequence[str],
-    gate: Gate | None = None,
+    telemetry: PrometheusAccess | Sequence[str],
+    gate: AccessControl | None = None,
     tls: ssl.SSLContext | None = None,
     scrape_token_file: Path | None = None,
 ) -> Iterator[Service]:
@@ -41,8 +41,8 @@ def allocator(
     gc.set_threshold(0)  # a fleet is millions of objects, with no cycles to find
     clock, known = SteadyClock(), {spec.instance for spec, _ in store.inventory()}
     source: Source
-    if isinstance(telemetry, Access):
-        source = PrometheusSource(Connection(telemetry), clock, known)
+    if isinstance(telemetry, PrometheusAccess):
+        source = PrometheusSource(PrometheusClient(telemetry), clock, known)
     else:
         source = DirectSource(telemetry, clock, known, store.accepted_targets, scrape_token_file)
     with ExitStack() as stack:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from benchmarks.packing.placers import PLACERS, Placer
 from benchmarks.packing.plot import draw
-from benchmarks.packing.runs import MOST_ASKED, SHRUNK_TO, fill, replay
+from benchmarks.packing.runs import MAX_ASKED, SHRUNK_TO, fill, replay
 from benchmarks.packing.traces import JOBS_PREFIX, NODES_FILE, Job, Node, read_jobs, read_nodes, trace_names
 
 Experiment = Callable[[type[Placer], list[Node], list[Job], int], list[float]]
@@ -61,7 +61,7 @@ def main(folder: Path, seeds: int, replay_seeds: int, shrink: float, processes: 
             return {name: np.array([[next(found) for _ in range(count)] for _ in PLACERS]) for name in names}
 
         filled = results(fill, traces, seeds)
-        _print(f"% of the fleet's GPU granted at 100% / {MOST_ASKED}% asked", filled, [100, MOST_ASKED])
+        _print(f"% of the fleet's GPU granted at 100% / {MAX_ASKED}% asked", filled, [100, MAX_ASKED])
         draw(_means(filled), out / "packing.svg")
         replayed = results(partial(replay, shrunk_to=shrink), timed, replay_seeds)
         _print("Replay: % granted of the GPU / GPU time / jobs asked for", replayed, [0, 1, 2])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.packing.traces import Job, Node
-from promalloc.model.units import GIB, WHOLE
+from promalloc.model.units import GIB, MILLI
 
 
 class Grant(NamedTuple):
@@ -24,17 +24,17 @@ class Books:
         self.cpus = np.array([node.cpus for node in nodes])
         self.memory = np.array([node.memory for node in nodes])
         positions = np.arange(max(node.cards for node in nodes))[:, None]
-        self.shares = (positions < [node.cards for node in nodes]) * WHOLE  # by card, then node
+        self.shares = (positions < [node.cards for node in nodes]) * MILLI  # by GPU, then node
         self._models = np.array([node.model for node in nodes])
         self._allowed: dict[tuple[str, ...], NDArray[np.bool_]] = {(): np.ones(len(nodes), dtype=np.bool_)}
 
     def fitting(self, job: Job) -> NDArray[np.bool_]:
         if job.models not in self._allowed:
             self._allowed[job.models] = np.isin(self._models, job.models)
-        count, share = cards_of(job)
-        has_cards = (self.shares >= share).sum(axis=0) >= count
+        count, share = gpus_of(job)
+        has_gpus = (self.shares >= share).sum(axis=0) >= count
         has_memory = self.memory >= max(job.memory, GIB)  # no job starts on a node with less
-        fits: NDArray[np.bool_] = has_cards & (self.cpus >= job.cpus) & has_memory
+        fits: NDArray[np.bool_] = has_gpus & (self.cpus >= job.cpus) & has_memory
         return fits & self._allowed[job.models]
 
     def enter(self, job: Job, grant: Grant | None) -> None:
@@ -46,7 +46,7 @@ class Books:
         self._add(job, grant, -1)
         node = grant.node
         if (
-            not len(grant.cards) == len(set(grant.cards)) == cards_of(job)[0]
+            not len(grant.cards) == len(set(grant.cards)) == gpus_of(job)[0]
             or (job.models and self.nodes[node].model not in job.models)
             or min(self.cpus[node], self.memory[node], *self.shares[:, node].tolist()) < 0
         ):
@@ -59,9 +59,9 @@ class Books:
         self.cpus[grant.node] += sign * job.cpus
         self.memory[grant.node] += sign * job.memory
         for card in grant.cards:
-            self.shares[card, grant.node] += sign * cards_of(job)[1]
+            self.shares[card, grant.node] += sign * gpus_of(job)[1]
 
 
-def cards_of(job: Job) -> tuple[int, int]:
-    """How many cards, and what share of each."""
-    return -(-job.gpus // WHOLE), min(job.gpus, WHOLE)
+def gpus_of(job: Job) -> tuple[int, int]:
+    """How many GPUs, and what share of each."""
+    return -(-job.gpus // MILLI), min(job.gpus, MILLI)

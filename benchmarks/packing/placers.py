@@ -5,23 +5,23 @@ from typing import Protocol
 
 import numpy as np
 
-from benchmarks.packing.books import Books, Grant, cards_of
+from benchmarks.packing.books import Books, Grant, gpus_of
 from benchmarks.packing.traces import Job, Node
-from promalloc.cluster.allocations import Holdings
-from promalloc.cluster.node_table import Catalog
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.allocations import AllocationIndex
+from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.state import ClusterState
 from promalloc.model.hardware import GpuSpec, NodeSpec
 from promalloc.model.lease import granted
-from promalloc.model.node import NodeState, Standing
+from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.policy import Policy
 from promalloc.model.request import Request
 from promalloc.model.snapshot import GpuSample, NodeSample
-from promalloc.model.units import GIB, WHOLE
+from promalloc.model.units import GIB, MILLI
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.packing.training import Demand
 from promalloc.scheduler.place import place
 
-_CARD_MEMORY = 16 * GIB  # the traces ask only for shares, so any size will do
+_GPU_MEMORY = 16 * GIB  # the traces ask only for shares, so any size will do
 _NOW = 1.0
 
 
@@ -34,14 +34,14 @@ class Placer(Protocol):
 
 
 class BestFit:
-    """The node with least left, cores and GPU counting alike, and there the fullest card."""
+    """The node with least left, cores and GPU counting alike, and there the fullest GPU."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
-        self._most_cpus, self._most_gpus = books.cpus.max(), len(books.shares) * WHOLE
+        self._most_cpus, self._most_gpus = books.cpus.max(), len(books.shares) * MILLI
 
     def offer(self, number: int, job: Job) -> Grant | None:
-        books, (count, share) = self._books, cards_of(job)
+        books, (count, share) = self._books, gpus_of(job)
         rows = np.flatnonzero(books.fitting(job))
         if not len(rows):
             return None
@@ -59,8 +59,10 @@ class Pack:
 
     def __init__(self, books: Books) -> None:
         specs = [_spec(f"node-{row:06}", node) for row, node in enumerate(books.nodes)]
-        self._holdings, self._demand = Holdings(), Demand()
-        self._fleet = Fleet(Catalog(specs, Policy()), list(map(_idle, specs)), {}, self._holdings, {})
+        self._holdings, self._demand = AllocationIndex(), Demand()
+        self._fleet = ClusterState(
+            NodeTable(specs, Policy()), list(map(_idle, specs)), {}, self._holdings, {}
+        )
 
     def offer(self, number: int, job: Job) -> Grant | None:
         fleet, request = self._fleet, Request(job.gpus, None, job.cpus, job.memory, None, job.models or None)
@@ -71,7 +73,7 @@ class Pack:
             lease = granted(str(number), outcome.request, outcome.members, _NOW)
             self._holdings.put(lease)
             fleet.update(fleet.rows_of(lease), self._holdings, {})
-            grant = Grant(fleet.catalog.row_of[member.node], tuple(gpu.index or 0 for gpu in member.gpus))
+            grant = Grant(fleet.table.row_of[member.node], tuple(gpu.index or 0 for gpu in member.gpus))
         self._demand.note(request)
         if self._demand.is_due():
             fleet.pack_by(self._demand.refit(fleet, _NOW))
@@ -87,10 +89,10 @@ PLACERS: dict[str, type[Placer]] = {"best fit": BestFit, "pack": Pack}
 
 
 def _spec(name: str, node: Node) -> NodeSpec:
-    gpus = (GpuSpec(f"{name}-{at}", at, node.model, _CARD_MEMORY, _CARD_MEMORY) for at in range(node.cards))
+    gpus = (GpuSpec(f"{name}-{at}", at, node.model, _GPU_MEMORY, _GPU_MEMORY) for at in range(node.cards))
     return NodeSpec(name, cpus=node.cpus, memory=node.memory, gpus=tuple(gpus))
 
 
-def _idle(spec: NodeSpec) -> Standing:
+def _idle(spec: NodeSpec) -> NodeStatus:
     readings = {gpu.uuid: GpuSample(healthy=True, used=0, processes=0) for gpu in spec.gpus}
-    return Standing(NodeState.READY, sample=NodeSample(0, 0, 0, readings), fresh_until=inf)
+    return NodeStatus(NodeState.READY, sample=NodeSample(0, 0, 0, readings), fresh_until=inf)

@@ -8,9 +8,9 @@ import numpy as np
 from benchmarks.packing.books import Books, Grant
 from benchmarks.packing.placers import Placer
 from benchmarks.packing.traces import Job, Node, capacity
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
-MOST_ASKED = 130  # per cent of the fleet's GPU
+MAX_ASKED = 130  # per cent of the fleet's GPU
 SHRUNK_TO = 0.75  # of the most GPU that the trace's jobs hold at once
 
 
@@ -19,12 +19,12 @@ def fill(placer_type: type[Placer], nodes: list[Node], jobs: list[Job], seed: in
     random, books, in_all = Random(seed), Books(nodes), capacity(nodes)
     placer, shuffled = placer_type(books), random.sample(jobs, len(jobs))
     asked, given = [0], [0]
-    while asked[-1] * 100 <= in_all * MOST_ASKED:
+    while asked[-1] * 100 <= in_all * MAX_ASKED:
         job = shuffled.pop() if shuffled else random.choice(jobs)
         books.enter(job, grant := placer.offer(len(asked), job))
         asked.append(asked[-1] + job.gpus)
         given.append(given[-1] + job.gpus * bool(grant))
-    last = np.searchsorted(asked, np.arange(MOST_ASKED + 1) * in_all / 100, side="right") - 1
+    last = np.searchsorted(asked, np.arange(MAX_ASKED + 1) * in_all / 100, side="right") - 1
     return [100 * given[at] / in_all for at in last]
 
 
@@ -68,4 +68,4 @@ def _events(jobs: list[Job]) -> list[tuple[int, bool, int]]:
 
 def _some_nodes(nodes: list[Node], gpus: float, seed: int) -> list[Node]:
     shuffled = Random(seed).sample(nodes, len(nodes))
-    return shuffled[: np.searchsorted(np.cumsum([node.cards * WHOLE for node in shuffled]), gpus) + 1]
+    return shuffled[: np.searchsorted(np.cumsum([node.cards * MILLI for node in shuffled]), gpus) + 1]

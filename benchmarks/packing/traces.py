@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 from typing import NamedTuple
 
-from promalloc.model.units import MIB, WHOLE
+from promalloc.model.units import MIB, MILLI
 
 NODES_FILE = "openb_node_list_gpu_node.csv"
 JOBS_PREFIX = "openb_pod_list_"
@@ -18,7 +18,7 @@ class Node(NamedTuple):
 
 
 class Job(NamedTuple):
-    gpus: int  # thousandths: a share of one card, or whole cards
+    gpus: int  # thousandths: a share of one GPU, or whole GPUs
     cpus: int
     memory: int
     models: tuple[str, ...] = ()  # any, if empty
@@ -50,7 +50,7 @@ def read_jobs(folder: Path, name: str) -> list[Job]:
 
 
 def capacity(nodes: list[Node]) -> int:
-    return sum(node.cards for node in nodes) * WHOLE
+    return sum(node.cards for node in nodes) * MILLI
 
 
 def _rows(path: Path) -> list[dict[str, str]]:

@@ -15,7 +15,7 @@ from promalloc.site.demo.mix import mixed_fleet
 from promalloc.site.demo.simulated import SimulatedNode
 
 _FULL = 0.9
-_MOST_BATCHES, _MOST_DRAWS = 500, 5000
+_MAX_BATCHES, _MAX_DRAWS = 500, 5000
 _GRANTED_OR_BUSY = (201, 409)
 _TEAMS = ("vision", "speech", "serving", "robots", "students")
 
@@ -58,11 +58,11 @@ def _replies(caller: Caller, site: Site) -> list[Reply]:
 def _fill(caller: Caller, catch_up: Callable[[], object]) -> None:
     """H100s are the most wanted, so they run out first, and later requests for them are refused."""
     chance, refused, gpus = random.Random(2), set[str](), caller.get("/cluster")["gpus"]
-    for _ in range(_MOST_BATCHES):
-        catch_up()  # a stale node's cards would count as taken
+    for _ in range(_MAX_BATCHES):
+        catch_up()  # a stale node's GPUs would count as taken
         if (missing := (_FULL - _taken(caller)) * gpus) <= 0:
             return
-        drawn = (_shape(chance) for _ in range(_MOST_DRAWS))
+        drawn = (_shape(chance) for _ in range(_MAX_DRAWS))
         shapes = (shape for shape in drawn if str(shape) not in refused)
         for shape in islice(shapes, min(int(missing / 10) + 1, 500)):
             status = caller.call("POST", "/allocate", _request(shape, chance), [201, 409, 503]).status

@@ -7,13 +7,13 @@ from contextlib import closing
 from datetime import datetime
 from statistics import median
 
-from benchmarks.rig import PATIENCE, Caller, Json, Reply, paced, resident_mib
+from benchmarks.rig import TIMEOUT, Caller, Json, Reply, paced, resident_mib
 from benchmarks.scraped import Site, release
 from benchmarks.speed.ours import request_for
 from benchmarks.speed.timing import JOBS_A_ROUND, Job
 from promalloc.model.lease import GpuGrant, Member, granted
 from promalloc.model.request import Request
-from promalloc.model.units import GIB, WHOLE
+from promalloc.model.units import GIB, MILLI
 from promalloc.site.demo.simulated import SimulatedNode
 from promalloc.store.store import Store
 from tests.support.allocator import Allocator
@@ -90,21 +90,21 @@ def _restart(allocator: Allocator) -> Json:
         reply = caller.call("POST", "/allocate", _ONE_GPU, [201, 409, 503])
         return reply if reply.status == 201 else None
 
-    grant = wait_until(ask, PATIENCE, what="a grant", interval=0.1)
+    grant = wait_until(ask, TIMEOUT, what="a grant", interval=0.1)
     release(caller, grant.json["lease"])
     return {"first_renewal_s": renewal.ended_at - started, "first_grant_s": grant.ended_at - started}
 
 
 def _load(allocator: Allocator, nodes: Sequence[SimulatedNode], numbers: range) -> None:
-    """Leases of half a card, dealt out over all the nodes, straight into the database."""
-    now, half = time.time(), WHOLE // 2
+    """Leases of half a GPU, dealt out over all the nodes, straight into the database."""
+    now, half = time.time(), MILLI // 2
     with closing(Store(allocator.database)) as store, store.write() as transaction:
         for number in numbers:
             slot, row = divmod(number, len(nodes))
             node, index = nodes[row], slot // 2
             gpu = node.gpus[index]
             card = GpuGrant(gpu.uuid, index, gpu.model, half, (gpu.memory - gpu.reserved) // 2)
-            cpus, memory, ports = 4 * WHOLE, 32 * GIB, (29500 + slot,)
+            cpus, memory, ports = 4 * MILLI, 32 * GIB, (29500 + slot,)
             member = Member("worker-0", "worker", 0, node.name, node.address, cpus, memory, (card,), ports)
             request = Request(half, None, cpus, memory, job=f"job-{number}", user=f"user-{number % 200}")
             transaction.add(granted(_lease_id(number), request, (member,), now), None)

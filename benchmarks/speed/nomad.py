@@ -16,7 +16,7 @@ from http.client import HTTPException
 
 import msgpack
 
-from benchmarks.rig import PATIENCE, Caller, Program, WrongReply, scratch
+from benchmarks.rig import TIMEOUT, Caller, Program, WrongReply, scratch
 from benchmarks.speed.peers import BIN
 from benchmarks.speed.timing import CLIENTS, Job, Placements, System
 from tests.support.ports import free_port
@@ -86,7 +86,7 @@ def _add_node(port: int, number: int) -> None:
         },
     }
     call = msgpack.packb({"ServiceMethod": "Node.Register", "Seq": 1})
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as rpc, rpc.makefile("rb", 0) as replies:
+    with socket.create_connection(("127.0.0.1", port), TIMEOUT) as rpc, rpc.makefile("rb", 0) as replies:
         rpc.sendall(b"\x01" + call + msgpack.packb({"Node": node, "Region": "global"}))
         parts = msgpack.Unpacker(replies, raw=True)
         header, _ = next(parts), next(parts)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.rig import PATIENCE, Json, paced, percentile, resident_mib
+from benchmarks.rig import TIMEOUT, Json, paced, percentile, resident_mib
 
 CLIENTS = 16
 GANG_WORKERS = 64
@@ -45,7 +45,7 @@ class Placements:
 
     def wait_for(self, job: Job) -> float:
         with self._changed:
-            if not self._changed.wait_for(lambda: len(self._seen[job.name]) >= job.workers, PATIENCE):
+            if not self._changed.wait_for(lambda: len(self._seen[job.name]) >= job.workers, TIMEOUT):
                 raise TimeoutError(f"{job.name} was not placed")
             return max(self._seen[job.name].values())
 

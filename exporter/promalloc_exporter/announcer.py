@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS = 1.0
 REPEAT_SECONDS = 60.0
 TIMEOUT_SECONDS = 10.0
-LONGEST_REPLY = 65536
+MAX_REPLY = 65536
 
 _MEANINGS = {
     "pending": "pending, until an operator accepts it",
@@ -112,7 +112,7 @@ class Announcer:
             with closing(self._connection()) as link:
                 link.request("POST", path, self._body, headers)
                 response = link.getresponse()
-                return response.status, response.read(LONGEST_REPLY)
+                return response.status, response.read(MAX_REPLY)
         except (TokenError, CertificateError) as error:
             raise NotAnnouncedError(str(error)) from None
         except ssl.SSLCertVerificationError as error:

@@ -25,8 +25,8 @@ from promalloc_exporter.collectors.ports import PortsCollector
 from promalloc_exporter.collectors.resident import ResidentCollector
 from promalloc_exporter.collectors.usage import UsageCollector
 from promalloc_exporter.gpu.driver import Driver
-from promalloc_exporter.gpu.health import Health, NoSuchCardError, clear_faults
-from promalloc_exporter.gpu.store import CardStore, DamagedStateError
+from promalloc_exporter.gpu.health import Health, NoSuchGpuError, clear_faults
+from promalloc_exporter.gpu.store import DamagedStateError, GpuStateFile
 from promalloc_exporter.host.cgroup import Cgroup
 from promalloc_exporter.host.programs import ProgramList
 from promalloc_exporter.options import PROGRAM, Options, parse_options
@@ -38,7 +38,7 @@ from promalloc_exporter.withdrawal import Withdrawal
 log = logging.getLogger(__name__)
 
 # With nobody scraping, faults must still reach the disk and the CPU's mean must still span a minute.
-LONGEST_IDLE = 45.0
+MAX_IDLE = 45.0
 LAST_READING_BUDGET = 1.5
 GPU_WATCH_INTERVAL = 1.0
 RELEASE_TIMEOUT = 10.0
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_options(arguments)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     if options.clear_fault is not None:
-        return _clear(CardStore(options.state_dir), options.clear_fault)
+        return _clear(GpuStateFile(options.state_dir), options.clear_fault)
     if options.action:
         return _withdraw_or_rejoin(options)
     return _serve(options)
@@ -89,7 +89,7 @@ def _await_release(withdrawal: Withdrawal) -> str:
     return "\nThe exporter has let go of the GPUs, so those with no job can be reset or split."
 
 
-def _clear(store: CardStore, target: str) -> int:
+def _clear(store: GpuStateFile, target: str) -> int:
     try:
         cleared = clear_faults(store, target)
     except FileNotFoundError:
@@ -100,7 +100,7 @@ def _clear(store: CardStore, target: str) -> int:
         return _fail(f"cannot change {store.path}: {error.strerror}; run as the exporter's user")
     except DamagedStateError as error:
         return _fail(f"{error}; delete it to clear every fault")
-    except NoSuchCardError as error:
+    except NoSuchGpuError as error:
         return _fail(str(error))
     for uuid, faults in cleared.items():
         print(f"{uuid}: cleared {', '.join(faults)}")
@@ -119,7 +119,7 @@ def _serve(options: Options) -> int:
         signal.signal(number, lambda received, _: signals.put(received))
 
     withdrawal = Withdrawal(options.state_dir)
-    health = Health(CardStore(options.state_dir), options.fault_xids, options.node)
+    health = Health(GpuStateFile(options.state_dir), options.fault_xids, options.node)
     gpus = GpuCollector(Driver(), health, withdrawal, ProgramList([*names.HELPER_PROGRAMS, *options.helpers]))
     scraper = Scraper(_collectors(options, withdrawal, gpus))
     access = Access(options.allow, options.scrape_token_file)
@@ -171,10 +171,10 @@ def _advertising(options: Options, host: str, port: int) -> AbstractContextManag
 def _keep_reading(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
     while True:
         try:
-            until.get(timeout=max(0.0, LONGEST_IDLE - scraper.idle_seconds))
+            until.get(timeout=max(0.0, MAX_IDLE - scraper.idle_seconds))
             return
         except queue.Empty:
-            if scraper.idle_seconds >= LONGEST_IDLE:
+            if scraper.idle_seconds >= MAX_IDLE:
                 scraper.scrape()
 
 

@@ -77,7 +77,7 @@ GPU_NUMA_NODE = "promalloc_gpu_numa_node"
 GPU_NVLINK_INFO = "promalloc_gpu_nvlink_info"  # {uuid,peers}: the peers' indices, as "1,2,3"
 GPU_MIG_ENABLED = "promalloc_gpu_mig_enabled"  # only on a GPU that is split
 
-# MIG slices have series of their own, so that a sum over cards counts nothing twice.
+# MIG slices have series of their own, so that a sum over GPUs counts nothing twice.
 MIG_INFO = "promalloc_mig_info"  # {uuid,parent,gpu_instance,profile,model}
 MIG_MEMORY_TOTAL = "promalloc_mig_memory_total_bytes"  # {uuid}, as are the three below
 MIG_MEMORY_USED = "promalloc_mig_memory_used_bytes"
@@ -91,7 +91,7 @@ USAGE_MEMORY = "promalloc_usage_memory_bytes"
 # These two are served only for untagged processes, and help to tell whether they may be a lease's.
 USAGE_GPU_JOB_CPU = "promalloc_usage_gpu_job_cpu_cores"  # the part of USAGE_CPU that GPU jobs use
 USAGE_WORK_AGE = "promalloc_usage_newest_work_age_seconds"  # without GPU jobs and idle logins
-# Use by compute processes, by {uuid,user,lease}. `uuid` is a card's or a MIG slice's.
+# Use by compute processes, by {uuid,user,lease}. `uuid` is a GPU's or a MIG slice's.
 USAGE_GPU_PROCESSES = "promalloc_usage_gpu_processes"
 USAGE_GPU_MEMORY = "promalloc_usage_gpu_memory_bytes"
 USAGE_GPU_AGE = "promalloc_usage_gpu_oldest_process_age_seconds"  # an age, since clocks differ

@@ -16,8 +16,8 @@ from promalloc_exporter import __version__, names
 from promalloc_exporter.access import Subnet
 
 PROGRAM = "promalloc-exporter"
-LONGEST_TEXT = 253
-LONGEST_MDNS_NODE = 255 - len(f"{names.MDNS_NODE_KEY}=")
+MAX_TEXT = 253
+MAX_MDNS_NODE = 255 - len(f"{names.MDNS_NODE_KEY}=")
 
 _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 _LISTEN = re.compile(r"(?:\[(?P<ipv6>[^]]*:[^]]*)\]|(?P<host>[^:]*)):(?P<port>[0-9]{1,5})")
@@ -77,8 +77,8 @@ def parse_options(arguments: Sequence[str] | None) -> Options:
         parser.error("argument --token-file: it goes with --announce; for scrapes, use --scrape-token-file")
     if options.ca_file and not (options.announce and options.announce.scheme == "https"):
         parser.error("argument --ca-file: it goes with an --announce URL that begins with https://")
-    if options.mdns and len(options.node.encode()) > LONGEST_MDNS_NODE:
-        parser.error(f"argument --mdns: give --node a name of at most {LONGEST_MDNS_NODE} bytes")
+    if options.mdns and len(options.node.encode()) > MAX_MDNS_NODE:
+        parser.error(f"argument --mdns: give --node a name of at most {MAX_MDNS_NODE} bytes")
     return options
 
 
@@ -158,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N,N,...",
         type=parse_xids,
         default=names.HARDWARE_XIDS,
-        help="the Xid errors that take a card out of use (default: %(default)s)",
+        help="the Xid errors that take a GPU out of use (default: %(default)s)",
     )
     flag(
         "--helper",
@@ -173,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--clear-fault",
         metavar="UUID|INDEX|all",
-        help="clear a card's faults and exit; a running exporter sees it at its next scrape",
+        help="clear a GPU's faults and exit; a running exporter sees it at its next scrape",
     )
     flag(
         "--announce",
@@ -225,7 +225,7 @@ def _parser() -> argparse.ArgumentParser:
 def _default_state_dir() -> Path:
     # Path.expanduser raises for a user without a home, which a container often has.
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
-    # Nodes often share a home directory, and must not share their lists of cards.
+    # Nodes often share a home directory, and must not share their lists of GPUs.
     return Path(home, PROGRAM, socket.gethostname())
 
 
@@ -257,7 +257,7 @@ def parse_subnet(text: str) -> Subnet:
 
 def parse_text(text: str) -> str:
     if not _is_plain_text(text):
-        raise argparse.ArgumentTypeError(f"expected 1 to {LONGEST_TEXT} printable characters, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected 1 to {MAX_TEXT} printable characters, not {text!r}")
     return text
 
 
@@ -283,7 +283,7 @@ def parse_label(text: str) -> tuple[str, str]:
     if not _LABEL_KEY.fullmatch(key) or not _is_plain_text(value):
         raise argparse.ArgumentTypeError(
             f"expected KEY=VALUE, such as rack=r1, with a key of letters, digits and _./- "
-            f"and a value of 1 to {LONGEST_TEXT} printable characters, not {text!r}"
+            f"and a value of 1 to {MAX_TEXT} printable characters, not {text!r}"
         )
     return key, value
 
@@ -321,7 +321,7 @@ def _existing_path(text: str) -> Path:
 
 
 def _is_plain_text(text: str) -> bool:
-    return 0 < len(text) <= LONGEST_TEXT and text.isprintable()
+    return 0 < len(text) <= MAX_TEXT and text.isprintable()
 
 
 def _is_host(text: str) -> bool:

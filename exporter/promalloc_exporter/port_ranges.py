@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Set
 from itertools import pairwise
 
-LONGEST_LABEL = 1000
+MAX_LABEL = 1000
 
 
 def port_ranges(ports: Set[int]) -> str:
@@ -21,5 +21,5 @@ def port_ranges(ports: Set[int]) -> str:
         return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
 
     # Keeping one more gap never shortens the label.
-    fitting = bisect_right(range(len(gaps) + 1), LONGEST_LABEL, key=lambda kept: len(label(kept)))
+    fitting = bisect_right(range(len(gaps) + 1), MAX_LABEL, key=lambda kept: len(label(kept)))
     return label(fitting - 1)

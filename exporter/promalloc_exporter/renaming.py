@@ -9,7 +9,7 @@ from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
-from promalloc_exporter.gpu.store import CardStore, DamagedStateError
+from promalloc_exporter.gpu.store import DamagedStateError, GpuStateFile
 from promalloc_exporter.options import PROGRAM
 from promalloc_exporter.withdrawal import Withdrawal
 
@@ -18,11 +18,11 @@ log = logging.getLogger(__name__)
 
 def inherit_state(directory: Path, uuids: Set[str]) -> None:
     """Fills a new default state directory from the one that has these GPUs under another host name."""
-    store = CardStore(directory)
+    store = GpuStateFile(directory)
     try:
         if directory.parent.name != PROGRAM or store.path.exists():
             return
-        others = [CardStore(each) for each in directory.parent.iterdir()]
+        others = [GpuStateFile(each) for each in directory.parent.iterdir()]
         if matches := [each for each in others if _is_same_machine(each, uuids)]:
             old = max(matches, key=lambda each: each.path.stat().st_mtime)
             if (reason := Withdrawal(old.directory).reason()) is not None:
@@ -36,7 +36,7 @@ def inherit_state(directory: Path, uuids: Set[str]) -> None:
         log.warning("cannot look for this machine's state under an earlier host name: %s", error)
 
 
-def _is_same_machine(store: CardStore, uuids: Set[str]) -> bool:
+def _is_same_machine(store: GpuStateFile, uuids: Set[str]) -> bool:
     """Tells whether most GPUs on both sides are the same. One GPU may have moved between two machines."""
     with suppress(OSError, DamagedStateError):
         recorded = store.load().keys()

@@ -17,7 +17,7 @@ from promalloc_exporter.worker import Worker, describe, result_by
 
 log = logging.getLogger(__name__)
 
-LONGEST_BUDGET = 3.0
+MAX_BUDGET = 3.0
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Scrape:
     """What the collectors of one scrape share."""
 
     driver_deadline: float
-    """Earlier than the scrape's own, which leaves time to report on the cards that did answer."""
+    """Earlier than the scrape's own, which leaves time to report on the GPUs that did answer."""
     programs_deadline: float
     """Until when the gpu collector waits for the names of the programs on the GPUs."""
     handover_deadline: float
@@ -51,7 +51,7 @@ class Scraper:
     def idle_seconds(self) -> float:
         return time.monotonic() - self._last_began
 
-    def scrape(self, budget: float = LONGEST_BUDGET) -> bytes:
+    def scrape(self, budget: float = MAX_BUDGET) -> bytes:
         """Returns readings that were all taken after this call began."""
         arrived = time.monotonic()
         with self._lock:

@@ -12,7 +12,7 @@ from typing import Any
 
 from promalloc_exporter.access import Access
 from promalloc_exporter.readings import CONTENT_TYPE
-from promalloc_exporter.scraper import LONGEST_BUDGET, Scraper
+from promalloc_exporter.scraper import MAX_BUDGET, Scraper
 
 MAX_CONNECTIONS = 64
 MAX_REFUSED_CONNECTIONS = 8
@@ -24,8 +24,8 @@ def budget_for(scrape_timeout: str | None) -> float:
     try:
         seconds = float(scrape_timeout or "")
     except ValueError:
-        return LONGEST_BUDGET
-    return min(LONGEST_BUDGET, max(SHORTEST_BUDGET, seconds / 2)) if seconds > 0 else LONGEST_BUDGET
+        return MAX_BUDGET
+    return min(MAX_BUDGET, max(SHORTEST_BUDGET, seconds / 2)) if seconds > 0 else MAX_BUDGET
 
 
 # Not HTTPServer, which looks its own name up in DNS as it binds.

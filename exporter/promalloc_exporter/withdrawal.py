@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from io import FileIO
 from pathlib import Path
 
-LONGEST_REASON = 253
+MAX_REASON = 253
 
 
 class Withdrawal:
@@ -25,10 +25,10 @@ class Withdrawal:
         except (FileNotFoundError, NotADirectoryError):
             return None
         try:
-            text = os.read(descriptor, 4 * LONGEST_REASON).decode(errors="replace")
+            text = os.read(descriptor, 4 * MAX_REASON).decode(errors="replace")
         finally:
             os.close(descriptor)
-        return "".join(each if each.isprintable() else " " for each in text).strip()[:LONGEST_REASON]
+        return "".join(each if each.isprintable() else " " for each in text).strip()[:MAX_REASON]
 
     def withdraw(self, reason: str) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)

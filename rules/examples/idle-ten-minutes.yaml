@@ -3,7 +3,7 @@
 version: 1
 
 signals:
-  # The most memory in use at any scrape. `and ... offset` leaves out a card with a shorter history, and a
+  # The most memory in use at any scrape. `and ... offset` leaves out a GPU with a shorter history, and a
   # missing value fails the rule.
   peak_memory:
     query: >-
@@ -17,4 +17,4 @@ rules:
     when: {total_gpus: {min: 1}}
     require:
       signal.peak_memory: {max: 536870912} # 512MiB
-      signal.peak_load: {max: 0.05, missing: allow} # a card in MIG mode reports no load
+      signal.peak_load: {max: 0.05, missing: allow} # a GPU in MIG mode reports no load

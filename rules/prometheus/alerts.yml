@@ -176,7 +176,7 @@ groups:
           summary: The GPU driver of {{ $labels.node }} does not answer
           runbook: docs/alerts.md#promallocgpudriverdown
 
-      # A faulty card that then drops out is the same broken card, so it keeps the alert that it has.
+      # A faulty GPU that then drops out is the same broken GPU, so it keeps the alert that it has.
       - alert: PromallocGpuFault
         expr: |
           max by (node, uuid) (
@@ -202,7 +202,7 @@ groups:
           summary: "{{ $labels.uuid }} is missing from {{ $labels.node }}"
           runbook: docs/alerts.md#promallocgpumissing
 
-      # By node, since one dead fan heats every card.
+      # By node, since one dead fan heats every GPU.
       - alert: PromallocGpuOverheating
         expr: max by (node) (promalloc_allocator_hot_gpu_celsius) > 85
         for: 5m

@@ -137,7 +137,7 @@ tests:
               summary: Two machines call themselves a
               runbook: docs/alerts.md#promallocnameconflict
 
-  - name: one card on two nodes
+  - name: one GPU on two nodes
     interval: 1m
     input_series:
       - *informed
@@ -186,7 +186,7 @@ tests:
               summary: GPU-1 in a has a hardware fault
               runbook: docs/alerts.md#promallocgpufault
 
-  - name: a card off the bus
+  - name: a GPU off the bus
     interval: 1m
     input_series:
       - series: promalloc_allocator_gpu_trouble{node="a",uuid="GPU-1",problem="missing",reason="lost"}
@@ -201,7 +201,7 @@ tests:
               summary: GPU-1 is missing from a
               runbook: docs/alerts.md#promallocgpumissing
 
-  - name: two hot cards, and a warm one elsewhere
+  - name: two hot GPUs, and a warm one elsewhere
     interval: 1m
     input_series:
       - series: promalloc_allocator_hot_gpu_celsius{node="a",uuid="GPU-0"}

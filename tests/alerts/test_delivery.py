@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import yaml
 
 from tests.alerts.timeline import ALERTS
-from tests.live.harness import IDLE, granted, wait_for_cards
+from tests.live.harness import IDLE, granted, wait_for_gpus
 from tests.support.alertmanager import running_alertmanager
 from tests.support.allocator import Allocator
 from tests.support.exporter import running_exporter
@@ -50,7 +50,7 @@ def test_a_killed_exporter_and_scenario_7_each_reach_the_webhook(tmp_path):
 
         (down,) = webhook.wait_for("PromallocNodeDown")
         (missing,) = webhook.wait_for("PromallocGpuMissing")
-        wait_for_cards(allocator, "dgx-1", ["free"] * 3 + ["faulty"] + ["free"] * 4)
+        wait_for_gpus(allocator, "dgx-1", ["free"] * 3 + ["faulty"] + ["free"] * 4)
         (member,) = granted(allocator, gpus=7)["members"]
 
     assert (down["status"], down["annotations"]["summary"]) == ("firing", "cpu-1 is down")

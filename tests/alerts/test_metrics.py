@@ -38,7 +38,7 @@ def test_names_stay_text(make_cluster):
     assert after_scrape(cluster).series(NODES) == [({"node": name, "problem": "down"}, 1)]
 
 
-def test_a_failing_driver_is_one_trouble_and_no_card_is_missing(make_cluster):
+def test_a_failing_driver_is_one_trouble_and_no_gpu_is_missing(make_cluster):
     cluster = make_cluster(node("a", gpus=2))
     after_scrape(cluster)
     host = cluster.nodes["a"]
@@ -57,13 +57,13 @@ def test_neither_a_newcomer_nor_a_withdrawn_node_is_expected(make_cluster):
     assert metrics.value("promalloc_allocator_expected_nodes") == 1
 
 
-def test_a_split_card_with_a_fault_is_named_once(make_cluster):
+def test_a_split_gpu_with_a_fault_is_named_once(make_cluster):
     host = node("a", gpus=1, card={"fault": "xid_48"})
     host.gpus[0].slices = [SimulatedGpu(f"MIG-{n}", "1g.10gb", 10 * GIB) for n in range(2)]
     assert after_scrape(make_cluster(host)).by("uuid", GPUS, reason="xid_48") == {"GPU-a-0": 1}
 
 
-def test_an_unlisted_card_is_missing_until_it_is_back_or_its_node_is_drained(make_cluster):
+def test_an_unlisted_gpu_is_missing_until_it_is_back_or_its_node_is_drained(make_cluster):
     cluster = make_cluster(node("a", gpus=3))
     after_scrape(cluster)
     cards = cluster.nodes["a"].gpus
@@ -77,7 +77,7 @@ def test_an_unlisted_card_is_missing_until_it_is_back_or_its_node_is_drained(mak
     assert after_scrape(cluster).series(GPUS) == []
 
 
-def test_a_lost_card_that_was_cleared_or_drained_is_no_trouble(make_cluster):
+def test_a_lost_gpu_that_was_cleared_or_drained_is_no_trouble(make_cluster):
     cluster = make_cluster(node("a", gpus=2, card={"fault": "lost"}))
     assert len(after_scrape(cluster).series(GPUS)) == 2
     cluster.nodes["a"].gpus.pop()
@@ -99,8 +99,8 @@ def test_each_kind_of_use_beyond_a_grant(make_cluster):
     cluster = make_cluster(node("a", gpus=2))
     lease = cluster.grant(vram="10GiB", cpus=2, memory="2GiB")
     cluster.start(lease, vram=15 * GIB, memory=8 * GIB, cpus=6)
-    other_card = next(gpu for gpu in cluster.nodes["a"].gpus if not gpu.processes)
-    other_card.processes.append(Process("ada", GIB, lease["lease"]))
+    other_gpu = next(gpu for gpu in cluster.nodes["a"].gpus if not gpu.processes)
+    other_gpu.processes.append(Process("ada", GIB, lease["lease"]))
     assert after_scrape(cluster).by("resource", OVERUSE) == {"vram": 1.5, "memory": 4, "cpus": 3, "gpus": 2}
     cluster.release(lease)
     assert after_scrape(cluster).series(OVERUSE) == []

@@ -83,7 +83,7 @@ def test_a_restart_of_the_allocator_does_not_repeat_an_alert(cluster, timeline):
     assert timeline.fired() == ["AllocatorDown", "NodeDown a"]
 
 
-def test_each_broken_card_is_one_alert(cluster, timeline):
+def test_each_broken_gpu_is_one_alert(cluster, timeline):
     nodes = cluster.nodes
     nodes["a"].gpus[1].fault = "xid_79"
     nodes["b"].gpus[0].fault = "xid_48"

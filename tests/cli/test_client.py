@@ -20,16 +20,16 @@ def test_a_held_lease_is_renewed_and_then_released(cluster):
             cluster.now += 10
             wait_until(lambda: cluster.service.store.lease(held.id).expires_at > cluster.now)
     assert cluster.state_of({"lease": held.id}) == "released"
-    assert cluster.cards(held.head["node"])[0] == "free"
+    assert cluster.gpus(held.head["node"])[0] == "free"
     assert not held.lost.is_set()
 
 
-def test_a_failing_job_releases_too_but_its_cards_settle(cluster):
+def test_a_failing_job_releases_too_but_its_gpus_settle(cluster):
     with pytest.raises(ZeroDivisionError), Client().lease(gpus=1) as held:
         raise ZeroDivisionError
     lease = Client().get_lease(held.id)
     assert (lease["state"], lease["ttl_seconds"]) == ("released", 120)
-    assert cluster.cards(held.head["node"])[0] == "settling"
+    assert cluster.gpus(held.head["node"])[0] == "settling"
 
 
 def test_lost_is_set_when_someone_else_ends_the_lease(cluster):
@@ -121,7 +121,7 @@ def test_a_lease_outlives_garbage_collection_and_a_failing_callback(cluster):
     wait_until(lambda: len(replies) > 1)
     assert cluster.state_of({"lease": held.id}) == "active"
     held.release(stopped=True)
-    assert cluster.cards(held.head["node"])[0] == "free" and not held.lost.is_set()
+    assert cluster.gpus(held.head["node"])[0] == "free" and not held.lost.is_set()
 
 
 def test_the_interpreter_releases_at_its_exit_but_a_forked_child_does_not(cluster):

@@ -79,9 +79,9 @@ def test_renew_and_release(cluster, run):
     assert json.loads(run("renew", lease, "--ttl", "2h", "--json").stdout)["ttl_seconds"] == 7200
     assert run("renew", lease).stdout.startswith(f"Lease {lease} is active; its deadline is ")
     assert run("release", lease).stdout == f"Lease {lease} is released.\n"
-    assert cluster.cards("gpu-1")[0] == "settling"
+    assert cluster.gpus("gpu-1")[0] == "settling"
     assert json.loads(run("release", lease, "--stopped", "--json").stdout)["state"] == "released"
-    assert cluster.cards("gpu-1")[0] == "free"
+    assert cluster.gpus("gpu-1")[0] == "free"
     assert "Refused (lease_ended)" in run("renew", lease, status=1).stderr
 
 

@@ -113,7 +113,7 @@ def test_a_withdrawn_node_is_mended_on_the_machine(cluster, findings, run):
     assert "[bold]mine today" in shown and "\x1b" not in shown
 
 
-def test_foreign_and_drained_cards_are_only_notes(cluster, findings, run):
+def test_foreign_and_drained_gpus_are_only_notes(cluster, findings, run):
     cluster.nodes["gpu-1"].gpus[0].processes.append(Process("someone", 40 * GIB))
     cluster.scrape()
     run("drain", "gpu-1", "--gpu", "2", "--reason", "[bold]rattles")
@@ -124,7 +124,7 @@ def test_foreign_and_drained_cards_are_only_notes(cluster, findings, run):
     assert list(findings(status=0)) == ["gpu_foreign"]
 
 
-def test_cards_with_no_readings_or_no_slices(cluster, findings):
+def test_gpus_with_no_readings_or_no_slices(cluster, findings):
     simulated = cluster.nodes["gpu-1"]
     text = re.sub(r'promalloc_gpu_healthy\{uuid="GPU-gpu-1-[01]"\} 1\n', "", simulated.exposition())
     simulated.exposition = lambda: text + 'promalloc_gpu_mig_enabled{uuid="GPU-gpu-1-3"} 1\n'
@@ -139,7 +139,7 @@ def test_cards_with_no_readings_or_no_slices(cluster, findings):
     assert "GPU driver does not answer" in findings()["degraded"]["detail"]
 
 
-def test_disputed_names_and_cards(cluster, findings):
+def test_disputed_names_and_gpus(cluster, findings):
     cluster.nodes["twin"] = node("gpu-1", 1)
     cluster.nodes["alias"] = node("alias")
     cluster.nodes["alias"].gpus.append(SimulatedGpu("GPU-gpu-2-0"))
@@ -148,7 +148,7 @@ def test_disputed_names_and_cards(cluster, findings):
     assert "GPU-gpu-2-0" in findings("gpu-2")["disputed"]["detail"]
 
 
-def test_a_rule_that_removes_a_node_or_some_of_its_cards(cluster, findings):
+def test_a_rule_that_removes_a_node_or_some_of_its_gpus(cluster, findings):
     cluster.set_rules("version: 1\nrules: [{name: cool, require: {gpu.temperature: {max: 80}}}]")
     for gpu in (*cluster.nodes["gpu-1"].gpus, cluster.nodes["gpu-2"].gpus[0]):
         gpu.temperature = 88
@@ -192,7 +192,7 @@ def test_a_newcomer_from_waiting_to_accepted(cluster, findings, run):
 def test_a_large_fleet_gets_a_short_answer(make_cluster, serve, run, monkeypatch):
     cluster = make_cluster(*(node(f"n{at}", up=at < 3) for at in range(30)))
     serve(create_app(cluster.service))
-    monkeypatch.setattr(doctor_command, "MOST_DRY_RUNS", 2)
+    monkeypatch.setattr(doctor_command, "MAX_DRY_RUNS", 2)
     shown = run("doctor", status=1).stdout
     assert (shown.count("Problem:"), shown.count("Check that")) == (10, 1)
     assert "And 17 more" in shown and "first 2 of 3" in shown and "Found 27 problems." in shown

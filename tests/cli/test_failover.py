@@ -17,7 +17,7 @@ from promalloc.http_server import serving
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
-from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.problems import Problem
 from tests.support.hooks import hookable_app
@@ -219,7 +219,7 @@ def token_for(allocator, run, tmp_path, monkeypatch):
         return run("tokens", "create", *arguments, "--tokens", tmp_path / "tokens").stdout.strip()
 
     make("first")
-    monkeypatch.setenv("PROMALLOC_URL", allocator(Gate(Keyring(tmp_path / "tokens"))).url)
+    monkeypatch.setenv("PROMALLOC_URL", allocator(AccessControl(Keyring(tmp_path / "tokens"))).url)
     return make
 
 

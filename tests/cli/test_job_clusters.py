@@ -105,7 +105,7 @@ def test_a_member_is_given_back(cluster, run):
     assert "is active" in shown and "Head: gpu-2" in shown and "worker-0" not in shown
 
 
-def test_adopt_takes_the_caller_s_cards_and_leases_shows_use_and_idleness(cluster, run):
+def test_adopt_takes_the_caller_s_gpus_and_leases_shows_use_and_idleness(cluster, run):
     assert "nothing_to_adopt" in run("adopt", status=1).stderr
     cluster.grant(gpus=1, job="hoard")
     for gpu in cluster.nodes["gpu-2"].gpus:

@@ -28,7 +28,7 @@ def test_the_commands_work_in_order(cluster, run, tmp_path, monkeypatch):
     ]
 
 
-def test_the_python_example_holds_a_card_or_says_why_not(cluster, capsys):
+def test_the_python_example_holds_a_gpu_or_says_why_not(cluster, capsys):
     exec(examples("python"), {})
     assert capsys.readouterr().out == "gpu-1 0\n"
     cluster.scrape()

@@ -13,7 +13,7 @@ def free_gib(cluster):
     return cluster.get("/nodes/a")["free_memory_bytes"] / GIB
 
 
-def test_a_burst_between_two_scrapes_gets_each_card_once(make_cluster):
+def test_a_burst_between_two_scrapes_gets_each_gpu_once(make_cluster):
     cluster = make_cluster(*(node(name, 8) for name in "abcd"))
     with ThreadPoolExecutor(40) as threads:
         replies = list(threads.map(lambda _: cluster.ask(gpus=1), range(40)))
@@ -24,7 +24,7 @@ def test_a_burst_between_two_scrapes_gets_each_card_once(make_cluster):
     cluster.refusal("busy", gpus=1)
 
 
-def test_cards_filled_by_hand_at_no_load_are_not_free(make_cluster):
+def test_gpus_filled_by_hand_at_no_load_are_not_free(make_cluster):
     host = node("a", 8)
     for gpu in host.gpus[:4]:
         gpu.processes.append(Process("server", 70 * GIB))
@@ -38,9 +38,9 @@ def test_cards_filled_by_hand_at_no_load_are_not_free(make_cluster):
     ("used", "processes", "state"),
     [(511 * MIB, [], "free"), (512 * MIB, [], "foreign"), (0, [Process("u1", MIB)], "foreign")],
 )
-def test_a_card_is_idle_below_the_limit_with_no_process(make_cluster, used, processes, state):
+def test_a_gpu_is_idle_below_the_limit_with_no_process(make_cluster, used, processes, state):
     cluster = make_cluster(node("a", 1, card={"unlisted_use": used, "processes": processes}))
-    assert cluster.cards("a") == [state]
+    assert cluster.gpus("a") == [state]
     assert cluster.ask(gpus=1).status_code == (201 if state == "free" else 409)
 
 
@@ -93,7 +93,7 @@ def test_foreign_cpu_counts_from_one_core(make_cluster, foreign, free):
     assert cluster.get("/nodes/a")["free_cpus"] == free
 
 
-def test_a_faulty_card_leaves_the_others_usable(make_cluster):
+def test_a_faulty_gpu_leaves_the_others_usable(make_cluster):
     cluster = make_cluster(node("a", 8))
     cluster.nodes["a"].gpus[3].fault = "lost"
     cluster.scrape()
@@ -102,11 +102,11 @@ def test_a_faulty_card_leaves_the_others_usable(make_cluster):
     cluster.refusal("busy", vram="1GiB")
 
 
-def test_a_card_with_an_impossible_reading_is_unknown(make_cluster):
+def test_a_gpu_with_an_impossible_reading_is_unknown(make_cluster):
     cluster = make_cluster(node("a", 1))
     cluster.nodes["a"].gpus[0].unlisted_use = float("nan")
     cluster.scrape()
-    assert cluster.cards("a") == ["unknown"]
+    assert cluster.gpus("a") == ["unknown"]
     cluster.refusal("busy", gpus=1)
     cluster.refusal("busy", vram="1GiB")
 
@@ -121,7 +121,7 @@ def test_renaming_a_machine_frees_nothing(make_cluster):
     cluster.refusal("busy", cpus=1)
 
 
-def test_cards_that_change_places_stay_with_their_leases(make_cluster):
+def test_gpus_that_change_places_stay_with_their_leases(make_cluster):
     cluster = make_cluster(node("a", 2))
     first = cluster.grant(gpus=1)["members"][0]["gpus"][0]
     cluster.nodes["a"].gpus.reverse()

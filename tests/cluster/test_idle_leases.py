@@ -60,7 +60,7 @@ def test_a_rule_takes_back_the_idle_leases_that_it_fits(make_cluster):
     assert [each["state"] for each in others] == ["active"] * 2
     assert "no-hoarding" in cluster.get(f"/leases/{leases[0]['lease']}")["end_reason"]
     cluster.scrape()
-    assert cluster.cards("a") == ["free", "leased", "leased"]
+    assert cluster.gpus("a") == ["free", "leased", "leased"]
 
 
 def test_what_was_not_seen_does_not_count_as_idle(make_cluster):

@@ -52,7 +52,7 @@ def test_a_hand_started_job_on_one_slice_takes_memory_from_its_siblings(make_clu
     host = mig_node(1, 1)
     host.gpus[0].slices[0].processes.append(Process("u1", 40 * GIB))
     cluster = make_cluster(host)
-    assert cluster.cards("a") == ["split", "foreign", "foreign"]
+    assert cluster.gpus("a") == ["split", "foreign", "foreign"]
     cluster.refusal("busy", vram="31GiB")
 
 
@@ -82,7 +82,7 @@ def test_a_prohibited_gpu_is_never_granted(make_cluster):
     host = node("a", 2)
     host.gpus[0].compute_mode = PROHIBITED
     cluster = make_cluster(host)
-    assert cluster.cards("a") == ["unavailable", "free"]
+    assert cluster.gpus("a") == ["unavailable", "free"]
     assert indices(cluster.grant(gpus=1)) == [1]
     for request in ({"gpus": 1}, {"gpus": 0.1}, {"vram": "1GiB"}):
         assert "prohibited compute mode" in cluster.refusal("busy", **request)["nearest"][0]["detail"]
@@ -93,7 +93,7 @@ def test_a_prohibited_gpu_is_never_granted(make_cluster):
 )
 def test_helper_programs_leave_a_gpu_idle_unless_they_fill_it(make_cluster, helper_memory, state):
     cluster = make_cluster(node("a", 1, card={"memory": 16 * GIB, "helper_memory": helper_memory}))
-    assert cluster.cards("a") == [state]
+    assert cluster.gpus("a") == [state]
     assert cluster.get("/nodes/a")["gpus"][0]["free_vram_bytes"] == 16 * GIB - 480 * MIB - helper_memory
 
 
@@ -215,7 +215,7 @@ def test_a_refusal_quotes_only_gpus_that_the_request_could_use(make_cluster):
     def detail(code, **request):
         return cluster.refusal(code, **request)["nearest"][0]["detail"]
 
-    assert "the most free on one card is 4GiB" in detail("busy", vram="8GiB", gpu_model="4090")
+    assert "the most free on one GPU is 4GiB" in detail("busy", vram="8GiB", gpu_model="4090")
     assert "up to 12288MiB" in detail("never_fits", gpus=1, gpu_model="3060", min_gpu_memory="40GiB")
     cluster.grant(gpus=1, gpu_model="3060")
     assert "leased by" not in detail("busy", gpus=1, gpu_model="4090")

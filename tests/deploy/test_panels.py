@@ -64,7 +64,7 @@ def test_every_panel_has_data(prometheus, panel):
     )
 
 
-def test_panels_count_the_leases_and_their_cards(prometheus):
+def test_panels_count_the_leases_and_their_gpus(prometheus):
     wait_until(lambda: shown(prometheus, titled("Active leases")) == {"": 2})
     wait_until(lambda: shown(prometheus, titled("Leased GPUs")) == {"": 3})
     wait_until(lambda: shown(prometheus, titled("GPUs granted by user")) == {"ada": 2, "bo": 1})
@@ -72,7 +72,7 @@ def test_panels_count_the_leases_and_their_cards(prometheus):
     wait_until(lambda: list(shown(prometheus, titled("Use beyond a grant")).values()) == [3])
 
 
-def test_panels_name_the_node_and_the_card(prometheus):
+def test_panels_name_the_node_and_the_gpu(prometheus):
     wait_until(lambda: shown(prometheus, titled("Nodes in trouble")) == {"demo-05-cpu down": 1})
     wait_until(lambda: shown(prometheus, titled("GPU load"), "demo-02-a100").get("GPU 1") == 0.9)
     wait_until(lambda: shown(prometheus, titled("Its GPU memory by user"), FAULTY_NODE) == {"bo": 5 * GIB})

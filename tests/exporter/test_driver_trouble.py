@@ -21,7 +21,7 @@ def gpu_works(metrics):
     return metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
 
 
-def test_a_hung_card_loses_its_values_while_the_others_are_served(dgx):
+def test_a_hung_gpu_loses_its_values_while_the_others_are_served(dgx):
     dgx.append("gpu.1.utilization=!hang")
     metrics = dgx.scrape()
     answering = {dgx.uuid(index) for index in range(8) if index != 1}
@@ -157,7 +157,7 @@ def test_a_driver_that_fails_and_returns_leaves_no_fault_and_is_watched_again(dg
 
 
 @pytest.mark.parametrize("line", ["init=!driver_not_loaded", "init=!12"], ids=["no module", "no library"])
-def test_no_driver_on_a_machine_that_had_cards_is_a_failure_until_they_are_forgotten(dgx, line):
+def test_no_driver_on_a_machine_that_had_gpus_is_a_failure_until_they_are_forgotten(dgx, line):
     dgx.append(line)
     dgx.restart()
     metrics = dgx.scrape()

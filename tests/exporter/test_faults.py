@@ -5,12 +5,12 @@ import json
 import pytest
 
 from promalloc_exporter import names
-from promalloc_exporter.gpu.store import CardStore
+from promalloc_exporter.gpu.store import GpuStateFile
 from tests.support.waiting import wait_until
 
 
 def faults(exporter):
-    """By index. Also checks that exactly the faulty cards are unhealthy, and that the collector works."""
+    """By index. Also checks that exactly the faulty GPUs are unhealthy, and that the collector works."""
     metrics = exporter.scrape()
     indices = {labels["uuid"]: int(labels["index"]) for labels, _ in metrics.series(names.GPU_INFO)}
     found = {}
@@ -22,7 +22,7 @@ def faults(exporter):
 
 
 @pytest.mark.parametrize("loss", ["gpu.3.*=!gpu_lost", "gpu.3.*=!unknown", "gpu.3.temperature=!gpu_lost"])
-def test_a_card_that_falls_off_the_bus_stays_listed_and_the_rest_stay_usable(dgx, loss):
+def test_a_gpu_that_falls_off_the_bus_stays_listed_and_the_rest_stay_usable(dgx, loss):
     dgx.append(loss)
     for _ in range(2):
         assert faults(dgx) == {3: {"lost"}}
@@ -32,7 +32,7 @@ def test_a_card_that_falls_off_the_bus_stays_listed_and_the_rest_stay_usable(dgx
         dgx.restart()
 
 
-def test_a_lost_card_that_returns_stays_out_until_cleared(dgx):
+def test_a_lost_gpu_that_returns_stays_out_until_cleared(dgx):
     working = dgx.scenario_file.read_text()
     dgx.append("gpu.3.*=!gpu_lost")
     assert faults(dgx) == {3: {"lost"}}
@@ -45,7 +45,7 @@ def test_a_lost_card_that_returns_stays_out_until_cleared(dgx):
     assert faults(dgx) == {}
 
 
-def test_a_card_that_the_driver_no_longer_counts_is_lost_until_cleared(dgx):
+def test_a_gpu_that_the_driver_no_longer_counts_is_lost_until_cleared(dgx):
     dgx.stop()
     dgx.append("count=7", *(f"gpu.{index}.uuid={dgx.uuid(index + 1)}" for index in range(3, 7)))
     dgx.start()
@@ -56,7 +56,7 @@ def test_a_card_that_the_driver_no_longer_counts_is_lost_until_cleared(dgx):
     assert len(dgx.scrape().series(names.GPU_INFO)) == 7
 
 
-def test_a_card_that_was_never_seen_whole_is_listed_under_a_made_up_name(start_exporter):
+def test_a_gpu_that_was_never_seen_whole_is_listed_under_a_made_up_name(start_exporter):
     exporter = start_exporter("lost-gpu", "--node", "n1")
     assert faults(exporter) == {1: {"lost"}, 2: {"lost"}}
     assert set(exporter.scrape().by("uuid", names.GPU_FAULT)) == {"unknown-n1-1", "unknown-n1-2"}
@@ -126,7 +126,7 @@ def test_an_xid_that_no_scrape_saw_is_saved_on_the_way_out(dgx):
     assert faults(dgx) == {4: {"xid_119"}}
 
 
-def test_the_xid_of_a_card_that_then_vanishes_is_kept(start_exporter):
+def test_the_xid_of_a_gpu_that_then_vanishes_is_kept(start_exporter):
     exporter = start_exporter("xid-79")
     exporter.scrape_until(lambda metrics: metrics.series(names.GPU_FAULT, reason="xid_79"))
     assert faults(exporter) == {1: {"xid_79", "lost"}}
@@ -138,7 +138,7 @@ def test_the_list_of_xids_is_a_flag(start_exporter):
     assert faults(exporter) == {1: {"xid_94"}}
 
 
-def test_a_card_whose_xids_cannot_be_watched_says_so_and_is_tried_again(start_exporter):
+def test_a_gpu_whose_xids_cannot_be_watched_says_so_and_is_tried_again(start_exporter):
     exporter = start_exporter("consumer", lines=["gpu.0.event_types=0"])
     assert exporter.scrape().by("uuid", names.GPU_XIDS_WATCHED) == {exporter.uuid(0): 0, exporter.uuid(1): 1}
     assert faults(exporter) == {}
@@ -158,14 +158,14 @@ def test_only_new_uncorrectable_ecc_errors_are_a_fault(dgx):
     assert faults(dgx) == {2: {"ecc_uncorrected"}}
 
 
-def test_a_failed_remap_returns_while_the_card_reports_it(dgx):
+def test_a_failed_remap_returns_while_the_gpu_reports_it(dgx):
     dgx.append("gpu.5.remap_pending=1", "gpu.6.remap_failed=1", "gpu.7.xid=74")
     assert faults(dgx) == {6: {"remap_failed"}, 7: {"xid_74"}}
     dgx.clear_fault("all")
     assert faults(dgx) == {6: {"remap_failed"}}
 
 
-def test_clearing_names_one_card_and_refuses_an_unknown_one(dgx):
+def test_clearing_names_one_gpu_and_refuses_an_unknown_one(dgx):
     dgx.append("gpu.[12].xid=48")
     dgx.scrape()
     refused = dgx.clear_fault("9")
@@ -192,7 +192,7 @@ def test_an_unwritable_state_dir_is_logged_once_and_faults_are_saved_when_it_men
 def test_a_fault_raised_while_another_is_being_cleared_is_kept(dgx):
     dgx.append("gpu.1.xid=48")
     dgx.scrape()
-    store = CardStore(dgx.state_dir)
+    store = GpuStateFile(dgx.state_dir)
     with store.locked(wait=True):
         records = store.load()
         dgx.append("gpu.1.xid=62")
@@ -203,7 +203,7 @@ def test_a_fault_raised_while_another_is_being_cleared_is_kept(dgx):
     assert store.load()[dgx.uuid(1)].faults == ["xid_62"]
 
 
-def test_a_state_file_damaged_between_runs_takes_every_card_out_until_cleared(dgx):
+def test_a_state_file_damaged_between_runs_takes_every_gpu_out_until_cleared(dgx):
     dgx.stop()
     cut_short = '{"format": 1, "gpus": {"GPU-1": {"ind'
     (dgx.state_dir / "gpus.json").write_text(cut_short)
@@ -211,7 +211,7 @@ def test_a_state_file_damaged_between_runs_takes_every_card_out_until_cleared(dg
     (line,) = refused.stderr.splitlines()
     assert refused.returncode == 1 and "damaged" in line
 
-    dgx.append("init=!driver_not_loaded")  # a run that sees no card must not use up the evidence
+    dgx.append("init=!driver_not_loaded")  # a run that sees no GPU must not use up the evidence
     dgx.start()
     dgx.scrape()
     assert dgx.log.count("gpus.damaged") == 1
@@ -232,7 +232,7 @@ def test_a_state_file_damaged_under_a_running_exporter_is_rewritten(dgx):
     assert faults(dgx) == {1: {"xid_48"}}
 
 
-def test_no_card_is_called_healthy_while_the_state_file_cannot_be_read(dgx):
+def test_no_gpu_is_called_healthy_while_the_state_file_cannot_be_read(dgx):
     dgx.append("gpu.1.xid=48")
     dgx.stop()
     state = dgx.state_dir / "gpus.json"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from promalloc_exporter import names
 from promalloc_exporter.collectors.ports import PortsCollector
-from promalloc_exporter.port_ranges import LONGEST_LABEL, port_ranges
+from promalloc_exporter.port_ranges import MAX_LABEL, port_ranges
 from promalloc_exporter.scraper import Scraper
 from tests.support.exporter import Metrics
 
@@ -77,7 +77,7 @@ def test_any_ports_fit_and_only_the_narrowest_gaps_are_closed(random, count):
     label = port_ranges(set(ports))
     busy = expand(label)
     covered = set(busy)
-    assert len(label) <= LONGEST_LABEL
+    assert len(label) <= MAX_LABEL
     assert busy == sorted(covered) and covered >= set(ports)
     assert (busy[0], busy[-1]) == (ports[0], ports[-1])
     closed, kept = [], []
@@ -85,4 +85,4 @@ def test_any_ports_fit_and_only_the_narrowest_gaps_are_closed(random, count):
         if above - below > 1:
             (closed if below + 1 in covered else kept).append(above - below)
     if closed:
-        assert max(closed) <= min(kept) and len(label) > LONGEST_LABEL - len(",29500-29501")
+        assert max(closed) <= min(kept) and len(label) > MAX_LABEL - len(",29500-29501")

@@ -30,7 +30,7 @@ def shared_dgx():
 
 @pytest.fixture
 def dgx(shared_dgx):
-    """No test here raises a fault, and an exporter remembers nothing else of its cards."""
+    """No test here raises a fault, and an exporter remembers nothing else of its GPUs."""
     shared_dgx.scenario_file.write_text(scenario_text("dgx-h100"))
     return shared_dgx
 
@@ -51,7 +51,7 @@ def test_every_machine_answers_on_time_and_passes_promtool(start_exporter, scena
     assert "Traceback" not in exporter.log
 
 
-def test_a_busy_card_is_reported_in_base_units(dgx):
+def test_a_busy_gpu_is_reported_in_base_units(dgx):
     metrics, uuid = dgx.scrape(), dgx.uuid(0)
     expected = {
         names.GPU_HEALTHY: 1,
@@ -75,7 +75,7 @@ def test_a_busy_card_is_reported_in_base_units(dgx):
     assert [metrics.value(names.GPU_NUMA_NODE, uuid=dgx.uuid(i)) for i in range(8)] == [0] * 4 + [1] * 4
 
 
-def test_each_scrape_reads_the_cards_afresh(dgx):
+def test_each_scrape_reads_the_gpus_afresh(dgx):
     for used in (70000, 0, 123):
         dgx.append(f"gpu.2.memory_used_mib={used}")
         assert dgx.scrape().value(names.GPU_MEMORY_USED, uuid=dgx.uuid(2)) == used * MIB
@@ -107,7 +107,7 @@ def test_a_failed_or_impossible_reading_is_left_out_alone(dgx):
     assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
 
 
-def test_a_card_whose_faults_or_processes_were_missed_is_not_called_healthy(dgx):
+def test_a_gpu_whose_faults_or_processes_were_missed_is_not_called_healthy(dgx):
     working = dgx.scenario_file.read_text()
     missed = ["compute_processes=!unknown", "mps_processes=!10", "ecc_unc*=!unknown", "remap_*=!unknown"]
     never_given = ["compute_processes=!no_permission", "mps_processes=!not_supported", "remap_*=!3"]
@@ -152,12 +152,12 @@ def peers(exporter):
     return [found.get(exporter.uuid(index)) for index in range(4)]
 
 
-def test_cards_on_a_switch_reach_all_that_still_have_a_link(dgx):
+def test_gpus_on_a_switch_reach_all_that_still_have_a_link(dgx):
     dgx.append("gpu.0.nvlink.0=0", "gpu.1.nvlink.*=0")
     assert peers(dgx) == ["2,3,4,5,6,7", None, "0,3,4,5,6,7", "0,2,4,5,6,7"]
 
 
-def test_bridged_cards_reach_only_their_partner(start_exporter):
+def test_bridged_gpus_reach_only_their_partner(start_exporter):
     assert peers(start_exporter("pcie-pairs")) == ["1", "0", "3", "2"]
 
 
@@ -173,7 +173,7 @@ def test_mig_slices_are_listed_at_each_scrape(start_exporter):
     assert metrics.by("uuid", names.GPU_MIG_ENABLED) == {parent: 1}
     assert metrics.series(names.GPU_MEMORY_FREE, uuid=parent) == []
 
-    # With more rights the card lists its slices' processes too; an old driver gives no profile in the name.
+    # With more rights the GPU lists its slices' processes too; an old driver gives no profile in the name.
     exporter.append("gpu.0.compute_processes=4100020:20480", "mig.0.1.gpu_instance=", "mig.0.3.name=A100")
     metrics = exporter.scrape()
     assert set(metrics.by("profile", names.MIG_INFO)) == {"3g.40gb", "1g.10gb"}
@@ -183,7 +183,7 @@ def test_mig_slices_are_listed_at_each_scrape(start_exporter):
     assert exporter.scrape().by("uuid", names.GPU_HEALTHY) == {exporter.uuid(1): 1}
 
 
-def test_a_card_that_may_be_split_is_not_offered_whole(dgx):
+def test_a_gpu_that_may_be_split_is_not_offered_whole(dgx):
     dgx.append("gpu.2.mig_mode=!unknown")
     metrics = dgx.scrape()
     assert metrics.value(names.GPU_HEALTHY, uuid=dgx.uuid(2)) is None
@@ -237,20 +237,20 @@ def test_coherent_memory_is_served_only_while_every_process_is_counted(dgx, star
     assert contained.scrape().series(names.GPU_COHERENT_MEMORY) == []
 
 
-def test_a_card_with_unified_memory_says_so_and_gives_no_figures(start_exporter):
+def test_a_gpu_with_unified_memory_says_so_and_gives_no_figures(start_exporter):
     metrics = start_exporter("unified-memory").scrape()
     assert metrics.value(names.GPU_UNIFIED_MEMORY) == 1
     assert metrics.value(names.GPU_MEMORY_TOTAL) is None
     assert metrics.value(names.USAGE_GPU_MEMORY) == 30720 * MIB
 
 
-def test_a_card_that_this_user_may_not_open_is_not_listed(start_exporter):
+def test_a_gpu_that_this_user_may_not_open_is_not_listed(start_exporter):
     metrics = start_exporter("pcie-pairs", lines=["gpu.[12].handle=!no_permission"]).scrape()
     assert set(metrics.by("index", names.GPU_INFO)) == {"0", "3"}
     assert metrics.value(names.COLLECTOR_SUCCESS, collector="gpu") == 1
 
 
-@pytest.mark.parametrize("lines", [[], ["count=0"], ["init=!12"]], ids=["no driver", "no card", "no library"])
+@pytest.mark.parametrize("lines", [[], ["count=0"], ["init=!12"]], ids=["no driver", "no GPU", "no library"])
 def test_a_machine_without_a_gpu_is_healthy(start_exporter, lines):
     exporter = start_exporter(None, lines=lines)
     metrics = exporter.scrape()

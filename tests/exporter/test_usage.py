@@ -49,8 +49,8 @@ def test_a_tagged_process_counts_to_its_lease_until_it_exits(dgx, start_job, lea
     first, second, untagged = start_job(lease=lease), start_job(lease=lease), start_job()
     dgx.append(f"gpu.2.compute_processes={first.pid}:1000 {second.pid}:24 {untagged.pid}:7 4100009:5")
     metrics, uuid = dgx.scrape(), dgx.uuid(2)
-    on_card = metrics.series(names.USAGE_GPU_MEMORY, uuid=uuid)
-    assert {(labels["user"], labels["lease"]): size / MIB for labels, size in on_card} == {
+    on_gpu = metrics.series(names.USAGE_GPU_MEMORY, uuid=uuid)
+    assert {(labels["user"], labels["lease"]): size / MIB for labels, size in on_gpu} == {
         (ME, lease): 1024,
         (ME, ""): 7,
         ("", ""): 5,
@@ -111,8 +111,8 @@ def test_without_root_all_is_read_and_a_lease_is_found_by_its_argument(start_job
             exporter.kill()
     assert set(metrics.by("collector", names.COLLECTOR_SUCCESS).values()) == {1}
     assert metrics.by("uuid", names.GPU_FAULT) == {uuids[3]: 1}
-    on_card = metrics.by("lease", names.USAGE_GPU_MEMORY, uuid=uuids[2], user=ME)
-    assert on_card == {lease: 9 * MIB, "": 5 * MIB}
+    on_gpu = metrics.by("lease", names.USAGE_GPU_MEMORY, uuid=uuids[2], user=ME)
+    assert on_gpu == {lease: 9 * MIB, "": 5 * MIB}
     assert metrics.value(names.USAGE_MEMORY, lease=lease) > 0
 
 

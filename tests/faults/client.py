@@ -8,7 +8,7 @@ from tests.faults.caller import Caller
 from tests.faults.checker.history import LIVE, succeeded
 from tests.faults.site import TEAMS, USERS
 
-_MOST_HELD = 2
+_MAX_HELD = 2
 _SHAPES = (
     {"gpus": 1},
     {"gpus": 1},
@@ -55,7 +55,7 @@ class Client:
         chance = self._chance
         if self._answered and chance.random() < 0.05:
             self._look_back(*chance.choice(self._answered))
-        elif (slot := chance.randrange(_MOST_HELD)) >= len(self._held):
+        elif (slot := chance.randrange(_MAX_HELD)) >= len(self._held):
             self._ask()
         else:
             view = list(self._held.values())[slot]

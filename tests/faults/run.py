@@ -19,7 +19,7 @@ from tests.faults.site import SITE
 
 CLIENTS = 32
 _GRANTS_AFTER_OUTAGES = 50  # the run shows that the cluster recovered
-_PATIENCE = 150  # seconds without progress
+_TIMEOUT = 150  # seconds without progress
 
 
 @dataclass
@@ -98,7 +98,7 @@ def _wait(condition, progress, threads):
             ended.result()
         if progress() != mark:
             mark, since = progress(), time.monotonic()
-        assert time.monotonic() - since < _PATIENCE, f"The run has made no progress for {_PATIENCE} s"
+        assert time.monotonic() - since < _TIMEOUT, f"The run has made no progress for {_TIMEOUT} s"
 
 
 def _list_everything(rig, recorder):

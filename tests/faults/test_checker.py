@@ -118,7 +118,7 @@ def test_nothing_is_held_beyond_a_quota(owner, fits, too_much):
 
 @pytest.mark.parametrize("status", [200, 503, None])
 @pytest.mark.parametrize(("released_at", "kinds"), [(10.9, set()), (11.1, {"over_capacity"})])
-def test_a_card_may_be_free_from_the_start_of_a_release(history, status, released_at, kinds):
+def test_a_gpu_may_be_free_from_the_start_of_a_release(history, status, released_at, kinds):
     history.ask(0, "x", member(card="a0"))
     history.ask(10, "y", member(card="a0"))
     history.release(released_at, "x", status)

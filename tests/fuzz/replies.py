@@ -1,6 +1,6 @@
-"""Prometheus's replies, through the whole reader: only TelemetryError, and no free card without evidence.
+"""Prometheus's replies, through the whole reader: only TelemetryError, and no free GPU without evidence.
 
-The first byte says which query gets the rest as its reply. Every other query is told of a busy card.
+The first byte says which query gets the rest as its reply. Every other query is told of a busy GPU.
 """
 
 import json
@@ -10,14 +10,14 @@ from unittest.mock import patch
 from prometheus_client.parser import text_string_to_metric_families
 
 from promalloc.cluster.free import free
-from promalloc.cluster.gpu_states import CardState
-from promalloc.cluster.node_status import Surveyor
+from promalloc.cluster.gpu_states import GpuState
+from promalloc.cluster.node_status import NodeTracker
 from promalloc.model.node import NodeState, configured
 from promalloc.model.policy import Policy, SignalQuery
 from promalloc.store.rows import as_json
 from promalloc.telemetry import prometheus
 from promalloc.telemetry.connection import read_reply
-from promalloc.telemetry.scrape import CARD_INVENTORY, METRICS
+from promalloc.telemetry.scrape import GPU_INVENTORY, METRICS
 from promalloc.telemetry.source import TelemetryError
 from promalloc_exporter import names
 from tests.fuzz.bounded import cpu_seconds
@@ -64,7 +64,7 @@ def _replies(text, now):
         LISTING: _reply("up 1", [now], "vector"),
         LIVENESS: _reply("up 1", [BEFORE, now]),
         WITNESSES: _reply("scrape_series_added 0\nscrape_samples_scraped 14", [BEFORE, now]),
-        READINGS: _reply(text, [now], without=CARD_INVENTORY),
+        READINGS: _reply(text, [now], without=GPU_INVENTORY),
         FULL: _reply(text, [now]),
         SIGNAL: _reply('x{uuid="GPU-plain"} 1', [now], "vector"),
     }
@@ -145,7 +145,7 @@ def mutate(data, random):
 
 
 def check(data):
-    """Gives the UUIDs of the free cards."""
+    """Gives the UUIDs of the free GPUs."""
     if not data:
         return []
     query, body = data[0] % len(QUERIES), data[1:]
@@ -159,16 +159,16 @@ def check(data):
             with suppress(TelemetryError):
                 snapshot = source.read(POLICY)
             if server.replies is not _SECOND:
-                free_cards = _free_cards(snapshot)
-    for uuid in free_cards:
+                free_gpus = _free_gpus(snapshot)
+    for uuid in free_gpus:
         assert query in (READINGS, FULL)
         _check_evidence(body, uuid)
-    return free_cards
+    return free_gpus
 
 
-def _free_cards(snapshot):
-    found, uuids = Surveyor().survey({}, snapshot, POLICY.telemetry, {}), []
-    for spec, standing in zip(found.specs, found.standings, strict=True):
+def _free_gpus(snapshot):
+    found, uuids = NodeTracker().survey({}, snapshot, POLICY.telemetry, {}), []
+    for spec, standing in zip(found.specs, found.statuses, strict=True):
         as_json(spec).encode()
         node = free(configured(spec, POLICY), standing, (), ())
         assert 0 <= node.cpus <= spec.cpus and 0 <= node.memory <= spec.memory < 2**63
@@ -176,8 +176,8 @@ def _free_cards(snapshot):
             assert standing.sample.taken_at <= NOW, "a scrape from the future would never go stale"
             uuids += [
                 gpu.uuid
-                for gpu, card in zip(spec.gpus, node.cards, strict=True)
-                if card.state is CardState.FREE
+                for gpu, card in zip(spec.gpus, node.gpus, strict=True)
+                if card.state is GpuState.FREE
             ]
     return uuids
 

@@ -6,7 +6,7 @@ from promalloc.model.hardware import NodeSpec
 from promalloc.model.node import configured
 from promalloc.rules.document import RulesError
 from promalloc.rules.loader import load_policy
-from promalloc.rules.reader import MOST_PROBLEMS
+from promalloc.rules.reader import MAX_PROBLEMS
 from tests.fuzz.bounded import cpu_seconds
 from tests.rules.loading import EVERY_KEY
 from tests.support.tools import REPOSITORY
@@ -54,7 +54,7 @@ def check(data):
 
 
 def _check_problems(problems, data):
-    assert 0 < len(problems) <= MOST_PROBLEMS
+    assert 0 < len(problems) <= MAX_PROBLEMS
     line_ends = sum(map(data.count, (b"\n", b"\r", b"\x85", b"\xe2\x80", b"( ", b") ", b" (", b" )")))
     for line, message in problems:
         assert 1 <= line <= line_ends + 1

@@ -13,12 +13,12 @@ def test_the_seeds_pass(target):
     assert [target.check(seed) for seed in target.SEEDS]
 
 
-def test_the_reply_fuzzer_starts_from_free_cards_and_from_busy_ones():
+def test_the_reply_fuzzer_starts_from_free_gpus_and_from_busy_ones():
     frees = [seed[0] for seed in replies.SEEDS if replies.check(seed)]
     assert frees == [replies.READINGS, replies.FULL, replies.FULL]
 
 
-def test_no_one_odd_value_in_a_reply_frees_a_card():
+def test_no_one_odd_value_in_a_reply_frees_a_gpu():
     for seed in replies.SEEDS:
         count = len(json.loads(seed[1:]).get("data", {}).get("result", ()))
         for position, value in product(range(count), replies.ODD_VALUES):

@@ -1,4 +1,4 @@
-"""However a job ends, none of its processes is left, and its cards are free only once that is known."""
+"""However a job ends, none of its processes is left, and its GPUs are free only once that is known."""
 
 import re
 import signal
@@ -88,7 +88,7 @@ def test_what_a_finished_job_left_running_is_ended(run, cluster, family, tmp_pat
     (tmp_path / "go").touch()
     job.ends_with(0)
     assert living(processes) == [] and living(others) == others
-    assert cluster.cards("gpu-1") == ["free"] * 8
+    assert cluster.gpus("gpu-1") == ["free"] * 8
 
 
 def test_one_failed_worker_ends_the_job_with_its_code(run, cluster, family, tmp_path):
@@ -246,13 +246,13 @@ def test_sigkill_leaves_no_process(run, cluster, family, address):
     assert cluster.get(f"/leases/{job.lease}")["state"] == "expired"
 
 
-def test_a_broken_link_ends_the_job_and_its_cards_settle(run, cluster, family):
+def test_a_broken_link_ends_the_job_and_its_gpus_settle(run, cluster, family):
     job = run("--workers 2 --gpus 8 --grace 1s --link-timeout 1h", "sh", "-c", STUBBORN)
     processes = family(job)
     psutil.Process(job.process.pid).children()[0].kill()
     assert "the link to it broke" in job.ends_with(125).err
     wait_until_gone(job, processes)
-    assert cluster.cards("gpu-1") == ["settling"] * 8
+    assert cluster.gpus("gpu-1") == ["settling"] * 8
 
 
 def test_both_ends_notice_a_link_that_falls_silent(run, cluster, family):
@@ -266,7 +266,7 @@ def test_both_ends_notice_a_link_that_falls_silent(run, cluster, family):
     finally:
         with suppress(psutil.NoSuchProcess):
             login.kill()
-    assert cluster.cards("gpu-1") == ["settling"] * 8
+    assert cluster.gpus("gpu-1") == ["settling"] * 8
 
 
 def test_a_job_whose_wrapper_is_killed_ends(run, family):
@@ -285,7 +285,7 @@ def test_a_node_that_cannot_look_for_processes_does_not_say_that_they_have_gone(
     job = run("--workers 2 --gpus 8", "true", env={"PATH": stand_ins.path})
     job.process.wait()
     assert "could not be ended" in job.err
-    assert cluster.cards("gpu-1") == ["settling"] * 8
+    assert cluster.gpus("gpu-1") == ["settling"] * 8
 
 
 def test_a_stalled_reader_does_not_keep_a_signal_from_the_job(run, tmp_path):

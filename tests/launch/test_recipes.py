@@ -13,7 +13,7 @@ from tests.support.cluster import node
 KINDS = ("env", "torchrun", "ray", "mpi", "docker", "swarm")
 
 
-def test_env_tells_each_worker_its_rank_cards_and_where_to_meet(cluster, stand_ins):
+def test_env_tells_each_worker_its_rank_gpus_and_where_to_meet(cluster, stand_ins):
     lease = cluster.grant(workers=2, gpus=2)
     for rank, member in enumerate(recipe(cluster, lease, "env")):
         env = stand_ins.run(member, "job", "program").env
@@ -72,7 +72,7 @@ def test_ray_says_when_it_has_too_little_memory(cluster):
     assert "at least 256MiB" in why_not(cluster, cluster.grant(memory="100MiB"), "ray")
 
 
-def test_mpi_has_a_rank_for_each_gpu_with_its_own_hosts_cards(cluster, stand_ins):
+def test_mpi_has_a_rank_for_each_gpu_with_its_own_hosts_gpus(cluster, stand_ins):
     cluster.grant(gpus=1)
     lease = cluster.grant(workers=2, gpus=2)
     leader, other = recipe(cluster, lease, "mpi")
@@ -90,7 +90,7 @@ def test_mpi_has_a_rank_for_each_gpu_with_its_own_hosts_cards(cluster, stand_ins
     assert [each.argv for each in ranks] == [["program", HOSTILE]] * 4
 
 
-def test_docker_gets_cards_by_uuid_and_no_host_indices(cluster, stand_ins):
+def test_docker_gets_gpus_by_uuid_and_no_host_indices(cluster, stand_ins):
     lease = cluster.grant(gpus=2, cpus=4, memory="1GiB")
     [member] = recipe(cluster, lease, "docker")
     call = stand_ins.run(member, "job", "image")

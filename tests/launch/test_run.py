@@ -39,7 +39,7 @@ def test_torchrun_needs_no_flags(run, cluster, stand_ins):
             ("PROMALLOC_LEASE", job.lease),
         }
     assert (lease["state"], lease["ttl_seconds"]) == ("released", 120)
-    assert cluster.cards("gpu-1") == ["free"] * 8
+    assert cluster.gpus("gpu-1") == ["free"] * 8
     assert processes_of(job.lease) == []
 
 
@@ -153,7 +153,7 @@ def test_nothing_starts_unless_every_node_answers(run, cluster, logins, stand_in
     job = run(f"--workers 2 --gpus 8 --ssh {stand_ins.programs}/ssh", "touch", "started").ends_with(125)
     assert "on gpu-2: it cannot be reached: check that `ssh 198.51.100.2` works" in job.err
     assert not (tmp_path / "started").exists()
-    assert cluster.cards("gpu-1") == ["free"] * 8
+    assert cluster.gpus("gpu-1") == ["free"] * 8
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_each_worker_knows_its_group_and_ports(cluster):
     assert [env["PROMALLOC_PORTS"] for env in envs] == ["29500,29501"] * 2
 
 
-def test_colocated_mpi_workers_are_one_host_and_keep_their_own_cards(make_cluster, stand_ins):
+def test_colocated_mpi_workers_are_one_host_and_keep_their_own_gpus(make_cluster, stand_ins):
     cluster = make_cluster(node("a", 4, address="198.51.100.1"))
     leader, *_ = recipe(cluster, cluster.grant(workers=2, gpus=2, colocate=True, head=True), "mpi")
     assert leader["files"]["hostfile"] == "198.51.100.1 slots=4\n"

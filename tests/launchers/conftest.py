@@ -48,7 +48,7 @@ def logins(tmp_path_factory):
 
 @pytest.fixture
 def cluster(make_cluster):
-    """The first card of gpu-1 is taken, so that the two hosts' grants differ."""
+    """The first GPU of gpu-1 is taken, so that the two hosts' grants differ."""
     made = make_cluster(*(node(name, 4, address=at, labels={"host": name}) for name, at in HOSTS.items()))
     made.grant(gpus=1, select={"host": "gpu-1"})
     return made

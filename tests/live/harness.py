@@ -72,8 +72,8 @@ def cards(allocator, node):
     return [gpu["state"] for gpu in reply.json()["gpus"]] if reply.ok else []
 
 
-def wait_for_cards(allocator, node, states):
-    wait_until(lambda: cards(allocator, node) == states, 60, what=f"the cards of {node} to be {states}")
+def wait_for_gpus(allocator, node, states):
+    wait_until(lambda: cards(allocator, node) == states, 60, what=f"the GPUs of {node} to be {states}")
 
 
 def release(allocator, lease, **parameters):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.live.harness import IDLE, cards, granted, refused, release, running_site, wait_for_cards
+from tests.live.harness import IDLE, cards, granted, refused, release, running_site, wait_for_gpus
 from tests.support.cluster import indices
 from tests.support.waiting import wait_until
 
@@ -24,8 +24,8 @@ def site(tmp_path_factory):
 
 
 @contextmanager
-def job_on_all_cards(allocator, exporter, lease):
-    """Yields a launcher whose child has the lease's environment and is listed on every card."""
+def job_on_all_gpus(allocator, exporter, lease):
+    """Yields a launcher whose child has the lease's environment and is listed on every GPU."""
     environment = os.environ | lease["members"][0]["env"]
     # The child runs until the test closes its input, whatever becomes of the launcher.
     script = "exec 3<&0; cat <&3 & echo $!; wait"
@@ -33,11 +33,11 @@ def job_on_all_cards(allocator, exporter, lease):
     with subprocess.Popen(["sh", "-c", script], env=environment, **pipes) as launcher:
         child = int(launcher.stdout.readline())
         exporter.append("gpu.*.memory_used_mib=60000", f"gpu.*.compute_processes={child}:60000")
-        wait_until(lambda: is_seen_on_cards(allocator, lease), 60)
+        wait_until(lambda: is_seen_on_gpus(allocator, lease), 60)
         yield launcher
 
 
-def is_seen_on_cards(allocator, lease):
+def is_seen_on_gpus(allocator, lease):
     gpus = allocator.get(f"/nodes/{lease['head']['node']}")["gpus"]
     return all(gpu["used_bytes"] and gpu["foreign_bytes"] == 0 for gpu in gpus)
 
@@ -54,7 +54,7 @@ def burst(allocator):
     return uuids, [reply["code"] for reply in replies if "code" in reply]
 
 
-def test_a_burst_gets_each_card_once_and_a_crash_frees_none(site, tmp_path):
+def test_a_burst_gets_each_gpu_once_and_a_crash_frees_none(site, tmp_path):
     with site.allocator(tmp_path, "burst", stale_after="5m") as allocator:
         with site.between_scrapes(allocator, lambda: allocator.get("/cluster")["free_gpus"] == 32):
             uuids, refusals = burst(allocator)
@@ -71,12 +71,12 @@ def test_a_burst_gets_each_card_once_and_a_crash_frees_none(site, tmp_path):
         assert granted(allocator, gpus=1)["members"][0]["gpus"] == leases[0]["members"][0]["gpus"]
 
 
-def test_released_cards_settle_until_a_later_scrape_shows_them_clear(site, tmp_path):
+def test_released_gpus_settle_until_a_later_scrape_shows_them_clear(site, tmp_path):
     exporter = site.exporters["settle"]
     with site.allocator(tmp_path, "settle") as allocator:
         lease = granted(allocator, gpus=8)
-        with job_on_all_cards(allocator, exporter, lease):
-            with site.between_scrapes(allocator, lambda: is_seen_on_cards(allocator, lease)):
+        with job_on_all_gpus(allocator, exporter, lease):
+            with site.between_scrapes(allocator, lambda: is_seen_on_gpus(allocator, lease)):
                 release(allocator, lease)
                 assert refused(allocator, "busy", "settling", gpus=1).headers["Retry-After"]
 
@@ -87,12 +87,12 @@ def test_released_cards_settle_until_a_later_scrape_shows_them_clear(site, tmp_p
         assert indices(granted(allocator, gpus=8)) == list(range(8))
 
 
-def test_cards_of_a_job_that_has_stopped_are_free_before_the_next_scrape(site, tmp_path):
+def test_gpus_of_a_job_that_has_stopped_are_free_before_the_next_scrape(site, tmp_path):
     with site.allocator(tmp_path, "stopped") as allocator:
         lease = granted(allocator, gpus=8)
         with (
-            job_on_all_cards(allocator, site.exporters["stopped"], lease) as launcher,
-            site.between_scrapes(allocator, lambda: is_seen_on_cards(allocator, lease)),
+            job_on_all_gpus(allocator, site.exporters["stopped"], lease) as launcher,
+            site.between_scrapes(allocator, lambda: is_seen_on_gpus(allocator, lease)),
         ):
             launcher.communicate()
             release(allocator, lease, stopped="true")
@@ -100,11 +100,11 @@ def test_cards_of_a_job_that_has_stopped_are_free_before_the_next_scrape(site, t
             assert indices(allocator.grant(gpus=8)) == list(range(8))
 
 
-def test_children_of_a_killed_launcher_keep_its_cards_past_the_deadline(site, tmp_path):
+def test_children_of_a_killed_launcher_keep_its_gpus_past_the_deadline(site, tmp_path):
     exporter = site.exporters["orphan"]
     with site.allocator(tmp_path, "orphan") as allocator:
         lease = granted(allocator, gpus=8)
-        with job_on_all_cards(allocator, exporter, lease) as launcher:
+        with job_on_all_gpus(allocator, exporter, lease) as launcher:
             assert allocator.call("POST", lease["renew_url"], json={"ttl": "1s"}).ok
             launcher.kill()
             wait_until(lambda: state_of(allocator, lease) != "active")
@@ -112,7 +112,7 @@ def test_children_of_a_killed_launcher_keep_its_cards_past_the_deadline(site, tm
             exporter.append("gpu.0.temperature=55")
             wait_until(lambda: allocator.get("/nodes/orphan")["gpus"][0]["temperature"] == 55, 60)
             assert state_of(allocator, lease) == "orphaned"
-            wait_for_cards(allocator, "orphan", ["leased"] * 8)
+            wait_for_gpus(allocator, "orphan", ["leased"] * 8)
             refused(allocator, "busy", gpus=1)
         exporter.append(*IDLE)
         assert indices(granted(allocator, gpus=8)) == list(range(8))

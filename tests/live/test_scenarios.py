@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.live.harness import IDLE, cards, granted, refused, release, running_site, wait_for_cards
+from tests.live.harness import IDLE, cards, granted, refused, release, running_site, wait_for_gpus
 from tests.support.allocator import Allocator
 from tests.support.cluster import indices, nodes_of
 from tests.support.exporter import running_exporter
@@ -46,12 +46,12 @@ def test_bad_telemetry_stops_grants_but_not_renewals_and_releases(site, tmp_path
         assert indices(granted(allocator, gpus=8)) == list(range(8))
 
 
-def test_cards_filled_by_hand_are_not_granted_until_the_process_exits(site, tmp_path):
+def test_gpus_filled_by_hand_are_not_granted_until_the_process_exits(site, tmp_path):
     exporter = site.exporters["by-hand"]
-    on_cards = 'promalloc_usage_gpu_memory_bytes{job="by-hand"}'
+    on_gpus = 'promalloc_usage_gpu_memory_bytes{job="by-hand"}'
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as server:
         exporter.append("gpu.[0-3].memory_used_mib=70000", f"gpu.[0-3].compute_processes={server.pid}:70000")
-        site.prometheus.wait_for(f"count({on_cards}) == 4", 60)
+        site.prometheus.wait_for(f"count({on_gpus}) == 4", 60)
         with site.allocator(tmp_path, "by-hand") as allocator:
             assert indices(granted(allocator, gpus=4)) == [4, 5, 6, 7]
             refused(allocator, "busy", "unleased use", gpus=1)
@@ -59,26 +59,26 @@ def test_cards_filled_by_hand_are_not_granted_until_the_process_exits(site, tmp_
             server.communicate()
             exporter.append("gpu.*.memory_used_mib=0", "gpu.*.compute_processes=")
             assert indices(granted(allocator, gpus=4)) == [0, 1, 2, 3]
-            assert site.prometheus.query(on_cards) == []
+            assert site.prometheus.query(on_gpus) == []
 
 
-def test_seven_cards_stay_usable_when_one_falls_off_the_bus(site, tmp_path):
+def test_seven_gpus_stay_usable_when_one_falls_off_the_bus(site, tmp_path):
     exporter = site.exporters["bus"]
     with site.allocator(tmp_path, "bus") as allocator:
-        wait_for_cards(allocator, "bus", ["free"] * 8)
+        wait_for_gpus(allocator, "bus", ["free"] * 8)
         exporter.append("gpu.3.*=!gpu_lost")
-        wait_for_cards(allocator, "bus", ["free"] * 3 + ["faulty"] + ["free"] * 4)
+        wait_for_gpus(allocator, "bus", ["free"] * 3 + ["faulty"] + ["free"] * 4)
         refused(allocator, "busy", "faulty", gpus=8)
         assert indices(granted(allocator, gpus=7)) == [0, 1, 2, 4, 5, 6, 7]
         assert allocator.get("/nodes/bus")["gpus"][3]["uuid"] == exporter.uuid(3)
 
 
-def test_only_a_hardware_xid_keeps_a_card_out_and_only_clearing_ends_that(site, tmp_path):
+def test_only_a_hardware_xid_keeps_a_gpu_out_and_only_clearing_ends_that(site, tmp_path):
     exporter = site.exporters["xid"]
     with site.allocator(tmp_path, "xid") as allocator:
-        wait_for_cards(allocator, "xid", ["free"] * 8)
+        wait_for_gpus(allocator, "xid", ["free"] * 8)
         exporter.append("gpu.0.xid=31", "gpu.1.xid=62", "gpu.1.xid=45")
-        wait_for_cards(allocator, "xid", ["free", "faulty"] + ["free"] * 6)
+        wait_for_gpus(allocator, "xid", ["free", "faulty"] + ["free"] * 6)
         assert indices(granted(allocator, gpus=7)) == [0, 2, 3, 4, 5, 6, 7]
 
         exporter.kill()
@@ -91,10 +91,10 @@ def test_only_a_hardware_xid_keeps_a_card_out_and_only_clearing_ends_that(site, 
         assert indices(granted(allocator, gpus=1)) == [1]
 
 
-def test_a_driver_that_hangs_takes_out_the_cards_but_not_the_host(site, tmp_path):
+def test_a_driver_that_hangs_takes_out_the_gpus_but_not_the_host(site, tmp_path):
     exporter = site.exporters["hang"]
     with site.allocator(tmp_path, "hang") as allocator:
-        wait_for_cards(allocator, "hang", ["free"] * 8)
+        wait_for_gpus(allocator, "hang", ["free"] * 8)
         working = exporter.scenario_file.read_text()
         exporter.append("*=!hang")
         # Only a scrape that was answered in time can say this.

@@ -13,7 +13,7 @@ from promalloc.model.policy import (
     TelemetrySettings,
 )
 from promalloc.model.request import Request
-from promalloc.model.selectors import Kind, Selector
+from promalloc.model.selectors import Selector, ValueKind
 from promalloc.model.units import GIB
 from tests.rules.loading import EVERY_KEY, load
 
@@ -23,25 +23,27 @@ def test_every_key_reaches_the_policy():
     assert policy.telemetry == TelemetrySettings('job="gpu", site!="b"', 90, 120, GIB, 90)
     assert policy.signals == {"flaps": SignalQuery("changes(up[1d])", 0)}
     match = (
-        Condition("name", Selector(Kind.TEXT, ("ws-*",))),
-        Condition("arch", Selector(Kind.TEXT, ("x86_64", "aarch64"))),
+        Condition("name", Selector(ValueKind.TEXT, ("ws-*",))),
+        Condition("arch", Selector(ValueKind.TEXT, ("x86_64", "aarch64"))),
     )
     assert policy.nodes == (NodeEntry(match, {"pool": "desks"}, False, 2 * 10**9, 1500, 8 * GIB),)
     assert policy.rules == (
         Rule(
             "all",
             when=(
-                Condition("workers", Selector(Kind.NUMBER, least=2, most=8)),
-                Condition("ttl", Selector(Kind.DURATION, most=3600)),
+                Condition("workers", Selector(ValueKind.NUMBER, least=2, most=8)),
+                Condition("ttl", Selector(ValueKind.DURATION, most=3600)),
             ),
             require=(
-                Condition("gpu.model", Selector(Kind.MODEL, none_of=("H100", "H200"), allow_missing=True)),
-                Condition("memory.free", Selector(Kind.SIZE, least=GIB)),
+                Condition(
+                    "gpu.model", Selector(ValueKind.MODEL, none_of=("H100", "H200"), allow_missing=True)
+                ),
+                Condition("memory.free", Selector(ValueKind.SIZE, least=GIB)),
             ),
             prefer=(
                 Preference("signal.flaps", 2, low=True),
                 Preference("cpu.free"),
-                Preference("label.pool", selector=Selector(Kind.TEXT, ("desks",))),
+                Preference("label.pool", selector=Selector(ValueKind.TEXT, ("desks",))),
             ),
             strategy=Strategy.BALANCE,
             defaults=Request(

@@ -36,7 +36,7 @@ from tests.rules.loading import problems
         ("prefer: [{low: cpu.load, weight: -1}]", "swap low and high"),
         ("strategy: pak", "did you mean pack?"),
         ("defaults: {gpus: 1, vram: 1GiB}", "both gpus and vram"),
-        ("defaults: {gpus: 1.5}", "neither a whole number of cards nor a share"),
+        ("defaults: {gpus: 1.5}", "neither a whole number of GPUs nor a share"),
         ("defaults: {cpus: -1}", "must be 0 or more"),
         ("defaults: {cpus: 1e99}", "at most"),
         ("defaults: {priority: 0.5}", "whole number"),

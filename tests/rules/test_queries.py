@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from promalloc.cli.main import main
 from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile
-from promalloc.telemetry.connection import Access, Connection, QueryRejected
+from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient, QueryRejected
 from tests.rules.loading import load, problems
 from tests.support.victoria import victoria_metrics
 
@@ -83,7 +83,7 @@ def test_a_query_that_only_the_parser_cannot_read_is_left_to_the_server(query):
 
 def test_the_most_lenient_server_agrees(tmp_path):
     with victoria_metrics(tmp_path, []) as url:
-        server = Connection(Access(url))
+        server = PrometheusClient(PrometheusAccess(url))
 
         def accepts(query):
             try:

@@ -9,8 +9,8 @@ from tests.support.cluster import indices, node, nodes_of
 
 def used_by(name, *users):
     host = node(name, len(users))
-    for gpu, on_card in zip(host.gpus, users, strict=True):
-        gpu.processes += [Process(user, 10 * GIB) for user in on_card.split()]
+    for gpu, on_gpu in zip(host.gpus, users, strict=True):
+        gpu.processes += [Process(user, 10 * GIB) for user in on_gpu.split()]
     return host
 
 
@@ -33,10 +33,10 @@ def test_a_plain_request_is_refused_and_an_adoption_makes_a_lease(make_cluster):
     for gpu in cluster.nodes["a"].gpus:
         gpu.processes.clear()
     cluster.scrape()
-    assert cluster.cards("a") == ["leased"] * 8
+    assert cluster.gpus("a") == ["leased"] * 8
 
 
-def test_only_cards_that_are_the_user_s_alone_are_taken(make_cluster):
+def test_only_gpus_that_are_the_user_s_alone_are_taken(make_cluster):
     cluster = make_cluster(used_by("a", "me", "me other", "other", ""), used_by("b", "", "me me"))
     lease = adopt(cluster)
     assert (nodes_of(lease), indices(lease, 0), indices(lease, 1)) == (["a", "b"], [0], [1])
@@ -46,13 +46,13 @@ def test_only_cards_that_are_the_user_s_alone_are_taken(make_cluster):
 
 
 @pytest.mark.parametrize(("cards", "words"), [([0, 1], "GPU 1 of a is free"), ([0, 7], "a has no GPU 7")])
-def test_named_cards_are_all_or_nothing(make_cluster, cards, words):
+def test_named_gpus_are_all_or_nothing(make_cluster, cards, words):
     cluster = make_cluster(used_by("a", "me", "", "me"))
     assert words in adopt(cluster, 409, nodes="a", cards=cards)["detail"]
     assert indices(adopt(cluster, nodes="a", cards=[2])) == [2]
 
 
-def test_a_card_that_another_lease_holds_is_never_adopted(make_cluster):
+def test_a_gpu_that_another_lease_holds_is_never_adopted(make_cluster):
     cluster = make_cluster(node("a", 1))
     cluster.grant(gpus=0.5, user="other")
     cluster.nodes["a"].gpus[0].processes.append(Process("me", GIB))

@@ -10,7 +10,7 @@ USABLE = (81559 - 480) * MIB
 
 
 def split_node(name):
-    """Card 0 is cut into two slices, and card 1 is whole."""
+    """GPU 0 is cut into two slices, and GPU 1 is whole."""
     host = node(name, 2, card={"model": "NVIDIA A100-SXM4-40GB", "memory": 40 * GIB})
     host.gpus[0].slices = [
         SimulatedGpu("MIG-large", "3g.20gb", 20 * GIB, reserved=0),
@@ -67,12 +67,12 @@ def test_shares_are_exact(make_cluster):
     cluster.refusal("busy", gpus=0.001)
 
 
-def test_shares_fill_one_card_and_keep_it_from_being_granted_whole(make_cluster):
+def test_shares_fill_one_gpu_and_keep_it_from_being_granted_whole(make_cluster):
     cluster = make_cluster(node("a", 2))
     assert indices(cluster.grant(gpus=0.5)) == indices(cluster.grant(vram="20GiB")) == [0]
     assert indices(cluster.grant(gpus=1)) == [1]
     cluster.refusal("busy", gpus=1)
-    assert cluster.cards("a") == ["shared", "leased"]
+    assert cluster.gpus("a") == ["shared", "leased"]
 
 
 def test_vram_and_shares_convert_through_usable_memory(make_cluster):
@@ -96,7 +96,7 @@ def test_a_model_matches_whole_words_or_a_glob(make_cluster, wanted, found):
     assert (nodes_of(placed), placed["candidates"]) == ([found], 1)
 
 
-def test_an_80_gb_card_is_not_80_gib_and_the_refusal_says_so(make_cluster):
+def test_an_80_gb_gpu_is_not_80_gib_and_the_refusal_says_so(make_cluster):
     cluster = make_cluster(node("a", 1), node("b", 1, card={"memory": 24 * GIB}))
     assert nodes_of(cluster.grant(gpus=1, min_gpu_memory="80GB", dry_run=True)) == ["a"]
     problem = cluster.refusal("never_fits", gpus=1, min_gpu_memory="80GiB")
@@ -131,7 +131,7 @@ def test_a_slice_is_granted_by_its_profile_and_named_by_its_uuid(make_cluster):
     cluster.refusal("busy", gpus=1, gpu_model="1g.5gb")
 
 
-def test_a_split_card_is_never_granted_and_a_worker_gets_one_slice_at_most(make_cluster):
+def test_a_split_gpu_is_never_granted_and_a_worker_gets_one_slice_at_most(make_cluster):
     cluster = make_cluster(split_node("a"))
     cluster.refusal("never_fits", gpus=2)
     cluster.refusal("never_fits", gpus=2, gpu_model="MIG")
@@ -141,7 +141,7 @@ def test_a_split_card_is_never_granted_and_a_worker_gets_one_slice_at_most(make_
     assert cluster.grant(vram="4GiB")["members"][0]["gpus"][0]["uuid"] == "MIG-small"
 
 
-def test_splitting_a_leased_card_frees_none_of_it(make_cluster):
+def test_splitting_a_leased_gpu_frees_none_of_it(make_cluster):
     cluster = make_cluster(node("a", 1))
     lease = cluster.grant(gpus=1)
     cluster.nodes["a"].gpus[0].slices = [SimulatedGpu("MIG-new", "1g.10gb", 10 * GIB)]

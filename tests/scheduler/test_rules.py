@@ -44,7 +44,7 @@ def test_a_requirement_removes_what_fails_it_and_is_named(make_cluster, test):
     assert (reason["rule"], reason["nodes"]) == ("picky", 1)
 
 
-def test_a_gpu_test_removes_cards_and_not_nodes(make_cluster):
+def test_a_gpu_test_removes_gpus_and_not_nodes(make_cluster):
     host = node("a", 3)
     host.gpus[1].temperature = 95
     cluster = make_cluster(host, rules=rules("require: {gpu.temperature: {max: 85}, gpu.index: {not: 0}}"))
@@ -82,7 +82,7 @@ def test_weights_mean_the_same_for_bytes_as_for_load(make_cluster):
         assert nodes_of(cluster.grant(dry_run=True)) == [chosen]
 
 
-def test_a_preference_picks_cards_too_and_never_refuses(make_cluster):
+def test_a_preference_picks_gpus_too_and_never_refuses(make_cluster):
     host = node("b", 3)
     host.gpus[2].temperature = 20
     cluster = make_cluster(node("a", 1), host, rules=rules("prefer: [{low: gpu.temperature}]"))

@@ -10,28 +10,28 @@ def give_back(cluster, lease, member, status=200, stopped="false"):
     return reply.json
 
 
-def test_the_rest_are_kept_and_the_member_s_cards_settle(make_cluster):
+def test_the_rest_are_kept_and_the_member_s_gpus_settle(make_cluster):
     cluster = make_cluster(*(node(name, 1) for name in "abc"))
     lease = cluster.grant(workers=3, gpus=1)
     rest = give_back(cluster, lease, "worker-1")
     assert (rest["state"], rest["members"]) == ("active", lease["members"][::2])
     assert give_back(cluster, lease, "worker-1") == rest
     cluster.restart()
-    assert [cluster.cards(name) for name in "abc"] == [["leased"], ["settling"], ["leased"]]
+    assert [cluster.gpus(name) for name in "abc"] == [["leased"], ["settling"], ["leased"]]
     assert cluster.get("/leases?node=b")["leases"] == []
     cluster.refusal("busy", gpus=1)
     cluster.scrape()
     assert nodes_of(cluster.grant(gpus=1)) == ["b"]
 
 
-def test_a_member_that_runs_on_keeps_its_card_and_ram_from_others(make_cluster):
+def test_a_member_that_runs_on_keeps_its_gpu_and_ram_from_others(make_cluster):
     cluster = make_cluster(node("a", 1), node("b", 1, memory=100 * GIB))
     lease = cluster.grant(workers=2, gpus=1, memory="60GiB")
     cluster.start(lease, memory=50 * GIB)
     gone = next(each["id"] for each in lease["members"] if each["node"] == "b")
     give_back(cluster, lease, gone)
     cluster.scrape()
-    assert (cluster.cards("b"), cluster.get("/nodes/b")["free_memory_bytes"]) == (["settling"], 50 * GIB)
+    assert (cluster.gpus("b"), cluster.get("/nodes/b")["free_memory_bytes"]) == (["settling"], 50 * GIB)
 
 
 def test_a_stopped_member_is_free_at_once_and_its_neighbour_is_not(make_cluster):
@@ -40,9 +40,9 @@ def test_a_stopped_member_is_free_at_once_and_its_neighbour_is_not(make_cluster)
     cluster.start(lease, memory=10 * GIB)
     cluster.scrape()
     give_back(cluster, lease, "worker-1")
-    assert cluster.cards("a") == ["leased", "settling"]
+    assert cluster.gpus("a") == ["leased", "settling"]
     give_back(cluster, lease, "worker-1", stopped="true")
-    assert (cluster.cards("a"), cluster.get("/nodes/a")["free_memory_bytes"]) == (
+    assert (cluster.gpus("a"), cluster.get("/nodes/a")["free_memory_bytes"]) == (
         ["leased", "free"],
         70 * GIB,
     )

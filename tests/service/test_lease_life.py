@@ -57,7 +57,7 @@ def test_releasing_twice_succeeds_twice(make_cluster):
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_released_cards_settle_until_a_later_sample_shows_them_clear(make_cluster, restart):
+def test_released_gpus_settle_until_a_later_sample_shows_them_clear(make_cluster, restart):
     cluster = make_cluster(node("a", 8))
     cluster.scrape()
     lease = cluster.grant(gpus=8)
@@ -69,14 +69,14 @@ def test_released_cards_settle_until_a_later_sample_shows_them_clear(make_cluste
     assert "8 settling" in reply.json["detail"]
     cluster.start(lease)
     cluster.scrape()
-    assert cluster.cards("a") == ["settling"] * 8
+    assert cluster.gpus("a") == ["settling"] * 8
     cluster.stop(lease)
     cluster.scrape()
     cluster.grant(gpus=8)
 
 
 @pytest.mark.parametrize("seen_running", [False, True])
-def test_the_cards_of_a_stopped_job_are_free_at_once(make_cluster, seen_running):
+def test_the_gpus_of_a_stopped_job_are_free_at_once(make_cluster, seen_running):
     cluster = make_cluster(node("a", 8, memory=100 * GIB))
     lease = cluster.grant(gpus=8, memory="90GiB")
     if seen_running:
@@ -86,24 +86,24 @@ def test_the_cards_of_a_stopped_job_are_free_at_once(make_cluster, seen_running)
     cluster.grant(gpus=8, memory="90GiB")
 
 
-def test_stopped_frees_no_card_on_which_someone_else_was_seen(make_cluster):
+def test_stopped_frees_no_gpu_on_which_someone_else_was_seen(make_cluster):
     cluster = make_cluster(node("a", 2))
     lease = cluster.grant(gpus=2, user="u1")
     cluster.start(lease)
     cluster.nodes["a"].gpus[1].processes.append(Process("u2", GIB))
     cluster.scrape()
     cluster.release(lease, stopped=True)
-    assert cluster.cards("a") == ["free", "foreign"]
+    assert cluster.gpus("a") == ["free", "foreign"]
 
 
 @pytest.mark.parametrize("tagged", [True, False])
-def test_the_children_of_a_killed_launcher_keep_their_cards(make_cluster, tagged):
+def test_the_children_of_a_killed_launcher_keep_their_gpus(make_cluster, tagged):
     cluster = make_cluster(node("a", 2))
     lease = cluster.grant(gpus=2, ttl="1m")
     cluster.start(lease, vram=40 * GIB, tagged=tagged)
     cluster.scrape(after=7200)
     assert cluster.state_of(lease) == "orphaned"
-    assert cluster.cards("a") == ["leased", "leased"]
+    assert cluster.gpus("a") == ["leased", "leased"]
     for place in (cluster.nodes["a"], *cluster.nodes["a"].gpus):
         place.processes.clear()
     cluster.scrape()

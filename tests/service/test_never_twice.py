@@ -77,7 +77,7 @@ class Books(RuleBasedStateMachine):
         for member in lease["members"]:
             self.check_host(member)
             for gpu in member["gpus"]:
-                self.check_card(gpu)
+                self.check_gpu(gpu)
 
     def check_host(self, member):
         here = [
@@ -92,7 +92,7 @@ class Books(RuleBasedStateMachine):
         if member["memory_bytes"]:
             assert self.needed(member["node"], [(key, each["memory_bytes"]) for key, each in here]) <= RAM
 
-    def check_card(self, gpu):
+    def check_gpu(self, gpu):
         grants = [
             (lease["lease"], each)
             for lease in (*self.live.values(), *self.unsettled)

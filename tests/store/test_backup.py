@@ -26,7 +26,7 @@ def run_from_manual(start, folder, **variables):
 
 
 def assert_restored(cluster, kept, lost):
-    """The lost lease's job still runs, and keeps its card as any foreign process does."""
+    """The lost lease's job still runs, and keeps its GPU as any foreign process does."""
     assert cluster.http.post(f"/leases/{kept['lease']}/renew").status_code == 200
     assert cluster.http.post(f"/leases/{lost['lease']}/renew").status_code == 404
     cluster.refusal("busy", gpus=2)

@@ -68,13 +68,13 @@ def test_a_full_disk_refuses_writes_loses_nothing_and_recovers(make_allocator, r
         allocator.wait_for_nodes(1)
         kept = allocator.grant(gpus=CARDS - 1)
         before, path = live(allocator), f"/leases/{kept['lease']}"
-        last_card = {"json": {"gpus": 1}, "headers": {"Idempotency-Key": "last"}}
+        last_gpu = {"json": {"gpus": 1}, "headers": {"Idempotency-Key": "last"}}
         full_at = allocator.database.with_name("leases.db-wal").stat().st_size + room
         usual = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.prlimit(allocator.process.pid, resource.RLIMIT_FSIZE, (full_at, usual[1]))
 
         for reply in (
-            allocator.call("POST", "/allocate", **last_card),
+            allocator.call("POST", "/allocate", **last_gpu),
             allocator.call("POST", f"{path}/renew"),
             allocator.call("DELETE", path),
             allocator.call("POST", "/nodes/a/drain"),
@@ -89,14 +89,14 @@ def test_a_full_disk_refuses_writes_loses_nothing_and_recovers(make_allocator, r
 
         resource.prlimit(allocator.process.pid, resource.RLIMIT_FSIZE, usual)
         wait_until(lambda: allocator.call("GET", "/-/ready").ok)
-        last = allocator.call("POST", "/allocate", **last_card)
+        last = allocator.call("POST", "/allocate", **last_gpu)
         assert last.status_code == 201
         allocator.kill()
         allocator.start()
         assert live(allocator) == before | {last.json()["lease"]: last.json()["members"]}
 
 
-def test_two_allocators_on_one_database_never_grant_a_card_twice(make_allocator, location):
+def test_two_allocators_on_one_database_never_grant_a_gpu_twice(make_allocator, location):
     first, second = make_allocator(location), make_allocator(location)
     with first, second, ThreadPoolExecutor(8) as pool:
         first.wait_for_nodes(1)

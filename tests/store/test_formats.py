@@ -69,12 +69,12 @@ def test_every_stored_value_is_read(tmp_path, version):
         assert holds(msgspec.to_builtins(store.inventory()), inventory)
 
 
-def test_old_leases_keep_their_cards_shares_and_slices(cluster):
+def test_old_leases_keep_their_gpus_shares_and_slices(cluster):
     live = [lease["lease"] for lease in cluster.get("/leases")["leases"]]
     assert live == ["whole", "share", "vram", "slice", "gang"]  # nothing of the orphan runs any more
-    assert cluster.cards("big")[1:4] == ["leased", "leased", "shared"]
+    assert cluster.gpus("big")[1:4] == ["leased", "leased", "shared"]
     assert cluster.get("/nodes/big")["gpus"][3]["free_share"] == 0.497
-    assert cluster.cards("mig") == ["split", "leased", "free"]
+    assert cluster.gpus("mig") == ["split", "leased", "free"]
     assert cluster.http.post("/leases/share/renew").status_code == 200
     cluster.release({"lease": "whole"}, stopped=True)
     cluster.scrape()
@@ -95,7 +95,7 @@ def test_an_old_idempotency_key_gives_its_lease(cluster):
     assert (reply.status_code, reply.json.get("lease")) == (200, "whole")
 
 
-def test_old_card_drains_and_newcomers_hold(tmp_path):
+def test_old_gpu_drains_and_newcomers_hold(tmp_path):
     restore("0003", tmp_path / "leases.db")
     with closing(Cluster(tmp_path, [node("a", 6), node("b", 4)])) as cluster:
         assert cluster.get("/nodes/a")["gpus"][5]["drain_reason"] == "fan"

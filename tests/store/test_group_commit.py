@@ -99,9 +99,9 @@ def test_after_a_failed_commit_all_are_told_and_the_database_decides(make_cluste
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Transaction, "commit", failing)
         assert codes(together(cluster, *[ONE] * 4)) == ["store_unavailable"] * 4
-    assert cluster.cards("a") == ["free"] * 3
+    assert cluster.gpus("a") == ["free"] * 3
 
     expected = ["over_quota"] * 4 if went_through else [201, 201, 201, "over_quota"]
     assert codes(together(cluster, *[ONE] * 4)) == expected
-    assert cluster.cards("a") == ["leased"] * 3
+    assert cluster.gpus("a") == ["leased"] * 3
     assert len(cluster.get("/leases")["leases"]) == 3

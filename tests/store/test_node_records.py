@@ -1,5 +1,5 @@
 from promalloc.model.hardware import Fault, GpuSpec, NodeSpec
-from promalloc.model.node import Drained
+from promalloc.model.node import DrainTarget
 from promalloc.store import nodes as node_records
 
 
@@ -9,8 +9,8 @@ def test_faulty_nodes_and_the_last_drain_of_each_name_are_found(open_store, loca
     store = open_store(location)
     with store.write() as transaction:
         transaction.put_nodes([(faulty, None), (sound, None)])
-        transaction.set_drain(Drained("node", "a"), "fans")
-        transaction.set_drain(Drained("node", "b"), None)
+        transaction.set_drain(DrainTarget("node", "a"), "fans")
+        transaction.set_drain(DrainTarget("node", "b"), None)
     with store.reading() as connection:
         assert node_records.with_faults(connection) == [faulty]
         assert node_records.with_faults(connection, ["b"]) == []

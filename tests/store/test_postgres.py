@@ -12,8 +12,7 @@ from select import select
 import psycopg
 import pytest
 
-from promalloc.store.backends import postgres
-from promalloc.store.backends.database import MOST_CONNECTIONS
+from promalloc.store.backends.database import MAX_CONNECTIONS
 from promalloc.store.backends.opening import shown
 from promalloc.store.errors import CommitUnknown, StoreError
 from promalloc.store.store import Store
@@ -132,7 +131,7 @@ def test_many_threads_share_a_few_connections(postgres, open_store):
             return connection.exec_driver_sql("SELECT pg_backend_pid(), pg_sleep(0.02)").scalar()
 
     with ThreadPoolExecutor(150) as pool:
-        assert len(set(pool.map(backend, range(150)))) < MOST_CONNECTIONS
+        assert len(set(pool.map(backend, range(150)))) < MAX_CONNECTIONS
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from alembic.runtime.migration import MigrationContext
 from msgspec.structs import replace
 
 from promalloc.model.lease import Hold, LeaseState, Waiting
-from promalloc.model.node import Drained
+from promalloc.model.node import DrainTarget
 from promalloc.store import tables
 from promalloc.store.errors import HistoryLost, StoreError
 from promalloc.store.store import LeaseFilter
@@ -39,10 +39,10 @@ def test_another_writer_sees_each_change_exactly(open_store, location):
     with first.write() as transaction:
         transaction.change(ended)
         transaction.add(queued, Idempotency("key", "digest"))
-        transaction.set_drain(Drained("gpu", "GPU-0"), "fan")
+        transaction.set_drain(DrainTarget("gpu", "GPU-0"), "fan")
     with second.write() as transaction:
         leases, drains = transaction.changes_since(seen)
-        assert (set(leases), drains) == ({ended, queued}, {Drained("gpu", "GPU-0"): "fan"})
+        assert (set(leases), drains) == ({ended, queued}, {DrainTarget("gpu", "GPU-0"): "fan"})
         assert set(transaction.current(ended.ended_at).leases) == {running, queued}
         assert set(transaction.current(ended.ended_at - 1).leases) == {running, queued, ended}
         assert transaction.lease_with_key("anonymous", "key") == (queued, "digest")
@@ -57,7 +57,7 @@ def test_a_write_that_fails_leaves_nothing_and_the_next_works(open_store, locati
     with pytest.raises(StoreError):
         add(store, lease("lost"), lease("kept"))
     with pytest.raises(ZeroDivisionError), store.write() as transaction:
-        transaction.set_drain(Drained("node", "a"), "lost")
+        transaction.set_drain(DrainTarget("node", "a"), "lost")
         _ = 1 / 0
     add(store, lease("next"))
     with store.write() as transaction:

@@ -27,7 +27,7 @@ INTERVAL = 15
 
 
 def node(name, gpus=0, *, card=None, **facts):
-    """`card` holds the cards' fields, such as `model` and `memory`; `facts` the node's."""
+    """`card` holds the GPUs' fields, such as `model` and `memory`; `facts` the node's."""
     cards = [SimulatedGpu(f"GPU-{name}-{index}", **(card or {})) for index in range(gpus)]
     address = "127." + ".".join(map(str, zlib.crc32(name.encode()).to_bytes(4)[:3]))
     return SimulatedNode(name, cards, **{"address": address, **facts})
@@ -90,10 +90,10 @@ class Cluster:
     def wait(self, seconds):
         """Time passes with no scrape."""
         self.now += seconds
-        self.service.watcher.end_overdue()
-        self.service.watcher.follow_readings()
+        self.service.reaper.end_overdue()
+        self.service.reaper.follow_readings()
         self.service.dispatcher.dispatch()
-        self.service.chronicler.note_changes()
+        self.service.event_recorder.note_changes()
 
     def set_rules(self, text):
         self.rules_file.write_text(text)
@@ -137,11 +137,11 @@ class Cluster:
     def state_of(self, lease):
         return self.get(f"/leases/{lease['lease']}")["state"]
 
-    def cards(self, name):
+    def gpus(self, name):
         return [gpu["state"] for gpu in self.get(f"/nodes/{name}")["gpus"]]
 
     def start(self, lease, vram=GIB, memory=GIB, cpus=0.0, tagged=True):
-        """Runs a process for each member, on its node and on each of its cards."""
+        """Runs a process for each member, on its node and on each of its GPUs."""
         tag = lease["lease"] if tagged else ""
         for member in lease["members"]:
             host = self.nodes[member["node"]]

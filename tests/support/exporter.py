@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.nvml import nvml_environment, scenario_text
 
 COMMAND = (sys.executable, "-m", "promalloc_exporter")
-PATIENCE = 30.0
+TIMEOUT = 30.0
 
 
 class Metrics:
@@ -89,7 +89,7 @@ class Exporter:
                 stdout=log,
                 stderr=log,
             )
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not (serving := re.search(r":(\d+)/metrics\n", self.log)):
             assert self.process.poll() is None and time.monotonic() < deadline, f"no start:\n{self.log}"
             time.sleep(0.02)
@@ -100,7 +100,7 @@ class Exporter:
         if self.process is None:
             return None
         self.process.send_signal(how)
-        status = self.process.wait(PATIENCE)
+        status = self.process.wait(TIMEOUT)
         self.process = None
         return status
 
@@ -118,12 +118,12 @@ class Exporter:
         draft.replace(self.scenario_file)
 
     def uuid(self, index: int) -> str:
-        """The UUID that the stand-in gives the card at this index."""
+        """The UUID that the stand-in gives the GPU at this index."""
         seeds = re.findall(r"(?m)^seed=(\d+)", self.scenario_file.read_text())
         return f"GPU-{int(seeds[-1]) if seeds else 0:08x}-fa4e-4000-8000-00000000{index:02x}00"
 
     def get(
-        self, path: str, headers: Mapping[str, str] | None = None, timeout: float = PATIENCE
+        self, path: str, headers: Mapping[str, str] | None = None, timeout: float = TIMEOUT
     ) -> tuple[http.client.HTTPResponse, bytes]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
             connection.request("GET", path, headers=headers or {})
@@ -137,7 +137,7 @@ class Exporter:
         return Metrics(body.decode())
 
     def scrape_until(self, condition: Callable[[Metrics], object]) -> Metrics:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition(metrics := self.scrape()):
             assert time.monotonic() < deadline, f"the condition never held:\n{metrics.text}\n{self.log}"
             time.sleep(0.05)
@@ -145,7 +145,7 @@ class Exporter:
 
     def clear_fault(self, target: str) -> subprocess.CompletedProcess[str]:
         command = [*COMMAND, "--state-dir", str(self.state_dir), "--clear-fault", target]
-        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import time
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
-from promalloc.telemetry.connection import Access, Connection
+from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.direct import DirectSource
 from promalloc.telemetry.prometheus import PrometheusSource
 from promalloc.web.app import create_app
@@ -74,7 +74,7 @@ class Reader:
     def states(self):
         return {name: node["state"] for name, node in self.nodes().items()}
 
-    def cards(self, name):
+    def gpus(self, name):
         return [gpu["state"] for gpu in self.nodes().get(name, {"gpus": []})["gpus"]]
 
     def readiness(self):
@@ -91,7 +91,7 @@ class Reader:
         store = Store(self._directory / "leases.db")
         known = {spec.instance for spec, _ in store.inventory()}
         if isinstance(self._telemetry, str):
-            source = PrometheusSource(Connection(Access(self._telemetry)), self.clock, known)
+            source = PrometheusSource(PrometheusClient(PrometheusAccess(self._telemetry)), self.clock, known)
         else:
             source = DirectSource(self._telemetry, self.clock, known, token_file=self._token_file)
         self.service = Service(store, RulesFile(self._directory / "rules.yaml"), source, self.clock)

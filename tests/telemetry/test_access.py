@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import trustme
 
-from promalloc.telemetry.connection import Access, Connection
+from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.source import TelemetryError
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
@@ -130,22 +130,24 @@ def test_scenario_19_a_token_rotates_and_headers_are_sent(proxy, tmp_path):
 
 def failure(access, **options):
     with pytest.raises(TelemetryError) as caught:
-        Connection(access).query("up", **options)
+        PrometheusClient(access).query("up", **options)
     return str(caught.value)
 
 
 def test_credentials_that_a_gateway_repeats_are_hidden_in_every_form(proxy):
     encoded = base64.b64encode(f"{USER}:{TOKEN}".encode()).decode()
     proxy.answer = lambda _: error(500, f"bad {encoded},\nkey_{TENANT} or {TOKEN}")
-    access = Access(proxy.url.replace("//", f"//{USER}:{TOKEN}@"), headers={"X-Key": f"ApiKey {TENANT}"})
+    access = PrometheusAccess(
+        proxy.url.replace("//", f"//{USER}:{TOKEN}@"), headers={"X-Key": f"ApiKey {TENANT}"}
+    )
     assert failure(access) == f"Prometheus at {proxy.url} answered 500: bad ***, key_*** or ***"
 
 
 def test_https_to_a_plain_server_is_named(prometheus):
-    assert "is it an http URL?" in failure(Access(prometheus.url.replace("http:", "https:")))
+    assert "is it an http URL?" in failure(PrometheusAccess(prometheus.url.replace("http:", "https:")))
 
 
 def test_a_server_that_hangs_is_named():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        assert "does not answer in time" in failure(Access(url), timeout=0.2)
+        assert "does not answer in time" in failure(PrometheusAccess(url), timeout=0.2)

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc.cluster.free import free
-from promalloc.cluster.gpu_states import CardState
-from promalloc.model.node import NodeState, Standing, configured
+from promalloc.cluster.gpu_states import GpuState
+from promalloc.model.node import NodeState, NodeStatus, configured
 from promalloc.model.policy import Policy
 from promalloc.model.snapshot import ComputeMode, UntaggedUse
 from promalloc.model.units import GIB, MIB
@@ -41,15 +41,15 @@ def assembled(text):
 
 def free_of(text):
     spec, sample = assembled(text)
-    return spec, free(configured(spec, Policy()), Standing(NodeState.READY, None, sample), (), {})
+    return spec, free(configured(spec, Policy()), NodeStatus(NodeState.READY, None, sample), (), {})
 
 
-def free_cards(text):
+def free_gpus(text):
     try:
         spec, node = free_of(text)
     except IncompleteScrape:
         return set()
-    return {gpu.uuid for gpu, card in zip(spec.gpus, node.cards, strict=True) if card.state is CardState.FREE}
+    return {gpu.uuid for gpu, card in zip(spec.gpus, node.gpus, strict=True) if card.state is GpuState.FREE}
 
 
 def with_values(values):
@@ -60,8 +60,8 @@ def with_values(values):
     return "\n".join(line for line in lines if not line.endswith(" None"))
 
 
-def test_the_idle_card_and_slice_are_free():
-    assert free_cards(MIXED) == {"GPU-idle", "MIG-idle"}
+def test_the_idle_gpu_and_slice_are_free():
+    assert free_gpus(MIXED) == {"GPU-idle", "MIG-idle"}
 
 
 @given(st.permutations(LINES), st.lists(st.sampled_from(LINES), max_size=9))
@@ -70,8 +70,8 @@ def test_order_and_repeats_change_nothing(lines, repeats):
 
 
 @given(st.dictionaries(POSITIONS, st.sampled_from([None, "NaN", "+Inf", "-Inf", "-1", "1e300"]), max_size=9))
-def test_missing_and_impossible_readings_never_free_a_card(values):
-    assert free_cards(with_values(values)) <= {"GPU-idle", "MIG-idle"}
+def test_missing_and_impossible_readings_never_free_a_gpu(values):
+    assert free_gpus(with_values(values)) <= {"GPU-idle", "MIG-idle"}
 
 
 @given(st.dictionaries(POSITIONS, st.floats() | st.integers(0, 2**64), max_size=9))
@@ -82,7 +82,7 @@ def test_no_reading_makes_more_free_than_there_is(values):
         assert "promalloc_" in str(error) or "collector fails" in str(error) or "contradict" in str(error)
         return
     assert 0 <= node.cpus <= spec.cpus and 0 <= node.memory <= spec.memory < 2**63
-    assert all(0 <= card.vram <= (gpu.memory or 0) for gpu, card in zip(spec.gpus, node.cards, strict=True))
+    assert all(0 <= card.vram <= (gpu.memory or 0) for gpu, card in zip(spec.gpus, node.gpus, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -105,15 +105,15 @@ def test_no_reading_makes_more_free_than_there_is(values):
         'promalloc_node_info{node="another"} 1',
     ],
 )
-def test_a_line_that_casts_doubt_keeps_the_card_out_wherever_it_stands(line):
-    assert free_cards(MINIMAL) == {"GPU-plain"}
-    assert free_cards(f"{line}\n{MINIMAL}") == free_cards(f"{MINIMAL}{line}\n") == set()
+def test_a_line_that_casts_doubt_keeps_the_gpu_out_wherever_it_stands(line):
+    assert free_gpus(MINIMAL) == {"GPU-plain"}
+    assert free_gpus(f"{line}\n{MINIMAL}") == free_gpus(f"{MINIMAL}{line}\n") == set()
 
 
 def test_a_slice_with_a_garbled_count_of_processes_is_not_free():
     count = 'promalloc_mig_compute_processes{uuid="MIG-idle"}'
     (position,) = (at for at, line in enumerate(LINES) if line.startswith(count))
-    assert free_cards(with_values({position: "NaN"})) == {"GPU-idle"}
+    assert free_gpus(with_values({position: "NaN"})) == {"GPU-idle"}
 
 
 def sample_of(*gpus, **host):
@@ -168,7 +168,7 @@ def test_slices_of_one_gpu_instance_name_one_memory_pool(instances, pools):
 @pytest.mark.parametrize("health", ["", 'promalloc_gpu_healthy{uuid="GPU-gone"} 0\n'])
 def test_a_gpu_with_no_readings_costs_only_itself_even_if_another_has_its_index(health):
     gone = 'promalloc_gpu_info{uuid="GPU-gone",index="0",model="NVIDIA L4"} 1\n'
-    assert free_cards(gone + health + MINIMAL) == {"GPU-plain"}
+    assert free_gpus(gone + health + MINIMAL) == {"GPU-plain"}
 
 
 def test_memory_that_no_process_holds_is_free_only_where_linux_caches_files_in_it():
@@ -179,7 +179,7 @@ def test_memory_that_no_process_holds_is_free_only_where_linux_caches_files_in_i
         SimulatedGpu("GPU-plain", unlisted_use=20 * GIB),
     ]
     text = SimulatedNode("a", gpus).exposition()
-    assert free_cards(text) == {"GPU-idle"}
+    assert free_gpus(text) == {"GPU-idle"}
     assert [gpu.used for gpu in assembled(text)[1].gpus.values()] == [0, 2 * GIB, 20 * GIB]
     unsized = "\n".join(line for line in text.splitlines() if "usage_gpu_memory" not in line)
     assert assembled(unsized)[1].gpus["GPU-busy"].used == 22 * GIB
@@ -212,7 +212,7 @@ def test_a_contradiction_makes_its_gpu_unknown_and_changes_no_stored_hardware(ma
     before = cluster.service.store.inventory()
     contradict(cluster.nodes["a"])
     cluster.scrape()
-    assert cluster.cards("a") == ["free", "unknown", "unknown" if name == "one index" else "free"]
+    assert cluster.gpus("a") == ["free", "unknown", "unknown" if name == "one index" else "free"]
     assert reason in cluster.get("/nodes/a")["reason"]
     assert cluster.service.store.inventory() == before
 
@@ -222,12 +222,12 @@ def test_a_contradiction_makes_its_gpu_unknown_and_changes_no_stored_hardware(ma
 )
 def test_a_drivers_reserve_is_no_contradiction(total, reserve):
     gpu = SimulatedGpu("GPU-a", memory=total * MIB, reserved=reserve * MIB)
-    assert free_cards(SimulatedNode("a", [gpu]).exposition()) == {"GPU-a"}
+    assert free_gpus(SimulatedNode("a", [gpu]).exposition()) == {"GPU-a"}
 
 
 def test_a_slice_that_is_larger_than_its_gpu_is_not_free():
     slices = [SimulatedGpu("MIG-huge", "3g.40gb", 90 * GIB), SimulatedGpu("MIG-fine", "3g.40gb", 39 * GIB)]
-    assert free_cards(SimulatedNode("a", [SimulatedGpu("GPU-a", slices=slices)]).exposition()) == {"MIG-fine"}
+    assert free_gpus(SimulatedNode("a", [SimulatedGpu("GPU-a", slices=slices)]).exposition()) == {"MIG-fine"}
 
 
 def test_more_free_than_there_is_is_no_reading_of_the_host():

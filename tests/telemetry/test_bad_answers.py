@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from promalloc.telemetry.connection import Access, Connection
+from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
 from tests.support.cluster import node
 from tests.support.waiting import wait_until
 from tests.telemetry.nodes import scraped
@@ -22,7 +22,7 @@ def prometheus(tmp_path_factory):
 @pytest.fixture
 def reader(proxy, make_reader):
     reader = make_reader(proxy.url)
-    reader.until(lambda: reader.cards("a") == ["free", "free"])
+    reader.until(lambda: reader.gpus("a") == ["free", "free"])
     return reader
 
 
@@ -79,13 +79,13 @@ def test_a_failed_read_is_only_a_warning_while_the_last_reading_is_fresh(reader,
     assert "members" in reader.try_out(gpus=2)
 
 
-def test_a_scrape_that_arrives_in_pieces_does_not_remove_cards(reader, proxy):
+def test_a_scrape_that_arrives_in_pieces_does_not_remove_gpus(reader, proxy):
     seen_at = reader.sampled_at("a")
     for missing in ("promalloc_", "promalloc_gpu_", "promalloc_gpu_info"):
         proxy.answer = without(missing)
         proxy.queries.clear()
         reader.until(lambda: any(query.is_for_readings for query in proxy.queries))
-        assert (reader.sampled_at("a"), len(reader.cards("a"))) == (seen_at, 2), missing
+        assert (reader.sampled_at("a"), len(reader.gpus("a"))) == (seen_at, 2), missing
 
 
 def test_a_service_that_forbids_a_pattern_on_the_name_is_asked_name_by_name(proxy, make_reader):
@@ -96,7 +96,7 @@ def test_a_service_that_forbids_a_pattern_on_the_name_is_asked_name_by_name(prox
     reader = make_reader(proxy.url)
     reader.until_states(a="ready")
     reader.until_newer_scrape("a")
-    assert (reader.cards("a"), patterns()) == (["free", "free"], 1)
+    assert (reader.gpus("a"), patterns()) == (["free", "free"], 1)
 
     reader.skew += 601  # the refusal may have been a passing timeout
     reader.until(lambda: patterns() == 2)
@@ -109,7 +109,7 @@ def test_a_server_with_a_small_sample_limit_is_asked_name_by_name(tmp_path, make
             limited.query('{__name__=~"promalloc_.+"}[5s]')
         reader = make_reader(limited.url)
         reader.until_states(a="ready")
-    assert reader.cards("a") == ["free"] * 16
+    assert reader.gpus("a") == ["free"] * 16
 
 
 def test_a_selector_that_prometheus_rejects_is_named(prometheus, make_reader):
@@ -126,7 +126,7 @@ def test_a_long_history_of_up_is_read_in_slices_and_shows_every_outage(proxy, ma
                 point[1] = "0" if point[0] == failed_at else point[1]
         return status, reply
 
-    history = Connection(Access(proxy.url)).query
+    history = PrometheusClient(PrometheusAccess(proxy.url)).query
     stamps = wait_until(lambda: next(history('up{job="promalloc"}[1h]')).values[1:-6])
     failed_at, proxy.answer = stamps[-1][0], with_one_failed_scrape
     monkeypatch.setattr("promalloc.telemetry.prometheus._LIVENESS_PER_QUERY", 2)

@@ -74,11 +74,11 @@ def test_a_node_that_changed_waits_for_the_whole_read(cluster):
 @pytest.mark.parametrize(
     ("name", "cards_of", "was_seen"),
     [("c", "new", False), ("new", "c", False), ("new", "c", True), ("b", "c", False)],
-    ids=["a name twice", "a card twice", "a card twice, as stored", "a card has moved"],
+    ids=["a name twice", "a GPU twice", "a GPU twice, as stored", "a GPU has moved"],
 )
-def test_nothing_is_granted_while_a_machine_may_have_an_unread_rival(cluster, name, cards_of, was_seen):
+def test_nothing_is_granted_while_a_machine_may_have_an_unread_rival(cluster, name, gpus_of, was_seen):
     rival, target = node(name), "b" if name == "b" else "new"
-    rival.gpus, cluster.nodes[target] = node(cards_of, 2).gpus, rival
+    rival.gpus, cluster.nodes[target] = node(gpus_of, 2).gpus, rival
     if not was_seen:
         cluster.service.refresher.refresh = lambda: None
     cluster.scrape()

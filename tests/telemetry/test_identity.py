@@ -1,4 +1,4 @@
-"""A node is its name and a card its UUID, whatever labels and targets Prometheus puts round them."""
+"""A node is its name and a GPU its UUID, whatever labels and targets Prometheus puts round them."""
 
 import pytest
 
@@ -57,7 +57,7 @@ def test_labels_come_from_the_target_then_the_exporter_then_the_rules(prometheus
     assert [labels[key] for key in ("room", "rack", "pool")] == ["by-target", "by-exporter", "by-rules"]
 
 
-def test_signals_find_their_node_and_card_under_target_labels(prometheus, make_reader):
+def test_signals_find_their_node_and_gpu_under_target_labels(prometheus, make_reader):
     signals = """
 signals:
   alive: {query: 'up{job="shadowed"}'}
@@ -72,7 +72,7 @@ rules: [{name: busy-cards-only, require: {signal.alive: {min: 1}, signal.used: {
 def test_replicas_that_double_every_series_give_one_node(prometheus, make_reader):
     reader = make_reader(prometheus.url, rules_for("doubled"))
     reader.until(
-        lambda: reader.cards("doubled") == ["free"] * 2 and "replica" not in labels(reader, "doubled")
+        lambda: reader.gpus("doubled") == ["free"] * 2 and "replica" not in labels(reader, "doubled")
     )
     cluster = reader.http.get("/cluster").json
     assert (cluster["nodes"], cluster["gpus"], cluster["cpus"]) == (1, 2, 64)
@@ -89,7 +89,7 @@ def test_one_machine_at_two_addresses_is_one_node(prometheus, make_reader):
     reader.until(
         lambda: reader.states() == {"aliased": "ready"} and "instance" not in labels(reader, "aliased")
     )
-    assert reader.cards("aliased") == ["free"]
+    assert reader.gpus("aliased") == ["free"]
 
 
 def test_two_machines_with_one_name_get_no_work_until_one_is_renamed(prometheus, make_reader):
@@ -107,7 +107,7 @@ def test_two_nodes_that_report_one_uuid_get_no_work(prometheus, make_reader):
     reader = make_reader(prometheus.url, rules_for("one-uuid"))
     reader.until_states(a="stale", b="stale")
     assert "a and b, report the GPU GPU-cloned" in reader.nodes()["b"]["reason"]
-    assert reader.cards("a") == reader.cards("b") == ["unknown", "unknown"]
+    assert reader.gpus("a") == reader.gpus("b") == ["unknown", "unknown"]
     assert "members" not in reader.try_out(cpus=1)
 
 

@@ -1,4 +1,4 @@
-"""A large fleet's cards are not read in full at each scrape, and yet every change shows in the next."""
+"""A large fleet's GPUs are not read in full at each scrape, and yet every change shows in the next."""
 
 import time
 from collections import Counter
@@ -12,10 +12,10 @@ from promalloc.site.demo.exporters import simulated_exporters
 from promalloc.site.demo.simulated import Process, SimulatedGpu
 from promalloc.telemetry import prometheus, target
 from promalloc.telemetry.assembler import assemble
-from promalloc.telemetry.connection import Access, Connection, Series
+from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient, Series
 from promalloc.telemetry.direct import parse_scrape
 from promalloc.telemetry.same_series import with_same_series
-from promalloc.telemetry.scrape import CARD_INVENTORY, METRICS
+from promalloc.telemetry.scrape import GPU_INVENTORY, METRICS
 from promalloc.telemetry.source import TelemetryError
 from tests.rules.loading import load
 from tests.support.cluster import node
@@ -77,7 +77,10 @@ def test_each_scrape_reads_as_it_would_in_full(fleet, monkeypatch):
     nodes, url, is_exact_at_once = fleet
     monkeypatch.setattr(prometheus, "SHARD_TARGETS", 0)
     monkeypatch.setattr(target, "INVENTORY_PERIOD", 2**40)
-    source, policy = prometheus.PrometheusSource(Connection(Access(url)), time.time, ()), load(rules_for())
+    source, policy = (
+        prometheus.PrometheusSource(PrometheusClient(PrometheusAccess(url)), time.time, ()),
+        load(rules_for()),
+    )
     read_briefly, take_readings = set(), target.Target.take_readings
 
     def noting(self, scrape):
@@ -145,7 +148,7 @@ def test_a_contradiction_is_found_without_the_inventory_too(change):
     known.note_scrape(0, 0, up=True)
     known.take(parse_scrape(node("a", 1, card={"reserved": 0}).exposition()))
     known.note_scrape(15, 15, up=True)
-    known.take_readings(parse_scrape(node("a", 1, card=change).exposition(), METRICS - CARD_INVENTORY))
+    known.take_readings(parse_scrape(node("a", 1, card=change).exposition(), METRICS - GPU_INVENTORY))
     assert known.has_unread_scrape or known.report().sample.gpus["GPU-a-0"].healthy is None
 
 
@@ -155,7 +158,7 @@ def test_targets_take_turns_to_be_read_in_full_again():
         each = target.Target({"instance": f"host-{number}"}, was_up=True)
         each.note_scrape(0, 0, up=True)
         each.take(scrape)
-        while each.knows_its_cards:
+        while each.knows_its_gpus:
             each.note_scrape(each.stamp + 15, 0, up=True)
         due[each.stamp] += 1
     assert max(due) <= target.INVENTORY_PERIOD and max(due.values()) < 20

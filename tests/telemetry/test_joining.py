@@ -95,7 +95,7 @@ def test_dcgm_and_node_exporter_make_one_node(make_site):
     dcgm.cards[1] |= {"FB_USED": 400, "FB_FREE": 80679, "GPU_UTIL": 97}
     site = make_site(dcgm, {HOST: NodeExporter("a", busy=3)}, {GPUS: {"rack": "r1"}, HOST: {"room": "up"}})
     shown = site.get("/nodes/a")
-    assert site.cards("a") == ["foreign", "foreign", "free"]
+    assert site.gpus("a") == ["foreign", "foreign", "free"]
     assert (shown["cpus"], shown["free_cpus"], shown["free_memory_bytes"]) == (8, 5, 48 * GIB)
     assert (shown["address"], shown["arch"], shown["free_disk_bytes"]) == ("127.0.0.2", "x86_64", 100 * GIB)
     assert (shown["gpus"][1]["memory_bytes"], shown["gpus"][1]["utilization"]) == (81559 * MIB, 0.97)
@@ -104,7 +104,7 @@ def test_dcgm_and_node_exporter_make_one_node(make_site):
 
 
 @pytest.mark.parametrize("old", [False, True])
-def test_nvidia_gpu_exporter_gives_cards_that_a_failing_driver_only_hides(make_site, old):
+def test_nvidia_gpu_exporter_gives_gpus_that_a_failing_driver_only_hides(make_site, old):
     smi = NvidiaSmi("a", 2, old)
     smi.cards[0]["compute_apps"] = 1
     site = make_site(smi)
@@ -113,7 +113,7 @@ def test_nvidia_gpu_exporter_gives_cards_that_a_failing_driver_only_hides(make_s
     smi.exit_code = 9
     for step in (site.scrape, site.restart):
         step()
-        assert site.cards("a") == ["unknown", "unknown"]
+        assert site.gpus("a") == ["unknown", "unknown"]
         site.refusal("busy", gpus=1)
 
 
@@ -126,17 +126,17 @@ def test_a_blank_reading_is_unknown(make_site, field):
         dcgm.cards[index][field] = blank
     dcgm.cards[len(blanks)] |= dict.fromkeys(["XID_ERRORS", "ROW_REMAP_FAILURE", "GPU_TEMP"], BLANK_32)
     site.scrape()
-    assert site.cards("a") == ["unknown"] * len(blanks) + ["free"]
+    assert site.gpus("a") == ["unknown"] * len(blanks) + ["free"]
     assert {gpu["memory_bytes"] for gpu in site.get("/nodes/a")["gpus"]} == {81559 * MIB}
 
 
-def test_a_card_in_mig_mode_is_never_granted(make_site):
+def test_a_gpu_in_mig_mode_is_never_granted(make_site):
     dcgm, smi = Dcgm("a", 4), NvidiaSmi("b", 1)
     dcgm.slices = {0: [1], 1: [1, 2]}
     dcgm.cards[2]["GPU_UTIL"] = None  # in MIG mode, with no slice yet
     smi.cards[0]["mig_mode_current"] = 1
     site = make_site(dcgm, {"127.0.0.3:9100": NodeExporter("b"), "127.0.0.3:9835": smi})
-    assert (site.cards("a"), site.cards("b")) == (["split", "split", "unknown", "free"], ["split"])
+    assert (site.gpus("a"), site.gpus("b")) == (["split", "split", "unknown", "free"], ["split"])
     assert indices(site.grant(gpus=1)) == [3]
     site.refusal("busy", vram="1GiB")
 
@@ -147,10 +147,10 @@ def test_a_hardware_xid_holds_until_a_reboot_whatever_follows_it(make_site):
     for codes in ((31, 62), (31, 45), (0, 0)):
         dcgm.cards[0]["XID_ERRORS"], dcgm.cards[1]["XID_ERRORS"] = codes
         site.scrape()
-        assert site.cards("a") == ["free", "faulty"]
+        assert site.gpus("a") == ["free", "faulty"]
     assert site.get("/nodes/a")["gpus"][1]["faults"] == ["xid_62"]
     site.reboot()
-    assert site.cards("a") == ["free", "free"]
+    assert site.gpus("a") == ["free", "free"]
 
 
 def test_nvidia_gpu_exporter_tells_of_faults(make_site):
@@ -162,29 +162,29 @@ def test_nvidia_gpu_exporter_tells_of_faults(make_site):
     assert [gpu["faults"] for gpu in site.get("/nodes/a")["gpus"]] == [["needs_reset"], ["xid_79"], []]
     smi.cards[0]["gpu_recovery_action"], smi.more = 0, ""
     site.scrape()
-    assert site.cards("a") == ["free", "faulty", "free"]
+    assert site.gpus("a") == ["free", "faulty", "free"]
 
 
-def test_a_card_that_vanishes_is_unknown_until_a_reboot(make_site):
+def test_a_gpu_that_vanishes_is_unknown_until_a_reboot(make_site):
     dcgm = Dcgm("a", 2)
     site = make_site(dcgm)
     del dcgm.cards[1]
     dcgm.cards[0]["FB_FREE"] -= 1
     site.scrape()
-    assert site.cards("a") == ["free", "unknown"]
+    assert site.gpus("a") == ["free", "unknown"]
     assert site.get("/nodes/a")["gpus"][0]["memory_bytes"] == 81559 * MIB
     site.reboot()
-    assert site.cards("a") == ["free"]
+    assert site.gpus("a") == ["free"]
 
 
 @pytest.mark.parametrize("failing", [[GPUS], [HOST], [HOST, GPUS]])
-def test_a_half_that_is_down_takes_the_node_down_with_its_cards(make_site, failing):
+def test_a_half_that_is_down_takes_the_node_down_with_its_gpus(make_site, failing):
     site = make_site(Dcgm("a", 2))
     for instance in failing:
         site.exporters[instance].up = False
     for step in (site.scrape, site.restart):
         step()
-        assert (site.states(), site.cards("a")) == ({"a": "down"}, ["unknown", "unknown"])
+        assert (site.states(), site.gpus("a")) == ({"a": "down"}, ["unknown", "unknown"])
         assert f"the scrape of {failing[0]} fails" in site.reason()
         site.refusal("busy", gpus=2)
 
@@ -196,12 +196,12 @@ def test_an_outage_of_the_gpu_half_makes_the_node_flap(make_site):
     assert site.states() == {"a": "flapping"}
 
 
-def test_a_gpu_exporter_that_is_no_longer_a_target_takes_no_cards_away(make_site):
+def test_a_gpu_exporter_that_is_no_longer_a_target_takes_no_gpus_away(make_site):
     site = make_site(Dcgm("a", 2))
     del site.exporters[GPUS]
     for step in (site.scrape, site.restart):
         step()
-        assert (site.states(), site.cards("a")) == ({"a": "stale"}, ["unknown", "unknown"])
+        assert (site.states(), site.gpus("a")) == ({"a": "stale"}, ["unknown", "unknown"])
         assert "no GPU exporter (dcgm, nvidia-smi) is read on 127.0.0.2" in site.reason()
 
 
@@ -211,7 +211,7 @@ def test_the_older_half_dates_the_node(make_site, frozen):
     site.frozen.add(frozen)
     site.release(site.grant(gpus=1))
     site.scrape()
-    assert site.cards("a") == ["settling"]
+    assert site.gpus("a") == ["settling"]
     for _ in range(3):
         site.scrape()
     assert site.states() == {"a": "stale"}
@@ -222,7 +222,7 @@ def test_a_gpu_exporter_that_serves_nothing_goes_stale(make_site):
     site.exporters[GPUS].cards.clear()
     for _ in range(4):
         site.scrape()
-    assert (site.states(), site.cards("a")) == ({"a": "stale"}, ["unknown"])
+    assert (site.states(), site.gpus("a")) == ({"a": "stale"}, ["unknown"])
     assert GPUS in site.reason()
 
 
@@ -275,7 +275,7 @@ def test_dcgm_is_read_under_its_old_and_new_names(make_site, names):
     dcgm.cards[2] |= {"FB_USED": 400, "FB_FREE": 80679, "GPU_UTIL": 97}
     dcgm.cards[3]["XID_ERRORS"], dcgm.cards[4]["ROW_REMAP_FAILURE"] = 79, 1
     site = make_site(dcgm)
-    assert site.cards("a") == ["free", "foreign", "foreign", "faulty", "faulty", "free"]
+    assert site.gpus("a") == ["free", "foreign", "foreign", "faulty", "faulty", "free"]
     gpus = site.get("/nodes/a")["gpus"]
     assert {gpu["memory_bytes"] for gpu in gpus} == {81559 * MIB}
     assert [(each.utilization, each.temperature) for each in site.readings()[1:3]] == [(0, 31), (0.97, 31)]
@@ -284,7 +284,7 @@ def test_dcgm_is_read_under_its_old_and_new_names(make_site, names):
 def test_two_names_for_one_reading_must_agree(make_site):
     dcgm = Dcgm("a", 2)
     dcgm.cards[0]["FB_USED_BYTES"], dcgm.cards[1]["FB_USED_BYTES"] = MIB // 2, 9 * GIB
-    assert make_site(dcgm).cards("a") == ["free", "unknown"]
+    assert make_site(dcgm).gpus("a") == ["free", "unknown"]
 
 
 @pytest.mark.parametrize(
@@ -301,10 +301,10 @@ def test_an_idle_gpu_that_another_scheduler_has_given_away_is_foreign(make_site,
     dcgm = Dcgm("a", 2)
     dcgm.labels = {0: taken, 1: idle}
     site = make_site(dcgm)
-    assert site.cards("a") == ["foreign", "free"]
+    assert site.gpus("a") == ["foreign", "free"]
     dcgm.labels = {}
     site.scrape()
-    assert site.cards("a") == ["free", "free"]
+    assert site.gpus("a") == ["free", "free"]
 
 
 def test_load_without_memory_is_no_job(make_site):
@@ -313,7 +313,7 @@ def test_load_without_memory_is_no_job(make_site):
     smi.run(2, unlisted=300)
     for fields in smi.cards.values():
         fields["utilization_gpu_ratio"] = 1
-    assert make_site(smi).cards("a") == ["free", "free", "foreign"]
+    assert make_site(smi).gpus("a") == ["free", "free", "foreign"]
 
 
 def test_an_idle_desktop_is_free_and_work_beside_it_is_not(make_site):
@@ -331,18 +331,18 @@ def test_an_idle_desktop_is_free_and_work_beside_it_is_not(make_site):
     smi.cards[6]["compute_apps"] = 2  # one is not named
     smi.run(7, ("/opt/bin/watcher-v2", 700))
     site = make_site(smi)
-    assert site.cards("a") == ["free", "free", *["foreign"] * 6]
+    assert site.gpus("a") == ["free", "free", *["foreign"] * 6]
     assert [(each.processes, each.helper_memory // MIB) for each in site.readings()] == [
         *((0, 796), (0, 600), (1, 596), (0, 25 + 2048)),
         *((1, 0), (1, 0), (2, 0), (1, 0)),
     ]
     site.set_rules("version: 1\ntelemetry: {sources: [nvidia-smi], helpers: [watcher-*]}")
     site.scrape()
-    assert site.cards("a")[7] == "free"
+    assert site.gpus("a")[7] == "free"
 
     smi.more += line("nvidia_smi_compute_apps_last_collect_success", 0)
     site.scrape()
-    assert site.cards("a") == ["foreign"] * 8
+    assert site.gpus("a") == ["foreign"] * 8
 
 
 def test_each_exporter_has_its_own_numbers_for_compute_modes(make_site):
@@ -357,7 +357,7 @@ def test_each_exporter_has_its_own_numbers_for_compute_modes(make_site):
     assert [each.compute_mode for each in site.readings()[:4]] == [shared, exclusive, prohibited, shared]
     modes = [each.compute_mode for each in site.readings("b")[:5]]
     assert modes == [shared, exclusive, prohibited, exclusive, shared]
-    assert (site.cards("a")[3:], site.cards("b")[4:]) == (["free", "unknown"], ["free", "unknown"])
+    assert (site.gpus("a")[3:], site.gpus("b")[4:]) == (["free", "unknown"], ["free", "unknown"])
 
 
 def test_a_file_cache_in_gpu_memory_is_free_only_where_every_process_is_listed(make_site):
@@ -370,9 +370,9 @@ def test_a_file_cache_in_gpu_memory_is_free_only_where_every_process_is_listed(m
     smi.run(2, unlisted=9000)
     del smi.cards[2]["compute_apps"]
     site = make_site(dcgm, {"127.0.0.3:9100": NodeExporter("b"), "127.0.0.3:9835": smi})
-    assert site.cards("b") == ["free", "foreign", "foreign"]
+    assert site.gpus("b") == ["free", "foreign", "foreign"]
     assert [each.used for each in site.readings("b")] == [0, 1000 * MIB, 9000 * MIB]
-    assert site.cards("a") == ["foreign"] and "dcgm-exporter lists no processes" in site.reason()
+    assert site.gpus("a") == ["foreign"] and "dcgm-exporter lists no processes" in site.reason()
 
 
 @pytest.mark.parametrize(("cache", "least", "free"), [(32, 2, 56), (1, 2, 26), (90, 2, 26), (32, None, 26)])
@@ -409,12 +409,12 @@ def test_a_contradiction_makes_its_gpu_unknown_and_changes_no_stored_hardware(ma
     contradict(site.exporters[GPUS])
     for step in (site.scrape, site.restart):
         step()
-        assert site.cards("a") == ["free", "unknown", "unknown" if name == "one index" else "free"]
+        assert site.gpus("a") == ["free", "unknown", "unknown" if name == "one index" else "free"]
         assert site.stored() == before
         assert name == "no index" or "is unknown, because" in site.reason()
     site.exporters[GPUS] = kind("a", 3)
     site.scrape()
-    assert (site.cards("a"), site.reason()) == (["free"] * 3, None)
+    assert (site.gpus("a"), site.reason()) == (["free"] * 3, None)
 
 
 def test_a_wrong_first_size_is_unknown_if_the_name_shows_it_and_else_is_put_right(make_site):
@@ -422,7 +422,7 @@ def test_a_wrong_first_size_is_unknown_if_the_name_shows_it_and_else_is_put_righ
     dcgm.labels[1] = {"modelName": "NVIDIA H200"}
     dcgm.cards[0]["FB_FREE"] = dcgm.cards[1]["FB_FREE"] = 1024
     site = make_site(dcgm)
-    assert site.cards("a")[0] == "unknown"
+    assert site.gpus("a")[0] == "unknown"
     dcgm.cards[0]["FB_FREE"] = dcgm.cards[1]["FB_FREE"] = 81079
     site.scrape()
     assert [gpu["memory_bytes"] for gpu in site.get("/nodes/a")["gpus"]] == [81559 * MIB] * 2
@@ -442,11 +442,11 @@ def test_faults_and_vanished_gpus_outlast_the_allocator_but_not_a_reboot(make_si
     site.scrape()
     dcgm.cards[0]["XID_ERRORS"] = 45
     site.restart()
-    assert site.cards("a") == ["faulty", "free", "unknown"]
+    assert site.gpus("a") == ["faulty", "free", "unknown"]
     assert site.get("/nodes/a")["gpus"][0]["faults"] == ["xid_62"]
     site.exporters[HOST].booted_at = site.now + 5  # while no allocator looks
     site.restart()
-    assert site.cards("a") == ["free", "free"]
+    assert site.gpus("a") == ["free", "free"]
     assert not any(gpu.faults for gpu in site.stored()[0].gpus)
 
 
@@ -459,7 +459,7 @@ def test_a_fault_from_before_a_reboot_is_not_taken_for_a_new_one(make_site):
     site.frozen.clear()
     dcgm.cards[0]["XID_ERRORS"] = 0
     site.scrape()
-    assert site.cards("a") == ["free"]
+    assert site.gpus("a") == ["free"]
 
 
 def test_a_fault_stays_with_a_machine_that_is_renamed(make_site):
@@ -470,7 +470,7 @@ def test_a_fault_stays_with_a_machine_that_is_renamed(make_site):
     site.scrape()
     assert "members" not in site.ask(gpus=2).json
     site.scrape()
-    assert site.cards("b") == ["faulty", "free"]
+    assert site.gpus("b") == ["faulty", "free"]
 
 
 def test_a_fault_that_one_allocator_saw_reaches_the_other(make_site):
@@ -480,12 +480,12 @@ def test_a_fault_that_one_allocator_saw_reaches_the_other(make_site):
             site.exporters[GPUS].cards[index]["XID_ERRORS"] = code
             site.scrape()
     one.scrape()
-    assert one.cards("a") == other.cards("a") == ["faulty", "faulty", "free"]
+    assert one.gpus("a") == other.gpus("a") == ["faulty", "faulty", "free"]
     other.scrape()
     one.reboot()
     other.reboot()
     one.scrape()
-    assert one.cards("a") == other.cards("a") == ["free"] * 3
+    assert one.gpus("a") == other.gpus("a") == ["free"] * 3
 
 
 def test_an_allocator_that_stores_a_node_keeps_a_fault_that_it_has_not_seen(make_site, monkeypatch):
@@ -519,10 +519,10 @@ def test_a_lost_gpu_keeps_its_fault_when_the_others_take_its_index(make_site):
     rest = "".join(each for each in whole().splitlines(True) if 'gpu="0"' not in each)
     dcgm.exposition = lambda: rest.replace('gpu="1"', 'gpu="0"').replace('gpu="2"', 'gpu="1"')
     site.restart()
-    assert site.cards("a") == ["free", "free", "faulty"]
+    assert site.gpus("a") == ["free", "free", "faulty"]
     dcgm.exposition = whole
     site.scrape()
-    assert site.cards("a") == ["faulty", "free", "free"]
+    assert site.gpus("a") == ["faulty", "free", "free"]
 
 
 def test_a_size_that_was_learnt_on_a_busy_gpu_is_corrected_once_and_outlasts_a_reboot(make_site):
@@ -532,7 +532,7 @@ def test_a_size_that_was_learnt_on_a_busy_gpu_is_corrected_once_and_outlasts_a_r
     site = make_site(dcgm)
     dcgm.cards[0] |= idle
     site.restart()
-    assert site.cards("a") == ["free"]
+    assert site.gpus("a") == ["free"]
     dcgm.cards[0] |= {"FB_FREE": idle["FB_FREE"] * 3 // 4}
     site.reboot()
-    assert site.cards("a") == ["unknown"]
+    assert site.gpus("a") == ["unknown"]

@@ -89,10 +89,10 @@ def test_three_kinds_of_node_make_one_fleet(prometheus, make_reader):
         assert reader.try_out(gpus=2, gpu_model="H100")["code"] == "busy"
     finally:
         DCGM.up = True
-    reader.until(lambda: reader.cards(REAL) == ["free", "free"])
+    reader.until(lambda: reader.gpus(REAL) == ["free", "free"])
 
 
-def test_signals_find_the_cards_of_either_exporter(prometheus, make_reader):
+def test_signals_find_the_gpus_of_either_exporter(prometheus, make_reader):
     DCGM.cards[0]["POWER_USAGE"], DCGM.cards[1]["POWER_USAGE"] = 300, 70
     SMI.cards[0]["power_draw_watts"], SMI.cards[1]["power_draw_watts"] = 300, 20
     prometheus.wait_for("count(DCGM_FI_DEV_POWER_USAGE) and count(nvidia_smi_power_draw_watts)")
@@ -125,14 +125,14 @@ def test_only_the_pod_that_the_exporter_names_is_a_sign_of_use(prometheus, make_
     DCGM.labels, DCGM.names = {0: {"pod": "trainer"}, 1: {"pod": ""}}, ["new"]
     try:
         prometheus.wait_for('DCGM_FI_DEV_FB_USED_BYTES{exported_pod="trainer",pod="scraped"}')
-        reader.until(lambda: reader.cards(REAL) == ["foreign", "free"])
+        reader.until(lambda: reader.gpus(REAL) == ["foreign", "free"])
     finally:
         DCGM.labels, DCGM.names = {}, ["old"]
-    reader.until(lambda: reader.cards(REAL) == ["free", "free"])
+    reader.until(lambda: reader.gpus(REAL) == ["free", "free"])
 
 
 def test_they_can_be_scraped_with_no_prometheus(node_exporter, make_reader):
     with serving_metrics(Dcgm("direct", 1)) as address:
         reader = make_reader([node_exporter, address], rules_for(sources=["dcgm"]))
-        reader.until(lambda: reader.cards(REAL) == ["free"])
+        reader.until(lambda: reader.gpus(REAL) == ["free"])
     assert reader.states() == {REAL: "ready"}

@@ -64,13 +64,13 @@ def test_a_removed_node_gets_no_work(restarted, reader):
 def test_a_relabelled_node_counts_once_with_its_new_label(restarted, reader):
     assert len(restarted.prometheus.query('promalloc_node_info{node="moved"}')) == 2
     reader.until(lambda: "members" in reader.try_out(gpus=1, select={"rack": "new"}))
-    assert reader.cards("moved") == ["free"]
+    assert reader.gpus("moved") == ["free"]
     assert reader.try_out(gpus=1, select={"rack": "old"})["code"] == "never_fits"
 
 
 def test_a_lost_gpu_is_not_offered_beside_a_fresh_up(restarted, reader):
     assert restarted.prometheus.query('promalloc_gpu_healthy{uuid="GPU-shrunk-1"} == 1')
-    reader.until(lambda: reader.cards("shrunk") == ["free"])
+    reader.until(lambda: reader.gpus("shrunk") == ["free"])
     assert reader.try_out(gpus=2)["code"] == "never_fits"
 
 

@@ -1,4 +1,4 @@
-"""Two servers behind one address. One of them stopped scraping, and still shows the card as idle."""
+"""Two servers behind one address. One of them stopped scraping, and still shows the GPU as idle."""
 
 from itertools import cycle
 from types import SimpleNamespace
@@ -40,18 +40,18 @@ def prometheus(replicas):
 
 def test_a_replica_that_is_behind_does_not_bring_an_old_reading_back(replicas, proxy, make_reader):
     reader = make_reader(proxy.url, RULES)
-    reader.until(lambda: reader.cards("a") == ["foreign"])
+    reader.until(lambda: reader.gpus("a") == ["foreign"])
     newest = reader.sampled_at("a")
 
     proxy.upstream = replicas.behind.url
     reader.refresh()
     assert not replicas.behind.query("promalloc_gpu_memory_used_bytes > 0")
-    assert (reader.cards("a"), reader.sampled_at("a")) == (["foreign"], newest)
+    assert (reader.gpus("a"), reader.sampled_at("a")) == (["foreign"], newest)
 
 
 def test_time_only_moves_on_when_replicas_answer_in_turn(replicas, proxy, make_reader):
     reader = make_reader(proxy.url, RULES)
-    reader.until(lambda: reader.cards("a") == ["foreign"])
+    reader.until(lambda: reader.gpus("a") == ["foreign"])
     turns, times = cycle([replicas.behind.url, replicas.current.url]), []
 
     def in_turn(query):

@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from promalloc.telemetry import connection
-from promalloc.telemetry.connection import Access, Connection
+from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.source import TelemetryError
 from tests.telemetry.raw_server import OK, SLOW_OR_LARGE, raw_server, sends
 
@@ -36,7 +36,7 @@ def test_the_time_limit_holds_over_tls(tmp_path):
         raw_server(SLOW_OR_LARGE["header trickles"][0], authority.issue_cert("127.0.0.1")) as address,
         pytest.raises(TelemetryError, match="does not answer in time"),
     ):
-        Connection(Access(f"https://{address}", ca_file=ca_file)).query("up", timeout=0.2)
+        PrometheusClient(PrometheusAccess(f"https://{address}", ca_file=ca_file)).query("up", timeout=0.2)
 
 
 def test_a_signal_for_each_gpu_of_ten_thousand_nodes_is_read():
@@ -44,4 +44,6 @@ def test_a_signal_for_each_gpu_of_ten_thousand_nodes_is_read():
     result = ",".join([series] * 80_000)
     body = f'{{"status":"success","data":{{"resultType":"vector","result":[{result}]}}}}'
     with raw_server(sends(OK + b"\r\n" + body.encode())) as address:
-        assert sum(1 for _ in Connection(Access(f"http://{address}")).query("signal")) == 80_000
+        assert (
+            sum(1 for _ in PrometheusClient(PrometheusAccess(f"http://{address}")).query("signal")) == 80_000
+        )

@@ -15,7 +15,7 @@ def test_every_node_is_read_whatever_its_instance_is_called(tmp_path, make_reade
         reader = make_reader(prometheus.url)
         reader.until_states(**{each.name: "ready" for each, _ in fleet})
         fleet[1][0].gpus[0].fault = "xid_79"
-        reader.until(lambda: reader.cards("n1") == ["faulty"])
+        reader.until(lambda: reader.gpus("n1") == ["faulty"])
 
 
 def test_long_names_make_smaller_shards():

@@ -17,7 +17,7 @@ NODES = {"a": node("a", 5), "b": node("b"), "c": node("c")}
 
 
 def history():
-    """By series, its value so many minutes ago. Card 4 has no history."""
+    """By series, its value so many minutes ago. GPU 4 has no history."""
     card = '{{job="promalloc",instance="a:10835",uuid="GPU-a-{}"}}'.format
     for index, busy_at in enumerate([None, 15, 5, None]):
         yield f"promalloc_gpu_memory_used_bytes{card(index)}", lambda ago, at=busy_at: 40 * GIB * (ago == at)
@@ -60,10 +60,10 @@ def ready_reader(proxy, make_reader):
     return make
 
 
-def test_only_cards_that_were_idle_for_ten_minutes_are_granted(ready_reader):
+def test_only_gpus_that_were_idle_for_ten_minutes_are_granted(ready_reader):
     reader = ready_reader(example("idle-ten-minutes.yaml"))
     reader.until(lambda: "members" in reader.try_out(gpus=1))
-    assert reader.cards("a") == ["free"] * 5
+    assert reader.gpus("a") == ["free"] * 5
     assert indices(reader.try_out(gpus=2)) == [0, 1]
     refusal = reader.try_out(gpus=3)
     assert (refusal["code"], refusal["nearest"][0]["rule"]) == ("busy", "idle-for-ten-minutes")

@@ -14,7 +14,7 @@ from tests.telemetry.reader import rules_for
 
 
 class CountingNode:
-    """Each scrape has its number in a host's and in a card's reading, and can be held back."""
+    """Each scrape has its number in a host's and in a GPU's reading, and can be held back."""
 
     up = True
 
@@ -124,15 +124,15 @@ def test_an_outage_between_two_reads_makes_a_node_flapping(prometheus, make_read
 
 
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1"])
-def test_an_impossible_reading_makes_a_card_unknown(prometheus, make_reader, value):
+def test_an_impossible_reading_makes_a_gpu_unknown(prometheus, make_reader, value):
     GARBLED.text = MINIMAL
     reader = make_reader(prometheus.url, rules_for("garbled"))
-    reader.until(lambda: reader.cards("plain") == ["free"])
+    reader.until(lambda: reader.gpus("plain") == ["free"])
 
     GARBLED.text = MINIMAL.replace(
         'used_bytes{uuid="GPU-plain"} 0', f'used_bytes{{uuid="GPU-plain"}} {value}'
     )
-    reader.until(lambda: reader.cards("plain") == ["unknown"] and reader.states() == {"plain": "ready"})
+    reader.until(lambda: reader.gpus("plain") == ["unknown"] and reader.states() == {"plain": "ready"})
     assert reader.try_out(gpus=1)["code"] == "busy"
     assert reader.try_out(memory="1GiB")["members"][0]["memory_bytes"] == GIB
 

@@ -42,18 +42,18 @@ def test_a_mixed_fleet_is_read_in_shards(url, make_reader):
     assert set(reader.states()) == {f"n{at}" for at in range(len(LARGE))} | {"joined"}
 
 
-def test_a_grant_a_lost_card_a_dead_node_and_old_data(url, make_reader):
+def test_a_grant_a_lost_gpu_a_dead_node_and_old_data(url, make_reader):
     reader = make_reader(url, rules_for(stale_after="6s"))
     reader.until_states(steady="ready", failing="ready", plain="ready")
     reader.until(lambda: reader.http.post("/allocate", json={"gpus": 2}).status_code == 201)
-    assert reader.cards("steady") == ["leased", "leased"]
+    assert reader.gpus("steady") == ["leased", "leased"]
 
     FAILING.up, SILENT.text = False, "something_else 1\n"
     del STEADY.gpus[1]
     reader.until(
         lambda: (
             reader.states() == {"steady": "ready", "failing": "down", "plain": "stale"}
-            and reader.cards("steady") == ["leased"]
+            and reader.gpus("steady") == ["leased"]
         )
     )
     assert reader.try_out(gpus=1)["code"] == "busy"

@@ -41,7 +41,7 @@ def post(cluster, body, path="/allocate", **options):
         ('{"gpus": NaN}', "gpus", "finite"),
         ('{"cpus": 1e999}', "cpus", "finite"),
         ('{"gpus": -1}', "gpus", "greater than or equal to 0"),
-        ('{"gpus": 1.5}', "gpus", "whole number of cards"),
+        ('{"gpus": 1.5}', "gpus", "whole number of GPUs"),
         ('{"gpus": 0.0001}', "gpus", "three decimals"),
         ('{"workers": 1000000000}', "workers", "10000"),
         ('{"workers": 0}', "workers", "1"),

@@ -231,7 +231,7 @@ def test_stalled_clients_and_long_polls_delay_nobody(site):
 
 
 def test_a_stalled_client_is_dropped_in_time_and_a_long_poll_is_not(site, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(connection, "TIMEOUT_SECONDS", 1)
     poll, deaf = site.send(SLEEP), site.send(b"GET /huge HTTP/1.1\r\n\r\n")
     assert deaf.recv(4) == b"HTTP"
     dripping = site.send(GET[:-4])

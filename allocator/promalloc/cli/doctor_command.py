@@ -10,7 +10,7 @@ from promalloc.cli.doctor_rules import dry_run_findings
 from promalloc.client import Client, Refused, Unreachable
 from promalloc.client.errors import TOKEN_HINT
 
-MOST_DRY_RUNS = 100
+MAX_DRY_RUNS = 100
 _MEND_READY = {
     "telemetry_stale": "No job is placed until this is mended. Check --prometheus or --scrape, the "
     "credentials, and telemetry.selector in the rules.",
@@ -89,9 +89,9 @@ def _all_nodes(client: Client) -> Iterator[Finding]:
     for node in nodes:
         yield from node_findings(node)
     ready = [node for node in nodes if node["state"] == "ready"]
-    for node in ready[:MOST_DRY_RUNS]:
+    for node in ready[:MAX_DRY_RUNS]:
         yield from dry_run_findings(client, node, in_depth=False)
-    if len(ready) > MOST_DRY_RUNS:
-        detail = f"The rules were tried on only the first {MOST_DRY_RUNS} of {len(ready)} ready nodes."
+    if len(ready) > MAX_DRY_RUNS:
+        detail = f"The rules were tried on only the first {MAX_DRY_RUNS} of {len(ready)} ready nodes."
         yield Finding("note", "not_all_tried", detail, "For another: promalloc doctor NODE")
     yield from waiting_findings(client.newcomers())

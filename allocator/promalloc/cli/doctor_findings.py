@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from promalloc.cli.output import say
 from promalloc.model.units import counted
 
-MOST_ALIKE = 10
+MAX_ALIKE = 10
 
 
 class Finding(NamedTuple):
@@ -25,7 +25,7 @@ def show_findings(findings: list[Finding], subject: str) -> None:
     for finding in sorted(findings, key=lambda each: each.severity != "problem"):
         alike[finding.severity, finding.code].append(finding)
     for (severity, _), group in alike.items():
-        shown = group[:MOST_ALIKE]
+        shown = group[:MAX_ALIKE]
         for finding, following in zip(shown, [*shown[1:], None], strict=True):
             say(f"{severity.capitalize()}: {finding.detail}", "red" if severity == "problem" else "")
             if following is None or following.mend != finding.mend:

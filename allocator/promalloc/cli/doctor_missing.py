@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from promalloc.cli.doctor_findings import MOST_ALIKE, Finding
+from promalloc.cli.doctor_findings import MAX_ALIKE, Finding
 from promalloc.cli.doctor_nodes import node_findings
 from promalloc.client import Json
 
@@ -58,7 +58,7 @@ def _close_names(name: str, nodes: list[Json]) -> list[str]:
         if wanted in (node["address"].casefold(), _host(node["name"]).casefold())
         or _short(wanted) == _short(node["name"].casefold())
     ]
-    return same[:MOST_ALIKE] or get_close_matches(name, [node["name"] for node in nodes], cutoff=0.7)
+    return same[:MAX_ALIKE] or get_close_matches(name, [node["name"] for node in nodes], cutoff=0.7)
 
 
 def _host(address: str) -> str:

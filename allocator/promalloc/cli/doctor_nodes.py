@@ -1,4 +1,4 @@
-"""Why a known node, or one of its cards, gets no work."""
+"""Why a known node, or one of its GPUs, gets no work."""
 
 import shlex
 from collections import defaultdict
@@ -39,7 +39,7 @@ _MEND_DISPUTE = {
 
 def node_findings(node: Json) -> Iterator[Finding]:
     yield from _state_findings(node)
-    yield from _card_findings(node)
+    yield from _gpu_findings(node)
 
 
 def _state_findings(node: Json) -> Iterator[Finding]:
@@ -76,7 +76,7 @@ def _state_findings(node: Json) -> Iterator[Finding]:
             yield Finding("problem", "drained", detail, mend, name)
 
 
-def _card_findings(node: Json) -> Iterator[Finding]:
+def _gpu_findings(node: Json) -> Iterator[Finding]:
     name, by_state = node["name"], defaultdict(list)
     for gpu in node["gpus"]:
         by_state[gpu["state"]].append(gpu)
@@ -106,7 +106,7 @@ def _card_findings(node: Json) -> Iterator[Finding]:
     if foreign := by_state["foreign"]:
         held = format_size(sum(gpu["foreign_bytes"] or 0 for gpu in foreign))
         mend = (
-            "End those processes, or lease their cards with `promalloc adopt`. "
+            "End those processes, or lease their GPUs with `promalloc adopt`. "
             "If it is a program that only sits there, such as a desktop's, give its name to the exporter's "
             "--helper. For nvidia_gpu_exporter, add --collect.compute-apps and use telemetry.helpers in the "
             "rules. With dcgm-exporter, a GPU that is given to a Kubernetes pod counts as in use. "

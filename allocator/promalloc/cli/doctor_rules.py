@@ -8,7 +8,7 @@ from promalloc.client import Client, Json, Refused
 
 
 def dry_run_findings(client: Client, node: Json, in_depth: bool) -> Iterator[Finding]:
-    """`in_depth` adds what is normal: a node that is only busy, or a rule that removes some of its cards."""
+    """`in_depth` adds what is normal: a node that is only busy, or a rule that removes some of its GPUs."""
     name = node["name"]
     asked, request = _least_request(node)
     problem = _refusal(client, node, request)

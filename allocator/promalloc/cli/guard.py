@@ -9,7 +9,7 @@ from typing import NamedTuple
 import click
 
 from promalloc.model.addresses import unmapped_ip
-from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.rates import RateLimiter
 from promalloc.web.auth.token_file import TokenFileError
@@ -27,7 +27,7 @@ class GuardOptions(NamedTuple):
     tls_key: Path | None
     plain_http: bool = False
 
-    def open(self, host: str, listener: socket.socket) -> tuple[Gate, ssl.SSLContext | None]:
+    def open(self, host: str, listener: socket.socket) -> tuple[AccessControl, ssl.SSLContext | None]:
         """`host` is that of --listen, as it was typed."""
         if self.tokens and self.no_auth:
             raise click.UsageError("give --tokens FILE or --no-auth, not both")
@@ -47,7 +47,9 @@ class GuardOptions(NamedTuple):
         # A page that rebinds its name to this machine gains nothing where it would need a token.
         any_name = self.tokens and not self.allow_host
         host_names = None if any_name else frozenset(name.lower().removesuffix(".") for name in names)
-        return Gate(keyring, RateLimiter(self.rate_limit) if self.rate_limit else None, host_names), tls
+        return AccessControl(
+            keyring, RateLimiter(self.rate_limit) if self.rate_limit else None, host_names
+        ), tls
 
     def _check_exposure(self, host: str) -> None:
         if self.no_auth:

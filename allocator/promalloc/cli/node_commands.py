@@ -11,7 +11,7 @@ from promalloc.client import Client
 @click.option("--state", metavar="STATES", help="With commas between, such as down,stale.")
 @client_command
 def nodes(client: Client, node: str | None, state: str | None) -> Answer:
-    """List nodes, or show one with its cards."""
+    """List nodes, or show one with its GPUs."""
     if node:
         reply = client.get_node(node)
         return Answer(reply, lambda: show_node(reply))
@@ -19,16 +19,16 @@ def nodes(client: Client, node: str | None, state: str | None) -> Answer:
     return Answer({"nodes": found}, lambda: show_nodes(found))
 
 
-_gpu_option = click.option("--gpu", metavar="INDEX", help="Only this card, by its index or UUID.")
+_gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its index or UUID.")
 
 
 @click.command()
 @click.argument("node")
 @_gpu_option
-@click.option("--reason", metavar="TEXT", help="Shown wherever the node or card is.")
+@click.option("--reason", metavar="TEXT", help="Shown wherever the node or GPU is.")
 @client_command
 def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> Answer:
-    """Give a node, or one card, no new work. It keeps its leases."""
+    """Give a node, or one GPU, no new work. It keeps its leases."""
     reply = client.drain(node, reason, gpu)
     return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
 
@@ -38,7 +38,7 @@ def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> Ans
 @_gpu_option
 @client_command
 def undrain(client: Client, node: str, gpu: str | None) -> Answer:
-    """Put a drained node, or card, back in service."""
+    """Put a drained node, or GPU, back in service."""
     reply = client.undrain(node, gpu)
     return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
 
@@ -55,6 +55,6 @@ def forget(client: Client, node: str) -> Answer:
 @click.argument("node", required=False)
 @client_command
 def events(client: Client, node: str | None) -> Answer:
-    """List the latest changes to nodes and cards."""
+    """List the latest changes to nodes and GPUs."""
     found = client.events(node=node)
     return Answer({"events": found}, lambda: show_events(found))

@@ -30,8 +30,8 @@ from promalloc.launch.run.wrapper import Timing
 from promalloc.model.addresses import is_loopback
 from promalloc.model.units import parse_duration, printable, quoted
 
-_RELEASE_PATIENCE = 15  # enough for an allocator to restart
-_LEAST_LINK_TIMEOUT = 3
+_RELEASE_TIMEOUT = 15  # enough for an allocator to restart
+_MIN_LINK_TIMEOUT = 3
 
 
 class _WithCommand(click.Command):
@@ -68,8 +68,8 @@ def _seconds(text: str) -> int:
 
 
 def _link_timeout(text: str) -> int:
-    if (seconds := _seconds(text)) < _LEAST_LINK_TIMEOUT:
-        raise click.BadParameter(f"must be at least {_LEAST_LINK_TIMEOUT}s")
+    if (seconds := _seconds(text)) < _MIN_LINK_TIMEOUT:
+        raise click.BadParameter(f"must be at least {_MIN_LINK_TIMEOUT}s")
     return seconds
 
 
@@ -144,7 +144,7 @@ def run(
             route, timing = Route(tuple(ssh), always_ssh), Timing(grace, link_timeout)
             setup = Setup(held.id, route, timing, directory, output, has_input=sys.stdin is not None)
             outcome = Supervisor(tasks, setup, RunLease(client, held, output.say)).run()
-            held.release(outcome.all_gone, patience=_RELEASE_PATIENCE)
+            held.release(outcome.all_gone, patience=_RELEASE_TIMEOUT)
     except Refused as refusal:
         show_problem(refusal.problem, refusal.retry_after)
         raise SystemExit(1) from None

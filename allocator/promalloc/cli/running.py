@@ -23,7 +23,7 @@ from promalloc.client import DEFAULT_URL
 from promalloc.model.addresses import local_address
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
-from promalloc.model.units import GIB, MIB, WHOLE, counted
+from promalloc.model.units import GIB, MIB, MILLI, counted
 from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile, problem_lines
 from promalloc.scheduler.outcome import Placement
@@ -38,27 +38,27 @@ from promalloc.store.backends.opening import shown
 from promalloc.store.errors import StoreError
 from promalloc.store.private_files import make_private_folder
 from promalloc.store.store import Store
-from promalloc.telemetry.connection import Access
+from promalloc.telemetry.connection import PrometheusAccess
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.tokens import Role
 from promalloc.web.lease_views import request_view
 
 log = logging.getLogger("promalloc")
-_FIRST_READING_PATIENCE = 45
+_FIRST_READING_TIMEOUT = 45
 _CERTIFICATE_CHECK_SECONDS = 24 * 3600
 _HOW_TO_RENEW = (
     "Renew it, and restart the allocator. If `promalloc init` made it, run that again: "
     "it checks the nodes' certificate too, and says what to do"
 )
 # No cores: on a small machine, one that is free now may be busy by the time someone asks.
-_REQUESTS_TO_TRY = (Request(gpus=WHOLE), Request(memory=GIB), Request(memory=256 * MIB))
+_REQUESTS_TO_TRY = (Request(gpus=MILLI), Request(memory=GIB), Request(memory=256 * MIB))
 
 
 def run_serve(
     listen: tuple[str, int],
     rules_path: Path | None,
     db: str | None,
-    telemetry: Access | Sequence[str],
+    telemetry: PrometheusAccess | Sequence[str],
     scrape_token_file: Path | None,
     mdns: bool,
     guard: GuardOptions,
@@ -106,16 +106,16 @@ def run_up(
             children.append(stack.enter_context(programs.exporter(directory, usual_ports, secrets)))
             targets = [children[0].address]
             click.echo(f"Exporter    http://{targets[0]}/metrics")
-        telemetry: Access | list[str] = targets
+        telemetry: PrometheusAccess | list[str] = targets
         if program := shutil.which("prometheus"):
             prometheus = programs.prometheus(
                 program, directory, targets, usual_ports, listener, secrets, tls is not None
             )
             children.append(stack.enter_context(prometheus))
-            telemetry = Access(f"http://{children[-1].address}")
+            telemetry = PrometheusAccess(f"http://{children[-1].address}")
             click.echo(f"Prometheus  {telemetry.url}")
             if secrets:
-                telemetry = Access(telemetry.url, WEB_USER, secrets.web_password_file)
+                telemetry = PrometheusAccess(telemetry.url, WEB_USER, secrets.web_password_file)
                 click.echo(
                     f"            for the user {WEB_USER}, with the password in {secrets.web_password_file}"
                 )
@@ -174,7 +174,7 @@ def _watch(children: list[Child], certificate: Path | None) -> None:
 
 def _wait_for_readings(service: Service, nodes: int, children: list[Child]) -> None:
     click.echo("\nWaiting for the first readings...")
-    deadline = time.monotonic() + _FIRST_READING_PATIENCE
+    deadline = time.monotonic() + _FIRST_READING_TIMEOUT
     while time.monotonic() < deadline:
         if (
             sum(count for state, count in service.status.totals().nodes.items() if state > NodeState.STALE)

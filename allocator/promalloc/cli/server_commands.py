@@ -133,10 +133,10 @@ def serve(
         )
 
     from promalloc.cli.running import run_serve
-    from promalloc.telemetry.connection import Access
+    from promalloc.telemetry.connection import PrometheusAccess
 
     access["headers"] = dict(access["headers"])
-    telemetry = Access(prometheus, **access) if prometheus else exporters
+    telemetry = PrometheusAccess(prometheus, **access) if prometheus else exporters
     run_serve(listen, rules, db, telemetry, scrape_token_file, mdns, guard)
 
 

@@ -15,7 +15,7 @@ from promalloc.model.units import (
     quoted,
 )
 
-_MOST_NODES = 64  # values that a request may give for one label
+_MAX_NODES = 64  # values that a request may give for one label
 _NO_LIMIT = ("0", "unlimited", "infinite")
 _RANGES = re.compile(r"\[([0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*)\]")
 
@@ -226,8 +226,8 @@ def _node_names(text: str) -> list[str]:
             pending[:0] = [word[: found.start()] + each + word[found.end() :] for each in _numbers(found[1])]
         elif word not in names:
             names.append(word)
-        if len(names) + len(pending) > _MOST_NODES:
-            raise ValueError(f"it names more than {_MOST_NODES} nodes: choose them by a label instead")
+        if len(names) + len(pending) > _MAX_NODES:
+            raise ValueError(f"it names more than {_MAX_NODES} nodes: choose them by a label instead")
     if not names:
         raise ValueError("write names such as gpu-1,gpu-2 or gpu-[1-2]")
     return names
@@ -240,5 +240,5 @@ def _numbers(ranges: str) -> list[str]:
         span = range(int(first), int(last or first) + 1)
         if not span:
             raise ValueError(f"the range {each} is empty: write its lower end first")
-        numbers += [str(value).zfill(len(first)) for value in span[: _MOST_NODES + 1]]
+        numbers += [str(value).zfill(len(first)) for value in span[: _MAX_NODES + 1]]
     return numbers

@@ -17,7 +17,7 @@ from promalloc.client.errors import Json, PromallocError, Refused, Unreachable
 DEFAULT_URL = "http://127.0.0.1:10836"
 _ROUND_PAUSES = (0, 0.2, 0.8)
 _CONNECT_TIMEOUT = 5.0
-_RATE_LIMIT_PATIENCE = 5.0
+_RATE_LIMIT_TIMEOUT = 5.0
 # How the allocator, nginx, Go and Apache answer plain HTTP on a TLS port.
 _NEEDS_TLS = re.compile(r"This port takes TLS|to HTTPS port|to an HTTPS server|SSL-enabled server port")
 _REPLY_KEYS = (
@@ -124,7 +124,7 @@ class Allocators:
 def _try(
     method: str, url: str, path: str, options: dict[str, Any], ca_file: _CaFile | None
 ) -> Reply | Refused | _Failure:
-    patience = _RATE_LIMIT_PATIENCE
+    patience = _RATE_LIMIT_TIMEOUT
     try:
         while (reply := _send(method, url + path, options, ca_file)).status_code == 429:
             pause = _retry_after(reply) or 1

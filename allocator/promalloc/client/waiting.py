@@ -11,7 +11,7 @@ from promalloc.client.keeping import RENEWALS_PER_TTL, patience, retry_pause
 
 log = logging.getLogger(__name__)
 SHORT_TTL = 120  # so that what a killed client had is soon free
-_LONGEST_POLL = 5  # a poll does not return for a change of place, so this paces the progress
+_MAX_POLL = 5  # a poll does not return for a change of place, so this paces the progress
 _SHORT_PAUSE = 0.25
 _PASSING = ("store_unavailable", "telemetry_stale", "rate_limited", "internal_error")
 
@@ -68,7 +68,7 @@ class Waiter:
             _sleep_until(min(until, started + _SHORT_PAUSE))
             self._renew_queued()
             return
-        seconds = int(min(until - started, _LONGEST_POLL))
+        seconds = int(min(until - started, _MAX_POLL))
         timeout = seconds + patience(self._allocators, self._ttl)
         reply = self._allocators.call("GET", self._path, query={"wait": str(seconds)}, timeout=timeout)
         self._lease = reply.body
@@ -91,7 +91,7 @@ class Waiter:
 
     def _cancel(self) -> None:
         try:
-            timeout = min(self._allocators.timeout, _LONGEST_POLL)
+            timeout = min(self._allocators.timeout, _MAX_POLL)
             self._allocators.call("DELETE", self._path, timeout=timeout)
         except PromallocError as error:
             log.warning("Lease %s was not cancelled, and will expire: %s", self._lease["lease"], error)

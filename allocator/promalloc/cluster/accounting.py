@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from promalloc.cluster.allocations import Holding
+from promalloc.cluster.allocations import Allocation
 from promalloc.model.lease import Lease
-from promalloc.model.node import Machine
+from promalloc.model.node import NodeConfig
 from promalloc.model.snapshot import NodeSample
 
 
@@ -63,24 +63,24 @@ def ended_since(lease: Lease, sample: NodeSample | None) -> bool:
 
 
 def still_holds(lease: Lease, sample: NodeSample | None) -> bool:
-    # Ending a lease stops no process, so its cards and ports stay held until a later sample has been taken.
+    # Ending a lease stops no process, so its GPUs and ports stay held until a later sample has been taken.
     return lease.ended_at is None or (ended_since(lease, sample) and not lease.stopped)
 
 
-def is_warm(lease: Lease, machine: Machine, sample: NodeSample) -> bool:
-    return sample.taken_at >= lease.granted_at + machine.warm_up
+def is_warm(lease: Lease, config: NodeConfig, sample: NodeSample) -> bool:
+    return sample.taken_at >= lease.granted_at + config.warm_up
 
 
-def that_matter(holdings: Sequence[Holding], sample: NodeSample | None) -> Sequence[Holding]:
+def that_matter(allocations: Sequence[Allocation], sample: NodeSample | None) -> Sequence[Allocation]:
     """Leaves out jobs that came and went unseen since the sample, of which there can be any number."""
-    if sample is None or not any(held.lease.stopped for held in holdings):
-        return holdings
+    if sample is None or not any(held.lease.stopped for held in allocations):
+        return allocations
     seen = {use.lease for use in sample.uses} | {
         use.lease for gpu in sample.gpus.values() for use in gpu.uses
     }
     return [
         held
-        for held in holdings
+        for held in allocations
         if not (lease := held.lease).stopped
         or lease.granted_at <= sample.taken_at
         or lease.id in seen

@@ -11,20 +11,20 @@ from promalloc.model.lease import Lease, Member, released
 _Key = tuple[str, str]  # the ids of a lease and its member
 
 
-class Holding(Struct, frozen=True, gc=False):
+class Allocation(Struct, frozen=True, gc=False):
     lease: Lease  # shown as ended if this member was given back
     member: Member
 
 
-class Holdings:
+class AllocationIndex:
     def __init__(self) -> None:
         self.leases: dict[str, Lease] = {}
         # The inner values are replaced, never changed, so that a copy can share them.
-        self._on_node: dict[str, dict[_Key, Holding]] = {}
+        self._on_node: dict[str, dict[_Key, Allocation]] = {}
         self._names_of_gpu: dict[str, tuple[str, ...]] = {}  # the node names under which it was ever granted
 
-    def copy(self) -> "Holdings":
-        twin = Holdings()
+    def copy(self) -> "AllocationIndex":
+        twin = AllocationIndex()
         twin.leases, twin._on_node = dict(self.leases), dict(self._on_node)
         twin._names_of_gpu = dict(self._names_of_gpu)
         return twin
@@ -34,12 +34,12 @@ class Holdings:
         if lease.id not in self.leases:
             self._note_names(lease)
         self.leases[lease.id] = lease
-        added: dict[str, dict[_Key, Holding]] = defaultdict(dict)
+        added: dict[str, dict[_Key, Allocation]] = defaultdict(dict)
         for member in lease.members:
-            added[member.node][lease.id, member.id] = Holding(lease, member)
+            added[member.node][lease.id, member.id] = Allocation(lease, member)
         for each in lease.returned:
             ended = released(lease, each.ended_at, each.stopped or lease.stopped)
-            added[each.member.node][lease.id, each.member.id] = Holding(ended, each.member)
+            added[each.member.node][lease.id, each.member.id] = Allocation(ended, each.member)
         for node, entries in added.items():
             self._on_node[node] = self._on_node.get(node, {}) | entries
 
@@ -52,8 +52,8 @@ class Holdings:
             else:
                 del self._on_node[node]
 
-    def on(self, spec: NodeSpec) -> list[Holding]:
-        """Found by card as well as by name, so that renaming a machine frees nothing."""
+    def on(self, spec: NodeSpec) -> list[Allocation]:
+        """Found by GPU as well as by name, so that renaming a machine frees nothing."""
         found = list(self._on_node.get(spec.name, {}).values())
         names: set[str] = set()
         own = (spec.name,)
@@ -69,7 +69,7 @@ class Holdings:
 
     def _note_names(self, lease: Lease) -> None:
         for member in lease.members_ever:
-            name = (member.node,)  # one tuple for all of its cards
+            name = (member.node,)  # one tuple for all of its GPUs
             for gpu in member.gpus:
                 names = self._names_of_gpu.setdefault(gpu.parent or gpu.uuid, name)
                 if member.node not in names:

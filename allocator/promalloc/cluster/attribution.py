@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from promalloc.model.lease import GpuGrant, Lease
 from promalloc.model.request import ANONYMOUS
 from promalloc.model.snapshot import NodeSample, Use
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
 ROOT = "root"
 # A sample bears the time at which its scrape began, and the exporter reads ages up to this much later.
@@ -22,7 +22,7 @@ def host_uses(lease: Lease, sample: NodeSample) -> list[Use]:
     return [use for use in sample.uses if use.lease == lease.id] if sample.uses else []
 
 
-def card_uses(lease: Lease, grant: GpuGrant, sample: NodeSample) -> list[Use]:
+def gpu_uses(lease: Lease, grant: GpuGrant, sample: NodeSample) -> list[Use]:
     """Returns the lease's processes on one of its GPUs: the tagged ones, and its user's untagged ones."""
     card = sample.gpus.get(grant.uuid)
     if card is None or not card.uses:
@@ -37,7 +37,7 @@ def _is_credited(lease: Lease, grant: GpuGrant, use: Use, sample: NodeSample) ->
         return True
     if use.lease or sample.taken_at <= lease.granted_at:
         return False
-    if lease.stopped and grant.share < WHOLE:
+    if lease.stopped and grant.share < MILLI:
         return False  # it may be another job of theirs, which has not stopped
     return use.processes > grant.earlier_processes or began_after_grant(lease, use.oldest_age, sample)
 
@@ -51,7 +51,7 @@ def gpu_memory_by_lease(holds: Sequence[tuple[Lease, GpuGrant]], sample: NodeSam
     claimants: dict[tuple[str, Use], dict[str, int]] = defaultdict(dict)
     earlier: dict[tuple[str, Use], int] = {}
     for lease, grant in holds:
-        for use in card_uses(lease, grant, sample):
+        for use in gpu_uses(lease, grant, sample):
             grants = claimants[grant.uuid, use]
             grants[lease.id] = grants.get(lease.id, 0) + max(1, grant.vram)
             if not use.lease and not began_after_grant(lease, use.oldest_age, sample):

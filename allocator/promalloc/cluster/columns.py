@@ -1,4 +1,4 @@
-"""One field's values for every node or every card, to be tested in one step."""
+"""One field's values for every node or every GPU, to be tested in one step."""
 
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.model.selectors import Kind, Mask, Numbers, Selector, Value, as_number
+from promalloc.model.selectors import Mask, Numbers, Selector, Value, ValueKind, as_number
 
 
 class NumberColumn:
@@ -60,7 +60,7 @@ class TextColumn:
         return equal
 
     def _test(self, selector: Selector) -> Mask:
-        if selector.kind is Kind.LITERAL:
+        if selector.kind is ValueKind.LITERAL:
             wanted = {str(text).casefold() for text in selector.any_of}
             passed = [text is not None and text.casefold() in wanted for text in self._distinct]
         else:

@@ -16,13 +16,13 @@ from promalloc.cluster.accounting import (
     still_holds,
     that_matter,
 )
-from promalloc.cluster.allocations import Holding
+from promalloc.cluster.allocations import Allocation
 from promalloc.cluster.attribution import host_uses, may_be_holder, total
-from promalloc.cluster.gpu_states import FreeCard, drained, free_cards
+from promalloc.cluster.gpu_states import FreeGpu, drained, free_gpus
 from promalloc.model.lease import Lease
-from promalloc.model.node import Machine, Standing
+from promalloc.model.node import NodeConfig, NodeStatus
 from promalloc.model.snapshot import GpuSample, NodeSample
-from promalloc.model.units import GIB, WHOLE
+from promalloc.model.units import GIB, MILLI
 
 # A process needs some RAM even if its request names none.
 MIN_FREE_MEMORY = GIB
@@ -33,57 +33,57 @@ class FreeNode(Struct, frozen=True, gc=False):
     memory: int
     cpu_account: Account
     memory_account: Account
-    cards: list[FreeCard]
+    gpus: list[FreeGpu]
     ports_taken: set[int]
-    holdings: Sequence[Holding]
+    allocations: Sequence[Allocation]
     ports_by_user: Mapping[str, int] = {}  # the names are in lower case
     first_unopened_gpu: int | None = None  # None where there is no sample
 
 
 def free(
-    machine: Machine,
-    standing: Standing,
-    holdings: Sequence[Holding],
-    drained_cards: Container[str],
+    config: NodeConfig,
+    status: NodeStatus,
+    allocations: Sequence[Allocation],
+    drained_gpus: Container[str],
     before: FreeNode | None = None,
 ) -> FreeNode:
     """`before` is the node as counted when all but the holdings were as they are now. It only saves work."""
-    sample = standing.sample
-    holdings = that_matter(holdings, sample)
-    cards = free_cards(machine, standing, holdings, (before.holdings, before.cards) if before else None)
-    for at, gpu in enumerate(machine.spec.gpus if drained_cards else ()):
-        if (gpu.parent or gpu.uuid) in drained_cards:
+    sample = status.sample
+    allocations = that_matter(allocations, sample)
+    cards = free_gpus(config, status, allocations, (before.allocations, before.gpus) if before else None)
+    for at, gpu in enumerate(config.spec.gpus if drained_gpus else ()):
+        if (gpu.parent or gpu.uuid) in drained_gpus:
             cards[at] = drained(cards[at])
-    holding = [held for held in holdings if still_holds(held.lease, sample)]
+    holding = [held for held in allocations if still_holds(held.lease, sample)]
     ports, by_user = {port for held in holding for port in held.member.ports}, count_ports(holding)
     if sample is None:
-        return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), cards, ports, holdings, by_user)
+        return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), cards, ports, allocations, by_user)
     ports |= sample.listening
-    cpus, memory = _host_accounts(machine, sample, holdings)
+    cpus, memory = _host_accounts(config, sample, allocations)
     return FreeNode(
-        max(0, machine.cpus - cpus.foreign - cpus.held),
-        max(0, machine.memory - memory.foreign - memory.held),
+        max(0, config.cpus - cpus.foreign - cpus.held),
+        max(0, config.memory - memory.foreign - memory.held),
         cpus,
         memory,
         cards,
         ports,
-        holdings,
+        allocations,
         by_user,
-        before.first_unopened_gpu if before else _first_unopened_gpu(machine, sample),
+        before.first_unopened_gpu if before else _first_unopened_gpu(config, sample),
     )
 
 
-def count_ports(holdings: Iterable[Holding]) -> Mapping[str, int]:
+def count_ports(allocations: Iterable[Allocation]) -> Mapping[str, int]:
     """Counts the leased ports by user."""
     counts = Counter[str]()
-    for held in holdings:
+    for held in allocations:
         counts[held.lease.request.user.casefold()] += len(held.member.ports)
     return counts
 
 
-def _first_unopened_gpu(machine: Machine, sample: NodeSample) -> int:
+def _first_unopened_gpu(config: NodeConfig, sample: NodeSample) -> int:
     """Returns the lowest index at which no GPU can be opened, whether or not one is listed there."""
-    opened = {gpu.index for gpu in machine.spec.gpus if can_be_opened(sample.gpus.get(gpu.uuid))}
+    opened = {gpu.index for gpu in config.spec.gpus if can_be_opened(sample.gpus.get(gpu.uuid))}
     return next(index for index in count() if index not in opened)
 
 
@@ -95,17 +95,17 @@ def can_be_opened(reading: GpuSample | None) -> bool:
 
 
 def _host_accounts(
-    machine: Machine, sample: NodeSample, holdings: Sequence[Holding]
+    config: NodeConfig, sample: NodeSample, allocations: Sequence[Allocation]
 ) -> tuple[Account, Account]:
     cpu_claims, memory_claims, cpus_granted = [], [], 0
     live, stopped, unattributed = [], [], []
-    for held in holdings:
+    for held in allocations:
         if held.lease.live:
             live.append((held.lease, held.member))
         elif held.lease.stopped and ended_since(held.lease, sample):
             stopped.append((held.lease, held.member))
     for lease, members, holds in by_lease(live, stopped):
-        warm, first, cpus, memory = is_warm(lease, machine, sample), members[0], None, None
+        warm, first, cpus, memory = is_warm(lease, config, sample), members[0], None, None
         if uses := host_uses(lease, sample):
             cpus, memory = total([use.cpus for use in uses]), total([use.memory for use in uses])
         else:
@@ -119,7 +119,7 @@ def _host_accounts(
     own_cpus, own_memory = _untagged_use_of(unattributed, sample)
     cpu = account(sample.cpus_used, cpu_claims, own_cpus)
     # CPU is shared in time, so a lease counts only its grant, and less than a core of other use is noise.
-    cpu = Account(cpu.foreign if cpu.foreign >= WHOLE else 0, cpus_granted, cpu.surely_foreign)
+    cpu = Account(cpu.foreign if cpu.foreign >= MILLI else 0, cpus_granted, cpu.surely_foreign)
     return cpu, account(sample.memory_used, memory_claims, own_memory)
 
 

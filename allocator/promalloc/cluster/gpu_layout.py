@@ -1,4 +1,4 @@
-"""Looks at the cards of many nodes at once. NumPy's own sum for each node takes several times as long."""
+"""Looks at the GPUs of many nodes at once. NumPy's own sum for each node takes several times as long."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ _TOP_BYTE = np.uint64(56)
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
-class CardLayout:
+class GpuLayout:
     def __init__(self, starts: NDArray[np.intp]) -> None:
         """`starts` has each node's first slot, and then the number of slots."""
         sizes = np.diff(starts)
@@ -30,13 +30,13 @@ class CardLayout:
         self._aligned = bool((sizes == 8).all())
 
     def count(self, cards: Mask) -> NDArray[np.int64]:
-        """How many of each node's cards are marked."""
+        """How many of each node's GPUs are marked."""
         sums = self._words(cards) * _ONE_IN_EACH_BYTE  # the product's top byte is the sum of the bytes
         sums >>= _TOP_BYTE
         return self._summed(sums)
 
     def pattern(self, cards: Mask) -> NDArray[np.int64]:
-        """A hash for each node of which of its cards are marked."""
+        """A hash for each node of which of its GPUs are marked."""
         words = self._words(cards) * _SCRAMBLE
         if len(words) > self._nodes:
             words[self._nodes :] *= self._further_factors

@@ -10,25 +10,25 @@ from msgspec.structs import replace
 from promalloc.cluster.free import can_be_opened
 from promalloc.cluster.gpu_history import with_history
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.node import NodeState, Standing
+from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.policy import TelemetrySettings
 from promalloc.model.snapshot import Report, Snapshot
 
 
-class Survey(Struct, frozen=True):
+class TrackedNodes(Struct, frozen=True):
     """Both lists are in order of name."""
 
     specs: list[NodeSpec]
-    standings: list[Standing]
+    statuses: list[NodeStatus]
 
 
 class _Verdict(Struct, frozen=True, gc=False):
     spec: NodeSpec
-    standing: Standing
+    status: NodeStatus
     reports: tuple[Report, ...]  # on which it rests
 
 
-class Surveyor:
+class NodeTracker:
     """Judges a node again only when there is news of it."""
 
     def __init__(self) -> None:
@@ -43,38 +43,38 @@ class Surveyor:
         snapshot: Snapshot,
         settings: TelemetrySettings,
         sampled_at: Mapping[str, float],
-    ) -> Survey:
+    ) -> TrackedNodes:
         """`sampled_at` has the time of each node's newest sample so far: a node's time never goes back."""
         if settings != self._settings:
             self._settings, self._verdicts = settings, {}
         targets = _targets_by_node(inventory, snapshot)
         for name in [name for name in self._verdicts if name not in targets]:
             del self._verdicts[name]
-        untargeted = Standing(NodeState.LOST, "it is no longer a scrape target")
+        untargeted = NodeStatus(NodeState.LOST, "it is no longer a scrape target")
         if not snapshot.is_whole:
-            untargeted = Standing(NodeState.STALE, "telemetry has not been read yet", unread=True)
-        specs, standings = [], []
+            untargeted = NodeStatus(NodeState.STALE, "telemetry has not been read yet", unread=True)
+        specs, statuses = [], []
         # The inventory is mostly in order already, which makes the sort short.
         for name in sorted([*inventory, *(name for name in targets if name not in inventory)]):
             if name in targets:
-                spec, standing = self._judged(name, inventory.get(name), targets[name])
-                if standing.sample and standing.sample.taken_at < sampled_at.get(name, -inf):
+                spec, status = self._judged(name, inventory.get(name), targets[name])
+                if status.sample and status.sample.taken_at < sampled_at.get(name, -inf):
                     reason = "its newest scrape is no longer there"
-                    standing = Standing(min(standing.state, NodeState.STALE), reason)
+                    status = NodeStatus(min(status.state, NodeState.STALE), reason)
             else:
-                spec, standing = inventory[name], untargeted
+                spec, status = inventory[name], untargeted
             specs.append(spec)
-            standings.append(standing)
+            statuses.append(status)
         if specs != self._specs:
             listings = Counter(gpu.uuid for spec in specs for gpu in spec.gpus)
             self._specs = specs
             self._shared_gpus = frozenset(uuid for uuid, count in listings.items() if count > 1)
-        return Survey(specs, _with_disputed_gpus(specs, standings, self._shared_gpus))
+        return TrackedNodes(specs, _with_disputed_gpus(specs, statuses, self._shared_gpus))
 
     def trusted_part(self, inventory: Mapping[str, NodeSpec], part: Snapshot) -> Snapshot:
         """The nodes that are just as they were stored.
 
-        None at all if a machine is new or has moved, or shares a card: its rival may be among the unread.
+        None at all if a machine is new or has moved, or shares a GPU: its rival may be among the unread.
         """
         unchanged = []
         for report in part.reports:
@@ -90,11 +90,11 @@ class Surveyor:
 
     def _judged(
         self, name: str, known: NodeSpec | None, reports: tuple[Report, ...]
-    ) -> tuple[NodeSpec, Standing]:
+    ) -> tuple[NodeSpec, NodeStatus]:
         verdict = self._verdicts.get(name)
         if verdict is None or verdict.spec is not known or verdict.reports != reports:
             verdict = self._verdicts[name] = _Verdict(*_judge(known, reports, self._settings), reports)
-        return verdict.spec, verdict.standing
+        return verdict.spec, verdict.status
 
 
 def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, tuple[Report, ...]]:
@@ -112,7 +112,7 @@ def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> d
 
 def _judge(
     known: NodeSpec | None, reports: Sequence[Report], settings: TelemetrySettings
-) -> tuple[NodeSpec, Standing]:
+) -> tuple[NodeSpec, NodeStatus]:
     # Replicas, relabelling and a changed address all give one node several targets: the newest counts.
     best = max(reports, key=lambda report: (_sampled_at(report), report.scraped_at))
     copies = [report for report in reports if report.spec.instance == best.spec.instance]
@@ -124,23 +124,23 @@ def _judge(
     failure = f"the scrape of {best.spec.instance} fails"
     if last_scrape.scraped_at == -inf:
         state = NodeState.STALE if spec else NodeState.PROVISIONING
-        return spec or best.spec, Standing(state, "its first scrape has not ended yet")
+        return spec or best.spec, NodeStatus(state, "its first scrape has not ended yet")
     if spec is None:
         reason = last_scrape.problem or ("no whole scrape yet" if last_scrape.up else failure)
-        return best.spec, Standing(NodeState.PROVISIONING, reason)
+        return best.spec, NodeStatus(NodeState.PROVISIONING, reason)
     if not last_scrape.up:
         reason = last_scrape.problem or failure
-        return spec, Standing(NodeState.DOWN, reason, sample, last_scrape.scraped_at + max_age)
+        return spec, NodeStatus(NodeState.DOWN, reason, sample, last_scrape.scraped_at + max_age)
     if sample is None:
-        return spec, Standing(NodeState.STALE, last_scrape.problem or "no whole scrape yet")
+        return spec, NodeStatus(NodeState.STALE, last_scrape.problem or "no whole scrape yet")
     if rival := next((report for report in reports if _is_rival(report, best)), None):
         addresses = " and ".join(sorted((best.spec.instance, rival.spec.instance)))
         reason = f"two machines, {addresses}, report this name: give each its own --node or node label"
-        return known or spec, Standing(
+        return known or spec, NodeStatus(
             NodeState.STALE, reason, None, sample.taken_at + max_age, disputed_name=True
         )
     last_down_at = max(report.last_down_at for report in copies)
-    return spec, Standing(
+    return spec, NodeStatus(
         NodeState.READY,
         last_scrape.problem,
         sample,
@@ -178,20 +178,20 @@ def _is_rival(other: Report, best: Report) -> bool:
 
 
 def _with_disputed_gpus(
-    specs: list[NodeSpec], standings: list[Standing], shared: frozenset[str]
-) -> list[Standing]:
-    """Two nodes with one card may well be one machine, so their cores and RAM are in doubt too.
+    specs: list[NodeSpec], statuses: list[NodeStatus], shared: frozenset[str]
+) -> list[NodeStatus]:
+    """Two nodes with one GPU may well be one machine, so their cores and RAM are in doubt too.
 
     `shared` has the UUIDs that are in two specs. One is disputed only while both nodes can read it.
     """
     if not shared:
-        return standings
-    newest = max((s.sample.taken_at for s in standings if s.sample), default=0)
+        return statuses
+    newest = max((s.sample.taken_at for s in statuses if s.sample), default=0)
     listed = [
         {uuid for uuid in shared.intersection(s.sample.gpus) if can_be_opened(s.sample.gpus[uuid])}
         if s.sample and s.state is NodeState.READY and s.fresh_until >= newest
         else set()
-        for s in standings
+        for s in statuses
     ]
     counts = Counter(uuid for gpus in listed for uuid in gpus)
     disputed = frozenset(uuid for uuid, count in counts.items() if count > 1)
@@ -200,15 +200,15 @@ def _with_disputed_gpus(
         for uuid in disputed.intersection(gpus):
             claimants[uuid].append(spec.name)
 
-    def judged(standing: Standing) -> Standing:
-        own = disputed.intersection(standing.sample.gpus) if standing.sample else frozenset()
-        if not own or standing.state is not NodeState.READY:
-            return standing
+    def judged(status: NodeStatus) -> NodeStatus:
+        own = disputed.intersection(status.sample.gpus) if status.sample else frozenset()
+        if not own or status.state is not NodeState.READY:
+            return status
         names = " and ".join(claimants[min(own)][:2])
         reason = f"two nodes, {names}, report the GPU {min(own)}: run one exporter on each machine"
-        return replace(standing, state=NodeState.STALE, reason=reason, disputed_gpus=own)
+        return replace(status, state=NodeState.STALE, reason=reason, disputed_gpus=own)
 
-    return list(map(judged, standings)) if disputed else standings
+    return list(map(judged, statuses)) if disputed else statuses
 
 
 _MEMORY_DRIFT = 0.02  # another kernel keeps a little more or less of the RAM for itself

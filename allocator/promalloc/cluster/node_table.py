@@ -1,4 +1,4 @@
-"""The fleet's fixed facts as columns. A node is a row, and its cards are a run of slots."""
+"""The fleet's fixed facts as columns. A node is a row, and its GPUs are a run of slots."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -10,27 +10,27 @@ from numpy.typing import NDArray
 
 from promalloc.cluster.columns import Column, NumberColumn, TextColumn
 from promalloc.cluster.free import MIN_FREE_MEMORY
-from promalloc.cluster.gpu_layout import CardLayout
+from promalloc.cluster.gpu_layout import GpuLayout
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Member
-from promalloc.model.node import LABEL_PREFIX, Drained, configured
+from promalloc.model.node import LABEL_PREFIX, DrainTarget, configured
 from promalloc.model.policy import Policy
 from promalloc.model.selectors import Mask
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
 Counts = NDArray[np.int64]
 Positions = NDArray[np.intp]
 
 
-class Catalog:
+class NodeTable:
     def __init__(self, specs: list[NodeSpec], policy: Policy) -> None:
         self.specs = specs
         self.policy = policy
-        self.machines = [configured(spec, policy) for spec in specs]
+        self.configs = [configured(spec, policy) for spec in specs]
         self.row_of = {spec.name: row for row, spec in enumerate(specs)}
-        self.cpus = np.array([machine.cpus for machine in self.machines], dtype=np.int64)
-        self.memory = np.array([machine.memory for machine in self.machines], dtype=np.int64)
-        self.head_eligible = np.array([machine.head_eligible for machine in self.machines], dtype=np.bool_)
+        self.cpus = np.array([config.cpus for config in self.configs], dtype=np.int64)
+        self.memory = np.array([config.memory for config in self.configs], dtype=np.int64)
+        self.head_eligible = np.array([config.head_eligible for config in self.configs], dtype=np.bool_)
         self.everywhere = np.ones(len(specs), dtype=np.bool_)
         self.disk = np.array([spec.disk for spec in specs], dtype=np.float64)
 
@@ -40,24 +40,24 @@ class Catalog:
         self._starts: list[int] = starts.tolist()
         self._gpu_rows = np.flatnonzero(counts)
         self._gpu_row_starts = starts[self._gpu_rows]
-        self.layout = CardLayout(starts)
+        self.layout = GpuLayout(starts)
         self.count = self.layout.count
         self.row_of_slot = np.repeat(np.arange(len(specs)), counts)
         self.usable = np.array([gpu.usable for gpu in self.gpus], dtype=np.float64)
         self.is_slice = np.array([gpu.parent is not None for gpu in self.gpus], dtype=np.bool_)
         self.is_split = np.array([gpu.split for gpu in self.gpus], dtype=np.bool_)
         self.is_unified = np.array([gpu.unified for gpu in self.gpus], dtype=np.bool_)
-        self.is_card = ~self.is_slice & ~self.is_split
+        self.is_gpu = ~self.is_slice & ~self.is_split
         self.pools = self._pools()
-        self.card_counts = self.count(~self.is_split)
-        self.memory_for_gpus = (self.card_counts > 0) * MIN_FREE_MEMORY
-        self.most_cards = int(self.card_counts.max(initial=0))
+        self.gpu_counts = self.count(~self.is_split)
+        self.memory_for_gpus = (self.gpu_counts > 0) * MIN_FREE_MEMORY
+        self.most_gpus = int(self.gpu_counts.max(initial=0))
         model_of = {gpu.uuid: gpu.model for gpu in self.gpus} if self.is_slice.any() else {}
         self.parent_models = TextColumn([model_of.get(gpu.parent or "") for gpu in self.gpus], per_gpu=True)
 
         self._rows_of_gpu: dict[str, tuple[int, ...]] = {}
         for row, spec in enumerate(specs):
-            alone = (row,)  # one tuple for all of a node's cards
+            alone = (row,)  # one tuple for all of a node's GPUs
             for gpu in spec.gpus:
                 self._rows_of_gpu[gpu.uuid] = self._rows_of_gpu.get(gpu.uuid, ()) + alone
         self.suitable: dict[Hashable, tuple[Mask, Mask]] = {}  # the sieve's, by what a request demands
@@ -68,7 +68,7 @@ class Catalog:
         return len(self.specs)
 
     @cached_property
-    def cards_by_model(self) -> dict[str, Mask]:
+    def gpus_by_model(self) -> dict[str, Mask]:
         models = cast(TextColumn, self.column("gpu.model"))
         return {model: models.equal_to(model) for model in sorted({gpu.model for gpu in self.gpus})}
 
@@ -76,7 +76,7 @@ class Catalog:
     def rows_by_model(self) -> dict[str, Mask]:
         """The nodes that have the model, for each model that never shares a node with another."""
         slots = np.diff(self._starts)
-        counts = {model: self.count(cards) for model, cards in self.cards_by_model.items()}
+        counts = {model: self.count(cards) for model, cards in self.gpus_by_model.items()}
         return {model: has > 0 for model, has in counts.items() if ((has == slots) | (has == 0)).all()}
 
     def label(self, key: str) -> TextColumn:
@@ -91,16 +91,16 @@ class Catalog:
             rows.update(self._rows_of_gpu.get(gpu.parent or gpu.uuid, ()))
         return rows
 
-    def rows_drained_by(self, subject: Drained) -> list[int]:
+    def rows_drained_by(self, subject: DrainTarget) -> list[int]:
         if subject.kind == "gpu":
             return list(self._rows_of_gpu.get(subject.name, ()))
         return [self.row_of[subject.name]] if subject.name in self.row_of else []
 
-    def per_node(self, combine: np.ufunc, per_card: NDArray[Any]) -> NDArray[Any]:
-        """Combines the values of each node's cards. A node with no card gets 0."""
-        result = np.zeros(len(self), dtype=per_card.dtype)
+    def per_node(self, combine: np.ufunc, per_gpu: NDArray[Any]) -> NDArray[Any]:
+        """Combines the values of each node's GPUs. A node with no GPU gets 0."""
+        result = np.zeros(len(self), dtype=per_gpu.dtype)
         if self.gpus:
-            result[self._gpu_rows] = combine.reduceat(per_card, self._gpu_row_starts)
+            result[self._gpu_rows] = combine.reduceat(per_gpu, self._gpu_row_starts)
         return result
 
     def _pools(self) -> dict[int, list[int]]:
@@ -117,7 +117,7 @@ class Catalog:
         if field.startswith("gpu."):
             return NumberColumn.of((getattr(gpu, field.removeprefix("gpu.")) for gpu in self.gpus), True)
         if field == "cpu.cores":
-            return NumberColumn.of((spec.cpus / WHOLE for spec in self.specs), per_gpu=False)
+            return NumberColumn.of((spec.cpus / MILLI for spec in self.specs), per_gpu=False)
         if field == "memory.total":
             return NumberColumn.of((spec.memory for spec in self.specs), per_gpu=False)
-        return TextColumn((machine.text(field) for machine in self.machines), per_gpu=False)
+        return TextColumn((config.text(field) for config in self.configs), per_gpu=False)

@@ -9,59 +9,59 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.cluster.allocations import Holdings
+from promalloc.cluster.allocations import AllocationIndex
 from promalloc.cluster.attributes import SIGNAL_PREFIX, is_fixed
 from promalloc.cluster.columns import Column, NumberColumn
 from promalloc.cluster.free import FreeNode, free
-from promalloc.cluster.gpu_states import CardState, FreeCard
-from promalloc.cluster.node_table import Catalog, Counts
+from promalloc.cluster.gpu_states import FreeGpu, GpuState
+from promalloc.cluster.node_table import Counts, NodeTable
 from promalloc.model.lease import Lease
-from promalloc.model.node import Drained, Drains, NodeState, Standing
+from promalloc.model.node import Drains, DrainTarget, NodeState, NodeStatus
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask
 from promalloc.model.snapshot import GpuSample, Signal
-from promalloc.model.units import WHOLE, format_duration
-from promalloc.scheduler.packing.model import CPU_STEP, MEMORY_STEP, Worth
+from promalloc.model.units import MILLI, format_duration
+from promalloc.scheduler.packing.model import CPU_STEP, MEMORY_STEP, PackingModel
 from promalloc_exporter.names import JOB_PORTS
 
 Codes = NDArray[np.int8]
 
-_CARDS_REMEMBERED = 128
+_GPUS_REMEMBERED = 128
 MAX_PORTS_PER_USER = len(JOB_PORTS) // 2  # on one node
 _PORTS_FOR_ANYONE = 16
 
 
-class Readiness(NamedTuple):
+class NodeReadiness(NamedTuple):
     states: Codes
     ready: Mask
     since: float  # it holds between these times
     until: float
 
 
-class Fleet:
+class ClusterState:
     """Each refresh makes a new one. After that only `update` changes it, a row at a time."""
 
     def __init__(
         self,
-        catalog: Catalog,
-        standings: list[Standing],
+        table: NodeTable,
+        statuses: list[NodeStatus],
         signals: Mapping[str, Signal],
-        holdings: Holdings,
+        allocations: AllocationIndex,
         drains: Drains,
     ) -> None:
-        self.catalog = catalog
-        self._readiness: Readiness | None
-        self._take(standings, signals)
-        rows, slots = len(catalog), len(catalog.gpus)
+        self.table = table
+        self._readiness: NodeReadiness | None
+        self._take(statuses, signals)
+        rows, slots = len(table), len(table.gpus)
         self.nodes: dict[int, FreeNode] = {}
         self.drains: dict[int, str] = {}  # worded, for nodes that are drained or withdrawn
-        self.card_drains: dict[str, str] = {}  # reasons by UUID
+        self.gpu_drains: dict[str, str] = {}  # reasons by UUID
         self._states = np.zeros(rows, dtype=np.int8)
         self.cpus = np.zeros(rows, dtype=np.int64)
         self.memory = np.zeros(rows, dtype=np.int64)
         self.ports = np.zeros(rows, dtype=np.int64)
-        self.free_cards = np.zeros(rows, dtype=np.int64)
-        self.card_state = np.zeros(slots, dtype=np.int8)
+        self.free_gpus = np.zeros(rows, dtype=np.int64)
+        self.gpu_state = np.zeros(slots, dtype=np.int8)
         self.idle = np.zeros(slots, dtype=np.bool_)  # can be granted whole
         self.share = np.zeros(slots, dtype=np.int16)
         self.vram = np.zeros(slots, dtype=np.int64)
@@ -69,14 +69,14 @@ class Fleet:
         self.in_foreign_use = np.zeros(slots, dtype=np.bool_)
         self.exclusive = np.zeros(slots, dtype=np.bool_)
         self.outlines = np.zeros(rows, dtype=np.int64)  # a hash of all that a node's packing costs depend on
-        self.worth: Worth | None = None
+        self.worth: PackingModel | None = None
         self.costs: dict[Hashable, Any] = {}  # kept by packing.costs
         self._supposed: frozenset[int] = frozenset()
-        self.freeing = 0.0  # of the latest cards to be taken or to come free, the part that came free
-        self._count(range(rows), holdings, drains, same_standings=False)
+        self.freeing = 0.0  # of the latest GPUs to be taken or to come free, the part that came free
+        self._count(range(rows), allocations, drains, same_statuses=False)
         self.freeing = 0.0  # the first count is no such change
 
-    def copy(self) -> "Fleet":
+    def copy(self) -> "ClusterState":
         twin = copy(self)
         for name, value in vars(self).items():
             if isinstance(value, np.ndarray | dict):
@@ -85,45 +85,47 @@ class Fleet:
 
     def follow(
         self,
-        standings: list[Standing],
+        statuses: list[NodeStatus],
         signals: Mapping[str, Signal],
-        holdings: Holdings,
+        allocations: AllocationIndex,
         drains: Drains,
     ) -> None:
         """Brings a copy up to date, and counts again only the nodes that have news."""
-        changed = [row for row, before in enumerate(self.standings) if standings[row] != before]
-        self._take(standings, signals)
-        self._count(changed, holdings, drains, same_standings=False)
+        changed = [row for row, before in enumerate(self.statuses) if statuses[row] != before]
+        self._take(statuses, signals)
+        self._count(changed, allocations, drains, same_statuses=False)
 
     def rows_of(self, lease: Lease) -> set[int]:
-        return {row for member in lease.members_ever for row in self.catalog.rows_holding(member)}
+        return {row for member in lease.members_ever for row in self.table.rows_holding(member)}
 
-    def update(self, changed: Iterable[int], holdings: Holdings, drains: Drains) -> None:
-        self._count(changed, holdings, drains, same_standings=True)
+    def update(self, changed: Iterable[int], allocations: AllocationIndex, drains: Drains) -> None:
+        self._count(changed, allocations, drains, same_statuses=True)
 
-    def pack_by(self, worth: Worth | None) -> None:
+    def pack_by(self, worth: PackingModel | None) -> None:
         """Copies inherit it. One that was fitted to another catalog is ignored."""
-        if worth is not self.worth and (worth is None or worth.catalog is self.catalog):
+        if worth is not self.worth and (worth is None or worth.table is self.table):
             self.worth, self.costs = worth, {}
 
-    def supposing(self, nodes: Mapping[int, FreeNode]) -> "Fleet":
+    def supposing(self, nodes: Mapping[int, FreeNode]) -> "ClusterState":
         """A twin in which this is what is free on these rows. The queue plans with it."""
         twin = self.copy()
         twin._supposed = self._supposed.union(nodes)
         twin._put(nodes)
         return twin
 
-    def _count(self, rows: Iterable[int], holdings: Holdings, drains: Drains, same_standings: bool) -> None:
-        nodes, drained_before = {}, set(self.card_drains)
+    def _count(
+        self, rows: Iterable[int], allocations: AllocationIndex, drains: Drains, same_statuses: bool
+    ) -> None:
+        nodes, drained_before = {}, set(self.gpu_drains)
         for row in rows:
-            machine, standing = self.catalog.machines[row], self.standings[row]
+            config, status = self.table.configs[row], self.statuses[row]
             self._note_drains(row, drains)
-            as_before = same_standings and row not in self._supposed
-            before = self.nodes[row] if as_before and self.card_drains.keys() == drained_before else None
-            node = nodes[row] = free(machine, standing, holdings.on(machine.spec), self.card_drains, before)
-            state = min(standing.state, NodeState.UNREACHABLE) if standing.unreachable else standing.state
+            as_before = same_statuses and row not in self._supposed
+            before = self.nodes[row] if as_before and self.gpu_drains.keys() == drained_before else None
+            node = nodes[row] = free(config, status, allocations.on(config.spec), self.gpu_drains, before)
+            state = min(status.state, NodeState.UNREACHABLE) if status.unreachable else status.state
             if row in self.drains:
-                in_use = any(held.lease.live for held in node.holdings)
+                in_use = any(held.lease.live for held in node.allocations)
                 state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
             if self._states.item(row) != state:
                 self._states[row], self._readiness = state, None
@@ -132,13 +134,13 @@ class Fleet:
     def _put(self, by_row: Mapping[int, FreeNode]) -> None:
         """Through memory views, which write one value several times as fast as NumPy does."""
         cpus, memory, ports = self.cpus.data, self.memory.data, self.ports.data
-        free_cards, state, idle = self.free_cards.data, self.card_state.data, self.idle.data
+        free_gpus, state, idle = self.free_gpus.data, self.gpu_state.data, self.idle.data
         share, vram, unleased = self.share.data, self.vram.data, self.unleased.data
         in_foreign_use, exclusive = self.in_foreign_use.data, self.exclusive.data
-        outlines, is_free = self.outlines.data, CardState.FREE
+        outlines, is_free = self.outlines.data, GpuState.FREE
         for row, node in by_row.items():
             count, outline = 0, [node.cpus // CPU_STEP, node.memory // MEMORY_STEP]
-            for slot, card in enumerate(node.cards, self.catalog.slots(row).start):
+            for slot, card in enumerate(node.gpus, self.table.slots(row).start):
                 state[slot], share[slot], vram[slot] = card.state, card.share, card.vram
                 unleased[slot], exclusive[slot] = card.unleased, card.exclusive
                 in_foreign_use[slot] = card.in_foreign_use
@@ -146,15 +148,15 @@ class Fleet:
                 count += whole
                 outline += card.share, card.vram, whole
             outlines[row] = hash(tuple(outline))
-            if freed := count - free_cards[row]:
-                self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _CARDS_REMEMBERED)
-            cpus[row], memory[row], free_cards[row] = node.cpus, node.memory, count
+            if freed := count - free_gpus[row]:
+                self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _GPUS_REMEMBERED)
+            cpus[row], memory[row], free_gpus[row] = node.cpus, node.memory, count
             ports[row] = len(JOB_PORTS) - len(node.ports_taken)
         self.nodes.update(by_row)
 
     def prepare(self) -> None:
         """Builds the columns that the rules read, so that no request has to."""
-        for rule in self.catalog.policy.rules:
+        for rule in self.table.policy.rules:
             for condition in rule.require:
                 self.column(condition.field).test(condition.selector)
             for preference in rule.prefer:
@@ -163,7 +165,7 @@ class Fleet:
     def states(self, now: float) -> Codes:
         return self.readiness(now).states.copy()
 
-    def readiness(self, now: float) -> Readiness:
+    def readiness(self, now: float) -> NodeReadiness:
         """Kept until a node changes or the time comes when one does. Callers must not change it."""
         known = self._readiness
         if known is None or not known.since < now < known.until:
@@ -172,45 +174,45 @@ class Fleet:
             np.minimum(states, NodeState.FLAPPING.value, out=states, where=now < self.steady_at)
             turns = np.concatenate((self.fresh_until, self.steady_at))
             since, until = turns[turns <= now].max(initial=-inf), turns[turns >= now].min(initial=inf)
-            known = self._readiness = Readiness(states, states == NodeState.READY.value, since, until)
+            known = self._readiness = NodeReadiness(states, states == NodeState.READY.value, since, until)
         return known
 
-    def card_states(self, node_states: Codes) -> Codes:
+    def gpu_states(self, node_states: Codes) -> Codes:
         """As shown to people: what an old sample called free or foreign is unknown now."""
-        of_node, cards = node_states[self.catalog.row_of_slot], self.card_state.copy()
-        measured = (cards == CardState.FREE) | (cards == CardState.FOREIGN)
-        cards[(of_node != NodeState.READY) & (cards == CardState.FREE)] = CardState.UNAVAILABLE
-        cards[(of_node <= NodeState.STALE) & measured] = CardState.UNKNOWN
+        of_node, cards = node_states[self.table.row_of_slot], self.gpu_state.copy()
+        measured = (cards == GpuState.FREE) | (cards == GpuState.FOREIGN)
+        cards[(of_node != NodeState.READY) & (cards == GpuState.FREE)] = GpuState.UNAVAILABLE
+        cards[(of_node <= NodeState.STALE) & measured] = GpuState.UNKNOWN
         return cards
 
     def reason(self, row: int, state: NodeState, now: float) -> str | None:
-        standing = self.standings[row]
-        if state is NodeState.STALE and standing.state is NodeState.READY and standing.sample:
-            taken_at = standing.sample.taken_at
+        status = self.statuses[row]
+        if state is NodeState.STALE and status.state is NodeState.READY and status.sample:
+            taken_at = status.sample.taken_at
             age, limit = (
                 format_duration(round(now - taken_at)),
-                format_duration(standing.fresh_until - taken_at),
+                format_duration(status.fresh_until - taken_at),
             )
-            cause = f": {standing.reason}" if standing.reason else ""
+            cause = f": {status.reason}" if status.reason else ""
             return f"its last whole scrape is {age} old, and the limit is {limit}{cause}"
         if state is NodeState.FLAPPING:
-            wait = format_duration(max(1, round(standing.steady_at - now)))
+            wait = format_duration(max(1, round(status.steady_at - now)))
             return f"it was down lately, and gets work again in {wait} if it stays up"
         if state in (NodeState.DRAINING, NodeState.MAINTENANCE):
             return self.drains.get(row)
         if state is NodeState.UNREACHABLE:
-            return standing.unreachable
-        if state is NodeState.READY and standing.sample:
-            if not standing.sample.all_gpus_listed:
-                return "its GPU driver does not answer, so some or all of its cards are unknown"
-            return standing.reason or "; ".join(standing.sample.notes) or None
-        return standing.reason
+            return status.unreachable
+        if state is NodeState.READY and status.sample:
+            if not status.sample.all_gpus_listed:
+                return "its GPU driver does not answer, so some or all of its GPUs are unknown"
+            return status.reason or "; ".join(status.sample.notes) or None
+        return status.reason
 
     def column(self, field: str) -> Column:
         if is_fixed(field):
-            return self.catalog.column(field)
+            return self.table.column(field)
         if field == "cpu.free":
-            return NumberColumn(self.cpus / WHOLE, per_gpu=False)
+            return NumberColumn(self.cpus / MILLI, per_gpu=False)
         if field == "memory.free":
             return NumberColumn(self.memory.astype(np.float64), per_gpu=False)
         if field == "gpu.free_memory":
@@ -233,66 +235,64 @@ class Fleet:
             ports[row] = max(0, (left - held) // 2, min(left, _PORTS_FOR_ANYONE - held))
         return ports
 
-    def card(self, row: int, uuid: str) -> FreeCard:
+    def card(self, row: int, uuid: str) -> FreeGpu:
         """Returns what is free of one GPU. A GPU that the node does not list is unknown."""
-        for gpu, card in zip(self.catalog.specs[row].gpus, self.nodes[row].cards, strict=True):
+        for gpu, card in zip(self.table.specs[row].gpus, self.nodes[row].gpus, strict=True):
             if gpu.uuid == uuid:
                 return card
-        return FreeCard(CardState.UNKNOWN)
+        return FreeGpu(GpuState.UNKNOWN)
 
     def reading(self, row: int, uuid: str) -> GpuSample:
-        sample = self.standings[row].sample
+        sample = self.statuses[row].sample
         return (sample and sample.gpus.get(uuid)) or GpuSample()
 
     def _note_drains(self, row: int, drains: Drains) -> None:
-        spec, sample = self.catalog.specs[row], self.standings[row].sample
+        spec, sample = self.table.specs[row], self.statuses[row].sample
         self.drains.pop(row, None)
-        by_operator = drains.get(Drained("node", spec.name)) if drains else None
+        by_operator = drains.get(DrainTarget("node", spec.name)) if drains else None
         by_owner = sample.withdrawn if sample else "" if spec.withdrawn else None
         if by_operator is not None or by_owner is not None:
             causes = (("drained", by_operator), ("withdrawn by its owner", by_owner))
             self.drains[row] = "; ".join(
                 f"{what}: {why}" if why else what for what, why in causes if why is not None
             )
-        for gpu in spec.gpus if drains or self.card_drains else ():
-            if (reason := drains.get(Drained("gpu", gpu.uuid))) is None:
-                self.card_drains.pop(gpu.uuid, None)
+        for gpu in spec.gpus if drains or self.gpu_drains else ():
+            if (reason := drains.get(DrainTarget("gpu", gpu.uuid))) is None:
+                self.gpu_drains.pop(gpu.uuid, None)
             else:
-                self.card_drains[gpu.uuid] = reason
+                self.gpu_drains[gpu.uuid] = reason
 
-    def _take(self, standings: list[Standing], signals: Mapping[str, Signal]) -> None:
-        self.standings = standings
+    def _take(self, statuses: list[NodeStatus], signals: Mapping[str, Signal]) -> None:
+        self.statuses = statuses
         self.signals = signals
-        self.fresh_until = np.array([standing.fresh_until for standing in standings], dtype=np.float64)
-        self.steady_at = np.array([standing.steady_at for standing in standings], dtype=np.float64)
-        newest, unread = float(self.fresh_until.max(initial=-inf)), any(each.unread for each in standings)
+        self.fresh_until = np.array([status.fresh_until for status in statuses], dtype=np.float64)
+        self.steady_at = np.array([status.steady_at for status in statuses], dtype=np.float64)
+        newest, unread = float(self.fresh_until.max(initial=-inf)), any(each.unread for each in statuses)
         # A part is enough to grant from. Nothing else, such as ending a lease, may go by it.
         self.read_in_part = unread and newest > -inf
         self.informed_until = -inf if unread else newest
         self._readiness = None
         self._measured: dict[str, NumberColumn] = {}
         self.rows_with_model: dict[str, list[int]] = {}
-        for row, standing in enumerate(standings):
-            for model in standing.sample.resident if standing.sample else ():
+        for row, status in enumerate(statuses):
+            for model in status.sample.resident if status.sample else ():
                 self.rows_with_model.setdefault(model, []).append(row)
 
     def _measure(self, field: str) -> NumberColumn:
-        specs = self.catalog.specs
+        specs = self.table.specs
         if field.startswith(SIGNAL_PREFIX):
             signal = self.signals.get(field.removeprefix(SIGNAL_PREFIX), Signal({}))
             values, default = signal.values, signal.default
             if not signal.per_gpu:
                 return NumberColumn.of((values.get(spec.name, default) for spec in specs), per_gpu=False)
-            per_card = (
-                values.get(gpu.uuid, values.get(gpu.parent or "", default)) for gpu in self.catalog.gpus
-            )
-            return NumberColumn.of(per_card, per_gpu=True)
+            per_gpu = (values.get(gpu.uuid, values.get(gpu.parent or "", default)) for gpu in self.table.gpus)
+            return NumberColumn.of(per_gpu, per_gpu=True)
         if field.startswith("gpu."):
             readings, unknown = [], GpuSample()
-            for spec, standing in zip(specs, self.standings, strict=True):
-                of_node = standing.sample.gpus if standing.sample else {}
+            for spec, status in zip(specs, self.statuses, strict=True):
+                of_node = status.sample.gpus if status.sample else {}
                 readings += [of_node.get(gpu.uuid, unknown) for gpu in spec.gpus]
             return NumberColumn.of(map(attrgetter(field.removeprefix("gpu.")), readings), per_gpu=True)
         name = {"cpu.load": "load", "disk.free": "disk_free"}[field]
-        samples = (standing.sample for standing in self.standings)
+        samples = (status.sample for status in self.statuses)
         return NumberColumn.of((getattr(sample, name) if sample else None for sample in samples), False)

@@ -20,7 +20,7 @@ from promalloc.web.problems import Problem
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 120.0  # for a client to send a whole request, or to take a reply
+TIMEOUT_SECONDS = 120.0  # for a client to send a whole request, or to take a reply
 _TLS_HANDSHAKE = b"\x16"
 _date = lru_cache(maxsize=1)(format_date_time)
 
@@ -41,7 +41,7 @@ class Connection(threading.Thread):
         self._huddle = huddle
         self._socket_lock = threading.Lock()  # a closed socket's number may be another's by now
         self._takes_more = True
-        self.deadline = time.monotonic() + PATIENCE_SECONDS
+        self.deadline = time.monotonic() + TIMEOUT_SECONDS
         """When to hang up on the client. Infinite while it is the client that waits."""
 
     def hang_up(self) -> None:
@@ -105,7 +105,7 @@ class Connection(threading.Thread):
                 log.exception("%s %r failed", environ["REQUEST_METHOD"], environ["PATH_INFO"])
                 raise as_problem(error) from None
             finally:
-                self.deadline = time.monotonic() + PATIENCE_SECONDS
+                self.deadline = time.monotonic() + TIMEOUT_SECONDS
             self._socket.sendall(reply)
         finally:
             _close(chunks)

@@ -14,7 +14,7 @@ _SERVICE_PORTS = (
     "metrics-export-port",
 )
 SERVICE_PORT_COUNT = 2 + len(_SERVICE_PORTS)  # the leader also serves the cluster's state, and clients
-_LEAST_MEMORY = 256 * MIB  # Ray refuses an object store below 75 MiB
+_MIN_MEMORY = 256 * MIB  # Ray refuses an object store below 75 MiB
 _LARGEST_STORE = 200 * 10**9
 # A Ray that has grpc always serves clients, by default on a fixed port. One without it refuses the flag.
 _IF_IT_SERVES_CLIENTS = 'python3 -c "import grpc" >/dev/null 2>&1 && exec "$@" "$0"; exec "$@"'
@@ -41,7 +41,7 @@ def plan(roster: Roster) -> Plan:
         wanted = SERVICE_PORT_COUNT + max(map(_processes, roster.members))
         notes.append(f'Ray picks some ports itself. To keep it to leased ones, ask for "ports": {wanted}.')
     if any(gpu["share"] < 1 for member in roster.workers for gpu in member.gpus):
-        notes.append("Ray counts a share of a card as one GPU: keep tasks within the share.")
+        notes.append("Ray counts a share of a GPU as one GPU: keep tasks within the share.")
     return Plan(members=members, notes=notes)
 
 
@@ -87,7 +87,7 @@ def _cpus(member: Member) -> int:
 def _memory(member: Member) -> dict[str, int]:
     if not member.memory:
         return {}
-    if member.memory < _LEAST_MEMORY:
+    if member.memory < _MIN_MEMORY:
         raise CannotLaunch("Ray needs more memory: ask for at least 256MiB for each member.")
     store = min(member.memory * 3 // 10, _LARGEST_STORE)  # Ray's own split
     return {"object-store-memory": store, "memory": 0 if member.rank is None else member.memory - store}

@@ -16,7 +16,7 @@ class Fault(Struct, frozen=True, order=True):
 
 
 class GpuSpec(Struct, frozen=True, omit_defaults=True):
-    """A card, or a MIG slice of the card `parent`."""
+    """A GPU, or a MIG slice of the GPU `parent`."""
 
     uuid: str
     index: int

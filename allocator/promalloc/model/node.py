@@ -32,17 +32,17 @@ class NodeState(IntEnum):
         return self.name.lower()
 
 
-class Drained(NamedTuple):
-    """What a drain is about: a node by its name, or a card by its UUID."""
+class DrainTarget(NamedTuple):
+    """What a drain is about: a node by its name, or a GPU by its UUID."""
 
     kind: Literal["node", "gpu"]
     name: str
 
 
-Drains = Mapping[Drained, str]  # the reason may be empty
+Drains = Mapping[DrainTarget, str]  # the reason may be empty
 
 
-class Machine(Struct, frozen=True):
+class NodeConfig(Struct, frozen=True):
     """What changes only with the hardware or the rules."""
 
     spec: NodeSpec
@@ -70,7 +70,7 @@ class Machine(Struct, frozen=True):
         ] or None
 
 
-class Standing(Struct, frozen=True):
+class NodeStatus(Struct, frozen=True):
     """What telemetry says of a node. Time turns READY into STALE after `fresh_until`."""
 
     state: NodeState
@@ -85,18 +85,18 @@ class Standing(Struct, frozen=True):
     unread: bool = False  # the first read has not come to it
 
 
-def configured(spec: NodeSpec, policy: Policy) -> Machine:
+def configured(spec: NodeSpec, policy: Policy) -> NodeConfig:
     """Entries apply in order, so a later one wins, and can match the labels that an earlier one gave."""
-    machine = Machine(spec, spec.labels, policy.telemetry.idle_below, policy.telemetry.warm_up)
+    config = NodeConfig(spec, spec.labels, policy.telemetry.idle_below, policy.telemetry.warm_up)
     for entry in policy.nodes:
-        if all(condition.selector.accepts(machine.text(condition.field)) for condition in entry.match):
+        if all(condition.selector.accepts(config.text(condition.field)) for condition in entry.match):
             settings = {
                 name: value
                 for name in ("head_eligible", "idle_below", "reserve_cpus", "reserve_memory")
                 if (value := getattr(entry, name)) is not None
             }
-            machine = replace(machine, labels={**machine.labels, **entry.labels}, **settings)
-    return machine
+            config = replace(config, labels={**config.labels, **entry.labels}, **settings)
+    return config
 
 
 def label_key(text: str) -> str:

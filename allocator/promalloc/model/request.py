@@ -2,7 +2,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
 DEFAULT_TTL = 3600.0
 ANONYMOUS = "anonymous"
@@ -11,8 +11,8 @@ MAX_CPUS = 100_000
 MAX_WORKERS = 10_000
 MAX_PRIORITY = 1_000_000
 
-Labels = tuple[tuple[str, tuple[str, ...]], ...]
-Site = tuple[float, float]  # latitude and longitude
+LabelSelection = tuple[tuple[str, tuple[str, ...]], ...]
+Coordinates = tuple[float, float]  # latitude and longitude
 
 
 class Group(Struct, frozen=True, omit_defaults=True):
@@ -27,12 +27,12 @@ class Group(Struct, frozen=True, omit_defaults=True):
     disk: int | None = None
     gpu_model: tuple[str, ...] | None = None
     min_gpu_memory: int | None = None
-    select: Labels = ()
+    select: LabelSelection = ()
     own_node: bool = False
 
 
 class Total(Struct, frozen=True, omit_defaults=True):
-    gpus: int = 0  # thousandths, of whole cards
+    gpus: int = 0  # thousandths, of whole GPUs
     cpus: int = 0  # thousandths
     memory: int = 0
 
@@ -51,7 +51,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     gpu_model: tuple[str, ...] | None = None
     min_gpu_memory: int | None = None
     workers: int = 1
-    select: Labels = ()
+    select: LabelSelection = ()
     job: str | None = None
     user: str = ANONYMOUS
     team: str | None = None
@@ -66,16 +66,16 @@ class Request(Struct, frozen=True, omit_defaults=True):
     mix_models: bool = False
     same: tuple[str, ...] = ()
     spread: str | None = None
-    near: Literal["head"] | Site | None = None
+    near: Literal["head"] | Coordinates | None = None
     resident: str | None = None
     ports: int = 0
     adopted: bool = False
 
     @property
-    def whole_cards(self) -> int:
-        return (self.gpus or 0) // WHOLE
+    def whole_gpus(self) -> int:
+        return (self.gpus or 0) // MILLI
 
     @property
-    def cards(self) -> int:
-        """How many cards one worker touches."""
-        return self.whole_cards or int(bool(self.gpus or self.vram))
+    def gpu_count(self) -> int:
+        """How many GPUs one worker touches."""
+        return self.whole_gpus or int(bool(self.gpus or self.vram))

@@ -17,7 +17,7 @@ Numbers = NDArray[np.float64]  # NaN where a reading is missing
 Value = str | float | None
 
 
-class Kind(StrEnum):
+class ValueKind(StrEnum):
     TEXT = "text"  # a glob; min and max read it as a number
     LITERAL = "literal"  # text with no wildcards
     MODEL = "model"  # whole words, or a glob
@@ -27,20 +27,20 @@ class Kind(StrEnum):
 
     @property
     def textual(self) -> bool:
-        return self in (Kind.TEXT, Kind.LITERAL, Kind.MODEL)
+        return self in (ValueKind.TEXT, ValueKind.LITERAL, ValueKind.MODEL)
 
     def show(self, value: Value) -> str:
         if value is None or value != value:
             return "unknown"
         if isinstance(value, str):
             return value
-        if self is Kind.SIZE:
+        if self is ValueKind.SIZE:
             return format_size(value)
-        return format_duration(value) if self is Kind.DURATION else format_number(value)
+        return format_duration(value) if self is ValueKind.DURATION else format_number(value)
 
 
 class Selector(Struct, frozen=True):
-    kind: Kind
+    kind: ValueKind
     any_of: tuple[str | float, ...] = ()
     none_of: tuple[str | float, ...] = ()
     least: float = -inf
@@ -83,9 +83,9 @@ class Selector(Struct, frozen=True):
         if not (isinstance(pattern, str) and isinstance(value, str)):
             return pattern == value
         pattern, value = pattern.casefold(), value.casefold()
-        if pattern == value or self.kind is Kind.LITERAL:
+        if pattern == value or self.kind is ValueKind.LITERAL:
             return pattern == value
-        return is_model(pattern, value) if self.kind is Kind.MODEL else fnmatchcase(value, pattern)
+        return is_model(pattern, value) if self.kind is ValueKind.MODEL else fnmatchcase(value, pattern)
 
 
 def as_number(value: Value) -> float:

@@ -10,7 +10,7 @@ from promalloc.model.hardware import NodeSpec
 
 
 class Use(Struct, frozen=True, gc=False):
-    """The processes of one user and lease, on a host or on a card. `lease` is empty if untagged."""
+    """The processes of one user and lease, on a host or on a GPU. `lease` is empty if untagged."""
 
     user: str
     lease: str

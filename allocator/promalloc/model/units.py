@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from functools import lru_cache
 
-WHOLE = 1000  # GPUs and cores are counted in exact thousandths
+MILLI = 1000  # GPUs and cores are counted in exact thousandths
 MIB = 2**20
 GIB = 2**30
 MAX_SIZE = 2**60
@@ -77,8 +77,8 @@ def parse_number(text: str) -> float:
 
 def to_thousandths(amount: float) -> int:
     if 0 <= amount < 2**53 and amount % 1 == 0:
-        return int(amount) * WHOLE
-    exact = Decimal(repr(amount)) * WHOLE
+        return int(amount) * MILLI
+    exact = Decimal(repr(amount)) * MILLI
     if amount < 0 or exact != exact.to_integral_value():
         raise ValueError(f"{amount} must be 0 or more, with at most three decimals")
     return int(exact)
@@ -86,14 +86,14 @@ def to_thousandths(amount: float) -> int:
 
 def to_gpu_thousandths(amount: float) -> int:
     thousandths = to_thousandths(amount)
-    if thousandths > WHOLE and thousandths % WHOLE:
-        raise ValueError(f"{amount} is neither a whole number of cards nor a share of one below 1")
+    if thousandths > MILLI and thousandths % MILLI:
+        raise ValueError(f"{amount} is neither a whole number of GPUs nor a share of one below 1")
     return thousandths
 
 
 def from_thousandths(thousandths: int) -> float:
     """An int where it is whole, so that JSON shows 8 and not 8.0."""
-    return thousandths / WHOLE if thousandths % WHOLE else thousandths // WHOLE
+    return thousandths / MILLI if thousandths % MILLI else thousandths // MILLI
 
 
 def format_number(number: float) -> str:

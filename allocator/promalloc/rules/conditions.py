@@ -6,14 +6,17 @@ from math import inf
 import yaml
 
 from promalloc.model.policy import Condition, Preference
-from promalloc.model.selectors import Kind, Selector
+from promalloc.model.selectors import Selector, ValueKind
 from promalloc.model.units import parse_duration, parse_number, parse_size, quoted
 from promalloc.rules.reader import Reader, choice, hint
 
 # Field names and their kinds. A name that ends in ".KEY" stands for any key after the dot.
-Fields = Mapping[str, Kind]
+Fields = Mapping[str, ValueKind]
 
-_PARSERS: dict[Kind, Callable[[str], float]] = {Kind.SIZE: parse_size, Kind.DURATION: parse_duration}
+_PARSERS: dict[ValueKind, Callable[[str], float]] = {
+    ValueKind.SIZE: parse_size,
+    ValueKind.DURATION: parse_duration,
+}
 
 
 def read_conditions(
@@ -47,7 +50,7 @@ def read_preferences(reader: Reader, node: yaml.Node | None, fields: Fields) -> 
     return tuple(preferences)
 
 
-def _kind_of(reader: Reader, node: yaml.Node, field: str, fields: Fields) -> Kind | None:
+def _kind_of(reader: Reader, node: yaml.Node, field: str, fields: Fields) -> ValueKind | None:
     prefix, _, key = field.partition(".")
     kind = fields.get(field) or (fields.get(f"{prefix}.KEY") if key else None)
     if kind is None and prefix == "signal" and "cpu.free" in fields:
@@ -60,7 +63,7 @@ def _kind_of(reader: Reader, node: yaml.Node, field: str, fields: Fields) -> Kin
     return kind
 
 
-def _read_selector(reader: Reader, node: yaml.Node, field: str, kind: Kind) -> Selector:
+def _read_selector(reader: Reader, node: yaml.Node, field: str, kind: ValueKind) -> Selector:
     number = _ratio if field == "gpu.utilization" else _PARSERS.get(kind, parse_number)
 
     def values(node: yaml.Node) -> tuple[str | float, ...]:

@@ -20,7 +20,7 @@ from promalloc.model.policy import (
     TelemetrySettings,
 )
 from promalloc.model.request import MAX_CPUS, MAX_GPUS, MAX_PRIORITY, Request
-from promalloc.model.selectors import Kind
+from promalloc.model.selectors import ValueKind
 from promalloc.model.units import (
     parse_duration,
     parse_number,
@@ -38,8 +38,13 @@ from promalloc.scheduler.resolve import DEFAULTABLE, REQUEST_FIELDS
 
 T = TypeVar("T")
 _SOURCES = ("promalloc", "dcgm", "nvidia-smi")
-_MATCH_FIELDS = {"name": Kind.TEXT, "arch": Kind.TEXT, "cpu.model": Kind.MODEL, "label.KEY": Kind.TEXT}
-_WHEN_FIELDS = {**REQUEST_FIELDS, "select.KEY": Kind.TEXT}
+_MATCH_FIELDS = {
+    "name": ValueKind.TEXT,
+    "arch": ValueKind.TEXT,
+    "cpu.model": ValueKind.MODEL,
+    "label.KEY": ValueKind.TEXT,
+}
+_WHEN_FIELDS = {**REQUEST_FIELDS, "select.KEY": ValueKind.TEXT}
 _RULE_KEYS = (
     *("name", "when", "require", "same", "prefer", "strategy"),
     *("defaults", "max_runtime", "reclaim_idle", "deny"),
@@ -58,8 +63,8 @@ def load_policy(content: bytes) -> Policy:
     if top.get("version", _version) is None and "version" not in top.nodes:
         reader.report(root, "version is missing: add `version: 1`")
     signals = _read_signals(reader, top.nodes.get("signals"))
-    fields = {**FIXED_FIELDS, **LIVE_FIELDS, "label.KEY": Kind.TEXT}
-    fields |= {SIGNAL_PREFIX + name: Kind.NUMBER for name in signals}
+    fields = {**FIXED_FIELDS, **LIVE_FIELDS, "label.KEY": ValueKind.TEXT}
+    fields |= {SIGNAL_PREFIX + name: ValueKind.NUMBER for name in signals}
     policy = Policy(
         _read_telemetry(reader, top.nodes.get("telemetry")),
         signals,

@@ -10,7 +10,7 @@ from promalloc.model.units import printable, quoted
 from promalloc.rules.document import Problem, RulesError
 
 T = TypeVar("T")
-MOST_PROBLEMS = 100
+MAX_PROBLEMS = 100
 
 
 class Entry(NamedTuple):
@@ -26,7 +26,7 @@ class Reader:
         problem = Problem(node.start_mark.line + 1, printable(message))
         if problem not in self.problems:
             self.problems.append(problem)
-        if len(self.problems) >= MOST_PROBLEMS:
+        if len(self.problems) >= MAX_PROBLEMS:
             raise RulesError(sorted(self.problems))
 
     def entries(self, node: yaml.Node | None, what: str) -> dict[str, Entry]:

@@ -1,4 +1,4 @@
-"""Turns the cards that a user took by hand into a lease."""
+"""Turns the GPUs that a user took by hand into a lease."""
 
 from collections.abc import Iterator
 
@@ -6,18 +6,18 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from promalloc.cluster.gpu_states import CardState
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.gpu_states import GpuState
+from promalloc.cluster.state import ClusterState
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
-from promalloc.model.units import WHOLE, quoted
-from promalloc.scheduler.capacity import Seat
-from promalloc.scheduler.filters import steps_for
-from promalloc.scheduler.job import Part, with_caps
+from promalloc.model.units import MILLI, quoted
+from promalloc.scheduler.capacity import Assignment
+from promalloc.scheduler.filters import filters_for
+from promalloc.scheduler.job import WorkerGroup, with_caps
 from promalloc.scheduler.members import members_for
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.place import STALE
-from promalloc.scheduler.resolve import terms_for
+from promalloc.scheduler.resolve import resolve_request
 
 
 class Adoption(Struct, frozen=True):
@@ -26,21 +26,20 @@ class Adoption(Struct, frozen=True):
     cards: tuple[int, ...] = ()  # indices; with none named, all that are the user's alone
 
 
-def adopt(fleet: Fleet, asked: Adoption, now: float) -> Placement | Refusal:
-    """Whole cards only: on a shared one, untagged use cannot be credited to a lease."""
-    if now > fleet.informed_until:
+def adopt(cluster: ClusterState, asked: Adoption, now: float) -> Placement | Refusal:
+    """Whole GPUs only: on a shared one, untagged use cannot be credited to a lease."""
+    if now > cluster.informed_until:
         return STALE
-    catalog, user, states = fleet.catalog, asked.request.user, fleet.states(now)
-    in_use = np.isin(fleet.card_state, (CardState.FOREIGN, CardState.SETTLING))
+    table, user, states = cluster.table, asked.request.user, cluster.states(now)
+    in_use = np.isin(cluster.gpu_state, (GpuState.FOREIGN, GpuState.SETTLING))
     rows = (
-        sorted({catalog.row_of[name] for name in asked.nodes})
-        or np.flatnonzero(catalog.count(in_use)).tolist()
+        sorted({table.row_of[name] for name in asked.nodes}) or np.flatnonzero(table.count(in_use)).tolist()
     )
     places, hindrances = [], []
     for row in rows:
-        verdicts = dict(_verdicts(fleet, row, NodeState(states[row]), asked))
+        verdicts = dict(_verdicts(cluster, row, NodeState(states[row]), asked))
         own = [slot for slot, hindrance in verdicts.items() if hindrance is None]
-        name, gpus = catalog.specs[row].name, catalog.gpus
+        name, gpus = table.specs[row].name, table.gpus
         found = [f"GPU {gpus[slot].index} of {name} {why}" for slot, why in verdicts.items() if why]
         adopted = {gpus[slot].index for slot in own}
         if asked.cards and (lacking := [index for index in asked.cards if index not in adopted]):
@@ -52,20 +51,24 @@ def adopt(fleet: Fleet, asked: Adoption, now: float) -> Placement | Refusal:
             *((slot,) for slot in own if gpus[slot].parent),
         ]
         places += [(row, slots) for slots in sets if slots]
-    return _placed(fleet, asked.request, places, now) if places else _nothing(user, hindrances)
+    return _placed(cluster, asked.request, places, now) if places else _nothing(user, hindrances)
 
 
-def _verdicts(fleet: Fleet, row: int, state: NodeState, asked: Adoption) -> Iterator[tuple[int, str | None]]:
-    """For each card in question, why it cannot be adopted."""
-    first, user = fleet.catalog.slots(row).start, asked.request.user
-    for at, (gpu, card) in enumerate(zip(fleet.catalog.specs[row].gpus, fleet.nodes[row].cards, strict=True)):
-        reading = fleet.reading(row, gpu.uuid)
+def _verdicts(
+    cluster: ClusterState, row: int, state: NodeState, asked: Adoption
+) -> Iterator[tuple[int, str | None]]:
+    """For each GPU in question, why it cannot be adopted."""
+    first, user = cluster.table.slots(row).start, asked.request.user
+    for at, (gpu, card) in enumerate(
+        zip(cluster.table.specs[row].gpus, cluster.nodes[row].gpus, strict=True)
+    ):
+        reading = cluster.reading(row, gpu.uuid)
         own = sum(use.processes for use in reading.uses if use.user == user)
         if gpu.split or not (gpu.index in asked.cards if asked.cards else own):
             continue
         if state is not NodeState.READY:
             yield first + at, f"is on a node that is {state}"
-        elif card.holds or card.state not in (CardState.FOREIGN, CardState.SETTLING):
+        elif card.holds or card.state not in (GpuState.FOREIGN, GpuState.SETTLING):
             yield first + at, f"is {card.state}"
         elif own < max(reading.processes or 0, sum(use.processes for use in reading.uses), 1):
             yield first + at, "has use that is not known to be theirs"
@@ -79,26 +82,26 @@ def _nothing(user: str, hindrances: list[str]) -> Refusal:
 
 
 def _placed(
-    fleet: Fleet, asked: Request, places: list[tuple[int, tuple[int, ...]]], now: float
+    cluster: ClusterState, asked: Request, places: list[tuple[int, tuple[int, ...]]], now: float
 ) -> Placement | Refusal:
     """Starting by hand is no way round a rule. Only tests of readings are waived: the job sets those."""
     seats, total_gpus = [], sum(len(slots) for _, slots in places)
     for row, slots in places:
-        request = replace(asked, gpus=len(slots) * WHOLE, workers=len(places), adopted=True)
-        terms = terms_for(fleet.catalog.policy, request, total_gpus)
+        request = replace(asked, gpus=len(slots) * MILLI, workers=len(places), adopted=True)
+        terms = resolve_request(cluster.table.policy, request, total_gpus)
         if isinstance(terms, Refusal):
             return terms
-        part = Part(terms, 1)
-        for step in steps_for(fleet, part, now):
+        part = WorkerGroup(terms, 1)
+        for step in filters_for(cluster, part, now):
             if (
                 step.rule
                 and not step.waiting_helps
-                and not step.keeps[list(slots) if step.on_cards else row].all()
+                and not step.keeps[list(slots) if step.on_gpus else row].all()
             ):
-                why = step.why(row, np.isin(np.arange(len(fleet.catalog.gpus)), slots))
-                return Refusal("denied", f"On {fleet.catalog.specs[row].name}, {why}.", rule=step.rule)
-        seats.append(Seat(part, request, row, slots))
+                why = step.why(row, np.isin(np.arange(len(cluster.table.gpus)), slots))
+                return Refusal("denied", f"On {cluster.table.specs[row].name}, {why}.", rule=step.rule)
+        seats.append(Assignment(part, request, row, slots))
     largest = max(seats, key=lambda seat: len(seat.slots)).request
     rules = dict.fromkeys(rule.name for seat in seats for rule in seat.part.terms.rules)
     stored = with_caps(largest, [seat.part.request for seat in seats])
-    return Placement(stored, members_for(fleet, seats), tuple(rules), len(places))
+    return Placement(stored, members_for(cluster, seats), tuple(rules), len(places))

@@ -6,73 +6,73 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.cluster.node_table import Catalog, Counts, Positions
-from promalloc.cluster.state import MAX_PORTS_PER_USER, Fleet
+from promalloc.cluster.node_table import Counts, NodeTable, Positions
+from promalloc.cluster.state import MAX_PORTS_PER_USER, ClusterState
 from promalloc.model.hardware import GpuSpec
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask
-from promalloc.model.units import WHOLE
-from promalloc.scheduler.job import Part
+from promalloc.model.units import MILLI
+from promalloc.scheduler.job import WorkerGroup
 
 _EVERYWHERE = slice(None)
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     """One member's place."""
 
-    part: Part
+    part: WorkerGroup
     request: Request  # its own amounts, which differ from the part's only in a total
     row: int
     slots: tuple[int, ...]
 
 
 def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
-    """The share and the memory that the request takes of one card."""
+    """The share and the memory that the request takes of one GPU."""
     usable = gpu.usable or 0
     if request.vram:
-        return -(-request.vram * WHOLE // usable), request.vram
+        return -(-request.vram * MILLI // usable), request.vram
     share = request.gpus or 0
-    return (WHOLE, usable) if share >= WHOLE else (share, usable * share // WHOLE)
+    return (MILLI, usable) if share >= MILLI else (share, usable * share // MILLI)
 
 
-class Stock(NamedTuple):
+class Capacity(NamedTuple):
     """It may share its arrays with the fleet, so only a copy may be changed."""
 
-    catalog: Catalog
+    table: NodeTable
     cpus: Counts
     memory: Counts
     ports: Counts
-    idle: Mask  # this and the rest are per card
+    idle: Mask  # this and the rest are per GPU
     share: NDArray[np.int16]
     vram: Counts
     unleased: NDArray[np.int16]
     exclusive: Mask
 
     @classmethod
-    def free_in(cls, fleet: Fleet, request: Request) -> "Stock":
-        of_cards = fleet.idle, fleet.share, fleet.vram, fleet.unleased, fleet.exclusive
-        return cls(fleet.catalog, fleet.cpus, fleet.memory, fleet.ports_open_to(request), *of_cards)
+    def free_in(cls, cluster: ClusterState, request: Request) -> "Capacity":
+        of_gpus = cluster.idle, cluster.share, cluster.vram, cluster.unleased, cluster.exclusive
+        return cls(cluster.table, cluster.cpus, cluster.memory, cluster.ports_open_to(request), *of_gpus)
 
     @classmethod
-    def installed_in(cls, catalog: Catalog) -> "Stock":
-        ports, whole = np.full(len(catalog), MAX_PORTS_PER_USER), np.full(len(catalog.gpus), WHOLE, np.int16)
-        usable = np.fmax(catalog.usable, 0).astype(np.int64)
-        return cls(catalog, catalog.cpus, catalog.memory, ports, whole > 0, whole, usable, whole, whole < 0)
+    def installed_in(cls, table: NodeTable) -> "Capacity":
+        ports, whole = np.full(len(table), MAX_PORTS_PER_USER), np.full(len(table.gpus), MILLI, np.int16)
+        usable = np.fmax(table.usable, 0).astype(np.int64)
+        return cls(table, table.cpus, table.memory, ports, whole > 0, whole, usable, whole, whole < 0)
 
-    def less(self, seats: Iterable[Seat]) -> "Stock":
-        copy = Stock(self.catalog, *(column.copy() for column in self[1:]))  # type: ignore[arg-type]
+    def less(self, seats: Iterable[Assignment]) -> "Capacity":
+        copy = Capacity(self.table, *(column.copy() for column in self[1:]))  # type: ignore[arg-type]
         for seat in seats:
             copy.take(seat)
         return copy
 
-    def take(self, seat: Seat) -> None:
+    def take(self, seat: Assignment) -> None:
         request, row = seat.request, seat.row
         self.cpus[row] -= request.cpus or 0
         self.memory[row] -= request.memory or 0
         self.ports[row] -= max(1, request.ports)
         for slot in seat.slots:
-            share, vram = granted_amounts(request, self.catalog.gpus[slot])
-            for each in self.catalog.pools.get(slot, (slot,)):
+            share, vram = granted_amounts(request, self.table.gpus[slot])
+            for each in self.table.pools.get(slot, (slot,)):
                 self.idle[each] = False
                 self.share[each] = max(0, self.share[each] - share)
                 self.vram[each] = max(0, self.vram[each] - vram)
@@ -94,15 +94,15 @@ class Stock(NamedTuple):
 
     def can_serve(self, request: Request, slots: slice | Positions = _EVERYWHERE) -> Mask:
         """Tells for each GPU whether it has room for one such worker."""
-        if request.whole_cards:
+        if request.whole_gpus:
             return self.idle[slots]
         if not request.vram:
             return self.share[slots] >= (request.gpus or 1)
-        share = np.ceil(request.vram / np.fmax(self.catalog.usable[slots], 1) * WHOLE - 1e-9).clip(min=1)
+        share = np.ceil(request.vram / np.fmax(self.table.usable[slots], 1) * MILLI - 1e-9).clip(min=1)
         fits: Mask = (self.vram[slots] >= request.vram) & (self.unleased[slots] >= share)
         return fits
 
-    def room(self, part: Part, cards: Mask, row: int | None = None) -> Counts:
+    def room(self, part: WorkerGroup, cards: Mask, row: int | None = None) -> Counts:
         """How many of the part's members each node can take on `cards`; or one node, as an array of one."""
         request = part.request
         rows = _EVERYWHERE if row is None else slice(row, row + 1)
@@ -110,14 +110,14 @@ class Stock(NamedTuple):
         for have, need in ((self.cpus, request.cpus), (self.memory, request.memory)):
             if need:
                 room = np.minimum(room, have[rows] // need)
-        if part.least_cards:
-            slots = _EVERYWHERE if row is None else self.catalog.slots(row)
+        if part.least_gpus:
+            slots = _EVERYWHERE if row is None else self.table.slots(row)
             fitting = self.can_serve(request, slots) & cards[slots]
-            per_node = self.catalog.count(fitting) if row is None else fitting.sum()
-            room = np.minimum(room, per_node // request.cards)
+            per_node = self.table.count(fitting) if row is None else fitting.sum()
+            room = np.minimum(room, per_node // request.gpu_count)
         return room
 
     def _views(self, row: int) -> list[NDArray[Any]]:
-        slots = self.catalog.slots(row)
+        slots = self.table.slots(row)
         of_node = [column[row : row + 1] for column in (self.cpus, self.memory, self.ports)]
         return [*of_node, self.idle[slots], self.share[slots], self.vram[slots], self.unleased[slots]]

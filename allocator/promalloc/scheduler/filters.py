@@ -1,4 +1,4 @@
-"""The steps that remove nodes and cards from a search. The decision and its explanation share them."""
+"""The steps that remove nodes and GPUs from a search. The decision and its explanation share them."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,277 +10,289 @@ from numpy.typing import NDArray
 
 from promalloc.cluster.attributes import is_fixed
 from promalloc.cluster.free import MIN_FREE_MEMORY
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.node import LABEL_PREFIX, NodeState
 from promalloc.model.policy import Condition
 from promalloc.model.request import Request
-from promalloc.model.selectors import Kind, Mask, Selector
-from promalloc.model.units import WHOLE, counted, exact_size
+from promalloc.model.selectors import Mask, Selector, ValueKind
+from promalloc.model.units import MILLI, counted, exact_size
 from promalloc.scheduler import shortfalls
-from promalloc.scheduler.job import Part
+from promalloc.scheduler.job import WorkerGroup
 
 NOT_READY = "not_ready"
-_MOST_DEMANDS_KEPT = 32
+_MAX_DEMANDS_KEPT = 32
 
 
-class Step(Struct, frozen=True, gc=False):
+class Filter(Struct, frozen=True, gc=False):
     reason: str
     keeps: Mask
     lack: Callable[[], str]  # what the removed nodes have in common, worded only for a refusal
     # The same for one row, with its numbers. The mask has the GPUs that passed the earlier steps.
     why: Callable[[int, Mask], str]
     waiting_helps: bool = False
-    on_cards: bool = False
+    on_gpus: bool = False
     rule: str | None = None
     have: NDArray[Any] | None = None  # per node, where the step is about an amount
     need: int | None = None
     unit: int = 1
-    room: NDArray[Any] | None = None  # per card: of two nodes that miss alike, the roomier is nearer
+    room: NDArray[Any] | None = None  # per GPU: of two nodes that miss alike, the roomier is nearer
 
 
-class Sifted(NamedTuple):
+class Feasible(NamedTuple):
     """Callers must not change these."""
 
     nodes: Mask
     cards: Mask
 
 
-def steps_for(fleet: Fleet, part: Part, now: float) -> list[Step]:
+def filters_for(cluster: ClusterState, part: WorkerGroup, now: float) -> list[Filter]:
     """First the steps that the inventory decides, so that "never" is told apart from "not now"."""
     steps = [
-        _provisioning_step(fleet, now),
-        *_kind_steps(fleet, part),
-        *_host_size_steps(fleet, part),
-        *_rule_steps(fleet, part, fixed=True),
-        *_live_steps(fleet, part, now),
+        _provisioning_step(cluster, now),
+        *_kind_steps(cluster, part),
+        *_host_size_steps(cluster, part),
+        *_rule_steps(cluster, part, fixed=True),
+        *_live_steps(cluster, part, now),
     ]
-    return steps if part.request.cards else [step for step in steps if not step.on_cards]
+    return steps if part.request.gpu_count else [step for step in steps if not step.on_gpus]
 
 
-def passing(fleet: Fleet, part: Part, now: float, ever: bool) -> Sifted:
-    """What is left after `steps_for` or, with `ever`, after those of its steps that waiting does not help."""
+def feasible_for(cluster: ClusterState, part: WorkerGroup, now: float, ignore_usage: bool) -> Feasible:
+    """Returns what passes the filters. `ignore_usage` skips those that waiting would help."""
     request, steps = part.request, []
-    if ever:
-        steps.append(_provisioning_step(fleet, now))
-    if ever or request.disk:  # otherwise they remove nothing more: no node has more free than installed
-        steps += _host_size_steps(fleet, part)
-    if not ever:
-        steps += _live_steps(fleet, part, now)
-    return _counted(fleet, _narrowed(suitable(fleet, part), steps, request), part.least_cards)
+    if ignore_usage:
+        steps.append(_provisioning_step(cluster, now))
+    if (
+        ignore_usage or request.disk
+    ):  # otherwise they remove nothing more: no node has more free than installed
+        steps += _host_size_steps(cluster, part)
+    if not ignore_usage:
+        steps += _live_steps(cluster, part, now)
+    return _counted(cluster, _narrowed(suitable(cluster, part), steps, request), part.least_gpus)
 
 
-def sift(fleet: Fleet, steps: Iterable[Step], cards_needed: int) -> Sifted:
-    return _counted(fleet, _narrowed(_everything(fleet), steps), cards_needed)
+def apply_filters(cluster: ClusterState, steps: Iterable[Filter], gpus_needed: int) -> Feasible:
+    return _counted(cluster, _narrowed(_everything(cluster), steps), gpus_needed)
 
 
-def _everything(fleet: Fleet) -> Sifted:
-    return Sifted(np.ones(len(fleet.catalog), np.bool_), np.ones(len(fleet.catalog.gpus), np.bool_))
+def _everything(cluster: ClusterState) -> Feasible:
+    return Feasible(np.ones(len(cluster.table), np.bool_), np.ones(len(cluster.table.gpus), np.bool_))
 
 
-def _narrowed(start: Sifted, steps: Iterable[Step], request: Request | None = None) -> Sifted:
-    (nodes, cards), wants_cards = start, request is None or request.cards
+def _narrowed(start: Feasible, steps: Iterable[Filter], request: Request | None = None) -> Feasible:
+    (nodes, cards), wants_gpus = start, request is None or request.gpu_count
     for step in steps:
-        if not step.on_cards:
+        if not step.on_gpus:
             nodes = nodes & step.keeps
-        elif wants_cards:
+        elif wants_gpus:
             cards = cards & step.keeps
-    return Sifted(nodes, cards)
+    return Feasible(nodes, cards)
 
 
-def _counted(fleet: Fleet, left: Sifted, cards_needed: int) -> Sifted:
-    if not cards_needed:
+def _counted(cluster: ClusterState, left: Feasible, gpus_needed: int) -> Feasible:
+    if not gpus_needed:
         return left
-    return Sifted(left.nodes & (fleet.catalog.count(left.cards) >= cards_needed), left.cards)
+    return Feasible(left.nodes & (cluster.table.count(left.cards) >= gpus_needed), left.cards)
 
 
-def demands_of(part: Part) -> Hashable:
-    """Parts that agree in this suit the same nodes and cards, but for their amounts."""
+def demands_of(part: WorkerGroup) -> Hashable:
+    """Parts that agree in this suit the same nodes and GPUs, but for their amounts."""
     request = part.request
     return (
-        (request.select, part.is_head, part.labels_needed, min(request.cards, 2), bool(request.whole_cards)),
+        (
+            request.select,
+            part.is_head,
+            part.labels_needed,
+            min(request.gpu_count, 2),
+            bool(request.whole_gpus),
+        ),
         (request.gpu_model, request.min_gpu_memory, request.vram),
         *[rule.require for rule in part.terms.rules if rule.require],
     )
 
 
-def suitable(fleet: Fleet, part: Part) -> Sifted:
-    """Few requests differ in the kind of node and card that they demand, so the catalog keeps the answer."""
-    request, kept, demands = part.request, fleet.catalog.suitable, demands_of(part)
+def suitable(cluster: ClusterState, part: WorkerGroup) -> Feasible:
+    """Few requests differ in the kind of node and GPU that they demand, so the catalog keeps the answer."""
+    request, kept, demands = part.request, cluster.table.suitable, demands_of(part)
     if (found := kept.get(demands)) is None:
-        if len(kept) >= _MOST_DEMANDS_KEPT:
+        if len(kept) >= _MAX_DEMANDS_KEPT:
             kept.clear()
-        steps = (*_kind_steps(fleet, part), *_rule_steps(fleet, part, fixed=True))
-        found = kept[demands] = _narrowed(_everything(fleet), steps, request)
-    return Sifted(*found)
+        steps = (*_kind_steps(cluster, part), *_rule_steps(cluster, part, fixed=True))
+        found = kept[demands] = _narrowed(_everything(cluster), steps, request)
+    return Feasible(*found)
 
 
-def _provisioning_step(fleet: Fleet, now: float) -> Step:
-    seen = fleet.readiness(now).states != NodeState.PROVISIONING.value
-    return Step(
-        "provisioning", seen, lambda: "never seen whole", lambda row, _: _why_not_ready(fleet, row, now)
+def _provisioning_step(cluster: ClusterState, now: float) -> Filter:
+    seen = cluster.readiness(now).states != NodeState.PROVISIONING.value
+    return Filter(
+        "provisioning", seen, lambda: "never seen whole", lambda row, _: _why_not_ready(cluster, row, now)
     )
 
 
-def _why_not_ready(fleet: Fleet, row: int, now: float) -> str:
-    return fleet.reason(row, NodeState(fleet.readiness(now).states[row]), now) or ""
+def _why_not_ready(cluster: ClusterState, row: int, now: float) -> str:
+    return cluster.reason(row, NodeState(cluster.readiness(now).states[row]), now) or ""
 
 
-def _kind_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
+def _kind_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
     """Whatever these read of the part must be in `demands_of`."""
     for key, values in part.request.select:
-        yield _label_step(fleet, key, values)
-    yield from _shape_steps(fleet, part)
-    if part.request.cards:
-        yield from _card_steps(fleet, part.request)
+        yield _label_step(cluster, key, values)
+    yield from _shape_steps(cluster, part)
+    if part.request.gpu_count:
+        yield from _gpu_steps(cluster, part.request)
 
 
-def _live_steps(fleet: Fleet, part: Part, now: float) -> list[Step]:
-    ready = fleet.readiness(now).ready
+def _live_steps(cluster: ClusterState, part: WorkerGroup, now: float) -> list[Filter]:
+    ready = cluster.readiness(now).ready
     return [
-        Step(NOT_READY, ready, lambda: "not ready", lambda row, _: _why_not_ready(fleet, row, now), True),
-        *_free_steps(fleet, part),
-        *_rule_steps(fleet, part, fixed=False),
+        Filter(NOT_READY, ready, lambda: "not ready", lambda row, _: _why_not_ready(cluster, row, now), True),
+        *_free_steps(cluster, part),
+        *_rule_steps(cluster, part, fixed=False),
     ]
 
 
-def _rule_steps(fleet: Fleet, part: Part, fixed: bool) -> Iterator[Step]:
+def _rule_steps(cluster: ClusterState, part: WorkerGroup, fixed: bool) -> Iterator[Filter]:
     for rule in part.terms.rules:
         for condition in rule.require:
             if is_fixed(condition.field) == fixed:
-                yield _condition_step(fleet, "rule", condition, rule.name)
+                yield _condition_step(cluster, "rule", condition, rule.name)
 
 
-def _label_step(fleet: Fleet, key: str, values: tuple[str, ...]) -> Step:
-    condition = Condition(LABEL_PREFIX + key, Selector(Kind.LITERAL, values))
-    return _condition_step(fleet, "select", condition)
+def _label_step(cluster: ClusterState, key: str, values: tuple[str, ...]) -> Filter:
+    condition = Condition(LABEL_PREFIX + key, Selector(ValueKind.LITERAL, values))
+    return _condition_step(cluster, "select", condition)
 
 
-def _shape_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
+def _shape_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
     if part.is_head:
         why = "the rules give it head_eligible: false"
-        yield Step(
-            "not_head_eligible", fleet.catalog.head_eligible, lambda: "not head-eligible", lambda *_: why
+        yield Filter(
+            "not_head_eligible", cluster.table.head_eligible, lambda: "not head-eligible", lambda *_: why
         )
     for key in part.labels_needed:
-        yield _condition_step(fleet, "missing_label", Condition(LABEL_PREFIX + key, Selector(Kind.TEXT)))
+        yield _condition_step(
+            cluster, "missing_label", Condition(LABEL_PREFIX + key, Selector(ValueKind.TEXT))
+        )
 
 
-def _condition_step(fleet: Fleet, reason: str, condition: Condition, rule: str | None = None) -> Step:
-    column = fleet.column(condition.field)
+def _condition_step(
+    cluster: ClusterState, reason: str, condition: Condition, rule: str | None = None
+) -> Filter:
+    column = cluster.column(condition.field)
     keeps = column.test(condition.selector)
     by = f" (rule {rule})" if rule else ""
-    return Step(
+    return Filter(
         reason,
         keeps,
         lambda: f"{condition.field} must be {condition.selector.describe()}{by}",
-        lambda row, left: shortfalls.failed_condition(fleet, row, condition, column, keeps, left) + by,
+        lambda row, left: shortfalls.failed_condition(cluster, row, condition, column, keeps, left) + by,
         waiting_helps=not is_fixed(condition.field),
-        on_cards=column.per_gpu,
+        on_gpus=column.per_gpu,
         rule=rule,
     )
 
 
-def _host_size_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
-    catalog, request = fleet.catalog, part.request
+def _host_size_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
+    table, request = cluster.table, part.request
     if cpus := request.cpus:
         yield _amount_step(
-            "too_few_cpus", catalog.cpus, cpus, WHOLE, False, lambda row: shortfalls.cores(fleet, row)
+            "too_few_cpus", table.cpus, cpus, MILLI, False, lambda row: shortfalls.cores(cluster, row)
         )
-    yield _memory_step("too_little_memory", fleet, part, catalog.memory, False, shortfalls.ram)
+    yield _memory_step("too_little_memory", cluster, part, table.memory, False, shortfalls.ram)
     if disk := request.disk:
-        step = _amount_step("too_little_disk", catalog.disk, disk, 1, False, lambda row: "disk in all")
-        yield replace(step, keeps=step.keeps | np.isnan(catalog.disk))
+        step = _amount_step("too_little_disk", table.disk, disk, 1, False, lambda row: "disk in all")
+        yield replace(step, keeps=step.keeps | np.isnan(table.disk))
 
 
 def _memory_step(
     reason: str,
-    fleet: Fleet,
-    part: Part,
+    cluster: ClusterState,
+    part: WorkerGroup,
     have: NDArray[Any],
     waiting_helps: bool,
-    what: Callable[[Fleet, int], str],
-) -> Step:
+    what: Callable[[ClusterState, int], str],
+) -> Filter:
     """Keeps the nodes with enough RAM, which may be more than the request reserves."""
     spared = ""
     if part.terms.spares_memory and part.request.memory:
-        have = (have - fleet.catalog.memory_for_gpus).clip(min=0)
+        have = (have - cluster.table.memory_for_gpus).clip(min=0)
         spared = f", less the {exact_size(MIN_FREE_MEMORY)} that a node with GPUs keeps for others"
     need = max(part.request.memory or 0, MIN_FREE_MEMORY)
-    return _amount_step(reason, have, need, 1, waiting_helps, lambda row: what(fleet, row) + spared)
+    return _amount_step(reason, have, need, 1, waiting_helps, lambda row: what(cluster, row) + spared)
 
 
-def _card_steps(fleet: Fleet, request: Request) -> Iterator[Step]:
-    catalog = fleet.catalog
-    model = Selector(Kind.MODEL, request.gpu_model or ())
-    # `gpus` means cards. A slice serves a worker that names its profile, or that asks only for memory.
-    grantable = ~catalog.is_split if request.vram else catalog.is_card
-    if request.gpu_model and request.cards == 1:
-        grantable = grantable | (catalog.is_slice & ~catalog.parent_models.test(model))
-    if not request.whole_cards:
-        grantable = grantable & ~catalog.is_unified
-    yield Step(
+def _gpu_steps(cluster: ClusterState, request: Request) -> Iterator[Filter]:
+    table = cluster.table
+    model = Selector(ValueKind.MODEL, request.gpu_model or ())
+    # `gpus` means GPUs. A slice serves a worker that names its profile, or that asks only for memory.
+    grantable = ~table.is_split if request.vram else table.is_gpu
+    if request.gpu_model and request.gpu_count == 1:
+        grantable = grantable | (table.is_slice & ~table.parent_models.test(model))
+    if not request.whole_gpus:
+        grantable = grantable & ~table.is_unified
+    yield Filter(
         "too_few_gpus",
         grantable,
-        lambda: f"fewer than {counted(request.cards, 'GPU')} installed",
-        lambda row, _: shortfalls.installed(fleet, row),
-        on_cards=True,
+        lambda: f"fewer than {counted(request.gpu_count, 'GPU')} installed",
+        lambda row, _: shortfalls.installed(cluster, row),
+        on_gpus=True,
     )
     if request.gpu_model:
-        yield _condition_step(fleet, "gpu_model", Condition("gpu.model", model))
+        yield _condition_step(cluster, "gpu_model", Condition("gpu.model", model))
     for least, sizes in (
-        (request.min_gpu_memory, catalog.column("gpu.memory").numbers),
-        (request.vram, catalog.usable),
+        (request.min_gpu_memory, table.column("gpu.memory").numbers),
+        (request.vram, table.usable),
     ):
         if least:
-            yield _size_step(fleet, least, sizes)
+            yield _size_step(cluster, least, sizes)
 
 
-def _size_step(fleet: Fleet, least: int, sizes: NDArray[np.float64]) -> Step:
-    return Step(
+def _size_step(cluster: ClusterState, least: int, sizes: NDArray[np.float64]) -> Filter:
+    return Filter(
         "gpu_too_small",
         sizes >= least,
         lambda: f"GPUs smaller than {exact_size(least)}",
-        lambda row, left: shortfalls.card_too_small(sizes[_slots_left(fleet, row, left)], least),
-        on_cards=True,
+        lambda row, left: shortfalls.gpu_too_small(sizes[_slots_left(cluster, row, left)], least),
+        on_gpus=True,
         room=sizes,
     )
 
 
-def _slots_left(fleet: Fleet, row: int, left: Mask) -> NDArray[np.intp]:
-    slots = fleet.catalog.slots(row)
+def _slots_left(cluster: ClusterState, row: int, left: Mask) -> NDArray[np.intp]:
+    slots = cluster.table.slots(row)
     found: NDArray[np.intp] = np.flatnonzero(left[slots]) + slots.start
     return found
 
 
-def _free_steps(fleet: Fleet, part: Part) -> Iterator[Step]:
+def _free_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
     request = part.request
-    if request.cards:
-        room = fleet.vram if request.vram else fleet.share
-        fits = fleet.idle if request.whole_cards else room >= (request.vram or request.gpus or 0)
-        yield Step(
+    if request.gpu_count:
+        room = cluster.vram if request.vram else cluster.share
+        fits = cluster.idle if request.whole_gpus else room >= (request.vram or request.gpus or 0)
+        yield Filter(
             "gpus_busy",
             fits,
-            lambda: shortfalls.cards_wanted(request),
-            lambda row, left: shortfalls.cards_in_use(fleet, row, request, left[fleet.catalog.slots(row)]),
+            lambda: shortfalls.gpus_wanted(request),
+            lambda row, left: shortfalls.gpus_in_use(cluster, row, request, left[cluster.table.slots(row)]),
             waiting_helps=True,
-            on_cards=True,
+            on_gpus=True,
             room=room,
         )
     if cpus := request.cpus:
         yield _amount_step(
-            "cpus_busy", fleet.cpus, cpus, WHOLE, True, lambda row: shortfalls.cores_free(fleet, row)
+            "cpus_busy", cluster.cpus, cpus, MILLI, True, lambda row: shortfalls.cores_free(cluster, row)
         )
-    yield _memory_step("memory_busy", fleet, part, fleet.memory, True, shortfalls.ram_free)
+    yield _memory_step("memory_busy", cluster, part, cluster.memory, True, shortfalls.ram_free)
     if disk := request.disk:
         yield _amount_step(
-            "disk_full", fleet.column("disk.free").numbers, disk, 1, True, lambda row: "disk free"
+            "disk_full", cluster.column("disk.free").numbers, disk, 1, True, lambda row: "disk free"
         )
-    ports, open_to_user = max(1, request.ports), fleet.ports_open_to(request)
-    yield Step(
+    ports, open_to_user = max(1, request.ports), cluster.ports_open_to(request)
+    yield Filter(
         "ports_busy",
         open_to_user >= ports,
         lambda: f"fewer than {counted(ports, 'port')} free for this user",
-        lambda row, _: f"{shortfalls.ports_free(fleet, row, request, open_to_user[row])}; {ports} needed",
+        lambda row, _: f"{shortfalls.ports_free(cluster, row, request, open_to_user[row])}; {ports} needed",
         waiting_helps=True,
         have=open_to_user,
         need=ports,
@@ -299,15 +311,19 @@ _AMOUNTS = {
 
 def _amount_step(
     reason: str, have: NDArray[Any], need: int, unit: int, waiting_helps: bool, what: Callable[[int], str]
-) -> Step:
+) -> Filter:
     def needed() -> str:
-        return f"{need / WHOLE:g}" if unit == WHOLE else exact_size(need)
+        return f"{need / MILLI:g}" if unit == MILLI else exact_size(need)
 
     def why(row: int, _: Mask) -> str:
-        had = Kind.NUMBER.show(have[row] / WHOLE) if unit == WHOLE else Kind.SIZE.show(float(have[row]))
+        had = (
+            ValueKind.NUMBER.show(have[row] / MILLI)
+            if unit == MILLI
+            else ValueKind.SIZE.show(float(have[row]))
+        )
         return f"{had} {what(row)}; {needed()} needed"
 
-    return Step(
+    return Filter(
         reason,
         have >= need,
         lambda: _AMOUNTS[reason].format(needed()),

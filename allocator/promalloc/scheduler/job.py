@@ -10,34 +10,40 @@ from msgspec.structs import asdict, replace
 from promalloc.model.lease import Lease
 from promalloc.model.policy import Policy, Rule
 from promalloc.model.request import MAX_WORKERS, Group, Request, Total
-from promalloc.model.units import MAX_SIZE, WHOLE
+from promalloc.model.units import MAX_SIZE, MILLI
 from promalloc.scheduler.outcome import Refusal
-from promalloc.scheduler.resolve import Terms, count_gpus, fitting_rules, terms_for, with_defaults
+from promalloc.scheduler.resolve import (
+    ResolvedRequest,
+    count_gpus,
+    fitting_rules,
+    resolve_request,
+    with_defaults,
+)
 
 _RESOURCES = ("gpus", "vram", "cpus", "memory", "disk", "gpu_model", "min_gpu_memory")
 
 
-class Part(NamedTuple):
+class WorkerGroup(NamedTuple):
     """Like members: the workers, one group of them, or the head. `request.workers` is the whole job's."""
 
-    terms: Terms
+    terms: ResolvedRequest
     members: int
     group: str | None = None
     is_head: bool = False
     labels_needed: tuple[str, ...] = ()
-    cards_optional: bool = False  # a worker of an uneven total may bring only cores and RAM
+    gpus_optional: bool = False  # a worker of an uneven total may bring only cores and RAM
 
     @property
     def request(self) -> Request:
         return self.terms.request
 
     @property
-    def least_cards(self) -> int:
-        return 0 if self.cards_optional else self.request.cards
+    def least_gpus(self) -> int:
+        return 0 if self.gpus_optional else self.request.gpu_count
 
 
 class Portion(NamedTuple):
-    """One resource of a total, and how much of it one worker may have. GPUs are in cards."""
+    """One resource of a total, and how much of it one worker may have. GPUs are in GPUs."""
 
     resource: str
     total: int
@@ -47,15 +53,15 @@ class Portion(NamedTuple):
 
 class Job(NamedTuple):
     request: Request  # to be stored: with the rules' defaults and caps applied
-    workers: tuple[Part, ...]
-    head: Part | None
+    workers: tuple[WorkerGroup, ...]
+    head: WorkerGroup | None
     same: tuple[str, ...]
     # For a total, the one part has the fewest workers and the least that each may have.
     portions: tuple[Portion, ...] = ()
     most_workers: int = 0
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[WorkerGroup, ...]:
         return (*self.workers, self.head) if self.head else self.workers
 
     @property
@@ -66,8 +72,10 @@ class Job(NamedTuple):
 def jobs_for(policy: Policy, asked: Request, nodes: int) -> list[Job] | Refusal:
     """One job or, for a total, one for each run of worker counts that the rules treat alike, fewest first."""
     if asked.workers == 1 and not (asked.total or asked.groups or asked.head):  # the commonest, and simplest
-        terms = terms_for(policy, asked)
-        return terms if isinstance(terms, Refusal) else [Job(terms.request, (Part(terms, 1),), None, ())]
+        terms = resolve_request(policy, asked)
+        return (
+            terms if isinstance(terms, Refusal) else [Job(terms.request, (WorkerGroup(terms, 1),), None, ())]
+        )
     if asked.total is None:
         job = _job(policy, asked, sum(group.workers for group in asked.groups) or asked.workers)
         return job if isinstance(job, Refusal) else [job]
@@ -82,7 +90,7 @@ def rules_of_lease(rules: Sequence[Rule], lease: Lease) -> Iterator[Rule]:
     wanted = _wanted(request, lease.workers)
     # The stored request lacks the GPUs that a rule's defaults gave to its groups.
     granted = sum(gpu.share for member in lease.members_ever for gpu in member.gpus)
-    total_gpus = max(_total_gpus(request, wanted), -(-granted // WHOLE))
+    total_gpus = max(_total_gpus(request, wanted), -(-granted // MILLI))
     for group, each in wanted:
         if group is not request.head:
             yield from fitting_rules(rules, each, total_gpus)
@@ -126,16 +134,16 @@ def _total_gpus(asked: Request, wanted: list[tuple[Group, Request]]) -> int:
 def _job(policy: Policy, asked: Request, workers: int) -> Job | Refusal:
     wanted, head = _wanted(asked, workers), asked.head
     total_gpus = _total_gpus(asked, wanted)
-    if any(rule.defaults.cards for rule in policy.rules):
+    if any(rule.defaults.gpu_count for rule in policy.rules):
         filled_in = [(group, with_defaults(policy, each, total_gpus)[0]) for group, each in wanted]
         total_gpus = _total_gpus(asked, filled_in)
     parts = []
     for group, request in wanted:
-        terms = terms_for(policy, request, total_gpus)
+        terms = resolve_request(policy, request, total_gpus)
         if isinstance(terms, Refusal):
             owner = "head." if group is head else "groups." if group.name else ""
             return replace(terms, field=terms.field and owner + terms.field)
-        parts.append(Part(terms, group.workers, group.name, group is head))
+        parts.append(WorkerGroup(terms, group.workers, group.name, group is head))
     by_rules = (key for part in parts for rule in part.terms.rules for key in rule.same)
     alone = workers == 1 and not head and not asked.total
     same = () if alone else tuple(dict.fromkeys((*asked.same, *by_rules)))
@@ -180,7 +188,7 @@ def _with_portions(job: Job, portions: tuple[Portion, ...], most_workers: int) -
     least = {each.resource: max(1, each.least) * _unit(each.resource) for each in portions}
     part = part._replace(
         terms=replace(part.terms, request=replace(part.request, **least)),
-        cards_optional=any(not each.least for each in portions),
+        gpus_optional=any(not each.least for each in portions),
     )
     return job._replace(workers=(part,), portions=portions, most_workers=most_workers)
 
@@ -197,7 +205,7 @@ def _portion(policy: Policy, asked: Request, name: str, amounts: dict[str, int],
 
 def _cuts(rules: Iterable[Rule], field: str) -> list[int]:
     """The amounts at which some `when` begins or ceases to fit."""
-    cuts, scale = set(), WHOLE if field == "cpus" else 1
+    cuts, scale = set(), MILLI if field == "cpus" else 1
     for selector in (each.selector for rule in rules for each in rule.when if each.field == field):
         listed = [float(value) for value in (*selector.any_of, *selector.none_of)]
         cuts |= {ceil(round(value * scale, 6)) for value in (selector.least, *listed) if isfinite(value)}
@@ -210,4 +218,4 @@ def _amounts(total: Total) -> dict[str, int]:
 
 
 def _unit(resource: str) -> int:
-    return WHOLE if resource == "gpus" else 1
+    return MILLI if resource == "gpus" else 1

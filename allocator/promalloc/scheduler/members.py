@@ -6,20 +6,20 @@ from itertools import islice
 from msgspec.structs import replace
 
 from promalloc.cluster.attribution import is_holder
-from promalloc.cluster.gpu_states import FreeCard
+from promalloc.cluster.gpu_states import FreeGpu
 from promalloc.cluster.numbering import needs_uuids
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import GpuGrant, Member
 from promalloc.model.snapshot import GpuSample
-from promalloc.scheduler.capacity import Seat, granted_amounts
+from promalloc.scheduler.capacity import Assignment, granted_amounts
 from promalloc_exporter.names import JOB_PORTS
 
 
-def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
+def members_for(cluster: ClusterState, seats: Sequence[Assignment]) -> tuple[Member, ...]:
     members: list[Member] = []
     taken: dict[int, set[int]] = {}
     for position, (part, request, row, slots) in enumerate(seats):
-        spec, node, first = fleet.catalog.specs[row], fleet.nodes[row], fleet.catalog.slots(row).start
+        spec, node, first = cluster.table.specs[row], cluster.nodes[row], cluster.table.slots(row).start
         rank = None if part.is_head else position - seats[0].part.is_head
         ports: tuple[int, ...] = ()
         if count := max(request.ports, position == 0 or rank == 0):
@@ -27,13 +27,13 @@ def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
             taken[row].update(ports)
         grants = []
         for slot in slots:
-            gpu, card = spec.gpus[slot - first], node.cards[slot - first]
+            gpu, card = spec.gpus[slot - first], node.gpus[slot - first]
             share, vram = granted_amounts(request, gpu)
             grant = GpuGrant(
                 gpu.uuid, gpu.index, gpu.model, share, vram, gpu.parent, card.memory.surely_foreign
             )
             if card.in_foreign_use:
-                processes, memory = _started_by_hand(request.user, fleet.reading(row, gpu.uuid), card)
+                processes, memory = _started_by_hand(request.user, cluster.reading(row, gpu.uuid), card)
                 grant = replace(
                     grant, beside_foreign_use=True, earlier_processes=processes, earlier_memory=memory
                 )
@@ -52,14 +52,14 @@ def members_for(fleet: Fleet, seats: Sequence[Seat]) -> tuple[Member, ...]:
                 foreign_cpus_at_grant=node.cpu_account.surely_foreign,
                 foreign_memory_at_grant=node.memory_account.surely_foreign,
                 group=part.group,
-                booted_at=sample.booted_at if (sample := fleet.standings[row].sample) else None,
-                by_uuid=bool(slots) and needs_uuids(fleet, row, spec.gpus[max(slots) - first].index),
+                booted_at=sample.booted_at if (sample := cluster.statuses[row].sample) else None,
+                by_uuid=bool(slots) and needs_uuids(cluster, row, spec.gpus[max(slots) - first].index),
             )
         )
     return tuple(members)
 
 
-def _started_by_hand(user: str, reading: GpuSample, card: FreeCard) -> tuple[int, int]:
+def _started_by_hand(user: str, reading: GpuSample, card: FreeGpu) -> tuple[int, int]:
     """Returns how many untagged processes of no lease the user has on the GPU, and their memory."""
     for hold in card.holds:
         if is_holder(hold.lease, user):  # whatever came after that grant is credited to it
@@ -68,16 +68,16 @@ def _started_by_hand(user: str, reading: GpuSample, card: FreeCard) -> tuple[int
     return sum(use.processes for use in own), sum(use.memory or 0 for use in own)
 
 
-def with_meeting_ports(fleet: Fleet, members: tuple[Member, ...]) -> tuple[Member, ...]:
+def with_meeting_ports(cluster: ClusterState, members: tuple[Member, ...]) -> tuple[Member, ...]:
     """After one was given back, the leader and the first worker need a port. Only one can lack it."""
     meeting = 2 if members[0].rank is None else 1
-    return (*(_with_a_port(fleet, each) for each in members[:meeting]), *members[meeting:])
+    return (*(_with_a_port(cluster, each) for each in members[:meeting]), *members[meeting:])
 
 
-def _with_a_port(fleet: Fleet, member: Member) -> Member:
+def _with_a_port(cluster: ClusterState, member: Member) -> Member:
     if member.ports:
         return member
-    taken = {port for row in fleet.catalog.rows_holding(member) for port in fleet.nodes[row].ports_taken}
+    taken = {port for row in cluster.table.rows_holding(member) for port in cluster.nodes[row].ports_taken}
     return replace(member, ports=free_ports(taken, 1))
 
 

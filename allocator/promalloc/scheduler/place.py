@@ -1,13 +1,13 @@
 """The decision. A grant, a dry run and a refusal all come from `place`."""
 
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
 from promalloc.scheduler.explain.explanation import explain
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.members import members_for
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.search.budget import Budget
-from promalloc.scheduler.search.candidates import Ground
+from promalloc.scheduler.search.candidates import SchedulingContext
 from promalloc.scheduler.search.search import search
 
 STALE = Refusal("telemetry_stale", "No node has a fresh reading, so nothing is known to be free.")
@@ -17,18 +17,18 @@ STILL_READING = Refusal(
 _UNEXPLAINED = Refusal("busy", "It does not fit now.")
 
 
-def place(fleet: Fleet, asked: Request, now: float, explained: bool = True) -> Placement | Refusal:
+def place(cluster: ClusterState, asked: Request, now: float, explained: bool = True) -> Placement | Refusal:
     """Places every member or none, under the rules that the fleet was built with."""
-    jobs = jobs_for(fleet.catalog.policy, asked, len(fleet.catalog))
+    jobs = jobs_for(cluster.table.policy, asked, len(cluster.table))
     if isinstance(jobs, Refusal):
         return jobs
-    if now > fleet.informed_until and not fleet.read_in_part:
+    if now > cluster.informed_until and not cluster.read_in_part:
         return STALE
-    ground, budget = Ground(fleet, now), Budget()
+    ground, budget = SchedulingContext(cluster, now), Budget()
     found = search(ground, jobs, budget)
-    if found is None and fleet.read_in_part:
+    if found is None and cluster.read_in_part:
         return STILL_READING
     if found is None:
         return explain(ground, asked, jobs, budget.exhausted) if explained else _UNEXPLAINED
     job, seats, candidates = found
-    return Placement(job.request, members_for(fleet, seats), job.rules, candidates, budget.exhausted)
+    return Placement(job.request, members_for(cluster, seats), job.rules, candidates, budget.exhausted)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from promalloc.model.lease import Lease, Member
 from promalloc.model.policy import Quota
 from promalloc.model.request import Request
-from promalloc.model.units import WHOLE, counted, exact_size, quoted
+from promalloc.model.units import MILLI, counted, exact_size, quoted
 from promalloc.scheduler.outcome import Refusal
 
 Owner = tuple[str, str]  # "team" or "user", and the name
 RETRY_AFTER = 15.0
 # Even a tiny share keeps others from having that GPU whole, so a quota counts it as at least this.
-MIN_COUNTED_SHARE = WHOLE // 10
+MIN_COUNTED_SHARE = MILLI // 10
 
 
 class Amounts(NamedTuple):
@@ -51,7 +51,7 @@ def leaves_memory_uncounted(quotas: tuple[Quota, ...], request: Request) -> bool
     return bool(limits) and "memory" not in limits
 
 
-class Tally:
+class QuotaUsage:
     def __init__(self) -> None:
         self.version = 0
         self._held: dict[Owner, Amounts] = {}
@@ -73,11 +73,11 @@ class Tally:
             if held == _NOTHING:
                 del self._held[owner]
 
-    def fullness(self, quotas: tuple[Quota, ...], team: Owner, fleet: Amounts) -> float:
+    def fullness(self, quotas: tuple[Quota, ...], team: Owner, cluster: Amounts) -> float:
         """The largest part of any limit that the team holds. With no quota, its limit is the fleet."""
         if (held := self._held.get(team)) is None:
             return 0
-        limits = self._limits_of(quotas, team) or fleet._asdict()
+        limits = self._limits_of(quotas, team) or cluster._asdict()
         return max((getattr(held, name) / limit for name, limit in limits.items() if limit), default=0)
 
     def allows(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> bool:
@@ -147,4 +147,4 @@ def _limits(quotas: tuple[Quota, ...], owner: Owner) -> dict[str, int]:
 def _worded(resource: str, amount: int) -> str:
     if resource == "memory":
         return f"{exact_size(amount)} of RAM"
-    return counted(amount / WHOLE, "GPU" if resource == "gpus" else "core")
+    return counted(amount / MILLI, "GPU" if resource == "gpus" else "core")

@@ -8,27 +8,27 @@ from msgspec.structs import replace
 
 from promalloc.model.policy import Condition, Policy, Preference, Rule, Strategy
 from promalloc.model.request import DEFAULT_TTL, Request
-from promalloc.model.selectors import Kind, Value
-from promalloc.model.units import WHOLE
+from promalloc.model.selectors import Value, ValueKind
+from promalloc.model.units import MILLI
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.quota import leaves_memory_uncounted
 
 REQUEST_FIELDS = {
-    "gpus": Kind.NUMBER,
-    "vram": Kind.SIZE,
-    "cpus": Kind.NUMBER,
-    "memory": Kind.SIZE,
-    "disk": Kind.SIZE,
-    "gpu_model": Kind.MODEL,
-    "min_gpu_memory": Kind.SIZE,
-    "workers": Kind.NUMBER,
-    "total_gpus": Kind.NUMBER,
-    "job": Kind.TEXT,
-    "user": Kind.TEXT,
-    "team": Kind.TEXT,
-    "priority": Kind.NUMBER,
-    "ttl": Kind.DURATION,
-    "max_runtime": Kind.DURATION,
+    "gpus": ValueKind.NUMBER,
+    "vram": ValueKind.SIZE,
+    "cpus": ValueKind.NUMBER,
+    "memory": ValueKind.SIZE,
+    "disk": ValueKind.SIZE,
+    "gpu_model": ValueKind.MODEL,
+    "min_gpu_memory": ValueKind.SIZE,
+    "workers": ValueKind.NUMBER,
+    "total_gpus": ValueKind.NUMBER,
+    "job": ValueKind.TEXT,
+    "user": ValueKind.TEXT,
+    "team": ValueKind.TEXT,
+    "priority": ValueKind.NUMBER,
+    "ttl": ValueKind.DURATION,
+    "max_runtime": ValueKind.DURATION,
 }
 SELECT_PREFIX = "select."
 DEFAULTABLE = tuple(
@@ -39,7 +39,7 @@ _LEFT_OUT: dict[str, Value] = {"job": "", "team": "", "ttl": DEFAULT_TTL, "max_r
 _NO_DEFAULTS = Request()
 
 
-class Terms(Struct, frozen=True):
+class ResolvedRequest(Struct, frozen=True):
     request: Request  # with defaults and caps applied
     rules: tuple[Rule, ...]
     spares_memory: bool = False  # it must leave enough RAM on a node for others to use the GPUs there
@@ -53,7 +53,9 @@ class Terms(Struct, frozen=True):
         return [preference for rule in self.rules for preference in rule.prefer]
 
 
-def terms_for(policy: Policy, asked: Request, total_gpus: int | None = None) -> Terms | Refusal:
+def resolve_request(
+    policy: Policy, asked: Request, total_gpus: int | None = None
+) -> ResolvedRequest | Refusal:
     """Applies the rules' defaults and caps to a request, or refuses it.
 
     `total_gpus` is that of the whole job. It is needed only where the job has other members than the
@@ -64,9 +66,9 @@ def terms_for(policy: Policy, asked: Request, total_gpus: int | None = None) -> 
         if rule.deny:
             return denial(rule, request)
     for field in ("gpu_model", "min_gpu_memory"):
-        if getattr(asked, field) and not request.cards:
+        if getattr(asked, field) and not request.gpu_count:
             return Refusal("invalid_request", "asks for no GPU by itself: add gpus or vram", field=field)
-    return Terms(_capped(request, rules), rules, leaves_memory_uncounted(policy.quotas, request))
+    return ResolvedRequest(_capped(request, rules), rules, leaves_memory_uncounted(policy.quotas, request))
 
 
 def with_defaults(policy: Policy, asked: Request, total_gpus: int | None) -> tuple[Request, tuple[Rule, ...]]:
@@ -95,8 +97,8 @@ def count_gpus(members: Iterable[tuple[Request, int]]) -> int:
 
     A worker that asks for `vram` counts as a whole GPU, since it may take one.
     """
-    thousandths = sum((WHOLE if each.vram else each.gpus or 0) * count for each, count in members)
-    return -(-thousandths // WHOLE)
+    thousandths = sum((MILLI if each.vram else each.gpus or 0) * count for each, count in members)
+    return -(-thousandths // MILLI)
 
 
 def _capped(request: Request, rules: tuple[Rule, ...]) -> Request:
@@ -120,7 +122,7 @@ def _fits(condition: Condition, request: Request, total_gpus: int) -> bool:
     if field in _LEFT_OUT:
         return selector.accepts(_LEFT_OUT[field])
     # A request that names no model or label may be given any, so it passes every `not` test.
-    return bool(selector.none_of) and (field != "gpu_model" or request.cards > 0)
+    return bool(selector.none_of) and (field != "gpu_model" or request.gpu_count > 0)
 
 
 def _values(request: Request, field: str) -> tuple[Value, ...]:
@@ -130,10 +132,10 @@ def _values(request: Request, field: str) -> tuple[Value, ...]:
     if field == "gpu_model":
         return request.gpu_model or ()
     if field == "gpus":
-        # The share that `vram` comes to depends on the card, so it counts as the least share.
-        return ((request.gpus or bool(request.vram)) / WHOLE,)
+        # The share that `vram` comes to depends on the GPU, so it counts as the least share.
+        return ((request.gpus or bool(request.vram)) / MILLI,)
     if field == "cpus":
-        return ((request.cpus or 0) / WHOLE,)
+        return ((request.cpus or 0) / MILLI,)
     value = getattr(request, field)
     return () if value is None and field in _LEFT_OUT else (value or 0,)
 

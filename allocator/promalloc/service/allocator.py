@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from promalloc.model.lease import Lease, granted, queued, released, renewed, without_member
-from promalloc.model.node import Drained
+from promalloc.model.node import DrainTarget
 from promalloc.model.request import Request
 from promalloc.model.units import format_duration, quoted
 from promalloc.scheduler.adoption import Adoption, adopt
@@ -18,13 +18,13 @@ from promalloc.scheduler.job import rules_of_lease
 from promalloc.scheduler.members import with_meeting_ports
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.scheduler.queue.summary import outline_of
+from promalloc.scheduler.queue.summary import summarize
 from promalloc.scheduler.resolve import denial
-from promalloc.service.errors import Declined, no_such_lease, no_such_node
+from promalloc.service.errors import ApiError, no_such_lease, no_such_node
 from promalloc.service.group_commit import GroupCommit
 from promalloc.service.ledger import Ledger
 from promalloc.service.queue.scheduler import Dispatcher
-from promalloc.service.upkeep.packing_trainer import Learner
+from promalloc.service.upkeep.packing_trainer import PackingTrainer
 from promalloc.store.errors import StoreError
 from promalloc.store.rows import as_json
 from promalloc.store.transaction import Idempotency, Transaction
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _ID_LETTERS = (b"23456789abcdefghjkmnpqrstvwxyz" * 9)[:256]  # one for each value of a byte
 
 
-class Granted(NamedTuple):
+class AllocateResult(NamedTuple):
     """Or queued, and then `blocked_by` says why."""
 
     lease: Lease
@@ -43,7 +43,7 @@ class Granted(NamedTuple):
 
 
 class Allocator:
-    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, learner: Learner) -> None:
+    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, learner: PackingTrainer) -> None:
         self._ledger = ledger
         self._dispatcher = dispatcher
         self._learner = learner
@@ -54,24 +54,26 @@ class Allocator:
         with self._ledger.lock:
             return self._ledger.admission().decide(request)
 
-    def allocate(self, request: Request, key: str | None = None, wait: bool = False) -> Granted | Refusal:
+    def allocate(
+        self, request: Request, key: str | None = None, wait: bool = False
+    ) -> AllocateResult | Refusal:
         def decide(admission: Admission) -> Placement | Refusal:
             self._learner.note(request)
             return admission.decide(request)
 
         self._dispatcher.serve_the_front()
         outcome = self._grant(decide, request, _keyed(key, request), wait)
-        if isinstance(outcome, Granted) and outcome.blocked_by:
+        if isinstance(outcome, AllocateResult) and outcome.blocked_by:
             with suppress(StoreError):  # it is queued all the same
                 self._dispatcher.serve_the_front()
         return outcome
 
-    def adopt(self, adoption: Adoption, key: str | None = None) -> Granted | Refusal:
+    def adopt(self, adoption: Adoption, key: str | None = None) -> AllocateResult | Refusal:
         def decide(admission: Admission) -> Placement | Refusal:
             for name in adoption.nodes:
-                if name not in admission.fleet.catalog.row_of:
+                if name not in admission.cluster.table.row_of:
                     raise no_such_node(name)
-            return admission.within_quota(adopt(admission.fleet, adoption, admission.now))
+            return admission.within_quota(adopt(admission.cluster, adoption, admission.now))
 
         return self._grant(decide, adoption.request, _keyed(key, adoption))
 
@@ -80,13 +82,13 @@ class Allocator:
             lease, now = self._find(transaction, lease_id), self._ledger.clock()
             if not lease.live:
                 why = f" ({lease.end_reason})" if lease.end_reason else ""
-                raise Declined("lease_ended", f"Lease {lease.id} is {lease.state}{why}: ask for a new one.")
+                raise ApiError("lease_ended", f"Lease {lease.id} is {lease.state}{why}: ask for a new one.")
             if now >= lease.runs_until and self._ledger.clock_in_doubt:  # a denial would end the job
                 detail = "The allocator has just started, and its clock may be wrong: renew in a minute."
-                raise Declined("telemetry_stale", detail)
+                raise ApiError("telemetry_stale", detail)
             if now >= lease.runs_until:
                 limit = format_duration(lease.request.max_runtime or 0)
-                raise Declined(
+                raise ApiError(
                     "denied", f"Lease {lease.id} has had its max_runtime of {limit}: ask for a new one."
                 )
             if ttl:
@@ -113,14 +115,14 @@ class Allocator:
             before = self._find(transaction, lease_id)
             if member_id not in [member.id for member in before.members_ever]:
                 detail = f"Lease {before.id} has no member {quoted(member_id)}: see /leases/{before.id}."
-                raise Declined("not_found", detail)
+                raise ApiError("not_found", detail)
             lease = without_member(before, member_id, self._ledger.clock(), stopped)
-            lease = replace(lease, members=with_meeting_ports(self._ledger.fleet, lease.members))
+            lease = replace(lease, members=with_meeting_ports(self._ledger.cluster, lease.members))
             if not (leader := lease.members[0]).ports:
                 detail = (
                     f"{leader.id} would lead, and its node has no free port: give that member back first."
                 )
-                raise Declined("busy", detail)
+                raise ApiError("busy", detail)
             if lease != before:
                 transaction.change(lease)
         if lease != before:
@@ -128,22 +130,22 @@ class Allocator:
         return lease
 
     def set_drain(self, node: str, reason: str | None, gpu: str | None = None) -> None:
-        """A reason, even an empty one, drains the node or its card of this index or UUID. None lifts it."""
+        """A reason, even an empty one, drains the node or its GPU of this index or UUID. None lifts it."""
         with self._ledger.write() as transaction:
-            catalog = self._ledger.catalog
-            if node not in catalog.row_of:
+            table = self._ledger.table
+            if node not in table.row_of:
                 raise no_such_node(node)
-            subject = Drained("node", node)
+            subject = DrainTarget("node", node)
             if gpu is not None:
-                cards = [each for each in catalog.specs[catalog.row_of[node]].gpus if not each.parent]
+                cards = [each for each in table.specs[table.row_of[node]].gpus if not each.parent]
                 named = [
                     each.uuid for each in cards if gpu.casefold() in (str(each.index), each.uuid.casefold())
                 ]
                 if len(named) != 1:
-                    raise Declined(
-                        "not_found", f"Node {quoted(node)} has no one card {quoted(gpu)}: give its UUID."
+                    raise ApiError(
+                        "not_found", f"Node {quoted(node)} has no one GPU {quoted(gpu)}: give its UUID."
                     )
-                subject = Drained("gpu", named[0])
+                subject = DrainTarget("gpu", named[0])
             transaction.set_drain(subject, reason)
         log.info("The %s %r is %s", *subject, "back in service" if reason is None else "drained")
 
@@ -153,21 +155,21 @@ class Allocator:
         asked: Request,
         idempotency: Idempotency | None,
         wait: bool = False,
-    ) -> Granted | Refusal:
-        def step(transaction: Transaction) -> Granted | Refusal:
+    ) -> AllocateResult | Refusal:
+        def step(transaction: Transaction) -> AllocateResult | Refusal:
             if idempotency and (earlier := transaction.lease_with_key(asked.user, idempotency.key)):
                 lease, digest = earlier
                 if digest != idempotency.digest:
                     detail = "This Idempotency-Key was used for a different request: use a new key."
-                    raise Declined("idempotency_mismatch", detail)
-                return Granted(lease, repeated=True)
+                    raise ApiError("idempotency_mismatch", detail)
+                return AllocateResult(lease, repeated=True)
             admission = self._ledger.admission()
             outcome = decide(admission)
             if isinstance(outcome, Placement):
                 lease = granted(_new_id(), outcome.request, outcome.members, admission.now)
-                new = Granted(lease, search_exhausted=outcome.search_exhausted)
+                new = AllocateResult(lease, search_exhausted=outcome.search_exhausted)
             elif wait and outcome.code in ("busy", "over_quota"):
-                new = Granted(self._queued(asked, admission), blocked_by=outcome)
+                new = AllocateResult(self._queued(asked, admission), blocked_by=outcome)
             else:
                 return outcome
             transaction.add(new.lease, idempotency)
@@ -176,8 +178,8 @@ class Allocator:
         return self._together.write(step)
 
     def _queued(self, asked: Request, admission: Admission) -> Lease:
-        line, catalog = self._ledger.line, admission.fleet.catalog
-        limits = catalog.policy.queue
+        line, table = self._ledger.line, admission.cluster.table
+        limits = table.policy.queue
         for waiting, most, whose in (
             (len(line), limits.max_length, ""),
             (line.count_of(asked), limits.max_per_user, f" for user {quoted(asked.user)}"),
@@ -186,8 +188,8 @@ class Allocator:
                 detail = (
                     f"It does not fit now, and the queue takes at most {most} jobs{whose}: ask again later."
                 )
-                raise Declined("queue_full", detail)
-        outline = outline_of(catalog, asked)
+                raise ApiError("queue_full", detail)
+        outline = summarize(table, asked)
         assert not isinstance(outline, Refusal)
         return queued(_new_id(), outline.request, line.next_since(admission.now), admission.now)
 
@@ -199,10 +201,10 @@ class Allocator:
 
     def _check_ttl(self, lease: Lease, ttl: float) -> None:
         """A new ttl on renewal is no way round a rule that denies long ones."""
-        rules, request = self._ledger.catalog.policy.rules, replace(lease.request, ttl=ttl)
+        rules, request = self._ledger.table.policy.rules, replace(lease.request, ttl=ttl)
         about_ttl = [rule for rule in rules if rule.deny and any(each.field == "ttl" for each in rule.when)]
         for rule in rules_of_lease(about_ttl, replace(lease, request=request)):
-            raise Declined("denied", denial(rule, request).detail)
+            raise ApiError("denied", denial(rule, request).detail)
 
 
 def _log_new(lease: Lease) -> None:

@@ -1,7 +1,7 @@
 from promalloc.model.units import quoted
 
 
-class Declined(Exception):
+class ApiError(Exception):
     """A call that cannot be carried out, with the API's code for why."""
 
     def __init__(self, code: str, detail: str) -> None:
@@ -10,9 +10,9 @@ class Declined(Exception):
         self.detail = detail
 
 
-def no_such_lease(lease_id: str) -> Declined:
-    return Declined("not_found", f"There is no lease {quoted(lease_id)}: see /leases.")
+def no_such_lease(lease_id: str) -> ApiError:
+    return ApiError("not_found", f"There is no lease {quoted(lease_id)}: see /leases.")
 
 
-def no_such_node(name: str) -> Declined:
-    return Declined("not_found", f"There is no node {quoted(name)}: see /nodes.")
+def no_such_node(name: str) -> ApiError:
+    return ApiError("not_found", f"There is no node {quoted(name)}: see /nodes.")

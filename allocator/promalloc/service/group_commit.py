@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from promalloc.model.lease import Lease
-from promalloc.service.errors import Declined
+from promalloc.service.errors import ApiError
 from promalloc.service.ledger import Ledger
 from promalloc.store.transaction import Transaction
 
@@ -71,7 +71,7 @@ class GroupCommit:
         while True:
             try:
                 group[-1].result = group[-1].step(transaction)
-            except Declined as declined:
+            except ApiError as declined:
                 group[-1].error = declined
             if len(self._line) == len(group) or time.monotonic() > end:
                 return

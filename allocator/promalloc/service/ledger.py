@@ -4,18 +4,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from promalloc.cluster.allocations import Holdings
-from promalloc.cluster.node_table import Catalog
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.allocations import AllocationIndex
+from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.expiry import has_settled
 from promalloc.model.clock_steps import with_ends_by
 from promalloc.model.lease import Lease, released
-from promalloc.model.node import Drained, Standing
+from promalloc.model.node import DrainTarget, NodeStatus
 from promalloc.model.policy import MAX_STALE_AFTER, Policy
 from promalloc.model.snapshot import Signal
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.scheduler.queue.pending import Line
-from promalloc.scheduler.quota import Tally
+from promalloc.scheduler.queue.pending import PendingQueue
+from promalloc.scheduler.quota import QuotaUsage
 from promalloc.store.errors import StoreError
 from promalloc.store.store import Store
 from promalloc.store.transaction import Changes, Transaction
@@ -23,7 +23,7 @@ from promalloc.telemetry.source import Clock
 
 
 class Ledger:
-    """Hold `lock` to read `fleet`, `holdings`, `tally` or `line`. Then they hold just what is committed."""
+    """Hold `lock` to read it. Then it holds just what is committed."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self.store = store
@@ -43,37 +43,37 @@ class Ledger:
         self._missed: list[Changes] | None = None  # what a fleet that is being built has not seen
         self._uncounted: list[Changes] = []
         self._early: list[Lease] = []  # counted, and not yet committed
-        self._fleet = Fleet(Catalog([], Policy()), [], {}, self.holdings, self._drains)
+        self._cluster = ClusterState(NodeTable([], Policy()), [], {}, self.allocations, self._drains)
         with store.write() as transaction:
             self._load(transaction)
 
     @property
-    def fleet(self) -> Fleet:
+    def cluster(self) -> ClusterState:
         """With every commit counted."""
         self.recount()
-        return self._fleet
+        return self._cluster
 
     @property
-    def catalog(self) -> Catalog:
-        return self._fleet.catalog
+    def table(self) -> NodeTable:
+        return self._cluster.table
 
     def admission(self) -> Admission:
-        return Admission(self.fleet, self.tally, self.line, self.clock())
+        return Admission(self.cluster, self.quota_usage, self.line, self.clock())
 
     def lease(self, lease_id: str) -> Lease | None:
         """Every live one, and those that ended lately."""
-        return self.holdings.leases.get(lease_id) or self.line.leases.get(lease_id)
+        return self.allocations.leases.get(lease_id) or self.line.leases.get(lease_id)
 
     def recount(self) -> None:
         """A commit leaves this to the next reader, so that its own reply need not wait for it."""
         if not self._uncounted:
             return
         with self.lock:
-            fleet, rows = self._fleet, set[int]()
+            cluster, rows = self._cluster, set[int]()
             for leases, drains in self._uncounted:
-                rows.update(*map(fleet.rows_of, leases))
-                rows.update(*map(fleet.catalog.rows_drained_by, drains))
-            fleet.update(rows, self.holdings, self._drains)
+                rows.update(*map(cluster.rows_of, leases))
+                rows.update(*map(cluster.table.rows_drained_by, drains))
+            cluster.update(rows, self.allocations, self._drains)
             self._uncounted = []
 
     def recount_if_idle(self) -> None:
@@ -132,49 +132,49 @@ class Ledger:
                 if self.store_problem:
                     transaction.probe()
 
-    def rebuild(self, catalog: Catalog, standings: list[Standing], signals: Mapping[str, Signal]) -> None:
+    def rebuild(self, table: NodeTable, statuses: list[NodeStatus], signals: Mapping[str, Signal]) -> None:
         """Builds the new fleet outside the lock, so that no request waits for it. One thread at a time."""
         with self.lock:
-            holdings, drains, missed = self.holdings.copy(), dict(self._drains), list[Changes]()
+            allocations, drains, missed = self.allocations.copy(), dict(self._drains), list[Changes]()
             self._missed = missed
-            fleet = self.fleet.copy() if self._fleet.catalog is catalog else None
+            cluster = self.cluster.copy() if self._cluster.table is table else None
             ended = list(self._ended.values())
-        if fleet:
-            fleet.follow(standings, signals, holdings, drains)
+        if cluster:
+            cluster.follow(statuses, signals, allocations, drains)
         else:
-            fleet = Fleet(catalog, standings, signals, holdings, drains)
-        fleet.prepare()
+            cluster = ClusterState(table, statuses, signals, allocations, drains)
+        cluster.prepare()
         now = self.clock()
-        settled = [lease for lease in ended if has_settled(lease, fleet, now)]
+        settled = [lease for lease in ended if has_settled(lease, cluster, now)]
         with self.lock:
-            self._uncounted, self._fleet, self._missed = missed, fleet, None
+            self._uncounted, self._cluster, self._missed = missed, cluster, None
             self.room_version += 1
-            self.holdings.remove({lease.id for lease in settled if self._ended.pop(lease.id, None)})
+            self.allocations.remove({lease.id for lease in settled if self._ended.pop(lease.id, None)})
             self._note_opening()
 
     def start_over(self) -> None:
         """Forgets all telemetry, and has the next write load every lease again. Hold the lock."""
         self._revision, self._uncounted = -1, []
-        self._fleet = Fleet(Catalog([], self.catalog.policy), [], {}, self.holdings, self._drains)
+        self._cluster = ClusterState(NodeTable([], self.table.policy), [], {}, self.allocations, self._drains)
 
     def _take_back_early(self) -> None:
         """If the commit went through after all, the next write finds them by their revision."""
         if grants := self._early:
             self._early = []
             for lease in grants:
-                self.tally.follow(lease, released(lease, self.clock(), stopped=True))
-            self.holdings.remove({lease.id for lease in grants})
+                self.quota_usage.follow(lease, released(lease, self.clock(), stopped=True))
+            self.allocations.remove({lease.id for lease in grants})
             self._note_uncounted(Changes(grants, {}))
 
     def _reset(self) -> None:
-        self.holdings, self.tally = Holdings(), Tally()
-        self.line = Line(self.tally)
-        self._drains: dict[Drained, str] = {}
+        self.allocations, self.quota_usage = AllocationIndex(), QuotaUsage()
+        self.line = PendingQueue(self.quota_usage)
+        self._drains: dict[DrainTarget, str] = {}
         self._ended: dict[str, Lease] = {}
 
     def _load(self, transaction: Transaction) -> None:
         current = transaction.current(ended_after=self.clock() - MAX_STALE_AFTER)
-        self._note_uncounted(Changes(list(self.holdings.leases.values()), dict(self._drains)))
+        self._note_uncounted(Changes(list(self.allocations.leases.values()), dict(self._drains)))
         self._reset()
         self._apply(current)
         self._epoch, self._revision = transaction.epoch, transaction.revision
@@ -199,9 +199,9 @@ class Ledger:
             self._note_opening()
 
     def _put(self, before: Lease | None, lease: Lease) -> None:
-        self.tally.follow(before, lease)
+        self.quota_usage.follow(before, lease)
         if lease.members:
-            self.holdings.put(lease)
+            self.allocations.put(lease)
             if not lease.live:
                 self._ended[lease.id] = lease
         if before and before.queued and lease.queued and before.granted_at != lease.granted_at:

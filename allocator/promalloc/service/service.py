@@ -8,7 +8,7 @@ from promalloc.service.allocator import Allocator
 from promalloc.service.clock import SteadyClock
 from promalloc.service.ledger import Ledger
 from promalloc.service.loops import PeriodicTasks
-from promalloc.service.nodes.events import Chronicler, Events
+from promalloc.service.nodes.events import EventRecorder, Events
 from promalloc.service.nodes.newcomers import Newcomers
 from promalloc.service.nodes.prober import Prober
 from promalloc.service.nodes.refresher import Refresher
@@ -16,9 +16,9 @@ from promalloc.service.queue.scheduler import Dispatcher
 from promalloc.service.queue.status import QueueStatus
 from promalloc.service.queue.waiters import Waiters
 from promalloc.service.upkeep.meter import METER_INTERVAL, Meter
-from promalloc.service.upkeep.packing_trainer import Learner
+from promalloc.service.upkeep.packing_trainer import PackingTrainer
 from promalloc.service.upkeep.pruner import PRUNE_INTERVAL, Pruner
-from promalloc.service.upkeep.reaper import Watcher
+from promalloc.service.upkeep.reaper import LeaseReaper
 from promalloc.service.upkeep.timekeeper import Timekeeper
 from promalloc.service.upkeep.unknown_leases import CHECK_INTERVAL, UnknownLeases
 from promalloc.service.views.status import Status
@@ -36,9 +36,9 @@ class Service:
         self.dispatcher = Dispatcher(ledger)
         self.queue = QueueStatus(ledger)
         self.waiters = Waiters(ledger)
-        self.learner = Learner(ledger)
-        self.allocator = Allocator(ledger, self.dispatcher, self.learner)
-        self.watcher = Watcher(ledger)
+        self.trainer = PackingTrainer(ledger)
+        self.allocator = Allocator(ledger, self.dispatcher, self.trainer)
+        self.reaper = LeaseReaper(ledger)
         self.events = Events(clock)
         self.newcomers = Newcomers(ledger, self.events)
         self.meter = Meter(ledger)
@@ -78,10 +78,10 @@ class Service:
         others = PeriodicTasks(
             [
                 (self.keep_time, lambda: POLL_INTERVAL),
-                (self.watcher.keep_deadlines, lambda: POLL_INTERVAL),
+                (self.reaper.keep_deadlines, lambda: POLL_INTERVAL),
                 (self.dispatcher.await_and_dispatch, lambda: 0),
-                (self.watcher.follow_readings, lambda: POLL_INTERVAL + self.watcher.rest),
-                (self.learner.learn, lambda: POLL_INTERVAL),
+                (self.reaper.follow_readings, lambda: POLL_INTERVAL + self.reaper.rest),
+                (self.trainer.learn, lambda: POLL_INTERVAL),
                 (self.unknown_leases.check, lambda: CHECK_INTERVAL),
                 (self.meter.count, lambda: METER_INTERVAL),
                 (self.pruner.prune, lambda: PRUNE_INTERVAL),
@@ -99,7 +99,7 @@ class Service:
         """Makes the parts that remember the times of samples. They are made anew when the clock is set."""
         self.refresher = Refresher(self.ledger, rules, source)
         self.prober = Prober(self.ledger, self.refresher)
-        self.chronicler = Chronicler(self.ledger, self.refresher, self.events)
+        self.event_recorder = EventRecorder(self.ledger, self.refresher, self.events)
         self.status = Status(
             self.ledger, self.refresher, lambda: (self.clock_warning, self.unknown_leases.warning)
         )
@@ -110,6 +110,6 @@ class Service:
                 (self.refresher.refresh, lambda: self.refresher.source.pause),
                 (self.refresher.follow_rules, lambda: POLL_INTERVAL),
                 (self.prober.probe, lambda: POLL_INTERVAL),
-                (self.chronicler.note_changes, lambda: POLL_INTERVAL),
+                (self.event_recorder.note_changes, lambda: POLL_INTERVAL),
             ]
         )

@@ -12,7 +12,7 @@ from promalloc.store.backends.opening import open_database
 from promalloc.store.errors import as_store_error
 from promalloc.store.rows import LEASES, as_json, lease_from, spec_from
 from promalloc.store.transaction import Announcement, Decision, Transaction
-from promalloc.store.write_connection import Writer
+from promalloc.store.write_connection import WriteConnection
 
 _leases = tables.leases.c
 _LAST_SERIAL = 2**63 - 1
@@ -34,7 +34,7 @@ class Store:
 
     def __init__(self, location: Path | str) -> None:
         self._database = open_database(str(location))
-        self._writer = Writer(self._database)
+        self._writer = WriteConnection(self._database)
 
     def close(self) -> None:
         self._writer.close()

@@ -66,7 +66,7 @@ drains = Table(
     Column("revision", BigInteger, nullable=False),
 )
 
-card_drains = Table(
+gpu_drains = Table(
     "card_drains",
     metadata,
     Column("uuid", Text, primary_key=True),

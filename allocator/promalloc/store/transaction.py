@@ -8,11 +8,11 @@ from sqlalchemy import Column, Connection, bindparam, delete, insert, or_, selec
 from promalloc.model.batches import batches
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease
-from promalloc.model.node import Drained
+from promalloc.model.node import DrainTarget
 from promalloc.store import tables
 from promalloc.store.errors import HistoryLost
 from promalloc.store.rows import LEASES, all_columns, as_json, changing_columns, lease_from
-from promalloc.store.write_connection import Writer
+from promalloc.store.write_connection import WriteConnection
 
 _leases = tables.leases.c
 _newcomers = tables.newcomers.c
@@ -27,7 +27,7 @@ _CURRENT = LEASES.where(or_(_leases.ended_at.is_(None), _leases.ended_at > bindp
 _NODES_AT_ONCE = 250
 _DRAIN_KEYS: dict[Literal["node", "gpu"], Column[str]] = {
     "node": tables.drains.c.node,
-    "gpu": tables.card_drains.c.uuid,
+    "gpu": tables.gpu_drains.c.uuid,
 }
 _CHANGED_DRAINS = {
     kind: select(key, key.table.c.reason).where(key.table.c.revision > bindparam("since"))
@@ -60,11 +60,11 @@ class Idempotency(NamedTuple):
 
 class Changes(NamedTuple):
     leases: list[Lease]
-    drains: dict[Drained, str | None]  # None where a drain was lifted
+    drains: dict[DrainTarget, str | None]  # None where a drain was lifted
 
 
 class Transaction:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: WriteConnection) -> None:
         self._writer = writer
         self.found_revision, self._pruned, self.epoch = writer.begin()
         self.revision: int = self.found_revision
@@ -114,7 +114,7 @@ class Transaction:
         self._writer.run(_UPDATE_LEASE, changing_columns(lease) | extra)
         self.written.leases.append(lease)
 
-    def set_drain(self, subject: Drained, reason: str | None) -> None:
+    def set_drain(self, subject: DrainTarget, reason: str | None) -> None:
         key = _DRAIN_KEYS[subject.kind]
         self.connection.execute(delete(key.table).where(key == subject.name))
         row = {key.name: subject.name, "reason": reason, "revision": self._next_revision()}
@@ -167,9 +167,9 @@ class Transaction:
         self.revision += 1
         return self.revision
 
-    def _drains_since(self, revision: int) -> dict[Drained, str | None]:
+    def _drains_since(self, revision: int) -> dict[DrainTarget, str | None]:
         return {
-            Drained(kind, name): reason
+            DrainTarget(kind, name): reason
             for kind, changed in _CHANGED_DRAINS.items()
             for name, reason in self._writer.run(changed, {"since": revision})
         }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select, update
 
-from promalloc.cluster.usage.gpu_time import Account, GpuTime, Totals
+from promalloc.cluster.usage.gpu_time import GpuTime, UsageKey, UsageTotals
 from promalloc.model.batches import batches
 from promalloc.model.lease import Lease
 from promalloc.store import tables
@@ -28,7 +28,7 @@ class UsageFilter(NamedTuple):
     user: str | None = None
     team: str | None = None
 
-    def accepts(self, account: Account) -> bool:
+    def accepts(self, account: UsageKey) -> bool:
         in_time = self.first_day <= account.day <= self.last_day
         return in_time and self.user in (None, account.user) and self.team in (None, account.team)
 
@@ -37,7 +37,7 @@ def counted_until(connection: Connection) -> float:
     return float(connection.execute(select(_meter.counted_until)).scalar_one())
 
 
-def as_rows(totals: Totals) -> list[tuple[object, ...]]:
+def as_rows(totals: UsageTotals) -> list[tuple[object, ...]]:
     return [(*account, time.granted, time.measured, time.used) for account, time in totals.items()]
 
 
@@ -60,7 +60,7 @@ def ended_after(connection: Connection, moment: float) -> Iterator[Lease]:
         yield from map(lease_from, connection.execute(query).all())
 
 
-def stored_totals(connection: Connection, wanted: UsageFilter, by_day: bool) -> Totals:
+def stored_totals(connection: Connection, wanted: UsageFilter, by_day: bool) -> UsageTotals:
     """Unless `by_day`, each user's days in a team are summed under the first."""
     names = (_usage.user_name, _usage.team)
     sums = map(func.sum, (_usage.granted, _usage.measured, _usage.used))
@@ -72,4 +72,4 @@ def stored_totals(connection: Connection, wanted: UsageFilter, by_day: bool) -> 
     for column, value in zip(names, (wanted.user, wanted.team), strict=True):
         if value is not None:
             query = query.where(column == value)
-    return {Account(*row[:3]): GpuTime(*row[3:]) for row in connection.execute(query)}
+    return {UsageKey(*row[:3]): GpuTime(*row[3:]) for row in connection.execute(query)}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ClauseElement, Connection, Select
 
-from promalloc.store.backends.database import Database, Head
+from promalloc.store.backends.database import Database, Revision
 from promalloc.store.errors import StoreError, as_store_error
 
 _SLOW = 1.0  # after a failure that took this long, writes fail at once for as long again
@@ -19,7 +19,7 @@ class _Compiled(NamedTuple):
     in_order: Callable[[Mapping[str, object]], Any]
 
 
-class Writer:
+class WriteConnection:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.cursor: Any = None
@@ -32,7 +32,7 @@ class Writer:
         assert self._connection is not None, "only inside a write"
         return self._connection
 
-    def begin(self) -> Head:
+    def begin(self) -> Revision:
         """Writes queue behind each other, so they must not each sit out the same timeout."""
         started = time.monotonic()
         if started < self._fails_until:
@@ -66,7 +66,7 @@ class Writer:
             connection.invalidate()
             connection.close()
 
-    def _begin(self, started: float) -> Head:
+    def _begin(self, started: float) -> Revision:
         if self._connection is not None:
             try:
                 return self.database.begin(self.cursor)

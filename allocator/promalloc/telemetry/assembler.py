@@ -8,7 +8,7 @@ from typing import Any
 
 from promalloc.model.hardware import GpuSpec, NodeSpec
 from promalloc.model.snapshot import NodeSample, UntaggedUse, Use
-from promalloc.model.units import WHOLE, counted, format_size
+from promalloc.model.units import MILLI, counted, format_size
 from promalloc.telemetry.gpus import gpu_samples, gpu_specs, misnumbered_gpus
 from promalloc.telemetry.scrape import MAX_TEXT, IncompleteScrape, Labels, Scrape
 from promalloc_exporter import names
@@ -57,7 +57,7 @@ def assemble(
         labels={
             intern(key.casefold()): value for key, value in (*target.items(), *own_labels.items()) if value
         },
-        cpus=round(min(cores, _MAX_CORES) * WHOLE),
+        cpus=round(min(cores, _MAX_CORES) * MILLI),
         cpu_model=next((labels.get("model") for labels, _ in scrape.series(names.CPU_INFO)), None),
         memory=int(memory),
         disk=scrape.whole(names.DISK_TOTAL),
@@ -66,7 +66,7 @@ def assemble(
     )
     sample = NodeSample(
         taken_at,
-        cpus_used=round(min(cores_used, _MAX_CORES) * WHOLE),
+        cpus_used=round(min(cores_used, _MAX_CORES) * MILLI),
         memory_used=int(memory - available),
         gpus=readings,
         all_gpus_listed=driver_answers,
@@ -140,8 +140,8 @@ def _untagged(scrape: Scrape) -> dict[str, UntaggedUse]:
     return {
         intern(user): UntaggedUse(  # every node has much the same users
             int(memory[user]) if user in memory else None,
-            round(cpus[user] * WHOLE) if user in cpus else None,
-            round(gpu_job_cpus.get(user, 0) * WHOLE),
+            round(cpus[user] * MILLI) if user in cpus else None,
+            round(gpu_job_cpus.get(user, 0) * MILLI),
             ages.get(user),
         )
         for user in memory | cpus | gpu_job_cpus | ages
@@ -179,7 +179,7 @@ def _uses(scrape: Scrape) -> dict[str, tuple[Use, ...]]:
         uuid, user, lease = owner
         if processes and (uuid or lease):
             held = int(memory[owner]) if owner in memory else None
-            cores = round(cpus[owner] * WHOLE) if owner in cpus else None
+            cores = round(cpus[owner] * MILLI) if owner in cpus else None
             uses[uuid] = (
                 *uses.get(uuid, ()),
                 Use(user, lease, ceil(processes), held, cores, ages.get(owner)),

@@ -53,7 +53,7 @@ _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 @dataclass(frozen=True)
-class Access:
+class PrometheusAccess:
     """How to reach a Prometheus. Files are read for every query, since secrets rotate."""
 
     url: str = field(repr=False)
@@ -64,8 +64,8 @@ class Access:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
-class Connection:
-    def __init__(self, access: Access) -> None:
+class PrometheusClient:
+    def __init__(self, access: PrometheusAccess) -> None:
         parts = urlsplit(access.url)
         self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
         self._access = access

@@ -1,4 +1,4 @@
-"""From the series of one scrape to its cards and MIG slices: what each is, and how it is doing."""
+"""From the series of one scrape to its GPUs and MIG slices: what each is, and how it is doing."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,9 +14,9 @@ from promalloc.telemetry.plausibility import NVML_COMPUTE_MODES, SLACK, usable_m
 from promalloc.telemetry.scrape import MAX_TEXT, Labels, Scrape, process_count, whole
 from promalloc_exporter import names
 
-_CARD_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
+_GPU_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
 _SLICE_MEMORY = (names.MIG_MEMORY_TOTAL, names.MIG_MEMORY_USED, names.MIG_MEMORY_FREE)
-# A card may lack these, but if one is garbled nobody can say that the card is free.
+# A GPU may lack these, but if one is garbled nobody can say that the GPU is free.
 _SIGNS_OF_USE = (names.GPU_COMPUTE_PROCESSES, names.GPU_MIG_ENABLED, names.MIG_COMPUTE_PROCESSES)
 _COMPUTE_INSTANCE = re.compile(r"[0-9]+c\.(.+)")  # 1c.3g.71gb is a part of a 3g.71gb
 
@@ -33,7 +33,7 @@ def gpu_specs(scrape: Scrape, host_memory: int) -> tuple[GpuSpec, ...]:
         if not (0 < len(uuid) <= MAX_TEXT and index.isascii() and index.isdigit() and len(index) < 5):
             continue
         unified = bool(scrape.value(names.GPU_UNIFIED_MEMORY, uuid))
-        memory, usable = (host_memory, None) if unified else _sizes(scrape, uuid, _CARD_MEMORY)
+        memory, usable = (host_memory, None) if unified else _sizes(scrape, uuid, _GPU_MEMORY)
         spec = GpuSpec(
             "",
             int(index),
@@ -206,7 +206,7 @@ def _memory_contradiction(scrape: Scrape, gpu: GpuSpec, sample: GpuSample) -> st
     if sample.used is not None:
         is_wrong = _held(sample) > sample.used + SLACK
         return plausibility.wrong_process_memory(_held(sample), sample.used) if is_wrong else None
-    metrics = _SLICE_MEMORY if gpu.parent else _CARD_MEMORY
+    metrics = _SLICE_MEMORY if gpu.parent else _GPU_MEMORY
     total, used, free = (scrape.value(name, gpu.uuid) for name in metrics)
     if total is None or used is None or free is None:
         return None
@@ -222,7 +222,7 @@ def _sizes(scrape: Scrape, uuid: str, metrics: tuple[str, str, str]) -> tuple[in
     return (total, usable) if usable else (None, None)
 
 
-# A fleet has few kinds of card, and its idle ones read alike. These caches make equal values one object.
+# A fleet has few kinds of GPU, and its idle ones read alike. These caches make equal values one object.
 @lru_cache(maxsize=1024)
 def _shared(spec: GpuSpec) -> GpuSpec:
     return spec

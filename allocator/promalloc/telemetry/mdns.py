@@ -20,7 +20,7 @@ REPEAT_SECONDS = 60.0
 NETWORK_CHECK_SECONDS = 10.0
 ANSWER_MILLISECONDS = 3000
 MAX_SERVICES = 10_000
-LONGEST_NAME = 253
+MAX_NAME = 253
 
 Found = Callable[[str, str, int], None]
 
@@ -129,7 +129,7 @@ def exporter_of(info: ServiceInfo) -> tuple[str, str, int] | None:
     except UnicodeDecodeError:
         return None
     addresses = [text for text in info.parsed_addresses() if _is_another_machines(text)]
-    if 0 < len(node) <= LONGEST_NAME and node.isprintable() and addresses and info.port:
+    if 0 < len(node) <= MAX_NAME and node.isprintable() and addresses and info.port:
         return node, addresses[0], info.port
     return None
 

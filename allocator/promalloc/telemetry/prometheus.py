@@ -16,9 +16,9 @@ from sys import intern
 
 from promalloc.model.policy import Policy, TelemetrySettings
 from promalloc.model.snapshot import Report, Snapshot
-from promalloc.telemetry.connection import Connection, QueryRejected, Series, number
+from promalloc.telemetry.connection import PrometheusClient, QueryRejected, Series, number
 from promalloc.telemetry.same_series import WITNESSES, with_same_series
-from promalloc.telemetry.scrape import CARD_INVENTORY, METRICS, Labels, Scrape
+from promalloc.telemetry.scrape import GPU_INVENTORY, METRICS, Labels, Scrape
 from promalloc.telemetry.shards import SHARD_TARGETS, Shard, shards
 from promalloc.telemetry.signals import Signals
 from promalloc.telemetry.source import Clock, OnPart, TelemetryError
@@ -38,11 +38,11 @@ _OPTIONAL_LABELS = frozenset({"uuid", "user", "lease", "gpu_instance", "pod", "p
 _RETRY_ONE_QUERY_AFTER = 600.0
 # Targets times seconds in one query for `up`. At a scrape a second its answer still fits in MAX_BYTES.
 _LIVENESS_PER_QUERY = 2_000_000
-_READINGS = METRICS - CARD_INVENTORY
+_READINGS = METRICS - GPU_INVENTORY
 
 
 class PrometheusSource:
-    def __init__(self, connection: Connection, clock: Clock, known_instances: Collection[str]) -> None:
+    def __init__(self, connection: PrometheusClient, clock: Clock, known_instances: Collection[str]) -> None:
         self.description = f"Prometheus at {connection.url}"
         self.pause = 0.5
         self._connection = connection
@@ -147,7 +147,7 @@ class PrometheusSource:
         self, targets: list[Target], settings: TelemetrySettings, server_now: float
     ) -> None:
         known = [
-            each for each in targets if each.knows_its_cards and each.sample_stamp > server_now - _LOOKBACK
+            each for each in targets if each.knows_its_gpus and each.sample_stamp > server_now - _LOOKBACK
         ]
         same = []
         for shard in shards(known, settings.selector, server_now):

@@ -10,8 +10,8 @@ from promalloc_exporter import names
 Labels = Mapping[str, str]
 MAX_TEXT = 253
 
-# What a card is, as against how it is doing.
-CARD_INVENTORY = frozenset(
+# What a GPU is, as against how it is doing.
+GPU_INVENTORY = frozenset(
     {
         *(names.GPU_INFO, names.GPU_MEMORY_TOTAL, names.GPU_COMPUTE_CAPABILITY),
         *(names.GPU_NUMA_NODE, names.GPU_NVLINK_INFO, names.MIG_INFO, names.MIG_MEMORY_TOTAL),
@@ -25,12 +25,12 @@ _COME_AND_GO = frozenset(
         *(names.RESIDENT_INFO, names.LISTENING_PORTS_INFO, names.NODE_WITHDRAWN),
     }
 )
-# Those whose labels say more than which card they are about.
+# Those whose labels say more than which GPU they are about.
 _LABELLED = _COME_AND_GO | {
     *(names.NODE_INFO, names.NODE_LABEL, names.COLLECTOR_SUCCESS, names.CPU_INFO, names.UNREADABLE_GPUS),
     *(names.GPU_INFO, names.GPU_FAULT, names.GPU_NVLINK_INFO, names.MIG_INFO),
 }
-_PLAIN = (CARD_INVENTORY - _LABELLED) | {
+_PLAIN = (GPU_INVENTORY - _LABELLED) | {
     *(names.BOOT_TIME, names.CPU_CORES, names.CPU_USED, names.CPU_LOAD),
     *(names.MEMORY_TOTAL, names.MEMORY_AVAILABLE, names.DISK_TOTAL, names.DISK_FREE),
     *(names.GPU_HEALTHY, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE, names.GPU_UNIFIED_MEMORY),
@@ -101,7 +101,7 @@ class Scrape:
         inventory = rest = 0
         for found in (self._values, self._series):
             for name, series in found.items():
-                if name in CARD_INVENTORY:
+                if name in GPU_INVENTORY:
                     inventory += len(series)
                 elif name not in _COME_AND_GO:
                     rest += len(series)

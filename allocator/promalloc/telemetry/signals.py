@@ -13,7 +13,7 @@ from promalloc.model.hardware import NodeSpec
 from promalloc.model.policy import SignalQuery
 from promalloc.model.snapshot import Report, Signal
 from promalloc.telemetry.assembler import host_of
-from promalloc.telemetry.connection import Connection, Series, number
+from promalloc.telemetry.connection import PrometheusClient, Series, number
 from promalloc.telemetry.source import Clock, TelemetryError
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class _Result(NamedTuple):
 
 
 class Signals:
-    def __init__(self, connection: Connection, clock: Clock) -> None:
+    def __init__(self, connection: PrometheusClient, clock: Clock) -> None:
         self.problems: dict[str, str] = {}
         self._connection = connection
         self._clock = clock
@@ -105,7 +105,7 @@ def _nodes_by_address(reports: Sequence[Report]) -> dict[str, str]:
 def _assigned(
     series: list[Series], node_at: Mapping[str, str], target_uuids: Collection[str | None]
 ) -> Signal:
-    """`target_uuids` are values of a target label that is also called `uuid`, and name no card."""
+    """`target_uuids` are values of a target label that is also called `uuid`, and name no GPU."""
     uuids = [
         next(filter(None, map(each.metric.get, ("UUID", "exported_uuid", "uuid"))), "") for each in series
     ]

@@ -15,7 +15,7 @@ from promalloc.telemetry.gpus import still_fit
 from promalloc.telemetry.scrape import IncompleteScrape, Labels, Scrape
 from promalloc.telemetry.third_party.halves import Halves
 
-INVENTORY_PERIOD = 600  # seconds after which cards are read in full, though nothing says that they changed
+INVENTORY_PERIOD = 600  # seconds after which GPUs are read in full, though nothing says that they changed
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -56,7 +56,7 @@ class Target:
         return self.up and self.stamp > self.sample_stamp
 
     @property
-    def knows_its_cards(self) -> bool:
+    def knows_its_gpus(self) -> bool:
         """Targets take turns to forget, so that no read has to fetch the whole fleet's inventory."""
         if self._inventory_stamp == -inf:
             return False
@@ -99,7 +99,7 @@ class Target:
                 spec, sample = assemble(scrape, self.labels, self.scraped_at)
                 if not may_grow:
                     self._keep(spec, sample)
-                    self._inventory_stamp = self.stamp if _has_sound_cards(spec, sample) else -inf
+                    self._inventory_stamp = self.stamp if _has_sound_gpus(spec, sample) else -inf
                     self._readings_in_sample = readings
         except IncompleteScrape as error:
             self._problem = str(error)
@@ -141,7 +141,7 @@ class Target:
         )
 
 
-def _has_sound_cards(spec: NodeSpec, sample: NodeSample) -> bool:
+def _has_sound_gpus(spec: NodeSpec, sample: NodeSample) -> bool:
     return bool(sample.gpus) and all(
         gpu.usable and sample.gpus[gpu.uuid].healthy is not None for gpu in spec.gpus
     )

@@ -10,7 +10,7 @@ from werkzeug.wsgi import ClosingIterator
 
 from promalloc.scheduler.outcome import Refusal
 from promalloc.service.service import Service
-from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.tokens import Token
 from promalloc.web.caller import as_caller
 from promalloc.web.failures import as_problem, failure_response
@@ -28,7 +28,7 @@ _STATUS_LINES = {status.value: f"{status.value} {status.name}" for status in HTT
 class AllocateShortcut:
     """Middleware that leaves every other request to `app`."""
 
-    def __init__(self, app: WSGIApplication, service: Service, gate: Gate, metrics: Metrics) -> None:
+    def __init__(self, app: WSGIApplication, service: Service, gate: AccessControl, metrics: Metrics) -> None:
         self._app, self._service, self._gate, self._metrics = app, service, gate, metrics
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

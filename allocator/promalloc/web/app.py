@@ -4,7 +4,7 @@ from flask import Flask, request
 
 from promalloc.service.service import Service
 from promalloc.web.allocate_route import AllocateShortcut
-from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.discovery_routes import discovery_routes
 from promalloc.web.failures import failure_response
 from promalloc.web.health_routes import health_routes
@@ -16,8 +16,8 @@ from promalloc.web.page.routes import page_routes
 from promalloc.web.usage_routes import usage_routes
 
 
-def create_app(service: Service, gate: Gate | None = None) -> Flask:
-    gate = gate or Gate()
+def create_app(service: Service, gate: AccessControl | None = None) -> Flask:
+    gate = gate or AccessControl()
     app = Flask("promalloc", static_folder=None)
     app.url_map.merge_slashes = False
     app.before_request(partial(gate.before_request, service))

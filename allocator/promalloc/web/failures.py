@@ -6,7 +6,7 @@ from wsgiref.types import WSGIEnvironment
 from flask import Response
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound, RequestEntityTooLarge
 
-from promalloc.service.errors import Declined
+from promalloc.service.errors import ApiError
 from promalloc.store.errors import StoreError
 from promalloc.web.parsing import MAX_BODY_BYTES
 from promalloc.web.problems import Problem
@@ -29,7 +29,7 @@ def as_problem(error: Exception) -> Problem:
     match error:
         case Problem():
             return error
-        case Declined():
+        case ApiError():
             return Problem(error.code, error.detail, 60 if error.code == "rate_limited" else None)
         case StoreError():
             detail = (

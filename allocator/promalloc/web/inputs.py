@@ -26,7 +26,7 @@ class RenewBody(Body):
 
 class DrainBody(Body):
     reason: Text | None = None
-    gpu: Card | None = Field(None, description="A card's index or UUID: only that card is drained")
+    gpu: Card | None = Field(None, description="A GPU's index or UUID: only that GPU is drained")
 
 
 class AnnounceBody(Body):
@@ -86,7 +86,7 @@ class EventsQuery(Query):
 
 
 class UndrainQuery(Query):
-    gpu: Text | None = Field(None, description="A card's index or UUID")
+    gpu: Text | None = Field(None, description="A GPU's index or UUID")
 
 
 class LeaseQuery(Query):
@@ -94,4 +94,4 @@ class LeaseQuery(Query):
 
 
 class ReleaseQuery(Query):
-    stopped: bool = Field(False, description="The job has ended, so its cards need not settle")
+    stopped: bool = Field(False, description="The job has ended, so its GPUs need not settle")

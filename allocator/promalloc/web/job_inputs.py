@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from promalloc.model.node import label_key
 from promalloc.model.request import ANONYMOUS, MAX_PRIORITY, MAX_WORKERS, Group, Request, Total
-from promalloc.model.units import GIB, WHOLE, parse_number, to_thousandths
+from promalloc.model.units import GIB, MILLI, parse_number, to_thousandths
 from promalloc.scheduler.adoption import Adoption
 from promalloc.web.field_types import (
     Body,
@@ -30,25 +30,25 @@ MAX_PORTS_OF_A_TOTAL = 100
 MAX_TOTAL_GPUS = 1_000_000
 MAX_TOTAL_CPUS = 100_000_000
 _AMOUNTS = ("gpus", "vram", "cpus", "memory")
-_PLAIN_HEAD: dict[str, Any] = {"cpus": WHOLE, "memory": 2 * GIB}
+_PLAIN_HEAD: dict[str, Any] = {"cpus": MILLI, "memory": 2 * GIB}
 
 Label = Annotated[Text, AfterValidator(label_key)]
 
 
 class Resources(Body):
-    gpus: Gpus | None = Field(None, description="Whole cards, or a share of one below 1")
-    vram: Size | None = Field(None, description="Memory to reserve on a shared card; not beside gpus")
+    gpus: Gpus | None = Field(None, description="Whole GPUs, or a share of one below 1")
+    vram: Size | None = Field(None, description="Memory to reserve on a shared GPU; not beside gpus")
     cpus: Cpus | None = Field(None, description="Cores")
     memory: Size | None = Field(None, description="RAM")
     disk: Size | None = Field(None, description="Free disk needed; it is not reserved")
     gpu_model: Models | None = Field(None, description="Allowed models, such as A100 or RTX4090, or a glob")
-    min_gpu_memory: Size | None = Field(None, description="Least card size")
+    min_gpu_memory: Size | None = Field(None, description="Least GPU size")
     select: dict[Text, Choices] | None = Field(None, max_length=MAX_LABELS, description="Label values needed")
 
     @model_validator(mode="after")
     def _resources_agree(self) -> Self:
         if self.vram is not None and self.gpus is not None:
-            raise FieldConflict("vram", "cannot stand beside gpus: ask for memory or for cards, not both")
+            raise FieldConflict("vram", "cannot stand beside gpus: ask for memory or for GPUs, not both")
         if self.vram == 0:
             raise FieldConflict("vram", "must be above 0: leave it out for a job with no GPU")
         if self.select and len({key.casefold() for key in self.select}) < len(self.select):
@@ -92,20 +92,20 @@ class HeadBody(Resources):
 class TotalBody(Body):
     """Over all the workers."""
 
-    gpus: float | None = Field(None, ge=0, le=MAX_TOTAL_GPUS, description="Whole cards")
+    gpus: float | None = Field(None, ge=0, le=MAX_TOTAL_GPUS, description="Whole GPUs")
     cpus: Annotated[float, Field(ge=0, le=MAX_TOTAL_CPUS), AfterValidator(to_thousandths)] | None = None
     memory: Size | None = None
 
     @model_validator(mode="after")
     def _is_something(self) -> Self:
         if (self.gpus or 0) % 1:
-            raise FieldConflict("gpus", "must be whole cards: for shares, give gpus and workers")
+            raise FieldConflict("gpus", "must be whole GPUs: for shares, give gpus and workers")
         if not (self.gpus or self.cpus or self.memory):
             raise ValueError("must have gpus, cpus or memory above 0")
         return self
 
     def to_total(self) -> Total:
-        return Total(int(self.gpus or 0) * WHOLE, int(self.cpus or 0), self.memory or 0)
+        return Total(int(self.gpus or 0) * MILLI, int(self.cpus or 0), self.memory or 0)
 
 
 class PlaceBody(Body):
@@ -248,7 +248,7 @@ class AllocateBody(Holder, Resources):
 
 
 class AdoptBody(Holder):
-    """Makes a lease of the whole cards that only `user` has processes on."""
+    """Makes a lease of the whole GPUs that only `user` has processes on."""
 
     user: Text = Field(description="The login name that the processes run under")
     nodes: Choices | None = Field(None, description="Where to look; everywhere by default")
@@ -263,7 +263,7 @@ class AdoptBody(Holder):
         return Adoption(Request(**self._holder()), tuple(self.nodes or ()), tuple(self.cards or ()))
 
     @model_validator(mode="after")
-    def _cards_have_a_node(self) -> Self:
+    def _gpus_have_a_node(self) -> Self:
         if self.cards and not self.nodes:
-            raise FieldConflict("cards", "needs nodes: say whose cards these are")
+            raise FieldConflict("cards", "needs nodes: say whose GPUs these are")
         return self

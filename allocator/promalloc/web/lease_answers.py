@@ -7,15 +7,15 @@ from flask import Response
 from promalloc.cluster.numbering import with_current_indices
 from promalloc.model.lease import Lease
 from promalloc.scheduler.outcome import Refusal
-from promalloc.service.allocator import Granted
+from promalloc.service.allocator import AllocateResult
 from promalloc.service.service import Service
-from promalloc.service.views.status import Measured
+from promalloc.service.views.status import MeasuredLease
 from promalloc.web.failures import RETRY_AFTER
 from promalloc.web.lease_views import lease_view, refusal_problem
 from promalloc.web.problems import Problem, json_response
 from promalloc.web.shapes import DryRunReply, LeaseReply
 
-_UNMEASURED = Measured()
+_UNMEASURED = MeasuredLease()
 
 
 class Answer(NamedTuple):
@@ -28,15 +28,15 @@ class Answer(NamedTuple):
         return json_response(self.view, self.status, self.headers)
 
 
-def granted(service: Service, outcome: Granted | Refusal) -> Answer:
+def granted(service: Service, outcome: AllocateResult | Refusal) -> Answer:
     if isinstance(outcome, Refusal):
         raise refused(service, outcome)
     lease = outcome.lease
     if outcome.repeated:
         return lease_answer(current_view(service, lease), 200, "repeated")
     if outcome.blocked_by:
-        standing = service.queue.on_joining(lease, outcome.blocked_by)
-        return lease_answer(lease_view(lease, _UNMEASURED, standing), 202, "queued")
+        status = service.queue.on_joining(lease, outcome.blocked_by)
+        return lease_answer(lease_view(lease, _UNMEASURED, status), 202, "queued")
     view = lease_view(lease, service.status.measured(lease) if lease.request.adopted else _UNMEASURED)
     if outcome.search_exhausted:
         view["search_exhausted"] = True
@@ -51,9 +51,9 @@ def refused(service: Service, refusal: Refusal) -> Problem:
 
 
 def current_view(service: Service, lease: Lease, anew: bool = False) -> LeaseReply:
-    standing = service.queue.standing(lease, anew) if lease.queued else None
+    status = service.queue.position(lease, anew) if lease.queued else None
     measured = service.status.measured(lease)
-    return lease_view(with_current_indices(lease, service.ledger.fleet), measured, standing)
+    return lease_view(with_current_indices(lease, service.ledger.cluster), measured, status)
 
 
 def lease_answer(view: LeaseReply, status: int = 200, outcome: str = "") -> Answer:

@@ -12,8 +12,8 @@ from promalloc.model.lease import GpuGrant, Lease, Member
 from promalloc.model.request import DEFAULT_TTL, Request
 from promalloc.model.units import exact_size, format_duration, from_thousandths
 from promalloc.scheduler.outcome import Placement, Refusal
-from promalloc.service.queue.status import QueueStanding
-from promalloc.service.views.status import Measured
+from promalloc.service.queue.status import QueuePosition
+from promalloc.service.views.status import MeasuredLease
 from promalloc.web.problems import Problem, invalid
 from promalloc.web.shapes import (
     DryRunReply,
@@ -32,7 +32,7 @@ def timestamp(moment: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
-def lease_view(lease: Lease, measured: Measured, standing: QueueStanding | None = None) -> LeaseReply:
+def lease_view(lease: Lease, measured: MeasuredLease, status: QueuePosition | None = None) -> LeaseReply:
     usage = measured.usage
     return {
         "lease": lease.id,
@@ -41,7 +41,7 @@ def lease_view(lease: Lease, measured: Measured, standing: QueueStanding | None 
         "renew_url": f"/leases/{lease.id}/renew",
         **_placed(lease.request, lease.members, lease.id),
         "queued_at": timestamp(lease.waiting.since) if lease.waiting else None,
-        "queue": _queue_view(standing) if standing else None,
+        "queue": _queue_view(status) if status else None,
         "granted_at": timestamp(lease.granted_at) if lease.members else None,
         "ended_at": None if lease.ended_at is None else timestamp(lease.ended_at),
         "end_reason": lease.end_reason,
@@ -129,15 +129,15 @@ def _in_units(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
-def _queue_view(standing: QueueStanding) -> QueueReply:
-    blocker, hold = standing.blocked_by, standing.hold
-    view = QueueReply(position=standing.position, length=standing.length, blocked_by=None, hold=None)
+def _queue_view(status: QueuePosition) -> QueueReply:
+    blocker, hold = status.blocked_by, status.hold
+    view = QueueReply(position=status.position, length=status.length, blocked_by=None, hold=None)
     if blocker:
         view["blocked_by"] = {"code": blocker.code, "detail": blocker.detail}
     if hold:
         view["hold"] = {
             "nodes": list(dict.fromkeys(member.node for member in hold.members)),
-            "until": timestamp(standing.hold_ends),
+            "until": timestamp(status.hold_ends),
             "starts_by": timestamp(hold.starts_by) if hold.starts_by else None,
         }
     return view

@@ -1,7 +1,7 @@
 from flask import Blueprint, Response
 
 from promalloc.service.service import Service
-from promalloc.service.views.status import NodeStatus
+from promalloc.service.views.status import NodeView
 from promalloc.web.inputs import DrainBody, EventsQuery, NodesQuery, Query, UndrainQuery
 from promalloc.web.lease_routes import next_link
 from promalloc.web.node_views import cluster_view, event_view, node_view
@@ -13,8 +13,8 @@ from promalloc.web.shapes import EventList, ForgottenReply, NodeList, NodeReply
 def node_routes(service: Service) -> Blueprint:
     routes = Blueprint("nodes", __name__)
 
-    def view(node: NodeStatus) -> NodeReply:
-        return node_view(node, service.refresher.last_seen(node.machine.spec.name))
+    def view(node: NodeView) -> NodeReply:
+        return node_view(node, service.refresher.last_seen(node.config.spec.name))
 
     @routes.get("/cluster")
     def cluster() -> Response:

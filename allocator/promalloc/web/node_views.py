@@ -1,21 +1,21 @@
 """Nodes and the cluster as JSON. Only a ready node has anything free."""
 
-from promalloc.cluster.gpu_states import CardState, FreeCard
+from promalloc.cluster.gpu_states import FreeGpu, GpuState
 from promalloc.cluster.usage.misuse import intrusions_on_gpu
 from promalloc.model.hardware import GpuSpec
 from promalloc.model.node import NodeState
 from promalloc.model.snapshot import GpuSample
 from promalloc.model.units import from_thousandths
 from promalloc.service.nodes.events import Event
-from promalloc.service.views.status import NodeStatus, Totals
+from promalloc.service.views.status import ClusterTotals, NodeView
 from promalloc.web.lease_views import intruder_views, timestamp
 from promalloc.web.shapes import ClusterReply, EventReply, NodeGpu, NodeReply
 
 
-def node_view(node: NodeStatus, last_seen: float | None) -> NodeReply:
-    spec, ready = node.machine.spec, node.state is NodeState.READY
+def node_view(node: NodeView, last_seen: float | None) -> NodeReply:
+    spec, ready = node.config.spec, node.state is NodeState.READY
     readings = node.sample.gpus if node.sample else {}
-    cards = zip(spec.gpus, node.free.cards, node.card_states, strict=True)
+    cards = zip(spec.gpus, node.free.gpus, node.gpu_states, strict=True)
     return {
         "name": spec.name,
         "state": str(node.state),
@@ -25,28 +25,26 @@ def node_view(node: NodeStatus, last_seen: float | None) -> NodeReply:
         "last_seen": None if last_seen is None else timestamp(last_seen),
         "address": spec.address,
         "arch": spec.arch,
-        "labels": dict(node.machine.labels),
-        "head_eligible": node.machine.head_eligible,
+        "labels": dict(node.config.labels),
+        "head_eligible": node.config.head_eligible,
         "resident": sorted(node.sample.resident) if node.sample else [],
-        "cpus": from_thousandths(node.machine.cpus),
+        "cpus": from_thousandths(node.config.cpus),
         "free_cpus": from_thousandths(node.free.cpus) if ready else 0,
-        "memory_bytes": node.machine.memory,
+        "memory_bytes": node.config.memory,
         "free_memory_bytes": node.free.memory if ready else 0,
         "free_disk_bytes": node.sample.disk_free if node.sample else None,
-        "free_gpus": node.card_states.count(CardState.FREE),
+        "free_gpus": node.gpu_states.count(GpuState.FREE),
         "gpus": [
             _gpu_view(gpu, readings.get(gpu.uuid, GpuSample()), card, state, node)
             for gpu, card, state in cards
         ],
-        "leases": list(dict.fromkeys(held.lease.id for held in node.free.holdings if held.lease.live)),
+        "leases": list(dict.fromkeys(held.lease.id for held in node.free.allocations if held.lease.live)),
     }
 
 
-def _gpu_view(
-    gpu: GpuSpec, reading: GpuSample, card: FreeCard, state: CardState, node: NodeStatus
-) -> NodeGpu:
+def _gpu_view(gpu: GpuSpec, reading: GpuSample, card: FreeGpu, state: GpuState, node: NodeView) -> NodeGpu:
     ready = node.state is NodeState.READY
-    intrusions = intrusions_on_gpu(node.machine.spec.name, gpu, card, node.sample) if node.sample else []
+    intrusions = intrusions_on_gpu(node.config.spec.name, gpu, card, node.sample) if node.sample else []
     return {
         "uuid": gpu.uuid,
         "index": gpu.index,
@@ -57,7 +55,7 @@ def _gpu_view(
         "state": str(state),
         "healthy": reading.healthy,
         "faults": list(reading.faults),
-        "drain_reason": node.card_drains.get(gpu.parent or gpu.uuid),
+        "drain_reason": node.gpu_drains.get(gpu.parent or gpu.uuid),
         "leases": [hold.lease.id for hold in card.holds if hold.lease.live],
         "intruders": intruder_views(intrusions),
         "compute_mode": reading.compute_mode.name.lower(),
@@ -84,12 +82,12 @@ def event_view(event: Event) -> EventReply:
     }
 
 
-def cluster_view(totals: Totals) -> ClusterReply:
+def cluster_view(totals: ClusterTotals) -> ClusterReply:
     return {
         "nodes": sum(totals.nodes.values()),
         "ready_nodes": totals.nodes[NodeState.READY],
         "gpus": sum(totals.gpus.values()),
-        "free_gpus": totals.gpus[CardState.FREE],
+        "free_gpus": totals.gpus[GpuState.FREE],
         "cpus": from_thousandths(totals.cpus),
         "free_cpus": from_thousandths(totals.free_cpus),
         "memory_bytes": totals.memory,

@@ -48,7 +48,7 @@ _OPERATIONS = (
     _Operation(
         "adopt",
         "post /adopt",
-        "Make a lease of the cards that a user took by hand. 200 is a repeat of an Idempotency-Key",
+        "Make a lease of the GPUs that a user took by hand. 200 is a repeat of an Idempotency-Key",
         {201: shapes.LeaseReply, 200: shapes.LeaseReply},
         f"{_BODY_CODES} denied over_quota not_found nothing_to_adopt idempotency_mismatch telemetry_stale",
         AdoptBody,
@@ -112,7 +112,7 @@ _OPERATIONS = (
     _Operation(
         "drain",
         "post /nodes/{name}/drain",
-        "Give a node, or one card, no new work",
+        "Give a node, or one GPU, no new work",
         {200: shapes.NodeReply},
         f"{_BODY_CODES} not_found",
         inputs.DrainBody,
@@ -120,7 +120,7 @@ _OPERATIONS = (
     _Operation(
         "undrain",
         "delete /nodes/{name}/drain",
-        "Put a node, or one card, back in service",
+        "Put a node, or one GPU, back in service",
         {200: shapes.NodeReply},
         "invalid_request not_found store_unavailable",
         query=inputs.UndrainQuery,
@@ -135,7 +135,7 @@ _OPERATIONS = (
     _Operation(
         "listEvents",
         "get /events",
-        "The latest changes to nodes and cards, oldest first",
+        "The latest changes to nodes and GPUs, oldest first",
         {200: shapes.EventList},
         "invalid_request",
         query=inputs.EventsQuery,

@@ -21,7 +21,7 @@ from promalloc.web.shapes import FieldError
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_KEY_LENGTH = 255
-_MOST_ERRORS = 20
+_MAX_ERRORS = 20
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _NESTED: dict[str, type[Body]] = {"groups": GroupBody, "head": HeadBody, "total": TotalBody}
 
@@ -75,7 +75,7 @@ def _validated(model: type[M], document: dict[str, Any]) -> M:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        details = error.errors(include_url=False)[:_MOST_ERRORS]
+        details = error.errors(include_url=False)[:_MAX_ERRORS]
         raise invalid([_field_error(model, each) for each in details]) from None
 
 

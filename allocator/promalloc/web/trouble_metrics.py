@@ -1,4 +1,4 @@
-"""The series that name a node, card, lease or user. Each metric keeps only its most pressing ones."""
+"""The series that name a node, GPU, lease or user. Each metric keeps only its most pressing ones."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from promalloc.model.lease import Lease
 from promalloc.service.service import Service
-from promalloc.service.views.conditions import Findings, NodeTrouble, Trouble, count_silent
+from promalloc.service.views.conditions import Conditions, Findings, NodeCondition, count_silent
 
 MAX_SERIES = 500
 _MAX_LABEL = 253
@@ -23,7 +23,7 @@ class _Family(NamedTuple):
 
 class TroubleMetrics(Collector):
     def __init__(self, service: Service, prefix: str) -> None:
-        self._trouble = Trouble(service.ledger)
+        self._trouble = Conditions(service.ledger)
         self._last_seen = service.refresher.last_seen
         self._prefix = prefix
 
@@ -50,13 +50,13 @@ class TroubleMetrics(Collector):
         )
         yield _Family(
             "gpu_trouble",
-            "A card that needs an operator.",
+            "A GPU that needs an operator.",
             ["node", "uuid", "index", "problem", "reason"],
             [((gpu.node, gpu.uuid, str(gpu.number), gpu.problem, gpu.reason), 1) for gpu in found.gpus],
         )
         yield _highest_first(
             "hot_gpu_celsius",
-            "The temperature of a hot card.",
+            "The temperature of a hot GPU.",
             ["node", "uuid", "index"],
             [((gpu.node, gpu.uuid, str(gpu.number)), gpu.celsius) for gpu in slow.hot_gpus],
         )
@@ -83,12 +83,12 @@ class TroubleMetrics(Collector):
         )
         yield _highest_first(
             "granted_gpus",
-            "Cards in a user's live leases.",
+            "GPUs in a user's live leases.",
             ["user"],
             [((user,), cards) for user, cards in slow.gpus_by_user.items()],
         )
 
-    def _newest_death_first(self, trouble: NodeTrouble) -> tuple[bool, float]:
+    def _newest_death_first(self, trouble: NodeCondition) -> tuple[bool, float]:
         """So that nodes which have long been dead cannot crowd out the next one."""
         return trouble.problem not in ("down", "lost"), -(self._last_seen(trouble.node) or 0)
 

@@ -9,7 +9,7 @@ from flask import Blueprint, Response
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 from typing_extensions import TypedDict
 
-from promalloc.cluster.usage.gpu_time import GpuTime, Totals
+from promalloc.cluster.usage.gpu_time import GpuTime, UsageTotals
 from promalloc.model.units import quoted
 from promalloc.service.service import Service
 from promalloc.store.usage import UsageFilter
@@ -97,7 +97,7 @@ def usage_routes(service: Service) -> Blueprint:
     return routes
 
 
-def _reply(query: UsageQuery, totals: Totals, now: float) -> UsageReply:
+def _reply(query: UsageQuery, totals: UsageTotals, now: float) -> UsageReply:
     by = ["period"] if query.period else []
     by += [name for name in ("user", "team") if query.by is None or name in query.by]
     groups: dict[tuple[str, str, str], GpuTime] = defaultdict(GpuTime)

@@ -21,7 +21,7 @@ from promalloc_exporter.worker import Worker, result_by
 
 log = logging.getLogger(__name__)
 
-_CARD_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
+_GPU_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
 _SLICE_MEMORY = (names.MIG_MEMORY_TOTAL, names.MIG_MEMORY_USED, names.MIG_MEMORY_FREE)
 
 
@@ -66,7 +66,7 @@ class GpuCollector:
         readings.problems += poll.problems
         if poll.no_driver and records:
             readings.problems.append(
-                "the NVIDIA driver is missing or not loaded; if the cards were removed, run --clear-fault all"
+                "the NVIDIA driver is missing or not loaded; if the GPUs were removed, run --clear-fault all"
             )
         self._add_unreadable(readings, poll)
         if poll.versions and poll.slots:
@@ -79,7 +79,7 @@ class GpuCollector:
                 readings.add(names.GPU_FAULT, 1, uuid=uuid, reason=fault)
             _add_slice_infos(readings, uuid, record)
         for index, card in cards.items():
-            _add_card(readings, card, occupants)
+            _add_gpu(readings, card, occupants)
             # The allocator takes memory that no process holds for free, so no process may be missing.
             if card.coherent_memory and occupants[card.uuid].all_counted and self._table.has_host_pids():
                 readings.add(names.GPU_COHERENT_MEMORY, 1, uuid=card.uuid)
@@ -162,10 +162,10 @@ def _gpu_use(poll: Poll, occupants: Mapping[str, Occupants]) -> GpuUse:
     )
 
 
-def _add_card(readings: Readings, card: Card, occupants: Mapping[str, Occupants]) -> None:
+def _add_gpu(readings: Readings, card: Card, occupants: Mapping[str, Occupants]) -> None:
     uuid = card.uuid
     jobs, helpers, has_mps_server, _ = occupants[uuid]
-    _add_memory(readings, _CARD_MEMORY, card.memory, uuid)
+    _add_memory(readings, _GPU_MEMORY, card.memory, uuid)
     for name, value in (
         (names.GPU_UNIFIED_MEMORY, card.unified_memory or None),
         (names.GPU_UTILIZATION, card.utilization),

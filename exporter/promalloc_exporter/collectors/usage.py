@@ -29,7 +29,7 @@ class UsageCollector:
         self._previous: tuple[float, dict[int, Process]] | None = None
 
     def collect(self, scrape: Scrape, readings: Readings) -> None:
-        # The cards come first, so that every process they list is older than the scan.
+        # The GPUs come first, so that every process they list is older than the scan.
         try:
             gpu_use = result_by(scrape.gpu_use, scrape.handover_deadline)
         except TimeoutError:

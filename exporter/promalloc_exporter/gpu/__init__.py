@@ -1,1 +1,1 @@
-"""Reading NVIDIA cards through NVML, and remembering their faults."""
+"""Reading NVIDIA GPUs through NVML, and remembering their faults."""

@@ -1,4 +1,4 @@
-"""Takes every reading of one card. Only that card's handle is used, so another's hang cannot stop it."""
+"""Takes every reading of one GPU. Only that GPU's handle is used, so another's hang cannot stop it."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ from promalloc_exporter.gpu.topology import is_numa_node, read_links, read_numa_
 # Drivers answer with such things as 2**32 - 1 where they have no reading.
 LARGEST_MEMORY = 1 << 44
 HOTTEST_CELSIUS = 150
-MOST_MILLIWATTS = 10_000_000
+MAX_MILLIWATTS = 10_000_000
 FASTEST_MEGAHERTZ = 100_000
-MOST_ECC_ERRORS = 1 << 62
+MAX_ECC_ERRORS = 1 << 62
 
 MIG_SLICES = "MIG slices"
 
@@ -26,7 +26,7 @@ _UNCORRECTED_ERRORS, _SINCE_DRIVER_LOAD = 1, 0
 _THROTTLE_BITS = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
 
 
-def read_card(handle: Any, identity: Identity, vitals: Vitals, *, xids_watched: bool) -> Card:
+def read_gpu(handle: Any, identity: Identity, vitals: Vitals, *, xids_watched: bool) -> Card:
     slices = _slices(handle, vitals)
     memory = _memory(handle)
     rates = optional("nvmlDeviceGetUtilizationRates", handle)
@@ -76,7 +76,7 @@ def _compute_mode(handle: Any, vitals: Vitals) -> int | None:
 
 
 def _watts(milliwatts: int | None) -> float | None:
-    return _scaled(milliwatts, most=MOST_MILLIWATTS, per_unit=1000)
+    return _scaled(milliwatts, most=MAX_MILLIWATTS, per_unit=1000)
 
 
 def _clock_hertz(handle: Any, clock: int) -> float | None:
@@ -149,7 +149,7 @@ def _uncorrected_ecc_errors(handle: Any, vitals: Vitals) -> int | None:
         _UNCORRECTED_ERRORS,
         _SINCE_DRIVER_LOAD,
     )
-    return count if count is not None and count <= MOST_ECC_ERRORS else None
+    return count if count is not None and count <= MAX_ECC_ERRORS else None
 
 
 def _is_in_mig_mode(handle: Any) -> bool:

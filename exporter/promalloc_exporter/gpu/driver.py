@@ -1,4 +1,4 @@
-"""Polls the driver under a deadline, with one worker for the driver itself and one for each card."""
+"""Polls the driver under a deadline, with one worker for the driver itself and one for each GPU."""
 
 import contextlib
 from collections import deque
@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import pynvml
 
 from promalloc_exporter.gpu.calls import GPU_LOST, NEVER_GIVEN, Code, Vitals, call, optional
-from promalloc_exporter.gpu.card import read_card
+from promalloc_exporter.gpu.card import read_gpu
 from promalloc_exporter.gpu.model import (
     UNKNOWN_MODEL,
     Card,
@@ -30,13 +30,13 @@ _CONDITIONS: dict[int | None, Condition] = {
 }
 
 
-class _CardReader:
+class _GpuReader:
     def __init__(self, index: int, xids: deque[tuple[str, int]]) -> None:
         self.index = index
         self.worker = Worker(f"gpu-{index}")
         self.xids = XidWatch(xids)
         self.identity: Identity | None = None
-        """Set as soon as the latest read knows it, so that a card which then hangs still has a name."""
+        """Set as soon as the latest read knows it, so that a GPU which then hangs still has a name."""
 
     def read(self) -> Card:
         self.identity = None
@@ -50,13 +50,13 @@ class _CardReader:
         self.identity = Identity(uuid, UNKNOWN_MODEL)
         watched = self.xids.watch(handle, uuid)
         self.identity = Identity(uuid, optional("nvmlDeviceGetName", handle) or UNKNOWN_MODEL)
-        return read_card(handle, self.identity, vitals, xids_watched=watched and not xid_error)
+        return read_gpu(handle, self.identity, vitals, xids_watched=watched and not xid_error)
 
 
 class Driver:
     def __init__(self) -> None:
         self._worker = Worker("gpu-driver")
-        self._readers: list[_CardReader] = []
+        self._readers: list[_GpuReader] = []
         self._xids: deque[tuple[str, int]] = deque()
         self._initialised = False
         self._suspect = False
@@ -70,7 +70,7 @@ class Driver:
             if not poll.no_driver:
                 poll.problems.append(f"NVIDIA driver: {describe(error)}")
         else:
-            self._read_cards(count, deadline, poll)
+            self._read_gpus(count, deadline, poll)
         poll.xids = self._take_xids()
         return poll
 
@@ -118,10 +118,10 @@ class Driver:
             call("nvmlShutdown")
         self._initialised = False
 
-    def _read_cards(self, count: int, deadline: float, poll: Poll) -> None:
-        self._readers += [_CardReader(index, self._xids) for index in range(len(self._readers), count)]
+    def _read_gpus(self, count: int, deadline: float, poll: Poll) -> None:
+        self._readers += [_GpuReader(index, self._xids) for index in range(len(self._readers), count)]
         jobs = [(reader, reader.worker.start(reader.read)) for reader in self._readers[:count]]
-        results = [(reader, _card_or_error(job, deadline)) for reader, job in jobs]
+        results = [(reader, _gpu_or_error(job, deadline)) for reader, job in jobs]
         driver_works = any(isinstance(result, Card) for _, result in results)
         for reader, result in results:
             identity = reader.identity
@@ -137,7 +137,7 @@ class Driver:
                 self._suspect |= not isinstance(result, TimeoutError)
 
 
-def _card_or_error(job: Future[Card], deadline: float) -> Card | Exception:
+def _gpu_or_error(job: Future[Card], deadline: float) -> Card | Exception:
     try:
         return result_by(job, deadline)
     except Exception as error:
@@ -156,7 +156,7 @@ def _judge(error: Exception, *, identified: bool, driver_works: bool) -> Outcome
         return Outcome.UNUSABLE
     if code in _FORBIDDEN and not identified:
         return Outcome.FORBIDDEN
-    # A lost card often gives only this. If no card answers, the driver is the likelier cause.
+    # A lost GPU often gives only this. If no GPU answers, the driver is the likelier cause.
     if code == Code.UNKNOWN and not identified and driver_works:
         return Outcome.LOST
     return Outcome.FAILED

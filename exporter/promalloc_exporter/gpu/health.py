@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from promalloc_exporter.gpu.card import MIG_SLICES
 from promalloc_exporter.gpu.model import UNKNOWN_MODEL, Card, Condition, Outcome, Poll, Slot
 from promalloc_exporter.gpu.recovery import RECOVERY_ACTION
-from promalloc_exporter.gpu.store import CardStore, DamagedStateError, Record, SliceRecord
+from promalloc_exporter.gpu.store import DamagedStateError, GpuStateFile, Record, SliceRecord
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ _MENDED_BY_RESET = frozenset(
 )
 
 
-class NoSuchCardError(Exception):
+class NoSuchGpuError(Exception):
     pass
 
 
 class Health:
-    def __init__(self, store: CardStore, fault_xids: frozenset[int], node: str) -> None:
+    def __init__(self, store: GpuStateFile, fault_xids: frozenset[int], node: str) -> None:
         self._store = store
         self._fault_xids = fault_xids
         self._node = node
@@ -57,11 +57,11 @@ class Health:
         return os.path.exists(self._store.path)  # noqa: PTH110
 
     def update(self, poll: Poll) -> dict[str, Record]:
-        """Applies a poll. Returns every card to be listed, by UUID."""
+        """Applies a poll. Returns every GPU to be listed, by UUID."""
         with ExitStack() as stack:
             failure = None
             try:
-                if poll.slots:  # a machine without cards gets no directory
+                if poll.slots:  # a machine without GPUs gets no directory
                     self._store.directory.mkdir(parents=True, exist_ok=True)
                 # Without the lock only the save is put off, so whoever holds it cannot stall scrapes.
                 stack.enter_context(self._store.locked(wait=False))
@@ -232,14 +232,14 @@ def _faults_of(slot: Slot) -> list[str]:
     return [LOST] if slot.outcome is Outcome.LOST else []
 
 
-def clear_faults(store: CardStore, target: str) -> dict[str, list[str]]:
-    """Clears the cards that a UUID, an index or "all" names. Returns the faults that they had."""
+def clear_faults(store: GpuStateFile, target: str) -> dict[str, list[str]]:
+    """Clears the GPUs that a UUID, an index or "all" names. Returns the faults that they had."""
     with store.locked(wait=True):
         records = store.load()
         chosen = {uuid: r for uuid, r in records.items() if target in ("all", uuid, str(r.index))}
         if not chosen and target != "all":
             faulty = ", ".join(f"{r.index} ({uuid})" for uuid, r in records.items() if r.faults) or "none"
-            raise NoSuchCardError(
+            raise NoSuchGpuError(
                 f"no GPU {target!r} is recorded; give a UUID, an index or all. Faulty: {faulty}"
             )
         cleared = {uuid: record.faults for uuid, record in chosen.items() if record.faults}

@@ -34,7 +34,7 @@ class ProcessLists(NamedTuple):
 
 
 class Links(NamedTuple):
-    """A card's active NVLinks."""
+    """A GPU's active NVLinks."""
 
     bus_id: str | None
     remote_bus_ids: frozenset[str]
@@ -82,13 +82,13 @@ class Card:
     numa_node: int | None
     links: Links
     slices: list[Slice] | None
-    """None unless the card is in MIG mode."""
+    """None unless the GPU is in MIG mode."""
     uncorrected_ecc_errors: int | None
     remap_failed: bool
     recovery_action: Condition | None
     xids_watched: bool
     missed: frozenset[str]
-    """Vital readings that failed this time, so that the card's health is unknown."""
+    """Vital readings that failed this time, so that the GPU's health is unknown."""
 
 
 class Outcome(Enum):
@@ -97,9 +97,9 @@ class Outcome(Enum):
     UNUSABLE = auto()
     """The driver will not open the GPU, and says why."""
     FAILED = auto()
-    """It hung or gave an error that may be the driver's, so nothing is known of the card."""
+    """It hung or gave an error that may be the driver's, so nothing is known of the GPU."""
     FORBIDDEN = auto()
-    """This user or container may not use the card."""
+    """This user or container may not use the GPU."""
 
 
 class Slot(NamedTuple):
@@ -140,4 +140,4 @@ class Poll:
     released: bool = False
     """NVML is shut down on purpose, so nothing was read."""
     no_driver: bool = False
-    """The library or the kernel module is missing, as on a machine without cards."""
+    """The library or the kernel module is missing, as on a machine without GPUs."""

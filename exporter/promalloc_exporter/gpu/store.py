@@ -1,4 +1,4 @@
-"""The file that remembers this machine's cards and their faults."""
+"""The file that remembers this machine's GPUs and their faults."""
 
 import fcntl
 import json
@@ -25,7 +25,7 @@ class Record:
     ecc_errors: int = 0
     """The count last seen. Only a rise is a fault, or clearing one would not last."""
     cleared: bool = False
-    """An operator cleared the card and it has not been seen since, so it may be forgotten if absent."""
+    """An operator cleared the GPU and it has not been seen since, so it may be forgotten if absent."""
     slices: dict[str, SliceRecord] = field(default_factory=dict)
     """The MIG slices last seen, by UUID. A lease on one that left the list would be taken for ended."""
 
@@ -34,7 +34,7 @@ class DamagedStateError(Exception):
     pass
 
 
-class CardStore:
+class GpuStateFile:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.path = directory / "gpus.json"
@@ -73,7 +73,7 @@ class CardStore:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.path)
-        # A bad card often takes the machine down with it.
+        # A bad GPU often takes the machine down with it.
         descriptor = os.open(self.directory, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Where a card sits: its NUMA node and its NVLinks."""
+"""Where a GPU sits: its NUMA node and its NVLinks."""
 
 from typing import Any
 

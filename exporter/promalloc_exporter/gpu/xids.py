@@ -1,4 +1,4 @@
-"""Receiving one card's Xid errors. The driver queues them from the moment of registration."""
+"""Receiving one GPU's Xid errors. The driver queues them from the moment of registration."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ import pynvml
 
 from promalloc_exporter.gpu.calls import Code, call, optional
 
-MOST_PER_POLL = 1000  # a broken GPU can raise them without end
+MAX_PER_POLL = 1000  # a broken GPU can raise them without end
 _XID_EVENTS = 0x8
 
 
@@ -39,7 +39,7 @@ class XidWatch:
         """Returns NVML's error if the queue could not be read. The queue is kept, as it may hold events."""
         with self._lock:
             try:
-                for _ in range(0 if self._events is None else MOST_PER_POLL):
+                for _ in range(0 if self._events is None else MAX_PER_POLL):
                     self._received.append((self._uuid, call("nvmlEventSetWait", self._events, 0).eventData))
             except pynvml.NVMLError as error:
                 return None if error.value == Code.TIMEOUT else int(error.value)

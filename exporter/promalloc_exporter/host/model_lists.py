@@ -12,7 +12,7 @@ MAX_ENTRIES = 1024
 MAX_FILES = 64
 MAX_BYTES = 16 * 1024
 MAX_NAMES = 256
-LONGEST_NAME = 253
+MAX_NAME = 253
 
 _HIDDEN_OR_BACKUP = re.compile(r"^[.#]|(~|\.(bak|old|orig|save|swp|tmp))$", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -73,9 +73,9 @@ def _models_in(name: str, directory: int | None, report: Report) -> list[str]:
             del lines[-1:]  # half a name may be another model's
     rows = dict.fromkeys(_COMMENT.sub("", line).strip() for line in dict.fromkeys(lines))
     rows.pop("", None)
-    models = [row for row in rows if len(row) <= LONGEST_NAME and row.isprintable() and "\ufffd" not in row]
+    models = [row for row in rows if len(row) <= MAX_NAME and row.isprintable() and "\ufffd" not in row]
     if len(models) < len(rows):
-        report(f"{name!r} has a line that is not UTF-8 text of up to {LONGEST_NAME} printable characters")
+        report(f"{name!r} has a line that is not UTF-8 text of up to {MAX_NAME} printable characters")
     return models[: MAX_NAMES + 1]
 
 

@@ -16,7 +16,7 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives the first namespace this fi
 _KERNEL_THREAD = 0x200000
 _FORKED_WITHOUT_EXEC = 0x40
 _USUAL_FILE = 1 << 13
-_LONGEST_FILE = 1 << 18  # an environment may be megabytes, and it is another user's to choose
+_MAX_FILE = 1 << 18  # an environment may be megabytes, and it is another user's to choose
 
 # A lease id becomes a label value, so anything else is not taken for one.
 _LEASE_ID = rb"([A-Za-z0-9][A-Za-z0-9_.-]{0,63})\0"
@@ -147,7 +147,7 @@ def _read(path: str) -> bytes:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             start = os.read(descriptor, _USUAL_FILE)
-            return start if len(start) < _USUAL_FILE else start + os.read(descriptor, _LONGEST_FILE)
+            return start if len(start) < _USUAL_FILE else start + os.read(descriptor, _MAX_FILE)
         finally:
             os.close(descriptor)
     except (FileNotFoundError, ProcessLookupError, PermissionError):

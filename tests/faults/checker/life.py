@@ -62,11 +62,11 @@ def _meets(member, asked):
         return int(asked.get(field, "0GiB").removesuffix("GiB")) * _GIB
 
     if "vram" in asked:
-        has_cards = [gpu["vram_bytes"] for gpu in member["gpus"]] == [size("vram")]
+        has_gpus = [gpu["vram_bytes"] for gpu in member["gpus"]] == [size("vram")]
     else:
-        has_cards = sum(gpu["share"] for gpu in member["gpus"]) == asked.get("gpus", 0)
+        has_gpus = sum(gpu["share"] for gpu in member["gpus"]) == asked.get("gpus", 0)
     has_host = (member["cpus"], member["memory_bytes"]) == (asked.get("cpus", 0), size("memory"))
-    return has_cards and has_host and len(member["ports"]) >= asked.get("ports", 0)
+    return has_gpus and has_host and len(member["ports"]) >= asked.get("ports", 0)
 
 
 def _changes(story):

@@ -40,7 +40,7 @@ def _limits(site):
     for name, node in site["nodes"].items():
         limits["cores", name], limits["RAM", name] = thousandths(node["cpus"]), node["memory"]
         for uuid, memory in node["cards"].items():
-            limits["card share", f"{name} {uuid}"], limits["card memory", f"{name} {uuid}"] = 1000, memory
+            limits["GPU share", f"{name} {uuid}"], limits["GPU memory", f"{name} {uuid}"] = 1000, memory
     for quota in site["quotas"]:
         owner = "team" if "team" in quota else "user"
         for resource in quota.keys() - {owner}:
@@ -77,8 +77,8 @@ def _amounts(member, owners):
     amounts = Counter({("cores", node): cpus, ("RAM", node): memory})
     amounts.update(("port", f"{node}:{port}") for port in member["ports"])
     for gpu in member["gpus"]:
-        amounts["card share", f"{node} {gpu['uuid']}"] += thousandths(gpu["share"])
-        amounts["card memory", f"{node} {gpu['uuid']}"] += gpu["vram_bytes"] or 0
+        amounts["GPU share", f"{node} {gpu['uuid']}"] += thousandths(gpu["share"])
+        amounts["GPU memory", f"{node} {gpu['uuid']}"] += gpu["vram_bytes"] or 0
     for owner in ("team", "user"):
         amounts[f"{owner} gpus", owners[owner]] = sum(thousandths(gpu["share"]) for gpu in member["gpus"])
         amounts[f"{owner} cpus", owners[owner]] = cpus

@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from promalloc.model.hardware import GpuSpec, NodeSpec
-from promalloc.model.node import NodeState, Standing
+from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.policy import Condition, Policy, Preference, Rule, Strategy
 from promalloc.model.request import Group, Request, Total
-from promalloc.model.selectors import Kind, Selector
+from promalloc.model.selectors import Selector, ValueKind
 from promalloc.model.snapshot import GpuSample, NodeSample, Use
 from promalloc.model.units import GIB
 
@@ -14,14 +14,14 @@ MODELS = {"A100": 80 * GIB, "T4": 16 * GIB}
 
 
 def _user(name):
-    return (Condition("user", Selector(Kind.TEXT, (name,))),)
+    return (Condition("user", Selector(ValueKind.TEXT, (name,))),)
 
 
 POLICY = Policy(
     rules=(
-        Rule("cool", require=(Condition("gpu.temperature", Selector(Kind.NUMBER, most=80)),)),
+        Rule("cool", require=(Condition("gpu.temperature", Selector(ValueKind.NUMBER, most=80)),)),
         Rule("even", _user("even"), strategy=Strategy.BALANCE),
-        Rule("picky", _user("picky"), (Condition("gpu.index", Selector(Kind.NUMBER, least=1)),)),
+        Rule("picky", _user("picky"), (Condition("gpu.index", Selector(ValueKind.NUMBER, least=1)),)),
         Rule("cold", _user("cold"), prefer=(Preference("gpu.temperature", low=True), Preference("cpu.free"))),
     )
 )
@@ -49,7 +49,7 @@ def some_standing(random, spec, now):
 
     sample = NodeSample(now, random.choice((0, 0, 3000)), GIB, {gpu.uuid: reading() for gpu in spec.gpus})
     steady_at = now + random.choice((0, 0, 0, 5))
-    return Standing(NodeState.READY, None, sample, now + random.choice((10, 500, 500, 500)), steady_at)
+    return NodeStatus(NodeState.READY, None, sample, now + random.choice((10, 500, 500, 500)), steady_at)
 
 
 def some_request(random):

@@ -6,63 +6,63 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from promalloc.cluster.allocations import Holdings
-from promalloc.cluster.gpu_layout import CardLayout
-from promalloc.cluster.node_table import Catalog
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.allocations import AllocationIndex
+from promalloc.cluster.gpu_layout import GpuLayout
+from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import granted, released
-from promalloc.model.node import Drained
+from promalloc.model.node import DrainTarget
 from promalloc.model.request import Request
-from promalloc.scheduler.filters import passing, sift
+from promalloc.scheduler.filters import apply_filters, feasible_for
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.outcome import Placement
 from promalloc.scheduler.packing import costs
 from promalloc.scheduler.packing.training import Demand
 from promalloc.scheduler.place import place
-from promalloc.scheduler.search.candidates import Ground
+from promalloc.scheduler.search.candidates import SchedulingContext
 from tests.scheduler.packing.fleets import POLICY, some_request, some_specs, some_standing
 
 
 class World:
     def __init__(self, seed, nodes):
         self.random, self.now = Random(seed), 100.0
-        self.holdings, self.drains, self.demand = Holdings(), {}, Demand()
+        self.allocations, self.drains, self.demand = AllocationIndex(), {}, Demand()
         specs = some_specs(self.random, nodes)
         standings = [some_standing(self.random, spec, self.now) for spec in specs]
-        self.fleet = Fleet(Catalog(specs, POLICY), standings, {}, self.holdings, self.drains)
+        self.fleet = ClusterState(NodeTable(specs, POLICY), standings, {}, self.allocations, self.drains)
 
     def built_afresh(self):
-        catalog, worth = Catalog(self.fleet.catalog.specs, POLICY), self.fleet.worth
-        fleet = Fleet(catalog, self.fleet.standings, {}, self.holdings, self.drains)
-        fleet.pack_by(worth and worth._replace(catalog=catalog, cases={}))
+        catalog, worth = NodeTable(self.fleet.table.specs, POLICY), self.fleet.worth
+        fleet = ClusterState(catalog, self.fleet.statuses, {}, self.allocations, self.drains)
+        fleet.pack_by(worth and worth._replace(table=catalog, cases={}))
         return fleet
 
     def put(self, lease):
-        self.holdings.put(lease)
-        self.fleet.update(self.fleet.rows_of(lease), self.holdings, self.drains)
+        self.allocations.put(lease)
+        self.fleet.update(self.fleet.rows_of(lease), self.allocations, self.drains)
 
     def release(self):
-        if live := [lease for lease in self.holdings.leases.values() if lease.live]:
+        if live := [lease for lease in self.allocations.leases.values() if lease.live]:
             self.put(released(self.random.choice(live), self.now, stopped=self.random.random() < 0.7))
 
     def scrape(self):
         standings = [
             some_standing(self.random, spec, self.now) if self.random.random() < 0.3 else before
-            for spec, before in zip(self.fleet.catalog.specs, self.fleet.standings, strict=True)
+            for spec, before in zip(self.fleet.table.specs, self.fleet.statuses, strict=True)
         ]
         self.fleet = self.fleet.copy()
-        self.fleet.follow(standings, {}, self.holdings, self.drains)
+        self.fleet.follow(standings, {}, self.allocations, self.drains)
 
     def drain_or_lift(self):
-        catalog = self.fleet.catalog
+        catalog = self.fleet.table
         card, node = self.random.choice(catalog.gpus).uuid, self.random.choice(catalog.specs).name
-        subject = self.random.choice([Drained("gpu", card), Drained("node", node), *self.drains])
+        subject = self.random.choice([DrainTarget("gpu", card), DrainTarget("node", node), *self.drains])
         if self.drains.pop(subject, None) is None:
             self.drains[subject] = ""
-        self.fleet.update(catalog.rows_drained_by(subject), self.holdings, self.drains)
+        self.fleet.update(catalog.rows_drained_by(subject), self.allocations, self.drains)
 
     def decide_on_a_twin(self):
-        row = self.random.randrange(len(self.fleet.catalog))
+        row = self.random.randrange(len(self.fleet.table))
         supposed, request = {row: replace(self.fleet.nodes[row], cpus=5000)}, some_request(self.random)
         twins = (fleet.supposing(supposed) for fleet in (self.fleet, self.built_afresh()))
         kept, fresh = (place(twin, request, self.now) for twin in twins)
@@ -95,25 +95,27 @@ def test_the_search_and_the_explanation_sift_alike(ever):
     world = World(4, 40)
     for _ in range(200):
         for part in jobs_for(POLICY, some_request(world.random), 40)[0].parts:
-            explained = sift(world.fleet, Ground(world.fleet, 103, ever).steps(part), part.least_cards)
-            assert all(map(np.array_equal, passing(world.fleet, part, 103, ever), explained))
+            explained = apply_filters(
+                world.fleet, SchedulingContext(world.fleet, 103, ever).steps(part), part.least_gpus
+            )
+            assert all(map(np.array_equal, feasible_for(world.fleet, part, 103, ever), explained))
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
-    monkeypatch.setattr(costs, "_MOST_ROWS_KEPT", 200)
+    monkeypatch.setattr(costs, "_MAX_ROWS_KEPT", 200)
     world = World(5, 20)
     world.fleet.pack_by(Demand([Request(gpus=500)]).refit(world.fleet, 106))
     for number in range(1, 100):
         request = Request(gpus=number, min_gpu_memory=number)
         assert isinstance(place(world.fleet, request, 106), Placement)
     assert len(world.fleet.costs) == 11
-    assert len(world.fleet.catalog.suitable) <= 32
+    assert len(world.fleet.table.suitable) <= 32
 
 
 @pytest.mark.parametrize("sizes", [[], [0], [8, 8], [0, 3, 8, 0, 9, 1, 300, 16, 0]])
-def test_cards_are_counted_by_node(sizes):
+def test_gpus_are_counted_by_node(sizes):
     starts = np.cumsum([0, *sizes])
     for chance in (0, 0.5, 1):
         marked = np.random.default_rng(1).random(starts[-1]) < chance
         expected = [marked[start : start + size].sum() for start, size in zip(starts, sizes, strict=False)]
-        assert CardLayout(starts).count(marked).tolist() == expected
+        assert GpuLayout(starts).count(marked).tolist() == expected

@@ -17,7 +17,7 @@ T4 = {"model": "Tesla T4"}
 
 
 def two_models(make_cluster, rules="version: 1"):
-    """With no history a job goes to `t4`, which has the fewest free cards."""
+    """With no history a job goes to `t4`, which has the fewest free GPUs."""
     return make_cluster(node("t4", 2, card=T4), node("big", 8), rules=rules)
 
 
@@ -26,7 +26,7 @@ def teach(cluster, times=20, **request):
         if (reply := cluster.ask(**request)).status_code == 201:
             cluster.service.ledger.recount()
             cluster.release(reply.json, stopped=True)
-    cluster.service.learner.learn()
+    cluster.service.trainer.learn()
 
 
 def next_node(cluster, **request):
@@ -50,7 +50,7 @@ def test_refused_requests_count_and_dry_runs_and_repeats_do_not(make_cluster):
             "/allocate", json={"gpus": 0.1, "gpu_model": "T4"}, headers={"Idempotency-Key": "k"}
         )
     cluster.release(reply.json, stopped=True)
-    cluster.service.learner.learn()
+    cluster.service.trainer.learn()
     assert next_node(cluster) == "t4"
     teach(cluster, gpus=1, gpu_model="T4", workers=2)
     assert next_node(cluster) == "big"
@@ -66,14 +66,14 @@ def test_what_was_learnt_outlasts_new_hardware_and_a_restart(make_cluster):
     cluster = two_models(make_cluster)
     for _ in range(8):
         cluster.grant(gpus=0.1, gpu_model="T4")
-    cluster.service.learner.learn()
+    cluster.service.trainer.learn()
     cluster.nodes["new"] = node("new")
     cluster.scrape()
-    cluster.service.learner.learn()
+    cluster.service.trainer.learn()
     assert next_node(cluster) == "big"
     cluster.restart()
     assert next_node(cluster) == "t4"
-    cluster.service.learner.learn()
+    cluster.service.trainer.learn()
     assert next_node(cluster) == "big"
 
 
@@ -101,8 +101,8 @@ def test_a_share_leaves_a_gap_that_others_can_use(make_cluster):
 
 
 @pytest.mark.parametrize(("leases_end", "chosen"), [(False, "roomy"), (True, "full")])
-def test_free_cards_are_gathered_for_large_jobs_only_where_leases_end(make_cluster, leases_end, chosen):
-    """On `full` the job takes cores that the other free card needs, but `roomy` is nearly whole again."""
+def test_free_gpus_are_gathered_for_large_jobs_only_where_leases_end(make_cluster, leases_end, chosen):
+    """On `full` the job takes cores that the other free GPU needs, but `roomy` is nearly whole again."""
     cluster = make_cluster(node("full", 8, cpus=64), node("roomy", 8, cpus=96), node("spare", 8, cpus=64))
     cluster.grant(gpus=6, cpus=40, select={"node": "full"})
     cluster.grant(gpus=1, cpus=1, select={"node": "roomy"})
@@ -118,12 +118,12 @@ def test_a_node_is_kept_whole_before_any_lease_has_ended_or_any_job_has_asked_fo
     cluster = make_cluster(node("used", 8, cpus=80), node("whole", 8, cpus=128))
     for _ in range(8):
         cluster.grant(gpus=0.5, cpus=5)
-    cluster.service.learner.learn()
+    cluster.service.trainer.learn()
     assert next_node(cluster, cpus=13) == "used"
 
 
 @pytest.mark.parametrize(("leases_end", "card"), [(False, 1), (True, 0)])
-def test_a_share_spoils_a_gap_to_keep_a_card_whole_only_where_leases_end(make_cluster, leases_end, card):
+def test_a_share_spoils_a_gap_to_keep_a_gpu_whole_only_where_leases_end(make_cluster, leases_end, card):
     cluster = make_cluster(node("a", 2), node("t4", 8, card=T4))
     cluster.grant(gpus=0.5, select={"node": "a"})
     if not leases_end:
@@ -134,7 +134,7 @@ def test_a_share_spoils_a_gap_to_keep_a_card_whole_only_where_leases_end(make_cl
 
 
 def test_a_model_that_had_run_out_is_still_kept_when_it_comes_free(make_cluster, monkeypatch):
-    monkeypatch.setattr(demand, "_SPARE_CARDS", 1e-4)  # as scarce as on a vast fleet
+    monkeypatch.setattr(demand, "_SPARE_GPUS", 1e-4)  # as scarce as on a vast fleet
     cluster = two_models(make_cluster)
     lease = cluster.grant(gpus=2)
     teach(cluster, gpus=1, gpu_model="T4", workers=2)
@@ -151,7 +151,7 @@ def test_requests_that_say_nothing_of_use_change_nothing(make_cluster, asked):
     assert next_node(cluster) == "t4"
 
 
-def test_a_share_that_nothing_completes_is_priced_as_a_whole_card():
+def test_a_share_that_nothing_completes_is_priced_as_a_whole_gpu():
     worth = worth_of_shares({800: 10, 500: 10})
     assert worth[[499, 500, 799, 800]] == pytest.approx([0, 0.5, 0.5, 0.98], abs=1e-5)
 

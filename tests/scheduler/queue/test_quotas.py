@@ -41,7 +41,7 @@ def test_a_quota_is_met_exactly(under, kind, limit, half, worded):
     cluster.grant(**half, **{kind: "vision"})
 
 
-def test_vram_counts_as_its_share_of_the_card(under):
+def test_vram_counts_as_its_share_of_the_gpu(under):
     cluster = under("{user: ann, gpus: 0.6}")
     cluster.grant(vram="30GiB", user="ann")
     cluster.refusal("over_quota", vram="30GiB", user="ann")

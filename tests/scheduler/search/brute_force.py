@@ -26,7 +26,7 @@ def wants_of(request):
 
 
 def faults(request, seats, nodes):
-    """What is wrong with `seats`: a (want, node name, card indices) for each member so far."""
+    """What is wrong with `seats`: a (want, node name, GPU indices) for each member so far."""
     node_of = {node["name"]: node for node in nodes}
     cpus, memory, shares, models = Counter(), Counter(), Counter(), {}
     for want, name, cards in seats:
@@ -44,7 +44,7 @@ def faults(request, seats, nodes):
         for card in (node["gpus"][index] for index in cards):
             shares[card["uuid"]] += min(1, want["gpus"])
             if shares[card["uuid"]] > card["free_share"] or (want["gpus"] >= 1 and card["state"] != "free"):
-                yield "card oversold"
+                yield "GPU oversold"
             if want.get("gpu_model", card["model"]) != card["model"]:
                 yield "gpu_model"
             if models.setdefault(want["name"], card["model"]) != card["model"] and not request.get(
@@ -80,10 +80,10 @@ def _seatings(request, wants, nodes, seats=()):
         yield seats
         return
     want = wants[0]
-    cards_needed = int(want.get("gpus", 0)) or int(bool(want.get("gpus")))
+    gpus_needed = int(want.get("gpus", 0)) or int(bool(want.get("gpus")))
     for node in nodes:
         seen = set()
-        for cards in combinations(range(len(node["gpus"])), cards_needed):
+        for cards in combinations(range(len(node["gpus"])), gpus_needed):
             taken = Counter()
             for other, name, held in seats:
                 taken.update({index: min(1, other["gpus"]) for index in held if name == node["name"]})

@@ -28,7 +28,7 @@ def at(site, name=None, gpus=8, **facts):
     return node(name or site, gpus, labels=labels, **facts)
 
 
-def test_single_cards_share_a_domain_and_leave_the_other_whole(make_cluster):
+def test_single_gpus_share_a_domain_and_leave_the_other_whole(make_cluster):
     host = two_domains()
     host.gpus[5].processes.append(Process("someone", 70 * GIB))
     cluster = make_cluster(host)
@@ -36,7 +36,7 @@ def test_single_cards_share_a_domain_and_leave_the_other_whole(make_cluster):
     assert indices(cluster.grant(gpus=4)) == [0, 1, 2, 3]
 
 
-def test_a_pair_is_linked_and_single_cards_break_one_pair_only(make_cluster):
+def test_a_pair_is_linked_and_single_gpus_break_one_pair_only(make_cluster):
     cluster = make_cluster(two_domains([(0, 2), (1, 3), (4, 7), (5, 6)]))
     assert [indices(cluster.grant(gpus=1)) for _ in range(2)] == [[0], [2]]
     assert [indices(cluster.grant(gpus=2)) for _ in range(3)] == [[1, 3], [4, 7], [5, 6]]
@@ -44,14 +44,14 @@ def test_a_pair_is_linked_and_single_cards_break_one_pair_only(make_cluster):
     assert (card["numa"], card["nvlink_peers"]) == (1, [7])
 
 
-def test_unlinked_cards_are_granted_when_no_others_are_free(make_cluster):
+def test_unlinked_gpus_are_granted_when_no_others_are_free(make_cluster):
     host = two_domains([(0, 1), (4, 5)])
     for index in (1, 2, 3, 5, 6, 7):
         host.gpus[index].processes.append(Process("someone", 70 * GIB))
     assert indices(make_cluster(host).grant(gpus=2)) == [0, 4]
 
 
-def test_a_node_with_many_cards_gives_a_linked_set(make_cluster):
+def test_a_node_with_many_gpus_gives_a_linked_set(make_cluster):
     host = node("a", 16)
     for index, gpu in enumerate(host.gpus):
         gpu.links = tuple(peer for peer in range(index % 2, 16, 2) if peer != index)

@@ -25,14 +25,14 @@ def racked(layout, **facts):
     ]
 
 
-def card_counts(lease):
+def gpu_counts(lease):
     return [len(member["gpus"]) for member in lease["members"]]
 
 
 def test_small_jobs_share_a_node_so_that_a_gang_fits(make_cluster):
     cluster = make_cluster(*(node(name, 8) for name in "abc"))
     assert nodes_of(cluster.grant(gpus=1)) == nodes_of(cluster.grant(gpus=1))
-    assert card_counts(cluster.grant(workers=2, gpus=8)) == [8, 8]
+    assert gpu_counts(cluster.grant(workers=2, gpus=8)) == [8, 8]
 
 
 def test_a_fragmented_fleet_refuses_a_gang_holds_nothing_and_says_so(make_cluster):
@@ -45,8 +45,8 @@ def test_a_fragmented_fleet_refuses_a_gang_holds_nothing_and_says_so(make_cluste
 
 def test_a_total_is_split_evenly_unless_it_asks_otherwise(make_cluster):
     cluster = make_cluster(*(with_free(name, free) for name, free in zip("abcd", (4, 2, 2, 2), strict=True)))
-    assert card_counts(cluster.grant(total={"gpus": 8}, dry_run=True)) == [2, 2, 2, 2]
-    assert sorted(card_counts(cluster.grant(total={"gpus": 8}, uneven=True, dry_run=True))) == [2, 2, 4]
+    assert gpu_counts(cluster.grant(total={"gpus": 8}, dry_run=True)) == [2, 2, 2, 2]
+    assert sorted(gpu_counts(cluster.grant(total={"gpus": 8}, uneven=True, dry_run=True))) == [2, 2, 4]
     problem = cluster.refusal("busy", total={"gpus": 10})
     assert "no even split of 10 GPUs" in problem["detail"] and "4, 2, 2, 2" in problem["detail"]
     assert problem["suggestion"] == {"total": {"gpus": 10}, "uneven": True}
@@ -122,7 +122,7 @@ def test_without_a_head_an_eligible_worker_leads(make_cluster):
 
 def test_a_default_for_workers_gives_the_head_no_gpu(make_cluster):
     cluster = make_cluster(node("a", 8), rules="version: 1\nrules: [{defaults: {gpus: 1}}]")
-    assert card_counts(cluster.grant(head=True)) == [0, 1]
+    assert gpu_counts(cluster.grant(head=True)) == [0, 1]
 
 
 @pytest.mark.parametrize("as_mapping", [False, True])
@@ -152,10 +152,10 @@ def test_a_rule_that_denies_one_group_denies_the_job(make_cluster):
     )
     cluster.refusal("denied", groups=[{"name": "a", "gpus": 1}, {"name": "b", "gpus": 5}])
     cluster.refusal("denied", gpus=1, head={"gpus": 5})
-    assert card_counts(cluster.grant(total={"gpus": 8})) == [4, 4]
+    assert gpu_counts(cluster.grant(total={"gpus": 8})) == [4, 4]
 
 
-def test_colocated_workers_get_disjoint_cards(make_cluster):
+def test_colocated_workers_get_disjoint_gpus(make_cluster):
     cluster = make_cluster(node("a", 8), node("b", 4))
     lease = cluster.grant(workers=3, gpus=2, colocate=True)
     assert nodes_of(lease) == ["a"] * 3
@@ -242,7 +242,7 @@ def test_a_total_that_may_not_be_on_the_fewest_nodes_says_so(make_cluster, monke
         ({"total": {"gpus": 8}, "gpus": 1}, "gpus", "beside total"),
         ({"total": {"gpus": 8}, "workers": 2}, "workers", "beside total"),
         ({"total": {"gpus": 8}, "colocate": True}, "colocate", "one worker on each node"),
-        ({"total": {"gpus": 1.5}}, "total.gpus", "whole cards"),
+        ({"total": {"gpus": 1.5}}, "total.gpus", "whole GPUs"),
         ({"total": {}}, "total", "above 0"),
         ({"total": 8}, "total", "an object"),
         ({"total": {"gpu": 8}}, "total.gpu", "did you mean gpus"),

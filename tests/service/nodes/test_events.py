@@ -45,7 +45,7 @@ def test_nodes_come_and_go(make_cluster):
     ]
 
 
-def test_a_card_s_fault_ends_only_when_it_is_seen_healthy(make_cluster):
+def test_a_gpu_s_fault_ends_only_when_it_is_seen_healthy(make_cluster):
     cluster = make_cluster(node("a", 1), node("b"))
     cluster.nodes["a"].gpus[0].fault = "xid_79"
     cluster.scrape()
@@ -58,13 +58,13 @@ def test_a_card_s_fault_ends_only_when_it_is_seen_healthy(make_cluster):
     cluster.scrape()
     cluster.http.delete("/nodes/a/drain?gpu=0")
     cluster.wait(1)
-    of_card = [each[2:] for each in changes(cluster) if each[1] == "GPU-a-0"]
-    assert of_card == [("usable", "faulty"), ("faulty", "drained"), ("drained", "usable")]
+    of_gpu = [each[2:] for each in changes(cluster) if each[1] == "GPU-a-0"]
+    assert of_gpu == [("usable", "faulty"), ("faulty", "drained"), ("drained", "usable")]
 
 
 def test_the_list_is_bounded_and_paged_and_ids_rise_across_a_restart(make_cluster):
     cluster = make_cluster(node("a"))
-    for number in range(events.MOST_KEPT + 5):
+    for number in range(events.MAX_KEPT + 5):
         cluster.service.events.add("node", str(number), None, None, None)
     first = cluster.get("/events?limit=9998")
     rest = cluster.get(first["next"])

@@ -12,13 +12,13 @@ def standing(cluster, name):
     return shown["state"], shown["reason"]
 
 
-def test_a_drained_card_gets_no_work_across_restarts_and_renumbering(make_cluster):
+def test_a_drained_gpu_gets_no_work_across_restarts_and_renumbering(make_cluster):
     cluster = make_cluster(node("a", 2))
     shown = cluster.http.post("/nodes/a/drain", json={"gpu": 0, "reason": "fan"}).json
     assert (shown["state"], shown["drained"], shown["gpus"][0]["drain_reason"]) == ("ready", False, "fan")
     cluster.restart()
-    assert cluster.cards("a") == ["drained", "free"]
-    assert "cards are drained: fan" in cluster.refusal("busy", gpus=2)["nearest"][0]["detail"]
+    assert cluster.gpus("a") == ["drained", "free"]
+    assert "GPUs are drained: fan" in cluster.refusal("busy", gpus=2)["nearest"][0]["detail"]
     cluster.nodes["a"].gpus.reverse()
     cluster.scrape()
     assert indices(cluster.grant(gpus=1)) == [0]
@@ -27,26 +27,26 @@ def test_a_drained_card_gets_no_work_across_restarts_and_renumbering(make_cluste
     assert indices(cluster.grant(gpus=1)) == [1]
 
 
-def test_a_drained_card_keeps_its_lease_and_takes_no_other_share(make_cluster):
+def test_a_drained_gpu_keeps_its_lease_and_takes_no_other_share(make_cluster):
     cluster = make_cluster(node("a", 1))
     lease = cluster.grant(gpus=0.5)
     cluster.http.post("/nodes/a/drain", json={"gpu": "0"})
     cluster.refusal("busy", vram="1GiB")
-    assert (cluster.cards("a"), cluster.state_of(lease)) == (["shared"], "active")
+    assert (cluster.gpus("a"), cluster.state_of(lease)) == (["shared"], "active")
     cluster.release(lease, stopped=True)
-    assert cluster.cards("a") == ["drained"]
+    assert cluster.gpus("a") == ["drained"]
 
 
-def test_draining_a_split_card_drains_its_slices(make_cluster):
+def test_draining_a_split_gpu_drains_its_slices(make_cluster):
     host = node("a", 1)
     host.gpus[0].slices = [SimulatedGpu(f"MIG-{slot}", "3g.40gb", 39 * GIB) for slot in range(2)]
     cluster = make_cluster(host)
     cluster.http.post("/nodes/a/drain", json={"gpu": 0})
-    assert cluster.cards("a") == ["split", "drained", "drained"]
+    assert cluster.gpus("a") == ["split", "drained", "drained"]
 
 
 @pytest.mark.parametrize(("gpu", "status"), [(7, 404), ("GPU-b-0", 404), (True, 400), ("", 400), (0.5, 400)])
-def test_a_card_that_is_not_there_drains_nothing(make_cluster, gpu, status):
+def test_a_gpu_that_is_not_there_drains_nothing(make_cluster, gpu, status):
     cluster = make_cluster(node("a", 1), node("b", 1))
     assert cluster.http.post("/nodes/a/drain", json={"gpu": gpu}).status_code == status
     assert cluster.get("/cluster")["free_gpus"] == 2
@@ -66,7 +66,7 @@ def test_an_owner_withdraws_a_node_and_no_operator_can_undo_that(make_cluster):
     assert standing(cluster, "a") == ("ready", None)
 
 
-def test_a_reboot_marks_members_lost_and_the_lease_keeps_its_cards(make_cluster):
+def test_a_reboot_marks_members_lost_and_the_lease_keeps_its_gpus(make_cluster):
     cluster = make_cluster(node("a", 1), node("b", 2))
     lease = cluster.grant(workers=2, gpus=1)
     cluster.nodes["a"].booted_at += 2  # its clock was set
@@ -81,7 +81,7 @@ def test_a_reboot_marks_members_lost_and_the_lease_keeps_its_cards(make_cluster)
         each["lease"]: [m["state"] for m in each["members"]] for each in cluster.get("/leases")["leases"]
     }
     assert shown == {lease["lease"]: ["granted", "lost"], later["lease"]: ["granted"]}
-    assert cluster.cards("b") == ["leased", "leased"]
+    assert cluster.gpus("b") == ["leased", "leased"]
 
 
 def test_a_node_that_toggles_gets_no_work_until_it_is_steady_and_keeps_its_lease(make_cluster):
@@ -131,7 +131,7 @@ def test_only_a_lost_node_with_no_lease_can_be_forgotten(make_cluster):
     assert standing(cluster, "a") == ("ready", None)
 
 
-def test_two_nodes_that_claim_one_card_get_no_work(make_cluster):
+def test_two_nodes_that_claim_one_gpu_get_no_work(make_cluster):
     cluster = make_cluster(node("a", 2), node("b", 2), node("c"))
     cluster.nodes["b"].gpus[1].uuid = "GPU-a-0"
     cluster.scrape()

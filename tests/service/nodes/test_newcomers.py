@@ -61,7 +61,7 @@ def test_one_host_cannot_fill_the_list_or_the_targets(make_cluster):
 
 
 def test_the_waiting_list_is_capped_and_the_silent_leave_it(make_cluster, monkeypatch):
-    monkeypatch.setattr(newcomers, "MOST_WAITING", 2)
+    monkeypatch.setattr(newcomers, "MAX_WAITING", 2)
     cluster = make_cluster()
     replies = [announce(cluster, f"10.0.0.{number}") for number in (1, 2, 3)]
     assert [each.status_code for each in replies] == [200, 200, 429] and replies[2].headers["Retry-After"]

@@ -10,7 +10,7 @@ def hold_of(cluster, lease):
 
 
 def test_a_gang_starts_although_small_jobs_stream_in(make_cluster):
-    """Scenario: freed cards are held for it, and only jobs that end in time jump ahead."""
+    """Scenario: freed GPUs are held for it, and only jobs that end in time jump ahead."""
     cluster = make_cluster(node("a", gpus=8), node("b", gpus=8))
     running = [cluster.grant(gpus=1, max_runtime="2h", ttl="2h") for _ in range(16)]
     gang = cluster.queue(gpus=8, workers=2, ttl="1d")
@@ -61,7 +61,7 @@ def test_only_what_the_job_needs_is_held(make_cluster):
     cluster.grant(cpus=6)
 
 
-def test_cores_and_shares_are_held_as_cards_are(make_cluster):
+def test_cores_and_shares_are_held_as_gpus_are(make_cluster):
     cluster = make_cluster(node("a", gpus=1, cpus=8))
     first = cluster.grant(gpus=0.5, cpus=4)
     waiting = cluster.queue(gpus=0.75, cpus=6)
@@ -106,7 +106,7 @@ def test_a_hand_started_job_in_the_way_idles_nothing(make_cluster):
     cluster.grant(gpus=2)
 
 
-def test_nothing_is_held_beside_a_node_or_card_that_gets_no_work(make_cluster):
+def test_nothing_is_held_beside_a_node_or_gpu_that_gets_no_work(make_cluster):
     cluster = make_cluster(node("a", gpus=2), node("b", gpus=2))
     cluster.grant(gpus=2, select={"node": "b"})
     waiting = cluster.queue(gpus=2, workers=2)

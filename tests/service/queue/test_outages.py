@@ -12,7 +12,7 @@ def restart(cluster, monkeypatch):
 
 
 def freeze(cluster, monkeypatch):
-    cluster.service.watcher.keep_deadlines()
+    cluster.service.reaper.keep_deadlines()
     cluster.now += 3600
 
 

@@ -63,7 +63,7 @@ def test_it_starts_when_there_is_room_with_its_clocks_set_anew(full):
     assert started["queued_at"] == lease["queued_at"] < started["granted_at"] < started["expires_at"]
 
 
-def test_it_waits_for_cards_to_settle(full):
+def test_it_waits_for_gpus_to_settle(full):
     lease = full.queue(gpus=2)
     full.release(full.running)
     full.wait(1)
@@ -93,7 +93,7 @@ def test_releasing_cancels_and_may_be_repeated(full):
     assert [full.release(lease, stopped)["state"] for stopped in (False, True)] == ["cancelled"] * 2
     full.release(full.running, stopped=True)
     full.scrape()
-    assert full.cards("a") == ["free", "free"]
+    assert full.gpus("a") == ["free", "free"]
 
 
 def test_a_retry_finds_the_same_queued_lease(full):

@@ -113,7 +113,7 @@ def assert_unharmed(machine, lease):
     assert machine.seconds_left(new) - machine.error == approx(10 * MINUTE, abs=2)
     machine.release(new)
     machine.run(15)
-    assert sorted(machine.cards("a"))[:2] == ["free", "free"]
+    assert sorted(machine.gpus("a"))[:2] == ["free", "free"]
     assert machine.renew(lease) == 200
 
 
@@ -185,14 +185,14 @@ def test_a_database_with_times_in_the_future_is_repaired(machine):
 
     machine.boot(error=0)
     machine.run(15)
-    assert sorted(machine.cards("a")).count("free") == 3
+    assert sorted(machine.gpus("a")).count("free") == 3
     assert "times in the future" in machine.warnings()
     machine.run(6 * MINUTE)
     assert machine.state_of(abandoned) == "expired"
     assert machine.gpu_seconds() < 2 * (machine.elapsed - granted_at)
     machine.boot(error=0)
     machine.run(15)
-    assert (machine.cards("a"), machine.warnings()) == (["free"] * 4, "")
+    assert (machine.gpus("a"), machine.warnings()) == (["free"] * 4, "")
 
 
 def test_a_long_outage_only_delays_deadlines_by_a_minute(machine):
@@ -207,7 +207,7 @@ def test_a_long_outage_only_delays_deadlines_by_a_minute(machine):
 
 def test_after_a_suspend_old_readings_are_stale_and_leases_get_time_to_renew(machine):
     lease = machine.grant(gpus=1, ttl="5m")
-    machine.service.watcher.keep_deadlines()
+    machine.service.reaper.keep_deadlines()
     machine.elapsed += DAY
     machine.suspended += DAY
     machine.refusal("telemetry_stale", gpus=1)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pytest import approx
 from sqlalchemy import delete, select
 
-from promalloc.cluster.usage.gpu_time import DAY, Readings, tally
+from promalloc.cluster.usage.gpu_time import DAY, UtilizationReadings, sum_gpu_time
 from promalloc.model.lease import GpuGrant, Member, Returned, granted
 from promalloc.model.request import Request
 from promalloc.model.units import GIB
@@ -49,7 +49,7 @@ def minutes_pass(cluster, minutes):
         cluster.service.meter.count()
 
 
-def card_of(cluster, lease):
+def gpu_of(cluster, lease):
     [member] = lease["members"]
     return cluster.nodes[member["node"]].gpus[member["gpus"][0]["index"]]
 
@@ -64,7 +64,7 @@ def test_shares_returned_members_and_short_leases_are_exact(cluster):
     cluster.service.meter.count()
     gang = cluster.grant(gpus=2, workers=2, user="gang", ttl="1d")
     cluster.grant(gpus=0.25, user="share", ttl="1d")
-    cluster.grant(cpus=1, user="no card", ttl="1d")
+    cluster.grant(cpus=1, user="no GPU", ttl="1d")
     short = cluster.grant(gpus=1, user="short")
     cluster.now += 36
     cluster.release(short)
@@ -159,7 +159,7 @@ def test_an_end_dated_by_a_clock_that_is_behind_is_exact(cluster):
 def test_use_is_the_measured_utilization(cluster):
     busy, _ = cluster.grant(gpus=1, user="busy"), cluster.grant(gpus=1, user="idle")
     cluster.start(busy)
-    card_of(cluster, busy).utilization = 0.8
+    gpu_of(cluster, busy).utilization = 0.8
     minutes_pass(cluster, 6)
     assert hours(cluster, kind="measured") == {"busy": 0.1, "idle": 0.1}
     assert hours(cluster, kind="used") == {"busy": 0.08, "idle": 0}
@@ -169,7 +169,7 @@ def test_use_is_the_measured_utilization(cluster):
 @pytest.mark.parametrize("intruder", [Process("bob", GIB), Process("ada", GIB, "another-lease")])
 def test_an_intruders_work_is_never_the_holders_use(cluster, gpus, intruder):
     lease = cluster.grant(gpus=gpus, user="ada")
-    gpu = card_of(cluster, lease)
+    gpu = gpu_of(cluster, lease)
     gpu.processes.append(intruder)
     gpu.utilization = 0.9
     minutes_pass(cluster, 6)
@@ -182,7 +182,7 @@ def test_an_intruders_work_is_never_the_holders_use(cluster, gpus, intruder):
 
 def test_time_with_no_reading_is_not_zero_use(cluster):
     lease = cluster.grant(gpus=1, user="ada", ttl="1d")
-    card_of(cluster, lease).utilization = 1
+    gpu_of(cluster, lease).utilization = 1
     cluster.frozen = {"a", "b"}
     minutes_pass(cluster, 6)
     [row] = cluster.get("/usage")["usage"]
@@ -199,14 +199,14 @@ def test_time_with_no_reading_is_not_zero_use(cluster):
     ("login", "used"),
     [("b", {"a": 0.02, "b": 0.04, "c": 0}), ("root", {"a": 0.012, "b": 0.024, "c": 0.024})],
 )
-def test_a_shared_card_is_split_by_share_among_those_that_may_have_used_it(make_cluster, login, used):
+def test_a_shared_gpu_is_split_by_share_among_those_that_may_have_used_it(make_cluster, login, used):
     cluster = make_cluster(node("a", 1))
     leases = [
         cluster.grant(gpus=share, user=user) for user, share in zip("abc", (0.2, 0.4, 0.4), strict=True)
     ]
     cluster.start(leases[0])
     cluster.start(leases[1] | {"user": login}, tagged=False)
-    card_of(cluster, leases[0]).utilization = 0.6
+    gpu_of(cluster, leases[0]).utilization = 0.6
     minutes_pass(cluster, 6)
     assert hours(cluster, kind="used") == used
 
@@ -242,6 +242,6 @@ def test_any_windows_add_up_to_an_hour_by_hour_count(lives, cuts):
             expected[moment // DAY] += share * HOUR / 1000
     edges = [0, *sorted(START + cut * HOUR + 0.5 for cut in cuts), 2 * START]
     for start, end in pairwise(edges):
-        for account, time in tally(leases, start, end, Readings(0, {})).items():
+        for account, time in sum_gpu_time(leases, start, end, UtilizationReadings(0, {})).items():
             found[account.day] += time.granted
     assert found == approx(expected)

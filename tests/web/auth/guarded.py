@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from promalloc.cli.main import main
 from promalloc.web.app import create_app
-from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.token_file import editing
 from promalloc.web.auth.tokens import Role, new_token
@@ -52,7 +52,9 @@ class Guarded:
     def __init__(self, cluster, token_file, limiter=None):
         self.cluster, self.token_file = cluster, token_file
         self.secrets = {"nobody": None, "forger": new_token(Role.ADMIN, "ops")[1]} | write_tokens(token_file)
-        self.app = create_app(cluster.service, Gate(Keyring(token_file, lambda: cluster.now), limiter))
+        self.app = create_app(
+            cluster.service, AccessControl(Keyring(token_file, lambda: cluster.now), limiter)
+        )
 
     def call(self, caller, route, body=None, headers=None, **options):
         method, path = route.split()

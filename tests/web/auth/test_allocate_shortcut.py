@@ -3,7 +3,7 @@
 import pytest
 
 from promalloc.web.app import create_app
-from promalloc.web.auth.access_control import Gate
+from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.rates import RateLimiter
 from tests.support.cluster import node
@@ -34,7 +34,7 @@ def test_it_answers_as_the_flask_route_does(make_cluster, tmp_path, status, call
     service, secrets = make_cluster(node("a", 1)).service, write_tokens(tmp_path / "tokens")
     headers = {"Content-Type": "application/json"} | bearer(secrets.get(caller)) | headers
     quick, routed = (
-        make(service, Gate(Keyring(tmp_path / "tokens")))
+        make(service, AccessControl(Keyring(tmp_path / "tokens")))
         .test_client()
         .post("/allocate", data=body, headers=headers)
         for make in (create_app, hookable_app)
@@ -48,6 +48,6 @@ def test_it_answers_as_the_flask_route_does(make_cluster, tmp_path, status, call
 
 
 def test_it_counts_once_against_the_rate_limit(make_cluster):
-    gate = Gate(limiter=RateLimiter(1, lambda: 0))
+    gate = AccessControl(limiter=RateLimiter(1, lambda: 0))
     http = create_app(make_cluster(node("a", 4)).service, gate).test_client()
     assert [http.post("/allocate", json={"gpus": 1}).status_code for _ in range(3)] == [201, 201, 429]

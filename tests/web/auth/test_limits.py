@@ -1,8 +1,8 @@
 """The request rate. Bodies and fields are in tests/web/test_bad_input.py."""
 
 from promalloc.web.app import create_app
-from promalloc.web.auth.access_control import Gate
-from promalloc.web.auth.rates import DEFAULT_RATE, MOST_CALLERS, RateLimiter
+from promalloc.web.auth.access_control import AccessControl
+from promalloc.web.auth.rates import DEFAULT_RATE, MAX_CALLERS, RateLimiter
 from tests.support.cluster import node
 from tests.web.auth.guarded import Guarded
 
@@ -23,7 +23,7 @@ def test_a_flood_costs_neither_its_own_renewals_nor_anyone_else(make_cluster, tm
 
 
 def test_without_tokens_each_address_has_its_own_limit(make_cluster):
-    http = create_app(make_cluster().service, Gate(limiter=RateLimiter(1, lambda: 0))).test_client()
+    http = create_app(make_cluster().service, AccessControl(limiter=RateLimiter(1, lambda: 0))).test_client()
     addresses = ["127.0.0.2"] * 3 + ["127.0.0.3"]
     replies = [http.get("/cluster", environ_base={"REMOTE_ADDR": each}) for each in addresses]
     assert [each.status_code for each in replies] == [200, 200, 429, 200]
@@ -38,6 +38,6 @@ def test_the_default_never_stops_a_client_that_makes_1000_calls_a_second():
 def test_many_callers_take_bounded_memory_and_free_no_flooder():
     limiter = RateLimiter(1, lambda: 0)
     assert [limiter.delay("flooder") for _ in range(3)] == [0, 0, 1]
-    for caller in range(2 * MOST_CALLERS):
+    for caller in range(2 * MAX_CALLERS):
         limiter.delay(caller)
-    assert len(limiter) <= MOST_CALLERS and limiter.delay("flooder") == 1
+    assert len(limiter) <= MAX_CALLERS and limiter.delay("flooder") == 1

@@ -6,7 +6,7 @@ from promalloc.model.units import GIB
 from promalloc.service.views import status_page as board
 from promalloc.site.demo.mix import mixed_fleet
 from promalloc.site.demo.simulated import Process
-from promalloc.web.page.views import MOST_NAMED
+from promalloc.web.page.views import MAX_NAMED
 from tests.support.cluster import node
 
 
@@ -25,7 +25,7 @@ def matches(cluster, query):
     }
 
 
-def test_a_card_is_idle_after_five_minutes_and_only_while_that_is_seen(make_cluster):
+def test_a_gpu_is_idle_after_five_minutes_and_only_while_that_is_seen(make_cluster):
     cluster = make_cluster(node("a", gpus=2))
     cluster.start(cluster.grant(gpus=1))
     resting = cluster.grant(gpus=1)
@@ -93,12 +93,12 @@ def test_pages_hold_every_node_once(make_cluster, monkeypatch):
     assert (beyond["page"], beyond["pages"], beyond["matching"]) == (3, 3, 5)
 
 
-def test_the_many_holders_of_a_card_are_counted_and_can_be_found(make_cluster):
+def test_the_many_holders_of_a_gpu_are_counted_and_can_be_found(make_cluster):
     cluster = make_cluster(node("a", gpus=1))
-    for number in range(MOST_NAMED + 2):
+    for number in range(MAX_NAMED + 2):
         cluster.grant(gpus=0.1, job=f"job-{number}")
-    reply = shown(cluster, f"q=job-{MOST_NAMED + 1}")
-    assert (len(reply["leases"]), reply["nodes"][0]["cards"][0]["more_leases"]) == (MOST_NAMED, 2)
+    reply = shown(cluster, f"q=job-{MAX_NAMED + 1}")
+    assert (len(reply["leases"]), reply["nodes"][0]["cards"][0]["more_leases"]) == (MAX_NAMED, 2)
 
 
 def test_an_empty_fleet_says_why(make_cluster):

@@ -4,38 +4,38 @@ from msgspec.structs import replace
 
 from promalloc.cluster.accounting import ended_since
 from promalloc.cluster.attribution import host_uses
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.running import is_running
 from promalloc.model.lease import Lease, Member, expired, orphaned
 from promalloc.model.policy import MAX_STALE_AFTER
 
-# A dead node must not keep a job's other nodes for ever. Its own cards stay out until it is seen again.
+# A dead node must not keep a job's other nodes for ever. Its own GPUs stay out until it is seen again.
 SILENT_NODE_GRACE = 900.0
 
 
-def after_deadline(lease: Lease, fleet: Fleet, now: float) -> Lease:
+def after_deadline(lease: Lease, cluster: ClusterState, now: float) -> Lease:
     """Expired only if telemetry shows that nothing of it runs: stale telemetry never ends a lease."""
     if lease.queued:
         return expired(lease, now, "it was not renewed while it waited")
-    if now > fleet.informed_until:
+    if now > cluster.informed_until:
         return orphaned(lease)
-    running = [is_running(lease, member, fleet, now) for member in lease.members]
+    running = [is_running(lease, member, cluster, now) for member in lease.members]
     if True in running or (None in running and now < lease.expires_at + SILENT_NODE_GRACE):
         return orphaned(lease)
     return expired(lease, now)
 
 
-def has_settled(lease: Lease, fleet: Fleet, now: float) -> bool:
+def has_settled(lease: Lease, cluster: ClusterState, now: float) -> bool:
     """Whether an ended lease no longer bears on what is free."""
     if lease.ended_at is None:
         return False
     if now > lease.ended_at + MAX_STALE_AFTER:
         return True
-    first = fleet.catalog.row_of.get(lease.members[0].node)
-    if first is not None and ended_since(lease, fleet.standings[first].sample):
+    first = cluster.table.row_of.get(lease.members[0].node)
+    if first is not None and ended_since(lease, cluster.statuses[first].sample):
         return False  # without looking at every node of a large job
-    rows = fleet.rows_of(lease)
-    samples = [fleet.standings[row].sample for row in rows]
+    rows = cluster.rows_of(lease)
+    samples = [cluster.statuses[row].sample for row in rows]
     return bool(rows) and not any(
         ended_since(lease, sample) or (sample and host_uses(lease, sample)) for sample in samples
     )
@@ -49,9 +49,9 @@ def has_rebooted(before: float | None, now: float | None) -> bool:
     return before is not None and now is not None and now > before + _CLOCK_STEP
 
 
-def with_lost_members(lease: Lease, fleet: Fleet) -> Lease:
+def with_lost_members(lease: Lease, cluster: ClusterState) -> Lease:
     """The same lease, unless one is newly lost."""
-    lost = {member.id for member in lease.members if not member.lost and _is_lost(member, fleet)}
+    lost = {member.id for member in lease.members if not member.lost and _is_lost(member, cluster)}
     if not lost:
         return lease
     return replace(
@@ -59,6 +59,6 @@ def with_lost_members(lease: Lease, fleet: Fleet) -> Lease:
     )
 
 
-def _is_lost(member: Member, fleet: Fleet) -> bool:
-    samples = (fleet.standings[row].sample for row in fleet.catalog.rows_holding(member))
+def _is_lost(member: Member, cluster: ClusterState) -> bool:
+    samples = (cluster.statuses[row].sample for row in cluster.table.rows_holding(member))
     return any(sample and has_rebooted(member.booted_at, sample.booted_at) for sample in samples)

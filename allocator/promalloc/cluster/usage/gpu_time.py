@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from promalloc.cluster.attribution import belongs_to_another, card_uses
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.attribution import belongs_to_another, gpu_uses
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.running import fresh_sample
 from promalloc.model.lease import GpuGrant, Lease, Member
 from promalloc.model.snapshot import NodeSample
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
 DAY = 86400
 
 
-class Account(NamedTuple):
+class UsageKey(NamedTuple):
     day: int  # UTC days from 1970
     user: str
     team: str  # empty for none
@@ -36,14 +36,14 @@ class GpuTime(Struct, gc=False):
         self.used += other.used
 
 
-Totals = dict[Account, GpuTime]
+UsageTotals = dict[UsageKey, GpuTime]
 
 
-class Readings(NamedTuple):
-    """What the cards show now, taken to hold from `since` on."""
+class UtilizationReadings(NamedTuple):
+    """What the GPUs show now, taken to hold from `since` on."""
 
     since: float
-    busy: Mapping[tuple[str, str], float]  # by lease and card: work done, over the share that is held
+    busy: Mapping[tuple[str, str], float]  # by lease and GPU: work done, over the share that is held
 
 
 class _Holder(NamedTuple):
@@ -52,15 +52,17 @@ class _Holder(NamedTuple):
     sample: NodeSample
 
 
-def tally(leases: Iterable[Lease], start: float, end: float, readings: Readings) -> Totals:
-    totals: Totals = defaultdict(GpuTime)
+def sum_gpu_time(
+    leases: Iterable[Lease], start: float, end: float, readings: UtilizationReadings
+) -> UsageTotals:
+    totals: UsageTotals = defaultdict(GpuTime)
     for lease in leases:
         for member, held_until in _tenures(lease):
             for day, first, last in _days(max(start, lease.granted_at), min(end, held_until)):
-                time = totals[Account(day, lease.request.user, lease.request.team or "")]
+                time = totals[UsageKey(day, lease.request.user, lease.request.team or "")]
                 seen = max(0, last - max(first, readings.since))
                 for grant in member.gpus:
-                    gpus = grant.share / WHOLE
+                    gpus = grant.share / MILLI
                     time.granted += gpus * (last - first)
                     if (busy := readings.busy.get((lease.id, grant.uuid))) is not None:
                         time.measured += gpus * seen
@@ -68,21 +70,23 @@ def tally(leases: Iterable[Lease], start: float, end: float, readings: Readings)
     return totals
 
 
-def read_cards(live: Iterable[Lease], fleet: Fleet, now: float, since: float) -> Readings:
+def read_utilization(
+    live: Iterable[Lease], cluster: ClusterState, now: float, since: float
+) -> UtilizationReadings:
     """Splits each GPU's utilization, by share, among the leases that may have caused it."""
     busy: dict[tuple[str, str], float] = {}
     loads: dict[str, float] = {}
     holders: dict[str, list[_Holder]] = defaultdict(list)
     for lease in live:
         for member in lease.members:
-            found = fresh_sample(member, fleet, now) if member.gpus else None
+            found = fresh_sample(member, cluster, now) if member.gpus else None
             if not found or (found[1].taken_at <= lease.granted_at and not lease.request.adopted):
                 continue
             for grant in member.gpus:
-                reading = fleet.reading(found[0], grant.uuid)
+                reading = cluster.reading(found[0], grant.uuid)
                 if reading.utilization is None:
                     continue
-                if grant.share == WHOLE and all(use.lease == lease.id for use in reading.uses):
+                if grant.share == MILLI and all(use.lease == lease.id for use in reading.uses):
                     busy[lease.id, grant.uuid] = reading.utilization
                 else:
                     loads[grant.uuid] = reading.utilization
@@ -90,10 +94,10 @@ def read_cards(live: Iterable[Lease], fleet: Fleet, now: float, since: float) ->
     for uuid, load in loads.items():
         if (working := _working(holders[uuid])) is None:
             continue
-        shares = sum(each.grant.share for each in holders[uuid] if each.lease.id in working) / WHOLE
+        shares = sum(each.grant.share for each in holders[uuid] if each.lease.id in working) / MILLI
         for lease_id in {each.lease.id for each in holders[uuid]}:
             busy[lease_id, uuid] = load / shares if lease_id in working else 0
-    return Readings(since, busy)
+    return UtilizationReadings(since, busy)
 
 
 def _working(holders: list[_Holder]) -> set[str] | None:
@@ -102,7 +106,7 @@ def _working(holders: list[_Holder]) -> set[str] | None:
     The driver gives one utilization for the whole GPU, so an intruder's part cannot be taken out of it.
     """
     on_gpu = set(holders[0].sample.gpus[holders[0].grant.uuid].uses)
-    uses = {each.lease.id: card_uses(*each) for each in holders}
+    uses = {each.lease.id: gpu_uses(*each) for each in holders}
     credited = {use for found in uses.values() for use in found}
     intruders = {
         use for use in on_gpu - credited if all(belongs_to_another(each.lease, use) for each in holders)
@@ -115,7 +119,7 @@ def _working(holders: list[_Holder]) -> set[str] | None:
 
 
 def _tenures(lease: Lease) -> Iterator[tuple[Member, float]]:
-    """The members that had cards, and until when. A lease that was never granted has none."""
+    """The members that had GPUs, and until when. A lease that was never granted has none."""
     ended_at = inf if lease.ended_at is None else lease.ended_at
     yield from ((member, ended_at) for member in lease.members if member.gpus)
     yield from ((each.member, each.ended_at) for each in lease.returned if each.member.gpus)

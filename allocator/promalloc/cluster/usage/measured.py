@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from promalloc.cluster.attribution import card_uses, host_uses, is_holder, total
+from promalloc.cluster.attribution import gpu_uses, host_uses, is_holder, total
 from promalloc.cluster.free import can_be_opened
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.misuse import Intrusion, gpu_memory_of, intrusions_on_node, is_caused_by, overuse
 from promalloc.cluster.usage.running import (
     IDLE_CPUS,
@@ -16,16 +16,16 @@ from promalloc.cluster.usage.running import (
     any_of,
     fresh_sample,
     has_untagged_work,
-    uses_its_cards,
+    uses_its_gpus,
 )
 from promalloc.model.lease import GpuGrant, Lease, Member, expired
 from promalloc.model.policy import Policy
 from promalloc.model.snapshot import NodeSample, Use
-from promalloc.model.units import WHOLE, format_duration
+from promalloc.model.units import MILLI, format_duration
 from promalloc.scheduler.job import rules_of_lease
 
-LONGEST_GAP = 900.0  # the job may have worked during a longer gap in the readings
-_NOTE_EVERY = LONGEST_GAP / 3
+MAX_GAP = 900.0  # the job may have worked during a longer gap in the readings
+_NOTE_EVERY = MAX_GAP / 3
 
 
 class Usage(NamedTuple):
@@ -34,7 +34,7 @@ class Usage(NamedTuple):
     cpus: int | None
     memory: int | None
     vram: int | None
-    utilization: float | None  # the mean of its whole cards: a shared card's is not one lease's
+    utilization: float | None  # the mean of its whole GPUs: a shared GPU's is not one lease's
     intruders: Sequence[Intrusion] = ()  # on its GPUs
     trespasses: Sequence[Intrusion] = ()  # on other leases' GPUs, by it or its user
     overuse: Mapping[str, float] = {}
@@ -45,45 +45,52 @@ class Activity(NamedTuple):
     as_of: float
 
 
-def usage(lease: Lease, fleet: Fleet, now: float) -> Usage:
+def usage(lease: Lease, cluster: ClusterState, now: float) -> Usage:
     """Measures what the lease's own processes use, and leaves out those of intruders."""
     # Nodes and GPUs are keyed, since members can share both.
     samples: dict[int, NodeSample] = {}
     grants: dict[str, tuple[int, GpuGrant]] = {}
     for member in lease.members:
-        found = fresh_sample(member, fleet, now)
+        found = fresh_sample(member, cluster, now)
         if found and (found[1].taken_at > lease.granted_at or lease.request.adopted):
             samples[found[0]] = found[1]
             grants |= {grant.uuid: (found[0], grant) for grant in member.gpus}
     on_hosts = [use for sample in samples.values() for use in host_uses(lease, sample)]
-    intrusions = [each for row, sample in samples.items() for each in intrusions_on_node(fleet, row, sample)]
+    intrusions = [
+        each for row, sample in samples.items() for each in intrusions_on_node(cluster, row, sample)
+    ]
     intruders = [each for each in intrusions if each.holder.id == lease.id]
     trespasses = [each for each in intrusions if each.holder.id != lease.id and is_caused_by(each, lease)]
     vram, loads = [], []
     for row, grant in grants.values():
         on_gpu = [each.use for each in intruders if each.gpu.uuid == grant.uuid]
-        memory, load = _use_of_gpu(lease, grant, on_gpu, fleet, row, samples[row])
+        memory, load = _use_of_gpu(lease, grant, on_gpu, cluster, row, samples[row])
         vram.append(memory)
         loads += [] if load is None else [load]
     return Usage(
         total([use.cpus for use in on_hosts]),
         total([use.memory for use in on_hosts]),
-        total(vram + _gpu_memory_elsewhere(lease, grants, samples, trespasses, fleet)),
+        total(vram + _gpu_memory_elsewhere(lease, grants, samples, trespasses, cluster)),
         fmean(loads) if loads else None,
         intruders,
         trespasses,
-        overuse(lease, fleet, now) if samples else {},
+        overuse(lease, cluster, now) if samples else {},
     )
 
 
 def _use_of_gpu(
-    lease: Lease, grant: GpuGrant, intruders: Sequence[Use], fleet: Fleet, row: int, sample: NodeSample
+    lease: Lease,
+    grant: GpuGrant,
+    intruders: Sequence[Use],
+    cluster: ClusterState,
+    row: int,
+    sample: NodeSample,
 ) -> tuple[int | None, float | None]:
     """Returns the lease's memory and load on one of its GPUs."""
-    reading = fleet.reading(row, grant.uuid)
-    own, memory = card_uses(lease, grant, sample), gpu_memory_of(lease, grant.uuid, fleet, row, sample)
+    reading = cluster.reading(row, grant.uuid)
+    own, memory = gpu_uses(lease, grant, sample), gpu_memory_of(lease, grant.uuid, cluster, row, sample)
     only_intruders = bool(intruders) and len(intruders) == len(reading.uses)
-    if grant.share < WHOLE:
+    if grant.share < MILLI:
         is_absent = only_intruders or host_uses(lease, sample) or reading.processes == 0
         return 0 if is_absent and not own else memory, None
     if only_intruders:
@@ -100,7 +107,7 @@ def _gpu_memory_elsewhere(
     own_gpus: Container[str],
     samples: Mapping[int, NodeSample],
     trespasses: Sequence[Intrusion],
-    fleet: Fleet,
+    cluster: ClusterState,
 ) -> list[int | None]:
     """Returns the memory of the lease's processes on GPUs that it was not granted."""
     found = {
@@ -112,21 +119,21 @@ def _gpu_memory_elsewhere(
     }
     for each in trespasses:
         # An untagged process is this lease's only if its user has no other lease on that node.
-        holdings = fleet.nodes[fleet.catalog.row_of[each.node]].holdings
+        allocations = cluster.nodes[cluster.table.row_of[each.node]].allocations
         theirs = {
-            held.lease.id for held in holdings if held.lease.live and is_holder(held.lease, each.use.user)
+            held.lease.id for held in allocations if held.lease.live and is_holder(held.lease, each.use.user)
         }
         if theirs == {lease.id}:
             found.add((each.gpu.uuid, each.use))
     return [use.memory for _, use in found]
 
 
-def activity(lease: Lease, fleet: Fleet, now: float) -> Activity:
-    """Idle means that every member is seen to be: its cards are empty, and it uses next to no CPU."""
+def activity(lease: Lease, cluster: ClusterState, now: float) -> Activity:
+    """Idle means that every member is seen to be: its GPUs are empty, and it uses next to no CPU."""
     answers, as_of = [], now
     for member in lease.members:
-        found = fresh_sample(member, fleet, now)
-        answers.append(_is_busy(lease, member, fleet, *found) if found else None)
+        found = fresh_sample(member, cluster, now)
+        answers.append(_is_busy(lease, member, cluster, *found) if found else None)
         as_of = min(as_of, found[1].taken_at) if found else as_of
     return Activity(any_of(answers), as_of)
 
@@ -137,7 +144,7 @@ def with_activity(lease: Lease, seen: Activity) -> Lease:
         return lease
     if seen.busy:
         return lease if lease.idle_since is None else replace(lease, idle_since=None, idle_seen_at=None)
-    if lease.idle_seen_at is None or seen.as_of > lease.idle_seen_at + LONGEST_GAP:
+    if lease.idle_seen_at is None or seen.as_of > lease.idle_seen_at + MAX_GAP:
         return replace(lease, idle_since=seen.as_of, idle_seen_at=seen.as_of)
     return replace(lease, idle_seen_at=seen.as_of) if seen.as_of > lease.idle_seen_at + _NOTE_EVERY else lease
 
@@ -159,18 +166,20 @@ def after_watching(lease: Lease, seen: Activity, policy: Policy, now: float) -> 
     return lease
 
 
-def _is_busy(lease: Lease, member: Member, fleet: Fleet, row: int, sample: NodeSample) -> bool | None:
+def _is_busy(
+    lease: Lease, member: Member, cluster: ClusterState, row: int, sample: NodeSample
+) -> bool | None:
     cpus = total([use.cpus for use in host_uses(lease, sample)])
-    on_cards = uses_its_cards(lease, member, fleet, row, sample, if_other_login=None)
+    on_gpus = uses_its_gpus(lease, member, cluster, row, sample, if_other_login=None)
     if (cpus or 0) >= IDLE_CPUS:
         return True
     if sample.withdrawn is not None and not all(
         can_be_opened(sample.gpus.get(gpu.uuid)) for gpu in member.gpus
     ):
         return None  # a job may have begun on a GPU that is no longer read
-    busy = any_of([on_cards, has_untagged_work(lease, sample)])
+    busy = any_of([on_gpus, has_untagged_work(lease, sample)])
     if busy is not False or cpus is not None or any(each.gpus for each in lease.members):
         return busy
-    # With no card and no tagged process, any untagged work on the node may be this lease's.
+    # With no GPU and no tagged process, any untagged work on the node may be this lease's.
     untagged = sample.cpus_used - sum(use.cpus or 0 for use in sample.uses)
     return False if untagged < QUIET_NODE_CPUS else None

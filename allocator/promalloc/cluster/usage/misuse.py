@@ -8,18 +8,18 @@ from typing import NamedTuple
 from promalloc.cluster.attribution import (
     began_after_grant,
     belongs_to_another,
-    card_uses,
     gpu_memory_by_lease,
+    gpu_uses,
     host_uses,
     is_holder,
 )
-from promalloc.cluster.gpu_states import CardHold, FreeCard, pairs
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.gpu_states import FreeGpu, GpuAllocation, pairs
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.running import fresh_sample
 from promalloc.model.hardware import GpuSpec
 from promalloc.model.lease import Lease, Member
 from promalloc.model.snapshot import NodeSample, Use
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
 
 class Intrusion(NamedTuple):
@@ -31,7 +31,7 @@ class Intrusion(NamedTuple):
     use: Use
 
 
-def intrusions_on_gpu(node: str, gpu: GpuSpec, card: FreeCard, sample: NodeSample) -> list[Intrusion]:
+def intrusions_on_gpu(node: str, gpu: GpuSpec, card: FreeGpu, sample: NodeSample) -> list[Intrusion]:
     """Returns an entry for each holder of the GPU and each owner of processes that no holder accounts for."""
     reading = sample.gpus.get(gpu.uuid)
     if reading is None or not reading.uses:
@@ -44,23 +44,23 @@ def intrusions_on_gpu(node: str, gpu: GpuSpec, card: FreeCard, sample: NodeSampl
         for hold in holds
         if hold.lease.live and hold.lease.granted_at < sample.taken_at
         # A share may be granted beside a job that was there first, and that job is no intruder.
-        if hold.grant.share == WHOLE
+        if hold.grant.share == MILLI
         or not hold.grant.beside_foreign_use
         or began_after_grant(hold.lease, use.oldest_age, sample)
     ]
 
 
-def _may_own(hold: CardHold, use: Use, sample: NodeSample) -> bool:
-    own = card_uses(hold.lease, hold.grant, sample)
+def _may_own(hold: GpuAllocation, use: Use, sample: NodeSample) -> bool:
+    own = gpu_uses(hold.lease, hold.grant, sample)
     if use in own or belongs_to_another(hold.lease, use):
         return use in own
     # Root's process may be the holder's container, unless the holder's job is already known.
     return not own or not use.user or is_holder(hold.lease, use.user)
 
 
-def intrusions_on_node(fleet: Fleet, row: int, sample: NodeSample) -> Iterator[Intrusion]:
-    spec = fleet.catalog.specs[row]
-    for gpu, card in zip(spec.gpus, fleet.nodes[row].cards, strict=True):
+def intrusions_on_node(cluster: ClusterState, row: int, sample: NodeSample) -> Iterator[Intrusion]:
+    spec = cluster.table.specs[row]
+    for gpu, card in zip(spec.gpus, cluster.nodes[row].gpus, strict=True):
         if card.holds:
             yield from intrusions_on_gpu(spec.name, gpu, card, sample)
 
@@ -71,7 +71,7 @@ def is_caused_by(intrusion: Intrusion, lease: Lease) -> bool:
     return use.lease == lease.id if use.lease else is_holder(lease, use.user)
 
 
-def overuse(lease: Lease, fleet: Fleet, now: float) -> dict[str, float]:
+def overuse(lease: Lease, cluster: ClusterState, now: float) -> dict[str, float]:
     """Returns each resource of which the lease uses more than it was granted, with the ratio of the two.
 
     A ratio of 1.5 means half as much again. Where several nodes are over, the highest ratio counts.
@@ -81,34 +81,34 @@ def overuse(lease: Lease, fleet: Fleet, now: float) -> dict[str, float]:
         by_node[member.node].append(member)
     worst: dict[str, float] = {}
     for members in by_node.values():
-        if seen := fresh_sample(members[0], fleet, now):
-            for resource, used, granted in _uses_on_node(lease, members, fleet, *seen):
+        if seen := fresh_sample(members[0], cluster, now):
+            for resource, used, granted in _uses_on_node(lease, members, cluster, *seen):
                 if used > granted:
                     worst[resource] = max(worst.get(resource, 0), used / granted if granted else inf)
     return worst
 
 
 def _uses_on_node(
-    lease: Lease, members: Sequence[Member], fleet: Fleet, row: int, sample: NodeSample
+    lease: Lease, members: Sequence[Member], cluster: ClusterState, row: int, sample: NodeSample
 ) -> Iterator[tuple[str, int, int]]:
     """Yields each resource with its use and its grant. CPU and RAM that were not asked for have no limit."""
     on_host = host_uses(lease, sample)
     if memory := sum(member.memory for member in members):
         yield "memory", sum(use.memory or 0 for use in on_host), memory
     cpus, cpus_used = sum(member.cpus for member in members), sum(use.cpus or 0 for use in on_host)
-    if cpus and cpus_used >= cpus + WHOLE:  # less than a core is noise
+    if cpus and cpus_used >= cpus + MILLI:  # less than a core is noise
         yield "cpus", cpus_used, cpus
     grants = [grant for member in members for grant in member.gpus]
     for grant in grants:
-        if grant.share < WHOLE:
-            used = gpu_memory_of(lease, grant.uuid, fleet, row, sample) or 0
+        if grant.share < MILLI:
+            used = gpu_memory_of(lease, grant.uuid, cluster, row, sample) or 0
             yield "vram", used, sum(each.vram for each in grants if each.uuid == grant.uuid)
     own = {grant.uuid for grant in grants}
     in_use = {uuid for uuid, card in sample.gpus.items() for use in card.uses if use.lease == lease.id}
     yield "gpus", len(own) + len(in_use - own - {grant.parent for grant in grants}), len(own)
 
 
-def gpu_memory_of(lease: Lease, uuid: str, fleet: Fleet, row: int, sample: NodeSample) -> int | None:
+def gpu_memory_of(lease: Lease, uuid: str, cluster: ClusterState, row: int, sample: NodeSample) -> int | None:
     """Returns the memory that the lease's processes hold on one of its GPUs, or None if none is seen."""
-    holds = [pair for pair in pairs(fleet.card(row, uuid).holds) if pair[1].uuid == uuid]
+    holds = [pair for pair in pairs(cluster.card(row, uuid).holds) if pair[1].uuid == uuid]
     return gpu_memory_by_lease(holds, sample).get(lease.id)

@@ -4,50 +4,50 @@ from promalloc.cluster.attribution import (
     ROOT,
     began_after_grant,
     belongs_to_another,
-    card_uses,
+    gpu_uses,
     host_uses,
     is_holder,
     may_be_holder,
 )
-from promalloc.cluster.gpu_states import CardState, job_memory, pairs
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.gpu_states import GpuState, job_memory, pairs
+from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import GpuGrant, Lease, Member
 from promalloc.model.node import NodeState
 from promalloc.model.snapshot import NodeSample, UntaggedUse
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
-IDLE_CPUS = WHOLE // 10
-QUIET_NODE_CPUS = WHOLE // 2
+IDLE_CPUS = MILLI // 10
+QUIET_NODE_CPUS = MILLI // 2
 
 
-def fresh_sample(member: Member, fleet: Fleet, now: float) -> tuple[int, NodeSample] | None:
+def fresh_sample(member: Member, cluster: ClusterState, now: float) -> tuple[int, NodeSample] | None:
     """The member's row, and its node's sample."""
-    for row in sorted(fleet.catalog.rows_holding(member)):
-        standing = fleet.standings[row]
-        if standing.sample and standing.state is NodeState.READY and now <= standing.fresh_until:
-            return row, standing.sample
+    for row in sorted(cluster.table.rows_holding(member)):
+        status = cluster.statuses[row]
+        if status.sample and status.state is NodeState.READY and now <= status.fresh_until:
+            return row, status.sample
     return None
 
 
-def is_attributed(lease: Lease, fleet: Fleet) -> bool:
+def is_attributed(lease: Lease, cluster: ClusterState) -> bool:
     return any(
         _has_processes(lease, member, sample)
         for member in lease.members
-        for row in fleet.catalog.rows_holding(member)
-        if (sample := fleet.standings[row].sample)
+        for row in cluster.table.rows_holding(member)
+        if (sample := cluster.statuses[row].sample)
     )
 
 
-def is_running(lease: Lease, member: Member, fleet: Fleet, now: float) -> bool | None:
-    found = fresh_sample(member, fleet, now)
+def is_running(lease: Lease, member: Member, cluster: ClusterState, now: float) -> bool | None:
+    found = fresh_sample(member, cluster, now)
     if found is None:
         return None
     row, sample = found
     if _has_processes(lease, member, sample):
         return True
     # A lease's user need not be a login name, so another login's process may be its job.
-    on_cards = uses_its_cards(lease, member, fleet, row, sample, if_other_login=True)
-    return any_of([on_cards, _has_started_work(lease, sample), has_untagged_work(lease, sample)])
+    on_gpus = uses_its_gpus(lease, member, cluster, row, sample, if_other_login=True)
+    return any_of([on_gpus, _has_started_work(lease, sample), has_untagged_work(lease, sample)])
 
 
 def has_untagged_work(lease: Lease, sample: NodeSample) -> bool | None:
@@ -83,15 +83,20 @@ def _untagged(lease: Lease, sample: NodeSample) -> list[UntaggedUse]:
     ]
 
 
-def uses_its_cards(
-    lease: Lease, member: Member, fleet: Fleet, row: int, sample: NodeSample, if_other_login: bool | None
+def uses_its_gpus(
+    lease: Lease,
+    member: Member,
+    cluster: ClusterState,
+    row: int,
+    sample: NodeSample,
+    if_other_login: bool | None,
 ) -> bool | None:
     """Tells whether the member's GPUs are in use. `if_other_login` is the answer for another user's use."""
-    if any(card_uses(lease, grant, sample) for grant in member.gpus):
+    if any(gpu_uses(lease, grant, sample) for grant in member.gpus):
         return True
     if sample.taken_at <= lease.granted_at:
         return None
-    return any_of([_is_in_use(lease, grant, fleet, row, sample, if_other_login) for grant in member.gpus])
+    return any_of([_is_in_use(lease, grant, cluster, row, sample, if_other_login) for grant in member.gpus])
 
 
 def any_of(answers: list[bool | None]) -> bool | None:
@@ -99,18 +104,23 @@ def any_of(answers: list[bool | None]) -> bool | None:
 
 
 def _has_processes(lease: Lease, member: Member, sample: NodeSample) -> bool:
-    return bool(host_uses(lease, sample) or any(card_uses(lease, grant, sample) for grant in member.gpus))
+    return bool(host_uses(lease, sample) or any(gpu_uses(lease, grant, sample) for grant in member.gpus))
 
 
 def _is_in_use(
-    lease: Lease, grant: GpuGrant, fleet: Fleet, row: int, sample: NodeSample, if_other_login: bool | None
+    lease: Lease,
+    grant: GpuGrant,
+    cluster: ClusterState,
+    row: int,
+    sample: NodeSample,
+    if_other_login: bool | None,
 ) -> bool | None:
     """Tells whether the GPU shows use that came after the grant and that no other lease accounts for."""
     reading = sample.gpus.get(grant.uuid)
     if reading is None:
         return False if sample.all_gpus_listed else None
-    card = fleet.card(row, grant.uuid)
-    credited = {use for other, held in pairs(card.holds) for use in card_uses(other, held, sample)}
+    card = cluster.card(row, grant.uuid)
+    credited = {use for other, held in pairs(card.holds) for use in gpu_uses(other, held, sample)}
     answers: list[bool | None] = []
     for use in (use for use in reading.uses if use not in credited):
         is_new = not grant.beside_foreign_use or began_after_grant(lease, use.oldest_age, sample)
@@ -118,19 +128,19 @@ def _is_in_use(
             answers.append(True if is_new else None)
         elif is_new:
             answers.append(None if use.lease else if_other_login)
-    if grant.share == WHOLE and (reading.processes or 0) > sum(use.processes for use in reading.uses):
+    if grant.share == MILLI and (reading.processes or 0) > sum(use.processes for use in reading.uses):
         return True
     if reading.used is None:
         # A withdrawn node's exporter stops reading its GPUs once they have no job.
-        is_empty = card.state is CardState.FAULTY or reading.processes == 0 or sample.withdrawn is not None
+        is_empty = card.state is GpuState.FAULTY or reading.processes == 0 or sample.withdrawn is not None
         return any_of([*answers, False if is_empty else None])
-    machine = fleet.catalog.machines[row]
-    gpu = next(gpu for gpu in machine.spec.gpus if gpu.uuid == grant.uuid)
+    config = cluster.table.configs[row]
+    gpu = next(gpu for gpu in config.spec.gpus if gpu.uuid == grant.uuid)
     unlisted = job_memory(gpu, reading) - sum(use.memory or 0 for use in reading.uses)
     others = (
         held
         for other, held in pairs(card.holds)
-        if other.id != lease.id and not card_uses(other, held, sample)
+        if other.id != lease.id and not gpu_uses(other, held, sample)
     )
     unexplained = unlisted - sum(held.vram for held in others) - grant.foreign_at_grant
-    return any_of([*answers, unexplained >= machine.idle_below])
+    return any_of([*answers, unexplained >= config.idle_below])

@@ -14,7 +14,7 @@ from queue import Queue
 
 from promalloc.model.units import printable
 
-_LONGEST_LINE = 1 << 16
+_MAX_LINE = 1 << 16
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # progress bars end their lines with \r
 _LINE_ENDS = (b"\r", b"\n")
 _OWN_LABEL = b"promalloc: "
@@ -115,7 +115,7 @@ class Lines:
         hold = _HOLD_AFTER_A_BLOCK if len(data) >= _BLOCK else _HOLD
         data = self._unfinished + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if not self._label or len(data) - end > _LONGEST_LINE:
+        if not self._label or len(data) - end > _MAX_LINE:
             end = len(data)
         if end or not self._unfinished:
             self._due = time.monotonic() + hold

@@ -6,45 +6,45 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Group, Request
-from promalloc.model.units import GIB, MIB, WHOLE
+from promalloc.model.units import GIB, MIB, MILLI
 from promalloc.scheduler.explain.obstacle import most_members
-from promalloc.scheduler.filters import Step, sift
+from promalloc.scheduler.filters import Filter, apply_filters
 from promalloc.scheduler.scoring import best_rows
-from promalloc.scheduler.search.candidates import Ground, Prospects
+from promalloc.scheduler.search.candidates import Candidates, SchedulingContext
 
 Asked = TypeVar("Asked", Request, Group)
 
-_MOST_SIZES_TRIED = 3
+_MAX_SIZES_TRIED = 3
 _AMOUNT_STEPS = {
     *("too_few_cpus", "too_little_memory", "too_little_disk"),
     *("gpus_busy", "cpus_busy", "memory_busy", "disk_full"),
 }
 
 
-def loosened(fleet: Fleet, asked: Asked) -> Iterator[Asked]:
+def loosened(cluster: ClusterState, asked: Asked) -> Iterator[Asked]:
     """Less of the same kind is closer than another kind, so the conditions go last."""
     yield asked
     if asked.min_gpu_memory:
-        sizes = fleet.catalog.column("gpu.memory").numbers[fleet.catalog.is_card & (fleet.share > 0)]
-        for size in np.unique(sizes[sizes < asked.min_gpu_memory])[::-1][:_MOST_SIZES_TRIED]:
+        sizes = cluster.table.column("gpu.memory").numbers[cluster.table.is_gpu & (cluster.share > 0)]
+        for size in np.unique(sizes[sizes < asked.min_gpu_memory])[::-1][:_MAX_SIZES_TRIED]:
             yield replace(asked, min_gpu_memory=rounded_down("min_gpu_memory", int(size)))
-    any_card = replace(asked, gpu_model=None, min_gpu_memory=None)
-    if any_card != asked:
-        yield any_card
+    any_gpu = replace(asked, gpu_model=None, min_gpu_memory=None)
+    if any_gpu != asked:
+        yield any_gpu
     if asked.select:
         yield replace(asked, select=())
-        if any_card != asked:
-            yield replace(any_card, select=())
+        if any_gpu != asked:
+            yield replace(any_gpu, select=())
     if asked.gpus:
-        slices = np.flatnonzero(fleet.catalog.is_slice & fleet.idle)
+        slices = np.flatnonzero(cluster.table.is_slice & cluster.idle)
         if len(slices):
-            largest = fleet.catalog.gpus[slices[np.argmax(fleet.catalog.usable[slices])]]
-            yield replace(any_card, gpus=min(asked.gpus, WHOLE), gpu_model=(largest.model,))
+            largest = cluster.table.gpus[slices[np.argmax(cluster.table.usable[slices])]]
+            yield replace(any_gpu, gpus=min(asked.gpus, MILLI), gpu_model=(largest.model,))
 
 
-def smaller(ground: Ground, asked: Asked, prospects: Prospects) -> Iterator[Asked]:
+def smaller(ground: SchedulingContext, asked: Asked, prospects: Candidates) -> Iterator[Asked]:
     part, fitting = prospects.part, most_members(prospects)
     if fitting >= part.members:
         yield asked
@@ -55,7 +55,7 @@ def smaller(ground: Ground, asked: Asked, prospects: Prospects) -> Iterator[Aske
     if request.vram:
         part = part._replace(terms=replace(part.terms, request=replace(request, vram=1)))
     room = _room(
-        ground.fleet, request, [step for step in ground.steps(part) if step.reason not in _AMOUNT_STEPS]
+        ground.cluster, request, [step for step in ground.steps(part) if step.reason not in _AMOUNT_STEPS]
     )
     if not part.is_head:
         yield from _reshaped(asked, request, room)
@@ -64,28 +64,28 @@ def smaller(ground: Ground, asked: Asked, prospects: Prospects) -> Iterator[Aske
     yield from fewer + less if fitting / request.workers >= kept else less + fewer
 
 
-def _room(fleet: Fleet, request: Request, steps: list[Step]) -> dict[str, np.ndarray]:
+def _room(cluster: ClusterState, request: Request, steps: list[Filter]) -> dict[str, np.ndarray]:
     """How much of each requested amount is free on every node that suits in all other ways."""
-    nodes, cards = sift(fleet, steps, min(request.cards, 1))
-    room = {"cpus": fleet.cpus, "memory": fleet.memory}
+    nodes, cards = apply_filters(cluster, steps, min(request.gpu_count, 1))
+    room = {"cpus": cluster.cpus, "memory": cluster.memory}
     if request.disk:
-        room["disk"] = np.nan_to_num(fleet.column("disk.free").numbers).astype(np.int64)
-    if request.whole_cards:
-        room["gpus"] = fleet.catalog.count(cards & fleet.idle) * WHOLE
-    elif request.cards:
-        name, free = ("vram", fleet.vram) if request.vram else ("gpus", fleet.share)
-        room[name] = fleet.catalog.per_node(np.maximum, free * cards).astype(np.int64)
+        room["disk"] = np.nan_to_num(cluster.column("disk.free").numbers).astype(np.int64)
+    if request.whole_gpus:
+        room["gpus"] = cluster.table.count(cards & cluster.idle) * MILLI
+    elif request.gpu_count:
+        name, free = ("vram", cluster.vram) if request.vram else ("gpus", cluster.share)
+        room[name] = cluster.table.per_node(np.maximum, free * cards).astype(np.int64)
     return {name: free[nodes] for name, free in room.items() if getattr(request, name)}
 
 
 def _reshaped(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> Iterator[Asked]:
     """The same GPUs in all, on more and smaller workers."""
-    if request.whole_cards < 2:
+    if request.whole_gpus < 2:
         return
-    total = request.whole_cards * request.workers
-    for cards in range(min(request.whole_cards - 1, int(room["gpus"].max(initial=0)) // WHOLE), 0, -1):
-        if total % cards == 0 and (room["gpus"] >= cards * WHOLE).sum() >= total // cards:
-            yield replace(asked, gpus=cards * WHOLE, workers=total // cards)
+    total = request.whole_gpus * request.workers
+    for cards in range(min(request.whole_gpus - 1, int(room["gpus"].max(initial=0)) // MILLI), 0, -1):
+        if total % cards == 0 and (room["gpus"] >= cards * MILLI).sum() >= total // cards:
+            yield replace(asked, gpus=cards * MILLI, workers=total // cards)
             return
 
 
@@ -108,5 +108,5 @@ def _shrunk(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> tupl
 
 def rounded_down(name: str, amount: int) -> int:
     """Round figures are easier to read, and still fit after the next scrape's small changes."""
-    steps = {"cpus": (WHOLE, 100), "gpus": ()}.get(name, (GIB, MIB))
+    steps = {"cpus": (MILLI, 100), "gpus": ()}.get(name, (GIB, MIB))
     return next((amount // step * step for step in steps if amount >= step), amount)

@@ -6,33 +6,33 @@ from itertools import islice
 from msgspec.structs import asdict, replace
 
 from promalloc.model.request import Group, Request, Total
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 from promalloc.scheduler.explain.obstacle import Obstacle, lenient, most_of
 from promalloc.scheduler.explain.smaller import Asked, loosened, rounded_down, smaller
-from promalloc.scheduler.job import Job, Part, jobs_for
+from promalloc.scheduler.job import Job, WorkerGroup, jobs_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.search.budget import FULL, Budget, effort
-from promalloc.scheduler.search.candidates import Ground, Prospects
+from promalloc.scheduler.search.candidates import Candidates, SchedulingContext
 from promalloc.scheduler.search.search import search
 
-_MOST_GUESSES = 16
+_MAX_GUESSES = 16
 
 
-def suggest(ground: Ground, asked: Request, found: Obstacle) -> Request | None:
+def suggest(ground: SchedulingContext, asked: Request, found: Obstacle) -> Request | None:
     budget = Budget()
-    for guess in islice((each for each in _guesses(ground, asked, found) if each != asked), _MOST_GUESSES):
+    for guess in islice((each for each in _guesses(ground, asked, found) if each != asked), _MAX_GUESSES):
         if search(ground, [job for job in _jobs(ground, guess) if effort(job) <= FULL], budget):
             return guess
     return None
 
 
-def _jobs(ground: Ground, asked: Request) -> list[Job]:
-    catalog = ground.fleet.catalog
-    jobs = jobs_for(catalog.policy, asked, len(catalog))
+def _jobs(ground: SchedulingContext, asked: Request) -> list[Job]:
+    table = ground.cluster.table
+    jobs = jobs_for(table.policy, asked, len(table))
     return [] if isinstance(jobs, Refusal) else jobs
 
 
-def _guesses(ground: Ground, asked: Request, found: Obstacle) -> Iterator[Request]:
+def _guesses(ground: SchedulingContext, asked: Request, found: Obstacle) -> Iterator[Request]:
     """If the shape is in the way, all of the resources in a freer shape are closest."""
     if found.reason:
         yield from _freer(asked)
@@ -42,7 +42,7 @@ def _guesses(ground: Ground, asked: Request, found: Obstacle) -> Iterator[Reques
         yield replace(asked, head=None)
     elif asked.total:
         yield from (
-            guess for each in loosened(ground.fleet, asked) for guess in _smaller_totals(ground, each)
+            guess for each in loosened(ground.cluster, asked) for guess in _smaller_totals(ground, each)
         )
     elif asked.groups:
 
@@ -70,21 +70,21 @@ def _freer(asked: Request) -> Iterator[Request]:
 
 
 def _cut_down(
-    ground: Ground, asked: Asked, part: Part, whole: Callable[[Asked], Request]
+    ground: SchedulingContext, asked: Asked, part: WorkerGroup, whole: Callable[[Asked], Request]
 ) -> Iterator[Request]:
-    for looser in loosened(ground.fleet, asked):
+    for looser in loosened(ground.cluster, asked):
         for job in _jobs(ground, whole(looser))[:1]:
             same_part = next(
                 each for each in job.parts if (each.group, each.is_head) == (part.group, part.is_head)
             )
             yield from map(
-                whole, smaller(ground, looser, Prospects(ground, ground.stock(job), job, same_part))
+                whole, smaller(ground, looser, Candidates(ground, ground.stock(job), job, same_part))
             )
 
 
-def _smaller_totals(ground: Ground, asked: Request) -> Iterator[Request]:
+def _smaller_totals(ground: SchedulingContext, asked: Request) -> Iterator[Request]:
     for job in map(lenient, _jobs(ground, asked)[-1:]):
-        prospects = Prospects(ground, ground.stock(job), job, job.workers[0])
+        prospects = Candidates(ground, ground.stock(job), job, job.workers[0])
         most = {
             each.resource: min(each.total, most_of(each, prospects, job, prospects.by_model())[0])
             for each in job.portions
@@ -93,7 +93,7 @@ def _smaller_totals(ground: Ground, asked: Request) -> Iterator[Request]:
         wanted = asdict(asked.total or Total())
         for divisor in (1, 2) if all(most.values()) else ():
             cut = {
-                name: max(1, amount // divisor) * (WHOLE if name == "gpus" else 1)
+                name: max(1, amount // divisor) * (MILLI if name == "gpus" else 1)
                 for name, amount in most.items()
             }
             total = Total(

@@ -7,20 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promalloc.cluster.node_table import Positions
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask
-from promalloc.model.units import WHOLE
-from promalloc.scheduler.packing.model import CPU_STEP, MEMORY_STEP, Worth
+from promalloc.model.units import MILLI
+from promalloc.scheduler.packing.model import CPU_STEP, MEMORY_STEP, PackingModel
 from promalloc.scheduler.packing.share_prices import GRAIN
 
-_MOST_ROWS_KEPT = 2**18  # over all shapes, at 20 bytes each
-_MOST_SHAPES_KEPT = 512
-_STEPS_PER_CARD = 300  # losses closer than this are equal, and the fuller node gets the job
-_MOST_CASES_KEPT = 1024
+_MAX_ROWS_KEPT = 2**18  # over all shapes, at 20 bytes each
+_MAX_SHAPES_KEPT = 512
+_STEPS_PER_GPU = 300  # losses closer than this are equal, and the fuller node gets the job
+_MAX_CASES_KEPT = 1024
 _FEW_ROWS = 32
 _NEVER = 2**62
-_SHARE_BITS = 10  # the low bits of a card's rank are its free share
+_SHARE_BITS = 10  # the low bits of a GPU's rank are its free share
 
 
 class Costs(NamedTuple):
@@ -28,10 +28,10 @@ class Costs(NamedTuple):
 
     outlines: NDArray[np.int64]  # of what was free when the cost was worked out
     loss: NDArray[np.int32]  # of worth
-    card: NDArray[np.int64]  # for a share: lower where the card that it would get is fuller
+    card: NDArray[np.int64]  # for a share: lower where the GPU that it would get is fuller
 
 
-class Taking(NamedTuple):
+class RequestShape(NamedTuple):
     """All that a cost depends on, but for the node."""
 
     gpus: int
@@ -39,21 +39,23 @@ class Taking(NamedTuple):
     cpus: int
     memory: int
     packs: bool
-    worth: Worth | None
+    worth: PackingModel | None
 
     @classmethod
-    def of(cls, request: Request, packs: bool, worth: Worth | None) -> "Taking":
-        """What `vram` comes to depends on the card, so it goes by the tightest fit alone."""
+    def of(cls, request: Request, packs: bool, worth: PackingModel | None) -> "RequestShape":
+        """What `vram` comes to depends on the GPU, so it goes by the tightest fit alone."""
         if request.vram or not packs or worth is None:
-            return cls(WHOLE if request.whole_cards else request.cards, bool(request.vram), 0, 0, packs, None)
+            return cls(
+                MILLI if request.whole_gpus else request.gpu_count, bool(request.vram), 0, 0, packs, None
+            )
         return cls(request.gpus or 0, False, request.cpus or 0, request.memory or 0, packs, worth)
 
     @property
     def is_share(self) -> bool:
-        return 0 < self.gpus < WHOLE
+        return 0 < self.gpus < MILLI
 
-    def card_ranks(self, free: NDArray[Any]) -> NDArray[np.int64]:
-        """For cards with this much share or `vram` free. The lowest is best: least loss, then the fullest."""
+    def gpu_ranks(self, free: NDArray[Any]) -> NDArray[np.int64]:
+        """For GPUs with this much share or `vram` free. The lowest is best: least loss, then the fullest."""
         ranks = free.astype(np.int64)
         if self.worth:
             lost = self.worth.of_share[ranks] - self.worth.of_share[ranks - self.gpus]
@@ -61,12 +63,12 @@ class Taking(NamedTuple):
         return ranks if self.packs else -ranks
 
 
-def costs(fleet: Fleet, taking: Taking, nodes: Mask, cards: Mask) -> Costs:
+def costs(cluster: ClusterState, taking: RequestShape, nodes: Mask, cards: Mask) -> Costs:
     """On `nodes`, with `cards` to choose from."""
-    outlines = fleet.outlines
+    outlines = cluster.outlines
     if taking.is_share:
-        outlines = outlines ^ fleet.catalog.layout.pattern(cards)
-    kept, key = fleet.costs, (*taking[:-1], taking.worth is None)  # a new worth empties them
+        outlines = outlines ^ cluster.table.layout.pattern(cards)
+    kept, key = cluster.costs, (*taking[:-1], taking.worth is None)  # a new worth empties them
     known = kept.pop(key, None) or _unknown(len(nodes))
     rows = ((known.outlines != outlines) & nodes).nonzero()[0]
     if len(rows):
@@ -76,26 +78,26 @@ def costs(fleet: Fleet, taking: Taking, nodes: Mask, cards: Mask) -> Costs:
         if len(rows) == 1:
             row = rows.item()
             case = key, outlines.item(row), taking.worth and taking.worth.sorts.item(row)
-            known.loss[row], known.card[row] = _of_one_node(fleet, taking, rows, cards, case)
+            known.loss[row], known.card[row] = _of_one_node(cluster, taking, rows, cards, case)
         else:
             distinct, which = _distinct(rows, outlines, taking.worth)
-            loss, ranks = _worked_out(fleet, taking, distinct, cards)
+            loss, ranks = _worked_out(cluster, taking, distinct, cards)
             known.loss[rows], known.card[rows] = loss[which], ranks[which]
     kept[key] = known
-    if len(kept) > min(_MOST_SHAPES_KEPT, _MOST_ROWS_KEPT // len(nodes) + 1):
+    if len(kept) > min(_MAX_SHAPES_KEPT, _MAX_ROWS_KEPT // len(nodes) + 1):
         del kept[next(iter(kept))]  # the longest unused
     return known
 
 
 def _of_one_node(
-    fleet: Fleet, taking: Taking, row: Positions, cards: Mask, case: Hashable
+    cluster: ClusterState, taking: RequestShape, row: Positions, cards: Mask, case: Hashable
 ) -> tuple[int, int]:
     """Like jobs fill one node after another, and take each through the same states."""
     cases = taking.worth.cases if taking.worth else {}
     if (cost := cases.get(case)) is None:
-        if len(cases) >= _MOST_CASES_KEPT:
+        if len(cases) >= _MAX_CASES_KEPT:
             cases.clear()
-        loss, card = _worked_out(fleet, taking, row, cards)
+        loss, card = _worked_out(cluster, taking, row, cards)
         cost = cases[case] = int(loss[0]), int(card[0])
     return cost
 
@@ -105,7 +107,7 @@ def _unknown(rows: int) -> Costs:
 
 
 def _distinct(
-    rows: Positions, outlines: NDArray[np.int64], worth: Worth | None
+    rows: Positions, outlines: NDArray[np.int64], worth: PackingModel | None
 ) -> tuple[Positions, Positions | slice]:
     """One row for each set of like nodes, and which of these stands for each row."""
     if len(rows) <= _FEW_ROWS:
@@ -119,27 +121,30 @@ def _distinct(
 
 
 def _worked_out(
-    fleet: Fleet, taking: Taking, rows: Positions, cards: Mask
+    cluster: ClusterState, taking: RequestShape, rows: Positions, cards: Mask
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    slots, own = fleet.catalog.layout.grid(rows)
-    shares = np.where(fleet.idle[slots], WHOLE, fleet.share[slots]) * own
+    slots, own = cluster.table.layout.grid(rows)
+    shares = np.where(cluster.idle[slots], MILLI, cluster.share[slots]) * own
     best = np.zeros(len(rows), dtype=np.int64)
     if taking.is_share:
-        ranks = taking.card_ranks(fleet.vram[slots] if taking.by_vram else shares)
+        ranks = taking.gpu_ranks(cluster.vram[slots] if taking.by_vram else shares)
         best = np.minimum.reduce(np.where(cards[slots] & own, ranks, _NEVER))
     if not (worth := taking.worth):
         return np.zeros(len(rows)), best
 
-    cpus, memory = fleet.cpus[rows] // CPU_STEP * CPU_STEP, fleet.memory[rows] // MEMORY_STEP * MEMORY_STEP
-    summed, whole = np.add.reduce(worth.of_share[shares]), fleet.free_cards[rows]
+    cpus, memory = (
+        cluster.cpus[rows] // CPU_STEP * CPU_STEP,
+        cluster.memory[rows] // MEMORY_STEP * MEMORY_STEP,
+    )
+    summed, whole = np.add.reduce(worth.of_share[shares]), cluster.free_gpus[rows]
     if taking.is_share:
         best &= 2**_SHARE_BITS - 1
-        lost, broken = worth.of_share[best] - worth.of_share[best - taking.gpus], best == WHOLE
+        lost, broken = worth.of_share[best] - worth.of_share[best - taking.gpus], best == MILLI
     else:
-        broken = taking.gpus // WHOLE
-        lost = broken * worth.of_share[WHOLE]
+        broken = taking.gpus // MILLI
+        lost = broken * worth.of_share[MILLI]
     left = np.empty((4, 2, len(rows)), dtype=np.float32)
     left[:, 0] = summed, whole, cpus, memory
     left[:, 1] = summed - lost, whole - broken, cpus - taking.cpus, memory - taking.memory
     before, after = worth.of(rows, np.maximum(left, 0, out=left))
-    return np.rint((before - after) * _STEPS_PER_CARD), best
+    return np.rint((before - after) * _STEPS_PER_GPU), best

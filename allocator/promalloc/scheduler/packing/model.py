@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.cluster.node_table import Catalog, Positions
+from promalloc.cluster.node_table import NodeTable, Positions
 from promalloc.model.selectors import Numbers
 from promalloc.model.units import GIB
 
@@ -15,43 +15,43 @@ Floats = NDArray[np.float32]
 # Free cores and RAM count in these steps, so that a scrape's small changes leave a node's worth as it is.
 CPU_STEP = 100
 MEMORY_STEP = GIB
-_UNFORESEEN = 0.5  # what a card is worth to requests unlike any that were seen
+_UNFORESEEN = 0.5  # what a GPU is worth to requests unlike any that were seen
 
 
 class Shapes(NamedTuple):
     """Kinds of worker. Each field has the dimensions (shapes, 1, 1)."""
 
-    whole_cards: Floats  # 0 for a share
-    cards_per_cpu: Floats  # how much GPU its cores, or its RAM, keep at work
-    cards_per_byte: Floats
+    whole_gpus: Floats  # 0 for a share
+    gpus_per_cpu: Floats  # how much GPU its cores, or its RAM, keep at work
+    gpus_per_byte: Floats
     least_fed: Floats  # a node whose cores and RAM feed less GPU than this is of no use to it
 
     def usable(self, left: Floats) -> Floats:
         """How much GPU workers of each shape could use on each node: what is free, as far as it can be fed.
 
-        `left` has four tables of what nodes have free: their cards' worth, whole cards, cores and RAM.
+        `left` has four tables of what nodes have free: their GPUs' worth, whole GPUs, cores and RAM.
         """
-        cards, whole_cards, cpus, memory = left
-        fed = np.minimum(self.cards_per_cpu * cpus, self.cards_per_byte * memory)
-        fits = (fed >= self.least_fed) & (whole_cards >= self.whole_cards)
+        cards, whole_gpus, cpus, memory = left
+        fed = np.minimum(self.gpus_per_cpu * cpus, self.gpus_per_byte * memory)
+        fits = (fed >= self.least_fed) & (whole_gpus >= self.whole_gpus)
         usable: Floats = np.minimum(fed, cards, out=fed) * fits
         return usable
 
 
-class Worth(NamedTuple):
+class PackingModel(NamedTuple):
     """Good only for the fleets of one catalog, which may share it between threads."""
 
-    catalog: Catalog
-    of_share: Numbers  # by a card's free share
+    table: NodeTable
+    of_share: Numbers  # by a GPU's free share
     shapes: Shapes
     weights: Floats  # by shape and sort of node: 0 where the shape may not go
-    gathering: Floats  # by sort: what it is worth that free cards are on one node
+    gathering: Floats  # by sort: what it is worth that free GPUs are on one node
     sorts: Positions  # of each node
     cases: dict[Hashable, tuple[int, int]]  # kept by packing.costs
 
     def of(self, rows: Positions, left: Floats) -> Numbers:
-        """In cards. The tables of `left` have a column for each of `rows`."""
-        sorts, cards, whole_cards = self.sorts[rows], left[0], left[1]
+        """In GPUs. The tables of `left` have a column for each of `rows`."""
+        sorts, cards, whole_gpus = self.sorts[rows], left[0], left[1]
         to_shapes = np.add.reduce(self.shapes.usable(left) * self.weights[:, None, sorts], dtype=np.float64)
-        worth: Numbers = to_shapes + (_UNFORESEEN * cards + self.gathering[sorts] * whole_cards * whole_cards)
+        worth: Numbers = to_shapes + (_UNFORESEEN * cards + self.gathering[sorts] * whole_gpus * whole_gpus)
         return worth

@@ -1,7 +1,7 @@
-"""What each free share of a card is worth, given the shares that are asked for.
+"""What each free share of a GPU is worth, given the shares that are asked for.
 
-Packing those shares onto the fewest cards is a linear programme. Its duals price each size: a share of 0.8
-costs a whole card if nothing is asked for that fills the rest. A gap is worth the dearest sizes that fit in.
+Packing those shares onto the fewest GPUs is a linear programme. Its duals price each size: a share of 0.8
+costs a whole GPU if nothing is asked for that fills the rest. A gap is worth the dearest sizes that fit in.
 """
 
 from collections.abc import Mapping
@@ -10,40 +10,40 @@ import numpy as np
 
 from promalloc.cluster.node_table import Counts
 from promalloc.model.selectors import Numbers
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 
-GRAIN = 2**20  # a worth is a whole number of these parts of a card, so that sums of them are exact
-_MOST_SIZES = 24
-_MOST_PIVOTS = 150
+GRAIN = 2**20  # a worth is a whole number of these parts of a GPU, so that sums of them are exact
+_MAX_SIZES = 24
+_MAX_PIVOTS = 150
 _PLAIN = 0.1  # how much of a price is the plain size, so that no size is free and no gap is worthless
-_UNTOUCHED = 1.04  # a card with nothing on it can also be granted whole
+_UNTOUCHED = 1.04  # a GPU with nothing on it can also be granted whole
 _ROUNDING = 1e-9
 
 
 def worth_of_shares(asked: Mapping[int, float]) -> Numbers:
-    """In cards, for each free share from 0 to WHOLE. `asked` has how often each share was asked for."""
-    worth = np.arange(WHOLE + 1) / WHOLE
+    """In GPUs, for each free share from 0 to WHOLE. `asked` has how often each share was asked for."""
+    worth = np.arange(MILLI + 1) / MILLI
     if asked:
         sizes, counts = _in_classes(asked)
-        prices = (1 - _PLAIN) * _prices(sizes, counts) + _PLAIN * sizes / WHOLE
+        prices = (1 - _PLAIN) * _prices(sizes, counts) + _PLAIN * sizes / MILLI
         worth = _best_fillings(sizes, prices)
-    worth[WHOLE] = _UNTOUCHED
+    worth[MILLI] = _UNTOUCHED
     return (worth * GRAIN).round() / GRAIN
 
 
 def _in_classes(asked: Mapping[int, float]) -> tuple[Counts, Numbers]:
     """Keeps the commonest sizes and the largest. Any other counts as the next larger one."""
-    sizes = np.array(sorted({max(asked), *sorted(asked, key=lambda size: -asked[size])[:_MOST_SIZES]}))
+    sizes = np.array(sorted({max(asked), *sorted(asked, key=lambda size: -asked[size])[:_MAX_SIZES]}))
     return sizes, np.bincount(np.searchsorted(sizes, list(asked)), list(asked.values())).astype(np.float64)
 
 
 def _prices(sizes: Counts, counts: Numbers) -> Numbers:
-    """The simplex method, in which each column is one way to fill a card, found when it is needed."""
-    inverse = np.diag(1 / (WHOLE // sizes))  # to start with, each card holds one size
-    for _ in range(_MOST_PIVOTS):
+    """The simplex method, in which each column is one way to fill a GPU, found when it is needed."""
+    inverse = np.diag(1 / (MILLI // sizes))  # to start with, each GPU holds one size
+    for _ in range(_MAX_PIVOTS):
         prices = inverse.sum(axis=0)
         best = _best_fillings(sizes, prices)
-        if best[WHOLE] <= 1 + _ROUNDING:
+        if best[MILLI] <= 1 + _ROUNDING:
             break
         change = inverse @ _filling(sizes, prices, best)
         limits = np.where(change > _ROUNDING, inverse @ counts / np.maximum(change, _ROUNDING), np.inf)
@@ -52,23 +52,23 @@ def _prices(sizes: Counts, counts: Numbers) -> Numbers:
         inverse -= np.outer(change, row)
         inverse[leaving] = row
     prices = inverse.sum(axis=0).clip(0)
-    feasible: Numbers = prices / _best_fillings(sizes, prices)[WHOLE]  # even if the pivots ran out
+    feasible: Numbers = prices / _best_fillings(sizes, prices)[MILLI]  # even if the pivots ran out
     return feasible
 
 
 def _best_fillings(sizes: Counts, prices: Numbers) -> Numbers:
     """For each free share, the most that any sizes which fit into it are worth together."""
-    best = np.zeros(WHOLE + 1)
+    best = np.zeros(MILLI + 1)
     for size, price in zip(sizes.tolist(), prices.tolist(), strict=True):
-        while size <= WHOLE:
+        while size <= MILLI:
             np.maximum(best[size:], best[:-size] + price, out=best[size:])
             size, price = 2 * size, 2 * price
     return best
 
 
 def _filling(sizes: Counts, prices: Numbers, best: Numbers) -> Numbers:
-    """How many of each size make up the best filling of a whole card."""
-    taken, left = np.zeros(len(sizes)), WHOLE
+    """How many of each size make up the best filling of a whole GPU."""
+    taken, left = np.zeros(len(sizes)), MILLI
     while best[left] > _ROUNDING:
         at = np.where(sizes <= left, prices + best[(left - sizes).clip(0)], -np.inf).argmax()
         taken[at] += 1

@@ -8,31 +8,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from promalloc.cluster.node_table import Catalog, Counts
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.node_table import Counts, NodeTable
+from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask, Numbers
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 from promalloc.scheduler.filters import demands_of, suitable
-from promalloc.scheduler.job import Part, jobs_for
+from promalloc.scheduler.job import WorkerGroup, jobs_for
 from promalloc.scheduler.outcome import Refusal
-from promalloc.scheduler.packing.model import Shapes, Worth
+from promalloc.scheduler.packing.model import PackingModel, Shapes
 from promalloc.scheduler.packing.share_prices import GRAIN, worth_of_shares
 
 REMEMBERED = 4096
 _FEWEST = 8  # requests, before anything is made of them
 _REFIT_EVERY = 256  # requests
 _TOO_EARLY = 128  # requests, before it means anything that no lease has ended
-_MOST_WORKERS_COUNTED = 64  # so that one vast request does not drown all others
-_MOST_SHAPES_WEIGHED = 192
-_MOST_SHAPES_KEPT = 48
-_SPARE_CARDS = 8  # added to every supply, so that the last few cards of a sort are not beyond price
-_MOST_SCARCITY = 1e4  # so that a loss fits 32 bits
-_SEVERAL_CARDS = 0.3  # where no lease ends, a whole node must be broken into sooner or later
-_LEAST_FED = 0.5  # of a shape's mean cores and RAM: smaller workers of about that shape still fit
-_GATHERING, _MOST_GATHERING = 5.0, 0.06
-_GATHERING_UNASKED = 0.03  # the first request for several cards comes too late to clear a node for it
-_KEPT_WHOLE = 0.16  # in cards: a share may hold its card long after the others on it have left
+_MAX_WORKERS_COUNTED = 64  # so that one vast request does not drown all others
+_MAX_SHAPES_WEIGHED = 192
+_MAX_SHAPES_KEPT = 48
+_SPARE_GPUS = 8  # added to every supply, so that the last few GPUs of a sort are not beyond price
+_MAX_SCARCITY = 1e4  # so that a loss fits 32 bits
+_SEVERAL_GPUS = 0.3  # where no lease ends, a whole node must be broken into sooner or later
+_MIN_FED = 0.5  # of a shape's mean cores and RAM: smaller workers of about that shape still fit
+_GATHERING, _MAX_GATHERING = 5.0, 0.06
+_GATHERING_UNASKED = 0.03  # the first request for several GPUs comes too late to clear a node for it
+_KEPT_WHOLE = 0.16  # in GPUs: a share may hold its GPU long after the others on it have left
 _ROWS_AT_ONCE = 512
 _NOTHING = 1e-6  # cores or bytes, for a request that names none
 
@@ -45,7 +45,7 @@ class _Ask(NamedTuple):
     cpus: int
     memory: int
     shape: int  # shared by the asks that have the same demands and are of about one size
-    example: Part  # of those demands
+    example: WorkerGroup  # of those demands
 
 
 class Demand:
@@ -65,36 +65,36 @@ class Demand:
     def is_due(self) -> bool:
         return self._noted - self._fitted_at >= min(max(_FEWEST, self._fitted_at // 2), _REFIT_EVERY)
 
-    def refit(self, fleet: Fleet, now: float) -> Worth | None:
-        """Only reads `fleet`, which must not change meanwhile. None while no GPU was asked for."""
+    def refit(self, cluster: ClusterState, now: float) -> PackingModel | None:
+        """Only reads `cluster`, which must not change meanwhile. None while no GPU was asked for."""
         self._fitted_at = noted = self._noted
-        self._asks.extend(_asks(fleet.catalog, [self._unread.popleft() for _ in range(len(self._unread))]))
-        if not self._asks or not fleet.catalog.gpus:
+        self._asks.extend(_asks(cluster.table, [self._unread.popleft() for _ in range(len(self._unread))]))
+        if not self._asks or not cluster.table.gpus:
             return None
         # The prices are the slow part, and do not depend on what is free.
         if noted - self._priced_at >= min(self._priced_at // 2, REMEMBERED // 2):
             shares = Counter[int]()
             for ask in self._asks:
-                if ask.gpus < WHOLE:
+                if ask.gpus < MILLI:
                     shares[ask.gpus] += ask.workers
             self._of_share, self._priced_at = worth_of_shares(shares), noted
-        # As many cards are freed as taken when `freeing` is 0.5.
-        turnover = min(1, 2.5 * fleet.freeing + max(0, 1 - noted / _TOO_EARLY))
-        return _worth(fleet, now, list(self._asks), self._of_share, turnover)
+        # As many GPUs are freed as taken when `freeing` is 0.5.
+        turnover = min(1, 2.5 * cluster.freeing + max(0, 1 - noted / _TOO_EARLY))
+        return _worth(cluster, now, list(self._asks), self._of_share, turnover)
 
 
-def _asks(catalog: Catalog, requests: list[Request]) -> Iterator[_Ask]:
-    """A `total` is left out, since it takes whatever shape is free. `vram` is a share of a middling card."""
-    sizes = catalog.usable[catalog.is_card & (catalog.usable > 0)]
+def _asks(table: NodeTable, requests: list[Request]) -> Iterator[_Ask]:
+    """A `total` is left out, since it takes whatever shape is free. `vram` is a share of a middling GPU."""
+    sizes = table.usable[table.is_gpu & (table.usable > 0)]
     middling = float(np.median(sizes)) if len(sizes) else np.inf
-    examples: dict[Hashable, Part] = {}
+    examples: dict[Hashable, WorkerGroup] = {}
     for request in requests:
-        jobs = [] if request.total else jobs_for(catalog.policy, request, len(catalog))
+        jobs = [] if request.total else jobs_for(table.policy, request, len(table))
         for part in () if isinstance(jobs, Refusal) or not jobs else jobs[0].parts:
-            each, workers = part.request, min(part.members, _MOST_WORKERS_COUNTED)
-            if gpus := each.gpus or min(WHOLE, ceil((each.vram or 0) * WHOLE / middling)):
+            each, workers = part.request, min(part.members, _MAX_WORKERS_COUNTED)
+            if gpus := each.gpus or min(MILLI, ceil((each.vram or 0) * MILLI / middling)):
                 cpus, memory, demands = each.cpus or 0, each.memory or 0, demands_of(part)
-                size = gpus if gpus >= WHOLE else _doublings(gpus), _doublings(cpus), _doublings(memory)
+                size = gpus if gpus >= MILLI else _doublings(gpus), _doublings(cpus), _doublings(memory)
                 yield _Ask(
                     workers, gpus, cpus, memory, hash((demands, size)), examples.setdefault(demands, part)
                 )
@@ -105,38 +105,40 @@ def _doublings(amount: int) -> int:
     return round(2 * log2(amount + 1))
 
 
-def _worth(fleet: Fleet, now: float, asks: list[_Ask], of_share: Numbers, turnover: float) -> Worth:
-    """A shape weighs by its demand over its supply: a card is dear if those who need it have few others.
+def _worth(
+    cluster: ClusterState, now: float, asks: list[_Ask], of_share: Numbers, turnover: float
+) -> PackingModel:
+    """A shape weighs by its demand over its supply: a GPU is dear if those who need it have few others.
 
     `turnover` goes from 0, where no lease ends, to 1. There gaps and cores come back by themselves, and jobs
-    are refused for want of something rare: a whole card, a whole node or a scarce model. So those count more.
+    are refused for want of something rare: a whole GPU, a whole node or a scarce model. So those count more.
     """
-    of_share = np.append(of_share[:WHOLE], of_share[WHOLE] + round(turnover * _KEPT_WHOLE * GRAIN) / GRAIN)
+    of_share = np.append(of_share[:MILLI], of_share[MILLI] + round(turnover * _KEPT_WHOLE * GRAIN) / GRAIN)
     examples, demand, (cards, cpus, memory) = _commonest_shapes(asks)
-    whole_cards = np.floor(cards)
-    several = whole_cards > 1
+    whole_gpus = np.floor(cards)
+    several = whole_gpus > 1
     fields = (
-        whole_cards,
+        whole_gpus,
         cards / np.maximum(cpus, _NOTHING),
         cards / np.maximum(memory, _NOTHING),
-        cards * np.where(several, 1 - _NOTHING, _LEAST_FED),
+        cards * np.where(several, 1 - _NOTHING, _MIN_FED),
     )
     shapes = Shapes(*(field[:, None, None].astype(np.float32) for field in fields))
-    may_go = np.array(list(map(partial(_nodes_for, fleet, {}), examples, cards, cpus, memory)))
+    may_go = np.array(list(map(partial(_nodes_for, cluster, {}), examples, cards, cpus, memory)))
 
-    supply = _supply(fleet, now, shapes, may_go, of_share) + _SPARE_CARDS
+    supply = _supply(cluster, now, shapes, may_go, of_share) + _SPARE_GPUS
     demand = demand * may_go.any(axis=1)
     demand /= demand.sum() or 1
-    weights = demand * np.minimum((supply.max() / supply) ** (1 + turnover), _MOST_SCARCITY)
-    weights[several] *= _SEVERAL_CARDS + turnover * (1 - _SEVERAL_CARDS)
-    kept = np.argsort(-weights, kind="stable")[:_MOST_SHAPES_KEPT]
+    weights = demand * np.minimum((supply.max() / supply) ** (1 + turnover), _MAX_SCARCITY)
+    weights[several] *= _SEVERAL_GPUS + turnover * (1 - _SEVERAL_GPUS)
+    kept = np.argsort(-weights, kind="stable")[:_MAX_SHAPES_KEPT]
     signatures = 2 ** np.arange(len(kept)) @ may_go[kept]
     _, firsts, sorts = np.unique(signatures, return_index=True, return_inverse=True)
     by_sort = may_go[kept][:, firsts]
     wanted_together = (several * demand / cards)[kept] @ by_sort
-    gathering = turnover * (_GATHERING_UNASKED + np.minimum(_GATHERING * wanted_together, _MOST_GATHERING))
-    return Worth(
-        fleet.catalog,
+    gathering = turnover * (_GATHERING_UNASKED + np.minimum(_GATHERING * wanted_together, _MAX_GATHERING))
+    return PackingModel(
+        cluster.table,
         of_share,
         Shapes(*(field[kept] for field in shapes)),
         (weights[kept, None] * by_sort).astype(np.float32),
@@ -146,35 +148,40 @@ def _worth(fleet: Fleet, now: float, asks: list[_Ask], of_share: Numbers, turnov
     )
 
 
-def _commonest_shapes(asks: list[_Ask]) -> tuple[list[Part], Numbers, list[Numbers]]:
-    """For each shape: an example, the GPU asked for in all, and its mean worker's cards, cores and RAM."""
+def _commonest_shapes(asks: list[_Ask]) -> tuple[list[WorkerGroup], Numbers, list[Numbers]]:
+    """For each shape: an example, the GPU asked for in all, and its mean worker's GPUs, cores and RAM."""
     workers, *amounts, hashes, examples = zip(*asks, strict=True)
     _, firsts, shape_of = np.unique(hashes, return_index=True, return_inverse=True)
     counts = np.array(workers, dtype=np.float64)
     gpus, cpus, memory = (
         np.bincount(shape_of, counts * np.array(each, dtype=np.float64)) for each in amounts
     )
-    kept = np.lexsort((firsts, -gpus))[:_MOST_SHAPES_WEIGHED]
-    means = [each[kept] / np.bincount(shape_of, counts)[kept] for each in (gpus / WHOLE, cpus, memory)]
+    kept = np.lexsort((firsts, -gpus))[:_MAX_SHAPES_WEIGHED]
+    means = [each[kept] / np.bincount(shape_of, counts)[kept] for each in (gpus / MILLI, cpus, memory)]
     return [examples[at] for at in firsts[kept].tolist()], gpus[kept].astype(np.float64), means
 
 
 def _nodes_for(
-    fleet: Fleet, seen: dict[Hashable, Counts], example: Part, cards: float, cpus: float, memory: float
+    cluster: ClusterState,
+    seen: dict[Hashable, Counts],
+    example: WorkerGroup,
+    cards: float,
+    cpus: float,
+    memory: float,
 ) -> Mask:
     """Where such a worker could ever go."""
-    catalog, demands = fleet.catalog, demands_of(example)
+    table, demands = cluster.table, demands_of(example)
     if demands not in seen:
-        nodes, suitable_cards = suitable(fleet, example)
-        seen[demands] = catalog.count(suitable_cards) * nodes
-    return (seen[demands] >= ceil(cards)) & (catalog.cpus >= int(cpus)) & (catalog.memory >= int(memory))
+        nodes, suitable_gpus = suitable(cluster, example)
+        seen[demands] = table.count(suitable_gpus) * nodes
+    return (seen[demands] >= ceil(cards)) & (table.cpus >= int(cpus)) & (table.memory >= int(memory))
 
 
-def _supply(fleet: Fleet, now: float, shapes: Shapes, may_go: Mask, of_share: Numbers) -> Numbers:
+def _supply(cluster: ClusterState, now: float, shapes: Shapes, may_go: Mask, of_share: Numbers) -> Numbers:
     """How much of the GPU that is free now each shape could use."""
-    cards = fleet.catalog.per_node(np.add, of_share[np.where(fleet.idle, WHOLE, fleet.share)])
-    left = np.array([cards, fleet.free_cards, fleet.cpus, fleet.memory], dtype=np.float32)
-    rows, supply = np.flatnonzero(fleet.readiness(now).ready & (cards > 0)), np.zeros(len(may_go))
+    cards = cluster.table.per_node(np.add, of_share[np.where(cluster.idle, MILLI, cluster.share)])
+    left = np.array([cards, cluster.free_gpus, cluster.cpus, cluster.memory], dtype=np.float32)
+    rows, supply = np.flatnonzero(cluster.readiness(now).ready & (cards > 0)), np.zeros(len(may_go))
     for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
         supply += (shapes.usable(left[:, None, some])[:, 0] * may_go[:, some]).sum(axis=1)
     return supply

@@ -6,16 +6,16 @@ from math import inf
 
 from msgspec.structs import replace
 
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.request import Request
 from promalloc.model.units import counted, format_duration
 from promalloc.scheduler.outcome import Placement, Reason, Refusal
 from promalloc.scheduler.place import STILL_READING, place
-from promalloc.scheduler.queue.pending import NEWCOMER, Line, Place, Ticket, ticket_of
-from promalloc.scheduler.queue.summary import Outline, outline_of
+from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue, SortKey, enqueue_key
+from promalloc.scheduler.queue.summary import RequestSummary, summarize
 from promalloc.scheduler.queue.what_if import withheld
-from promalloc.scheduler.quota import RETRY_AFTER, Tally, amounts_of
+from promalloc.scheduler.quota import RETRY_AFTER, QuotaUsage, amounts_of
 
 
 def hold_ends(lease: Lease, hold_for: float, now: float) -> float:
@@ -27,91 +27,94 @@ def hold_ends(lease: Lease, hold_for: float, now: float) -> float:
 class Admission:
     """Good for one moment: until the next commit."""
 
-    def __init__(self, fleet: Fleet, tally: Tally, line: Line, now: float) -> None:
-        self.fleet, self.now = fleet, now
-        self._tally, self._line, self._policy = tally, line, fleet.catalog.policy
-        holder = line.holder
+    def __init__(
+        self, cluster: ClusterState, quota_usage: QuotaUsage, queue: PendingQueue, now: float
+    ) -> None:
+        self.cluster, self.now = cluster, now
+        self._quota_usage, self._queue, self._policy = quota_usage, queue, cluster.table.policy
+        holder = queue.holder
         self.holder = holder if holder and now < hold_ends(holder, self._policy.queue.hold_for, now) else None
         self._hold = self.holder.hold if self.holder else None
 
     def decide(
-        self, asked: Request, ticket: Ticket = NEWCOMER, explained: bool = True
+        self, asked: Request, ticket: EnqueueKey = NEW_REQUEST, explained: bool = True
     ) -> Placement | Refusal:
         outcome = self._decide(asked, ticket, explained)
-        if self.fleet.read_in_part and self._line and isinstance(outcome, Placement):
+        if self.cluster.read_in_part and self._queue and isinstance(outcome, Placement):
             return STILL_READING  # those who wait come first, and their order needs the whole fleet
         return outcome
 
-    def _decide(self, asked: Request, ticket: Ticket, explained: bool) -> Placement | Refusal:
+    def _decide(self, asked: Request, ticket: EnqueueKey, explained: bool) -> Placement | Refusal:
         if not (self._policy.quotas or self._hold):
-            return place(self.fleet, asked, self.now, explained)
-        outline = outline_of(self.fleet.catalog, asked)
+            return place(self.cluster, asked, self.now, explained)
+        outline = summarize(self.cluster.table, asked)
         if isinstance(outline, Refusal):
             return outline
-        if refusal := self._tally.refusal(self._policy.quotas, asked, outline.least):
+        if refusal := self._quota_usage.refusal(self._policy.quotas, asked, outline.least):
             # Nobody should wait for a quota, only to learn that the job can never fit.
-            anyway = place(self.fleet, asked, self.now, explained)
+            anyway = place(self.cluster, asked, self.now, explained)
             return anyway if isinstance(anyway, Refusal) and anyway.code == "never_fits" else refusal
-        rank = self._line.rank(self.fleet.catalog, outline.request)
+        rank = self._queue.rank(self.cluster.table, outline.request)
         if self.may_use_hold(outline, (rank, ticket)):
-            return self.within_quota(place(self.fleet, asked, self.now, explained))
+            return self.within_quota(place(self.cluster, asked, self.now, explained))
         return self._beside_held_quota(self.within_quota(self._beside_hold(asked, explained)))
 
     def within_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
         if isinstance(outcome, Refusal) or not self._policy.quotas:
             return outcome
         return (
-            self._tally.refusal(self._policy.quotas, outcome.request, amounts_of(outcome.members)) or outcome
+            self._quota_usage.refusal(self._policy.quotas, outcome.request, amounts_of(outcome.members))
+            or outcome
         )
 
-    def may_use_hold(self, outline: Outline, place_in_line: Place) -> bool:
+    def may_use_hold(self, outline: RequestSummary, place_in_line: SortKey) -> bool:
         """It comes no later than the job that is held for, or it is over before that one can start."""
         if self._hold is None or place_in_line <= self._place_of_holder:
             return True
         return self.now + (outline.max_runtime or inf) <= (self._hold.starts_by or -inf)
 
     @cached_property
-    def fleet_beside_hold(self) -> Fleet:
-        fleet, hold = self.fleet, self._hold
+    def cluster_beside_hold(self) -> ClusterState:
+        cluster, hold = self.cluster, self._hold
         if hold is None:
-            return fleet
+            return cluster
         on_row: dict[int, list[Member]] = defaultdict(list)
         for member in hold.members:
-            for row in fleet.catalog.rows_holding(member):
+            for row in cluster.table.rows_holding(member):
                 on_row[row].append(member)
-        machines, standings = fleet.catalog.machines, fleet.standings
-        return fleet.supposing(
+        configs, statuses = cluster.table.configs, cluster.statuses
+        return cluster.supposing(
             {
-                row: withheld(machines[row], standings[row], fleet.nodes[row], members, hold.starts_by)
+                row: withheld(configs[row], statuses[row], cluster.nodes[row], members, hold.starts_by)
                 for row, members in on_row.items()
             }
         )
 
     @cached_property
-    def _place_of_holder(self) -> Place:
+    def _place_of_holder(self) -> SortKey:
         assert self.holder
-        return self._line.rank(self.fleet.catalog, self.holder.request), ticket_of(self.holder)
+        return self._queue.rank(self.cluster.table, self.holder.request), enqueue_key(self.holder)
 
     def _beside_held_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
         assert self.holder and self._hold
         if isinstance(outcome, Refusal) or not (quotas := self._policy.quotas):
             return outcome
         wanted, kept = amounts_of(outcome.members), amounts_of(self._hold.members)
-        if not self._tally.crowds_out(quotas, outcome.request, wanted, self.holder.request, kept):
+        if not self._quota_usage.crowds_out(quotas, outcome.request, wanted, self.holder.request, kept):
             return outcome
         detail = f"Not now: the rest of its quota is held for the waiting lease {self.holder.id}."
         return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
 
     def _beside_hold(self, asked: Request, explained: bool) -> Placement | Refusal:
         assert self.holder and self._hold
-        unhindered = place(self.fleet, asked, self.now, explained=False)
+        unhindered = place(self.cluster, asked, self.now, explained=False)
         if isinstance(unhindered, Placement):
             held = {member.node for member in self._hold.members}
             if held.isdisjoint(member.node for member in unhindered.members):
                 return unhindered
         elif not explained:
             return unhindered
-        outcome = place(self.fleet_beside_hold, asked, self.now, explained)
+        outcome = place(self.cluster_beside_hold, asked, self.now, explained)
         if isinstance(outcome, Placement) or isinstance(unhindered, Refusal):
             return outcome
         story = _story(self.holder, self._hold, self.now)

@@ -8,7 +8,7 @@ from math import inf
 import numpy as np
 
 from promalloc.cluster.gpu_states import drained
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
@@ -19,12 +19,12 @@ from promalloc.scheduler.queue.what_if import vacated
 _FIRST_LOOK = 64  # nodes; a fleet up to this size is planned exactly
 
 
-class Planner:
+class HoldPlanner:
     """On a fleet that does not change meanwhile."""
 
-    def __init__(self, fleet: Fleet, now: float) -> None:
-        self._fleet, self._now = fleet, now
-        self._emptied: dict[int, Fleet] = {}  # by how many of `_busy_rows` are
+    def __init__(self, cluster: ClusterState, now: float) -> None:
+        self._cluster, self._now = cluster, now
+        self._emptied: dict[int, ClusterState] = {}  # by how many of `_busy_rows` are
 
     def hold_for(self, request: Request, before: Hold | None) -> Hold | None:
         """None if more than leases is in the way: a hand-started job, a fault, a node that is not ready."""
@@ -32,7 +32,7 @@ class Planner:
         if rows is None:
             return None
         # The old hold's nodes are always looked at, so that a new plan never starts later.
-        old = (self._fleet.catalog.row_of.get(member.node) for member in (before.members if before else ()))
+        old = (self._cluster.table.row_of.get(member.node) for member in (before.members if before else ()))
         rows = list(dict.fromkeys((*rows, *(row for row in old if row is not None))))
         leases = self._in_order_of_leaving(rows)
 
@@ -67,13 +67,13 @@ class Planner:
 
     @cached_property
     def _busy_rows(self) -> list[int]:
-        nodes = self._fleet.nodes
-        ready = np.flatnonzero(self._fleet.states(self._now) == NodeState.READY).tolist()
+        nodes = self._cluster.nodes
+        ready = np.flatnonzero(self._cluster.states(self._now) == NodeState.READY).tolist()
 
         def emptiness(row: int) -> tuple[float, tuple[int, int, int]]:
             return max(map(self._end_of, self._leases_on([row])), default=0), self._load(row)
 
-        return sorted((row for row in ready if nodes[row].holdings), key=emptiness)
+        return sorted((row for row in ready if nodes[row].allocations), key=emptiness)
 
     def _in_order_of_leaving(self, rows: Sequence[int]) -> list[Lease]:
         """By max_runtime. Those with none follow, a node at a time from the emptiest."""
@@ -83,7 +83,7 @@ class Planner:
     def _starts_by(self, leaving: Sequence[Lease], members: Sequence[Member]) -> float | None:
         if leaving and (last := self._end_of(leaving[-1])) < inf:
             return last
-        # The start is open, but it is not due before the leases on the job's own cards are.
+        # The start is open, but it is not due before the leases on the job's own GPUs are.
         cards = {gpu.uuid for member in members for gpu in member.gpus}
         ends = (
             self._end_of(lease)
@@ -96,25 +96,29 @@ class Planner:
         return lease.runs_until if lease.runs_until > self._now else inf
 
     def _load(self, row: int) -> tuple[int, int, int]:
-        node = self._fleet.nodes[row]
-        cards = sum(hold.grant.share for card in node.cards for hold in card.holds if hold.lease.live)
+        node = self._cluster.nodes[row]
+        cards = sum(hold.grant.share for card in node.gpus for hold in card.holds if hold.lease.live)
         return cards, node.cpu_account.held, node.memory_account.held
 
     def _leases_on(self, rows: Iterable[int]) -> Iterable[Lease]:
-        return (held.lease for row in rows for held in self._fleet.nodes[row].holdings if held.lease.live)
+        return (
+            held.lease for row in rows for held in self._cluster.nodes[row].allocations if held.lease.live
+        )
 
-    def _vacated(self, rows: Sequence[int], leaving: Container[str]) -> Fleet:
-        fleet, nodes = self._fleet, {}
+    def _vacated(self, rows: Sequence[int], leaving: Container[str]) -> ClusterState:
+        cluster, nodes = self._cluster, {}
         for row in rows:
-            if all(held.lease.live and held.lease.id not in leaving for held in fleet.nodes[row].holdings):
+            if all(
+                held.lease.live and held.lease.id not in leaving for held in cluster.nodes[row].allocations
+            ):
                 continue
-            machine = fleet.catalog.machines[row]
-            node = nodes[row] = vacated(machine, fleet.standings[row], fleet.nodes[row], leaving)
-            for at, gpu in enumerate(machine.spec.gpus if fleet.card_drains else ()):
-                if (gpu.parent or gpu.uuid) in fleet.card_drains:
-                    node.cards[at] = drained(node.cards[at])
-        return fleet.supposing(nodes)
+            config = cluster.table.configs[row]
+            node = nodes[row] = vacated(config, cluster.statuses[row], cluster.nodes[row], leaving)
+            for at, gpu in enumerate(config.spec.gpus if cluster.gpu_drains else ()):
+                if (gpu.parent or gpu.uuid) in cluster.gpu_drains:
+                    node.gpus[at] = drained(node.gpus[at])
+        return cluster.supposing(nodes)
 
-    def _members(self, fleet: Fleet, request: Request) -> tuple[Member, ...] | None:
-        outcome = place(fleet, request, self._now, explained=False)
+    def _members(self, cluster: ClusterState, request: Request) -> tuple[Member, ...] | None:
+        outcome = place(cluster, request, self._now, explained=False)
         return outcome.members if isinstance(outcome, Placement) else None

@@ -8,37 +8,37 @@ from itertools import accumulate
 from math import inf, nextafter
 from typing import NamedTuple
 
-from promalloc.cluster.node_table import Catalog
+from promalloc.cluster.node_table import NodeTable
 from promalloc.model.lease import Lease
 from promalloc.model.request import Request
-from promalloc.model.units import WHOLE
-from promalloc.scheduler.quota import Amounts, Owner, Tally, team_of, user_of
+from promalloc.model.units import MILLI
+from promalloc.scheduler.quota import Amounts, Owner, QuotaUsage, team_of, user_of
 
 Rank = tuple[int, float]  # lower goes first
-Ticket = tuple[float, str]  # when a lease was queued, and its id
-Place = tuple[Rank, Ticket]
-FRONT: Place = ((-(2**63), 0), (-inf, ""))
-NEWCOMER: Ticket = (inf, "")
+EnqueueKey = tuple[float, str]  # when a lease was queued, and its id
+SortKey = tuple[Rank, EnqueueKey]
+FRONT: SortKey = ((-(2**63), 0), (-inf, ""))
+NEW_REQUEST: EnqueueKey = (inf, "")
 
 
 class _Order(NamedTuple):
     ranks: list[Rank]
-    lanes: list[list[list[Ticket]]]  # those of each rank
+    lanes: list[list[list[EnqueueKey]]]  # those of each rank
     ahead: list[int]  # how many leases come before each rank
 
 
-class Line:
+class PendingQueue:
     """A lane has one team's leases of one priority, so only lanes move when a team's share changes."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, quota_usage: QuotaUsage) -> None:
         self.leases: dict[str, Lease] = {}
         self.holder: Lease | None = None  # the one that has a hold, even if its time is up
-        self._tally = tally
-        self._lanes: dict[tuple[int, Owner], list[Ticket]] = {}
+        self._quota_usage = quota_usage
+        self._lanes: dict[tuple[int, Owner], list[EnqueueKey]] = {}
         self._of_user: Counter[Owner] = Counter()
         self._last_since = -inf
         self._order: _Order | None = None
-        self._order_as_of: tuple[Catalog, int] | None = None
+        self._order_as_of: tuple[NodeTable, int] | None = None
 
     def __len__(self) -> int:
         return len(self.leases)
@@ -62,18 +62,18 @@ class Line:
         elif self.holder and self.holder.id == lease.id:
             self.holder = None
 
-    def rank(self, catalog: Catalog, request: Request) -> Rank:
-        fullness = self._tally.fullness(catalog.policy.quotas, team_of(request), _installed(catalog))
+    def rank(self, table: NodeTable, request: Request) -> Rank:
+        fullness = self._quota_usage.fullness(table.policy.quotas, team_of(request), _installed(table))
         return -(request.priority or 0), fullness
 
-    def position(self, catalog: Catalog, lease: Lease) -> int:
-        order = self._ordered(catalog)
-        at = bisect_left(order.ranks, self.rank(catalog, lease.request))
-        return 1 + order.ahead[at] + sum(bisect_left(lane, ticket_of(lease)) for lane in order.lanes[at])
+    def position(self, table: NodeTable, lease: Lease) -> int:
+        order = self._ordered(table)
+        at = bisect_left(order.ranks, self.rank(table, lease.request))
+        return 1 + order.ahead[at] + sum(bisect_left(lane, enqueue_key(lease)) for lane in order.lanes[at])
 
-    def after(self, catalog: Catalog, place: Place) -> Iterator[tuple[Place, Lease]]:
+    def after(self, table: NodeTable, place: SortKey) -> Iterator[tuple[SortKey, Lease]]:
         """Good until the line or the tally changes."""
-        order = self._ordered(catalog)
+        order = self._ordered(table)
         for at in range(bisect_left(order.ranks, place[0]), len(order.ranks)):
             rank = order.ranks[at]
             passed = place[1] if rank == place[0] else FRONT[1]
@@ -85,14 +85,14 @@ class Line:
                 yield (rank, ticket), self.leases[ticket[1]]
 
     def _join(self, lease: Lease) -> None:
-        insort(self._lanes.setdefault(_lane_of(lease), []), ticket_of(lease))
+        insort(self._lanes.setdefault(_lane_of(lease), []), enqueue_key(lease))
         self._of_user[user_of(lease.request)] += 1
         self._last_since = max(self._last_since, lease.granted_at)
         self._order = None
 
     def _leave(self, lease: Lease) -> None:
         lane, user = self._lanes[_lane_of(lease)], user_of(lease.request)
-        del lane[bisect_left(lane, ticket_of(lease))]
+        del lane[bisect_left(lane, enqueue_key(lease))]
         if not lane:
             del self._lanes[_lane_of(lease)]
         self._of_user[user] -= 1
@@ -100,22 +100,22 @@ class Line:
             del self._of_user[user]
         self._order = None
 
-    def _ordered(self, catalog: Catalog) -> _Order:
-        if self._order is None or self._order_as_of != (catalog, self._tally.version):
-            quotas, installed = catalog.policy.quotas, _installed(catalog)
+    def _ordered(self, table: NodeTable) -> _Order:
+        if self._order is None or self._order_as_of != (table, self._quota_usage.version):
+            quotas, installed = table.policy.quotas, _installed(table)
             teams = {team for _, team in self._lanes}
-            fullness = {team: self._tally.fullness(quotas, team, installed) for team in teams}
-            by_rank: dict[Rank, list[list[Ticket]]] = {}
+            fullness = {team: self._quota_usage.fullness(quotas, team, installed) for team in teams}
+            by_rank: dict[Rank, list[list[EnqueueKey]]] = {}
             for (priority, team), lane in self._lanes.items():
                 by_rank.setdefault((-priority, fullness[team]), []).append(lane)
             ranks = sorted(by_rank)
             lanes = [by_rank[rank] for rank in ranks]
             ahead = list(accumulate((sum(map(len, tied)) for tied in lanes), initial=0))
-            self._order, self._order_as_of = _Order(ranks, lanes, ahead), (catalog, self._tally.version)
+            self._order, self._order_as_of = _Order(ranks, lanes, ahead), (table, self._quota_usage.version)
         return self._order
 
 
-def ticket_of(lease: Lease) -> Ticket:
+def enqueue_key(lease: Lease) -> EnqueueKey:
     return lease.granted_at, lease.id
 
 
@@ -123,7 +123,7 @@ def _lane_of(lease: Lease) -> tuple[int, Owner]:
     return lease.request.priority or 0, team_of(lease.request)
 
 
-def _installed(catalog: Catalog) -> Amounts:
-    columns = (catalog.card_counts, catalog.cpus, catalog.memory)
+def _installed(table: NodeTable) -> Amounts:
+    columns = (table.gpu_counts, table.cpus, table.memory)
     cards, cpus, memory = (int(column.sum()) for column in columns)
-    return Amounts(cards * WHOLE, cpus, memory)
+    return Amounts(cards * MILLI, cpus, memory)

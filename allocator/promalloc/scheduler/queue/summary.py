@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from promalloc.cluster.node_table import Catalog
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.state import ClusterState
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.quota import MIN_COUNTED_SHARE, Amounts
@@ -20,7 +20,7 @@ _PERSONAL = dict.fromkeys(("job", "team", "priority", "ttl", "max_runtime")) | {
 class Room(NamedTuple):
     """The most that one node has, or that one member needs. Each can come from another node."""
 
-    gpus: int  # thousandths: whole cards, or a share of one
+    gpus: int  # thousandths: whole GPUs, or a share of one
     vram: int
     cpus: int
     memory: int
@@ -34,7 +34,7 @@ class Room(NamedTuple):
         )
 
 
-class Outline(NamedTuple):
+class RequestSummary(NamedTuple):
     request: Request  # to wait with: as asked, but for the rules' ttl and priority
     shape: int  # of two requests with one shape, both fit or neither
     least: Amounts  # over the whole job
@@ -42,8 +42,8 @@ class Outline(NamedTuple):
     max_runtime: float | None
 
 
-def outline_of(catalog: Catalog, asked: Request) -> Outline | Refusal:
-    jobs = jobs_for(catalog.policy, asked, len(catalog))
+def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
+    jobs = jobs_for(table.policy, asked, len(table))
     if isinstance(jobs, Refusal):
         return jobs
     job, total = jobs[0], asked.total
@@ -56,11 +56,11 @@ def outline_of(catalog: Catalog, asked: Request) -> Outline | Refusal:
             least.cpus + part.members * one.cpus,
             least.memory + part.members * one.memory,
         )
-    each.append(Room(WHOLE if total and total.gpus else 0, 0, 0, 0))
+    each.append(Room(MILLI if total and total.gpus else 0, 0, 0, 0))
     fitting = [tuple(rule.name for rule in part.terms.rules) for way in jobs for part in way.parts]
     resolved = [replace(part.request, **_PERSONAL) for part in job.parts]
     runtimes = [way.request.max_runtime for way in jobs]
-    return Outline(
+    return RequestSummary(
         replace(asked, ttl=job.request.ttl, priority=job.request.priority),
         hash((replace(asked, **_PERSONAL), *resolved, *fitting, job.workers[0].terms.spares_memory)),
         least,
@@ -69,12 +69,12 @@ def outline_of(catalog: Catalog, asked: Request) -> Outline | Refusal:
     )
 
 
-def room_in(fleet: Fleet, now: float) -> Room:
-    ready = fleet.states(now) == NodeState.READY
-    on_ready = ready[fleet.catalog.row_of_slot]
-    columns = ((fleet.free_cards, ready), (fleet.share, on_ready), (fleet.vram, on_ready))
+def room_in(cluster: ClusterState, now: float) -> Room:
+    ready = cluster.states(now) == NodeState.READY
+    on_ready = ready[cluster.table.row_of_slot]
+    columns = ((cluster.free_gpus, ready), (cluster.share, on_ready), (cluster.vram, on_ready))
     cards, share, vram, cpus, memory = (
         int(np.max(column * among, initial=0))
-        for column, among in (*columns, (fleet.cpus, ready), (fleet.memory, ready))
+        for column, among in (*columns, (cluster.cpus, ready), (cluster.memory, ready))
     )
-    return Room(max(cards * WHOLE, share), vram, cpus, memory)
+    return Room(max(cards * MILLI, share), vram, cpus, memory)

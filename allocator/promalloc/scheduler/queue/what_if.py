@@ -9,59 +9,59 @@ from collections.abc import Container, Sequence
 from msgspec.structs import replace
 
 from promalloc.cluster.free import MIN_FREE_MEMORY, FreeNode, count_ports
-from promalloc.cluster.gpu_states import CardState, FreeCard, within_compute_mode
+from promalloc.cluster.gpu_states import FreeGpu, GpuState, within_compute_mode
 from promalloc.model.hardware import GpuSpec
 from promalloc.model.lease import Member
-from promalloc.model.node import Machine, Standing
-from promalloc.model.units import WHOLE
+from promalloc.model.node import NodeConfig, NodeStatus
+from promalloc.model.units import MILLI
 
-_HELD_BY_LEASES = (CardState.LEASED, CardState.SHARED, CardState.SETTLING)
+_HELD_BY_LEASES = (GpuState.LEASED, GpuState.SHARED, GpuState.SETTLING)
 
 
-def vacated(machine: Machine, standing: Standing, node: FreeNode, leaving: Container[str]) -> FreeNode:
+def vacated(config: NodeConfig, status: NodeStatus, node: FreeNode, leaving: Container[str]) -> FreeNode:
     """Leases that have ended count as settled. Use that is surely someone else's stays."""
-    holdings = [held for held in node.holdings if held.lease.live and held.lease.id not in leaving]
-    staying, readings = [held.member for held in holdings], standing.sample.gpus if standing.sample else {}
+    allocations = [held for held in node.allocations if held.lease.live and held.lease.id not in leaving]
+    staying, readings = [held.member for held in allocations], status.sample.gpus if status.sample else {}
     cpus, memory = node.cpus, node.memory
-    if len(staying) < sum(held.lease.live for held in node.holdings):
+    if len(staying) < sum(held.lease.live for held in node.allocations):
         foreign_cpus = min(node.cpu_account.foreign, node.cpu_account.surely_foreign)
-        cpus = max(cpus, machine.cpus - foreign_cpus - sum(member.cpus for member in staying))
+        cpus = max(cpus, config.cpus - foreign_cpus - sum(member.cpus for member in staying))
         taken = node.memory_account.surely_foreign + sum(member.memory for member in staying)
-        memory = max(memory, machine.memory - taken)
-    given_up = {port for held in node.holdings for port in held.member.ports}
+        memory = max(memory, config.memory - taken)
+    given_up = {port for held in node.allocations for port in held.member.ports}
     given_up -= {port for member in staying for port in member.ports}
     cards = [
         within_compute_mode(
-            _vacated_card(gpu, card, leaving, machine.idle_below), readings[gpu.uuid].compute_mode
+            _vacated_gpu(gpu, card, leaving, config.idle_below), readings[gpu.uuid].compute_mode
         )
-        if _is_usable(gpu, card, standing)
+        if _is_usable(gpu, card, status)
         else card
-        for gpu, card in zip(machine.spec.gpus, node.cards, strict=True)
+        for gpu, card in zip(config.spec.gpus, node.gpus, strict=True)
     ]
-    ports, by_user = node.ports_taken - given_up, count_ports(holdings)
-    return replace(node, cpus=cpus, memory=memory, cards=cards, ports_taken=ports, ports_by_user=by_user)
+    ports, by_user = node.ports_taken - given_up, count_ports(allocations)
+    return replace(node, cpus=cpus, memory=memory, gpus=cards, ports_taken=ports, ports_by_user=by_user)
 
 
 def withheld(
-    machine: Machine, standing: Standing, node: FreeNode, members: Sequence[Member], starts_by: float | None
+    config: NodeConfig, status: NodeStatus, node: FreeNode, members: Sequence[Member], starts_by: float | None
 ) -> FreeNode:
     """Others get what is free now and will still be spare when the members start."""
-    whole = {gpu.uuid for member in members for gpu in member.gpus if gpu.share == WHOLE}
+    whole = {gpu.uuid for member in members for gpu in member.gpus if gpu.share == MILLI}
     leaving = {
         held.lease.id
-        for held in node.holdings
+        for held in node.allocations
         if held.lease.runs_until <= (starts_by or 0) or any(gpu.uuid in whole for gpu in held.member.gpus)
     }
-    later, cards = vacated(machine, standing, node, leaving), list(node.cards)
-    pool_of = {gpu.uuid: gpu.memory_pool or gpu.uuid for gpu in machine.spec.gpus}
-    for at, gpu in enumerate(machine.spec.gpus):
+    later, cards = vacated(config, status, node, leaving), list(node.gpus)
+    pool_of = {gpu.uuid: gpu.memory_pool or gpu.uuid for gpu in config.spec.gpus}
+    for at, gpu in enumerate(config.spec.gpus):
         pool = pool_of[gpu.uuid]
         if grants := [each for member in members for each in member.gpus if pool_of.get(each.uuid) == pool]:
-            card, then = cards[at], later.cards[at]
-            share = WHOLE if card.exclusive else sum(each.share for each in grants)
+            card, then = cards[at], later.gpus[at]
+            share = MILLI if card.exclusive else sum(each.share for each in grants)
             cards[at] = replace(
                 card,
-                state=CardState.HELD if card.state is CardState.FREE else card.state,
+                state=GpuState.HELD if card.state is GpuState.FREE else card.state,
                 share=_spare(card.share, then.share, share),
                 vram=_spare(card.vram, then.vram, sum(each.vram for each in grants)),
                 unleased=_spare(card.unleased, then.unleased, share),
@@ -72,7 +72,7 @@ def withheld(
         memory=_spare(
             node.memory, later.memory, max(MIN_FREE_MEMORY, sum(member.memory for member in members))
         ),
-        cards=cards,
+        gpus=cards,
         ports_taken=node.ports_taken.union(*(member.ports for member in members)),
     )
 
@@ -81,23 +81,23 @@ def _spare(now: int, later: int, needed: int) -> int:
     return max(0, min(now, later - needed))
 
 
-def _is_usable(gpu: GpuSpec, card: FreeCard, standing: Standing) -> bool:
-    """A leased card hides that it is unknown or disputed too."""
-    reading = standing.sample.gpus.get(gpu.uuid) if standing.sample else None
-    known = reading is not None and bool(reading.healthy) and gpu.uuid not in standing.disputed_gpus
+def _is_usable(gpu: GpuSpec, card: FreeGpu, status: NodeStatus) -> bool:
+    """A leased GPU hides that it is unknown or disputed too."""
+    reading = status.sample.gpus.get(gpu.uuid) if status.sample else None
+    known = reading is not None and bool(reading.healthy) and gpu.uuid not in status.disputed_gpus
     return known and card.state in _HELD_BY_LEASES
 
 
-def _vacated_card(gpu: GpuSpec, card: FreeCard, leaving: Container[str], idle_below: int) -> FreeCard:
+def _vacated_gpu(gpu: GpuSpec, card: FreeGpu, leaving: Container[str], idle_below: int) -> FreeGpu:
     staying = [hold for hold in card.holds if hold.lease.live and hold.lease.id not in leaving]
     if len(staying) == len(card.holds):
         return card
     usable, foreign = gpu.usable or 0, card.memory.surely_foreign
-    unleased = WHOLE - sum(hold.grant.share for hold in staying)
+    unleased = MILLI - sum(hold.grant.share for hold in staying)
     vram = max(0, usable - foreign - sum(hold.grant.vram for hold in staying))
     clean = foreign < idle_below
-    share = unleased if clean else min(unleased, vram * WHOLE // max(1, usable))
-    state = CardState.SHARED if staying else CardState.FREE if clean else CardState.FOREIGN
-    return FreeCard(
-        state, share, min(vram, unleased * usable // WHOLE), card.memory, staying, unleased, not clean
+    share = unleased if clean else min(unleased, vram * MILLI // max(1, usable))
+    state = GpuState.SHARED if staying else GpuState.FREE if clean else GpuState.FOREIGN
+    return FreeGpu(
+        state, share, min(vram, unleased * usable // MILLI), card.memory, staying, unleased, not clean
     )

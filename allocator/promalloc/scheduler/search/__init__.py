@@ -1,1 +1,1 @@
-"""Finds a node and cards for every member of a job, or shows that there are none."""
+"""Finds a node and GPUs for every member of a job, or shows that there are none."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from promalloc.scheduler.capacity import Seat
+from promalloc.scheduler.capacity import Assignment
 from promalloc.scheduler.scoring import best_rows
 from promalloc.scheduler.search.arena import Arena
-from promalloc.scheduler.search.candidates import Offer, hardest_first
+from promalloc.scheduler.search.candidates import ModelCandidates, hardest_first
 
 
-def seat_apart(arena: Arena, offers: Sequence[Offer]) -> list[Seat] | None:
+def seat_apart(arena: Arena, offers: Sequence[ModelCandidates]) -> list[Assignment] | None:
     if len(offers) == 1:
         (only,) = offers
         rows = _row_by_place(arena, only, only.part.members).values()
@@ -48,7 +48,7 @@ def seat_apart(arena: Arena, offers: Sequence[Offer]) -> list[Seat] | None:
     ]
 
 
-def _row_by_place(arena: Arena, offer: Offer, workers: int) -> dict[int, int]:
+def _row_by_place(arena: Arena, offer: ModelCandidates, workers: int) -> dict[int, int]:
     """Best first. No group needs more choices than the job has workers."""
     rows = offer.rows_with_room(arena.stock, arena.within)
     if not len(rows):

@@ -8,67 +8,73 @@ from typing import NamedTuple
 import numpy as np
 
 from promalloc.cluster.node_table import Counts, Positions
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask, Numbers
-from promalloc.scheduler.capacity import Seat, Stock
-from promalloc.scheduler.filters import Sifted, Step, passing, steps_for
-from promalloc.scheduler.job import Job, Part
+from promalloc.scheduler.capacity import Assignment, Capacity
+from promalloc.scheduler.filters import Feasible, Filter, feasible_for, filters_for
+from promalloc.scheduler.job import Job, WorkerGroup
 from promalloc.scheduler.scoring import Keys, Ranking
 from promalloc.scheduler.search.budget import Budget
-from promalloc.scheduler.search.topology import Card, best_cards
+from promalloc.scheduler.search.topology import Card, best_gpus
 
 
-class Ground(NamedTuple):
-    """What a search goes by: what is free now or, with `ever`, all that is installed."""
+class SchedulingContext(NamedTuple):
+    """What a search goes by: what is free now or, with `ignore_usage`, all that is installed."""
 
-    fleet: Fleet
+    cluster: ClusterState
     now: float
-    ever: bool = False
+    ignore_usage: bool = False
     any_will_do: bool = False  # it is only asked whether there is a placement
 
-    def stock(self, job: Job) -> Stock:
-        catalog = self.fleet.catalog
-        stock = Stock.installed_in(catalog) if self.ever else Stock.free_in(self.fleet, job.request)
+    def stock(self, job: Job) -> Capacity:
+        table = self.cluster.table
+        stock = (
+            Capacity.installed_in(table) if self.ignore_usage else Capacity.free_in(self.cluster, job.request)
+        )
         if job.workers[0].terms.spares_memory:
-            return stock._replace(memory=(stock.memory - catalog.memory_for_gpus).clip(min=0))
+            return stock._replace(memory=(stock.memory - table.memory_for_gpus).clip(min=0))
         return stock
 
-    def steps(self, part: Part) -> list[Step]:
+    def steps(self, part: WorkerGroup) -> list[Filter]:
         return [
-            step for step in steps_for(self.fleet, part, self.now) if not (self.ever and step.waiting_helps)
+            step
+            for step in filters_for(self.cluster, part, self.now)
+            if not (self.ignore_usage and step.waiting_helps)
         ]
 
 
-class Prospects:
-    """The nodes and cards that pass one part's sieve."""
+class Candidates:
+    """The nodes and GPUs that pass one part's sieve."""
 
-    def __init__(self, ground: Ground, stock: Stock, job: Job, part: Part) -> None:
+    def __init__(self, ground: SchedulingContext, stock: Capacity, job: Job, part: WorkerGroup) -> None:
         self.part, self.stock, self.job = part, stock, job
-        nodes, cards = self.sifted = passing(ground.fleet, part, ground.now, ground.ever)
+        nodes, cards = self.sifted = feasible_for(ground.cluster, part, ground.now, ground.ignore_usage)
         if job.request.uneven and job.request.total and job.request.total.gpus and not part.is_head:
-            cards = cards & stock.catalog.is_card  # a worker could not use two slices
+            cards = cards & stock.table.is_gpu  # a worker could not use two slices
         self.nodes, self.cards = nodes, cards
         # Where the search can backtrack, its order decides how far the budget goes.
         plain = not (job.head or job.portions or job.request.colocate or job.workers[1:])
-        self.ranking = Ranking(ground.fleet, part.terms, Sifted(nodes, cards), ground.any_will_do and plain)
+        self.ranking = Ranking(
+            ground.cluster, part.terms, Feasible(nodes, cards), ground.any_will_do and plain
+        )
 
-    def any_model(self, distances: Numbers | None = None) -> "Offer":
-        return Offer(self, None, self.cards, distances)
+    def any_model(self, distances: Numbers | None = None) -> "ModelCandidates":
+        return ModelCandidates(self, None, self.cards, distances)
 
-    def by_model(self, distances: Numbers | None = None) -> list["Offer"]:
+    def by_model(self, distances: Numbers | None = None) -> list["ModelCandidates"]:
         """One offer for each model, unless models cannot or may be mixed."""
-        part, models = self.part, self.stock.catalog.cards_by_model
-        several = part.request.cards * part.members > 1 or (part.request.cards and self.job.portions)
+        part, models = self.part, self.stock.table.gpus_by_model
+        several = part.request.gpu_count * part.members > 1 or (part.request.gpu_count and self.job.portions)
         if not several or self.job.request.mix_models or len(models) < 2:
             return [self.any_model(distances)]
         of_model = ((model, self.cards & cards) for model, cards in models.items())
-        return [Offer(self, model, cards, distances) for model, cards in of_model if cards.any()]
+        return [ModelCandidates(self, model, cards, distances) for model, cards in of_model if cards.any()]
 
 
-class Offer:
+class ModelCandidates:
     def __init__(
-        self, prospects: Prospects, model: str | None, cards: Mask, distances: Numbers | None
+        self, prospects: Candidates, model: str | None, cards: Mask, distances: Numbers | None
     ) -> None:
         self.part, self.model, self.cards = prospects.part, model, cards
         self.ranking = prospects.ranking
@@ -81,7 +87,7 @@ class Offer:
     @cached_property
     def first_room(self) -> Counts:
         if self._sieve_decides(self._first_stock):
-            return self._with_cards.astype(np.int64)
+            return self._with_gpus.astype(np.int64)
         return self._room_on(self._first_stock)
 
     @cached_property
@@ -92,60 +98,62 @@ class Offer:
     def preferences(self) -> Keys:
         return self.ranking.wishes(self.cards, self._distances)
 
-    def last_resorts(self, stock: Stock) -> Keys:
+    def last_resorts(self, stock: Capacity) -> Keys:
         """Marks the nodes that come after all others, whatever the rules prefer."""
         return self.ranking.last_resorts(stock, self.cards)
 
     @cached_property
     def filling(self) -> Keys:
-        return self.ranking.filling(self._with_cards, self.cards)
+        return self.ranking.filling(self._with_gpus, self.cards)
 
-    def rows_with_room(self, stock: Stock, within: Mask) -> Positions:
-        has_room = self._with_cards if self._sieve_decides(stock) else self.room(stock) > 0
+    def rows_with_room(self, stock: Capacity, within: Mask) -> Positions:
+        has_room = self._with_gpus if self._sieve_decides(stock) else self.room(stock) > 0
         return (has_room & within).nonzero()[0]
 
-    def room(self, stock: Stock) -> Counts:
+    def room(self, stock: Capacity) -> Counts:
         """How many members each node can take. Callers must not change it."""
         return self.first_room if stock is self._first_stock else self._room_on(stock)
 
-    def seat(self, stock: Stock, row: int, request: Request | None = None) -> Seat:
-        """A member on the best cards of the node."""
+    def seat(self, stock: Capacity, row: int, request: Request | None = None) -> Assignment:
+        """A member on the best GPUs of the node."""
         request = request or self.part.request
-        if not request.cards:
-            return Seat(self.part, request, row, ())
-        on_node = stock.catalog.slots(row)
-        if request.whole_cards == on_node.stop - on_node.start:  # it fits, so it has them all
-            return Seat(self.part, request, row, tuple(range(on_node.start, on_node.stop)))
-        slots, liking = self._fitting_slots(stock, row, request), self.ranking.card_liking
+        if not request.gpu_count:
+            return Assignment(self.part, request, row, ())
+        on_node = stock.table.slots(row)
+        if request.whole_gpus == on_node.stop - on_node.start:  # it fits, so it has them all
+            return Assignment(self.part, request, row, tuple(range(on_node.start, on_node.stop)))
+        slots, liking = self._fitting_slots(stock, row, request), self.ranking.gpu_liking
         if self.ranking.indifferent:
-            slots = slots[: request.cards]
-        elif not request.whole_cards:
-            ranks = self.ranking.card_ranks(stock, slots)
+            slots = slots[: request.gpu_count]
+        elif not request.whole_gpus:
+            ranks = self.ranking.gpu_ranks(stock, slots)
             order = [
                 (self.ranking.in_foreign_use[slot], 0 if liking is None else -liking[slot], rank)
                 for slot, rank in zip(slots, ranks, strict=True)
             ]
             best = min(order)
             slots = [slot for slot, key in zip(slots, order, strict=True) if key == best]
-        if len(slots) > request.cards:
-            gpus = stock.catalog.gpus
+        if len(slots) > request.gpu_count:
+            gpus = stock.table.gpus
             free = tuple(
                 Card(
                     gpus[slot].index, gpus[slot].numa, gpus[slot].links, 0 if liking is None else liking[slot]
                 )
                 for slot in slots
             )
-            slots = [slots[position] for position in best_cards(free, request.cards)]
-        return Seat(self.part, request, row, tuple(slots))
+            slots = [slots[position] for position in best_gpus(free, request.gpu_count)]
+        return Assignment(self.part, request, row, tuple(slots))
 
-    def seats(self, stock: Stock, row: int, rivals: Sequence["Offer"], budget: Budget) -> Iterator[Seat]:
+    def seats(
+        self, stock: Capacity, row: int, rivals: Sequence["ModelCandidates"], budget: Budget
+    ) -> Iterator[Assignment]:
         """The best seat on the node, and then each other that would leave `rivals` something different."""
         best = self.seat(stock, row)
         yield best
-        if not best.slots or not any(rival.part.request.cards for rival in rivals):
+        if not best.slots or not any(rival.part.request.gpu_count for rival in rivals):
             return
         slots = self._fitting_slots(stock, row, best.request)
-        kinds = {slot: card_kind(stock, slot, rivals) for slot in slots}
+        kinds = {slot: gpu_kind(stock, slot, rivals) for slot in slots}
         tried = {tuple(sorted(kinds[slot] for slot in best.slots))}
         for chosen in combinations(slots, len(best.slots)) if len(set(kinds.values())) > 1 else ():
             budget.spend(3)
@@ -158,15 +166,15 @@ class Offer:
         gpus = self.ranking.undisturbed_gpus(self._first_stock, self.cards)
         return self.first_room if gpus is None else np.minimum(self.first_room, gpus)
 
-    def has_undisturbed_gpu(self, stock: Stock, row: int) -> bool:
+    def has_undisturbed_gpu(self, stock: Capacity, row: int) -> bool:
         """Tells whether a member could go on this node without joining a job that has no lease."""
         request = self.part.request
-        if not request.cards or request.whole_cards:
+        if not request.gpu_count or request.whole_gpus:
             return True
         return not self.ranking.in_foreign_use[self._fitting_slots(stock, row, request)].all()
 
-    def _sieve_decides(self, stock: Stock) -> bool:
-        """It has seen to room for one member, but for the share of a used card that `vram` comes to."""
+    def _sieve_decides(self, stock: Capacity) -> bool:
+        """It has seen to room for one member, but for the share of a used GPU that `vram` comes to."""
         if stock is not self._first_stock or self._most_on_a_node > 1:
             return False
         request = self.part.request
@@ -175,27 +183,27 @@ class Offer:
         )
 
     @cached_property
-    def _with_cards(self) -> Mask:
-        """The nodes that passed the sieve, and still do with only this offer's cards."""
-        (nodes, cards), catalog, least = self._sifted, self._first_stock.catalog, self.part.least_cards
+    def _with_gpus(self) -> Mask:
+        """The nodes that passed the sieve, and still do with only this offer's GPUs."""
+        (nodes, cards), table, least = self._sifted, self._first_stock.table, self.part.least_gpus
         if self.cards is cards or not least:
             return nodes
-        if self.model in catalog.rows_by_model and self._all_of_its_model:
-            return nodes & catalog.rows_by_model[self.model]
-        return nodes & (catalog.count(self.cards) >= least)
+        if self.model in table.rows_by_model and self._all_of_its_model:
+            return nodes & table.rows_by_model[self.model]
+        return nodes & (table.count(self.cards) >= least)
 
-    def _room_on(self, stock: Stock) -> Counts:
+    def _room_on(self, stock: Capacity) -> Counts:
         return np.minimum(stock.room(self.part, self.cards), self._most_on_a_node) * self._sifted.nodes
 
-    def _fitting_slots(self, stock: Stock, row: int, request: Request) -> list[int]:
-        slots = stock.catalog.slots(row)
+    def _fitting_slots(self, stock: Capacity, row: int, request: Request) -> list[int]:
+        slots = stock.table.slots(row)
         fits = (stock.can_serve(request, slots) & self.cards[slots]).tolist()
         return [slot for slot, fit in enumerate(fits, slots.start) if fit]
 
 
-def card_kind(stock: Stock, slot: int, offers: Sequence[Offer]) -> tuple[int, ...]:
-    """Cards of one kind can stand in for each other."""
-    pool = stock.catalog.pools.get(slot, (-1,))[0]
+def gpu_kind(stock: Capacity, slot: int, offers: Sequence[ModelCandidates]) -> tuple[int, ...]:
+    """GPUs of one kind can stand in for each other."""
+    pool = stock.table.pools.get(slot, (-1,))[0]
     left = (
         stock.idle[slot],
         stock.share[slot],
@@ -205,12 +213,12 @@ def card_kind(stock: Stock, slot: int, offers: Sequence[Offer]) -> tuple[int, ..
         pool,
     )
     return tuple(
-        map(int, (*left, stock.catalog.gpus[slot].usable or 0, *(offer.cards[slot] for offer in offers)))
+        map(int, (*left, stock.table.gpus[slot].usable or 0, *(offer.cards[slot] for offer in offers)))
     )
 
 
-def hardest_first(offers: Sequence[Offer]) -> list[Offer]:
-    def size(offer: Offer) -> tuple[int, ...]:
+def hardest_first(offers: Sequence[ModelCandidates]) -> list[ModelCandidates]:
+    def size(offer: ModelCandidates) -> tuple[int, ...]:
         request = offer.part.request
         return request.gpus or 0, request.vram or 0, request.cpus or 0, request.memory or 0
 

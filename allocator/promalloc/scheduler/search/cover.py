@@ -13,7 +13,7 @@ from promalloc.model.selectors import Numbers
 from promalloc.scheduler.search.budget import Budget, OutOfBudget
 
 _SLACK = 1e-9  # for rounding, always on the side of searching on
-_MOST_SWAPS_TRIED = 200
+_MAX_SWAPS_TRIED = 200
 
 
 def fewest_nodes(
@@ -107,7 +107,7 @@ class _Cover:
         """Brings in better-ranked nodes: to make up `least`, and for any that the total can do without."""
         rows = self._one_per_place(np.concatenate((chosen, np.delete(np.arange(len(self._have)), chosen))))
         kept = sorted(rows[: max(least, len(chosen))].tolist())
-        for row in rows[len(kept) :][:_MOST_SWAPS_TRIED].tolist():
+        for row in rows[len(kept) :][:_MAX_SWAPS_TRIED].tolist():
             spare = self._have[kept].sum(axis=0, dtype=np.float64) + self._have[row] - self._need
             needless = np.flatnonzero((self._have[kept] <= spare).all(axis=1))
             if len(needless) and kept[needless[-1]] > row and spare.max() < 2**52:

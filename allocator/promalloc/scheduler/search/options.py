@@ -5,38 +5,40 @@ from itertools import product
 
 import numpy as np
 
-from promalloc.cluster.node_table import Catalog, Positions
+from promalloc.cluster.node_table import NodeTable, Positions
 from promalloc.model.selectors import Mask
-from promalloc.scheduler.capacity import Stock
+from promalloc.scheduler.capacity import Capacity
 from promalloc.scheduler.job import Job
 from promalloc.scheduler.scoring import best_rows, in_order
-from promalloc.scheduler.search.candidates import Offer, hardest_first
+from promalloc.scheduler.search.candidates import ModelCandidates, hardest_first
 from promalloc.scheduler.search.totals import amounts
 
 
-def domains_of(catalog: Catalog, labels: Sequence[str]) -> Positions:
+def domains_of(table: NodeTable, labels: Sequence[str]) -> Positions:
     """A number for each node, shared by those that agree in all these labels."""
-    domains = np.zeros(len(catalog), dtype=np.intp)
+    domains = np.zeros(len(table), dtype=np.intp)
     for key in labels:
-        combined = domains * (len(catalog) + 1) + catalog.label(key).classes + 1
+        combined = domains * (len(table) + 1) + table.label(key).classes + 1
         domains = combined if len(labels) == 1 else np.unique(combined, return_inverse=True)[1]
     return domains
 
 
-def options(stock: Stock, job: Job, choices: list[list[Offer]]) -> Iterator[tuple[tuple[Offer, ...], Mask]]:
+def options(
+    stock: Capacity, job: Job, choices: list[list[ModelCandidates]]
+) -> Iterator[tuple[tuple[ModelCandidates, ...], Mask]]:
     """`choices` has the offers for each of the job's parts. Yields one for each, and the nodes to use."""
     if not all(choices):
         return
     if not job.same and all(len(offers) == 1 for offers in choices):
-        yield tuple(offers[0] for offers in choices), stock.catalog.everywhere
+        yield tuple(offers[0] for offers in choices), stock.table.everywhere
         return
     if not job.same and choices[0][0].ranking.indifferent:
         roomy = (offer for offer in choices[0] if offer.first_room.sum() >= offer.part.members)
-        yield from (((offer,), stock.catalog.everywhere) for offer in roomy)
+        yield from (((offer,), stock.table.everywhere) for offer in roomy)
         return
-    domains = domains_of(stock.catalog, job.same)
+    domains = domains_of(stock.table, job.same)
     ranked = [_ranked(stock, job, offers, domains) for offers in choices]
-    by_domain: list[dict[int, list[Offer]]] = [{} for _ in choices]
+    by_domain: list[dict[int, list[ModelCandidates]]] = [{} for _ in choices]
     for pairs, offers_in in zip(ranked, by_domain, strict=True):
         for offer, domain in pairs:
             offers_in.setdefault(domain, []).append(offer)
@@ -48,7 +50,9 @@ def options(stock: Stock, job: Job, choices: list[list[Offer]]) -> Iterator[tupl
             yield offers, domains == domain
 
 
-def _ranked(stock: Stock, job: Job, offers: list[Offer], domains: Positions) -> list[tuple[Offer, int]]:
+def _ranked(
+    stock: Capacity, job: Job, offers: list[ModelCandidates], domains: Positions
+) -> list[tuple[ModelCandidates, int]]:
     """Each offer and domain with room for the part, by the nodes that it would get there."""
     pairs, scores = [], []
     for offer in offers:

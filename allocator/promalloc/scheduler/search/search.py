@@ -8,60 +8,60 @@ from typing import NamedTuple
 import numpy as np
 
 from promalloc.model.selectors import Mask, Numbers
-from promalloc.scheduler.capacity import Seat
+from promalloc.scheduler.capacity import Assignment
 from promalloc.scheduler.job import Job
 from promalloc.scheduler.scoring import best_rows
 from promalloc.scheduler.search.apart import seat_apart
 from promalloc.scheduler.search.arena import Arena
 from promalloc.scheduler.search.budget import FULL, Budget, OutOfBudget, effort
-from promalloc.scheduler.search.candidates import Ground, Offer, Prospects
+from promalloc.scheduler.search.candidates import Candidates, ModelCandidates, SchedulingContext
 from promalloc.scheduler.search.distance import kilometres, sites
 from promalloc.scheduler.search.options import options
 from promalloc.scheduler.search.together import seat_together
 from promalloc.scheduler.search.totals import seat_total
 
-_MOST_HEAD_SITES = 16
+_MAX_HEAD_SITES = 16
 _FIRST_HEAD_ROWS = 3
 
 
 class Found(NamedTuple):
     job: Job
-    seats: list[Seat]  # in the order of the members: the first one leads
+    seats: list[Assignment]  # in the order of the members: the first one leads
     candidates: int
 
 
-def search(ground: Ground, jobs: Sequence[Job], budget: Budget) -> Found | None:
+def search(ground: SchedulingContext, jobs: Sequence[Job], budget: Budget) -> Found | None:
     """The first job that fits. None proves that none does, unless the budget is then exhausted."""
-    most_cards = ground.fleet.catalog.most_cards
+    most_gpus = ground.cluster.table.most_gpus
     for job in jobs:
-        if job.workers[0].least_cards <= most_cards and (found := _Search(ground, job, budget).run()):
+        if job.workers[0].least_gpus <= most_gpus and (found := _Search(ground, job, budget).run()):
             return found
     return None
 
 
 class _Search:
-    def __init__(self, ground: Ground, job: Job, budget: Budget) -> None:
-        self._job, self._budget, self._catalog = job, budget, ground.fleet.catalog
+    def __init__(self, ground: SchedulingContext, job: Job, budget: Budget) -> None:
+        self._job, self._budget, self._table = job, budget, ground.cluster.table
         self._stock = ground.stock(job)
-        self._prospects = [Prospects(ground, self._stock, job, part) for part in job.parts]
-        self._spread = self._catalog.label(job.request.spread).classes if job.request.spread else None
-        self._dead_end = 200 + (len(self._catalog) + len(self._catalog.gpus)) // 100
+        self._prospects = [Candidates(ground, self._stock, job, part) for part in job.parts]
+        self._spread = self._table.label(job.request.spread).classes if job.request.spread else None
+        self._dead_end = 200 + (len(self._table) + len(self._table.gpus)) // 100
         self._cut_short = False
 
     def run(self) -> Found | None:
         near = self._job.request.near
-        seats = self._seats(kilometres(sites(self._catalog), near) if isinstance(near, tuple) else None)
+        seats = self._seats(kilometres(sites(self._table), near) if isinstance(near, tuple) else None)
         if seats is None:
             return None
         candidates = reduce(np.logical_or, [each.nodes for each in self._prospects[: len(self._job.workers)]])
         seats = self._near_head(seats) if near == "head" else seats
         return Found(self._job, seats, int(np.count_nonzero(candidates)))
 
-    def _near_head(self, first: list[Seat]) -> list[Seat]:
+    def _near_head(self, first: list[Assignment]) -> list[Assignment]:
         """Tries the head at each site, and keeps the job whose members are closest to it."""
-        places = sites(self._catalog)
+        places = sites(self._table)
 
-        def badness(seats: list[Seat]) -> tuple[int, float]:
+        def badness(seats: list[Assignment]) -> tuple[int, float]:
             at = places[[seat.row for seat in seats]]
             return len(seats), kilometres(at, tuple(at[0])).sum()
 
@@ -69,13 +69,13 @@ class _Search:
         origins = np.unique(origins[~np.isnan(origins[:, 0])], axis=0)
         best = first
         for at in np.argsort(kilometres(origins, tuple(places[first[-1].row])))[
-            : min(_MOST_HEAD_SITES, FULL // effort(self._job))
+            : min(_MAX_HEAD_SITES, FULL // effort(self._job))
         ]:
             if badness(best)[1]:
                 best = min(best, self._seats(kilometres(places, tuple(origins[at]))) or best, key=badness)
         return best
 
-    def _seats(self, distances: Numbers | None) -> list[Seat] | None:
+    def _seats(self, distances: Numbers | None) -> list[Assignment] | None:
         job, best, most = self._job, None, self._job.most_workers
         choices = [each.by_model(distances) for each in self._prospects]
         with suppress(OutOfBudget):
@@ -89,7 +89,9 @@ class _Search:
                 self._budget.spend(self._dead_end)
         return best and self._in_order(best)
 
-    def _attempts(self, choices: list[list[Offer]]) -> Iterator[tuple[int | None, Sequence[Offer], Mask]]:
+    def _attempts(
+        self, choices: list[list[ModelCandidates]]
+    ) -> Iterator[tuple[int | None, Sequence[ModelCandidates], Mask]]:
         """A short look at every option comes first, so that a hopeless one cannot use up the budget."""
         unfinished = []
         for option in options(self._stock, self._job, choices):
@@ -100,8 +102,8 @@ class _Search:
         yield from ((None, *option) for option in unfinished)
 
     def _with_head(
-        self, arena: Arena, offers: Sequence[Offer], most: int, head_rows: int | None
-    ) -> list[Seat] | None:
+        self, arena: Arena, offers: Sequence[ModelCandidates], most: int, head_rows: int | None
+    ) -> list[Assignment] | None:
         """The workers choose first. Only if that leaves no room for the head does it choose before them."""
         if not self._job.request.head:
             return self._workers(arena, offers, most)
@@ -136,13 +138,13 @@ class _Search:
                     return best
         return best
 
-    def _workers(self, arena: Arena, offers: Sequence[Offer], most: int) -> list[Seat] | None:
+    def _workers(self, arena: Arena, offers: Sequence[ModelCandidates], most: int) -> list[Assignment] | None:
         if self._job.portions:
             return seat_total(arena, self._job, offers[0], most)
         shares_nodes = self._job.request.colocate and self._spread is None
         return seat_together(arena, offers) if shares_nodes else seat_apart(arena, offers)
 
-    def _in_order(self, seats: list[Seat]) -> list[Seat]:
+    def _in_order(self, seats: list[Assignment]) -> list[Assignment]:
         """The head, then each group. A node's workers are neighbours, and a head-eligible node leads."""
         if len(seats) == 1:
             return seats
@@ -154,7 +156,7 @@ class _Search:
             seats,
             key=lambda seat: (
                 -1 if seat.part.is_head else group_at[seat.part.group],
-                not self._catalog.head_eligible[seat.row],
+                not self._table.head_eligible[seat.row],
                 first_at[seat.row],
             ),
         )

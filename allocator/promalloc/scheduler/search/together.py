@@ -4,37 +4,35 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from promalloc.model.units import WHOLE
-from promalloc.scheduler.capacity import Seat
+from promalloc.model.units import MILLI
+from promalloc.scheduler.capacity import Assignment
 from promalloc.scheduler.scoring import best_rows
 from promalloc.scheduler.search.arena import Arena
-from promalloc.scheduler.search.candidates import Offer, card_kind, hardest_first
+from promalloc.scheduler.search.candidates import ModelCandidates, gpu_kind, hardest_first
 
 _DEAD_END = 100
 
 
-def seat_together(arena: Arena, offers: Sequence[Offer]) -> list[Seat] | None:
+def seat_together(arena: Arena, offers: Sequence[ModelCandidates]) -> list[Assignment] | None:
     packing = _Packing(arena, hardest_first(offers))
     return packing.solve() if packing.has_enough_in_all() else None
 
 
 class _Packing:
-    def __init__(self, arena: Arena, offers: list[Offer]) -> None:
+    def __init__(self, arena: Arena, offers: list[ModelCandidates]) -> None:
         self._offers = offers
         self._budget = arena.budget
         self._room = np.array([offer.room(arena.stock) * arena.within for offer in offers])
         self._stock = arena.stock.less(())
         self._unseated = np.array([offer.part.members for offer in offers])
         self._seated_on = np.zeros(len(arena.within), dtype=np.int64)
-        self._seats: list[Seat] = []
+        self._seats: list[Assignment] = []
 
     def has_enough_in_all(self) -> bool:
         stock, nodes = self._stock, self._room.sum(axis=0) > 0
-        cards = (
-            np.logical_or.reduce([offer.cards for offer in self._offers]) & nodes[stock.catalog.row_of_slot]
-        )
-        shares = np.where(stock.idle, WHOLE, stock.share)
-        gpus_needed = sum(offer.part.request.cards * offer.part.members for offer in self._offers)
+        cards = np.logical_or.reduce([offer.cards for offer in self._offers]) & nodes[stock.table.row_of_slot]
+        shares = np.where(stock.idle, MILLI, stock.share)
+        gpus_needed = sum(offer.part.request.gpu_count * offer.part.members for offer in self._offers)
         return gpus_needed <= int(cards.sum()) and all(
             sum((getattr(offer.part.request, name) or 0) * offer.part.members for offer in self._offers)
             <= sum(have.tolist())
@@ -45,7 +43,7 @@ class _Packing:
             )
         )
 
-    def solve(self) -> list[Seat] | None:
+    def solve(self) -> list[Assignment] | None:
         """With a stack of its own, since a job may have more workers than Python has frames."""
         groups = np.repeat(np.arange(len(self._offers)), self._unseated).tolist()
         stack = [self._seatings(groups[0])]
@@ -74,7 +72,7 @@ class _Packing:
             self._budget.spend(_DEAD_END + self._room.size // 100)
         room[list(closed)] = list(closed.values())
 
-    def _while_seated(self, group: int, seat: Seat) -> Iterator[bool]:
+    def _while_seated(self, group: int, seat: Assignment) -> Iterator[bool]:
         row = seat.row
         state, room = self._stock.state_of(row), self._room[:, row].copy()
         self._stock.take(seat)
@@ -106,6 +104,6 @@ class _Packing:
         return int(best_rows(keys, np.flatnonzero(room), 1)[0])
 
     def _node_kind(self, row: int) -> tuple[object, ...]:
-        stock, slots = self._stock, self._stock.catalog.slots(row)
-        cards = sorted(card_kind(stock, slot, self._offers) for slot in range(slots.start, slots.stop))
+        stock, slots = self._stock, self._stock.table.slots(row)
+        cards = sorted(gpu_kind(stock, slot, self._offers) for slot in range(slots.start, slots.stop))
         return stock.cpus[row], stock.memory[row], stock.ports[row], *self._room[:, row], *cards

@@ -1,4 +1,4 @@
-"""Which of a node's free cards a worker gets, by NVLink and NUMA."""
+"""Which of a node's free GPUs a worker gets, by NVLink and NUMA."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -6,7 +6,7 @@ from itertools import combinations
 from math import comb
 from typing import NamedTuple
 
-_MOST_SETS_TRIED = 300
+_MAX_SETS_TRIED = 300
 
 
 class Card(NamedTuple):
@@ -17,7 +17,7 @@ class Card(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def best_cards(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
+def best_gpus(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
     """Positions in `free`: a linked set in one domain, and of such sets the one that spoils the fewest."""
     everything = range(len(free))
     peers = [{other for other in everything if free[other].position in card.links} for card in free]
@@ -29,7 +29,7 @@ def best_cards(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
             -inside,
             len(domains),
             -round(sum(free[each].liking for each in chosen), 9),
-            sum(len(peers[each]) for each in chosen) - inside,  # links cut to the cards that stay free
+            sum(len(peers[each]) for each in chosen) - inside,  # links cut to the GPUs that stay free
             sum(card.numa in domains for card in free),  # the fullest domain that will do
         )
 
@@ -50,7 +50,7 @@ def best_cards(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
         return tuple(sorted(chosen))
 
     sets: Iterable[tuple[int, ...]]
-    if comb(len(free), count) <= _MOST_SETS_TRIED:
+    if comb(len(free), count) <= _MAX_SETS_TRIED:
         sets = combinations(everything, count)
     elif len(free) <= 32:
         sets = map(grown_from, everything)

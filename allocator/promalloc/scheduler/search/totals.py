@@ -4,18 +4,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from promalloc.cluster.node_table import Counts
-from promalloc.model.units import GIB, MIB, WHOLE
-from promalloc.scheduler.capacity import Seat, Stock
+from promalloc.model.units import GIB, MIB, MILLI
+from promalloc.scheduler.capacity import Assignment, Capacity
 from promalloc.scheduler.job import Job, Portion
 from promalloc.scheduler.scoring import best_rows
 from promalloc.scheduler.search.arena import Arena
-from promalloc.scheduler.search.candidates import Offer
+from promalloc.scheduler.search.candidates import ModelCandidates
 from promalloc.scheduler.search.cover import fewest_nodes
 
-_ROUND_AMOUNTS = {"cpus": (WHOLE, 1), "memory": (GIB, MIB, 1), "gpus": (1,)}
+_ROUND_AMOUNTS = {"cpus": (MILLI, 1), "memory": (GIB, MIB, 1), "gpus": (1,)}
 
 
-def seat_total(arena: Arena, job: Job, offer: Offer, most_workers: int) -> list[Seat] | None:
+def seat_total(arena: Arena, job: Job, offer: ModelCandidates, most_workers: int) -> list[Assignment] | None:
     rows = offer.rows_with_room(arena.stock, arena.within)
     rows = best_rows(offer.wishes + offer.filling, rows, len(rows))
     have = np.column_stack([amounts(arena.stock, offer, portion)[rows] for portion in job.portions])
@@ -29,17 +29,17 @@ def seat_total(arena: Arena, job: Job, offer: Offer, most_workers: int) -> list[
         for portion, most in zip(job.portions, have[chosen].T.tolist(), strict=True)
     }
     if "gpus" in given:
-        given["gpus"] = [cards * WHOLE for cards in given["gpus"]]
+        given["gpus"] = [cards * MILLI for cards in given["gpus"]]
     return [
         offer.seat(arena.stock, row, replace(offer.part.request, **{name: given[name][at] for name in given}))
         for at, row in enumerate(rows[chosen].tolist())
     ]
 
 
-def amounts(stock: Stock, offer: Offer, portion: Portion) -> Counts:
+def amounts(stock: Capacity, offer: ModelCandidates, portion: Portion) -> Counts:
     """What each node could bring."""
     if portion.resource == "gpus":
-        return np.minimum(stock.catalog.count(stock.idle & offer.cards), portion.most)
+        return np.minimum(stock.table.count(stock.idle & offer.cards), portion.most)
     return np.minimum(stock.cpus if portion.resource == "cpus" else stock.memory, portion.most)
 
 

@@ -1,4 +1,4 @@
-"""The latest changes to nodes and cards. They are kept in memory, for people to read."""
+"""The latest changes to nodes and GPUs. They are kept in memory, for people to read."""
 
 import threading
 from collections import deque
@@ -7,15 +7,15 @@ from itertools import count, islice
 import numpy as np
 from msgspec import Struct
 
-from promalloc.cluster.gpu_states import CardState
-from promalloc.cluster.state import Codes, Fleet
+from promalloc.cluster.gpu_states import GpuState
+from promalloc.cluster.state import ClusterState, Codes
 from promalloc.cluster.usage.expiry import has_rebooted
-from promalloc.model.node import Drained, NodeState
+from promalloc.model.node import DrainTarget, NodeState
 from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.refresher import Refresher
 from promalloc.telemetry.source import Clock
 
-MOST_KEPT = 10_000
+MAX_KEPT = 10_000
 
 
 class Event(Struct, frozen=True):
@@ -33,7 +33,7 @@ class Events:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._lock = threading.Lock()
-        self._kept: deque[Event] = deque(maxlen=MOST_KEPT)
+        self._kept: deque[Event] = deque(maxlen=MAX_KEPT)
         self._ids = count(int(clock() * 1000))  # so that they still rise after a restart
 
     def add(
@@ -58,12 +58,12 @@ class Events:
             return list(islice(reversed(self._kept), most))
 
 
-class Chronicler:
+class EventRecorder:
     """Compares the fleet with what it saw last."""
 
     def __init__(self, ledger: Ledger, refresher: Refresher, events: Events) -> None:
         self._ledger, self._refresher, self._events = ledger, refresher, events
-        self._fleet: Fleet | None = None
+        self._cluster: ClusterState | None = None
         self._states: Codes = np.zeros(0, dtype=np.int8)
         self._booted_at: dict[str, float] = {}
         self._troubles: dict[tuple[str, str], str] = {}
@@ -72,25 +72,25 @@ class Chronicler:
         if not self._refresher.has_read:
             return
         with self._ledger.lock:
-            fleet, now = self._ledger.fleet, self._ledger.clock()
-            states, faulty = fleet.states(now), np.flatnonzero(fleet.card_state == CardState.FAULTY.value)
-            drains = dict(fleet.card_drains)
-        if fleet is not self._fleet:
-            self._note_reboots(fleet)
-        self._note_states(fleet, states, now)
-        self._note_cards(fleet, faulty.tolist(), drains)
-        self._fleet, self._states = fleet, states
+            cluster, now = self._ledger.cluster, self._ledger.clock()
+            states, faulty = cluster.states(now), np.flatnonzero(cluster.gpu_state == GpuState.FAULTY.value)
+            drains = dict(cluster.gpu_drains)
+        if cluster is not self._cluster:
+            self._note_reboots(cluster)
+        self._note_states(cluster, states, now)
+        self._note_gpus(cluster, faulty.tolist(), drains)
+        self._cluster, self._states = cluster, states
 
-    def _note_states(self, fleet: Fleet, states: Codes, now: float) -> None:
-        old, specs = self._fleet, fleet.catalog.specs
+    def _note_states(self, cluster: ClusterState, states: Codes, now: float) -> None:
+        old, specs = self._cluster, cluster.table.specs
         if old is None:
             before = np.full(len(states), NodeState.READY)  # a start is no news, except of what is wrong
-        elif old.catalog is fleet.catalog:
+        elif old.table is cluster.table:
             before = self._states
         else:
-            rows = old.catalog.row_of
+            rows = old.table.row_of
             before = np.array([self._states[rows[spec.name]] if spec.name in rows else -1 for spec in specs])
-            for name in sorted(rows.keys() - fleet.catalog.row_of.keys()):
+            for name in sorted(rows.keys() - cluster.table.row_of.keys()):
                 self._booted_at.pop(name, None)
                 self._events.add(
                     "node", name, str(NodeState(self._states[rows[name]])), None, "no longer known"
@@ -100,37 +100,37 @@ class Chronicler:
                 NodeState(states[row]),
                 str(NodeState(before[row])) if old and before[row] >= 0 else None,
             )
-            self._events.add("node", specs[row].name, was, str(state), fleet.reason(row, state, now))
+            self._events.add("node", specs[row].name, was, str(state), cluster.reason(row, state, now))
 
-    def _note_reboots(self, fleet: Fleet) -> None:
-        for spec, standing in zip(fleet.catalog.specs, fleet.standings, strict=True):
-            if standing.sample and (booted_at := standing.sample.booted_at):
+    def _note_reboots(self, cluster: ClusterState) -> None:
+        for spec, status in zip(cluster.table.specs, cluster.statuses, strict=True):
+            if status.sample and (booted_at := status.sample.booted_at):
                 if has_rebooted(self._booted_at.get(spec.name), booted_at):
                     self._events.add("reboot", spec.name, None, None, "its boot time has changed")
                 self._booted_at[spec.name] = booted_at
 
-    def _note_cards(self, fleet: Fleet, faulty: list[int], drains: dict[str, str]) -> None:
-        catalog = fleet.catalog
+    def _note_gpus(self, cluster: ClusterState, faulty: list[int], drains: dict[str, str]) -> None:
+        table = cluster.table
         troubles = {
-            (catalog.specs[row].name, uuid): ("drained", reason)
+            (table.specs[row].name, uuid): ("drained", reason)
             for uuid, reason in drains.items()
-            for row in catalog.rows_drained_by(Drained("gpu", uuid))
+            for row in table.rows_drained_by(DrainTarget("gpu", uuid))
         }
         for slot in faulty:
-            row, gpu = int(catalog.row_of_slot[slot]), catalog.gpus[slot]
-            troubles[catalog.specs[row].name, gpu.uuid] = (
+            row, gpu = int(table.row_of_slot[slot]), table.gpus[slot]
+            troubles[table.specs[row].name, gpu.uuid] = (
                 "faulty",
-                ", ".join(fleet.reading(row, gpu.uuid).faults),
+                ", ".join(cluster.reading(row, gpu.uuid).faults),
             )
         for name, uuid in sorted(troubles.keys() | self._troubles.keys()):
             before, (after, reason) = (
                 self._troubles.get((name, uuid), "usable"),
                 troubles.get((name, uuid), ("usable", "")),
             )
-            if name not in catalog.row_of:
+            if name not in table.row_of:
                 self._troubles.pop((name, uuid))
             elif before != after and (
-                before != "faulty" or fleet.reading(catalog.row_of[name], uuid).healthy
+                before != "faulty" or cluster.reading(table.row_of[name], uuid).healthy
             ):
                 self._events.add("gpu", name, before, after, reason or None, uuid)
                 self._troubles[name, uuid] = after

@@ -6,10 +6,10 @@ from contextlib import suppress
 from math import inf
 
 from promalloc.cluster.gpu_history import with_faults_of
-from promalloc.cluster.node_status import Survey, is_same_machine, related_names
+from promalloc.cluster.node_status import TrackedNodes, is_same_machine, related_names
 from promalloc.model.batches import batches
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.node import Drained, NodeState
+from promalloc.model.node import DrainTarget, NodeState
 from promalloc.service.ledger import Ledger
 from promalloc.store import nodes as node_names
 from promalloc.store import nodes as node_records
@@ -67,27 +67,25 @@ class Inventory:
         with self._ledger.store.reading() as connection:
             return self._take_faults(node_records.with_faults(connection))
 
-    def remember(self, found: Survey) -> dict[str, str]:
+    def remember(self, found: TrackedNodes) -> dict[str, str]:
         """Store a node when its hardware changes or it goes away, not at every scrape.
 
         Return the renamed nodes that must get no work yet, each with its former name.
         """
         unsaved, forgotten_at = [], {}
-        for spec, standing in zip(found.specs, found.standings, strict=True):
-            name, sample = spec.name, standing.sample
+        for spec, status in zip(found.specs, found.statuses, strict=True):
+            name, sample = spec.name, status.sample
             if (
                 name in self._forgotten_at
                 and (sample.taken_at if sample else -inf) <= self._forgotten_at[name]
             ):
                 forgotten_at[name] = self._forgotten_at[name]
-            elif standing.state is not NodeState.PROVISIONING:
+            elif status.state is not NodeState.PROVISIONING:
                 self.specs[name] = spec
                 if sample:
                     self.sampled_at[name] = sample.taken_at
                 saved, seen_at = self._saved.get(name, (None, None))
-                if spec != saved or (
-                    standing.state is not NodeState.READY and self.last_seen(name) != seen_at
-                ):
+                if spec != saved or (status.state is not NodeState.READY and self.last_seen(name) != seen_at):
                     unsaved.append(name)
         self._forgotten_at = forgotten_at
         renamed, with_new_faults = self._renamed(found.specs), set()
@@ -149,7 +147,7 @@ class Inventory:
         else:
             follows = own.reason is None
         if follows and former.name in stored and formers.reason != own.reason:
-            transaction.set_drain(Drained("node", name), formers.reason)
+            transaction.set_drain(DrainTarget("node", name), formers.reason)
             state = "back in service" if formers.reason is None else "drained"
             log.info("Node %r is the machine that was %r, and so it is %s too", name, former.name, state)
 

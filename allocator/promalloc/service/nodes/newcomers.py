@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from promalloc.model.addresses import unmapped_ip
 from promalloc.model.units import quoted
-from promalloc.service.errors import Declined
+from promalloc.service.errors import ApiError
 from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.events import Events
 from promalloc.store.errors import StoreError
 from promalloc.store.transaction import Announcement, Decision
 
 log = logging.getLogger(__name__)
-MOST_WAITING = 1000
-MOST_PER_HOST = 8  # so that one machine can fill neither the list nor the database
+MAX_WAITING = 1000
+MAX_PER_HOST = 8  # so that one machine can fill neither the list nor the database
 SILENCE = 600.0  # after which one that waits is dropped
 RECORD_EVERY = 30.0  # so that announcing in a loop does not keep the write lock busy
 
@@ -39,15 +39,15 @@ class Newcomers:
     def announce(self, node: str, host: str, port: int) -> Newcomer:
         ip = unmapped_ip(host)
         if ip.is_link_local or ip.is_multicast or ip.is_unspecified:
-            raise Declined("invalid_request", f"{ip} is no address for a node: announce from a routable one.")
+            raise ApiError("invalid_request", f"{ip} is no address for a node: announce from a routable one.")
         prefix = f"[{ip}]:" if ip.version == 6 else f"{ip}:"
         address, now = f"{prefix}{port}", self._ledger.clock()
         with self._lock:
             on_host = {each.address: _decided(each) for each in self._ledger.store.targets(prefix)}
             if address in on_host:
                 return on_host[address]
-            in_subnet = any(ip in subnet for subnet in self._ledger.catalog.policy.accepted_subnets)
-            if in_subnet and len(on_host) < MOST_PER_HOST:
+            in_subnet = any(ip in subnet for subnet in self._ledger.table.policy.accepted_subnets)
+            if in_subnet and len(on_host) < MAX_PER_HOST:
                 return self._decide(Newcomer(address, node, "pending", now), True, "its subnet is accepted")
             waiting = self._still_waiting()
             if not (before := waiting.get(address)):
@@ -65,7 +65,7 @@ class Newcomers:
     def overhear(self, node: str, host: str, port: int) -> None:
         """An announcement that has nobody to be answered to."""
         if 0 < len(node) <= 253 and node.isprintable() and port:
-            with suppress(Declined, StoreError, ValueError):
+            with suppress(ApiError, StoreError, ValueError):
                 self.announce(node, host, port)
 
     def decide(self, name: str, accept: bool) -> Newcomer:
@@ -75,12 +75,12 @@ class Newcomers:
             each for each in everyone if each.node == name
         ]
         if not found:
-            raise Declined(
+            raise ApiError(
                 "not_found", f"No exporter has announced itself as {quoted(name)}: see /newcomers."
             )
         if found[1:]:
             addresses = ", ".join(each.address for each in found[:8])
-            raise Declined(
+            raise ApiError(
                 "invalid_request", f"Several call themselves {quoted(name)}: give one of {addresses}."
             )
         with self._lock:
@@ -109,10 +109,10 @@ class Newcomers:
 
 
 def _check_room(waiting: dict[str, Newcomer], prefix: str) -> None:
-    if len(waiting) >= MOST_WAITING:
-        raise Declined("rate_limited", f"{MOST_WAITING} newcomers already wait: accept or reject some.")
-    if sum(address.startswith(prefix) for address in waiting) >= MOST_PER_HOST:
-        raise Declined("rate_limited", f"{MOST_PER_HOST} newcomers from this host already wait.")
+    if len(waiting) >= MAX_WAITING:
+        raise ApiError("rate_limited", f"{MAX_WAITING} newcomers already wait: accept or reject some.")
+    if sum(address.startswith(prefix) for address in waiting) >= MAX_PER_HOST:
+        raise ApiError("rate_limited", f"{MAX_PER_HOST} newcomers from this host already wait.")
 
 
 def _pending(announcement: Announcement) -> Newcomer:

@@ -5,14 +5,14 @@ import socket
 
 from promalloc.model.addresses import unmapped_ip
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.node import NodeState, Standing
+from promalloc.model.node import NodeState, NodeStatus
 from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.refresher import Refresher
 from promalloc_exporter.names import DEFAULT_PORT
 
 INTERVAL = 10.0
 TIMEOUT = 4.0  # time for a lost first packet to be sent again, twice
-MOST_NODES_FOR_AUTO = 50
+MAX_NODES_FOR_AUTO = 50
 _AT_ONCE = 64  # the HTTP server may need 900 of the usual 1,024 open files
 
 
@@ -21,20 +21,20 @@ class Prober:
         self._ledger = ledger
         self._refresher = refresher
         self._probed: tuple[list[tuple[str, str]], float] = [], 0
-        self._standings: list[Standing] = []
+        self._statuses: list[NodeStatus] = []
 
     def probe(self) -> None:
         """Probes the nodes that are being scraped, every INTERVAL, and at once when they change."""
-        fleet, now = self._ledger.fleet, self._ledger.clock()
+        cluster, now = self._ledger.cluster, self._ledger.clock()
         is_due = now >= self._probed[1] + INTERVAL
-        if fleet.standings is self._standings and not is_due:
+        if cluster.statuses is self._statuses and not is_due:
             return
-        self._standings = fleet.standings
-        enabled = fleet.catalog.policy.telemetry.probe
+        self._statuses = cluster.statuses
+        enabled = cluster.table.policy.telemetry.probe
         if enabled is None:
-            enabled = len(fleet.catalog) <= MOST_NODES_FOR_AUTO
-        pairs = zip(fleet.catalog.specs, fleet.standings, strict=True) if enabled else ()
-        specs = [spec for spec, standing in pairs if standing.state is NodeState.READY]
+            enabled = len(cluster.table) <= MAX_NODES_FOR_AUTO
+        pairs = zip(cluster.table.specs, cluster.statuses, strict=True) if enabled else ()
+        specs = [spec for spec, status in pairs if status.state is NodeState.READY]
         addresses = [(spec.name, spec.address) for spec in specs]
         if addresses != self._probed[0] or is_due:
             self._probed = addresses, now

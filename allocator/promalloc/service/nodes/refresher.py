@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from promalloc.cluster.node_status import Surveyor
-from promalloc.cluster.node_table import Catalog
-from promalloc.cluster.state import Fleet
-from promalloc.model.node import Drained, NodeState
+from promalloc.cluster.node_status import NodeTracker
+from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.state import ClusterState
+from promalloc.model.node import DrainTarget, NodeState
 from promalloc.model.snapshot import Snapshot
 from promalloc.model.units import quoted
 from promalloc.rules.file import RulesFile
-from promalloc.service.errors import Declined, no_such_node
+from promalloc.service.errors import ApiError, no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.inventory import Inventory
 from promalloc.store.errors import StoreError
@@ -33,7 +33,7 @@ class Refresher:
         self._snapshot = Snapshot()
         self._building = threading.RLock()
         self._inventory = Inventory(ledger)
-        self._surveyor = Surveyor()
+        self._surveyor = NodeTracker()
         self._unreachable: Mapping[str, str] = {}
         self._rebuild()
 
@@ -67,12 +67,12 @@ class Refresher:
             self._rebuild()
 
     def forget(self, node: str) -> None:
-        """Its cards' drains stay, since they may turn up in another machine."""
+        """Its GPUs' drains stay, since they may turn up in another machine."""
         with self._building:
             with self._ledger.write() as transaction:
-                _check_forgettable(self._ledger.fleet, node)
+                _check_forgettable(self._ledger.cluster, node)
                 transaction.remove_node(node)
-                transaction.set_drain(Drained("node", node), None)
+                transaction.set_drain(DrainTarget("node", node), None)
             self._inventory.forget(node)
             self._rebuild()
         log.info("Node %r is forgotten", node)
@@ -105,31 +105,31 @@ class Refresher:
             policy, snapshot = self.rules.policy, self._snapshot
             known, sampled_at = self._inventory.specs, self._inventory.sampled_at
             found = self._surveyor.survey(known, snapshot, policy.telemetry, sampled_at)
-            catalog = self._ledger.catalog
-            if catalog.policy is not policy or catalog.specs != found.specs:
-                catalog = Catalog(found.specs, policy)
-            standings = list(found.standings)
+            table = self._ledger.table
+            if table.policy is not policy or table.specs != found.specs:
+                table = NodeTable(found.specs, policy)
+            statuses = list(found.statuses)
             for name, former in self._inventory.remember(found).items():
-                if standings[row := catalog.row_of[name]].state is NodeState.READY:
+                if statuses[row := table.row_of[name]].state is NodeState.READY:
                     reason = (
                         f"it was {former} until now, and has yet to take over that node's drain and faults"
                     )
-                    standings[row] = replace(standings[row], state=NodeState.STALE, reason=reason)
-            for name in self._unreachable.keys() & catalog.row_of.keys():
-                row = catalog.row_of[name]
-                standings[row] = replace(standings[row], unreachable=self._unreachable[name])
-            self._ledger.rebuild(catalog, standings, snapshot.signals)
+                    statuses[row] = replace(statuses[row], state=NodeState.STALE, reason=reason)
+            for name in self._unreachable.keys() & table.row_of.keys():
+                row = table.row_of[name]
+                statuses[row] = replace(statuses[row], unreachable=self._unreachable[name])
+            self._ledger.rebuild(table, statuses, snapshot.signals)
 
 
-def _check_forgettable(fleet: Fleet, node: str) -> None:
-    row = fleet.catalog.row_of.get(node)
+def _check_forgettable(cluster: ClusterState, node: str) -> None:
+    row = cluster.table.row_of.get(node)
     if row is None:
         raise no_such_node(node)
-    if fleet.standings[row].state is not NodeState.LOST:
-        raise Declined(
+    if cluster.statuses[row].state is not NodeState.LOST:
+        raise ApiError(
             "node_in_use", f"Node {quoted(node)} is not lost: take it out of the scrape targets first."
         )
-    for held in fleet.nodes[row].holdings:
+    for held in cluster.nodes[row].allocations:
         if held.lease.live and held.member.node == node:
             detail = f"Lease {held.lease.id} has {held.member.id} on {quoted(node)}: give that back first."
-            raise Declined("node_in_use", detail)
+            raise ApiError("node_in_use", detail)

@@ -4,20 +4,22 @@ import threading
 import time
 
 from promalloc.service.ledger import Ledger
-from promalloc.service.queue.scheduling_pass import Memory, Sweep
+from promalloc.service.queue.scheduling_pass import Memory, SchedulingPass
 
 _POLL_INTERVAL = 0.2  # for what other allocators did
-_BREATH = 0.0002  # between steps: a lock that is taken again at once never reaches those who wait for it
+_YIELD_SECONDS = (
+    0.0002  # between steps: a lock that is taken again at once never reaches those who wait for it
+)
 
 
 class Dispatcher:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._memory = Memory()
-        self._sweep: Sweep | None = None
+        self._sweep: SchedulingPass | None = None
         # Each opening sends a new sweep from the front. Once that is deep in the queue, an older one that
         # got further ends its walk first, so that steady churn cannot keep the back from being looked at.
-        self._left_behind: Sweep | None = None
+        self._left_behind: SchedulingPass | None = None
         self._turn = threading.Lock()
         self._opened = threading.Event()
         ledger.on_opening = self._opened.set
@@ -34,7 +36,7 @@ class Dispatcher:
         """Starts every waiting job that may start, and settles the hold."""
         self._walk()
         # Grants free nothing, but they move teams in the order, and so may move the hold.
-        if (sweep := self._sweep) and sweep.tally_version != self._ledger.tally.version:
+        if (sweep := self._sweep) and sweep.tally_version != self._ledger.quota_usage.version:
             sweep.outdate()
             self._walk()
 
@@ -45,7 +47,7 @@ class Dispatcher:
 
     def _walk(self) -> None:
         while self._step(front_only=False):
-            time.sleep(_BREATH)
+            time.sleep(_YIELD_SECONDS)
 
     def _step(self, front_only: bool) -> bool:
         if not self._ledger.line:
@@ -55,7 +57,7 @@ class Dispatcher:
             if sweep is None or sweep.is_outdated():
                 if sweep and sweep.is_deep and not left_behind:
                     left_behind = sweep.without_the_hold()
-                sweep = Sweep(self._ledger, self._memory)
+                sweep = SchedulingPass(self._ledger, self._memory)
             if sweep.done or (front_only and sweep.past_the_front):
                 return False
             self._sweep = self._left_behind = None  # after a failure, begin again

@@ -7,21 +7,21 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from promalloc.cluster.node_table import Catalog
+from promalloc.cluster.node_table import NodeTable
 from promalloc.model.lease import Hold, Lease, started, with_hold
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.queue.admission import Admission, hold_ends
-from promalloc.scheduler.queue.hold_planner import Planner
-from promalloc.scheduler.queue.pending import FRONT, Place, ticket_of
-from promalloc.scheduler.queue.summary import Outline, Room, outline_of, room_in
+from promalloc.scheduler.queue.hold_planner import HoldPlanner
+from promalloc.scheduler.queue.pending import FRONT, SortKey, enqueue_key
+from promalloc.scheduler.queue.summary import RequestSummary, Room, room_in, summarize
 from promalloc.service.ledger import Ledger
 
 log = logging.getLogger(__name__)
 _JOBS_PER_STEP = 200
 _OUTLINES_PER_STEP = 10
-_MOST_PLANS = 32  # shapes that one sweep tries to hold for
+_MAX_PLANS = 32  # shapes that one sweep tries to hold for
 # Seconds between two plans for one job. A plan takes several searches, and reads every lease.
-_LEAST_REST, _REST_PER_LEASE, _LONGEST_REST = 0.25, 0.001, 2.0
+_MIN_REST, _REST_PER_LEASE, _MAX_REST = 0.25, 0.001, 2.0
 
 
 class _Planned(NamedTuple):
@@ -34,18 +34,18 @@ class Memory:
     """What one sweep leaves to the next."""
 
     def __init__(self) -> None:
-        self.catalog: Catalog | None = None
-        self.outlines: dict[str, Outline | Refusal] = {}
+        self.table: NodeTable | None = None
+        self.outlines: dict[str, RequestSummary | Refusal] = {}
         self.planned: dict[int, _Planned] = {}  # by shape
 
     def forget(self, lease_id: str) -> None:
         self.outlines.pop(lease_id, None)
 
 
-class Sweep:
+class SchedulingPass:
     def __init__(self, ledger: Ledger, memory: Memory) -> None:
         self.openings = ledger.openings
-        self.tally_version = ledger.tally.version
+        self.tally_version = ledger.quota_usage.version
         self.done = False
         self.past_the_front = False
         self._ledger, self._memory = ledger, memory
@@ -56,7 +56,7 @@ class Sweep:
         self._rooms: dict[bool, Room] = {}
         self._hold_settled = False
         self._unholdable: set[int] = set()
-        self._planner: Planner | None = None
+        self._planner: HoldPlanner | None = None
 
     def is_outdated(self) -> bool:
         return self.openings != self._ledger.openings or self._ledger.clock() >= self._due_at
@@ -77,7 +77,7 @@ class Sweep:
         """Starts no job if there were more than these `openings`, since one ahead of it may fit by now."""
         with self._ledger.lock:
             admission = self._ledger.admission()
-            informed = admission.now <= admission.fleet.informed_until
+            informed = admission.now <= admission.cluster.informed_until
             found = self._next_job(admission) if informed else None
             self.done |= not informed
         if found is None:
@@ -90,20 +90,20 @@ class Sweep:
         elif self._wants_hold(lease, outline, admission):
             self._plan(lease, outline, admission.now)
 
-    def _next_job(self, admission: Admission) -> tuple[Lease, Outline, bool] | None:
+    def _next_job(self, admission: Admission) -> tuple[Lease, RequestSummary, bool] | None:
         """The next that was worth a search or may get the hold, and whether it fits."""
-        catalog, memory, now = admission.fleet.catalog, self._memory, admission.now
-        if memory.catalog is not catalog:
-            memory.catalog, memory.outlines, memory.planned = catalog, {}, {}
+        table, memory, now = admission.cluster.table, self._memory, admission.now
+        if memory.table is not table:
+            memory.table, memory.outlines, memory.planned = table, {}, {}
         known, seen = len(memory.outlines), 0
-        for place, lease in islice(self._ledger.line.after(catalog, self._place), _JOBS_PER_STEP):
+        for place, lease in islice(self._ledger.line.after(table, self._place), _JOBS_PER_STEP):
             self._place, seen = place, seen + 1
             self._walked += 1
             outline = memory.outlines.get(lease.id)
             if outline is None:
-                outline = memory.outlines[lease.id] = outline_of(catalog, lease.request)
+                outline = memory.outlines[lease.id] = summarize(table, lease.request)
             # An overdue lease keeps its place through a grace, but its client may be dead.
-            if isinstance(outline, Outline) and now < lease.expires_at:
+            if isinstance(outline, RequestSummary) and now < lease.expires_at:
                 fits = self._fits(admission, lease, outline, place)
                 if fits is not None or self._wants_hold(lease, outline, admission):
                     return lease, outline, bool(fits)
@@ -114,12 +114,14 @@ class Sweep:
             self._finish(admission)
         return None
 
-    def _fits(self, admission: Admission, lease: Lease, outline: Outline, place: Place) -> bool | None:
+    def _fits(
+        self, admission: Admission, lease: Lease, outline: RequestSummary, place: SortKey
+    ) -> bool | None:
         """None where it is plain without a search that it does not."""
         uses_hold = admission.may_use_hold(outline, place)
         if uses_hold not in self._rooms:
-            fleet = admission.fleet if uses_hold else admission.fleet_beside_hold
-            self._rooms[uses_hold] = room_in(fleet, admission.now)
+            cluster = admission.cluster if uses_hold else admission.cluster_beside_hold
+            self._rooms[uses_hold] = room_in(cluster, admission.now)
         if not self._rooms[uses_hold].covers(outline.need) or (outline.shape, uses_hold) in self._failed:
             return None
         if not self._within_quota(lease, outline, admission):
@@ -140,7 +142,7 @@ class Sweep:
             lease, admission = self._ledger.line.leases.get(lease_id), self._ledger.admission()
             if lease is None or openings != self._ledger.openings:
                 return
-            outcome = admission.decide(lease.request, ticket_of(lease), explained=False)
+            outcome = admission.decide(lease.request, enqueue_key(lease), explained=False)
             if isinstance(outcome, Refusal):
                 self.outdate()  # another grant came first, so this job may now need the hold
                 return
@@ -153,16 +155,18 @@ class Sweep:
         )
         self._note_change(hold_changed=lease.hold is not None)
 
-    def _within_quota(self, lease: Lease, outline: Outline, admission: Admission) -> bool:
-        return self._ledger.tally.allows(admission.fleet.catalog.policy.quotas, lease.request, outline.least)
+    def _within_quota(self, lease: Lease, outline: RequestSummary, admission: Admission) -> bool:
+        return self._ledger.quota_usage.allows(
+            admission.cluster.table.policy.quotas, lease.request, outline.least
+        )
 
-    def _wants_hold(self, lease: Lease, outline: Outline, admission: Admission) -> bool:
-        if self._hold_settled or outline.shape in self._unholdable or len(self._unholdable) >= _MOST_PLANS:
+    def _wants_hold(self, lease: Lease, outline: RequestSummary, admission: Admission) -> bool:
+        if self._hold_settled or outline.shape in self._unholdable or len(self._unholdable) >= _MAX_PLANS:
             return False
-        hold_for, now = admission.fleet.catalog.policy.queue.hold_for, admission.now
+        hold_for, now = admission.cluster.table.policy.queue.hold_for, admission.now
         return now < hold_ends(lease, hold_for, now) and self._within_quota(lease, outline, admission)
 
-    def _plan(self, lease: Lease, outline: Outline, now: float) -> None:
+    def _plan(self, lease: Lease, outline: RequestSummary, now: float) -> None:
         def stands(plan: _Planned) -> bool:
             return plan.room_version == room_version or now < plan.rests_until
 
@@ -175,9 +179,9 @@ class Sweep:
         else:
             if self._planner is None:
                 with self._ledger.lock:
-                    self._planner = Planner(self._ledger.fleet.copy(), now)
+                    self._planner = HoldPlanner(self._ledger.cluster.copy(), now)
             hold = self._planner.hold_for(lease.request, lease.hold)
-            rest = min(_LEAST_REST + len(self._ledger.holdings.leases) * _REST_PER_LEASE, _LONGEST_REST)
+            rest = min(_MIN_REST + len(self._ledger.allocations.leases) * _REST_PER_LEASE, _MAX_REST)
             planned = self._memory.planned = {shape: each for shape, each in planned.items() if stands(each)}
             planned[outline.shape] = _Planned(lease.id if hold else None, room_version, now + rest)
         if hold is None:
@@ -208,15 +212,15 @@ class Sweep:
             self._failed = {each for each in self._failed if each[1]}
 
     def _finish(self, admission: Admission) -> None:
-        fleet, now, self.done = admission.fleet, admission.now, True
-        self._due_at = min(self._due_at, fleet.steady_at[fleet.steady_at > now].min(initial=inf))
+        cluster, now, self.done = admission.cluster, admission.now, True
+        self._due_at = min(self._due_at, cluster.steady_at[cluster.steady_at > now].min(initial=inf))
         if self._hold_settled and (holder := self._ledger.line.holder):
-            self._due_at = min(self._due_at, hold_ends(holder, fleet.catalog.policy.queue.hold_for, now))
+            self._due_at = min(self._due_at, hold_ends(holder, cluster.table.policy.queue.hold_for, now))
 
 
 def _is_short_of_ports(admission: Admission, lease: Lease) -> bool:
     own, anybody = (
-        admission.fleet.ports_open_to(each) for each in (lease.request, replace(lease.request, user=""))
+        admission.cluster.ports_open_to(each) for each in (lease.request, replace(lease.request, user=""))
     )
     return bool((own < anybody).any())
 

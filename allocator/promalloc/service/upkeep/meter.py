@@ -5,8 +5,15 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from promalloc.cluster.state import Fleet
-from promalloc.cluster.usage.gpu_time import DAY, GpuTime, Readings, Totals, read_cards, tally
+from promalloc.cluster.state import ClusterState
+from promalloc.cluster.usage.gpu_time import (
+    DAY,
+    GpuTime,
+    UsageTotals,
+    UtilizationReadings,
+    read_utilization,
+    sum_gpu_time,
+)
 from promalloc.model.clock_steps import CLOCK_SKEW, ClockStep
 from promalloc.model.lease import Lease
 from promalloc.service.ledger import Ledger
@@ -29,7 +36,7 @@ class Redated(NamedTuple):
 class _Moment(NamedTuple):
     now: float
     leases: list[Lease]
-    fleet: Fleet
+    cluster: ClusterState
 
 
 class Meter:
@@ -46,8 +53,8 @@ class Meter:
         end = moment.now - CLOCK_SKEW
         if end <= start:
             return
-        days: dict[float, Totals] = defaultdict(dict, {end: {}})
-        for account, time in self._tally(moment, start, end).items():
+        days: dict[float, UsageTotals] = defaultdict(dict, {end: {}})
+        for account, time in self._quota_usage(moment, start, end).items():
             days[min(end, (account.day + 1) * DAY)][account] = time
         for until in sorted(days):  # a day at a time, so that a long history holds up no request
             rows = usage.as_rows(days[until])
@@ -56,17 +63,17 @@ class Meter:
                     return
             start = until
 
-    def report(self, wanted: UsageFilter, by_day: bool) -> tuple[Totals, float]:
+    def report(self, wanted: UsageFilter, by_day: bool) -> tuple[UsageTotals, float]:
         """The stored totals and the time since, and the moment that they reach to. Nothing is written."""
         start, totals = self._stored(wanted, by_day)
         self._ledger.catch_up()
         moment = self._moment()
-        for account, time in self._tally(moment, start, moment.now).items():
+        for account, time in self._quota_usage(moment, start, moment.now).items():
             if wanted.accepts(account):
                 totals.setdefault(account, GpuTime()).add(time)
         return totals, moment.now
 
-    def _stored(self, wanted: UsageFilter, by_day: bool) -> tuple[float, Totals]:
+    def _stored(self, wanted: UsageFilter, by_day: bool) -> tuple[float, UsageTotals]:
         with self._ledger.store.reading() as connection:
             while True:
                 start = usage.counted_until(connection)
@@ -81,14 +88,14 @@ class Meter:
     def _moment(self) -> _Moment:
         ledger = self._ledger
         with ledger.lock:
-            return _Moment(ledger.clock(), list(ledger.holdings.leases.values()), ledger.fleet)
+            return _Moment(ledger.clock(), list(ledger.allocations.leases.values()), ledger.cluster)
 
-    def _tally(self, moment: _Moment, start: float, end: float) -> Totals:
+    def _quota_usage(self, moment: _Moment, start: float, end: float) -> UsageTotals:
         live = {lease.id: lease for lease in moment.leases if lease.live}
-        readings = read_cards(live.values(), moment.fleet, moment.now, moment.now - READING_SPAN)
+        readings = read_utilization(live.values(), moment.cluster, moment.now, moment.now - READING_SPAN)
         with self._ledger.store.reading() as connection:
             ended = (lease for lease in usage.ended_after(connection, start) if lease.id not in live)
-            return tally(chain(live.values(), ended), start, end, readings)
+            return sum_gpu_time(chain(live.values(), ended), start, end, readings)
 
 
 def count_across_step(transaction: Transaction, leases: Sequence[Redated], step: ClockStep) -> None:
@@ -97,14 +104,14 @@ def count_across_step(transaction: Transaction, leases: Sequence[Redated], step:
     A lease whose grant was redated has run until `step.before` by its old times. Any other has run until
     `step.after` by its new ones, so what was counted beyond that is taken back.
     """
-    counted_until, unmeasured = usage.counted_until(transaction.connection), Readings(0, {})
+    counted_until, unmeasured = usage.counted_until(transaction.connection), UtilizationReadings(0, {})
     redated = (old for old, new in leases if new.granted_at != old.granted_at)
     others = (new for old, new in leases if new.granted_at == old.granted_at)
-    changes: Totals = defaultdict(GpuTime)
+    changes: UsageTotals = defaultdict(GpuTime)
     for sign, totals in (
-        (1, tally(redated, 0, step.before, unmeasured)),
-        (1, tally(others, 0, step.after, unmeasured)),
-        (-1, tally((old for old, _ in leases), 0, counted_until, unmeasured)),
+        (1, sum_gpu_time(redated, 0, step.before, unmeasured)),
+        (1, sum_gpu_time(others, 0, step.after, unmeasured)),
+        (-1, sum_gpu_time((old for old, _ in leases), 0, counted_until, unmeasured)),
     ):
         for account, time in totals.items():
             changes[account].granted += sign * time.granted

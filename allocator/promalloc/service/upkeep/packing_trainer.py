@@ -1,19 +1,19 @@
 """Keeps `pack` up to date with what is asked for. A refit takes a while, so no request waits for it."""
 
 from promalloc.model.request import Request
-from promalloc.scheduler.packing.model import Worth
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.packing.training import Demand
 from promalloc.service.ledger import Ledger
 
 
-class Learner:
+class PackingTrainer:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         with ledger.lock:
-            leases = [*ledger.holdings.leases.values(), *ledger.line.leases.values()]
+            leases = [*ledger.allocations.leases.values(), *ledger.line.leases.values()]
         leases.sort(key=lambda lease: lease.granted_at)
         self._demand = Demand(lease.request for lease in leases if not lease.request.adopted)
-        self._worth: Worth | None = None
+        self._worth: PackingModel | None = None
 
     def note(self, request: Request) -> None:
         """For each request that is granted, queued or refused. Hold the ledger's lock."""
@@ -23,12 +23,12 @@ class Learner:
         """A fleet with new hardware or rules starts with no worth, and gets one here."""
         ledger = self._ledger
         with ledger.lock:
-            fleet, now = ledger.fleet, ledger.clock()
-            fleet.pack_by(self._worth)  # a fleet that was being built at the last refit has missed it
-            outdated = self._worth is not None and self._worth.catalog is not fleet.catalog
-            if not (outdated or self._demand.is_due()) or now > fleet.informed_until:
+            cluster, now = ledger.cluster, ledger.clock()
+            cluster.pack_by(self._worth)  # a fleet that was being built at the last refit has missed it
+            outdated = self._worth is not None and self._worth.table is not cluster.table
+            if not (outdated or self._demand.is_due()) or now > cluster.informed_until:
                 return
-            fleet = fleet.copy()
-        self._worth = self._demand.refit(fleet, now)
+            cluster = cluster.copy()
+        self._worth = self._demand.refit(cluster, now)
         with ledger.lock:
-            ledger.fleet.pack_by(self._worth)
+            ledger.cluster.pack_by(self._worth)

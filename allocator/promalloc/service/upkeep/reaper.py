@@ -4,7 +4,7 @@ import logging
 import time
 from math import inf
 
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.expiry import after_deadline, with_lost_members
 from promalloc.cluster.usage.measured import activity, after_watching
 from promalloc.model.batches import batches
@@ -16,15 +16,15 @@ from promalloc.store.errors import StoreError
 log = logging.getLogger(__name__)
 _LEASES_PER_WRITE = 50  # so that no request waits long for the lock
 _REST_PER_WORK = 10
-_LONGEST_GRACE = 600.0
+_MAX_GRACE = 600.0
 _STALL = 5.0  # between two rounds: this process or the database was not answering
 
 
-class Watcher:
+class LeaseReaper:
     def __init__(self, ledger: Ledger) -> None:
         self.rest = 0.0  # seconds to wait before the next `follow_readings`
         self._ledger = ledger
-        self._fleet_seen: Fleet | None = None
+        self._fleet_seen: ClusterState | None = None
         self._serving_since = ledger.clock()
         self._served_at = self._serving_since
         self._longest_gap = inf
@@ -52,12 +52,12 @@ class Watcher:
 
     def follow_readings(self) -> None:
         """Looks at every lease once for each new fleet, and takes the lock only for those that changed."""
-        fleet = self._ledger.fleet
-        if fleet is self._fleet_seen or fleet.informed_until == -inf:
+        cluster = self._ledger.cluster
+        if cluster is self._fleet_seen or cluster.informed_until == -inf:
             return
         started = time.thread_time()
         with self._ledger.lock:
-            fleet, leases = self._ledger.fleet, list(self._ledger.holdings.leases.values())
+            cluster, leases = self._ledger.cluster, list(self._ledger.allocations.leases.values())
         changed = [lease.id for lease in leases if self._watched(lease) is not lease]
         self.rest, pause = (time.thread_time() - started) * _REST_PER_WORK, 0.0
         for some in batches(changed, _LEASES_PER_WRITE):
@@ -66,7 +66,7 @@ class Watcher:
             self._store(some)
             self._ledger.recount()  # or the next request would have to
             pause = (time.thread_time() - started) * _REST_PER_WORK
-        self._fleet_seen = fleet
+        self._fleet_seen = cluster
 
     def _notice_outage(self) -> None:
         now = self._ledger.clock()
@@ -87,15 +87,15 @@ class Watcher:
         lease, now = self._ledger.lease(lease_id), self._ledger.clock()
         if lease is None or not lease.live:
             return None
-        grace = min(lease.request.ttl or DEFAULT_TTL, _LONGEST_GRACE)
+        grace = min(lease.request.ttl or DEFAULT_TTL, _MAX_GRACE)
         if now < max(lease.expires_at, min(self._serving_since + grace, lease.runs_until)):
             return None
-        judged = after_deadline(lease, self._ledger.fleet, now)
+        judged = after_deadline(lease, self._ledger.cluster, now)
         return None if judged.state is lease.state else judged
 
     def _store(self, ids: list[str]) -> None:
         with self._ledger.write() as transaction:
-            for lease in filter(None, map(self._ledger.holdings.leases.get, ids)):
+            for lease in filter(None, map(self._ledger.allocations.leases.get, ids)):
                 if (watched := self._watched(lease)) is not lease:
                     transaction.change(watched)
         for lease in transaction.written.leases:
@@ -105,7 +105,7 @@ class Watcher:
     def _watched(self, lease: Lease) -> Lease:
         if not lease.live:
             return lease
-        fleet, now = self._ledger.fleet, self._ledger.clock()
+        cluster, now = self._ledger.cluster, self._ledger.clock()
         return after_watching(
-            with_lost_members(lease, fleet), activity(lease, fleet, now), fleet.catalog.policy, now
+            with_lost_members(lease, cluster), activity(lease, cluster, now), cluster.table.policy, now
         )

@@ -50,7 +50,7 @@ class Timekeeper:
         ledger.clock_in_doubt = absence > _LONG_ABSENCE
         ledger.doubted_leap = max(0, absence)
         self._repair: tuple[float, float] | None = None  # when to look again, and the usage count's time
-        leases = (*ledger.holdings.leases.values(), *ending_later)
+        leases = (*ledger.allocations.leases.values(), *ending_later)
         if absence < -CLOCK_SKEW or any(without_future_times(each, clock()) is not each for each in leases):
             self._repair = self._started_at + _REPAIR_AFTER, self._last_run
             self._warn(

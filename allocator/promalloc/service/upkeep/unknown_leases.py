@@ -35,16 +35,16 @@ class UnknownLeases:
         self._ended: set[str] = set()  # ids that only the database has
 
     def check(self) -> None:
-        fleet, now = self._ledger.fleet, self._ledger.clock()
+        cluster, now = self._ledger.cluster, self._ledger.clock()
         unknown, ended, lookups = dict[str, str](), set[str](), 0
         reported_nodes = set(self._unknown.values())
-        for spec, standing in zip(fleet.catalog.specs, fleet.standings, strict=True):
-            if standing.sample is None:
+        for spec, status in zip(cluster.table.specs, cluster.statuses, strict=True):
+            if status.sample is None:
                 continue
             seen_for = abs(now - self._first_seen.setdefault(spec.name, now))
             if seen_for > (REPORTED_FOR if spec.name in reported_nodes else SEARCHED_FOR):
                 continue
-            for tag in _tags(standing.sample):
+            for tag in _tags(status.sample):
                 if self._ledger.lease(tag) or tag in ended or len(unknown) == MAX_REPORTED:
                     continue
                 if tag in self._unknown:

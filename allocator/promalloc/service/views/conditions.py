@@ -1,4 +1,4 @@
-"""Which nodes and cards need an operator. Each has one kind of trouble, and what is drained has none."""
+"""Which nodes and GPUs need an operator. Each has one kind of trouble, and what is drained has none."""
 
 import threading
 import time
@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from promalloc.cluster.gpu_states import CardState
-from promalloc.cluster.state import Fleet
+from promalloc.cluster.gpu_states import GpuState
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.measured import activity, idle_time
 from promalloc.cluster.usage.misuse import Intrusion, intrusions_on_node, overuse
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease
-from promalloc.model.node import NodeState, Standing
+from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.snapshot import GpuSample
-from promalloc.model.units import WHOLE
+from promalloc.model.units import MILLI
 from promalloc.service.ledger import Ledger
 
 HOT_FROM = 80.0  # Celsius
@@ -33,12 +33,12 @@ class GpuProblem(StrEnum):
     FAULT = "fault"
 
 
-class NodeTrouble(NamedTuple):
+class NodeCondition(NamedTuple):
     node: str
     problem: str  # a node state, `name_conflict`, `gpu_conflict` or `no_driver`
 
 
-class GpuTrouble(NamedTuple):
+class GpuCondition(NamedTuple):
     node: str
     uuid: str
     number: int
@@ -53,72 +53,72 @@ class HotGpu(NamedTuple):
     celsius: float
 
 
-class FleetView:
+class NodeConditions:
     """Make it under the ledger's lock. Its methods need none: what they read is replaced, never changed."""
 
-    def __init__(self, fleet: Fleet, now: float) -> None:
-        self.fleet = fleet
+    def __init__(self, cluster: ClusterState, now: float) -> None:
+        self.cluster = cluster
         self.now = now
-        self._states = fleet.states(now)
-        self._card_states = fleet.card_state.copy()
-        self.in_service = np.ones(len(fleet.catalog), dtype=np.bool_)
-        self.in_service[list(fleet.drains)] = False
+        self._states = cluster.states(now)
+        self._gpu_states = cluster.gpu_state.copy()
+        self.in_service = np.ones(len(cluster.table), dtype=np.bool_)
+        self.in_service[list(cluster.drains)] = False
         self.heard = self.in_service & (self._states > NodeState.STALE)
-        self._watched_cards = self.heard[fleet.catalog.row_of_slot] & ~fleet.catalog.is_slice
-        self._drained_cards = frozenset(fleet.card_drains)
+        self._watched_gpus = self.heard[cluster.table.row_of_slot] & ~cluster.table.is_slice
+        self._drained_gpus = frozenset(cluster.gpu_drains)
 
     def expected_nodes(self) -> int:
         return int(np.count_nonzero(self.in_service & (self._states != NodeState.PROVISIONING)))
 
-    def nodes(self) -> list[NodeTrouble]:
-        specs, standings, states = self.fleet.catalog.specs, self.fleet.standings, self._states.tolist()
+    def nodes(self) -> list[NodeCondition]:
+        specs, statuses, states = self.cluster.table.specs, self.cluster.statuses, self._states.tolist()
         return [
-            NodeTrouble(specs[row].name, problem)
+            NodeCondition(specs[row].name, problem)
             for row in np.flatnonzero(self.in_service).tolist()
-            if (problem := _problem(states[row], standings[row]))
+            if (problem := _problem(states[row], statuses[row]))
         ]
 
-    def gpus(self) -> list[GpuTrouble]:
-        catalog, found = self.fleet.catalog, []
-        # A split card's state does not show its health.
-        suspects = self._watched_cards & np.isin(self._card_states, (CardState.FAULTY, CardState.SPLIT))
+    def gpus(self) -> list[GpuCondition]:
+        table, found = self.cluster.table, []
+        # A split GPU's state does not show its health.
+        suspects = self._watched_gpus & np.isin(self._gpu_states, (GpuState.FAULTY, GpuState.SPLIT))
         for slot in np.flatnonzero(suspects).tolist():
-            row, gpu = int(catalog.row_of_slot[slot]), catalog.gpus[slot]
-            reading = self.fleet.reading(row, gpu.uuid)
-            if reading.healthy is False and gpu.uuid not in self._drained_cards:
+            row, gpu = int(table.row_of_slot[slot]), table.gpus[slot]
+            reading = self.cluster.reading(row, gpu.uuid)
+            if reading.healthy is False and gpu.uuid not in self._drained_gpus:
                 problem = GpuProblem.FAULT if _OFF_THE_BUS.isdisjoint(reading.faults) else GpuProblem.MISSING
                 reason = ",".join(sorted(reading.faults))
-                found.append(GpuTrouble(catalog.specs[row].name, gpu.uuid, gpu.index, problem, reason))
+                found.append(GpuCondition(table.specs[row].name, gpu.uuid, gpu.index, problem, reason))
         return found
 
-    def hot_and_blank_gpus(self) -> tuple[list[HotGpu], list[GpuTrouble]]:
-        """No column shows these, so it reads every card. Other exporters give a lost card no readings."""
-        catalog, hot, blank = self.fleet.catalog, [], []
-        watched = (self._watched_cards & (self._card_states != CardState.FAULTY)).tolist()
-        for row, (spec, standing) in enumerate(zip(catalog.specs, self.fleet.standings, strict=True)):
-            readings = standing.sample.gpus if standing.sample else {}
-            for slot, gpu in enumerate(spec.gpus, catalog.slots(row).start):
+    def hot_and_blank_gpus(self) -> tuple[list[HotGpu], list[GpuCondition]]:
+        """No column shows these, so it reads every GPU. Other exporters give a lost GPU no readings."""
+        table, hot, blank = self.cluster.table, [], []
+        watched = (self._watched_gpus & (self._gpu_states != GpuState.FAULTY)).tolist()
+        for row, (spec, status) in enumerate(zip(table.specs, self.cluster.statuses, strict=True)):
+            readings = status.sample.gpus if status.sample else {}
+            for slot, gpu in enumerate(spec.gpus, table.slots(row).start):
                 reading = readings.get(gpu.uuid)
-                if reading is None or not watched[slot] or gpu.uuid in self._drained_cards:
+                if reading is None or not watched[slot] or gpu.uuid in self._drained_gpus:
                     continue
                 if reading == _BLANK:
-                    blank.append(GpuTrouble(spec.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "blank"))
+                    blank.append(GpuCondition(spec.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "blank"))
                 elif reading.temperature and reading.temperature >= HOT_FROM:
                     hot.append(HotGpu(spec.name, gpu.uuid, gpu.index, reading.temperature))
         return hot, blank
 
 
-def count_silent(nodes: list[NodeTrouble]) -> int:
+def count_silent(nodes: list[NodeCondition]) -> int:
     silent = set(map(str, _SILENT))
     return sum(node.problem in silent for node in nodes)
 
 
-def _problem(state: int, standing: Standing) -> str | None:
+def _problem(state: int, status: NodeStatus) -> str | None:
     if state >= NodeState.DRAINING:
-        return "no_driver" if standing.sample and not standing.sample.all_gpus_listed else None
-    if standing.disputed_gpus:
+        return "no_driver" if status.sample and not status.sample.all_gpus_listed else None
+    if status.disputed_gpus:
         return "gpu_conflict"
-    if standing.disputed_name:
+    if status.disputed_name:
         return "name_conflict"
     return str(NodeState(state))
 
@@ -134,28 +134,28 @@ class Overuse(NamedTuple):
     ratio: float  # of use to grant, where it is highest
 
 
-def idle_leases(leases: Sequence[Lease], fleet: Fleet, now: float) -> list[Idle]:
+def idle_leases(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[Idle]:
     """Every job starts idle, so a lease counts only once that has lasted for `warm_up`."""
-    warm_up = fleet.catalog.policy.telemetry.warm_up
+    warm_up = cluster.table.policy.telemetry.warm_up
     return [
         Idle(lease, seconds)
         for lease in leases
         if lease.idle_since is not None
         and now - lease.idle_since >= warm_up
-        and (seconds := idle_time(lease, activity(lease, fleet, now)))
+        and (seconds := idle_time(lease, activity(lease, cluster, now)))
     ]
 
 
-def overuses(leases: Sequence[Lease], fleet: Fleet, now: float) -> list[Overuse]:
-    return [Overuse(lease, *each) for lease in leases for each in overuse(lease, fleet, now).items()]
+def overuses(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[Overuse]:
+    return [Overuse(lease, *each) for lease in leases for each in overuse(lease, cluster, now).items()]
 
 
-def intrusions(fleet: Fleet, now: float) -> list[Intrusion]:
+def intrusions(cluster: ClusterState, now: float) -> list[Intrusion]:
     return [
         each
-        for row, standing in enumerate(fleet.standings)
-        if standing.sample and now <= standing.fresh_until
-        for each in intrusions_on_node(fleet, row, standing.sample)
+        for row, status in enumerate(cluster.statuses)
+        if status.sample and now <= status.fresh_until
+        for each in intrusions_on_node(cluster, row, status.sample)
     ]
 
 
@@ -163,7 +163,7 @@ def gpus_by_user(leases: Sequence[Lease]) -> dict[str, float]:
     shares = Counter[str]()
     for lease in leases:
         shares[lease.request.user] += sum(gpu.share for member in lease.members for gpu in member.gpus)
-    return {user: share / WHOLE for user, share in shares.items() if share}
+    return {user: share / MILLI for user, share in shares.items() if share}
 
 
 REMEMBERED_FOR = 86_400.0
@@ -171,23 +171,23 @@ REMEMBERED_FOR = 86_400.0
 
 class VanishedGpus:
     def __init__(self) -> None:
-        self._before: Fleet | None = None
-        self._gone: dict[str, tuple[GpuTrouble, float]] = {}  # by UUID, with the time it went
+        self._before: ClusterState | None = None
+        self._gone: dict[str, tuple[GpuCondition, float]] = {}  # by UUID, with the time it went
 
-    def follow(self, view: FleetView) -> list[GpuTrouble]:
-        """A card is forgotten when it is back anywhere, or its node is drained or forgotten."""
-        before, catalog = self._before, view.fleet.catalog
-        self._before = view.fleet
-        if before and before.catalog is not catalog:
-            for row, old in enumerate(before.catalog.specs):
-                if (now_at := catalog.row_of.get(old.name)) is not None:
-                    gone = _gone_from(before, row, catalog.specs[now_at])
+    def follow(self, view: NodeConditions) -> list[GpuCondition]:
+        """A GPU is forgotten when it is back anywhere, or its node is drained or forgotten."""
+        before, table = self._before, view.cluster.table
+        self._before = view.cluster
+        if before and before.table is not table:
+            for row, old in enumerate(before.table.specs):
+                if (now_at := table.row_of.get(old.name)) is not None:
+                    gone = _gone_from(before, row, table.specs[now_at])
                     self._gone.update((gpu.uuid, (gpu, view.now)) for gpu in gone)
-            for back in catalog.gpus if self._gone else ():
+            for back in table.gpus if self._gone else ():
                 self._gone.pop(back.uuid, None)
         missing = []
         for gpu, since in list(self._gone.values()):
-            at = catalog.row_of.get(gpu.node)
+            at = table.row_of.get(gpu.node)
             if at is None or not view.in_service[at] or view.now > since + REMEMBERED_FOR:
                 del self._gone[gpu.uuid]
             elif view.heard[at]:
@@ -195,8 +195,8 @@ class VanishedGpus:
         return missing
 
 
-def _gone_from(before: Fleet, row: int, new: NodeSpec) -> list[GpuTrouble]:
-    old = before.catalog.specs[row]
+def _gone_from(before: ClusterState, row: int, new: NodeSpec) -> list[GpuCondition]:
+    old = before.table.specs[row]
     if old.gpus == new.gpus:
         return []
     cards, kept = (
@@ -206,24 +206,24 @@ def _gone_from(before: Fleet, row: int, new: NodeSpec) -> list[GpuTrouble]:
     if len(kept) >= len(cards):
         return []  # swapped, not lost
     return [
-        GpuTrouble(old.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "unlisted")
+        GpuCondition(old.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "unlisted")
         for gpu in cards
         if gpu.uuid not in kept
-        and gpu.uuid not in before.card_drains
-        # Our exporter lists a lost card until an operator clears it.
+        and gpu.uuid not in before.gpu_drains
+        # Our exporter lists a lost GPU until an operator clears it.
         and LOST_FAULT not in before.reading(row, gpu.uuid).faults
     ]
 
 
 _REST_PER_WORK = 100
-_LONGEST_REST = 60.0
+_MAX_REST = 60.0
 
 
 class SlowFindings(NamedTuple):
-    """These cost a look at every card or lease, and no alert needs them at once."""
+    """These cost a look at every GPU or lease, and no alert needs them at once."""
 
     hot_gpus: list[HotGpu]
-    blank_gpus: list[GpuTrouble]
+    blank_gpus: list[GpuCondition]
     idle: list[Idle]
     overuse: list[Overuse]
     intrusions: list[Intrusion]
@@ -232,12 +232,12 @@ class SlowFindings(NamedTuple):
 
 class Findings(NamedTuple):
     expected_nodes: int
-    nodes: list[NodeTrouble]
-    gpus: list[GpuTrouble]
+    nodes: list[NodeCondition]
+    gpus: list[GpuCondition]
     slow: SlowFindings
 
 
-class Trouble:
+class Conditions:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._looking = threading.Lock()
@@ -248,19 +248,17 @@ class Trouble:
     def find(self) -> Findings:
         with self._looking:
             with self._ledger.lock:
-                view = FleetView(self._ledger.fleet, self._ledger.clock())
-                leases = list(self._ledger.holdings.leases.values())
+                view = NodeConditions(self._ledger.cluster, self._ledger.clock())
+                leases = list(self._ledger.allocations.leases.values())
             if view.now >= self._slow_due:
                 started, live = time.thread_time(), [lease for lease in leases if lease.live]
                 self._slow = SlowFindings(
                     *view.hot_and_blank_gpus(),
-                    idle_leases(live, view.fleet, view.now),
-                    overuses(live, view.fleet, view.now),
-                    intrusions(view.fleet, view.now),
+                    idle_leases(live, view.cluster, view.now),
+                    overuses(live, view.cluster, view.now),
+                    intrusions(view.cluster, view.now),
                     gpus_by_user(live),
                 )
-                self._slow_due = view.now + min(
-                    (time.thread_time() - started) * _REST_PER_WORK, _LONGEST_REST
-                )
+                self._slow_due = view.now + min((time.thread_time() - started) * _REST_PER_WORK, _MAX_REST)
             gpus = view.gpus() + self._vanished.follow(view) + self._slow.blank_gpus
             return Findings(view.expected_nodes(), view.nodes(), gpus, self._slow)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from promalloc.cluster.free import FreeNode
-from promalloc.cluster.gpu_states import COUNTED_STATES, CardState
+from promalloc.cluster.gpu_states import COUNTED_STATES, GpuState
 from promalloc.cluster.usage.measured import Usage, activity, idle_time, usage
 from promalloc.cluster.usage.running import is_attributed
 from promalloc.model.lease import Lease, LeaseState
-from promalloc.model.node import Machine, NodeState
+from promalloc.model.node import NodeConfig, NodeState
 from promalloc.model.snapshot import NodeSample
 from promalloc.rules.file import problem_lines
 from promalloc.service.errors import no_such_node
@@ -20,19 +20,19 @@ from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.refresher import Refresher
 
 
-class NodeStatus(NamedTuple):
-    machine: Machine
+class NodeView(NamedTuple):
+    config: NodeConfig
     state: NodeState
     reason: str | None
     drained: bool
     sample: NodeSample | None  # None unless it is fresh
     free: FreeNode
-    card_states: list[CardState]
+    gpu_states: list[GpuState]
     withdrawn: bool
-    card_drains: dict[str, str]
+    gpu_drains: dict[str, str]
 
 
-class Measured(NamedTuple):
+class MeasuredLease(NamedTuple):
     """What telemetry shows of a lease."""
 
     attributed: bool = False
@@ -40,9 +40,9 @@ class Measured(NamedTuple):
     idle_for: float | None = None
 
 
-class Totals(NamedTuple):
+class ClusterTotals(NamedTuple):
     nodes: dict[NodeState, int]
-    gpus: dict[CardState, int]
+    gpus: dict[GpuState, int]
     leases: dict[LeaseState, int]
     queued: int
     cpus: int
@@ -60,54 +60,54 @@ class Status:
         self._ledger = ledger
         self._refresher = refresher
 
-    def node(self, name: str) -> NodeStatus:
+    def node(self, name: str) -> NodeView:
         with self._ledger.lock:
-            row = self._ledger.catalog.row_of.get(name)
+            row = self._ledger.table.row_of.get(name)
             if row is None:
                 raise no_such_node(name)
             return self._statuses([row], self._ledger.clock())[0]
 
     def nodes(
         self, states: Sequence[NodeState] | None, after: str, limit: int
-    ) -> tuple[list[NodeStatus], str | None]:
+    ) -> tuple[list[NodeView], str | None]:
         """One page in order of name, and the `after` of the next."""
         with self._ledger.lock:
-            fleet, now = self._ledger.fleet, self._ledger.clock()
-            first = bisect_right(fleet.catalog.specs, after, key=lambda spec: spec.name) if after else 0
-            rows = np.flatnonzero(np.isin(fleet.states(now)[first:], states or list(NodeState))) + first
+            cluster, now = self._ledger.cluster, self._ledger.clock()
+            first = bisect_right(cluster.table.specs, after, key=lambda spec: spec.name) if after else 0
+            rows = np.flatnonzero(np.isin(cluster.states(now)[first:], states or list(NodeState))) + first
             page = self._statuses(rows[:limit].tolist(), now)
-        return page, page[-1].machine.spec.name if len(rows) > limit else None
+        return page, page[-1].config.spec.name if len(rows) > limit else None
 
-    def totals(self) -> Totals:
+    def totals(self) -> ClusterTotals:
         with self._ledger.lock:
-            fleet, now = self._ledger.fleet, self._ledger.clock()
-            states = fleet.states(now)
+            cluster, now = self._ledger.cluster, self._ledger.clock()
+            states = cluster.states(now)
             ready = states == NodeState.READY
-            cards = np.bincount(fleet.card_states(states), minlength=len(CardState)).tolist()
-            free_cpus, free_memory = fleet.cpus[ready].tolist(), fleet.memory[ready].tolist()
-            leases, queued = list(self._ledger.holdings.leases.values()), len(self._ledger.line)
+            cards = np.bincount(cluster.gpu_states(states), minlength=len(GpuState)).tolist()
+            free_cpus, free_memory = cluster.cpus[ready].tolist(), cluster.memory[ready].tolist()
+            leases, queued = list(self._ledger.allocations.leases.values()), len(self._ledger.line)
         nodes = np.bincount(states, minlength=len(NodeState)).tolist()
         by_state = Counter(lease.state for lease in leases)
-        newest = max((each.sample.taken_at for each in fleet.standings if each.sample), default=None)
-        return Totals(
+        newest = max((each.sample.taken_at for each in cluster.statuses if each.sample), default=None)
+        return ClusterTotals(
             {state: nodes[state] for state in NodeState},
             {state: cards[state] for state in COUNTED_STATES},
             {state: by_state[state] for state in (LeaseState.ACTIVE, LeaseState.ORPHANED)},
             queued,
-            sum(fleet.catalog.cpus.tolist()),
+            sum(cluster.table.cpus.tolist()),
             sum(free_cpus),
-            sum(fleet.catalog.memory.tolist()),
+            sum(cluster.table.memory.tolist()),
             sum(free_memory),
             None if newest is None else max(0, now - newest),
         )
 
-    def measured(self, lease: Lease) -> Measured:
+    def measured(self, lease: Lease) -> MeasuredLease:
         if not (lease.live and lease.members):
-            return Measured()
+            return MeasuredLease()
         # No lock: the parts of a fleet that this reads are replaced whole, never changed.
-        fleet, now = self._ledger.fleet, self._ledger.clock()
-        idle_for = idle_time(lease, activity(lease, fleet, now))
-        return Measured(is_attributed(lease, fleet), usage(lease, fleet, now), idle_for)
+        cluster, now = self._ledger.cluster, self._ledger.clock()
+        idle_for = idle_time(lease, activity(lease, cluster, now))
+        return MeasuredLease(is_attributed(lease, cluster), usage(lease, cluster, now), idle_for)
 
     def store_problem(self) -> str | None:
         return self._ledger.store_problem
@@ -115,14 +115,14 @@ class Status:
     def telemetry_problem(self) -> str | None:
         """Why nothing is known of any node, or None while something is."""
         with self._ledger.lock:
-            fleet, now = self._ledger.fleet, self._ledger.clock()
-            if now <= fleet.informed_until:
+            cluster, now = self._ledger.cluster, self._ledger.clock()
+            if now <= cluster.informed_until:
                 return None
-            if self._refresher.problem or not len(fleet.catalog):
+            if self._refresher.problem or not len(cluster.table):
                 return self._refresher.problem or "no exporter has answered yet"
             node = self._statuses([0], now)[0]
-        example = f"{node.machine.spec.name} is {node.state}: {node.reason}"
-        return example if len(fleet.catalog) == 1 else f"for example, {example}"
+        example = f"{node.config.spec.name} is {node.state}: {node.reason}"
+        return example if len(cluster.table) == 1 else f"for example, {example}"
 
     def warnings(self) -> list[str]:
         """What is wrong, but does not stop grants yet."""
@@ -133,27 +133,31 @@ class Status:
             *(f"signal {name}: {problem}" for name, problem in signals.items()),
         ]
 
-    def _statuses(self, rows: list[int], now: float) -> list[NodeStatus]:
-        fleet = self._ledger.fleet
-        states = fleet.states(now)
-        card_states, statuses = fleet.card_states(states), []
+    def _statuses(self, rows: list[int], now: float) -> list[NodeView]:
+        cluster = self._ledger.cluster
+        states = cluster.states(now)
+        gpu_states, statuses = cluster.gpu_states(states), []
         for row in rows:
             state, sample, gpus = (
                 NodeState(states[row]),
-                fleet.standings[row].sample,
-                fleet.catalog.specs[row].gpus,
+                cluster.statuses[row].sample,
+                cluster.table.specs[row].gpus,
             )
             statuses.append(
-                NodeStatus(
-                    fleet.catalog.machines[row],
+                NodeView(
+                    cluster.table.configs[row],
                     state,
-                    fleet.reason(row, state, now),
-                    row in fleet.drains,
+                    cluster.reason(row, state, now),
+                    row in cluster.drains,
                     sample if state > NodeState.STALE else None,
-                    fleet.nodes[row],
-                    [CardState(code) for code in card_states[fleet.catalog.slots(row)].tolist()],
-                    fleet.catalog.specs[row].withdrawn,
-                    {gpu.uuid: fleet.card_drains[gpu.uuid] for gpu in gpus if gpu.uuid in fleet.card_drains},
+                    cluster.nodes[row],
+                    [GpuState(code) for code in gpu_states[cluster.table.slots(row)].tolist()],
+                    cluster.table.specs[row].withdrawn,
+                    {
+                        gpu.uuid: cluster.gpu_drains[gpu.uuid]
+                        for gpu in gpus
+                        if gpu.uuid in cluster.gpu_drains
+                    },
                 )
             )
         return statuses

@@ -1,4 +1,4 @@
-"""The demo's fleet: several kinds of node, some busy with hand-started jobs, and one with a faulty card."""
+"""The demo's fleet: several kinds of node, some busy with hand-started jobs, and one with a faulty GPU."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class _Kind(NamedTuple):
     memory_gib: int
     cards: int = 0
     model: str = ""
-    card_mib: int = 0
+    gpu_mib: int = 0
     compute_capability: float = 0
 
 
@@ -43,7 +43,7 @@ def _node(number: int, kind: _Kind, digits: int) -> SimulatedNode:
         SimulatedGpu(
             f"GPU-simulated-{number}-{index}",
             kind.model,
-            kind.card_mib * MIB,
+            kind.gpu_mib * MIB,
             compute_capability=kind.compute_capability,
         )
         for index in range(kind.cards)

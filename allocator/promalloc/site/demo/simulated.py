@@ -99,10 +99,10 @@ class SimulatedNode:
         for vendor, count in self.unreadable_gpus.items():
             yield names.UNREADABLE_GPUS, {"vendor": vendor}, count
         for index, gpu in enumerate(self.gpus):
-            yield from _card_series(index, gpu)
+            yield from _gpu_series(index, gpu)
 
 
-def _card_series(index: int, gpu: SimulatedGpu) -> Iterator[_Series]:
+def _gpu_series(index: int, gpu: SimulatedGpu) -> Iterator[_Series]:
     card = {"uuid": gpu.uuid}
     yield names.GPU_INFO, card | {"index": str(index), "model": gpu.model}, 1
     yield names.GPU_HEALTHY, card, int(gpu.fault is None)

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 class ChildFailed(Exception):
@@ -33,13 +33,13 @@ class Child:
             raise ChildFailed(f"{self.name} has stopped; {self._log_file} ends with: {last_words}")
 
     def wait_until_listening(self) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while time.monotonic() < deadline:
             self.check()
             with suppress(OSError), socket.create_connection(("127.0.0.1", self._port), timeout=1):
                 return
             time.sleep(0.05)
-        raise ChildFailed(f"{self.name} does not listen after {_PATIENCE} s: see {self._log_file}")
+        raise ChildFailed(f"{self.name} does not listen after {_TIMEOUT} s: see {self._log_file}")
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from sqlalchemy import Connection, Dialect, Engine, Table
 
 LOCK_TIMEOUT = 10.0
-MOST_CONNECTIONS = 8  # with the writer's
-POOL: dict[str, Any] = {"pool_size": MOST_CONNECTIONS, "max_overflow": 0, "pool_timeout": LOCK_TIMEOUT}
+MAX_CONNECTIONS = 8  # with the writer's
+POOL: dict[str, Any] = {"pool_size": MAX_CONNECTIONS, "max_overflow": 0, "pool_timeout": LOCK_TIMEOUT}
 CLOSING_TRIGGER = "promalloc_closed"
 
 
@@ -17,7 +17,7 @@ def sql_text(text: str) -> str:
     return "'" + text.encode(errors="backslashreplace").decode().replace("'", "''") + "'"
 
 
-class Head(NamedTuple):
+class Revision(NamedTuple):
     """The revision row."""
 
     revision: int
@@ -37,7 +37,7 @@ class Database(Protocol):
 
     def after_migration(self, connection: Connection) -> None: ...
 
-    def begin(self, cursor: Any) -> Head:
+    def begin(self, cursor: Any) -> Revision:
         """Takes the write lock."""
 
     def allow_long_pause(self, cursor: Any) -> None:

@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import Connection, Dialect, Table, create_engine
 
 from promalloc.store import tables
-from promalloc.store.backends.database import CLOSING_TRIGGER, LOCK_TIMEOUT, POOL, Head, sql_text
+from promalloc.store.backends.database import CLOSING_TRIGGER, LOCK_TIMEOUT, POOL, Revision, sql_text
 from promalloc.store.backends.locations import URL_FORM
 from promalloc.store.errors import CommitUnknown, StoreError, reason
 
@@ -62,11 +62,11 @@ class Postgres:
     def after_migration(self, connection: Connection) -> None:
         pass
 
-    def begin(self, cursor: psycopg.Cursor[Any]) -> Head:
+    def begin(self, cursor: psycopg.Cursor[Any]) -> Revision:
         cursor.execute(f"{_BEGIN}; {_LOCK}", prepare=False).nextset()
         if (row := cursor.fetchone()) is None:
             raise StoreError("its table `revision` is empty, as it is in the midst of a restore")
-        return Head(*row)
+        return Revision(*row)
 
     def allow_long_pause(self, cursor: psycopg.Cursor[Any]) -> None:
         cursor.execute(_LONG_PAUSE)

@@ -15,7 +15,7 @@ from sqlalchemy import URL, Connection, Dialect, NullPool, Table, create_engine,
 from sqlalchemy.exc import OperationalError
 
 from promalloc.store import tables
-from promalloc.store.backends.database import CLOSING_TRIGGER, LOCK_TIMEOUT, POOL, Head, sql_text
+from promalloc.store.backends.database import CLOSING_TRIGGER, LOCK_TIMEOUT, POOL, Revision, sql_text
 from promalloc.store.errors import CommitUnknown, StoreError, as_store_error
 from promalloc.store.formats import check_format
 from promalloc.store.private_files import make_folders, make_private
@@ -23,7 +23,7 @@ from promalloc.store.private_files import make_folders, make_private
 # Left to SQLite, the commit that fills the log also copies all of it into the file, while its request waits.
 _COMMITS_PER_CHECKPOINT = 100
 _PAUSE = 0.02
-_LONGEST_LOG = 8000  # pages. If writes never pause, a commit copies the last few, and the log starts anew
+_MAX_LOG = 8000  # pages. If writes never pause, a commit copies the last few, and the log starts anew
 
 
 class Sqlite:
@@ -61,10 +61,10 @@ class Sqlite:
                     raise
                 time.sleep(0.02)
 
-    def begin(self, cursor: sqlite3.Cursor) -> Head:
+    def begin(self, cursor: sqlite3.Cursor) -> Revision:
         cursor.execute("BEGIN IMMEDIATE")
         revision, pruned = cursor.execute("SELECT number, pruned FROM revision").fetchone()
-        return Head(revision, pruned, "")
+        return Revision(revision, pruned, "")
 
     def allow_long_pause(self, cursor: sqlite3.Cursor) -> None:
         """SQLite never takes a lock back."""
@@ -151,7 +151,7 @@ def _create(path: Path) -> None:
 
 def _set_up(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA synchronous=FULL")
-    connection.execute(f"PRAGMA wal_autocheckpoint={_LONGEST_LOG}")
+    connection.execute(f"PRAGMA wal_autocheckpoint={_MAX_LOG}")
 
 
 def _check_after_crash(path: Path) -> None:

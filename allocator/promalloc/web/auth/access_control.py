@@ -18,7 +18,7 @@ from promalloc.web.problems import Problem
 
 
 @dataclass(frozen=True)
-class Gate:
+class AccessControl:
     keyring: Keyring | None = None
     """Without one, every caller may do everything."""
     limiter: RateLimiter | None = None

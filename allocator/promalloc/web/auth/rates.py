@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 DEFAULT_RATE = 5000
 BURST_SECONDS = 2
-MOST_CALLERS = 20_000
+MAX_CALLERS = 20_000
 
 
 class RateLimiter:
@@ -29,7 +29,7 @@ class RateLimiter:
             if (excess := empty_at - now - BURST_SECONDS) > 1e-6:
                 return excess
             self._empty_at[caller] = empty_at
-            if len(self._empty_at) > MOST_CALLERS:  # those who are furthest from their limit are forgotten
+            if len(self._empty_at) > MAX_CALLERS:  # those who are furthest from their limit are forgotten
                 by_load = sorted(self._empty_at.items(), key=lambda each: each[1])
-                self._empty_at = dict(by_load[MOST_CALLERS // 2 :])
+                self._empty_at = dict(by_load[MAX_CALLERS // 2 :])
             return 0

@@ -6,7 +6,7 @@ from flask import Blueprint, Response, request
 from pydantic import Field
 
 from promalloc.service.service import Service
-from promalloc.service.views.status_page import Board, Filter
+from promalloc.service.views.status_page import PageFilter, StatusPage
 from promalloc.web.inputs import Query
 from promalloc.web.node_views import cluster_view
 from promalloc.web.page.views import board_view
@@ -20,8 +20,8 @@ _POLICY = (
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_MOST_EVENTS = 8
-_MOST_WARNINGS = 5
+_MAX_EVENTS = 8
+_MAX_WARNINGS = 5
 
 
 class _BoardQuery(Query):
@@ -32,7 +32,7 @@ class _BoardQuery(Query):
 
 
 def page_routes(service: Service) -> Blueprint:
-    routes, board = Blueprint("page", __name__), Board(service.ledger)
+    routes, board = Blueprint("page", __name__), StatusPage(service.ledger)
 
     @routes.get("/")
     def index() -> Response:
@@ -45,14 +45,14 @@ def page_routes(service: Service) -> Blueprint:
     @routes.get("/page/board")
     def board_json() -> Response:
         query, status = read_query(_BoardQuery), service.status
-        view = board.view(Filter(query.q, _names(query.card), _names(query.node)), query.page)
+        view = board.view(PageFilter(query.q, _names(query.card), _names(query.node)), query.page)
         around = {
             "now": view.now,
             "cluster": cluster_view(status.totals()),
             "telemetry_problem": status.telemetry_problem(),
             "store_problem": status.store_problem(),
-            "warnings": status.warnings()[:_MOST_WARNINGS],
-            "events": service.events.newest(_MOST_EVENTS),
+            "warnings": status.warnings()[:_MAX_WARNINGS],
+            "events": service.events.newest(_MAX_EVENTS),
         }
         return json_response(board_view(view) | around, headers={"Cache-Control": "no-store"})
 
