@@ -48,6 +48,7 @@ def allocator(
     with ExitStack() as stack:
         stack.enter_context(closing(store))
         service = Service(store, rules, source, clock)
+        stack.callback(service.close)
         gc.freeze()
         gc.set_threshold(50_000)
         stack.enter_context(service.running())

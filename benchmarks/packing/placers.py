@@ -18,6 +18,7 @@ from promalloc.model.request import Request
 from promalloc.model.snapshot import GpuSample, NodeSample
 from promalloc.model.units import GIB, MILLI
 from promalloc.scheduler.outcome import Refusal
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.packing.training import Demand
 from promalloc.scheduler.place import place
 
@@ -60,13 +61,14 @@ class Pack:
     def __init__(self, books: Books) -> None:
         specs = [_spec(f"node-{row:06}", node) for row, node in enumerate(books.nodes)]
         self._holdings, self._demand = AllocationIndex(), Demand()
+        self._packing: PackingModel | None = None
         self._fleet = ClusterState(
             NodeTable(specs, Policy()), list(map(_idle, specs)), {}, self._holdings, {}
         )
 
     def offer(self, number: int, job: Job) -> Grant | None:
         fleet, request = self._fleet, Request(job.gpus, None, job.cpus, job.memory, None, job.models or None)
-        outcome = place(fleet, request, _NOW, explained=False)
+        outcome = place(fleet, request, _NOW, explained=False, packing=self._packing)
         grant = None
         if not isinstance(outcome, Refusal):
             (member,) = outcome.members
@@ -76,7 +78,7 @@ class Pack:
             grant = Grant(fleet.table.row_of[member.node], tuple(gpu.index or 0 for gpu in member.gpus))
         self._demand.note(request)
         if self._demand.is_due():
-            fleet.pack_by(self._demand.refit(fleet, _NOW))
+            self._packing = self._demand.refit(fleet, _NOW)
         return grant
 
     def end(self, number: int) -> None:

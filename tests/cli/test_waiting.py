@@ -98,7 +98,7 @@ def test_a_queued_lease_is_renewed_through_an_outage(cluster, full):
 
 def test_a_poll_that_is_answered_at_once_is_not_repeated_at_once(cluster, full, monkeypatch):
     polls = []
-    monkeypatch.setattr(cluster.service.waiters, "wait", lambda *arguments: polls.append(arguments))
+    monkeypatch.setattr(cluster.service.leases, "wait", lambda *arguments: polls.append(arguments))
     with pytest.raises(Refused, match="wait_timeout"):
         Client().allocate(gpus=1, wait=True, timeout=1.9)
     assert len(polls) <= 1

@@ -12,6 +12,7 @@ from select import select
 import psycopg
 import pytest
 
+from promalloc.store.backends import postgres as driver
 from promalloc.store.backends.database import MAX_CONNECTIONS
 from promalloc.store.backends.opening import shown
 from promalloc.store.errors import CommitUnknown, StoreError

@@ -65,7 +65,7 @@ class Cluster:
         self.scrape(after=0)
 
     def close(self):
-        self.service.store.close()
+        self.service.close()
 
     def restart(self):
         """A new allocator on the same database. It reads the scrapes that were already taken."""

@@ -36,7 +36,7 @@ class Reader:
         return time.time() + self.skew
 
     def close(self):
-        self.service.store.close()
+        self.service.close()
 
     def restart(self):
         self.close()

@@ -20,12 +20,14 @@ from promalloc.model.node import Drains, DrainTarget, NodeState, NodeStatus
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask
 from promalloc.model.snapshot import GpuSample, Signal
-from promalloc.model.units import MILLI, format_duration
-from promalloc.scheduler.packing.model import CPU_STEP, MEMORY_STEP, PackingModel
+from promalloc.model.units import GIB, MILLI, format_duration
 from promalloc_exporter.names import JOB_PORTS
 
 Codes = NDArray[np.int8]
 
+# Free cores and RAM count in these steps, so that a scrape's small changes leave a node's worth as it is.
+CPU_STEP = 100
+MEMORY_STEP = GIB
 _GPUS_REMEMBERED = 128
 MAX_PORTS_PER_USER = len(JOB_PORTS) // 2  # on one node
 _PORTS_FOR_ANYONE = 16
@@ -69,7 +71,6 @@ class ClusterState:
         self.in_foreign_use = np.zeros(slots, dtype=np.bool_)
         self.exclusive = np.zeros(slots, dtype=np.bool_)
         self.outlines = np.zeros(rows, dtype=np.int64)  # a hash of all that a node's packing costs depend on
-        self.worth: PackingModel | None = None
         self.costs: dict[Hashable, Any] = {}  # kept by packing.costs
         self._supposed: frozenset[int] = frozenset()
         self.freeing = 0.0  # of the latest GPUs to be taken or to come free, the part that came free
@@ -100,11 +101,6 @@ class ClusterState:
 
     def update(self, changed: Iterable[int], allocations: AllocationIndex, drains: Drains) -> None:
         self._count(changed, allocations, drains, same_statuses=True)
-
-    def pack_by(self, worth: PackingModel | None) -> None:
-        """Copies inherit it. One that was fitted to another catalog is ignored."""
-        if worth is not self.worth and (worth is None or worth.table is self.table):
-            self.worth, self.costs = worth, {}
 
     def supposing(self, nodes: Mapping[int, FreeNode]) -> "ClusterState":
         """A twin in which this is what is free on these rows. The queue plans with it."""

@@ -6,6 +6,7 @@ from promalloc.scheduler.explain.explanation import explain
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.members import members_for
 from promalloc.scheduler.outcome import Placement, Refusal
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.search.budget import Budget
 from promalloc.scheduler.search.candidates import SchedulingContext
 from promalloc.scheduler.search.search import search
@@ -17,14 +18,25 @@ STILL_READING = Refusal(
 _UNEXPLAINED = Refusal("busy", "It does not fit now.")
 
 
-def place(cluster: ClusterState, asked: Request, now: float, explained: bool = True) -> Placement | Refusal:
+def place(
+    cluster: ClusterState,
+    asked: Request,
+    now: float,
+    explained: bool = True,
+    packing: PackingModel | None = None,
+) -> Placement | Refusal:
     """Places every member or none, under the rules that the fleet was built with."""
     jobs = jobs_for(cluster.table.policy, asked, len(cluster.table))
     if isinstance(jobs, Refusal):
         return jobs
     if now > cluster.informed_until and not cluster.read_in_part:
         return STALE
-    ground, budget = SchedulingContext(cluster, now), Budget()
+    ground, budget = (
+        SchedulingContext(
+            cluster, now, packing=packing if packing and packing.table is cluster.table else None
+        ),
+        Budget(),
+    )
     found = search(ground, jobs, budget)
     if found is None and cluster.read_in_part:
         return STILL_READING

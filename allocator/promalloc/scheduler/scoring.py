@@ -15,6 +15,7 @@ from promalloc.model.units import GIB, MILLI
 from promalloc.scheduler.capacity import Capacity
 from promalloc.scheduler.filters import Feasible
 from promalloc.scheduler.packing.costs import RequestShape, costs
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.resolve import ResolvedRequest
 
 Keys = list[NDArray[Any]]  # each has a value per node; lower is better, and an earlier key counts first
@@ -22,7 +23,12 @@ Keys = list[NDArray[Any]]  # each has a value per node; lower is better, and an 
 
 class Ranking:
     def __init__(
-        self, cluster: ClusterState, terms: ResolvedRequest, sifted: Feasible, indifferent: bool
+        self,
+        cluster: ClusterState,
+        terms: ResolvedRequest,
+        sifted: Feasible,
+        indifferent: bool,
+        packing: PackingModel | None,
     ) -> None:
         """`indifferent` is for a search that only asks whether there is a placement."""
         self.packs = terms.strategy is not Strategy.BALANCE
@@ -32,7 +38,7 @@ class Ranking:
         self._sifted = sifted
         self.indifferent = indifferent
         self.in_foreign_use = cluster.in_foreign_use
-        self._taking = RequestShape.of(terms.request, self.packs, cluster.worth)
+        self._taking = RequestShape.of(terms.request, self.packs, packing)
         self._preferences = [] if indifferent else terms.preferences
 
     @property
@@ -148,7 +154,9 @@ class Ranking:
         else:
             scores = scores[np.lexsort((-scores, rows))]
             taken = np.arange(len(rows)) - np.searchsorted(rows, rows) < self._request.gpu_count
-            means = np.bincount(rows[taken], scores[taken], len(self._cluster.table)) / self._request.gpu_count
+            means = (
+                np.bincount(rows[taken], scores[taken], len(self._cluster.table)) / self._request.gpu_count
+            )
         return means if of_nodes is None else means + of_nodes
 
 

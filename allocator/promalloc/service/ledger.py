@@ -13,6 +13,7 @@ from promalloc.model.lease import Lease, released
 from promalloc.model.node import DrainTarget, NodeStatus
 from promalloc.model.policy import MAX_STALE_AFTER, Policy
 from promalloc.model.snapshot import Signal
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.pending import PendingQueue
 from promalloc.scheduler.quota import QuotaUsage
@@ -34,6 +35,7 @@ class Ledger:
         self.doubted_leap = 0.0  # seconds that the clock has lately moved forward unwatched
         self.lock = threading.RLock()
         self._epoch, self._revision = "", 0
+        self.packing: PackingModel | None = None
         self.openings = 0  # counts the changes that may let a waiting job start
         self.room_version = 0  # counts the changes to what is free
         self.on_opening: Callable[[], None] = lambda: None
@@ -58,7 +60,7 @@ class Ledger:
         return self._cluster.table
 
     def admission(self) -> Admission:
-        return Admission(self.cluster, self.quota_usage, self.line, self.clock())
+        return Admission(self.cluster, self.quota_usage, self.line, self.clock(), self.packing)
 
     def lease(self, lease_id: str) -> Lease | None:
         """Every live one, and those that ended lately."""

@@ -14,13 +14,13 @@ from promalloc.service.nodes.prober import Prober
 from promalloc.service.nodes.refresher import Refresher
 from promalloc.service.queue.scheduler import Dispatcher
 from promalloc.service.queue.status import QueueStatus
-from promalloc.service.queue.waiters import Waiters
 from promalloc.service.upkeep.meter import METER_INTERVAL, Meter
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
 from promalloc.service.upkeep.pruner import PRUNE_INTERVAL, Pruner
 from promalloc.service.upkeep.reaper import LeaseReaper
 from promalloc.service.upkeep.timekeeper import Timekeeper
 from promalloc.service.upkeep.unknown_leases import CHECK_INTERVAL, UnknownLeases
+from promalloc.service.views.leases import LeaseReader
 from promalloc.service.views.status import Status
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
@@ -35,7 +35,7 @@ class Service:
         self.timekeeper = Timekeeper(ledger, clock) if isinstance(clock, SteadyClock) else None
         self.dispatcher = Dispatcher(ledger)
         self.queue = QueueStatus(ledger)
-        self.waiters = Waiters(ledger)
+        self.leases = LeaseReader(ledger)
         self.trainer = PackingTrainer(ledger)
         self.allocator = Allocator(ledger, self.dispatcher, self.trainer)
         self.reaper = LeaseReaper(ledger)
@@ -47,6 +47,14 @@ class Service:
         self._readers: PeriodicTasks | None = None
         self._must_start_over = False
         self._connect(rules, source)
+
+    @property
+    def state(self) -> Ledger:
+        """The last published state."""
+        return self.ledger
+
+    def close(self) -> None:
+        self.store.close()
 
     @property
     def clock_warning(self) -> str | None:
@@ -91,7 +99,7 @@ class Service:
             yield
         finally:
             readers, self._readers = self._readers, None
-            self.waiters.wake_all()
+            self.leases.wake_all()
             for tasks in (others, readers):
                 tasks.stop(timeout=1)
 

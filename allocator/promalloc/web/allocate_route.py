@@ -6,7 +6,6 @@ from http import HTTPStatus
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import msgspec
-from werkzeug.wsgi import ClosingIterator
 
 from promalloc.scheduler.outcome import Refusal
 from promalloc.service.service import Service
@@ -42,7 +41,7 @@ class AllocateShortcut:
             return failure_response(error, environ)(environ, start_response)
         headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
         start_response(_STATUS_LINES[answer.status], [*answer.headers.items(), *headers])
-        return ClosingIterator([body], self._service.ledger.recount_if_idle)
+        return [body]
 
 
 def allocate(service: Service, metrics: Metrics, environ: WSGIEnvironment, token: Token | None) -> Answer:

@@ -36,7 +36,7 @@ def discovery_routes(service: Service) -> Blueprint:
 
     @routes.get("/targets")
     def targets() -> Response:
-        accepted = service.store.accepted_targets()
+        accepted = service.newcomers.accepted_targets()
         return json_response([TargetGroup(targets=accepted, labels={})] if accepted else [])
 
     return routes

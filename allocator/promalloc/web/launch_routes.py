@@ -32,7 +32,7 @@ def launch_routes(service: Service) -> Blueprint:
         read_query(Query)
         if kind not in launchers:
             raise Problem("not_found", f"There is no launcher {quoted(kind)}: use {', '.join(launchers)}.")
-        lease = service.store.lease(lease_id)
+        lease = service.leases.get(lease_id)
         if lease is None:
             raise no_such_lease(lease_id)
         if not lease.live:

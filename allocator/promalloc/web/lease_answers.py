@@ -53,7 +53,7 @@ def refused(service: Service, refusal: Refusal) -> Problem:
 def current_view(service: Service, lease: Lease, anew: bool = False) -> LeaseReply:
     status = service.queue.position(lease, anew) if lease.queued else None
     measured = service.status.measured(lease)
-    return lease_view(with_current_indices(lease, service.ledger.cluster), measured, status)
+    return lease_view(with_current_indices(lease, service.state.cluster), measured, status)
 
 
 def lease_answer(view: LeaseReply, status: int = 200, outcome: str = "") -> Answer:

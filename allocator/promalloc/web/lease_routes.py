@@ -48,15 +48,15 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
             query.after,
             query.limit,
         )
-        page, after = service.store.leases(wanted)
+        page, after = service.leases.page(wanted)
         return json_response(LeaseList(leases=[view(lease) for lease in page], next=next_link(after)))
 
     @routes.get("/leases/<lease_id>")
     def lease(lease_id: str) -> Response:
-        wait, found = read_query(LeaseQuery).wait, service.store.lease(lease_id)
+        wait, found = read_query(LeaseQuery).wait, service.leases.get(lease_id)
         if found and found.queued and wait:
-            service.waiters.wait(lease_id, wait)
-            found = service.store.lease(lease_id)
+            service.leases.wait(lease_id, wait)
+            found = service.leases.get(lease_id)
         if found is None:
             raise no_such_lease(lease_id)
         return lease_answer(current_view(service, found, anew=True)).response()

@@ -25,17 +25,21 @@ from tests.scheduler.packing.fleets import POLICY, some_request, some_specs, som
 
 class World:
     def __init__(self, seed, nodes):
-        self.random, self.now = Random(seed), 100.0
+        self.random, self.now, self.packing = Random(seed), 100.0, None
         self.allocations, self.drains, self.demand = AllocationIndex(), {}, Demand()
         specs = some_specs(self.random, nodes)
         standings = [some_standing(self.random, spec, self.now) for spec in specs]
         self.fleet = ClusterState(NodeTable(specs, POLICY), standings, {}, self.allocations, self.drains)
 
     def built_afresh(self):
-        catalog, worth = NodeTable(self.fleet.table.specs, POLICY), self.fleet.worth
-        fleet = ClusterState(catalog, self.fleet.statuses, {}, self.allocations, self.drains)
-        fleet.pack_by(worth and worth._replace(table=catalog, cases={}))
-        return fleet
+        table = NodeTable(self.fleet.table.specs, POLICY)
+        return ClusterState(table, self.fleet.statuses, {}, self.allocations, self.drains)
+
+    def place(self, fleet, request):
+        packing = self.packing
+        if packing and fleet.table is not packing.table:
+            packing = packing._replace(table=fleet.table, cases={})
+        return place(fleet, request, self.now, packing=packing)
 
     def put(self, lease):
         self.allocations.put(lease)
@@ -65,7 +69,7 @@ class World:
         row = self.random.randrange(len(self.fleet.table))
         supposed, request = {row: replace(self.fleet.nodes[row], cpus=5000)}, some_request(self.random)
         twins = (fleet.supposing(supposed) for fleet in (self.fleet, self.built_afresh()))
-        kept, fresh = (place(twin, request, self.now) for twin in twins)
+        kept, fresh = (self.place(twin, request) for twin in twins)
         assert kept == fresh
 
 
@@ -78,15 +82,15 @@ def test_a_long_lived_fleet_decides_as_one_built_afresh(seed, nodes):
         world.random.choice(events)()
         request, fresh = some_request(world.random), world.built_afresh()
         assert world.fleet.nodes == fresh.nodes
-        outcome = place(world.fleet, request, world.now)
-        assert outcome == place(fresh, request, world.now)
+        outcome = world.place(world.fleet, request)
+        assert outcome == world.place(fresh, request)
         if isinstance(outcome, Placement):
             world.put(granted(str(number), outcome.request, outcome.members, world.now))
             grants += 1
         world.demand.note(request)
         if number >= 30 and world.demand.is_due():
-            world.fleet.pack_by(world.demand.refit(world.fleet, world.now))
-    assert world.fleet.worth
+            world.packing = world.demand.refit(world.fleet, world.now)
+    assert world.packing
     assert 30 < grants < 150
 
 
@@ -104,10 +108,10 @@ def test_the_search_and_the_explanation_sift_alike(ever):
 def test_what_is_kept_is_bounded(monkeypatch):
     monkeypatch.setattr(costs, "_MAX_ROWS_KEPT", 200)
     world = World(5, 20)
-    world.fleet.pack_by(Demand([Request(gpus=500)]).refit(world.fleet, 106))
+    packing = Demand([Request(gpus=500)]).refit(world.fleet, 106)
     for number in range(1, 100):
         request = Request(gpus=number, min_gpu_memory=number)
-        assert isinstance(place(world.fleet, request, 106), Placement)
+        assert isinstance(place(world.fleet, request, 106, packing=packing), Placement)
     assert len(world.fleet.costs) == 11
     assert len(world.fleet.table.suitable) <= 32
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from promalloc.service.queue import scheduling_pass as sweep
-from promalloc.service.queue import waiters
+from promalloc.service.views import leases as waiters
 from tests.support.cluster import indices, node
 from tests.support.waiting import wait_until
 

@@ -18,11 +18,9 @@ from promalloc.cluster.usage.running import (
     has_untagged_work,
     uses_its_gpus,
 )
-from promalloc.model.lease import GpuGrant, Lease, Member, expired
-from promalloc.model.policy import Policy
+from promalloc.model.lease import GpuGrant, Lease, Member
 from promalloc.model.snapshot import NodeSample, Use
-from promalloc.model.units import MILLI, format_duration
-from promalloc.scheduler.job import rules_of_lease
+from promalloc.model.units import MILLI
 
 MAX_GAP = 900.0  # the job may have worked during a longer gap in the readings
 _NOTE_EVERY = MAX_GAP / 3
@@ -154,16 +152,6 @@ def idle_time(lease: Lease, seen: Activity) -> float | None:
         return None
     since = with_activity(lease, seen).idle_since
     return 0 if since is None else max(0, seen.as_of - since)
-
-
-def after_watching(lease: Lease, seen: Activity, policy: Policy, now: float) -> Lease:
-    lease, idle_for = with_activity(lease, seen), idle_time(lease, seen) or 0
-    due = [rule for rule in policy.rules if rule.reclaim_idle and idle_for >= rule.reclaim_idle]
-    if due and (rule := next(rules_of_lease(due, lease), None)):
-        return expired(
-            lease, now, f"rule {rule.name} took it back after {format_duration(int(idle_for))} idle"
-        )
-    return lease
 
 
 def _is_busy(

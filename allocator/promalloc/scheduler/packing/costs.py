@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from promalloc.cluster.node_table import Positions
-from promalloc.cluster.state import ClusterState
+from promalloc.cluster.state import CPU_STEP, MEMORY_STEP, ClusterState
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask
 from promalloc.model.units import MILLI
-from promalloc.scheduler.packing.model import CPU_STEP, MEMORY_STEP, PackingModel
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.packing.share_prices import GRAIN
 
 _MAX_ROWS_KEPT = 2**18  # over all shapes, at 20 bytes each
@@ -68,7 +68,7 @@ def costs(cluster: ClusterState, taking: RequestShape, nodes: Mask, cards: Mask)
     outlines = cluster.outlines
     if taking.is_share:
         outlines = outlines ^ cluster.table.layout.pattern(cards)
-    kept, key = cluster.costs, (*taking[:-1], taking.worth is None)  # a new worth empties them
+    kept, key = cluster.costs, (*taking[:-1], taking.worth and taking.worth.number)
     known = kept.pop(key, None) or _unknown(len(nodes))
     rows = ((known.outlines != outlines) & nodes).nonzero()[0]
     if len(rows):

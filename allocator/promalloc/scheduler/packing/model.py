@@ -8,13 +8,9 @@ from numpy.typing import NDArray
 
 from promalloc.cluster.node_table import NodeTable, Positions
 from promalloc.model.selectors import Numbers
-from promalloc.model.units import GIB
 
 Floats = NDArray[np.float32]
 
-# Free cores and RAM count in these steps, so that a scrape's small changes leave a node's worth as it is.
-CPU_STEP = 100
-MEMORY_STEP = GIB
 _UNFORESEEN = 0.5  # what a GPU is worth to requests unlike any that were seen
 
 
@@ -48,6 +44,7 @@ class PackingModel(NamedTuple):
     gathering: Floats  # by sort: what it is worth that free GPUs are on one node
     sorts: Positions  # of each node
     cases: dict[Hashable, tuple[int, int]]  # kept by packing.costs
+    number: int  # tells it from every other model
 
     def of(self, rows: Positions, left: Floats) -> Numbers:
         """In GPUs. The tables of `left` have a column for each of `rows`."""

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
+from itertools import count
 from math import ceil, log2
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ _GATHERING_UNASKED = 0.03  # the first request for several GPUs comes too late t
 _KEPT_WHOLE = 0.16  # in GPUs: a share may hold its GPU long after the others on it have left
 _ROWS_AT_ONCE = 512
 _NOTHING = 1e-6  # cores or bytes, for a request that names none
+_numbers = count(1)
 
 
 class _Ask(NamedTuple):
@@ -145,6 +147,7 @@ def _worth(
         gathering.astype(np.float32),
         sorts,
         cases={},
+        number=next(_numbers),
     )
 
 

@@ -11,6 +11,7 @@ from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.request import Request
 from promalloc.model.units import counted, format_duration
 from promalloc.scheduler.outcome import Placement, Reason, Refusal
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.place import STILL_READING, place
 from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue, SortKey, enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
@@ -28,9 +29,14 @@ class Admission:
     """Good for one moment: until the next commit."""
 
     def __init__(
-        self, cluster: ClusterState, quota_usage: QuotaUsage, queue: PendingQueue, now: float
+        self,
+        cluster: ClusterState,
+        quota_usage: QuotaUsage,
+        queue: PendingQueue,
+        now: float,
+        packing: PackingModel | None = None,
     ) -> None:
-        self.cluster, self.now = cluster, now
+        self.cluster, self.now, self.packing = cluster, now, packing
         self._quota_usage, self._queue, self._policy = quota_usage, queue, cluster.table.policy
         holder = queue.holder
         self.holder = holder if holder and now < hold_ends(holder, self._policy.queue.hold_for, now) else None
@@ -46,17 +52,17 @@ class Admission:
 
     def _decide(self, asked: Request, ticket: EnqueueKey, explained: bool) -> Placement | Refusal:
         if not (self._policy.quotas or self._hold):
-            return place(self.cluster, asked, self.now, explained)
+            return place(self.cluster, asked, self.now, explained, self.packing)
         outline = summarize(self.cluster.table, asked)
         if isinstance(outline, Refusal):
             return outline
         if refusal := self._quota_usage.refusal(self._policy.quotas, asked, outline.least):
             # Nobody should wait for a quota, only to learn that the job can never fit.
-            anyway = place(self.cluster, asked, self.now, explained)
+            anyway = place(self.cluster, asked, self.now, explained, self.packing)
             return anyway if isinstance(anyway, Refusal) and anyway.code == "never_fits" else refusal
         rank = self._queue.rank(self.cluster.table, outline.request)
         if self.may_use_hold(outline, (rank, ticket)):
-            return self.within_quota(place(self.cluster, asked, self.now, explained))
+            return self.within_quota(place(self.cluster, asked, self.now, explained, self.packing))
         return self._beside_held_quota(self.within_quota(self._beside_hold(asked, explained)))
 
     def within_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
@@ -107,14 +113,14 @@ class Admission:
 
     def _beside_hold(self, asked: Request, explained: bool) -> Placement | Refusal:
         assert self.holder and self._hold
-        unhindered = place(self.cluster, asked, self.now, explained=False)
+        unhindered = place(self.cluster, asked, self.now, False, self.packing)
         if isinstance(unhindered, Placement):
             held = {member.node for member in self._hold.members}
             if held.isdisjoint(member.node for member in unhindered.members):
                 return unhindered
         elif not explained:
             return unhindered
-        outcome = place(self.cluster_beside_hold, asked, self.now, explained)
+        outcome = place(self.cluster_beside_hold, asked, self.now, explained, self.packing)
         if isinstance(outcome, Placement) or isinstance(unhindered, Refusal):
             return outcome
         story = _story(self.holder, self._hold, self.now)

@@ -13,6 +13,7 @@ from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
 from promalloc.scheduler.outcome import Placement
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.place import place
 from promalloc.scheduler.queue.what_if import vacated
 
@@ -22,8 +23,8 @@ _FIRST_LOOK = 64  # nodes; a fleet up to this size is planned exactly
 class HoldPlanner:
     """On a fleet that does not change meanwhile."""
 
-    def __init__(self, cluster: ClusterState, now: float) -> None:
-        self._cluster, self._now = cluster, now
+    def __init__(self, cluster: ClusterState, now: float, packing: PackingModel | None = None) -> None:
+        self._cluster, self._now, self._packing = cluster, now, packing
         self._emptied: dict[int, ClusterState] = {}  # by how many of `_busy_rows` are
 
     def hold_for(self, request: Request, before: Hold | None) -> Hold | None:
@@ -120,5 +121,5 @@ class HoldPlanner:
         return cluster.supposing(nodes)
 
     def _members(self, cluster: ClusterState, request: Request) -> tuple[Member, ...] | None:
-        outcome = place(cluster, request, self._now, explained=False)
+        outcome = place(cluster, request, self._now, explained=False, packing=self._packing)
         return outcome.members if isinstance(outcome, Placement) else None

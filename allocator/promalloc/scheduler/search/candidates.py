@@ -14,6 +14,7 @@ from promalloc.model.selectors import Mask, Numbers
 from promalloc.scheduler.capacity import Assignment, Capacity
 from promalloc.scheduler.filters import Feasible, Filter, feasible_for, filters_for
 from promalloc.scheduler.job import Job, WorkerGroup
+from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.scoring import Keys, Ranking
 from promalloc.scheduler.search.budget import Budget
 from promalloc.scheduler.search.topology import Card, best_gpus
@@ -26,6 +27,7 @@ class SchedulingContext(NamedTuple):
     now: float
     ignore_usage: bool = False
     any_will_do: bool = False  # it is only asked whether there is a placement
+    packing: PackingModel | None = None
 
     def stock(self, job: Job) -> Capacity:
         table = self.cluster.table
@@ -56,7 +58,7 @@ class Candidates:
         # Where the search can backtrack, its order decides how far the budget goes.
         plain = not (job.head or job.portions or job.request.colocate or job.workers[1:])
         self.ranking = Ranking(
-            ground.cluster, part.terms, Feasible(nodes, cards), ground.any_will_do and plain
+            ground.cluster, part.terms, Feasible(nodes, cards), ground.any_will_do and plain, ground.packing
         )
 
     def any_model(self, distances: Numbers | None = None) -> "ModelCandidates":

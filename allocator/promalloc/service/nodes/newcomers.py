@@ -91,6 +91,9 @@ class Newcomers:
             decided = {each.address: _decided(each) for each in self._ledger.store.targets()}
             return list((self._still_waiting() | decided).values())
 
+    def accepted_targets(self) -> list[str]:
+        return self._ledger.store.accepted_targets()
+
     def _decide(self, newcomer: Newcomer, accept: bool, why: str) -> Newcomer:
         decision = Decision(newcomer.address, newcomer.node, accept, self._ledger.clock())
         if (decided := _decided(decision)).state == newcomer.state:

@@ -179,7 +179,7 @@ class SchedulingPass:
         else:
             if self._planner is None:
                 with self._ledger.lock:
-                    self._planner = HoldPlanner(self._ledger.cluster.copy(), now)
+                    self._planner = HoldPlanner(self._ledger.cluster.copy(), now, self._ledger.packing)
             hold = self._planner.hold_for(lease.request, lease.hold)
             rest = min(_MIN_REST + len(self._ledger.allocations.leases) * _REST_PER_LEASE, _MAX_REST)
             planned = self._memory.planned = {shape: each for shape, each in planned.items() if stands(each)}

@@ -24,11 +24,10 @@ class PackingTrainer:
         ledger = self._ledger
         with ledger.lock:
             cluster, now = ledger.cluster, ledger.clock()
-            cluster.pack_by(self._worth)  # a fleet that was being built at the last refit has missed it
             outdated = self._worth is not None and self._worth.table is not cluster.table
             if not (outdated or self._demand.is_due()) or now > cluster.informed_until:
                 return
             cluster = cluster.copy()
         self._worth = self._demand.refit(cluster, now)
         with ledger.lock:
-            ledger.cluster.pack_by(self._worth)
+            ledger.packing = self._worth

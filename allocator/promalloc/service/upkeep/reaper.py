@@ -6,10 +6,13 @@ from math import inf
 
 from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.expiry import after_deadline, with_lost_members
-from promalloc.cluster.usage.measured import activity, after_watching
+from promalloc.cluster.usage.measured import Activity, activity, idle_time, with_activity
 from promalloc.model.batches import batches
-from promalloc.model.lease import Lease
+from promalloc.model.lease import Lease, expired
+from promalloc.model.policy import Policy
 from promalloc.model.request import DEFAULT_TTL
+from promalloc.model.units import format_duration
+from promalloc.scheduler.job import rules_of_lease
 from promalloc.service.ledger import Ledger
 from promalloc.store.errors import StoreError
 
@@ -109,3 +112,13 @@ class LeaseReaper:
         return after_watching(
             with_lost_members(lease, cluster), activity(lease, cluster, now), cluster.table.policy, now
         )
+
+
+def after_watching(lease: Lease, seen: Activity, policy: Policy, now: float) -> Lease:
+    lease, idle_for = with_activity(lease, seen), idle_time(lease, seen) or 0
+    due = [rule for rule in policy.rules if rule.reclaim_idle and idle_for >= rule.reclaim_idle]
+    if due and (rule := next(rules_of_lease(due, lease), None)):
+        return expired(
+            lease, now, f"rule {rule.name} took it back after {format_duration(int(idle_for))} idle"
+        )
+    return lease

@@ -104,7 +104,7 @@ def _check_role(token: Token, endpoint: str) -> None:
 
 def _check_owner(token: Token, service: Service, lease_id: str) -> None:
     # No lock: a lease never changes hands.
-    lease = service.ledger.lease(lease_id) or service.store.lease(lease_id)
+    lease = service.state.lease(lease_id) or service.leases.get(lease_id)
     if lease is None:
         raise no_such_lease(lease_id)
     if lease.request.user != token.user:

@@ -2,16 +2,24 @@
 
 import threading
 
+from promalloc.model.lease import Lease
 from promalloc.service.ledger import Ledger
+from promalloc.store.store import LeaseFilter
 
 MAX_WAITERS = 128  # each takes one of the server's threads, and renewals need some too
 
 
-class Waiters:
+class LeaseReader:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._asleep: dict[threading.Event, str] = {}  # guarded by the ledger's lock
         ledger.on_leaving_line.append(self._wake)
+
+    def get(self, lease_id: str) -> Lease | None:
+        return self._ledger.store.lease(lease_id)
+
+    def page(self, wanted: LeaseFilter) -> tuple[list[Lease], int | None]:
+        return self._ledger.store.leases(wanted)
 
     def wait(self, lease_id: str, seconds: float) -> None:
         """Returns at once if too many wait already."""
