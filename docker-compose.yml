@@ -1,4 +1,4 @@
-# A one-machine cluster: see docs/compose.md. For GPUs, add docker-compose.gpu.yml.
+# A one-machine cluster: see docs/how-to/run-with-compose.md. For GPUs, add docker-compose.gpu.yml.
 #
 # Everything is on the host's network, so that an address means the same to a service as to a job.
 # Everything listens on 127.0.0.1 only, because nothing here asks who is calling. The manual adds tokens.

@@ -2,7 +2,7 @@
 ## last good rules if an edit is bad. Check one first with: promalloc rules check FILE
 ##
 ## Lines that start with one # are examples: remove the "# " to switch one on.
-## docs/rules.md has every key, and examples/ has whole files.
+## docs/reference/rules.md has every key, and examples/ has whole files.
 version: 1
 
 ## How readings are judged. These are the built-in values.

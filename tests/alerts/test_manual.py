@@ -39,7 +39,7 @@ def test_promtool_sees_each_alert_fire():
 
 def test_the_alerts_read_only_metrics_that_are_served_and_documented(make_cluster):
     served = set(re.findall(r"# TYPE (promalloc\w+)", make_cluster(node("a")).http.get("/metrics").text))
-    documented = set(re.findall(r"`(promalloc_\w+)`", (REPOSITORY / "docs/metrics.md").read_text()))
+    documented = set(re.findall(r"`(promalloc_\w+)`", (REPOSITORY / "docs/reference/metrics.md").read_text()))
     assert documented == {name for name in served if not name.endswith("_created")}
     assert set(re.findall(r"promalloc_allocator_\w+", ALERTS.read_text() + RUNBOOK)) <= served
 

@@ -14,7 +14,7 @@ from promalloc.web.app import create_app
 from tests.support.cluster import node
 from tests.support.tools import REPOSITORY
 
-MANUAL = (REPOSITORY / "docs/doctor.md").read_text()
+MANUAL = (REPOSITORY / "docs/how-to/diagnose-a-node.md").read_text()
 
 
 @pytest.fixture

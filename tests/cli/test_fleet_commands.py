@@ -4,7 +4,7 @@ import shlex
 from promalloc.rules.loader import load_policy
 from tests.support.tools import REPOSITORY
 
-MANUAL = (REPOSITORY / "docs/fleet.md").read_text()
+MANUAL = (REPOSITORY / "docs/how-to/take-a-node-out.md").read_text()
 
 
 def test_the_manual_s_examples(cluster, run):

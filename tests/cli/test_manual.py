@@ -1,4 +1,4 @@
-"""The examples in docs/cli.md."""
+"""The examples in docs/reference/cli.md."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ import shlex
 from promalloc.cli.main import main
 from tests.support.tools import REPOSITORY
 
-MANUAL = (REPOSITORY / "docs/cli.md").read_text(encoding="utf-8")
+MANUAL = (REPOSITORY / "docs/reference/cli.md").read_text(encoding="utf-8")
 
 
 def examples(language):

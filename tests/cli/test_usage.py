@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.tools import REPOSITORY
 
-MANUAL = (REPOSITORY / "docs/usage.md").read_text(encoding="utf-8")
+MANUAL = (REPOSITORY / "docs/reference/usage.md").read_text(encoding="utf-8")
 
 
 def test_the_manual_shows_what_the_commands_print(cluster, run):

@@ -88,5 +88,7 @@ def test_the_manual_has_every_field_code_and_metric(make_cluster):
     metrics = re.findall(r"# TYPE (promalloc\w+)", make_cluster(*mixed_fleet(1)).http.get("/metrics").text)
     wanted = [*AllocateBody.model_fields, *STATUS_OF, *(each for each in metrics if "_created" not in each)]
     assert [
-        name for name in wanted if f"`{name}`" not in PAGES["docs/api.md"] + PAGES["docs/metrics.md"]
+        name
+        for name in wanted
+        if f"`{name}`" not in PAGES["docs/reference/api.md"] + PAGES["docs/reference/metrics.md"]
     ] == []

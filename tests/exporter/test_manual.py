@@ -1,4 +1,4 @@
-"""docs/exporter.md says what the exporter does."""
+"""docs/reference/exporter.md says what the exporter does."""
 
 import re
 import shlex
@@ -13,7 +13,7 @@ from promalloc_exporter.gpu.model import Condition
 from promalloc_exporter.options import PROGRAM, parse_options
 from tests.exporter.pci_bus import MI300X, with_pci_devices
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "exporter.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/exporter.md").read_text()
 
 
 def rows(first_cell):

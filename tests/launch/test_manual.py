@@ -1,4 +1,4 @@
-"""The examples and tables in docs/run.md and docs/launchers/."""
+"""The examples and tables in docs/reference/run.md and docs/reference/launchers/."""
 
 import re
 import shlex
@@ -11,7 +11,10 @@ from tests.support.tools import REPOSITORY
 
 PAGES = {
     path.stem: path.read_text()
-    for path in [REPOSITORY / "docs/run.md", *sorted(REPOSITORY.glob("docs/launchers/*.md"))]
+    for path in [
+        REPOSITORY / "docs/reference/run.md",
+        *sorted(REPOSITORY.glob("docs/reference/launchers/*.md")),
+    ]
 }
 EXAMPLES = sorted(
     {

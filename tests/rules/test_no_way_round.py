@@ -128,7 +128,7 @@ def test_the_lab_example_limits_a_student_s_job_in_every_shape(make_cluster):
 def shipped_rules():
     default = re.sub(r"(?m)^( *)# ", r"\1", (REPOSITORY / "rules/default.yaml").read_text())
     (manual,) = re.findall(
-        r"```yaml\n(version: 1\nrules:.*?)```", (REPOSITORY / "docs/rules.md").read_text(), re.S
+        r"```yaml\n(version: 1\nrules:.*?)```", (REPOSITORY / "docs/reference/rules.md").read_text(), re.S
     )
     return default, manual
 

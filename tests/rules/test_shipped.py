@@ -1,4 +1,4 @@
-"""The files in rules/, and docs/rules.md."""
+"""The files in rules/, and docs/reference/rules.md."""
 
 import re
 
@@ -11,7 +11,7 @@ from tests.rules.loading import EVERY_KEY, load
 from tests.support.tools import REPOSITORY
 
 DEFAULT = REPOSITORY / "rules/default.yaml"
-MANUAL = (REPOSITORY / "docs/rules.md").read_text(encoding="utf-8")
+MANUAL = (REPOSITORY / "docs/reference/rules.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

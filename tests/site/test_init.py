@@ -24,7 +24,7 @@ from tests.support.namespaces import UNSHARE, run_isolated
 from tests.support.tools import REPOSITORY, tool
 
 AWKWARD = """é %h $HOME ${USER} "a" 'b'; #c: d"""
-MANUAL = (REPOSITORY / "docs/site.md").read_text()
+MANUAL = (REPOSITORY / "docs/reference/site.md").read_text()
 
 
 def promalloc(*arguments):

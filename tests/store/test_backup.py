@@ -17,7 +17,7 @@ from tests.support.tools import REPOSITORY
 
 
 def run_from_manual(start, folder, **variables):
-    manual = (REPOSITORY / "docs/storage.md").read_text(encoding="utf-8")
+    manual = (REPOSITORY / "docs/reference/storage.md").read_text(encoding="utf-8")
     [commands] = re.findall(rf"```sh\n({start}.*?)```", manual, re.DOTALL)
     path = os.pathsep.join([str(Path(sys.executable).parent), str(programs()), os.environ["PATH"]])
     subprocess.run(

@@ -1,4 +1,4 @@
-"""The examples in docs/telemetry.md."""
+"""The examples in docs/reference/telemetry.md."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ from promalloc.cli.server_commands import serve
 from promalloc.model.node import NodeState
 from tests.support.tools import REPOSITORY, tool
 
-PAGE = (REPOSITORY / "docs/telemetry.md").read_text()
+PAGE = (REPOSITORY / "docs/reference/telemetry.md").read_text()
 
 
 def test_promtool_accepts_the_scrape_config(tmp_path):

@@ -19,7 +19,7 @@ from tests.support.tools import REPOSITORY, tool
 from tests.telemetry.other_exporters import Dcgm, NodeExporter, NvidiaSmi
 from tests.telemetry.reader import rules_for
 
-PAGE = (REPOSITORY / "docs/sources.md").read_text()
+PAGE = (REPOSITORY / "docs/how-to/use-other-exporters.md").read_text()
 RULES, SCRAPE_CONFIG, SIGNAL = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 REAL = socket.gethostname()
 DCGM, SMI = Dcgm("real", 2), NvidiaSmi("desk", 2)

@@ -13,7 +13,7 @@ from tests.support.prometheus import Prometheus
 from tests.support.tools import REPOSITORY
 from tests.support.waiting import wait_until
 
-MANUAL = (REPOSITORY / "docs/discovery.md").read_text()
+MANUAL = (REPOSITORY / "docs/how-to/add-nodes.md").read_text()
 SUBNET_RULES, SCRAPE_CONFIG = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
 
 

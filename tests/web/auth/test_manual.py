@@ -1,4 +1,4 @@
-"""The examples in docs/access.md."""
+"""The examples in docs/reference/access.md."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from promalloc_exporter.options import parse_options
 from tests.support.tools import REPOSITORY, tool
 from tests.web.auth.guarded import promalloc, write_certificates
 
-MANUAL = (REPOSITORY / "docs/access.md").read_text()
+MANUAL = (REPOSITORY / "docs/reference/access.md").read_text()
 
 
 def test_the_commands_and_the_prometheus_jobs_are_right(tmp_path, monkeypatch):
