@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from promalloc.model.units import GIB, MIB
-from promalloc.site.demo.simulated import SimulatedGpu, SimulatedNode
+from promalloc.site.demo import SimulatedGpu, SimulatedNode
 from promalloc_exporter import names
 
 # These move at every scrape, by up to so much, as on a real node at rest. The rest is rendered once.

@@ -11,8 +11,8 @@ import yaml
 
 from benchmarks.exporters import exporters
 from benchmarks.rig import TIMEOUT, Caller, Json, Program, scratch
-from promalloc.site.demo.simulated import SimulatedNode
-from promalloc.site.local.programs import static_config
+from promalloc.site.demo import SimulatedNode
+from promalloc.site.programs import static_config
 from tests.support.allocator import Allocator
 from tests.support.ports import free_port
 from tests.support.tools import REPOSITORY, tool

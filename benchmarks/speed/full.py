@@ -11,8 +11,7 @@ import yaml
 from benchmarks.rig import Caller, Json, Reply, paced, percentile
 from benchmarks.scraped import Site
 from benchmarks.speed.growth import one_round, rounds_for
-from promalloc.site.demo.mix import mixed_fleet
-from promalloc.site.demo.simulated import SimulatedNode
+from promalloc.site.demo import SimulatedNode, mixed_fleet
 
 _FULL = 0.9
 _MAX_BATCHES, _MAX_DRAWS = 500, 5000

@@ -14,7 +14,7 @@ from benchmarks.speed.timing import JOBS_A_ROUND, Job
 from promalloc.model.lease import GpuGrant, Member, granted
 from promalloc.model.request import Request
 from promalloc.model.units import GIB, MILLI
-from promalloc.site.demo.simulated import SimulatedNode
+from promalloc.site.demo import SimulatedNode
 from promalloc.store.store import Store
 from tests.support.allocator import Allocator
 from tests.support.waiting import wait_until

@@ -1,7 +1,7 @@
 """The series that the alerts are made from."""
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process, SimulatedGpu
+from promalloc.site.demo import Process, SimulatedGpu
 from promalloc.web import trouble_metrics
 from tests.support.cluster import node
 from tests.support.exporter import Metrics

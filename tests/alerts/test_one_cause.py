@@ -3,7 +3,7 @@
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process, SimulatedGpu
+from promalloc.site.demo import Process, SimulatedGpu
 from tests.alerts.timeline import Timeline
 from tests.support.cluster import node
 

@@ -4,7 +4,7 @@ import pytest
 
 from promalloc.model.units import GIB
 from promalloc.service.upkeep.unknown_leases import MAX_REPORTED
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from tests.support.cluster import node
 from tests.support.exporter import Metrics
 

@@ -6,10 +6,10 @@ import shlex
 
 import pytest
 
-from promalloc.cli import doctor_command
+from promalloc.cli.commands import doctor as doctor_command
 from promalloc.model.node import NodeState
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process, SimulatedGpu
+from promalloc.site.demo import Process, SimulatedGpu
 from promalloc.web.app import create_app
 from tests.support.cluster import node
 from tests.support.tools import REPOSITORY

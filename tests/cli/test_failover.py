@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from promalloc import Client, Refused, Unreachable, server
-from promalloc.client import allocators
+from promalloc.client import transport as allocators
 from promalloc.http_server import serving
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 
 FLAGS = (
     "--group name=007,workers=2,gpus=1 --group name=load,cpus=1.5,memory=1GiB "

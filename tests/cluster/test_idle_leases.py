@@ -1,7 +1,7 @@
 """A lease's measured use, its idleness, and rules that take idle leases back."""
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from tests.support.cluster import node
 
 RECLAIM = "version: 1\nrules: [{name: no-hoarding, when: {team: vision}, reclaim_idle: 1h}]"

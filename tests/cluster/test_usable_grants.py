@@ -3,7 +3,7 @@
 import pytest
 
 from promalloc.model.units import GIB, MIB
-from promalloc.site.demo.simulated import Process, SimulatedGpu
+from promalloc.site.demo import Process, SimulatedGpu
 from tests.support.cluster import indices, node, nodes_of
 
 EXCLUSIVE, PROHIBITED = 3, 2

@@ -3,7 +3,7 @@ import socket
 import requests
 import yaml
 
-from promalloc.site.local import programs
+from promalloc.site import programs
 from tests.support.tools import tool
 from tests.support.waiting import wait_until
 

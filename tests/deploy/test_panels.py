@@ -6,9 +6,7 @@ import re
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.exporters import simulated_exporters
-from promalloc.site.demo.mix import mixed_fleet
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process, mixed_fleet, simulated_exporters
 from tests.deploy.dashboards import BOARDS, PANELS, expression
 from tests.live.harness import granted
 from tests.support.allocator import Allocator

@@ -9,7 +9,7 @@ import pytest
 from promalloc.cli.main import main
 from promalloc.model.policy import Policy
 from promalloc.rules.loader import load_policy
-from promalloc.site.demo.mix import mixed_fleet
+from promalloc.site.demo import mixed_fleet
 from promalloc.web.job_inputs import AllocateBody
 from promalloc.web.problems import STATUS_OF
 from tests.support.tools import REPOSITORY

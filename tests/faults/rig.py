@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from promalloc.site.demo.exporters import simulated_exporters
-from promalloc.site.demo.simulated import SimulatedGpu, SimulatedNode
+from promalloc.site.demo import SimulatedGpu, SimulatedNode, simulated_exporters
 from tests.faults.site import SITE, rules
 from tests.support.allocator import Allocator
 from tests.support.postgres import Postgres

@@ -12,7 +12,7 @@ import pytest
 
 from promalloc import server
 from promalloc.http_server import serving
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from promalloc.web.problems import Problem
 from tests.support.allocator import Allocator
 from tests.support.cluster import node

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from promalloc.cli.request_options import request_options
-from promalloc.cli.run_command import run as run_command
+from promalloc.cli.commands.run import run as run_command
+from promalloc.cli.request.options import request_options
 from tests.support.tools import REPOSITORY
 
 PAGES = {

@@ -8,7 +8,7 @@ import pytest
 
 from promalloc.launch.roster import read_roster
 from promalloc.launch.run.tasks import LAUNCHERS, Job, why_reserved
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from promalloc_exporter import names
 from tests.launch.stand_ins import HOSTILE, Call
 from tests.support.cluster import node

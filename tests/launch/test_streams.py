@@ -12,7 +12,7 @@ import sys
 
 import pytest
 
-from promalloc.launch.run.output import Reports
+from promalloc.launch.run.streams import Reports
 from tests.support.allocator import COMMAND
 from tests.support.running import processes_of, served
 from tests.support.waiting import wait_until

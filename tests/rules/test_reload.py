@@ -1,5 +1,5 @@
 from promalloc.rules.file import RulesFile
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
 from tests.support.waiting import wait_until

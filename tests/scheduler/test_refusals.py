@@ -3,8 +3,7 @@
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.mix import mixed_fleet
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process, mixed_fleet
 from tests.support.cluster import node, reasons
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from promalloc.model.snapshot import Signal
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from tests.support.cluster import indices, node, nodes_of
 
 

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 import requests
 
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
 from tests.support.postgres import PASSWORD

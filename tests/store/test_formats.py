@@ -10,7 +10,7 @@ import pytest
 
 from promalloc.model.lease import Lease, LeaseState
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import SimulatedGpu
+from promalloc.site.demo import SimulatedGpu
 from promalloc.store import tables
 from promalloc.store.errors import StoreError
 from promalloc.store.store import LeaseFilter, Store

@@ -15,7 +15,7 @@ from promalloc.model.snapshot import Signal, Snapshot
 from promalloc.model.units import GIB
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
-from promalloc.site.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.site.demo import Process, SimulatedGpu, SimulatedNode
 from promalloc.store.store import Store
 from promalloc.telemetry.direct import parse_scrape
 from promalloc.telemetry.source import TelemetryError

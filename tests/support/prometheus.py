@@ -13,7 +13,7 @@ import requests
 import trustme
 import yaml
 
-from promalloc.site.local.programs import static_config
+from promalloc.site.programs import static_config
 from tests.support.ports import free_port
 from tests.support.tools import tool
 from tests.support.waiting import wait_until

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from tests.support.prometheus import Prometheus, Target
 
 # The series that alone make a node usable.

@@ -8,7 +8,7 @@ from promalloc.model.node import NodeState, NodeStatus, configured
 from promalloc.model.policy import Policy
 from promalloc.model.snapshot import ComputeMode, UntaggedUse
 from promalloc.model.units import GIB, MIB
-from promalloc.site.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.site.demo import Process, SimulatedGpu, SimulatedNode
 from promalloc.telemetry.assembler import assemble
 from promalloc.telemetry.direct import parse_scrape
 from promalloc.telemetry.scrape import IncompleteScrape

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import trustme
 
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from promalloc.telemetry import direct
 from tests.support.allocator import Allocator
 from tests.support.cluster import node

@@ -3,7 +3,7 @@
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process, SimulatedGpu, SimulatedNode
+from promalloc.site.demo import Process, SimulatedGpu, SimulatedNode
 from tests.support.cluster import indices, node
 from tests.telemetry.nodes import MINIMAL, TextNode, scraped
 from tests.telemetry.reader import rules_for

@@ -8,8 +8,7 @@ from copy import deepcopy
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.exporters import simulated_exporters
-from promalloc.site.demo.simulated import Process, SimulatedGpu
+from promalloc.site.demo import Process, SimulatedGpu, simulated_exporters
 from promalloc.telemetry import prometheus, target
 from promalloc.telemetry.assembler import assemble
 from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient, Series

@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from promalloc.cli.server_commands import serve
+from promalloc.cli.commands.serve import serve
 from promalloc.model.node import NodeState
 from tests.support.tools import REPOSITORY, tool
 

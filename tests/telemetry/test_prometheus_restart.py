@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from tests.support.cluster import node
 from tests.support.prometheus import Prometheus, Target
 from tests.telemetry.proxy import running_proxy

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.exporters import simulated_exporters
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process, simulated_exporters
 from tests.support.cluster import node
 from tests.support.prometheus import Prometheus, Target
 from tests.telemetry.reader import rules_for

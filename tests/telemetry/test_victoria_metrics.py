@@ -2,7 +2,7 @@
 
 import pytest
 
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from promalloc.telemetry.shards import SHARD_TARGETS
 from tests.support.cluster import node
 from tests.support.prometheus import Target

@@ -3,7 +3,7 @@ import re
 import jsonschema
 from openapi_spec_validator import validate
 
-from promalloc.site.demo.mix import mixed_fleet
+from promalloc.site.demo import mixed_fleet
 
 
 def test_the_document_is_valid_and_has_every_route(make_cluster):

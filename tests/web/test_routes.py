@@ -5,7 +5,7 @@ import subprocess
 from prometheus_client.parser import text_string_to_metric_families
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from tests.support.cluster import node
 from tests.support.tools import tool
 

@@ -3,17 +3,16 @@ import sys
 
 import click
 
-from promalloc.cli.db_commands import db
-from promalloc.cli.discovery_commands import accept, newcomers, reject
-from promalloc.cli.doctor_command import doctor
-from promalloc.cli.init_command import init
-from promalloc.cli.lease_commands import adopt, allocate, leases, release, renew
-from promalloc.cli.node_commands import drain, events, forget, nodes, undrain
-from promalloc.cli.rules_commands import rules
-from promalloc.cli.run_command import run
-from promalloc.cli.server_commands import serve, up
-from promalloc.cli.token_commands import tokens
-from promalloc.cli.usage_command import usage
+from promalloc.cli.commands.db import db
+from promalloc.cli.commands.doctor import doctor
+from promalloc.cli.commands.init import init
+from promalloc.cli.commands.leases import adopt, allocate, leases, release, renew
+from promalloc.cli.commands.nodes import accept, drain, events, forget, newcomers, nodes, reject, undrain
+from promalloc.cli.commands.rules import rules
+from promalloc.cli.commands.run import run
+from promalloc.cli.commands.serve import serve, up
+from promalloc.cli.commands.tokens import tokens
+from promalloc.cli.commands.usage import usage
 from promalloc_exporter import __version__
 
 

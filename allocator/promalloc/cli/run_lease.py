@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from promalloc.client import Client, HeldLease, Json
-from promalloc.client.allocators import Allocators
+from promalloc.client.transport import Allocators
 from promalloc.launch.run.link import BEAT
 
 

@@ -28,12 +28,12 @@ from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile, problem_lines
 from promalloc.scheduler.outcome import Placement
 from promalloc.service.service import Service
+from promalloc.site import programs
 from promalloc.site.certificates import Validity
-from promalloc.site.demo.exporters import simulated_exporters
-from promalloc.site.demo.mix import mixed_fleet
-from promalloc.site.local import programs
-from promalloc.site.local.child import Child, ChildFailed
-from promalloc.site.web_password import WEB_USER, new_secret
+from promalloc.site.credentials import new_secret
+from promalloc.site.demo import mixed_fleet, simulated_exporters
+from promalloc.site.layout import WEB_USER
+from promalloc.site.programs import Child, ChildFailed
 from promalloc.store.backends.opening import shown
 from promalloc.store.errors import StoreError
 from promalloc.store.private_files import make_private_folder

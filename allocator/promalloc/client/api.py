@@ -8,9 +8,9 @@ from math import inf
 from typing import Any
 from urllib.parse import quote
 
-from promalloc.client.allocators import Allocators
 from promalloc.client.errors import Json, PromallocError
-from promalloc.client.keeping import HeldLease, LeaseCallback
+from promalloc.client.held_lease import HeldLease, LeaseCallback
+from promalloc.client.transport import Allocators
 from promalloc.client.waiting import SHORT_TTL, Progress, Waiter
 
 

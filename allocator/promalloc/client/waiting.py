@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from promalloc.client.allocators import Allocators
 from promalloc.client.errors import Json, PromallocError, Refused, Unreachable
-from promalloc.client.keeping import RENEWALS_PER_TTL, patience, retry_pause
+from promalloc.client.held_lease import RENEWALS_PER_TTL, patience, retry_pause
+from promalloc.client.transport import Allocators
 
 log = logging.getLogger(__name__)
 SHORT_TTL = 120  # so that what a killed client had is soon free

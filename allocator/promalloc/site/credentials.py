@@ -1,15 +1,16 @@
 """The tokens, password and certificates of a site's own programs. People's tokens are never written down."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+import yaml
+
 from promalloc.site import layout
 from promalloc.site.certificates import Authority, Validity
-from promalloc.site.layout import Site, SiteError
-from promalloc.site.own_names import own_names
-from promalloc.site.web_password import new_secret, web_config
-from promalloc.site.writing import Outcome, add_file, add_private_folder
+from promalloc.site.files import Outcome, add_file, add_private_folder
+from promalloc.site.layout import WEB_USER, Site, SiteError, own_names
 from promalloc.web.auth.token_file import TokenFileError, editing
 from promalloc.web.auth.tokens import Role, new_token
 
@@ -117,3 +118,19 @@ def _has(site: Site, name: str) -> bool:
 
 def _add_secret(site: Site, name: str, text: str) -> tuple[str, Outcome]:
     return name, add_file(site.directory / name, text, secret=True)
+
+
+_ROUNDS = 4  # the least that bcrypt allows: 192 random bits need no slow hash
+
+
+def new_secret() -> str:
+    """Returns a random text that is safe as a password and as a bearer token."""
+    return secrets.token_hex(24)
+
+
+def web_config(password: str) -> str:
+    """Returns the text of a `--web.config.file` that lets in only WEB_USER with this password."""
+    import bcrypt  # only now, as an allocator with no tokens has no use for it
+
+    hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(_ROUNDS)).decode()
+    return yaml.safe_dump({"basic_auth_users": {WEB_USER: hashed}})

@@ -4,9 +4,8 @@ from pathlib import Path
 from shlex import join, quote
 
 from promalloc.site import layout
-from promalloc.site.layout import Site
+from promalloc.site.layout import WEB_USER, Site
 from promalloc.site.units import ALLOCATOR_UNIT, exporter_flags, kept_allocator_flags
-from promalloc.site.web_password import WEB_USER
 
 # The files whose text depends on whether the site speaks TLS.
 _SETTINGS = (layout.PROMETHEUS_CONFIG, layout.UNITS, layout.DATASOURCES)

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from promalloc.model.addresses import as_ip
 from promalloc.site import layout
-from promalloc.site.layout import Site
-from promalloc.site.web_password import WEB_USER
+from promalloc.site.layout import WEB_USER, Site
 from promalloc_exporter.access import PRIVATE_SUBNETS
 from promalloc_exporter.names import DEFAULT_PORT
 

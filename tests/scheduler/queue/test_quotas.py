@@ -1,7 +1,7 @@
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from tests.support.cluster import node
 
 

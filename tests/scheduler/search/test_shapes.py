@@ -4,7 +4,7 @@ import pytest
 
 from promalloc.model.units import GIB
 from promalloc.scheduler.search import budget
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from tests.support.cluster import indices, node, nodes_of, reasons
 
 A100 = {"model": "NVIDIA A100-SXM4-80GB"}

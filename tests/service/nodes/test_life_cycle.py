@@ -3,7 +3,7 @@
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import SimulatedGpu
+from promalloc.site.demo import SimulatedGpu
 from tests.support.cluster import indices, node, nodes_of, reasons
 
 

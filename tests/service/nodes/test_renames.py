@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from promalloc.site.demo.simulated import SimulatedGpu
+from promalloc.site.demo import SimulatedGpu
 from promalloc.store.errors import StoreError
 from promalloc.store.transaction import Transaction
 from tests.support.cluster import Cluster, node, nodes_of

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from promalloc.site.demo.simulated import SimulatedGpu
+from promalloc.site.demo import SimulatedGpu
 from tests.support.cluster import Cluster, node
 
 

@@ -1,7 +1,7 @@
 """What is held for the first blocked job, and who may go before it."""
 
 from promalloc.model.units import GIB
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from tests.support.cluster import node, nodes_of, reasons
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from promalloc.site.demo.exporters import simulated_exporters
+from promalloc.site.demo import simulated_exporters
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
 from tests.support.waiting import wait_until

@@ -18,7 +18,7 @@ from promalloc.model.units import GIB
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.service.upkeep.meter import CLOCK_SKEW, READING_SPAN
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from promalloc.store import tables, usage
 from promalloc.store.store import Store
 from tests.support.cluster import START, node

@@ -14,7 +14,7 @@ from pathlib import Path
 from werkzeug.exceptions import HTTPException
 
 from promalloc import server
-from promalloc.site.demo.mix import mixed_fleet
+from promalloc.site.demo import mixed_fleet
 from tests.support.cluster import Cluster
 from tests.web.auth.guarded import Guarded
 

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process
 from promalloc.web.auth.token_file import read_tokens
 from promalloc.web.permissions import OPEN, ROLES
 from tests.web.auth.guarded import promalloc

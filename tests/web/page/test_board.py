@@ -4,8 +4,7 @@ import pytest
 
 from promalloc.model.units import GIB
 from promalloc.service.views import status_page as board
-from promalloc.site.demo.mix import mixed_fleet
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process, mixed_fleet
 from promalloc.web.page.views import MAX_NAMED
 from tests.support.cluster import node
 

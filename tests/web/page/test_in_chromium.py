@@ -9,8 +9,7 @@ from promalloc import server
 from promalloc.http_server import serving
 from promalloc.model.units import GIB
 from promalloc.service.views import status_page as board
-from promalloc.site.demo.mix import mixed_fleet
-from promalloc.site.demo.simulated import Process
+from promalloc.site.demo import Process, mixed_fleet
 from tests.support.browser import chromium
 from tests.support.cluster import node
 

@@ -10,10 +10,9 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import IO, NamedTuple
 
-from promalloc.launch.run import standard_input, wrapper
-from promalloc.launch.run.login import NoLogin, Shell, start_shell
-from promalloc.launch.run.output import Lines, Output, Reports, allow_writing_in_the_background
-from promalloc.launch.run.route import Route
+from promalloc.launch.run import wrapper
+from promalloc.launch.run.ssh import NoLogin, Route, Shell, start_shell
+from promalloc.launch.run.streams import Lines, Output, Reports, allow_writing_in_the_background, input_blocks
 from promalloc.launch.run.tasks import Task
 
 _READ_SIZE = 1 << 20  # all that a pipe can hold
@@ -107,7 +106,7 @@ class Link:
 
     def _pass_input_on(self) -> None:
         try:
-            for block in standard_input.blocks(lambda: not self.closed):
+            for block in input_blocks(lambda: not self.closed):
                 self.send_input(block)
                 self._input_taken.acquire()
         except OSError as error:

@@ -1,5 +1,8 @@
 """The shipped rules, alerts, dashboards and settings, fitted to one site."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -7,8 +10,9 @@ from typing import Any
 import yaml
 
 from promalloc.site import layout
-from promalloc.site.layout import Site
-from promalloc.site.web_password import WEB_USER
+from promalloc.site.layout import WEB_USER, Site, SiteError
+from promalloc.store.private_files import make_private_folder
+from promalloc.web.auth.token_file import private
 
 TARGETS_REFRESH = "10s"
 
@@ -102,3 +106,56 @@ def _dashboard_providers(shipped: str, site: Site) -> str:
 
 def _dump(config: object) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=4096)
+
+
+class Outcome(Enum):
+    WRITTEN = "written"
+    SAME = "same"
+    KEPT = "kept"
+
+
+def add_file(path: Path, text: str, secret: bool = False) -> Outcome:
+    content = text.encode(errors="surrogateescape")
+    with _explained(path, path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return _create(path, content, secret)
+
+
+def add_private_folder(path: Path) -> None:
+    with _explained(path, path):
+        make_private_folder(path)
+
+
+@contextmanager
+def _explained(path: Path, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileExistsError, NotADirectoryError):
+        raise SiteError(
+            f"cannot make the directory {folder}: a file is in the way. Move it, or choose another DIR"
+        ) from None
+    except OSError as error:
+        raise SiteError(
+            f"cannot write {path}: {error.strerror}. Mend that and run this again, or choose another DIR"
+        ) from None
+
+
+def _create(path: Path, content: bytes, secret: bool) -> Outcome:
+    try:
+        file = open(path, "xb", opener=private if secret else None)  # noqa: SIM115
+    except FileExistsError:
+        return Outcome.SAME if _holds(path, content) else Outcome.KEPT
+    try:
+        with file:
+            file.write(content)
+    except BaseException:
+        path.unlink()  # the next run would keep half a file as the user's own
+        raise
+    return Outcome.WRITTEN
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.is_file() and path.read_bytes() == content
+    except OSError:
+        return False

@@ -12,18 +12,17 @@ from urllib.parse import urlsplit
 
 import click
 
-from promalloc.cli.calling import url_option
-from promalloc.cli.lease_tables import show_problem, use_warnings
+from promalloc.cli.client_command import url_option, waiting
+from promalloc.cli.lease_output import show_problem, use_warnings
 from promalloc.cli.output import some_of
-from promalloc.cli.request_options import request_body, request_options
+from promalloc.cli.request.options import request_body, request_options
 from promalloc.cli.run_lease import RunLease
-from promalloc.cli.waiting import waiting
 from promalloc.client import Client, Json, PromallocError, Refused
 from promalloc.launch.ray import SERVICE_PORT_COUNT
 from promalloc.launch.roster import CannotLaunch, Roster, read_roster
 from promalloc.launch.run.link import Setup
-from promalloc.launch.run.output import Output
-from promalloc.launch.run.route import Route, is_this_machine
+from promalloc.launch.run.ssh import Route, is_this_machine
+from promalloc.launch.run.streams import Output
 from promalloc.launch.run.supervisor import Supervisor
 from promalloc.launch.run.tasks import LAUNCHERS, Job, why_reserved
 from promalloc.launch.run.wrapper import Timing

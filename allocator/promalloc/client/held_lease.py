@@ -10,8 +10,8 @@ from datetime import datetime
 from math import inf
 from typing import Self
 
-from promalloc.client.allocators import Allocators
 from promalloc.client.errors import Json, PromallocError, Refused
+from promalloc.client.transport import Allocators
 
 log = logging.getLogger(__name__)
 RENEWALS_PER_TTL = 3

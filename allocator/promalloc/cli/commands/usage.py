@@ -4,7 +4,7 @@ import re
 
 import click
 
-from promalloc.cli.calling import Answer, client_command
+from promalloc.cli.client_command import Answer, client_command
 from promalloc.cli.output import say, table
 from promalloc.client import Client, Json
 from promalloc.model.units import printable

@@ -1,22 +1,90 @@
 """This machine's exporter and Prometheus, both on loopback."""
 
+import ctypes
+import signal
+import socket
+import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from math import ceil
 from pathlib import Path
-from socket import socket
 from typing import Any, NamedTuple
 
 import yaml
 
 from promalloc.model.addresses import local_address
-from promalloc.site.local.child import Child, child, free_port
-from promalloc.site.web_password import web_config
+from promalloc.site.credentials import web_config
 from promalloc.web.auth.token_file import private
 from promalloc_exporter.names import DEFAULT_PORT
 
 PROMETHEUS_PORT = 10837
+_PR_SET_PDEATHSIG = 1
+_TIMEOUT = 60
+
+
+class ChildFailed(Exception):
+    pass
+
+
+class Child:
+    def __init__(self, name: str, process: subprocess.Popen[bytes], port: int, log_file: Path) -> None:
+        self.name = name
+        self.address = f"127.0.0.1:{port}"
+        self._process = process
+        self._port = port
+        self._log_file = log_file
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            last_words = self._log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise ChildFailed(f"{self.name} has stopped; {self._log_file} ends with: {last_words}")
+
+    def wait_until_listening(self) -> None:
+        deadline = time.monotonic() + _TIMEOUT
+        while time.monotonic() < deadline:
+            self.check()
+            with suppress(OSError), socket.create_connection(("127.0.0.1", self._port), timeout=1):
+                return
+            time.sleep(0.05)
+        raise ChildFailed(f"{self.name} does not listen after {_TIMEOUT} s: see {self._log_file}")
+
+
+@contextmanager
+def child(name: str, command: Sequence[str], port: int, log_file: Path) -> Iterator[Child]:
+    # Its own session keeps Ctrl-C from it, so that we choose the order of stopping. On Linux the kernel
+    # stops it if we are killed.
+    tie = (
+        partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
+        if sys.platform == "linux"
+        else None
+    )
+    with log_file.open("wb") as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True, preexec_fn=tie
+        )
+    try:
+        running = Child(name, process, port, log_file)
+        running.wait_until_listening()
+        yield running
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def free_port(preferred: int) -> int:
+    try:
+        probe = socket.create_server(("127.0.0.1", preferred))
+    except OSError:
+        probe = socket.create_server(("127.0.0.1", 0))
+    with probe:
+        return int(probe.getsockname()[1])
 
 
 class Secrets(NamedTuple):
@@ -47,7 +115,7 @@ def prometheus(
     directory: Path,
     targets: Sequence[str],
     usual_port: bool,
-    allocator: socket | None = None,
+    allocator: socket.socket | None = None,
     secrets: Secrets | None = None,
     tls: bool = False,
 ) -> AbstractContextManager[Child]:

@@ -1,12 +1,14 @@
 """Passes the tasks' output on to ours, under their labels and without the wrappers' reports."""
 
+import errno
 import os
 import re
 import select
 import signal
+import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
@@ -155,3 +157,41 @@ class Reports:
             byte + after if byte and self._start.startswith((byte + after)[: len(self._start)]) else b""
         )
         return before if self.held else data
+
+
+_INPUT_BLOCK = 1 << 18  # small enough that a slow link still carries a heartbeat between two
+_POLL = 0.2
+
+
+def input_blocks(is_wanted: Callable[[], bool]) -> Iterator[bytes]:
+    """Yields input as it comes, until its end or until it is no longer wanted."""
+    # In the background, reading a terminal then fails. It would otherwise stop us, and so the heartbeat.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN})
+    while is_wanted():
+        try:
+            if not _is_readable(_POLL):
+                continue
+            if not (block := os.read(0, _INPUT_BLOCK)):
+                return
+            # A terminal gives its end of input only once, so it must not be read ahead.
+            while len(block) < _INPUT_BLOCK and not os.isatty(0) and _is_readable(0):
+                if not (more := os.read(0, _INPUT_BLOCK - len(block))):
+                    break
+                block += more
+        except OSError as error:
+            if error.errno == errno.EBADF:  # nohup opens it for writing only
+                return
+            if error.errno != errno.EAGAIN and not (error.errno == errno.EIO and _is_a_device()):
+                raise
+            time.sleep(_POLL)
+        else:
+            yield block
+
+
+def _is_readable(timeout: float) -> bool:
+    return bool(select.select([0], [], [], timeout)[0])
+
+
+def _is_a_device() -> bool:
+    """Tells whether standard input is a terminal, even one that was hung up, which `isatty` misses."""
+    return stat.S_ISCHR(os.fstat(0).st_mode)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from promalloc.cli.output import from_now, say, short_model, some_of, table
-from promalloc.cli.suggestion import suggestion_lines
+from promalloc.cli.request.suggestion import suggestion_lines
 from promalloc.client import Json
 from promalloc.client.errors import explained
 from promalloc.model.units import counted, format_duration, format_size

@@ -3,10 +3,9 @@ from typing import Any, BinaryIO
 
 import click
 
-from promalloc.cli.calling import Answer, client_command
-from promalloc.cli.lease_tables import show_lease, show_leases, show_state
-from promalloc.cli.request_options import given_fields, holder_options, request_body, request_options
-from promalloc.cli.waiting import waiting
+from promalloc.cli.client_command import Answer, client_command, waiting
+from promalloc.cli.lease_output import show_lease, show_leases, show_state
+from promalloc.cli.request.options import given_fields, holder_options, request_body, request_options
 from promalloc.client import Client
 
 

@@ -33,11 +33,10 @@ def init(directory: str, listen: tuple[str, int] | None, names: tuple[str, ...])
 
     A file that is already there is never changed, except that new tokens are added to the token file.
     """
-    from promalloc.site.configs import configs
     from promalloc.site.credentials import add_credentials
+    from promalloc.site.files import Outcome, add_file, add_private_folder, configs
     from promalloc.site.next_steps import next_steps
     from promalloc.site.units import ALLOCATOR_UNIT, kept_allocator_flags, units
-    from promalloc.site.writing import Outcome, add_file, add_private_folder
 
     if not directory:  # an unset shell variable
         raise click.UsageError("DIR is empty: name a directory, or . for this one")

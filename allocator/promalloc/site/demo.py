@@ -1,7 +1,11 @@
 """A made-up node, and the metrics that an exporter on it would serve."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 from promalloc.model.units import GIB, MIB
 from promalloc_exporter import __version__, names
@@ -153,3 +157,108 @@ def _by_owner(processes: list[Process]) -> Iterator[tuple[dict[str, str], list[P
 def _label(pair: tuple[str, str]) -> str:
     escaped = pair[1].replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
     return f'{pair[0]}="{escaped}"'
+
+
+class _Kind(NamedTuple):
+    name: str
+    pool: str
+    cpus: int
+    memory_gib: int
+    cards: int = 0
+    model: str = ""
+    gpu_mib: int = 0
+    compute_capability: float = 0
+
+
+_H100 = _Kind("h100", "training", 112, 2048, 8, "NVIDIA H100 80GB HBM3", 81559, 9.0)
+_A100 = _Kind("a100", "training", 128, 1024, 8, "NVIDIA A100-SXM4-80GB", 81920, 8.0)
+_L40S = _Kind("l40s", "inference", 64, 512, 4, "NVIDIA L40S", 46068, 8.9)
+_MIG = _Kind("mig", "inference", 64, 512, 2, "NVIDIA A100-SXM4-40GB", 40960, 8.0)
+_DESK = _Kind("desk", "desks", 16, 64, 1, "NVIDIA GeForce RTX 4090", 24564, 8.9)
+_CPU = _Kind("cpu", "cpu", 96, 384)
+_ROTA = (_H100, _A100, _L40S, _DESK, _CPU, _H100, _MIG, _A100, _DESK, _H100)
+_SITES = (("52.37", "4.90"), ("40.71", "-74.01"))
+_SLICES = (("3g.20gb", 19968), ("2g.10gb", 9856), ("1g.5gb", 4864), ("1g.5gb", 4864))
+
+
+def mixed_fleet(count: int) -> list[SimulatedNode]:
+    return [
+        _node(number, _ROTA[(number - 1) % len(_ROTA)], len(str(count))) for number in range(1, count + 1)
+    ]
+
+
+def _node(number: int, kind: _Kind, digits: int) -> SimulatedNode:
+    labels = {"simulated": "true", "pool": kind.pool, "rack": f"r{(number - 1) // 5 + 1}"}
+    labels["latitude"], labels["longitude"] = _SITES[(number - 1) // 10 % len(_SITES)]
+    if kind.pool == "training":
+        labels["fabric"] = "infiniband"
+    gpus = [
+        SimulatedGpu(
+            f"GPU-simulated-{number}-{index}",
+            kind.model,
+            kind.gpu_mib * MIB,
+            compute_capability=kind.compute_capability,
+        )
+        for index in range(kind.cards)
+    ]
+    for index, gpu in enumerate(gpus):
+        gpu.numa = index * 2 // len(gpus)
+        gpu.links = tuple(peer for peer in range(len(gpus)) if peer != index and kind.pool == "training")
+    if kind is _MIG:
+        for gpu in gpus:
+            gpu.slices = [
+                SimulatedGpu(f"{gpu.uuid.replace('GPU', 'MIG')}-{slot}", profile, size * MIB, reserved=0)
+                for slot, (profile, size) in enumerate(_SLICES)
+            ]
+    name = f"demo-{number:0{digits}}-{kind.name}"
+    node = SimulatedNode(name, gpus, kind.cpus, kind.memory_gib * GIB, labels=labels)
+    node.processes.append(Process("root", 4 * GIB, cpus=0.2))
+    if number % 7 == 2 and kind is not _MIG:
+        node.processes.append(Process("demo-user", node.memory // 4, cpus=node.cpus / 4))
+        for gpu in gpus[: max(1, len(gpus) // 2)]:
+            gpu.processes.append(Process("demo-user", gpu.memory * 3 // 4))
+            gpu.utilization, gpu.temperature = 0.9, 68
+    if kind is _L40S and number % 20 == 13:
+        node.resident.append("demo-model")
+    if number == 8:
+        gpus[3].fault = "xid_79"
+    return node
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+    nodes: dict[str, SimulatedNode]
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        """A scraper that hangs up is no fault."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+
+    def do_GET(self) -> None:
+        node = self.server.nodes.get(self.path)
+        if node is None or not node.up:
+            self.send_error(503 if node else 404)
+            return
+        body = node.exposition().encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Scrapes are not worth a line each."""
+
+
+@contextmanager
+def simulated_exporters(nodes: Sequence[SimulatedNode]) -> Iterator[list[str]]:
+    """Yields each node's address as HOST:PORT/PATH. Changes to a node show in its next scrape."""
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.nodes = {f"/{number}/metrics": node for number, node in enumerate(nodes)}
+        threading.Thread(target=server.serve_forever, args=(0.1,), name="demo", daemon=True).start()
+        try:
+            yield [f"127.0.0.1:{server.server_port}/{number}" for number in range(len(nodes))]
+        finally:
+            server.shutdown()

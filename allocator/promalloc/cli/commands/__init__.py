@@ -1,0 +1,1 @@
+"""The commands, with one module for each group."""

@@ -1,0 +1,168 @@
+from collections import Counter
+
+import click
+
+from promalloc.cli.client_command import Answer, client_command
+from promalloc.cli.output import from_now, say, short_model, table
+from promalloc.client import Client, Json
+from promalloc.model.units import GIB, counted, format_size
+
+
+@click.command()
+@click.argument("node", required=False)
+@click.option("--state", metavar="STATES", help="With commas between, such as down,stale.")
+@client_command
+def nodes(client: Client, node: str | None, state: str | None) -> Answer:
+    """List nodes, or show one with its GPUs."""
+    if node:
+        reply = client.get_node(node)
+        return Answer(reply, lambda: show_node(reply))
+    found = client.nodes(state=state)
+    return Answer({"nodes": found}, lambda: show_nodes(found))
+
+
+_gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its index or UUID.")
+
+
+@click.command()
+@click.argument("node")
+@_gpu_option
+@click.option("--reason", metavar="TEXT", help="Shown wherever the node or GPU is.")
+@client_command
+def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> Answer:
+    """Give a node, or one GPU, no new work. It keeps its leases."""
+    reply = client.drain(node, reason, gpu)
+    return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
+
+
+@click.command()
+@click.argument("node")
+@_gpu_option
+@client_command
+def undrain(client: Client, node: str, gpu: str | None) -> Answer:
+    """Put a drained node, or GPU, back in service."""
+    reply = client.undrain(node, gpu)
+    return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
+
+
+@click.command()
+@click.argument("node")
+@client_command
+def forget(client: Client, node: str) -> Answer:
+    """Forget a lost node: one that is no longer a scrape target."""
+    return Answer(client.forget(node), lambda: say(f"Node {node} is forgotten."))
+
+
+@click.command()
+@click.argument("node", required=False)
+@client_command
+def events(client: Client, node: str | None) -> Answer:
+    """List the latest changes to nodes and GPUs."""
+    found = client.events(node=node)
+    return Answer({"events": found}, lambda: show_events(found))
+
+
+_names = click.argument("names", nargs=-1, required=True, metavar="ADDRESS_OR_NODE...")
+
+
+@click.command()
+@client_command
+def newcomers(client: Client) -> Answer:
+    """List the exporters that have announced themselves."""
+    return _listed(client.newcomers())
+
+
+@click.command()
+@_names
+@client_command
+def accept(client: Client, names: tuple[str, ...]) -> Answer:
+    """Have newcomers scraped, so that they get work."""
+    return _listed([client.accept(name) for name in names])
+
+
+@click.command()
+@_names
+@client_command
+def reject(client: Client, names: tuple[str, ...]) -> Answer:
+    """Turn newcomers away, or stop scraping ones that were accepted."""
+    return _listed([client.reject(name) for name in names])
+
+
+def _listed(found: list[Json]) -> Answer:
+    def show() -> None:
+        if not found:
+            say("No newcomers. An exporter becomes one with --announce URL.")
+            return
+        rows = ((each["address"], each["node"], each["state"], from_now(each["since"])) for each in found)
+        table(("ADDRESS", "NODE", "STATE", "SINCE"), rows)
+
+    return Answer({"newcomers": found}, show)
+
+
+def show_nodes(nodes: list[Json]) -> None:
+    if not nodes:
+        say("No nodes. If there should be some, /-/ready says why.")
+        return
+    table(("NODE", "STATE", "MODEL", "GPUS", "CPUS", "RAM GiB", "NOTE"), map(_node_row, nodes))
+    ready, free = sum(node["state"] == "ready" for node in nodes), sum(node["free_gpus"] for node in nodes)
+    say()
+    say(f"Shown as free/total. {ready} of {counted(len(nodes), 'node')} ready, {counted(free, 'GPU')} free.")
+
+
+def show_node(node: Json) -> None:
+    show_standing(node)
+    say(f"Address: {node['address'] or '-'}. Last seen: {from_now(node['last_seen']) or 'never'}.")
+    say(f"Labels: {', '.join(f'{key}={value}' for key, value in node['labels'].items()) or '-'}")
+    memory = f"{format_size(node['free_memory_bytes'])} of {format_size(node['memory_bytes'])} of RAM"
+    say(f"Free: {node['free_cpus']:g} of {node['cpus']:g} cores, {memory}.")
+    if node["gpus"]:
+        say()
+        table(("GPU", "MODEL", "STATE", "USED", "FREE", "LOAD", "TEMP", "NOTE"), map(_gpu_row, node["gpus"]))
+
+
+def show_standing(node: Json) -> None:
+    say(
+        f"Node {node['name']} is {node['state']}" + (f" ({node['reason']})." if node["reason"] else "."),
+        "bold",
+    )
+
+
+def show_events(events: list[Json]) -> None:
+    if not events:
+        say("No changes since the allocator started.")
+        return
+    rows = (
+        (e["time"], e["node"], e["gpu"] or e["kind"], e["before"], e["after"], e["reason"]) for e in events
+    )
+    table(("TIME", "NODE", "WHAT", "FROM", "TO", "REASON"), rows)
+
+
+def _node_row(node: Json) -> tuple[object, ...]:
+    gpus = [gpu for gpu in node["gpus"] if gpu["state"] != "split"]
+    models = dict.fromkeys(short_model(gpu["model"]) for gpu in node["gpus"] if not gpu["parent"])
+    states = Counter(gpu["state"] for gpu in gpus if gpu["state"] != "free")
+    return (
+        node["name"],
+        node["state"],
+        ", ".join(models) + (" (MIG)" if len(gpus) < len(node["gpus"]) else ""),
+        f"{node['free_gpus']}/{len(gpus)}" if gpus else None,
+        f"{int(node['free_cpus'] * 10) / 10:g}/{node['cpus']:g}",
+        f"{node['free_memory_bytes'] // GIB}/{node['memory_bytes'] // GIB}",
+        node["reason"] or ", ".join(f"{count} {state}" for state, count in states.items()),
+    )
+
+
+def _gpu_row(gpu: Json) -> tuple[object, ...]:
+    drain = gpu.get("drain_reason")
+    return (
+        gpu["index"],
+        short_model(gpu["model"]),
+        gpu["state"],
+        None if gpu["used_bytes"] is None else format_size(gpu["used_bytes"]),
+        format_size(gpu["free_vram_bytes"]),
+        None if gpu["utilization"] is None else f"{gpu['utilization']:.0%}",
+        None if gpu["temperature"] is None else f"{gpu['temperature']:g}C",
+        ", ".join(
+            gpu["faults"] + gpu["leases"] + ([] if drain is None else [f"drained: {drain or 'no reason'}"])
+        ),
+    )

@@ -1,1 +1,0 @@
-"""Simulated nodes, for people with no GPU, and for tests and benchmarks."""

@@ -1,1 +1,0 @@
-"""The programs that `promalloc up` runs beside the allocator."""
