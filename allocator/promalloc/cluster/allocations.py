@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Set
+from copy import copy
 
 from msgspec import Struct
 
@@ -21,13 +22,15 @@ class AllocationIndex:
         self.leases: dict[str, Lease] = {}
         # The inner values are replaced, never changed, so that a copy can share them.
         self._on_node: dict[str, dict[_Key, Allocation]] = {}
-        self._names_of_gpu: dict[str, tuple[str, ...]] = {}  # the node names under which it was ever granted
+        # The node names under which each GPU was ever granted. All copies share this: it only grows, and it
+        # only tells `on` where to look, so a name that another copy added changes no result.
+        self._names_of_gpu: dict[str, tuple[str, ...]] = {}
 
     def copy(self) -> "AllocationIndex":
-        twin = AllocationIndex()
-        twin.leases, twin._on_node = dict(self.leases), dict(self._on_node)
-        twin._names_of_gpu = dict(self._names_of_gpu)
-        return twin
+        """Returns an independent index. Only one thread may call `put` on an index and its copies."""
+        other = copy(self)
+        other.leases, other._on_node = self.leases.copy(), self._on_node.copy()
+        return other
 
     def put(self, lease: Lease) -> None:
         """A lease never gains or moves a member, so this overwrites every entry that it had."""

@@ -31,6 +31,21 @@ MEMORY_STEP = GIB
 _GPUS_REMEMBERED = 128
 MAX_PORTS_PER_USER = len(JOB_PORTS) // 2  # on one node
 _PORTS_FOR_ANYONE = 16
+_CHANGED_IN_PLACE = (
+    *(
+        "nodes",
+        "drains",
+        "gpu_drains",
+        "_states",
+        "cpus",
+        "memory",
+        "ports",
+        "free_gpus",
+        "outlines",
+        "costs",
+    ),
+    *("gpu_state", "idle", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
+)
 
 
 class NodeReadiness(NamedTuple):
@@ -78,11 +93,11 @@ class ClusterState:
         self.freeing = 0.0  # the first count is no such change
 
     def copy(self) -> "ClusterState":
-        twin = copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, np.ndarray | dict):
-                setattr(twin, name, value.copy())
-        return twin
+        """Returns an independent state. The table and the samples never change, so they are shared."""
+        other = copy(self)
+        for name in _CHANGED_IN_PLACE:
+            setattr(other, name, getattr(self, name).copy())
+        return other
 
     def follow(
         self,

@@ -1,6 +1,8 @@
 """What is left to give while one job is being placed."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,14 @@ class Assignment(NamedTuple):
     request: Request  # its own amounts, which differ from the part's only in a total
     row: int
     slots: tuple[int, ...]
+
+
+def by_group(assignments: Iterable[Assignment]) -> Iterator[tuple[WorkerGroup, Positions, Positions]]:
+    """Yields each group with the rows and the slots of its members, which must be listed together."""
+    for _, run in groupby(assignments, key=lambda each: id(each.part)):
+        members = list(run)
+        slots = np.array([slot for each in members for slot in each.slots], dtype=np.intp)
+        yield members[0].part, np.array([each.row for each in members]), slots
 
 
 def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
@@ -79,6 +89,49 @@ class Capacity(NamedTuple):
                 self.unleased[each] = max(0, self.unleased[each] - share)
                 if self.exclusive[each]:
                     self.close([each])
+
+    def has_room_for(self, assignments: Sequence[Assignment]) -> bool:
+        """Checks that all these members fit at once, on the nodes and GPUs that they name."""
+        rows = np.array([each.row for each in assignments])
+        for free, needs in (
+            (self.cpus, [each.request.cpus or 0 for each in assignments]),
+            (self.memory, [each.request.memory or 0 for each in assignments]),
+            (self.ports, [max(1, each.request.ports) for each in assignments]),
+        ):
+            left = free.copy()
+            np.subtract.at(left, rows, needs)
+            if (left[rows] < 0).any():
+                return False
+        for group, _, slots in by_group(assignments):
+            if not self.can_serve(group.request, slots).all():
+                return False
+        shared = list(self._sharing_a_gpu(assignments))
+        return not shared or all(map(self.less(())._can_share, shared))
+
+    def _sharing_a_gpu(self, assignments: Sequence[Assignment]) -> Iterator[list[Assignment]]:
+        """Yields the members of each GPU or pool of MIG slices that has several, with only that slot."""
+        slots, pools = [slot for each in assignments for slot in each.slots], self.table.pools
+        if not pools and len(set(slots)) == len(slots):
+            return
+        on_gpu = defaultdict(list)
+        for each in assignments:
+            for slot in each.slots:
+                on_gpu[pools.get(slot, (slot,))[0]].append(each._replace(slots=(slot,)))
+        yield from (members for members in on_gpu.values() if len(members) > 1)
+
+    def _can_share(self, members: list[Assignment]) -> bool:
+        """Checks that one of the members of a GPU still fits after all the others."""
+        row = members[0].row
+        before = self.state_of(row)
+        for last in members:
+            for other in members:
+                if other is not last:
+                    self.take(other)
+            fits = self.can_serve(last.request, np.array(last.slots)).all()
+            self.restore(row, before)
+            if fits:
+                return True
+        return False
 
     def close(self, slots: Iterable[int]) -> None:
         """Keeps every further member off these GPUs, however much of them is left."""

@@ -1,5 +1,6 @@
 """What a decision can be. Not fitting is an ordinary result, not an error."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -8,7 +9,10 @@ from promalloc.model.lease import Member
 from promalloc.model.request import Request
 
 
-class Placement(Struct, frozen=True):
+@dataclass(frozen=True)
+class Placement:
+    """The members that a request would be granted."""
+
     request: Request  # with the rules' defaults and caps applied
     members: tuple[Member, ...]
     rules: tuple[str, ...]

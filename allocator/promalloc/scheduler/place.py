@@ -1,21 +1,55 @@
 """The decision. A grant, a dry run and a refusal all come from `place`."""
 
+from dataclasses import dataclass, field, replace
+
+from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
+from promalloc.scheduler.capacity import by_group
 from promalloc.scheduler.explain.explanation import explain
+from promalloc.scheduler.filters import feasible_for
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.members import members_for
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.search.budget import Budget
 from promalloc.scheduler.search.candidates import SchedulingContext
-from promalloc.scheduler.search.search import search
+from promalloc.scheduler.search.search import Found, search
 
 STALE = Refusal("telemetry_stale", "No node has a fresh reading, so nothing is known to be free.")
 STILL_READING = Refusal(
     "telemetry_stale", "The allocator has just started, and must read more of the nodes to decide this."
 )
 _UNEXPLAINED = Refusal("busy", "It does not fit now.")
+_QUICK_SIZE = 64  # workers, GPUs or ports in the whole job
+_QUICK_NAMES, _QUICK_CHARACTERS = 8, 256  # of labels and GPU models
+
+
+@dataclass(frozen=True)
+class Proposal(Placement):
+    """A placement with all that `recheck` needs to test it against a later state."""
+
+    asked: Request = field(kw_only=True, compare=False, repr=False)
+    table: NodeTable = field(kw_only=True, compare=False, repr=False)
+    found: Found = field(kw_only=True, compare=False, repr=False)
+
+
+def is_quick(request: Request) -> bool:
+    """Tells whether `place` surely needs only milliseconds for the request, if it need not explain."""
+    if request.groups or request.total or request.head or request.colocate or request.spread:
+        return False  # the search may backtrack
+    names = (
+        *request.same,
+        *(request.gpu_model or ()),
+        *(each for _, some in request.select for each in some),
+    )
+    return (
+        request.near != "head"
+        and request.workers * max(1, request.gpu_count, request.ports) <= _QUICK_SIZE
+        and len(request.same) <= 2
+        and len(names) <= _QUICK_NAMES
+        and sum(map(len, names)) <= _QUICK_CHARACTERS
+    )
 
 
 def place(
@@ -43,4 +77,29 @@ def place(
     if found is None:
         return explain(ground, asked, jobs, budget.exhausted) if explained else _UNEXPLAINED
     job, seats, candidates = found
-    return Placement(job.request, members_for(cluster, seats), job.rules, candidates, budget.exhausted)
+    members = members_for(cluster, seats)
+    return Proposal(
+        job.request,
+        members,
+        job.rules,
+        candidates,
+        budget.exhausted,
+        asked=asked,
+        table=cluster.table,
+        found=found,
+    )
+
+
+def recheck(cluster: ClusterState, proposal: Proposal, now: float) -> Proposal | None:
+    """Returns the proposal with its members built anew from `cluster`, or None if any no longer fits.
+
+    `cluster` must have the proposal's node table. This does no search.
+    """
+    job, assignments, _ = proposal.found
+    for group, rows, slots in by_group(assignments):
+        nodes, gpus = feasible_for(cluster, group, now, ignore_usage=False)
+        if not (nodes[rows].all() and gpus[slots].all()):
+            return None
+    if not SchedulingContext(cluster, now).stock(job).has_room_for(assignments):
+        return None
+    return replace(proposal, members=members_for(cluster, assignments))

@@ -1,6 +1,7 @@
 """What each team and user holds, against what they may hold. Names are compared in any letter case."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from copy import copy
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -55,8 +56,13 @@ class QuotaUsage:
     def __init__(self) -> None:
         self.version = 0
         self._held: dict[Owner, Amounts] = {}
-        self._quotas: tuple[Quota, ...] = ()
-        self._limits = lru_cache(maxsize=0)(partial(_limits, ()))
+        self._limits: tuple[tuple[Quota, ...], Callable[[Owner], dict[str, int]]] = (), partial(_limits, ())
+
+    def copy(self) -> "QuotaUsage":
+        """Returns an independent copy."""
+        other = copy(self)
+        other._held = self._held.copy()
+        return other
 
     def follow(self, before: Lease | None, after: Lease) -> None:
         if before and before.live and after.live and before.members is after.members:
@@ -116,10 +122,11 @@ class QuotaUsage:
         return excesses
 
     def _limits_of(self, quotas: tuple[Quota, ...], owner: Owner) -> dict[str, int]:
-        if quotas is not self._quotas:
-            # Bounded, because a request can name any user.
-            self._quotas, self._limits = quotas, lru_cache(maxsize=4096)(partial(_limits, quotas))
-        return self._limits(owner)
+        known, limits = self._limits  # one attribute, so that threads always see a matching pair
+        if quotas is not known:
+            limits = lru_cache(maxsize=4096)(partial(_limits, quotas))  # a request can name any user
+            self._limits = quotas, limits
+        return limits(owner)
 
 
 class _Excess(NamedTuple):

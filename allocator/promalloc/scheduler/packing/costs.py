@@ -85,7 +85,7 @@ def costs(cluster: ClusterState, taking: RequestShape, nodes: Mask, cards: Mask)
             known.loss[rows], known.card[rows] = loss[which], ranks[which]
     kept[key] = known
     if len(kept) > min(_MAX_SHAPES_KEPT, _MAX_ROWS_KEPT // len(nodes) + 1):
-        del kept[next(iter(kept))]  # the longest unused
+        kept.pop(next(iter(kept.copy())), None)  # the longest unused
     return known
 
 

@@ -1,6 +1,7 @@
 """`place`, within the quotas and beside the hold. New requests and waiting ones both come through here."""
 
 from collections import defaultdict
+from collections.abc import Container
 from functools import cached_property
 from math import inf
 
@@ -12,7 +13,7 @@ from promalloc.model.request import Request
 from promalloc.model.units import counted, format_duration
 from promalloc.scheduler.outcome import Placement, Reason, Refusal
 from promalloc.scheduler.packing.model import PackingModel
-from promalloc.scheduler.place import STILL_READING, place
+from promalloc.scheduler.place import STILL_READING, Proposal, place, recheck
 from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue, SortKey, enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
 from promalloc.scheduler.queue.what_if import withheld
@@ -50,6 +51,26 @@ class Admission:
             return STILL_READING  # those who wait come first, and their order needs the whole fleet
         return outcome
 
+    def confirm(self, placement: Placement, key: EnqueueKey = NEW_REQUEST) -> Placement | None:
+        """Checks a placement that `decide` made on an earlier state against this one, without a search.
+
+        Returns it with its members built anew from this state. Returns None if `decide` could not choose
+        these nodes and GPUs now, or if the node table or the rules have changed.
+        """
+        cluster = self.cluster
+        if not isinstance(placement, Proposal) or placement.table is not cluster.table:
+            return None
+        if cluster.read_in_part and self._queue:
+            return None
+        outcome = self.within_quota(placement)
+        if self._hold:
+            summary = summarize(cluster.table, placement.asked)
+            assert isinstance(summary, RequestSummary)
+            if not self.may_use_hold(summary, (self._queue.rank(cluster.table, summary.request), key)):
+                outcome = self._beside_held_quota(outcome)
+                cluster = self._without_hold({each.row for each in placement.found.seats})
+        return None if isinstance(outcome, Refusal) else recheck(cluster, placement, self.now)
+
     def _decide(self, asked: Request, ticket: EnqueueKey, explained: bool) -> Placement | Refusal:
         if not (self._policy.quotas or self._hold):
             return place(self.cluster, asked, self.now, explained, self.packing)
@@ -81,13 +102,21 @@ class Admission:
 
     @cached_property
     def cluster_beside_hold(self) -> ClusterState:
+        """The cluster as the jobs behind the holder see it."""
+        return self._without_hold(range(len(self.cluster.table)))
+
+    def _without_hold(self, rows: Container[int]) -> ClusterState:
+        """Returns the cluster less what is held on these rows."""
         cluster, hold = self.cluster, self._hold
         if hold is None:
             return cluster
         on_row: dict[int, list[Member]] = defaultdict(list)
         for member in hold.members:
             for row in cluster.table.rows_holding(member):
-                on_row[row].append(member)
+                if row in rows:
+                    on_row[row].append(member)
+        if not on_row:
+            return cluster
         configs, statuses = cluster.table.configs, cluster.statuses
         return cluster.supposing(
             {

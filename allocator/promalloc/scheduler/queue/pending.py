@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 from heapq import merge
 from itertools import accumulate
 from math import inf, nextafter
@@ -22,6 +23,7 @@ NEW_REQUEST: EnqueueKey = (inf, "")
 
 
 class _Order(NamedTuple):
+    as_of: tuple[NodeTable, int]  # the table, and the version of the quota usage
     ranks: list[Rank]
     lanes: list[list[list[EnqueueKey]]]  # those of each rank
     ahead: list[int]  # how many leases come before each rank
@@ -38,7 +40,17 @@ class PendingQueue:
         self._of_user: Counter[Owner] = Counter()
         self._last_since = -inf
         self._order: _Order | None = None
-        self._order_as_of: tuple[NodeTable, int] | None = None
+        self._is_shared = False
+
+    def copy(self, quota_usage: QuotaUsage) -> "PendingQueue":
+        """Returns an independent queue, ordered by a copy of this queue's quota usage.
+
+        The two share their contents until one of them changes, so most writes copy nothing.
+        """
+        self._is_shared = True
+        other = copy(self)
+        other._quota_usage = quota_usage
+        return other
 
     def __len__(self) -> int:
         return len(self.leases)
@@ -51,6 +63,10 @@ class PendingQueue:
         return max(now, nextafter(self._last_since, inf))
 
     def follow(self, lease: Lease) -> None:
+        if self._is_shared:
+            self.leases, self._of_user = self.leases.copy(), self._of_user.copy()
+            self._lanes = {key: lane.copy() for key, lane in self._lanes.items()}
+            self._is_shared = False
         if lease.queued:
             if lease.id not in self.leases:
                 self._join(lease)
@@ -101,7 +117,8 @@ class PendingQueue:
         self._order = None
 
     def _ordered(self, table: NodeTable) -> _Order:
-        if self._order is None or self._order_as_of != (table, self._quota_usage.version):
+        order, as_of = self._order, (table, self._quota_usage.version)
+        if order is None or order.as_of != as_of:
             quotas, installed = table.policy.quotas, _installed(table)
             teams = {team for _, team in self._lanes}
             fullness = {team: self._quota_usage.fullness(quotas, team, installed) for team in teams}
@@ -111,8 +128,8 @@ class PendingQueue:
             ranks = sorted(by_rank)
             lanes = [by_rank[rank] for rank in ranks]
             ahead = list(accumulate((sum(map(len, tied)) for tied in lanes), initial=0))
-            self._order, self._order_as_of = _Order(ranks, lanes, ahead), (table, self._quota_usage.version)
-        return self._order
+            order = self._order = _Order(as_of, ranks, lanes, ahead)
+        return order
 
 
 def enqueue_key(lease: Lease) -> EnqueueKey:

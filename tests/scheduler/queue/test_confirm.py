@@ -1,0 +1,160 @@
+"""A placement from an earlier state is granted only if it still fits, and a copy of a state is its own."""
+
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.state import ClusterState
+from promalloc.model.lease import Hold, granted, queued, released, with_hold
+from promalloc.model.policy import Quota
+from promalloc.model.request import Group, Request, Total
+from promalloc.model.units import MILLI
+from promalloc.scheduler.outcome import Placement
+from promalloc.scheduler.place import is_quick
+from promalloc.scheduler.queue.admission import Admission
+from promalloc.scheduler.queue.pending import FRONT, PendingQueue, enqueue_key
+from promalloc.scheduler.quota import QuotaUsage
+from tests.scheduler.packing.fleets import POLICY, some_request
+from tests.scheduler.world import World
+
+QUOTA = 6 * MILLI
+
+
+class Books(World):
+    def __init__(self, seed, nodes):
+        super().__init__(seed, nodes, replace(POLICY, quotas=(Quota("user", "even", gpus=QUOTA),)))
+        self.usage = QuotaUsage()
+        self.queue = PendingQueue(self.usage)
+
+    def put(self, lease):
+        self.usage.follow(self.allocations.leases.get(lease.id), lease)
+        super().put(lease)
+
+    def admission(self):
+        return Admission(self.fleet, self.usage, self.queue, self.now)
+
+    def grant(self, lease_id, placement):
+        self.put(granted(lease_id, placement.request, placement.members, self.now))
+
+    def hold(self, placement):
+        lease = queued("holder", replace(placement.request, priority=1), 0, self.now)
+        self.queue.follow(with_hold(lease, Hold(placement.members, self.now), self.now))
+
+    def live(self):
+        return [lease for lease in self.allocations.leases.values() if lease.live]
+
+
+def check_usable(books, placement):
+    """Goes by the samples and by what was free of each node, and not by the scheduler's columns."""
+    cluster = books.fleet
+    held = books.queue.holder.hold.members if books.queue.holder else ()
+    held_whole = {gpu.uuid for member in held for gpu in member.gpus if gpu.share == MILLI}
+    for name in {member.node for member in placement.members}:
+        row, members = cluster.table.row_of[name], [each for each in placement.members if each.node == name]
+        node, status = cluster.nodes[row], cluster.statuses[row]
+        assert status.steady_at <= books.now <= status.fresh_until
+        assert row not in cluster.drains
+        assert sum(each.cpus for each in members) <= node.cpus
+        assert sum(each.memory for each in members) <= node.memory
+        assert node.ports_taken.isdisjoint(port for each in members for port in each.ports)
+        for grant in (grant for each in members for grant in each.gpus):
+            reading = status.sample.gpus[grant.uuid]
+            assert reading.healthy and reading.temperature <= 80
+            assert grant.uuid not in held_whole | set(cluster.gpu_drains)
+            assert grant.share < MILLI or grant.vram == 0 or not reading.processes
+
+
+@pytest.mark.parametrize(("seed", "nodes"), [(1, 4), (2, 6), (3, 10), (4, 25)])
+def test_old_placements_never_grant_twice(seed, nodes):
+    books, waiting, results = Books(seed, nodes), [], Counter()
+    random = books.random
+    for number in range(300):
+        books.now += random.choice((0, 0, 0.5))
+        random.choice([*[books.release] * 6, books.scrape, books.drain_or_lift])()
+        for _ in range(2):
+            request = some_request(random)
+            if random.random() < 0.15:
+                request = replace(request, head=Group(gpus=random.choice((250, 600))))
+            if isinstance(placement := books.admission().decide(request, explained=False), Placement):
+                assert books.admission().confirm(placement) == placement
+                waiting.append(placement)
+        if waiting and number % 50 == 25:
+            books.hold(waiting[-1])
+        while len(waiting) > 3:
+            confirmed = books.admission().confirm(waiting.pop(random.randrange(len(waiting))))
+            results[bool(confirmed)] += 1
+            if confirmed:
+                check_usable(books, confirmed)
+                books.grant(f"{number}-{len(waiting)}", confirmed)
+        shares, of_user = Counter(), Counter()
+        for lease in books.live():
+            for grant in (grant for member in lease.members for grant in member.gpus):
+                shares[grant.uuid] += grant.share
+                of_user[lease.request.user] += grant.share
+        assert max(shares.values(), default=0) <= MILLI
+        assert of_user["even"] <= QUOTA
+    assert min(results[True], results[False]) > 20
+
+
+def test_a_head_and_a_worker_on_one_gpu_must_both_still_fit():
+    books = Books(4, 25)
+    both = books.admission().decide(Request(gpus=400, head=Group(gpus=400)))
+    one = books.admission().decide(Request(gpus=400))
+    assert len({member.gpus[0].uuid for member in (*both.members, *one.members)}) == 1
+    books.grant("one", one)
+    assert books.admission().confirm(both) is None
+    assert books.admission().confirm(one).members[0].ports != one.members[0].ports
+
+
+def test_only_the_holder_and_those_ahead_of_it_may_have_what_is_held():
+    books = Books(4, 25)
+    placement = books.admission().decide(Request(gpus=MILLI, priority=1))
+    books.hold(placement)
+    assert books.admission().confirm(placement) is None
+    assert books.admission().confirm(placement, enqueue_key(books.queue.holder)) == placement
+
+
+def test_new_hardware_or_rules_void_a_placement():
+    books = Books(4, 25)
+    placement, table = books.admission().decide(Request(gpus=MILLI)), books.fleet.table
+    books.fleet = ClusterState(
+        NodeTable(table.specs, POLICY), books.fleet.statuses, {}, books.allocations, {}
+    )
+    assert books.admission().confirm(placement) is None
+
+
+def test_changes_to_a_copy_never_show_in_the_original():
+    books = Books(4, 25)
+    first, second = (queued(name, Request(gpus=MILLI, team=name), 1, 1) for name in "ab")
+    books.queue.follow(first)
+    books.queue.follow(second)
+    original, cluster, allocations = books.admission(), books.fleet, books.allocations
+    queue, request = books.queue, Request(gpus=4 * MILLI, user="even", team="a")
+    placement = original.decide(request)
+
+    books.fleet, books.allocations, books.usage = cluster.copy(), allocations.copy(), books.usage.copy()
+    books.queue = queue.copy(books.usage)
+    books.grant("x", placement)
+    assert [lease.id for _, lease in books.queue.after(cluster.table, FRONT)] == ["b", "a"]
+    books.queue.follow(released(second, 2, stopped=False))
+    assert books.admission().decide(request).code == "over_quota"
+
+    assert [lease.id for _, lease in queue.after(cluster.table, FRONT)] == ["a", "b"]
+    assert (queue.count_of(first.request), books.queue.count_of(first.request)) == (2, 1)
+    assert original.decide(request) == placement
+    assert not any(map(allocations.on, cluster.table.specs))
+
+
+def test_only_small_and_plain_requests_are_quick():
+    assert is_quick(Request(gpus=8 * MILLI, workers=8, same=("rack",), gpu_model=("A100", "H100")))
+    for slow in (
+        Request(workers=65),
+        Request(workers=2, colocate=True),
+        Request(total=Total(cpus=MILLI)),
+        Request(head=Group()),
+        Request(near="head"),
+        Request(gpu_model=tuple("abcdefghi")),
+    ):
+        assert not is_quick(slow)
