@@ -72,7 +72,7 @@ def test_a_node_that_changed_waits_for_the_whole_read(cluster):
 
 
 @pytest.mark.parametrize(
-    ("name", "cards_of", "was_seen"),
+    ("name", "gpus_of", "was_seen"),
     [("c", "new", False), ("new", "c", False), ("new", "c", True), ("b", "c", False)],
     ids=["a name twice", "a GPU twice", "a GPU twice, as stored", "a GPU has moved"],
 )
