@@ -11,7 +11,6 @@ from statistics import median
 
 from benchmarks.rig import Caller, machine, scratch
 from promalloc import server
-from promalloc.http_server import serving
 from promalloc.model.hardware import GpuSpec, NodeSpec
 from promalloc.model.policy import Policy
 from promalloc.model.snapshot import GpuSample, NodeSample, Report, Snapshot
@@ -21,6 +20,7 @@ from promalloc.service.service import Service
 from promalloc.service.views.status_page import IDLE_AFTER
 from promalloc.store.store import Store
 from promalloc.web.app import create_app
+from promalloc.web.http_server import serving
 from tests.support.browser import chromium
 
 NODES, LEASES, GPUS_PER_LEASE = 5000, 5000, 4

@@ -2,13 +2,11 @@
 
 import gc
 import socket
-import ssl
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from promalloc.http_server import serving
 from promalloc.rules.file import RulesFile
 from promalloc.service.clock import SteadyClock
 from promalloc.service.service import Service
@@ -19,6 +17,7 @@ from promalloc.telemetry.prometheus import PrometheusSource
 from promalloc.telemetry.source import Source
 from promalloc.web.app import create_app
 from promalloc.web.auth.access_control import AccessControl
+from promalloc.web.http_server import TlsFiles, serving
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,7 +31,7 @@ def allocator(
     rules: RulesFile,
     telemetry: PrometheusAccess | Sequence[str],
     gate: AccessControl | None = None,
-    tls: ssl.SSLContext | None = None,
+    tls: TlsFiles | None = None,
     scrape_token_file: Path | None = None,
 ) -> Iterator[Service]:
     """Serves until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""

@@ -5,9 +5,9 @@ from click.testing import CliRunner
 
 from promalloc import server
 from promalloc.cli.main import main
-from promalloc.http_server import serving
+from promalloc.web.app import create_app
+from promalloc.web.http_server import serving
 from tests.support.cluster import node
-from tests.support.hooks import hookable_app
 from tests.support.ports import free_port
 
 
@@ -36,7 +36,7 @@ def serve(monkeypatch):
 @pytest.fixture
 def cluster(make_cluster, serve):
     made = make_cluster(*(node(name, 4, labels={"pool": "training"}) for name in ("gpu-1", "gpu-2")))
-    made.app = hookable_app(made.service)
+    made.app = create_app(made.service)
     serve(made.app)
     return made
 

@@ -13,14 +13,14 @@ import trustme
 
 from promalloc import Client, Refused, Unreachable, server
 from promalloc.client import transport as allocators
-from promalloc.http_server import serving
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
+from promalloc.web.app import create_app
 from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
+from promalloc.web.http_server import serving
 from promalloc.web.problems import Problem
-from tests.support.hooks import hookable_app
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -34,7 +34,7 @@ def allocator(cluster):
             store = stack.enter_context(closing(Store(cluster.database)))
             service = Service(store, RulesFile(cluster.rules_file), cluster, lambda: cluster.now)
             service.refresher.refresh()
-            app, listener = hookable_app(service, gate), server.listen("127.0.0.1", 0)
+            app, listener = create_app(service, gate), server.listen("127.0.0.1", 0)
             app.url = f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}"
             app.keys = []
             app.before_request(lambda: app.keys.append(flask.request.headers.get("Idempotency-Key")))

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from promalloc import server
-from promalloc.http_server import serving
 from promalloc.site.demo import simulated_exporters
+from promalloc.web.app import create_app
+from promalloc.web.http_server import serving
 from promalloc.web.problems import Problem
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
-from tests.support.hooks import hookable_app
 from tests.support.running import is_alive, processes_of, runs
 from tests.support.waiting import wait_until
 
@@ -184,7 +184,7 @@ def test_a_job_ends_with_its_lease_while_the_command_is_stopped(run, cluster, fa
 
 
 def test_a_job_whose_token_is_revoked_ends_by_its_limit_and_is_told_why(cluster, logins, family, tmp_path):
-    app = hookable_app(cluster.service)
+    app = create_app(cluster.service)
 
     @app.before_request
     def revoked():

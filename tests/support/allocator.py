@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,7 +22,12 @@ class Allocator:
     """Runs inside `with`. Stopped or killed, it starts again on the same port and database."""
 
     def __init__(
-        self, directory: Path, *arguments: str, rules: str = QUICK_RULES, database: Path | str | None = None
+        self,
+        directory: Path,
+        *arguments: str,
+        rules: str = QUICK_RULES,
+        database: Path | str | None = None,
+        inside: Sequence[str] = (),
     ) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self.address = f"127.0.0.1:{free_port()}"
@@ -30,6 +36,7 @@ class Allocator:
         self.rules_file = directory / "rules.yaml"
         self.rules_file.write_text(rules)
         self.arguments = list(arguments)
+        self._inside = inside  # a program that starts it, such as prlimit
         self.process: subprocess.Popen[bytes] | None = None
         self._log_file = directory / "allocator.log"
 
@@ -50,7 +57,10 @@ class Allocator:
         own = ["--listen", self.address, "--db", str(self.database), "--rules", str(self.rules_file)]
         with self._log_file.open("ab") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve", *own, *self.arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [*self._inside, *COMMAND, "serve", *own, *self.arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
             )
         try:
             wait_until(self._answers, 180, what="the allocator to answer")

@@ -9,8 +9,8 @@ from itertools import count
 import psutil
 
 from promalloc import server
-from promalloc.http_server import serving
 from promalloc.web.app import create_app
+from promalloc.web.http_server import serving
 from tests.support.allocator import COMMAND
 from tests.support.waiting import wait_until
 

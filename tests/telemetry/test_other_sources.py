@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from promalloc import server
-from promalloc.http_server import serving
 from promalloc.site.demo import simulated_exporters
+from promalloc.web.http_server import serving
 from tests.support.cluster import indices, node
 from tests.support.ports import free_port
 from tests.support.prometheus import Prometheus, Target

@@ -3,14 +3,15 @@
 import json
 import socket
 from contextlib import closing
+from http.client import HTTPResponse
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from promalloc import server
-from promalloc.http_server import serving
 from promalloc.web.app import create_app
+from promalloc.web.http_server import serving
 from promalloc.web.job_inputs import AllocateBody
 from tests.support.cluster import Cluster, node
 
@@ -118,19 +119,21 @@ def test_every_error_is_problem_json(cluster, method, path, options, status, cod
 @pytest.mark.parametrize(
     ("sent", "code"),
     [
-        (b"nonsense\r\n\r\n", "invalid_request"),
+        (b"GET /%s HTTP/1.1\r\n\r\n" % (b"a" * 40_000), "invalid_request"),
         (b"POST /allocate HTTP/1.1\r\nContent-Length: 9000000000\r\n\r\n", "too_large"),
     ],
+    ids=["URL", "body"],
 )
-def test_broken_http_gets_problem_json_too(cluster, sent, code):
+def test_an_oversized_request_gets_problem_json_too(cluster, sent, code):
     listener = server.listen("127.0.0.1", 0)
     with (
         serving(create_app(cluster.service), listener),
         socket.create_connection(listener.getsockname(), timeout=30) as connection,
     ):
         connection.sendall(sent)
-        answer = connection.makefile("rb").read()
-    assert json.loads(answer.partition(b"\r\n\r\n")[2])["code"] == code
+        answer = HTTPResponse(connection)
+        answer.begin()
+        assert json.loads(answer.read())["code"] == code
 
 
 FIELDS = st.sampled_from(sorted(AllocateBody.model_fields))

@@ -2,7 +2,6 @@
 
 import logging
 import socket
-import ssl
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.rates import RateLimiter
 from promalloc.web.auth.token_file import TokenFileError
-from promalloc_exporter.tls import CertificateError, server_context
+from promalloc.web.http_server import TlsFiles
+from promalloc_exporter.tls import CertificateError
 
 log = logging.getLogger("promalloc")
 
@@ -27,7 +27,7 @@ class GuardOptions(NamedTuple):
     tls_key: Path | None
     plain_http: bool = False
 
-    def open(self, host: str, listener: socket.socket) -> tuple[AccessControl, ssl.SSLContext | None]:
+    def open(self, host: str, listener: socket.socket) -> tuple[AccessControl, TlsFiles | None]:
         """`host` is that of --listen, as it was typed."""
         if self.tokens and self.no_auth:
             raise click.UsageError("give --tokens FILE or --no-auth, not both")
@@ -35,7 +35,7 @@ class GuardOptions(NamedTuple):
             raise click.UsageError("give --tls-cert FILE or --plain-http, not both")
         try:
             keyring = Keyring(self.tokens) if self.tokens else None
-            tls = server_context(self.tls_cert, self.tls_key)
+            tls = TlsFiles.checked(self.tls_cert, self.tls_key)
         except (TokenFileError, CertificateError) as error:
             raise click.ClickException(str(error)) from None
         if keyring is not None and not len(keyring):

@@ -41,6 +41,7 @@ from promalloc.store.store import Store
 from promalloc.telemetry.connection import PrometheusAccess
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.tokens import Role
+from promalloc.web.connections import prepare_process_limits
 from promalloc.web.lease_views import request_view
 
 log = logging.getLogger("promalloc")
@@ -147,6 +148,7 @@ def _until_stopped() -> Iterator[ExitStack]:
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # each grant logs a line
     logging._srcfile = None  # the manual's way to skip looking for the caller
     log.setLevel(logging.INFO)
+    prepare_process_limits()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:

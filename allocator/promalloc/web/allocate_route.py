@@ -1,47 +1,19 @@
-"""POST /allocate. It works on the WSGI environment, since Flask's contexts would add a fifth to a grant."""
+"""POST /allocate."""
 
 import time
-from collections.abc import Iterable
-from http import HTTPStatus
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
-
-import msgspec
+from wsgiref.types import WSGIEnvironment
 
 from promalloc.scheduler.outcome import Refusal
 from promalloc.service.service import Service
-from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.tokens import Token
 from promalloc.web.caller import as_caller
-from promalloc.web.failures import as_problem, failure_response
+from promalloc.web.failures import as_problem
 from promalloc.web.job_inputs import AllocateBody
 from promalloc.web.lease_answers import Answer, granted, refused
 from promalloc.web.lease_views import dry_run_view
 from promalloc.web.metrics import Metrics
 from promalloc.web.parsing import body_of, idempotency_key_of
 from promalloc.web.problems import Problem
-
-_ENDPOINT = "leases.allocate"
-_STATUS_LINES = {status.value: f"{status.value} {status.name}" for status in HTTPStatus}
-
-
-class AllocateShortcut:
-    """Middleware that leaves every other request to `app`."""
-
-    def __init__(self, app: WSGIApplication, service: Service, gate: AccessControl, metrics: Metrics) -> None:
-        self._app, self._service, self._gate, self._metrics = app, service, gate, metrics
-
-    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if environ.get("PATH_INFO") != "/allocate" or environ["REQUEST_METHOD"] != "POST":
-            return self._app(environ, start_response)
-        try:
-            token = self._gate.admit(environ, _ENDPOINT)
-            answer = allocate(self._service, self._metrics, environ, token)
-            body = msgspec.json.encode(answer.view)
-        except Exception as error:
-            return failure_response(error, environ)(environ, start_response)
-        headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
-        start_response(_STATUS_LINES[answer.status], [*answer.headers.items(), *headers])
-        return [body]
 
 
 def allocate(service: Service, metrics: Metrics, environ: WSGIEnvironment, token: Token | None) -> Answer:

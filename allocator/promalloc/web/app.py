@@ -3,7 +3,6 @@ from functools import partial
 from flask import Flask, request
 
 from promalloc.service.service import Service
-from promalloc.web.allocate_route import AllocateShortcut
 from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.discovery_routes import discovery_routes
 from promalloc.web.failures import failure_response
@@ -30,5 +29,4 @@ def create_app(service: Service, gate: AccessControl | None = None) -> Flask:
     app.register_blueprint(health_routes(service, metrics, gate.keyring))
     app.register_blueprint(page_routes(service))
     app.register_error_handler(Exception, lambda error: failure_response(error, request.environ))
-    app.wsgi_app = AllocateShortcut(app.wsgi_app, service, gate, metrics)  # type: ignore[method-assign]
     return app

@@ -13,6 +13,7 @@ from promalloc.web.problems import Problem
 
 log = logging.getLogger(__name__)
 RETRY_AFTER = 5
+_RETRY_AFTER_OF = {"rate_limited": 60, "store_unavailable": RETRY_AFTER}
 
 
 def failure_response(error: Exception, environ: WSGIEnvironment) -> Response:
@@ -30,7 +31,7 @@ def as_problem(error: Exception) -> Problem:
         case Problem():
             return error
         case ApiError():
-            return Problem(error.code, error.detail, 60 if error.code == "rate_limited" else None)
+            return Problem(error.code, error.detail, _RETRY_AFTER_OF.get(error.code))
         case StoreError():
             detail = (
                 f"The lease database cannot be used: {error}. A change may or may not have been made: "

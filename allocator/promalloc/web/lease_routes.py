@@ -26,7 +26,6 @@ def lease_routes(service: Service, metrics: Metrics) -> Blueprint:
 
     @routes.post("/allocate")
     def allocate() -> Response:
-        """`AllocateShortcut` comes first, unless the path is spelt in another way."""
         return allocate_route.allocate(service, metrics, request.environ, g.token).response()
 
     @routes.post("/adopt")

@@ -3,6 +3,7 @@
 import re
 import socket
 import ssl
+import subprocess
 from contextlib import closing
 from http.client import HTTPSConnection
 from pathlib import Path
@@ -13,10 +14,11 @@ from cryptography.hazmat.primitives import serialization
 
 from promalloc import Client, server
 from promalloc.cli.option_types import exporter_addresses
+from promalloc.web.http_server import TlsFiles
 from promalloc_exporter import names
 from promalloc_exporter.announcer import Announcer
 from promalloc_exporter.options import parse_allocator_url
-from promalloc_exporter.tls import CertificateError, server_context
+from promalloc_exporter.tls import CertificateError
 from tests.cli.up import running_up
 from tests.support.allocator import Allocator
 from tests.support.exporter import running_exporter
@@ -33,7 +35,7 @@ def tls(tmp_path):
 @pytest.fixture
 def allocator_url(guarded, tls):
     listener = server.listen("127.0.0.1", 0)
-    with server.serving(guarded.app, listener, server_context(tls.cert, tls.key)):
+    with server.serving(guarded.app, listener, TlsFiles(tls.cert, tls.key)):
         yield f"https://127.0.0.1:{listener.getsockname()[1]}"
 
 
@@ -144,7 +146,15 @@ def test_bad_certificate_files_are_explained(tls, tmp_path):
         ((tls.cert, locked), "passphrase"),
     ):
         with pytest.raises(CertificateError, match=hint):
-            server_context(*pair)
+            TlsFiles.checked(*pair)
+
+
+def test_a_key_that_the_server_cannot_use_is_explained(tmp_path):
+    both = tmp_path / "both.pem"
+    request = "req -x509 -nodes -subj /CN=a -newkey ec -pkeyopt ec_paramgen_curve:P-521"
+    subprocess.run(["openssl", *request.split(), "-keyout", both, "-out", both], check=True)
+    with pytest.raises(CertificateError, match="ECDSA on P-256"):
+        TlsFiles.checked(both, both)
 
 
 def test_scrape_keeps_https():

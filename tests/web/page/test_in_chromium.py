@@ -6,10 +6,10 @@ import pytest
 from playwright.sync_api import expect
 
 from promalloc import server
-from promalloc.http_server import serving
 from promalloc.model.units import GIB
 from promalloc.service.views import status_page as board
 from promalloc.site.demo import Process, mixed_fleet
+from promalloc.web.http_server import serving
 from tests.support.browser import chromium
 from tests.support.cluster import node
 
