@@ -15,8 +15,8 @@ from pathlib import Path
 from urllib.parse import SplitResult
 
 from promalloc_exporter.access import TokenError, checked_token, read_token
+from promalloc_exporter.background import describe
 from promalloc_exporter.tls import CertificateError, client_context
-from promalloc_exporter.worker import describe
 
 log = logging.getLogger(__name__)
 

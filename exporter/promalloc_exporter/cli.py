@@ -16,17 +16,15 @@ from importlib.util import find_spec
 from promalloc_exporter import names
 from promalloc_exporter.access import Access, TokenError
 from promalloc_exporter.announcer import Announcer
-from promalloc_exporter.collectors.cpu import CpuCollector
-from promalloc_exporter.collectors.disk import DiskCollector
 from promalloc_exporter.collectors.gpu import GpuCollector
-from promalloc_exporter.collectors.memory import MemoryCollector
 from promalloc_exporter.collectors.node import NodeCollector
 from promalloc_exporter.collectors.ports import PortsCollector
 from promalloc_exporter.collectors.resident import ResidentCollector
+from promalloc_exporter.collectors.resources import CpuCollector, DiskCollector, MemoryCollector
 from promalloc_exporter.collectors.usage import UsageCollector
 from promalloc_exporter.gpu.driver import Driver
 from promalloc_exporter.gpu.health import Health, NoSuchGpuError, clear_faults
-from promalloc_exporter.gpu.store import DamagedStateError, GpuStateFile
+from promalloc_exporter.gpu.state_file import DamagedStateError, GpuStateFile
 from promalloc_exporter.host.cgroup import Cgroup
 from promalloc_exporter.host.programs import ProgramList
 from promalloc_exporter.options import PROGRAM, Options, parse_options

@@ -11,8 +11,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from promalloc_exporter.access import Access
-from promalloc_exporter.readings import CONTENT_TYPE
-from promalloc_exporter.scraper import MAX_BUDGET, Scraper
+from promalloc_exporter.scraper import CONTENT_TYPE, MAX_BUDGET, Scraper
 
 MAX_CONNECTIONS = 64
 MAX_REFUSED_CONNECTIONS = 8

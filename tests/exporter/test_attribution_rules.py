@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promalloc_exporter.host import footprint, owners
-from promalloc_exporter.host.cpu_time import cpu_spent
-from promalloc_exporter.host.minute_mean import MinuteMean
+from promalloc_exporter.host import memory_usage, owners
+from promalloc_exporter.host.cpu_usage import MinuteMean, cpu_spent
 from promalloc_exporter.host.owners import Owner, find_owners
 from promalloc_exporter.host.processes import Process, find_tag
 from promalloc_exporter.host.programs import Program
@@ -69,15 +68,15 @@ def test_a_new_process_counts_whole_unless_it_was_only_hidden():
 def test_without_the_right_to_read_pss_forks_count_once_and_separate_programs_add_up():
     ranks = [process(pid, anonymous=10) for pid in (1, 2)]
     loaders = [process(pid, 1, forked=True, anonymous=11) for pid in (3, 4, 5)]
-    footprints = footprint.Footprints(lambda pid: 0)
+    footprints = memory_usage.Footprints(lambda pid: 0)
     assert footprints.of(ranks + loaders) == 20
     assert footprints.of(ranks[:1] + loaders) == 11
 
 
 def test_page_walks_stop_at_the_limit_for_a_scrape():
-    size = footprint.WALK_LIMIT_BYTES // 4
+    size = memory_usage.WALK_LIMIT_BYTES // 4
     forks = [process(pid, forked=True, anonymous=size) for pid in range(1, 11)]
-    footprints = footprint.Footprints(lambda pid: size)
+    footprints = memory_usage.Footprints(lambda pid: size)
     assert [footprints.of(forks[:5]), footprints.of(forks[5:])] == [4 * size, size]
     footprints.begin_scrape(60)
     assert footprints.of(forks[5:]) == 4 * size
@@ -85,7 +84,7 @@ def test_page_walks_stop_at_the_limit_for_a_scrape():
 
 def test_a_page_walk_is_reused_only_while_the_lease_is_steady_and_less_what_was_freed():
     walked = []
-    footprints = footprint.Footprints(lambda pid: walked.append(pid) or 800)
+    footprints = memory_usage.Footprints(lambda pid: walked.append(pid) or 800)
 
     def measure(now, *sizes):
         walked.clear()

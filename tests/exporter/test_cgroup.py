@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc_exporter import names
-from promalloc_exporter.collectors.cpu import CpuCollector
-from promalloc_exporter.collectors.memory import MemoryCollector
+from promalloc_exporter.collectors.resources import CpuCollector, MemoryCollector
 from promalloc_exporter.host.cgroup import Cgroup, count_cpus
 from promalloc_exporter.scraper import Scraper
 from tests.support.exporter import Metrics

@@ -12,8 +12,8 @@ import pynvml
 import pytest
 
 from promalloc_exporter import names
+from promalloc_exporter.background import Worker
 from promalloc_exporter.gpu import driver
-from promalloc_exporter.worker import Worker
 from tests.support.waiting import wait_until
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from promalloc_exporter import names
-from promalloc_exporter.gpu.store import GpuStateFile
+from promalloc_exporter.gpu.state_file import GpuStateFile
 from tests.support.waiting import wait_until
 
 

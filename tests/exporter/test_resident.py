@@ -5,8 +5,14 @@ import os
 import pytest
 
 from promalloc_exporter import names
-from promalloc_exporter.host import model_lists
-from promalloc_exporter.host.model_lists import MAX_BYTES, MAX_ENTRIES, MAX_FILES, MAX_NAMES, resident_models
+from promalloc_exporter.collectors import resident
+from promalloc_exporter.collectors.resident import (
+    MAX_BYTES,
+    MAX_ENTRIES,
+    MAX_FILES,
+    MAX_NAMES,
+    resident_models,
+)
 
 
 def read(path):
@@ -75,7 +81,7 @@ def test_entries_that_change_after_the_listing_are_not_read(tmp_path, monkeypatc
     os.mkfifo(tmp_path / "fifo")
     (tmp_path / "folder").mkdir()
     (tmp_path / "good").write_text("llama")
-    monkeypatch.setattr(model_lists, "_file_names", lambda *_: ["link", "fifo", "folder", "gone", "good"])
+    monkeypatch.setattr(resident, "_file_names", lambda *_: ["link", "fifo", "folder", "gone", "good"])
     models, problems = read(tmp_path)
     assert models == ["llama"]
     assert [problem.split("'")[1] for problem in problems.split("; ")] == ["link", "fifo", "folder"]

@@ -1,7 +1,7 @@
 """GPUs that are on the PCI bus and that NVML does not cover."""
 
 from promalloc_exporter import names
-from promalloc_exporter.host.pci import PciGpus
+from promalloc_exporter.gpu.pci import PciGpus
 from tests.exporter.pci_bus import MI300X, with_pci_devices, write_pci_devices
 
 H100 = ("0x10de", "0x2330", "0x030200")

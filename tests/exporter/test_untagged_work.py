@@ -2,8 +2,7 @@
 
 import pytest
 
-from promalloc_exporter.host.logins import is_idle_login
-from promalloc_exporter.host.programs import Program
+from promalloc_exporter.host.programs import Program, is_idle_login
 from tests.support.namespaces import run_isolated
 
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from promalloc_exporter import names
-from promalloc_exporter.collectors.memory import MemoryCollector
+from promalloc_exporter.collectors.resources import MemoryCollector
 from promalloc_exporter.host.cgroup import Cgroup
 from promalloc_exporter.scraper import Scraper
 from tests.support.exporter import Metrics

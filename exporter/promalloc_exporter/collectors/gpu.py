@@ -5,19 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from promalloc_exporter import names
+from promalloc_exporter.background import Worker, result_by
 from promalloc_exporter.gpu.driver import Driver
 from promalloc_exporter.gpu.health import Health
 from promalloc_exporter.gpu.helpers import Occupants, find_occupants
 from promalloc_exporter.gpu.model import Card, GpuUse, Memory, Poll, Slice
-from promalloc_exporter.gpu.store import Record
-from promalloc_exporter.host.pci import PciGpus
+from promalloc_exporter.gpu.pci import PciGpus
+from promalloc_exporter.gpu.state_file import Record, inherit_state
 from promalloc_exporter.host.processes import ProcessTable
 from promalloc_exporter.host.programs import ProgramList
-from promalloc_exporter.readings import Readings
-from promalloc_exporter.renaming import inherit_state
-from promalloc_exporter.scraper import Scrape
+from promalloc_exporter.scraper import Readings, Scrape
 from promalloc_exporter.withdrawal import Withdrawal
-from promalloc_exporter.worker import Worker, result_by
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,10 @@ import os
 import psutil
 
 from promalloc_exporter import __version__, names
+from promalloc_exporter.background import Worker, describe, result_by
 from promalloc_exporter.host.address import default_address
-from promalloc_exporter.readings import Readings
-from promalloc_exporter.scraper import Scrape
+from promalloc_exporter.scraper import Readings, Scrape
 from promalloc_exporter.withdrawal import Withdrawal
-from promalloc_exporter.worker import Worker, describe, result_by
 
 
 class NodeCollector:

@@ -1,12 +1,13 @@
 """The job ports that are already taken."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from promalloc_exporter import names
-from promalloc_exporter.host.listeners import listening_ports
 from promalloc_exporter.port_ranges import port_ranges
-from promalloc_exporter.readings import Readings
-from promalloc_exporter.scraper import Scrape
+from promalloc_exporter.scraper import Readings, Scrape
+
+_LISTEN = b"0A"
 
 
 class PortsCollector:
@@ -26,3 +27,15 @@ class PortsCollector:
                     readings.problems.append(f"cannot read {table}: {error}")
         if busy:
             readings.add(names.LISTENING_PORTS_INFO, 1, ports=port_ranges(busy))
+
+
+def listening_ports(table: Path) -> Iterator[int]:
+    """`table` is /proc/net/tcp or tcp6. A port comes once for each socket."""
+    with table.open("rb") as rows:
+        rows.readline()  # the heading
+        for row in rows:
+            _, local, _, state, _ = row.split(maxsplit=4)
+            # The kernel lists listeners first, and makes further rows only as they are read.
+            if state != _LISTEN:
+                return
+            yield int(local.rpartition(b":")[2], 16)

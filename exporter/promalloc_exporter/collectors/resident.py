@@ -1,11 +1,26 @@
 """The models that this node has loaded."""
 
+import codecs
+import os
+import re
+import stat
+from collections.abc import Callable
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from promalloc_exporter import names
-from promalloc_exporter.host.model_lists import resident_models
-from promalloc_exporter.readings import Readings
-from promalloc_exporter.scraper import Scrape
+from promalloc_exporter.scraper import Readings, Scrape
+
+MAX_ENTRIES = 1024
+MAX_FILES = 64
+MAX_BYTES = 16 * 1024
+MAX_NAMES = 256
+MAX_NAME = 253
+
+_HIDDEN_OR_BACKUP = re.compile(r"^[.#]|(~|\.(bak|old|orig|save|swp|tmp))$", re.IGNORECASE)
+_COMMENT = re.compile(r"(^|\s)#.*")
+
+Report = Callable[[str], None]
 
 
 class ResidentCollector:
@@ -17,3 +32,72 @@ class ResidentCollector:
     def collect(self, scrape: Scrape, readings: Readings) -> None:
         for model in resident_models(self._path, readings.problems.append):
             readings.add(names.RESIDENT_INFO, 1, model=model)
+
+
+def resident_models(path: Path, report: Report) -> list[str]:
+    """The names in a file or a directory of files. `report` is told of whatever is left out."""
+    try:
+        directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        return []
+    except NotADirectoryError:
+        lists = [_models_in(str(path), None, report)]
+    else:
+        try:
+            lists = [_models_in(name, directory, report) for name in _file_names(directory, report)]
+        finally:
+            os.close(directory)
+    # The files take turns, so that a long one cannot crowd out the rest.
+    models = list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*lists)))))
+    if len(models) > MAX_NAMES:
+        report(f"only {MAX_NAMES} models are served; list fewer")
+    return sorted(models[:MAX_NAMES])
+
+
+def _file_names(directory: int, report: Report) -> list[str]:
+    with os.scandir(directory) as listing:
+        entries = list(islice(listing, MAX_ENTRIES + 1))
+    if len(entries) > MAX_ENTRIES:
+        report(f"only {MAX_ENTRIES} entries of the directory are looked at; delete some")
+    files = []
+    for entry in sorted(entries[:MAX_ENTRIES], key=lambda entry: entry.name):
+        if not _HIDDEN_OR_BACKUP.search(entry.name) and entry.is_file(follow_symlinks=False):
+            files.append(entry.name)
+    if len(files) > MAX_FILES:
+        report(f"only the first {MAX_FILES} files are read; delete some")
+    return files[:MAX_FILES]
+
+
+def _models_in(name: str, directory: int | None, report: Report) -> list[str]:
+    try:
+        content = _read_regular(name, directory)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        report(f"cannot read {name!r}: {error.strerror or error}")
+        return []
+    # Windows PowerShell redirects to UTF-16.
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content[:MAX_BYTES].decode("utf-16" if wide else "utf-8", errors="replace")
+    # Files joined with `cat` have a BOM in the middle.
+    lines = text.replace("\ufeff", "").splitlines()
+    if len(content) > MAX_BYTES:
+        report(f"only the first {MAX_BYTES // 1024} KiB of {name!r} are read")
+        if not text.endswith(("\n", "\r")):
+            del lines[-1:]  # half a name may be another model's
+    rows = dict.fromkeys(_COMMENT.sub("", line).strip() for line in dict.fromkeys(lines))
+    rows.pop("", None)
+    models = [row for row in rows if len(row) <= MAX_NAME and row.isprintable() and "\ufffd" not in row]
+    if len(models) < len(rows):
+        report(f"{name!r} has a line that is not UTF-8 text of up to {MAX_NAME} printable characters")
+    return models[: MAX_NAMES + 1]
+
+
+def _read_regular(name: str, directory: int | None) -> bytes:
+    """Follows a link only at the operator's own path: others may write in the directory."""
+    # The entry may have been swapped for a link or a FIFO since it was listed.
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if directory is None else os.O_NOFOLLOW)
+    with open(name, "rb", opener=lambda path, _: os.open(path, flags, dir_fd=directory)) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError("not a regular file")
+        return file.read(MAX_BYTES + 1)

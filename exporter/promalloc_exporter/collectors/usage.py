@@ -5,17 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from promalloc_exporter import names
+from promalloc_exporter.background import result_by
 from promalloc_exporter.gpu.model import GpuProcess, GpuUse
 from promalloc_exporter.gpu.mps import is_control_daemon, served_gpus
-from promalloc_exporter.host.cpu_time import cpu_spent
-from promalloc_exporter.host.footprint import Footprints, unshared_bytes
-from promalloc_exporter.host.logins import is_idle_login
-from promalloc_exporter.host.minute_mean import MinuteMean
+from promalloc_exporter.host.cpu_usage import MinuteMean, cpu_spent
+from promalloc_exporter.host.memory_usage import Footprints, unshared_bytes
 from promalloc_exporter.host.owners import UNKNOWN, Owner, find_owners, with_descendants
 from promalloc_exporter.host.processes import Process, ProcessTable
-from promalloc_exporter.readings import Readings
-from promalloc_exporter.scraper import Scrape
-from promalloc_exporter.worker import result_by
+from promalloc_exporter.host.programs import is_idle_login
+from promalloc_exporter.scraper import Readings, Scrape
 
 
 class UsageCollector:

@@ -8,10 +8,9 @@ import logging
 import os
 from contextlib import ExitStack
 
-from promalloc_exporter.gpu.card import MIG_SLICES
+from promalloc_exporter.gpu.device import MIG_SLICES, RECOVERY_ACTION
 from promalloc_exporter.gpu.model import UNKNOWN_MODEL, Card, Condition, Outcome, Poll, Slot
-from promalloc_exporter.gpu.recovery import RECOVERY_ACTION
-from promalloc_exporter.gpu.store import DamagedStateError, GpuStateFile, Record, SliceRecord
+from promalloc_exporter.gpu.state_file import DamagedStateError, GpuStateFile, Record, SliceRecord
 
 log = logging.getLogger(__name__)
 

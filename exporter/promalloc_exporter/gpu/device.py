@@ -4,10 +4,17 @@ from typing import Any
 
 import pynvml
 
-from promalloc_exporter.gpu.calls import Code, Vitals, call, optional
-from promalloc_exporter.gpu.model import Card, GpuProcess, Identity, Memory, ProcessLists, Slice
-from promalloc_exporter.gpu.recovery import read_recovery_action
-from promalloc_exporter.gpu.topology import is_numa_node, read_links, read_numa_node
+from promalloc_exporter.gpu.model import (
+    Card,
+    Condition,
+    GpuProcess,
+    Identity,
+    Links,
+    Memory,
+    ProcessLists,
+    Slice,
+)
+from promalloc_exporter.gpu.nvml import Code, Vitals, call, optional
 
 # Drivers answer with such things as 2**32 - 1 where they have no reading.
 LARGEST_MEMORY = 1 << 44
@@ -24,6 +31,24 @@ _MEMORY_INFO_V2 = 0x02000028
 _MIG_ENABLED = 1
 _UNCORRECTED_ERRORS, _SINCE_DRIVER_LOAD = 1, 0
 _THROTTLE_BITS = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
+
+RECOVERY_ACTION = "the recovery action"
+
+_RECOVERY_ACTION_FIELD = 230
+_NO_ACTION = 0
+_MAX_ACTION = 255  # anything larger is a driver's way to say "no value"
+_CONDITIONS = {
+    1: Condition.NEEDS_RESET,
+    2: Condition.NEEDS_REBOOT,
+    4: Condition.NEEDS_RESET,  # once its jobs have ended
+    6: Condition.NEEDS_RESET,  # of its PCIe bus
+    7: Condition.NEEDS_REBOOT,
+}
+
+_MASK_WORDS = 4
+_AFFINITY_SCOPE_NODE = 0
+_MAX_LINKS = 36
+_REMOTE_IS_A_SWITCH = 2
 
 
 def read_gpu(handle: Any, identity: Identity, vitals: Vitals, *, xids_watched: bool) -> Card:
@@ -191,3 +216,44 @@ def _profile(part: Any) -> str:
     slices, compute_slices = attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount
     prefix = f"{compute_slices}c." if 0 < compute_slices < slices else ""
     return f"{prefix}{slices}g.{-(-attributes.memorySizeMB // 1024)}gb"
+
+
+def read_recovery_action(handle: Any, vitals: Vitals) -> Condition | None:
+    """Returns None if the driver asks for nothing, or is too old to say."""
+    action: int | None = vitals.read(RECOVERY_ACTION, _field_value, handle)
+    if action is None or not _NO_ACTION < action <= _MAX_ACTION:
+        return None
+    return _CONDITIONS.get(action, Condition.NEEDS_RECOVERY)
+
+
+def _field_value(handle: Any) -> int:
+    (field,) = call("nvmlDeviceGetFieldValues", handle, [_RECOVERY_ACTION_FIELD])
+    if field.nvmlReturn:  # the call succeeds even where its field does not
+        raise pynvml.NVMLError(field.nvmlReturn)
+    return int(field.value.uiVal)
+
+
+def read_numa_node(handle: Any) -> int | None:
+    words = optional("nvmlDeviceGetMemoryAffinity", handle, _MASK_WORDS, _AFFINITY_SCOPE_NODE)
+    mask = sum(word << 64 * position for position, word in enumerate(words or ()))
+    return (mask & -mask).bit_length() - 1 if mask else None
+
+
+def is_numa_node(handle: Any) -> bool:
+    """Returns whether Linux manages the GPU's memory as a NUMA node, as on GH200 and GB200."""
+    node = optional("nvmlDeviceGetNumaNodeId", handle)
+    return node is not None and node >= 0
+
+
+def read_links(handle: Any) -> Links:
+    remote_bus_ids = set()
+    for link in range(_MAX_LINKS):
+        if not optional("nvmlDeviceGetNvLinkState", handle, link):
+            continue
+        kind = optional("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link)
+        if kind == _REMOTE_IS_A_SWITCH:
+            return Links(None, frozenset(), switched=True)
+        if remote := optional("nvmlDeviceGetNvLinkRemotePciInfo", handle, link):
+            remote_bus_ids.add(remote.busId)
+    own = optional("nvmlDeviceGetPciInfo", handle) if remote_bus_ids else None
+    return Links(own and own.busId, frozenset(remote_bus_ids), switched=False)

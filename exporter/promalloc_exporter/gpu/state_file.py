@@ -2,13 +2,20 @@
 
 import fcntl
 import json
+import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterator, Set
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from promalloc_exporter.options import PROGRAM
+from promalloc_exporter.withdrawal import Withdrawal
+
 FORMAT = 1
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -106,3 +113,31 @@ def _slice(fields: object) -> SliceRecord:
         case {"gpu_instance": int() | None as gpu_instance, "profile": str(profile)}:
             return SliceRecord(gpu_instance, profile)
     raise ValueError(fields)
+
+
+def inherit_state(directory: Path, uuids: Set[str]) -> None:
+    """Fills a new default state directory from the one that has these GPUs under another host name."""
+    store = GpuStateFile(directory)
+    try:
+        if directory.parent.name != PROGRAM or store.path.exists():
+            return
+        others = [GpuStateFile(each) for each in directory.parent.iterdir()]
+        if matches := [each for each in others if _is_same_machine(each, uuids)]:
+            old = max(matches, key=lambda each: each.path.stat().st_mtime)
+            if (reason := Withdrawal(old.directory).reason()) is not None:
+                Withdrawal(directory).withdraw(reason)
+            directory.mkdir(exist_ok=True)
+            shutil.copy(old.path, store.path)
+            log.info("this machine was called %s before, and keeps that state", old.directory.name)
+    except FileNotFoundError:  # no exporter has run under any name
+        return
+    except OSError as error:
+        log.warning("cannot look for this machine's state under an earlier host name: %s", error)
+
+
+def _is_same_machine(store: GpuStateFile, uuids: Set[str]) -> bool:
+    """Tells whether most GPUs on both sides are the same. One GPU may have moved between two machines."""
+    with suppress(OSError, DamagedStateError):
+        recorded = store.load().keys()
+        return 2 * len(recorded & uuids) > max(len(recorded), len(uuids))
+    return False

@@ -1,5 +1,6 @@
 """Cores and their use."""
 
+import re
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -8,9 +9,8 @@ import psutil
 
 from promalloc_exporter import names
 from promalloc_exporter.host.cgroup import Cgroup
-from promalloc_exporter.host.minute_mean import MinuteMean
-from promalloc_exporter.readings import Readings
-from promalloc_exporter.scraper import Scrape
+from promalloc_exporter.host.cpu_usage import MinuteMean
+from promalloc_exporter.scraper import Readings, Scrape
 
 FIRST_SPAN = 0.2  # the kernel counts in hundredths of a second, so a shorter mean is noise
 
@@ -69,3 +69,44 @@ def _cpu_model() -> str | None:
     except OSError:
         pass
     return None
+
+
+class MemoryCollector:
+    name = "memory"
+
+    def __init__(self, cgroup: Cgroup, proc: Path = Path("/proc")) -> None:
+        self._cgroup = cgroup
+        self._proc = proc
+
+    def collect(self, scrape: Scrape, readings: Readings) -> None:
+        host = psutil.virtual_memory()
+        total, available = self._cgroup.memory(host.total) or (host.total, host.total)
+        readings.add(names.MEMORY_TOTAL, total)
+        # A limit is no promise: the host may have less to give.
+        readings.add(names.MEMORY_AVAILABLE, min(available, host.available + evictable_arc_bytes(self._proc)))
+
+
+def evictable_arc_bytes(proc: Path) -> int:
+    """Returns the ARC's size above its minimum, or 0 on a machine without ZFS."""
+    try:
+        statistics = (proc / "spl/kstat/zfs/arcstats").read_text(errors="replace")
+        mounts = (proc / "self/mountinfo").read_text(errors="replace")
+    except OSError:
+        return 0
+    # In an LXC container /proc/meminfo shows the container's own limit, of which the ARC takes nothing.
+    if re.search(r" /proc/meminfo .* - fuse\.lxcfs ", mounts):
+        return 0
+    sizes = dict(re.findall(r"(?m)^(size|c_min)\s+[0-9]+\s+([0-9]+)\s*$", statistics))
+    return max(0, int(sizes["size"]) - int(sizes["c_min"])) if len(sizes) == 2 else 0
+
+
+class DiskCollector:
+    name = "disk"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def collect(self, scrape: Scrape, readings: Readings) -> None:
+        usage = psutil.disk_usage(str(self._path))
+        readings.add(names.DISK_TOTAL, usage.total)
+        readings.add(names.DISK_FREE, usage.free)

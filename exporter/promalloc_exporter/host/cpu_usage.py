@@ -1,10 +1,17 @@
 """The CPU time that each owner spent between two scans of the process table."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from promalloc_exporter.host.owners import Owner, lineage
 from promalloc_exporter.host.processes import Process
+
+K = TypeVar("K", bound=Hashable)
+
+WINDOW = 60.0
+SHORTEST_INTERVAL = 1.0  # shorter ones are joined, so that eager scraping cannot fill memory
 
 
 def cpu_spent(
@@ -38,3 +45,30 @@ def _counted_for_the_dead(before: Mapping[int, Process], survivors: set[int]) ->
         if heir:
             counted[heir.pid] += dead.cpu_seconds + dead.reaped_cpu_seconds
     return counted
+
+
+@dataclass
+class _Interval(Generic[K]):
+    seconds: float
+    amounts: Counter[K]
+
+
+class MinuteMean(Generic[K]):
+    def __init__(self) -> None:
+        self._intervals: deque[_Interval[K]] = deque()
+
+    def add(self, seconds: float, amounts: Mapping[K, float]) -> dict[K, float]:
+        """Adds what accrued in the last `seconds`. Returns the rates over the span nearest to a minute."""
+        intervals = self._intervals
+        if not intervals or intervals[-1].seconds >= SHORTEST_INTERVAL or seconds >= SHORTEST_INTERVAL:
+            intervals.append(_Interval(0.0, Counter()))
+        intervals[-1].seconds += seconds
+        intervals[-1].amounts.update(amounts)
+
+        span = sum(interval.seconds for interval in intervals)
+        while len(intervals) > 1 and span - intervals[0].seconds / 2 > WINDOW:
+            span -= intervals.popleft().seconds
+        totals: Counter[K] = Counter()
+        for interval in intervals:
+            totals.update(interval.amounts)
+        return {key: total / span for key, total in totals.items()} if span > 0 else {}
