@@ -36,19 +36,19 @@ def read_token(path: Path) -> str:
     """Returns the token in a file, without the BOM or line ending that an editor may have added."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            return checked_token(file.read(MAX_TOKEN_LENGTH), source=str(path))
+            return validate_token(file.read(MAX_TOKEN_LENGTH), source=str(path))
     except OSError as error:
         raise TokenError(f"cannot read {path}: {error.strerror}") from None
 
 
-def checked_token(text: str, *, source: str) -> str:
+def validate_token(text: str, *, source: str) -> str:
     """Returns the text as a token that is safe in a header. The error never quotes the text."""
     if not re.fullmatch(r"[!-~]*", text.strip()):
         raise TokenError(f"{source} must hold a token and no more")
     return text.strip()
 
 
-class Access:
+class ScrapeAuthorizer:
     def __init__(self, allowed: Sequence[Subnet] = (), token_file: Path | None = None) -> None:
         self._subnets = (*PRIVATE_SUBNETS, *allowed)
         self._token_file = token_file

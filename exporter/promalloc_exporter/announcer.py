@@ -14,8 +14,8 @@ from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import SplitResult
 
-from promalloc_exporter.access import TokenError, checked_token, read_token
-from promalloc_exporter.background import describe
+from promalloc_exporter.access import TokenError, read_token, validate_token
+from promalloc_exporter.background import describe_error
 from promalloc_exporter.tls import CertificateError, client_context
 
 log = logging.getLogger(__name__)
@@ -23,16 +23,16 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_SECONDS = 1.0
 REPEAT_SECONDS = 60.0
 TIMEOUT_SECONDS = 10.0
-MAX_REPLY = 65536
+MAX_REPLY_BYTES = 65536
 
-_MEANINGS = {
+_STATE_DESCRIPTIONS = {
     "pending": "pending, until an operator accepts it",
     "accepted": "accepted",
     "rejected": "rejected by an operator",
 }
 
 
-class NotAnnouncedError(Exception):
+class AnnounceError(Exception):
     pass
 
 
@@ -52,31 +52,31 @@ class Announcer:
         self._body = json.dumps({"node": node, "port": port}).encode()
         # The allocator scrapes the address that it is called from. "::" listens on both families.
         self._source = None if listen_host == "::" else (listen_host, 0)
-        anywhere = listen_host in ("0.0.0.0", "::")
-        self._source_hint = "" if anywhere else f" (calling from {listen_host}, the address of --listen)"
-        self._last_news = ""
+        is_wildcard = listen_host in ("0.0.0.0", "::")
+        self._source_hint = "" if is_wildcard else f" (calling from {listen_host}, the address of --listen)"
+        self._last_message = ""
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="announce", daemon=True).start()
 
     def _run(self) -> None:
-        for pause in self.rounds():
-            time.sleep(pause * random.uniform(0.8, 1.2))  # a rack that boots together must not stay in step
+        for delay in self.rounds():
+            time.sleep(delay * random.uniform(0.8, 1.2))  # a rack that boots together must not stay in step
 
     def rounds(self) -> Iterator[float]:
         """Announces once at each step, and yields the seconds to wait before the next."""
         retry = FIRST_RETRY_SECONDS
         while True:
             try:
-                standing = self._announce()
-            except NotAnnouncedError as error:
+                status = self._announce()
+            except AnnounceError as error:
                 self._log_change(
                     logging.WARNING, f"cannot announce to {self._url.geturl()}, and will retry: {error}"
                 )
                 yield retry
                 retry = min(2 * retry, REPEAT_SECONDS)
             else:
-                self._log_change(logging.INFO, f"announced to {self._url.geturl()} as {standing}")
+                self._log_change(logging.INFO, f"announced to {self._url.geturl()} as {status}")
                 retry = FIRST_RETRY_SECONDS
                 yield REPEAT_SECONDS
 
@@ -88,20 +88,20 @@ class Announcer:
             reply = None
         match status, reply:
             case HTTPStatus.OK, {"address": str(address), "state": str(state)}:
-                return _one_line(f"{address}: {_MEANINGS.get(state, state)}")
+                return _one_line(f"{address}: {_STATE_DESCRIPTIONS.get(state, state)}")
             case HTTPStatus.TOO_MANY_REQUESTS, {"code": "rate_limited"}:
-                raise NotAnnouncedError(
+                raise AnnounceError(
                     "its waiting list is full, until an operator accepts or rejects newcomers; "
                     "or this host is over its rate limit"
                 )
             case HTTPStatus.UNAUTHORIZED, {"code": "unauthenticated"}:
-                raise NotAnnouncedError(
+                raise AnnounceError(
                     "it needs a valid token of the role node; give one in --token-file or PROMALLOC_TOKEN"
                 )
             case _, {"code": str(code), "detail": str(detail)}:
-                raise NotAnnouncedError(_one_line(f"HTTP {status} {code}: {detail}"))
+                raise AnnounceError(_one_line(f"HTTP {status} {code}: {detail}"))
         hint = "redirects are not followed" if status // 100 == 3 else "that is not an allocator's answer"
-        raise NotAnnouncedError(f"HTTP {status}; {hint}, so check --announce")
+        raise AnnounceError(f"HTTP {status}; {hint}, so check --announce")
 
     def _post(self) -> tuple[int, bytes]:
         path = f"{self._url.path.rstrip('/')}/announce"
@@ -109,19 +109,19 @@ class Announcer:
         try:
             if token := self._token():
                 headers["Authorization"] = f"Bearer {token}"
-            with closing(self._connection()) as link:
-                link.request("POST", path, self._body, headers)
-                response = link.getresponse()
-                return response.status, response.read(MAX_REPLY)
+            with closing(self._connection()) as connection:
+                connection.request("POST", path, self._body, headers)
+                response = connection.getresponse()
+                return response.status, response.read(MAX_REPLY_BYTES)
         except (TokenError, CertificateError) as error:
-            raise NotAnnouncedError(str(error)) from None
+            raise AnnounceError(str(error)) from None
         except ssl.SSLCertVerificationError as error:
-            raise NotAnnouncedError(
-                f"its certificate is not trusted ({_one_line(describe(error))}); give the CA that signed it "
-                "with --ca-file, and use a name or address that the certificate lists in --announce"
+            raise AnnounceError(
+                f"its certificate is not trusted ({_one_line(describe_error(error))}); give the CA that "
+                "signed it with --ca-file, and use a name or address that the certificate lists in --announce"
             ) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise NotAnnouncedError(_one_line(describe(error)) + self._source_hint) from None
+            raise AnnounceError(_one_line(describe_error(error)) + self._source_hint) from None
 
     def _connection(self) -> http.client.HTTPConnection:
         # Not urllib, which would pass the token on to a proxy or to the target of a redirect.
@@ -136,12 +136,12 @@ class Announcer:
     def _token(self) -> str:
         if self._token_file:
             return read_token(self._token_file)
-        return checked_token(os.environ.get("PROMALLOC_TOKEN", ""), source="PROMALLOC_TOKEN")
+        return validate_token(os.environ.get("PROMALLOC_TOKEN", ""), source="PROMALLOC_TOKEN")
 
-    def _log_change(self, level: int, news: str) -> None:
-        if news != self._last_news:
-            self._last_news = news
-            log.log(level, "%s", news)
+    def _log_change(self, level: int, message: str) -> None:
+        if message != self._last_message:
+            self._last_message = message
+            log.log(level, "%s", message)
 
 
 def _one_line(text: str) -> str:

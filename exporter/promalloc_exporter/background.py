@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Worker:
+class TaskRunner:
     """Runs one job at a time, so a source that hangs costs one thread however often it is asked.
 
     The threads are daemons: unlike an executor's, they do not keep the process from ending.
@@ -19,7 +19,7 @@ class Worker:
         self._name = name
         self.busy = False
 
-    def start(self, job: Callable[[], T]) -> Future[T]:
+    def start(self, task: Callable[[], T]) -> Future[T]:
         """Fails at once while an earlier job runs: that job's result would be too old to serve."""
         future: Future[T] = Future()
         if self.busy:
@@ -27,15 +27,15 @@ class Worker:
             return future
         self.busy = True
         try:
-            threading.Thread(target=self._run, args=(job, future), name=self._name, daemon=True).start()
+            threading.Thread(target=self._run, args=(task, future), name=self._name, daemon=True).start()
         except RuntimeError as error:  # the machine is out of threads
             self.busy = False
             future.set_exception(error)
         return future
 
-    def _run(self, job: Callable[[], T], future: Future[T]) -> None:
+    def _run(self, task: Callable[[], T], future: Future[T]) -> None:
         try:
-            result = job()
+            result = task()
         except Exception as error:
             self.busy = False
             future.set_exception(error)
@@ -44,10 +44,10 @@ class Worker:
             future.set_result(result)
 
 
-def result_by(future: Future[T], deadline: float) -> T:
+def wait_for_result(future: Future[T], deadline: float) -> T:
     """Raises TimeoutError at the deadline, which is on the monotonic clock."""
     return future.result(max(0.0, deadline - time.monotonic()))
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 
 from promalloc_exporter import names
-from promalloc_exporter.access import Access, TokenError
+from promalloc_exporter.access import ScrapeAuthorizer, TokenError
 from promalloc_exporter.announcer import Announcer
 from promalloc_exporter.collectors.gpu import GpuCollector
 from promalloc_exporter.collectors.node import NodeCollector
@@ -22,22 +22,22 @@ from promalloc_exporter.collectors.ports import PortsCollector
 from promalloc_exporter.collectors.resident import ResidentCollector
 from promalloc_exporter.collectors.resources import CpuCollector, DiskCollector, MemoryCollector
 from promalloc_exporter.collectors.usage import UsageCollector
-from promalloc_exporter.gpu.driver import Driver
-from promalloc_exporter.gpu.health import Health, NoSuchGpuError, clear_faults
+from promalloc_exporter.gpu.driver import NvmlDriver
+from promalloc_exporter.gpu.health import FaultTracker, NoSuchGpuError, clear_faults
 from promalloc_exporter.gpu.state_file import DamagedStateError, GpuStateFile
 from promalloc_exporter.host.cgroup import Cgroup
 from promalloc_exporter.host.programs import ProgramList
-from promalloc_exporter.options import PROGRAM, Options, parse_options
+from promalloc_exporter.options import PROGRAM, ExporterOptions, parse_options
 from promalloc_exporter.scraper import Collector, Scraper
-from promalloc_exporter.server import Server
+from promalloc_exporter.server import MetricsServer
 from promalloc_exporter.tls import CertificateError, client_context, server_context
 from promalloc_exporter.withdrawal import Withdrawal
 
 log = logging.getLogger(__name__)
 
 # With nobody scraping, faults must still reach the disk and the CPU's mean must still span a minute.
-MAX_IDLE = 45.0
-LAST_READING_BUDGET = 1.5
+MAX_IDLE_SECONDS = 45.0
+FINAL_SCRAPE_BUDGET = 1.5
 GPU_WATCH_INTERVAL = 1.0
 RELEASE_TIMEOUT = 10.0
 
@@ -46,36 +46,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_options(arguments)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     if options.clear_fault is not None:
-        return _clear(GpuStateFile(options.state_dir), options.clear_fault)
+        return _clear_faults(GpuStateFile(options.state_dir), options.clear_fault)
     if options.action:
         return _withdraw_or_rejoin(options)
     return _serve(options)
 
 
-def _withdraw_or_rejoin(options: Options) -> int:
+def _withdraw_or_rejoin(options: ExporterOptions) -> int:
     withdrawal = Withdrawal(options.state_dir)
     try:
-        if not options.offline and not withdrawal.exporter_runs.is_set():
+        if not options.offline and not withdrawal.exporter_running.is_set():
             return _fail(
                 f"no exporter runs with the state directory {withdrawal.directory}, so nothing was changed; "
                 "run as the exporter's user, with its --state-dir, or add --offline if it is stopped"
             )
         if options.action == "withdraw":
             withdrawal.withdraw(options.reason or "")
-            outcome = "Withdrawn: this machine gets no new work. Jobs that run now are not stopped."
-            outcome += _await_release(withdrawal)
+            message = "Withdrawn: this machine gets no new work. Jobs that run now are not stopped."
+            message += _wait_for_gpu_release(withdrawal)
         else:
-            outcome = "Back in service." if withdrawal.rejoin() else "This machine was not withdrawn."
+            message = "Back in service." if withdrawal.rejoin() else "This machine was not withdrawn."
     except OSError as error:
-        remedy = "remove it by hand" if error.errno == errno.EISDIR else "run as the exporter's user"
-        return _fail(f"cannot change {withdrawal.path}: {error.strerror}; {remedy}")
-    print(outcome)
+        hint = "remove it by hand" if error.errno == errno.EISDIR else "run as the exporter's user"
+        return _fail(f"cannot change {withdrawal.path}: {error.strerror}; {hint}")
+    print(message)
     if options.offline:
         print(f"This holds only for an exporter that starts with the state directory {withdrawal.directory}.")
     return 0
 
 
-def _await_release(withdrawal: Withdrawal) -> str:
+def _wait_for_gpu_release(withdrawal: Withdrawal) -> str:
     """Waits until the exporter has let go of the GPUs, since the owner's next command may be a reset."""
     if not withdrawal.gpus_open.is_set():
         return ""
@@ -87,15 +87,15 @@ def _await_release(withdrawal: Withdrawal) -> str:
     return "\nThe exporter has let go of the GPUs, so those with no job can be reset or split."
 
 
-def _clear(store: GpuStateFile, target: str) -> int:
+def _clear_faults(state_file: GpuStateFile, target: str) -> int:
     try:
-        cleared = clear_faults(store, target)
+        cleared = clear_faults(state_file, target)
     except FileNotFoundError:
         return _fail(
-            f"no GPUs are recorded in {store.directory}; run as the exporter's user or give --state-dir"
+            f"no GPUs are recorded in {state_file.directory}; run as the exporter's user or give --state-dir"
         )
     except OSError as error:
-        return _fail(f"cannot change {store.path}: {error.strerror}; run as the exporter's user")
+        return _fail(f"cannot change {state_file.path}: {error.strerror}; run as the exporter's user")
     except DamagedStateError as error:
         return _fail(f"{error}; delete it to clear every fault")
     except NoSuchGpuError as error:
@@ -107,7 +107,7 @@ def _clear(store: GpuStateFile, target: str) -> int:
     return 0
 
 
-def _serve(options: Options) -> int:
+def _serve(options: ExporterOptions) -> int:
     if options.mdns and not find_spec("zeroconf"):
         return _fail(
             "--mdns needs zeroconf; install the exporter with its extra: pip install './exporter[mdns]'"
@@ -117,25 +117,29 @@ def _serve(options: Options) -> int:
         signal.signal(number, lambda received, _: signals.put(received))
 
     withdrawal = Withdrawal(options.state_dir)
-    health = Health(GpuStateFile(options.state_dir), options.fault_xids, options.node)
-    gpus = GpuCollector(Driver(), health, withdrawal, ProgramList([*names.HELPER_PROGRAMS, *options.helpers]))
+    fault_tracker = FaultTracker(GpuStateFile(options.state_dir), options.fault_xids, options.node)
+    gpus = GpuCollector(
+        NvmlDriver(), fault_tracker, withdrawal, ProgramList([*names.HELPER_PROGRAMS, *options.helpers])
+    )
     scraper = Scraper(_collectors(options, withdrawal, gpus))
-    access = Access(options.allow, options.scrape_token_file)
+    authorizer = ScrapeAuthorizer(options.allow, options.scrape_token_file)
     try:
         # These two files are read again at each use. A mistake in them should stop the start.
-        access.required_token()
+        authorizer.required_token()
         if options.ca_file:
             client_context(options.ca_file)
-        server = Server(*options.listen, scraper, access, server_context(options.tls_cert, options.tls_key))
+        server = MetricsServer(
+            *options.listen, scraper, authorizer, server_context(options.tls_cert, options.tls_key)
+        )
     except (CertificateError, TokenError) as error:
         return _fail(str(error))
     except OSError as error:
-        remedy = (
+        hint = (
             "stop the program that has the port, or choose another with --listen HOST:PORT"
             if error.errno == errno.EADDRINUSE
             else "give --listen an address of this machine and a port above 1023"
         )
-        return _fail(f"cannot listen on {_endpoint(*options.listen)}: {error.strerror or error}; {remedy}")
+        return _fail(f"cannot listen on {_endpoint(*options.listen)}: {error.strerror or error}; {hint}")
 
     host, port = server.socket.getsockname()[:2]
     if options.mdns and ipaddress.ip_address(host).is_loopback:
@@ -151,14 +155,14 @@ def _serve(options: Options) -> int:
     if options.announce:
         Announcer(options.announce, options.node, host, port, options.token_file, options.ca_file).start()
     with _advertising(options, host, port):
-        _keep_reading(scraper, until=signals)
-        scraper.scrape(LAST_READING_BUDGET)  # saves the Xids raised since the last scrape
+        _scrape_while_idle(scraper, until=signals)
+        scraper.scrape(FINAL_SCRAPE_BUDGET)  # saves the Xids raised since the last scrape
     log.info("stopped")
     # An ordinary exit runs the NVIDIA library's own clean-up, which may wait for a hung call.
     os._exit(0)
 
 
-def _advertising(options: Options, host: str, port: int) -> AbstractContextManager[None]:
+def _advertising(options: ExporterOptions, host: str, port: int) -> AbstractContextManager[None]:
     if not options.mdns:
         return nullcontext()
     from promalloc_exporter.mdns import advertising
@@ -166,13 +170,13 @@ def _advertising(options: Options, host: str, port: int) -> AbstractContextManag
     return advertising(options.node, options.address, host, port)
 
 
-def _keep_reading(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
+def _scrape_while_idle(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
     while True:
         try:
-            until.get(timeout=max(0.0, MAX_IDLE - scraper.idle_seconds))
+            until.get(timeout=max(0.0, MAX_IDLE_SECONDS - scraper.idle_seconds))
             return
         except queue.Empty:
-            if scraper.idle_seconds >= MAX_IDLE:
+            if scraper.idle_seconds >= MAX_IDLE_SECONDS:
                 scraper.scrape()
 
 
@@ -180,11 +184,11 @@ def _watch_gpus(gpus: GpuCollector, scraper: Scraper) -> None:
     """Takes a reading as soon as there is an Xid to save, a withdrawal or a rejoin."""
     while True:
         time.sleep(GPU_WATCH_INTERVAL)
-        if gpus.has_news():
+        if gpus.needs_scrape():
             scraper.scrape()
 
 
-def _collectors(options: Options, withdrawal: Withdrawal, gpus: GpuCollector) -> list[Collector]:
+def _collectors(options: ExporterOptions, withdrawal: Withdrawal, gpus: GpuCollector) -> list[Collector]:
     cgroup = Cgroup() if options.limits == "host" else Cgroup.find(own=options.limits == "cgroup")
     return [
         NodeCollector(options.node, options.address, options.listen[0], dict(options.labels), withdrawal),

@@ -11,14 +11,14 @@ from contextlib import contextmanager, suppress
 from zeroconf import InterfaceChoice, ServiceInfo, Zeroconf
 
 from promalloc_exporter import names
-from promalloc_exporter.background import describe
+from promalloc_exporter.background import describe_error
 from promalloc_exporter.host.address import default_address
 
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 10.0
 RETRY_SECONDS = 1.0
-GOODBYE_SECONDS = 3.0
+SHUTDOWN_TIMEOUT_SECONDS = 3.0
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def advertising(node: str, job_address: str | None, listen_host: str, port: int)
         yield
     finally:
         stop.set()
-        thread.join(GOODBYE_SECONDS)
+        thread.join(SHUTDOWN_TIMEOUT_SECONDS)
 
 
 def _keep_advertising(
@@ -61,8 +61,8 @@ def _keep_advertising(
                 while not stop.wait(CHECK_SECONDS) and address() == current:
                     pass
         except Exception as error:
-            if describe(error) != last_problem:
-                last_problem = describe(error)
+            if describe_error(error) != last_problem:
+                last_problem = describe_error(error)
                 log.warning("cannot advertise by mDNS, and will retry: %s", last_problem)
             stop.wait(RETRY_SECONDS)
 

@@ -16,8 +16,8 @@ from promalloc_exporter import __version__, names
 from promalloc_exporter.access import Subnet
 
 PROGRAM = "promalloc-exporter"
-MAX_TEXT = 253
-MAX_MDNS_NODE = 255 - len(f"{names.MDNS_NODE_KEY}=")
+MAX_TEXT_LENGTH = 253
+MAX_MDNS_NODE_BYTES = 255 - len(f"{names.MDNS_NODE_KEY}=")
 
 _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 _LISTEN = re.compile(r"(?:\[(?P<ipv6>[^]]*:[^]]*)\]|(?P<host>[^:]*)):(?P<port>[0-9]{1,5})")
@@ -25,7 +25,7 @@ _LABEL_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,62}")
 
 
 @dataclass(frozen=True)
-class Options:
+class ExporterOptions:
     listen: tuple[str, int]
     node: str
     address: str | None
@@ -50,16 +50,16 @@ class Options:
     offline: bool
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineErrorParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{PROGRAM}: {message} (see --help)\n")
 
 
-def parse_options(arguments: Sequence[str] | None) -> Options:
+def parse_options(arguments: Sequence[str] | None) -> ExporterOptions:
     parser = _parser()
-    given = parser.parse_args(arguments)
-    given.resident = given.resident or given.state_dir / "resident"
-    options = Options(**vars(given))
+    parsed = parser.parse_args(arguments)
+    parsed.resident = parsed.resident or parsed.state_dir / "resident"
+    options = ExporterOptions(**vars(parsed))
     keys = [key for key, _ in options.labels]
     for key in keys:
         if keys.count(key) > 1:
@@ -77,13 +77,13 @@ def parse_options(arguments: Sequence[str] | None) -> Options:
         parser.error("argument --token-file: it goes with --announce; for scrapes, use --scrape-token-file")
     if options.ca_file and not (options.announce and options.announce.scheme == "https"):
         parser.error("argument --ca-file: it goes with an --announce URL that begins with https://")
-    if options.mdns and len(options.node.encode()) > MAX_MDNS_NODE:
-        parser.error(f"argument --mdns: give --node a name of at most {MAX_MDNS_NODE} bytes")
+    if options.mdns and len(options.node.encode()) > MAX_MDNS_NODE_BYTES:
+        parser.error(f"argument --mdns: give --node a name of at most {MAX_MDNS_NODE_BYTES} bytes")
     return options
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _OneLineErrorParser(
         prog=PROGRAM,
         description="Serves this machine's GPUs, CPUs and RAM, and who uses them, to Prometheus.",
         allow_abbrev=False,
@@ -149,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--resident",
         metavar="PATH",
-        type=_named_path,
+        type=_nonempty_path,
         help="a file that lists the loaded models, one a line, or a directory of such files; "
         "read at each scrape (default: resident in the state directory)",
     )
@@ -257,7 +257,9 @@ def parse_subnet(text: str) -> Subnet:
 
 def parse_text(text: str) -> str:
     if not _is_plain_text(text):
-        raise argparse.ArgumentTypeError(f"expected 1 to {MAX_TEXT} printable characters, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected 1 to {MAX_TEXT_LENGTH} printable characters, not {text!r}"
+        )
     return text
 
 
@@ -283,7 +285,7 @@ def parse_label(text: str) -> tuple[str, str]:
     if not _LABEL_KEY.fullmatch(key) or not _is_plain_text(value):
         raise argparse.ArgumentTypeError(
             f"expected KEY=VALUE, such as rack=r1, with a key of letters, digits and _./- "
-            f"and a value of 1 to {MAX_TEXT} printable characters, not {text!r}"
+            f"and a value of 1 to {MAX_TEXT_LENGTH} printable characters, not {text!r}"
         )
     return key, value
 
@@ -305,7 +307,7 @@ def parse_xids(text: str) -> frozenset[int]:
     return frozenset(map(int, codes))
 
 
-def _named_path(text: str) -> Path:
+def _nonempty_path(text: str) -> Path:
     # An unset shell variable would otherwise publish the files of the working directory.
     if not text:
         raise argparse.ArgumentTypeError("expected a file or directory, not an empty path")
@@ -321,7 +323,7 @@ def _existing_path(text: str) -> Path:
 
 
 def _is_plain_text(text: str) -> bool:
-    return 0 < len(text) <= MAX_TEXT and text.isprintable()
+    return 0 < len(text) <= MAX_TEXT_LENGTH and text.isprintable()
 
 
 def _is_host(text: str) -> bool:

@@ -13,9 +13,9 @@ from typing import Protocol
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from promalloc_exporter import names
-from promalloc_exporter.background import Worker, describe, result_by
+from promalloc_exporter.background import TaskRunner, describe_error, wait_for_result
 from promalloc_exporter.catalog import HELP
-from promalloc_exporter.gpu.model import GpuUse
+from promalloc_exporter.gpu.model import GpuActivity
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ MAX_BUDGET = 3.0
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Readings:
+class MetricSet:
     """Built afresh for each scrape, so that nothing which has gone keeps its last value."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Readings:
         if value is not None and math.isfinite(value) and value >= 0:
             self._series.setdefault(name, {})[tuple(labels.items())] = value
 
-    def merge(self, other: "Readings") -> None:
+    def merge(self, other: "MetricSet") -> None:
         for name, series in other._series.items():
             self._series.setdefault(name, {}).update(series)
 
@@ -46,7 +46,7 @@ class Readings:
             if name in self._series:
                 family = Metric(name, help_text, "gauge")
                 for labels, value in self._series[name].items():
-                    family.add_sample(name, {key: _encodable(text) for key, text in labels}, value)
+                    family.add_sample(name, {key: _valid_utf8(text) for key, text in labels}, value)
                 yield family
 
     def render(self) -> bytes:
@@ -56,69 +56,69 @@ class Readings:
 
 
 @dataclass(frozen=True)
-class Scrape:
+class ScrapeContext:
     """What the collectors of one scrape share."""
 
     driver_deadline: float
     """Earlier than the scrape's own, which leaves time to report on the GPUs that did answer."""
     programs_deadline: float
     """Until when the gpu collector waits for the names of the programs on the GPUs."""
-    handover_deadline: float
-    """Until when the usage collector waits for `gpu_use`."""
-    gpu_use: Future[GpuUse] = field(default_factory=Future)
+    wait_deadline: float
+    """Until when the usage collector waits for `gpu_activity`."""
+    gpu_activity: Future[GpuActivity] = field(default_factory=Future)
 
 
 class Collector(Protocol):
     name: str
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None: ...
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None: ...
 
 
 class Scraper:
     def __init__(self, collectors: Sequence[Collector]) -> None:
-        self._collectors = [(collector, Worker(collector.name)) for collector in collectors]
+        self._collectors = [(collector, TaskRunner(collector.name)) for collector in collectors]
         self._lock = threading.Lock()
         self._problems: dict[str, str] = {}
         self._last_body = b""
-        self._last_began = -math.inf
+        self._last_started = -math.inf
 
     @property
     def idle_seconds(self) -> float:
-        return time.monotonic() - self._last_began
+        return time.monotonic() - self._last_started
 
     def scrape(self, budget: float = MAX_BUDGET) -> bytes:
         """Returns readings that were all taken after this call began."""
         arrived = time.monotonic()
         with self._lock:
             # Callers that queued behind one reading share the next.
-            if self._last_began <= arrived:
-                began = time.monotonic()
-                left = max(arrived + budget - began, budget / 3)
-                self._last_body = self._read(began, left).render()
-                self._last_began = began
+            if self._last_started <= arrived:
+                started = time.monotonic()
+                remaining = max(arrived + budget - started, budget / 3)
+                self._last_body = self._run_collectors(started, remaining).render()
+                self._last_started = started
             return self._last_body
 
-    def _read(self, began: float, budget: float) -> Readings:
-        scrape = Scrape(
-            driver_deadline=began + 0.65 * budget,
-            programs_deadline=began + 0.75 * budget,
-            handover_deadline=began + 0.8 * budget,
+    def _run_collectors(self, started: float, budget: float) -> MetricSet:
+        context = ScrapeContext(
+            driver_deadline=started + 0.65 * budget,
+            programs_deadline=started + 0.75 * budget,
+            wait_deadline=started + 0.8 * budget,
         )
-        jobs = [
-            (collector.name, worker.start(partial(_collect, collector, scrape)))
-            for collector, worker in self._collectors
+        futures = [
+            (collector.name, runner.start(partial(_collect, collector, context)))
+            for collector, runner in self._collectors
         ]
-        everything = Readings()
-        for name, job in jobs:
+        merged = MetricSet()
+        for name, future in futures:
             try:
-                readings = result_by(job, began + budget)
-                everything.merge(readings)
-                problem = "; ".join(readings.problems)
+                metrics = wait_for_result(future, started + budget)
+                merged.merge(metrics)
+                problem = "; ".join(metrics.problems)
             except Exception as error:
-                problem = describe(error)
-            everything.add(names.COLLECTOR_SUCCESS, not problem, collector=name)
+                problem = describe_error(error)
+            merged.add(names.COLLECTOR_SUCCESS, not problem, collector=name)
             self._log_change(name, problem)
-        return everything
+        return merged
 
     def _log_change(self, name: str, problem: str) -> None:
         if problem == self._problems.get(name, ""):
@@ -130,14 +130,14 @@ class Scraper:
             log.info("the %s collector works again", name)
 
 
-def _collect(collector: Collector, scrape: Scrape) -> Readings:
-    readings = Readings()
-    began = time.monotonic()
-    collector.collect(scrape, readings)
-    readings.add(names.COLLECTOR_DURATION, round(time.monotonic() - began, 6), collector=collector.name)
-    return readings
+def _collect(collector: Collector, context: ScrapeContext) -> MetricSet:
+    metrics = MetricSet()
+    started = time.monotonic()
+    collector.collect(context, metrics)
+    metrics.add(names.COLLECTOR_DURATION, round(time.monotonic() - started, 6), collector=collector.name)
+    return metrics
 
 
-def _encodable(text: str) -> str:
+def _valid_utf8(text: str) -> str:
     # Names from the system may hold bytes that are not UTF-8; one must not spoil the whole scrape.
     return text.encode(errors="replace").decode()

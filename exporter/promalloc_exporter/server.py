@@ -10,38 +10,43 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from promalloc_exporter.access import Access
+from promalloc_exporter.access import ScrapeAuthorizer
 from promalloc_exporter.scraper import CONTENT_TYPE, MAX_BUDGET, Scraper
 
 MAX_CONNECTIONS = 64
 MAX_REFUSED_CONNECTIONS = 8
-SHORTEST_BUDGET = 0.1
+MIN_BUDGET = 0.1
 
 
-def budget_for(scrape_timeout: str | None) -> float:
+def scrape_budget(scrape_timeout: str | None) -> float:
     """Half of the scraper's own timeout, which leaves the rest for a queue and the network."""
     try:
         seconds = float(scrape_timeout or "")
     except ValueError:
         return MAX_BUDGET
-    return min(MAX_BUDGET, max(SHORTEST_BUDGET, seconds / 2)) if seconds > 0 else MAX_BUDGET
+    return min(MAX_BUDGET, max(MIN_BUDGET, seconds / 2)) if seconds > 0 else MAX_BUDGET
 
 
 # Not HTTPServer, which looks its own name up in DNS as it binds.
-class Server(socketserver.TCPServer):
+class MetricsServer(socketserver.TCPServer):
     allow_reuse_address = True
     request_queue_size = MAX_CONNECTIONS
 
     def __init__(
-        self, host: str, port: int, scraper: Scraper, access: Access, tls: ssl.SSLContext | None = None
+        self,
+        host: str,
+        port: int,
+        scraper: Scraper,
+        authorizer: ScrapeAuthorizer,
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.scraper = scraper
-        self.access = access
+        self.authorizer = authorizer
         self._tls = tls
         self._connections = threading.Semaphore(MAX_CONNECTIONS)
         self._refused_connections = threading.Semaphore(MAX_REFUSED_CONNECTIONS)
-        super().__init__((host, port), _Handler)
+        super().__init__((host, port), _MetricsHandler)
 
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, address = super().get_request()
@@ -50,32 +55,36 @@ class Server(socketserver.TCPServer):
         return connection, address
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        allowed = self.access.allows_address(client_address[0])
+        allowed = self.authorizer.allows_address(client_address[0])
         # Refused callers have a few connections of their own, so they cannot keep Prometheus waiting.
-        slots = self._connections if allowed else self._refused_connections
-        if not slots.acquire(blocking=allowed):
+        semaphore = self._connections if allowed else self._refused_connections
+        if not semaphore.acquire(blocking=allowed):
             self.shutdown_request(request)
             return
-        handler = _Handler if allowed else _Refuser
+        handler = _MetricsHandler if allowed else _ForbiddenHandler
         try:
-            arguments = (handler, request, client_address, slots)
-            threading.Thread(target=self._answer, args=arguments, daemon=True).start()
+            arguments = (handler, request, client_address, semaphore)
+            threading.Thread(target=self._handle_connection, args=arguments, daemon=True).start()
         except RuntimeError:  # no thread was started, so none will release
-            slots.release()
+            semaphore.release()
             raise
 
-    def _answer(
-        self, handler: type["_Handler"], request: Any, client_address: Any, slots: threading.Semaphore
+    def _handle_connection(
+        self,
+        handler: type["_MetricsHandler"],
+        request: Any,
+        client_address: Any,
+        semaphore: threading.Semaphore,
     ) -> None:
         try:
             handler(request, client_address, self)
         finally:
             self.shutdown_request(request)
-            slots.release()
+            semaphore.release()
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: Server
+class _MetricsHandler(BaseHTTPRequestHandler):
+    server: MetricsServer
     timeout = 5
 
     def handle(self) -> None:
@@ -84,14 +93,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         match self.path.partition("?")[0]:
-            case "/metrics" if not self.server.access.allows_authorization(
+            case "/metrics" if not self.server.authorizer.allows_authorization(
                 self.headers.get("Authorization", "")
             ):
                 self._reply(
                     HTTPStatus.UNAUTHORIZED, b"Send the token of --scrape-token-file as a bearer token.\n"
                 )
             case "/metrics":
-                budget = budget_for(self.headers["X-Prometheus-Scrape-Timeout-Seconds"])
+                budget = scrape_budget(self.headers["X-Prometheus-Scrape-Timeout-Seconds"])
                 self._reply(HTTPStatus.OK, self.server.scraper.scrape(budget), CONTENT_TYPE)
             case "/" | "/-/healthy":
                 self._reply(HTTPStatus.OK, b"promalloc-exporter is running. See /metrics.\n")
@@ -114,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
         """A line for every scrape would bury the faults."""
 
 
-class _Refuser(_Handler):
+class _ForbiddenHandler(_MetricsHandler):
     """Answers a caller whose address is not allowed."""
 
     def do_GET(self) -> None:

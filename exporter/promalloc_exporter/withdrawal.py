@@ -7,15 +7,15 @@ from contextlib import ExitStack, suppress
 from io import FileIO
 from pathlib import Path
 
-MAX_REASON = 253
+MAX_REASON_LENGTH = 253
 
 
 class Withdrawal:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.path = directory / "withdrawn"
-        self.exporter_runs = Flag(directory / "running")
-        self.gpus_open = Flag(directory / "gpus-open")
+        self.exporter_running = LockFlag(directory / "running")
+        self.gpus_open = LockFlag(directory / "gpus-open")
 
     def reason(self) -> str | None:
         """None while the machine is in service. Raises OSError if that is unknown."""
@@ -25,24 +25,24 @@ class Withdrawal:
         except (FileNotFoundError, NotADirectoryError):
             return None
         try:
-            text = os.read(descriptor, 4 * MAX_REASON).decode(errors="replace")
+            text = os.read(descriptor, 4 * MAX_REASON_LENGTH).decode(errors="replace")
         finally:
             os.close(descriptor)
-        return "".join(each if each.isprintable() else " " for each in text).strip()[:MAX_REASON]
+        return "".join(each if each.isprintable() else " " for each in text).strip()[:MAX_REASON_LENGTH]
 
     def withdraw(self, reason: str) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(
             "wb", dir=self.directory, prefix=".withdrawn", delete=False
-        ) as draft:
+        ) as temporary:
             try:
-                os.fchmod(draft.fileno(), 0o644)  # the exporter must be able to read what root wrote
-                draft.write(f"{reason}\n".encode())
-                draft.flush()
-                os.fsync(draft.fileno())
-                Path(draft.name).replace(self.path)
+                os.fchmod(temporary.fileno(), 0o644)  # the exporter must be able to read what root wrote
+                temporary.write(f"{reason}\n".encode())
+                temporary.flush()
+                os.fsync(temporary.fileno())
+                Path(temporary.name).replace(self.path)
             finally:
-                Path(draft.name).unlink(missing_ok=True)
+                Path(temporary.name).unlink(missing_ok=True)
         # The owner's next step may be the power switch.
         descriptor = os.open(self.directory, os.O_RDONLY)
         try:
@@ -59,7 +59,7 @@ class Withdrawal:
         return True
 
 
-class Flag:
+class LockFlag:
     """Shows other processes that something is true of this one, by a file lock that ends with it."""
 
     def __init__(self, path: Path) -> None:

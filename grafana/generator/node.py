@@ -42,12 +42,12 @@ def _machine() -> list[Panel]:
 
 
 def _gpus() -> list[Panel]:
-    card, memory = "GPU {{index}}", f"{names.GPU_MEMORY_USED} / {names.GPU_MEMORY_TOTAL}"
+    legend, memory = "GPU {{index}}", f"{names.GPU_MEMORY_USED} / {names.GPU_MEMORY_TOTAL}"
     return [
-        graph("GPU load", per_gpu(names.GPU_UTILIZATION), card, "percentunit").span(6),
-        graph("GPU memory in use", per_gpu(memory), card, "percentunit").span(6),
-        graph("GPU temperature", per_gpu(names.GPU_TEMPERATURE), card, "celsius").span(6),
-        graph("Compute processes", per_gpu(names.GPU_COMPUTE_PROCESSES), card).span(6),
+        graph("GPU load", per_gpu(names.GPU_UTILIZATION), legend, "percentunit").span(6),
+        graph("GPU memory in use", per_gpu(memory), legend, "percentunit").span(6),
+        graph("GPU temperature", per_gpu(names.GPU_TEMPERATURE), legend, "celsius").span(6),
+        graph("Compute processes", per_gpu(names.GPU_COMPUTE_PROCESSES), legend).span(6),
     ]
 
 

@@ -46,9 +46,9 @@ def test_one_file_is_the_certificate_the_key_and_the_ca(start_exporter, tmp_path
     bundle.write_bytes(b"".join(path.read_bytes() for path in (tls.key, tls.cert, tls.ca)))
     server = start_exporter(None, "--tls-cert", str(bundle), "--tls-key", str(bundle))
     trust = ssl.create_default_context(cafile=tls.ca)
-    with closing(HTTPSConnection("127.0.0.1", server.port, context=trust, timeout=30)) as link:
-        link.request("GET", "/metrics")
-        assert link.getresponse().status == 200
+    with closing(HTTPSConnection("127.0.0.1", server.port, context=trust, timeout=30)) as connection:
+        connection.request("GET", "/metrics")
+        assert connection.getresponse().status == 200
 
     # The first exporter is no allocator, so an HTTP error from it shows that the handshake worked.
     caller = start_exporter(None, "--announce", f"https://{server.target}", "--ca-file", str(bundle))

@@ -18,7 +18,7 @@ from tests.support.waiting import wait_until
 FULL = (429, {"code": "rate_limited", "detail": "100 are waiting"})
 
 
-def standing(state):
+def reply_with(state):
     return 200, {"address": "127.0.0.1:10835", "node": "ws-1", "state": state}
 
 
@@ -46,7 +46,7 @@ def allocator():
         server.shutdown()
 
 
-def pauses(url, count, listen_host="127.0.0.1"):
+def delays(url, count, listen_host="127.0.0.1"):
     return list(islice(Announcer(parse_allocator_url(url), "ws-1", listen_host, 10835).rounds(), count))
 
 
@@ -55,7 +55,7 @@ def test_the_exporter_announces_its_real_port_past_any_proxy(start_exporter, all
         monkeypatch.setenv(variable, f"http://127.0.0.1:{free_port()}")
     for variable in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(variable, raising=False)
-    allocator.replies = [standing("pending")]
+    allocator.replies = [reply_with("pending")]
     exporter = start_exporter(None, "--node", 'é "1"', "--announce", f"{allocator.url}/prefix/")
     wait_until(lambda: "pending" in exporter.log)
     body = {"node": 'é "1"', "port": exporter.port}
@@ -66,15 +66,15 @@ def test_the_exporter_announces_its_real_port_past_any_proxy(start_exporter, all
 
 def test_it_backs_off_repeats_and_logs_only_changes(allocator, caplog):
     caplog.set_level(logging.INFO)
-    allocator.replies = [*[FULL] * 8, *map(standing, ["pending", "pending", "accepted", "rejected"]), FULL]
-    assert pauses(allocator.url, 13) == [1, 2, 4, 8, 16, 32, 60, 60, 60, 60, 60, 60, 1]
+    allocator.replies = [*[FULL] * 8, *map(reply_with, ["pending", "pending", "accepted", "rejected"]), FULL]
+    assert delays(allocator.url, 13) == [1, 2, 4, 8, 16, 32, 60, 60, 60, 60, 60, 60, 1]
     words = ["list is full", "pending", "accepted", "rejected", "list is full"]
     assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
 
 
 def test_it_calls_from_the_address_that_it_listens_on(allocator):
-    allocator.replies = [standing("pending")]
-    pauses(allocator.url, 1, listen_host="127.0.0.7")
+    allocator.replies = [reply_with("pending")]
+    delays(allocator.url, 1, listen_host="127.0.0.7")
     assert allocator.calls[0][0] == "127.0.0.7"
 
 
@@ -91,14 +91,14 @@ def test_it_calls_from_the_address_that_it_listens_on(allocator):
 )
 def test_any_other_answer_is_one_line_and_a_retry(allocator, caplog, reply, hint):
     allocator.replies = [reply] * 2
-    assert pauses(allocator.url, 2) == [1, 2]
+    assert delays(allocator.url, 2) == [1, 2]
     (line,) = caplog.messages
     assert hint in line and line.isprintable()
     assert [path for _, path, *_ in allocator.calls] == ["/announce"] * 2
 
 
 def test_an_allocator_that_is_down_is_logged_once(caplog):
-    assert pauses(f"127.0.0.1:{free_port()}", 3) == [1, 2, 4]
+    assert delays(f"127.0.0.1:{free_port()}", 3) == [1, 2, 4]
     (line,) = caplog.messages
     assert "refused" in line
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc_exporter.host import memory_usage, owners
-from promalloc_exporter.host.cpu_usage import MinuteMean, cpu_spent
-from promalloc_exporter.host.owners import Owner, find_owners
-from promalloc_exporter.host.processes import Process, find_tag
+from promalloc_exporter.host.cpu_usage import RollingRate, cpu_seconds_by_owner
+from promalloc_exporter.host.owners import ProcessOwner, find_owners
+from promalloc_exporter.host.processes import ProcessInfo, find_lease_tag
 from promalloc_exporter.host.programs import Program
 
 NAMELESS_UID = 3_000_000
@@ -17,7 +17,7 @@ NAMELESS_UID = 3_000_000
 
 def process(pid, parent=0, *, tag="", uid=0, started=None, cpu=0, reaped=0, forked=False, anonymous=0):
     started = pid if started is None else started
-    return Process(
+    return ProcessInfo(
         pid, parent, uid, tag, started, cpu, reaped, forked, anonymous, 0, anonymous, b"", Program("", ("",))
     )
 
@@ -56,41 +56,41 @@ def test_the_number_of_series_is_bounded_however_many_users_there_are(monkeypatc
 def test_a_reaped_child_is_not_counted_twice():
     before = table(process(1, tag="a", cpu=1), process(2, 1, cpu=500), process(3, 2, cpu=100))
     now = table(process(1, tag="a", cpu=2, reaped=604))
-    assert cpu_spent(before, 1000, now, find_owners(now)) == {Owner("root", "a"): 5}
+    assert cpu_seconds_by_owner(before, 1000, now, find_owners(now)) == {ProcessOwner("root", "a"): 5}
 
 
 def test_a_new_process_counts_whole_unless_it_was_only_hidden():
     before = table(process(1, cpu=900))
     now = table(process(1, cpu=3, started=1005), process(2, cpu=700, started=10))
-    assert cpu_spent(before, 1000, now, find_owners(now)) == {Owner("root", ""): 3}
+    assert cpu_seconds_by_owner(before, 1000, now, find_owners(now)) == {ProcessOwner("root", ""): 3}
 
 
 def test_without_the_right_to_read_pss_forks_count_once_and_separate_programs_add_up():
     ranks = [process(pid, anonymous=10) for pid in (1, 2)]
     loaders = [process(pid, 1, forked=True, anonymous=11) for pid in (3, 4, 5)]
-    footprints = memory_usage.Footprints(lambda pid: 0)
-    assert footprints.of(ranks + loaders) == 20
-    assert footprints.of(ranks[:1] + loaders) == 11
+    estimator = memory_usage.LeaseMemoryEstimator(lambda pid: 0)
+    assert estimator.estimate(ranks + loaders) == 20
+    assert estimator.estimate(ranks[:1] + loaders) == 11
 
 
 def test_page_walks_stop_at_the_limit_for_a_scrape():
-    size = memory_usage.WALK_LIMIT_BYTES // 4
+    size = memory_usage.MAX_PSS_BYTES_PER_SCRAPE // 4
     forks = [process(pid, forked=True, anonymous=size) for pid in range(1, 11)]
-    footprints = memory_usage.Footprints(lambda pid: size)
-    assert [footprints.of(forks[:5]), footprints.of(forks[5:])] == [4 * size, size]
-    footprints.begin_scrape(60)
-    assert footprints.of(forks[5:]) == 4 * size
+    estimator = memory_usage.LeaseMemoryEstimator(lambda pid: size)
+    assert [estimator.estimate(forks[:5]), estimator.estimate(forks[5:])] == [4 * size, size]
+    estimator.begin_scrape(60)
+    assert estimator.estimate(forks[5:]) == 4 * size
 
 
 def test_a_page_walk_is_reused_only_while_the_lease_is_steady_and_less_what_was_freed():
-    walked = []
-    footprints = memory_usage.Footprints(lambda pid: walked.append(pid) or 800)
+    pss_reads = []
+    estimator = memory_usage.LeaseMemoryEstimator(lambda pid: pss_reads.append(pid) or 800)
 
     def measure(now, *sizes):
-        walked.clear()
-        footprints.begin_scrape(now)
+        pss_reads.clear()
+        estimator.begin_scrape(now)
         forks = [process(pid, forked=True, anonymous=size) for pid, size in enumerate(sizes)]
-        return footprints.of(forks), len(walked)
+        return estimator.estimate(forks), len(pss_reads)
 
     assert measure(0, 1000, 1000) == (1600, 2)
     assert measure(15, 1020, 970) == (1570, 0)
@@ -101,7 +101,7 @@ def test_a_page_walk_is_reused_only_while_the_lease_is_steady_and_less_what_was_
 
 @given(st.binary(), st.binary(), st.text(max_size=80))
 def test_a_tag_is_short_and_plain_whatever_the_environment_holds(arguments, junk, value):
-    tag = find_tag(arguments, junk + b"\0PROMALLOC_LEASE=" + value.encode() + b"\0")
+    tag = find_lease_tag(arguments, junk + b"\0PROMALLOC_LEASE=" + value.encode() + b"\0")
     assert tag in ("", value.partition("\0")[0])
     assert len(tag) <= 64 and tag.isascii() and tag.isprintable()
 
@@ -109,21 +109,23 @@ def test_a_tag_is_short_and_plain_whatever_the_environment_holds(arguments, junk
 @given(st.from_regex(r"[a-z0-9]{1,64}", fullmatch=True))
 def test_a_tag_must_be_a_whole_variable_or_argument(lease):
     text = lease.encode()
-    assert find_tag(b"", b"PROMALLOC_LEASE=%s\0" % text) == lease
-    assert find_tag(b"run\0--promalloc-lease=%s\0" % text, b"") == lease
-    assert find_tag(b"sh\0-c\0run --promalloc-lease=%s\0" % text, b"OLD_PROMALLOC_LEASE=%s\0" % text) == ""
-    assert find_tag(b"", b"PROMALLOC_LEASE=%s" % text) == ""  # cut short
+    assert find_lease_tag(b"", b"PROMALLOC_LEASE=%s\0" % text) == lease
+    assert find_lease_tag(b"run\0--promalloc-lease=%s\0" % text, b"") == lease
+    assert (
+        find_lease_tag(b"sh\0-c\0run --promalloc-lease=%s\0" % text, b"OLD_PROMALLOC_LEASE=%s\0" % text) == ""
+    )
+    assert find_lease_tag(b"", b"PROMALLOC_LEASE=%s" % text) == ""  # cut short
 
 
 def test_the_mean_forgets_a_burst_after_a_minute():
-    mean = MinuteMean()
+    mean = RollingRate()
     rates = [mean.add(15, {"a": seconds})["a"] for seconds in (60, 0, 0, 0, 0)]
     assert rates == pytest.approx([4, 2, 4 / 3, 1, 0])
 
 
 @given(st.lists(st.floats(0.001, 200), min_size=1), st.floats(0, 64))
 def test_a_steady_rate_is_its_own_mean_at_any_pace(gaps, rate):
-    mean = MinuteMean()
+    mean = RollingRate()
     for gap in gaps:
         assert mean.add(gap, {"a": gap * rate})["a"] == pytest.approx(rate)
 

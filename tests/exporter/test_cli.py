@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from promalloc_exporter import __version__, names, options
-from promalloc_exporter.server import budget_for
+from promalloc_exporter.server import scrape_budget
 from tests.support.exporter import COMMAND, Metrics
 
 REPOSITORY = Path(__file__).parents[2]
@@ -180,8 +180,8 @@ def test_any_text_is_parsed_or_refused_in_one_line(text):
 
 @given(st.none() | st.text() | st.floats().map(str))
 def test_any_timeout_header_gives_a_usable_deadline(header):
-    assert 0.1 <= budget_for(header) <= 3
+    assert 0.1 <= scrape_budget(header) <= 3
 
 
 def test_the_deadline_is_half_the_timeout_and_at_most_three_seconds():
-    assert [budget_for(header) for header in ("1", "4.5", "10", None)] == [0.5, 2.25, 3, 3]
+    assert [scrape_budget(header) for header in ("1", "4.5", "10", None)] == [0.5, 2.25, 3, 3]

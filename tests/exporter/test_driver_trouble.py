@@ -12,7 +12,7 @@ import pynvml
 import pytest
 
 from promalloc_exporter import names
-from promalloc_exporter.background import Worker
+from promalloc_exporter.background import TaskRunner
 from promalloc_exporter.gpu import driver
 from tests.support.waiting import wait_until
 
@@ -115,12 +115,12 @@ def test_a_hung_driver_costs_one_thread(dgx):
 
 
 def test_nobody_waits_for_a_source_that_is_already_stuck():
-    worker, release = Worker("stuck"), threading.Event()
-    stuck = worker.start(release.wait)
-    assert isinstance(worker.start(list).exception(timeout=0), TimeoutError)
+    runner, release = TaskRunner("stuck"), threading.Event()
+    stuck = runner.start(release.wait)
+    assert isinstance(runner.start(list).exception(timeout=0), TimeoutError)
     release.set()
     assert stuck.result() is True
-    assert worker.start(list).result() == []
+    assert runner.start(list).result() == []
 
 
 def test_it_stops_cleanly_while_the_driver_hangs(dgx):

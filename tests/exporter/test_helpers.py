@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from promalloc_exporter import names
-from promalloc_exporter.gpu.model import Identity
+from promalloc_exporter.gpu.model import GpuIdentity
 from promalloc_exporter.gpu.mps import served_gpus
 from promalloc_exporter.host.programs import Program, ProgramList
 from tests.support.exporter import COMMAND, running_exporter
@@ -107,7 +107,8 @@ def test_a_control_daemon_of_root_enables_mps_on_the_gpus_that_it_serves(start_e
 )
 def test_a_control_daemon_serves_only_the_gpus_that_it_certainly_sees(environment, served):
     assert (
-        served_gpus(environment, {0: Identity("GPU-aa1", "3060"), 1: Identity("GPU-ab2", "4090")}) == served
+        served_gpus(environment, {0: GpuIdentity("GPU-aa1", "3060"), 1: GpuIdentity("GPU-ab2", "4090")})
+        == served
     )
 
 

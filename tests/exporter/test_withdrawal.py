@@ -17,7 +17,7 @@ from tests.support.exporter import Metrics
 from tests.support.waiting import wait_until
 
 
-def owner(state_dir, *arguments):
+def run_command(state_dir, *arguments):
     return main([*arguments, "--state-dir", str(state_dir)])
 
 
@@ -36,18 +36,18 @@ def scrape(withdrawal, budget=3):
 def test_a_withdrawal_needs_no_restart_and_outlasts_one(start_exporter, capsys):
     exporter, reason = start_exporter(None), 'new "fan" \\n {é} <b>'
     assert reasons(exporter.scrape()) == {}
-    assert owner(exporter.state_dir, "withdraw") == 0
+    assert run_command(exporter.state_dir, "withdraw") == 0
     assert reasons(exporter.scrape()) == {"": 1}
-    assert owner(exporter.state_dir, "withdraw", "--reason", reason) == 0
+    assert run_command(exporter.state_dir, "withdraw", "--reason", reason) == 0
     exporter.kill()
 
-    assert owner(exporter.state_dir, "rejoin") == 1
+    assert run_command(exporter.state_dir, "rejoin") == 1
     assert "--offline" in capsys.readouterr().err
     exporter.start()
     assert reasons(exporter.scrape()) == {reason: 1}
-    assert owner(exporter.state_dir, "rejoin") == 0
+    assert run_command(exporter.state_dir, "rejoin") == 0
     assert reasons(exporter.scrape()) == {}
-    assert owner(exporter.state_dir, "rejoin") == 0
+    assert run_command(exporter.state_dir, "rejoin") == 0
     assert capsys.readouterr().out.splitlines() == ["Back in service.", "This machine was not withdrawn."]
 
 
@@ -61,7 +61,7 @@ def test_a_withdrawn_exporter_lets_go_of_the_gpus_and_keeps_them_listed(start_ex
     before = exporter.scrape()
     assert has_nvml_open(exporter)
     exporter.append("gpu.1.xid=48")
-    assert owner(exporter.state_dir, "withdraw") == 0
+    assert run_command(exporter.state_dir, "withdraw") == 0
     assert not has_nvml_open(exporter)
     assert "can be reset" in capsys.readouterr().out
 
@@ -78,7 +78,7 @@ def test_a_withdrawn_exporter_lets_go_of_the_gpus_and_keeps_them_listed(start_ex
         exporter.restart()
 
     exporter.append("gpu.0.mig_mode=0")
-    assert owner(exporter.state_dir, "rejoin") == 0
+    assert run_command(exporter.state_dir, "rejoin") == 0
     wait_until(lambda: has_nvml_open(exporter))
     assert exporter.scrape().series(names.MIG_INFO) == []
     exporter.append("gpu.0.xid=62")
@@ -86,7 +86,7 @@ def test_a_withdrawn_exporter_lets_go_of_the_gpus_and_keeps_them_listed(start_ex
 
 
 def test_an_exporter_that_first_starts_withdrawn_lists_its_gpus_and_lets_go(start_exporter, tmp_path):
-    assert owner(tmp_path, "withdraw", "--offline") == 0
+    assert run_command(tmp_path, "withdraw", "--offline") == 0
     exporter = start_exporter("consumer", "--state-dir", str(tmp_path))
     wait_until(lambda: not has_nvml_open(exporter))
     assert len(exporter.scrape().series(names.GPU_INFO)) == 2
@@ -94,12 +94,12 @@ def test_an_exporter_that_first_starts_withdrawn_lists_its_gpus_and_lets_go(star
 
 def test_a_marker_that_no_exporter_reads_is_written_only_on_request(tmp_path, capsys):
     state = tmp_path / "state"
-    assert owner(state, "withdraw") == 1
+    assert run_command(state, "withdraw") == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert str(state) in line and "--state-dir" in line
     assert not state.exists()
 
-    assert owner(state, "withdraw", "--offline", "--reason", "repair") == 0
+    assert run_command(state, "withdraw", "--offline", "--reason", "repair") == 0
     assert str(state) in capsys.readouterr().out
     assert reasons(scrape(Withdrawal(state))) == {"repair": 1}
 
@@ -110,7 +110,7 @@ def test_the_exporter_watches_a_state_directory_that_was_deleted(tmp_path):
     scraper.scrape()
     shutil.rmtree(state)
     scraper.scrape()
-    assert owner(state, "withdraw") == 0
+    assert run_command(state, "withdraw") == 0
     assert reasons(Metrics(scraper.scrape().decode())) == {"": 1}
 
 
@@ -144,14 +144,14 @@ def test_a_marker_made_by_hand_counts(tmp_path, content, reason):
 
 def test_a_marker_that_cannot_be_changed_gives_one_line(tmp_path, capsys):
     (tmp_path / "withdrawn").mkdir()
-    assert [owner(tmp_path, action, "--offline") for action in ("withdraw", "rejoin")] == [1, 1]
+    assert [run_command(tmp_path, action, "--offline") for action in ("withdraw", "rejoin")] == [1, 1]
     assert [line.endswith("remove it by hand") for line in capsys.readouterr().err.splitlines()] == [True] * 2
     assert [path.name for path in tmp_path.iterdir()] == ["withdrawn"]
 
 
 def test_a_withdrawn_exporter_measures_jobs_until_they_end_and_holds_nothing_between_scrapes(start_exporter):
     exporter = start_exporter("dgx-h100")
-    assert owner(exporter.state_dir, "withdraw") == 0
+    assert run_command(exporter.state_dir, "withdraw") == 0
     assert exporter.scrape().value(names.GPU_MEMORY_USED, uuid=exporter.uuid(0)) > 0
     assert not has_nvml_open(exporter)
     exporter.append("gpu.*.compute_processes=")
@@ -162,7 +162,7 @@ def test_a_renamed_machine_keeps_its_withdrawal_and_faults(start_exporter, tmp_p
     old, new, other = (tmp_path / "promalloc-exporter" / name for name in ("old", "new", "other"))
     exporter = start_exporter("consumer", "--state-dir", str(old))
     exporter.append("gpu.0.xid=79")
-    assert owner(old, "withdraw", "--reason", "repair") == 0
+    assert run_command(old, "withdraw", "--reason", "repair") == 0
     exporter.stop()
     metrics = start_exporter("consumer", "--state-dir", str(new)).scrape()
     assert (reasons(metrics), metrics.by("reason", names.GPU_FAULT)) == ({"repair": 1}, {"xid_79": 1})

@@ -67,13 +67,13 @@ def refused(allocator, code, words="", **request):
     return wait_until(has_the_reason, 60, what=f"{code} with {words!r} for {request}")[0]
 
 
-def cards(allocator, node):
+def gpu_states(allocator, node):
     reply = allocator.call("GET", f"/nodes/{node}")
     return [gpu["state"] for gpu in reply.json()["gpus"]] if reply.ok else []
 
 
 def wait_for_gpus(allocator, node, states):
-    wait_until(lambda: cards(allocator, node) == states, 60, what=f"the GPUs of {node} to be {states}")
+    wait_until(lambda: gpu_states(allocator, node) == states, 60, what=f"the GPUs of {node} to be {states}")
 
 
 def release(allocator, lease, **parameters):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.live.harness import IDLE, cards, granted, refused, release, running_site, wait_for_gpus
+from tests.live.harness import IDLE, gpu_states, granted, refused, release, running_site, wait_for_gpus
 from tests.support.cluster import indices
 from tests.support.waiting import wait_until
 
@@ -96,7 +96,7 @@ def test_gpus_of_a_job_that_has_stopped_are_free_before_the_next_scrape(site, tm
         ):
             launcher.communicate()
             release(allocator, lease, stopped="true")
-            assert cards(allocator, "stopped") == ["free"] * 8
+            assert gpu_states(allocator, "stopped") == ["free"] * 8
             assert indices(allocator.grant(gpus=8)) == list(range(8))
 
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.live.harness import IDLE, cards, granted, refused, release, running_site, wait_for_gpus
+from tests.live.harness import IDLE, gpu_states, granted, refused, release, running_site, wait_for_gpus
 from tests.support.allocator import Allocator
 from tests.support.cluster import indices, nodes_of
 from tests.support.exporter import running_exporter
@@ -135,7 +135,7 @@ def test_device_numbers_follow_the_uuid_when_a_gpu_is_taken_out(tmp_path):
         exporter.stop()
         exporter.append("count=3", *(f"gpu.{index}.uuid={exporter.uuid(index + 1)}" for index in range(3)))
         exporter.start()
-        wait_until(lambda: "faulty" in cards(allocator, leases[0]["head"]["node"]), 60)
+        wait_until(lambda: "faulty" in gpu_states(allocator, leases[0]["head"]["node"]), 60)
         leases.append(granted(allocator, gpus=1))
         shown = [allocator.get(f"/leases/{lease['lease']}")["members"][0] for lease in leases]
         assert [each["env"]["CUDA_VISIBLE_DEVICES"] for each in shown] == [exporter.uuid(0), "0", "1", "2"]

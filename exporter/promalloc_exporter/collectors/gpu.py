@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from promalloc_exporter import names
-from promalloc_exporter.background import Worker, result_by
-from promalloc_exporter.gpu.driver import Driver
-from promalloc_exporter.gpu.health import Health
-from promalloc_exporter.gpu.helpers import Occupants, find_occupants
-from promalloc_exporter.gpu.model import Card, GpuUse, Memory, Poll, Slice
+from promalloc_exporter.background import TaskRunner, wait_for_result
+from promalloc_exporter.gpu.driver import NvmlDriver
+from promalloc_exporter.gpu.health import FaultTracker
+from promalloc_exporter.gpu.helpers import ClassifiedProcesses, classify_processes
+from promalloc_exporter.gpu.model import DriverPoll, GpuActivity, GpuReading, MemoryInfo, MigSlice
 from promalloc_exporter.gpu.pci import PciGpus
-from promalloc_exporter.gpu.state_file import Record, inherit_state
+from promalloc_exporter.gpu.state_file import GpuRecord, inherit_state
 from promalloc_exporter.host.processes import ProcessTable
 from promalloc_exporter.host.programs import ProgramList
-from promalloc_exporter.scraper import Readings, Scrape
+from promalloc_exporter.scraper import MetricSet, ScrapeContext
 from promalloc_exporter.withdrawal import Withdrawal
 
 log = logging.getLogger(__name__)
@@ -27,63 +27,75 @@ class GpuCollector:
     name = "gpu"
 
     def __init__(
-        self, driver: Driver, health: Health, withdrawal: Withdrawal, helper_programs: ProgramList
+        self,
+        driver: NvmlDriver,
+        fault_tracker: FaultTracker,
+        withdrawal: Withdrawal,
+        helper_programs: ProgramList,
     ) -> None:
         self._driver = driver
-        self._health = health
+        self._fault_tracker = fault_tracker
         self._withdrawal = withdrawal
         self._released = False
         self._has_polled = False
         self._may_have_jobs = True
         self._helper_programs = helper_programs
-        self._table = ProcessTable()
-        self._table_reader = Worker("gpu-programs")
+        self._process_table = ProcessTable()
+        self._process_reader = TaskRunner("gpu-programs")
         self._pci_gpus = PciGpus()
         self._logged_vendors: set[str] = set()
 
-    def has_news(self) -> bool:
+    def needs_scrape(self) -> bool:
         """Returns whether something has happened that should not wait for the next scrape."""
         return self._should_release() != self._released or any(
-            map(self._health.is_fault, self._driver.waiting_xids())
+            map(self._fault_tracker.is_fault, self._driver.pending_xids())
         )
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
-        poll = self._poll(scrape.driver_deadline)
-        cards = {slot.position: slot.card for slot in poll.slots if slot.card}
-        occupants = self._occupants(cards.values(), scrape.programs_deadline)
-        scrape.gpu_use.set_result(_gpu_use(poll, occupants))
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
+        poll = self._poll(context.driver_deadline)
+        readings = {polled.index: polled.reading for polled in poll.gpus if polled.reading}
+        classified = self._classify_processes(readings.values(), context.programs_deadline)
+        context.gpu_activity.set_result(_gpu_activity(poll, classified))
         if not poll.released:
-            self._may_have_jobs = any(each.jobs for each in occupants.values())
-        if poll.slots and not self._has_polled:
+            self._may_have_jobs = any(each.jobs for each in classified.values())
+        if poll.gpus and not self._has_polled:
             self._has_polled = True
             inherit_state(
-                self._withdrawal.directory, {slot.identity.uuid for slot in poll.slots if slot.identity}
+                self._withdrawal.directory, {polled.identity.uuid for polled in poll.gpus if polled.identity}
             )
-        records = self._health.update(poll)
+        records = self._fault_tracker.update(poll)
 
-        readings.problems += poll.problems
+        metrics.problems += poll.problems
         if poll.no_driver and records:
-            readings.problems.append(
+            metrics.problems.append(
                 "the NVIDIA driver is missing or not loaded; if the GPUs were removed, run --clear-fault all"
             )
-        self._add_unreadable(readings, poll)
-        if poll.versions and poll.slots:
-            readings.add(names.GPU_DRIVER_INFO, 1, **poll.versions._asdict())
+        self._add_unreadable(metrics, poll)
+        if poll.versions and poll.gpus:
+            metrics.add(names.GPU_DRIVER_INFO, 1, **poll.versions._asdict())
         for uuid, record in records.items():
-            readings.add(names.GPU_INFO, 1, uuid=uuid, index=str(record.index), model=record.model)
-            if record.faults or self._health.vouches_for(uuid):
-                readings.add(names.GPU_HEALTHY, not record.faults, uuid=uuid)
+            metrics.add(names.GPU_INFO, 1, uuid=uuid, index=str(record.index), model=record.model)
+            if record.faults or self._fault_tracker.is_fully_checked(uuid):
+                metrics.add(names.GPU_HEALTHY, not record.faults, uuid=uuid)
             for fault in record.faults:
-                readings.add(names.GPU_FAULT, 1, uuid=uuid, reason=fault)
-            _add_slice_infos(readings, uuid, record)
-        for index, card in cards.items():
-            _add_gpu(readings, card, occupants)
+                metrics.add(names.GPU_FAULT, 1, uuid=uuid, reason=fault)
+            _add_slice_infos(metrics, uuid, record)
+        for index, reading in readings.items():
+            _add_gpu(metrics, reading, classified)
             # The allocator takes memory that no process holds for free, so no process may be missing.
-            if card.coherent_memory and occupants[card.uuid].all_counted and self._table.has_host_pids():
-                readings.add(names.GPU_COHERENT_MEMORY, 1, uuid=card.uuid)
-            peers = [str(i) for i, other in cards.items() if i != index and card.links.reach(other.links)]
+            if (
+                reading.coherent_memory
+                and classified[reading.uuid].all_counted
+                and self._process_table.has_host_pids()
+            ):
+                metrics.add(names.GPU_COHERENT_MEMORY, 1, uuid=reading.uuid)
+            peers = [
+                str(i)
+                for i, other in readings.items()
+                if i != index and reading.links.is_connected_to(other.links)
+            ]
             if peers:
-                readings.add(names.GPU_NVLINK_INFO, 1, uuid=card.uuid, peers=",".join(peers))
+                metrics.add(names.GPU_NVLINK_INFO, 1, uuid=reading.uuid, peers=",".join(peers))
 
     def _should_release(self) -> bool:
         try:
@@ -91,16 +103,16 @@ class GpuCollector:
         except OSError:  # the node collector reports it
             return False
 
-    def _poll(self, deadline: float) -> Poll:
+    def _poll(self, deadline: float) -> DriverPoll:
         """Reads the GPUs. While the machine is withdrawn, NVML is open only briefly, and only for jobs."""
         was_released, self._released = self._released, self._should_release()
         if not self._released:
             poll = self._driver.poll(deadline)
         elif self._may_have_jobs or not was_released:
             poll = self._driver.poll(deadline)
-            closing = self._driver.release(deadline)
-            poll.xids += closing.xids
-            poll.problems += closing.problems
+            final_poll = self._driver.release(deadline)
+            poll.xids += final_poll.xids
+            poll.problems += final_poll.problems
         else:
             poll = self._driver.release(deadline)
         if self._driver.is_open:
@@ -109,12 +121,12 @@ class GpuCollector:
             self._withdrawal.gpus_open.clear()
         return poll
 
-    def _add_unreadable(self, readings: Readings, poll: Poll) -> None:
+    def _add_unreadable(self, metrics: MetricSet, poll: DriverPoll) -> None:
         # A driver that fails is reported as such, and may well have GPUs.
         for vendor, count in self._pci_gpus.unreadable(
-            nvml_lists_gpus=bool(poll.slots or poll.problems or poll.released)
+            nvml_lists_gpus=bool(poll.gpus or poll.problems or poll.released)
         ).items():
-            readings.add(names.UNREADABLE_GPUS, count, vendor=vendor)
+            metrics.add(names.UNREADABLE_GPUS, count, vendor=vendor)
             if vendor not in self._logged_vendors:
                 self._logged_vendors.add(vendor)
                 cause = (
@@ -126,88 +138,97 @@ class GpuCollector:
                     "this machine has %d %s GPU(s) that cannot be read or leased: %s", count, vendor, cause
                 )
 
-    def _occupants(self, cards: Iterable[Card], deadline: float) -> dict[str, Occupants]:
+    def _classify_processes(
+        self, readings: Iterable[GpuReading], deadline: float
+    ) -> dict[str, ClassifiedProcesses]:
         """Returns what is on each GPU and each MIG slice, by UUID."""
-        devices: list[tuple[Card | Slice, float | None]] = []
-        for card in cards:
-            devices += [(card, card.utilization), *((part, None) for part in card.slices or ())]
+        devices: list[tuple[GpuReading | MigSlice, float | None]] = []
+        for reading in readings:
+            devices += [
+                (reading, reading.utilization),
+                *((mig_slice, None) for mig_slice in reading.slices or ()),
+            ]
         lists = [
             each for device, _ in devices for each in (device.processes.compute, device.processes.graphics)
         ]
         pids = [process.pid for each in lists for process in each or ()]
         try:
             # Reading a command line blocks while its process is stuck in the kernel.
-            processes = result_by(
-                self._table_reader.start(partial(self._table.with_ancestors, pids)), deadline
+            processes = wait_for_result(
+                self._process_reader.start(partial(self._process_table.with_ancestors, pids)), deadline
             )
         except (OSError, RuntimeError):
             processes = {}
         return {
-            device.uuid: find_occupants(
-                device.processes, device.memory, load, processes, self._helper_programs
+            device.uuid: classify_processes(
+                device.processes, device.memory, utilization, processes, self._helper_programs
             )
-            for device, load in devices
+            for device, utilization in devices
         }
 
 
-def _gpu_use(poll: Poll, occupants: Mapping[str, Occupants]) -> GpuUse:
+def _gpu_activity(poll: DriverPoll, classified: Mapping[str, ClassifiedProcesses]) -> GpuActivity:
     # A GPU in MIG mode may also list the processes of its slices, which must count once.
-    split = {slot.card.uuid for slot in poll.slots if slot.card and slot.card.slices is not None}
-    return GpuUse(
-        jobs=[job for uuid, each in occupants.items() if uuid not in split for job in each.jobs or ()],
-        helper_pids={helper.pid for each in occupants.values() for helper in each.helpers},
-        gpus={slot.position: slot.identity for slot in poll.slots if slot.card and slot.identity},
+    mig_parents = {
+        polled.reading.uuid for polled in poll.gpus if polled.reading and polled.reading.slices is not None
+    }
+    return GpuActivity(
+        jobs=[job for uuid, each in classified.items() if uuid not in mig_parents for job in each.jobs or ()],
+        helper_pids={helper.pid for each in classified.values() for helper in each.helpers},
+        gpus={polled.index: polled.identity for polled in poll.gpus if polled.reading and polled.identity},
     )
 
 
-def _add_gpu(readings: Readings, card: Card, occupants: Mapping[str, Occupants]) -> None:
-    uuid = card.uuid
-    jobs, helpers, has_mps_server, _ = occupants[uuid]
-    _add_memory(readings, _GPU_MEMORY, card.memory, uuid)
+def _add_gpu(metrics: MetricSet, reading: GpuReading, classified: Mapping[str, ClassifiedProcesses]) -> None:
+    uuid = reading.uuid
+    jobs, helpers, has_mps_server, _ = classified[uuid]
+    _add_memory(metrics, _GPU_MEMORY, reading.memory, uuid)
     for name, value in (
-        (names.GPU_UNIFIED_MEMORY, card.unified_memory or None),
-        (names.GPU_UTILIZATION, card.utilization),
+        (names.GPU_UNIFIED_MEMORY, reading.unified_memory or None),
+        (names.GPU_UTILIZATION, reading.utilization),
         (names.GPU_COMPUTE_PROCESSES, None if jobs is None else len(jobs)),
         (names.GPU_HELPER_MEMORY, sum(helper.memory_bytes or 0 for helper in helpers) or None),
-        (names.GPU_COMPUTE_MODE, card.compute_mode or None),
+        (names.GPU_COMPUTE_MODE, reading.compute_mode or None),
         (names.GPU_MPS_ENABLED, has_mps_server or None),
-        (names.GPU_TEMPERATURE, card.celsius),
-        (names.GPU_POWER, card.watts),
-        (names.GPU_POWER_LIMIT, card.limit_watts),
-        (names.GPU_COMPUTE_CAPABILITY, card.compute_capability),
-        (names.GPU_NUMA_NODE, card.numa_node),
-        (names.GPU_MIG_ENABLED, None if card.slices is None else 1),
-        (names.GPU_XIDS_WATCHED, card.xids_watched),
+        (names.GPU_TEMPERATURE, reading.celsius),
+        (names.GPU_POWER, reading.watts),
+        (names.GPU_POWER_LIMIT, reading.limit_watts),
+        (names.GPU_COMPUTE_CAPABILITY, reading.compute_capability),
+        (names.GPU_NUMA_NODE, reading.numa_node),
+        (names.GPU_MIG_ENABLED, None if reading.slices is None else 1),
+        (names.GPU_XIDS_WATCHED, reading.xids_watched),
     ):
-        readings.add(name, value, uuid=uuid)
-    for clock, hertz in card.clock_hertz.items():
-        readings.add(names.GPU_CLOCK, hertz, uuid=uuid, clock=clock)
-    for reason, active in card.throttled.items():
-        readings.add(names.GPU_THROTTLED, active, uuid=uuid, reason=reason)
-    for part in card.slices or ():
-        _add_slice(readings, part, occupants[part.uuid])
+        metrics.add(name, value, uuid=uuid)
+    for clock, hertz in reading.clock_hertz.items():
+        metrics.add(names.GPU_CLOCK, hertz, uuid=uuid, clock=clock)
+    for reason, active in reading.throttled.items():
+        metrics.add(names.GPU_THROTTLED, active, uuid=uuid, reason=reason)
+    for mig_slice in reading.slices or ():
+        _add_slice(metrics, mig_slice, classified[mig_slice.uuid])
 
 
-def _add_slice_infos(readings: Readings, parent: str, record: Record) -> None:
-    for uuid, part in record.slices.items():
-        readings.add(
+def _add_slice_infos(metrics: MetricSet, parent: str, record: GpuRecord) -> None:
+    for uuid, mig_slice in record.slices.items():
+        metrics.add(
             names.MIG_INFO,
             1,
             uuid=uuid,
             parent=parent,
-            gpu_instance="" if part.gpu_instance is None else str(part.gpu_instance),
-            profile=part.profile,
-            model=f"{record.model} MIG {part.profile}",
+            gpu_instance="" if mig_slice.gpu_instance is None else str(mig_slice.gpu_instance),
+            profile=mig_slice.profile,
+            model=f"{record.model} MIG {mig_slice.profile}",
         )
 
 
-def _add_slice(readings: Readings, part: Slice, occupants: Occupants) -> None:
-    _add_memory(readings, _SLICE_MEMORY, part.memory, part.uuid)
-    if occupants.jobs is not None:
-        readings.add(names.MIG_COMPUTE_PROCESSES, len(occupants.jobs), uuid=part.uuid)
+def _add_slice(metrics: MetricSet, mig_slice: MigSlice, classified: ClassifiedProcesses) -> None:
+    _add_memory(metrics, _SLICE_MEMORY, mig_slice.memory, mig_slice.uuid)
+    if classified.jobs is not None:
+        metrics.add(names.MIG_COMPUTE_PROCESSES, len(classified.jobs), uuid=mig_slice.uuid)
 
 
-def _add_memory(readings: Readings, metrics: Sequence[str], memory: Memory | None, uuid: str) -> None:
+def _add_memory(
+    metrics: MetricSet, metric_names: Sequence[str], memory: MemoryInfo | None, uuid: str
+) -> None:
     if memory:
-        for name, size in zip(metrics, memory, strict=True):
-            readings.add(name, size, uuid=uuid)
+        for name, size in zip(metric_names, memory, strict=True):
+            metrics.add(name, size, uuid=uuid)

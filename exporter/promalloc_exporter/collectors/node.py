@@ -5,9 +5,9 @@ import os
 import psutil
 
 from promalloc_exporter import __version__, names
-from promalloc_exporter.background import Worker, describe, result_by
+from promalloc_exporter.background import TaskRunner, describe_error, wait_for_result
 from promalloc_exporter.host.address import default_address
-from promalloc_exporter.scraper import Readings, Scrape
+from promalloc_exporter.scraper import MetricSet, ScrapeContext
 from promalloc_exporter.withdrawal import Withdrawal
 
 
@@ -22,31 +22,31 @@ class NodeCollector:
         self._listen_host = listen_host
         self._labels = labels
         self._withdrawal = withdrawal
-        self._marker_reader = Worker("withdrawal")
+        self._marker_reader = TaskRunner("withdrawal")
         # Read once: the kernel's figure moves when the clock is set, which would look like a reboot.
         self._boot_time = psutil.boot_time()
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         system = os.uname()
         # Found each time, as the exporter may start before the network does.
         address = self._address or default_address(self._listen_host)
-        readings.add(
+        metrics.add(
             names.NODE_INFO, 1, node=self._node, address=address, arch=system.machine, version=__version__
         )
-        readings.add(names.PLATFORM_INFO, 1, system=system.sysname, release=system.release)
-        readings.add(names.BOOT_TIME, self._boot_time)
+        metrics.add(names.PLATFORM_INFO, 1, system=system.sysname, release=system.release)
+        metrics.add(names.BOOT_TIME, self._boot_time)
         for key, value in self._labels.items():
-            readings.add(names.NODE_LABEL, 1, key=key, value=value)
+            metrics.add(names.NODE_LABEL, 1, key=key, value=value)
         # In this collector, so that no scrape names the node without saying whether it is withdrawn.
         try:
-            reason = result_by(self._marker_reader.start(self._read_marker), scrape.handover_deadline)
+            reason = wait_for_result(self._marker_reader.start(self._read_marker), context.wait_deadline)
         except (OSError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or describe(error)
+            cause = getattr(error, "strerror", None) or describe_error(error)
             reason = f"cannot read {self._withdrawal.path}: {cause}"
-            readings.problems.append(f"{reason}; the node counts as withdrawn")
+            metrics.problems.append(f"{reason}; the node counts as withdrawn")
         if reason is not None:
-            readings.add(names.NODE_WITHDRAWN, 1, reason=reason)
+            metrics.add(names.NODE_WITHDRAWN, 1, reason=reason)
 
     def _read_marker(self) -> str | None:
-        self._withdrawal.exporter_runs.set()  # without it `withdraw` refuses, which is safe
+        self._withdrawal.exporter_running.set()  # without it `withdraw` refuses, which is safe
         return self._withdrawal.reason()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from promalloc_exporter import names
 from promalloc_exporter.port_ranges import port_ranges
-from promalloc_exporter.scraper import Readings, Scrape
+from promalloc_exporter.scraper import MetricSet, ScrapeContext
 
 _LISTEN = b"0A"
 
@@ -16,7 +16,7 @@ class PortsCollector:
     def __init__(self, tables: Path = Path("/proc/net")) -> None:
         self._tables = tables
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         busy: set[int] = set()
         for table in (self._tables / "tcp", self._tables / "tcp6"):
             try:
@@ -24,9 +24,9 @@ class PortsCollector:
             except (OSError, ValueError) as error:
                 without_ipv6 = table.name == "tcp6" and isinstance(error, FileNotFoundError)
                 if not without_ipv6:
-                    readings.problems.append(f"cannot read {table}: {error}")
+                    metrics.problems.append(f"cannot read {table}: {error}")
         if busy:
-            readings.add(names.LISTENING_PORTS_INFO, 1, ports=port_ranges(busy))
+            metrics.add(names.LISTENING_PORTS_INFO, 1, ports=port_ranges(busy))
 
 
 def listening_ports(table: Path) -> Iterator[int]:

@@ -9,18 +9,18 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from promalloc_exporter import names
-from promalloc_exporter.scraper import Readings, Scrape
+from promalloc_exporter.scraper import MetricSet, ScrapeContext
 
 MAX_ENTRIES = 1024
 MAX_FILES = 64
 MAX_BYTES = 16 * 1024
 MAX_NAMES = 256
-MAX_NAME = 253
+MAX_NAME_LENGTH = 253
 
 _HIDDEN_OR_BACKUP = re.compile(r"^[.#]|(~|\.(bak|old|orig|save|swp|tmp))$", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)#.*")
 
-Report = Callable[[str], None]
+ProblemCallback = Callable[[str], None]
 
 
 class ResidentCollector:
@@ -29,71 +29,75 @@ class ResidentCollector:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
-        for model in resident_models(self._path, readings.problems.append):
-            readings.add(names.RESIDENT_INFO, 1, model=model)
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
+        for model in resident_models(self._path, metrics.problems.append):
+            metrics.add(names.RESIDENT_INFO, 1, model=model)
 
 
-def resident_models(path: Path, report: Report) -> list[str]:
-    """The names in a file or a directory of files. `report` is told of whatever is left out."""
+def resident_models(path: Path, on_problem: ProblemCallback) -> list[str]:
+    """The names in a file or a directory of files. `on_problem` is told of whatever is left out."""
     try:
         directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
         return []
     except NotADirectoryError:
-        lists = [_models_in(str(path), None, report)]
+        lists = [_models_in(str(path), None, on_problem)]
     else:
         try:
-            lists = [_models_in(name, directory, report) for name in _file_names(directory, report)]
+            lists = [_models_in(name, directory, on_problem) for name in _file_names(directory, on_problem)]
         finally:
             os.close(directory)
     # The files take turns, so that a long one cannot crowd out the rest.
     models = list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*lists)))))
     if len(models) > MAX_NAMES:
-        report(f"only {MAX_NAMES} models are served; list fewer")
+        on_problem(f"only {MAX_NAMES} models are served; list fewer")
     return sorted(models[:MAX_NAMES])
 
 
-def _file_names(directory: int, report: Report) -> list[str]:
+def _file_names(directory: int, on_problem: ProblemCallback) -> list[str]:
     with os.scandir(directory) as listing:
         entries = list(islice(listing, MAX_ENTRIES + 1))
     if len(entries) > MAX_ENTRIES:
-        report(f"only {MAX_ENTRIES} entries of the directory are looked at; delete some")
+        on_problem(f"only {MAX_ENTRIES} entries of the directory are looked at; delete some")
     files = []
     for entry in sorted(entries[:MAX_ENTRIES], key=lambda entry: entry.name):
         if not _HIDDEN_OR_BACKUP.search(entry.name) and entry.is_file(follow_symlinks=False):
             files.append(entry.name)
     if len(files) > MAX_FILES:
-        report(f"only the first {MAX_FILES} files are read; delete some")
+        on_problem(f"only the first {MAX_FILES} files are read; delete some")
     return files[:MAX_FILES]
 
 
-def _models_in(name: str, directory: int | None, report: Report) -> list[str]:
+def _models_in(name: str, directory: int | None, on_problem: ProblemCallback) -> list[str]:
     try:
-        content = _read_regular(name, directory)
+        content = _read_regular_file(name, directory)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        report(f"cannot read {name!r}: {error.strerror or error}")
+        on_problem(f"cannot read {name!r}: {error.strerror or error}")
         return []
     # Windows PowerShell redirects to UTF-16.
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content[:MAX_BYTES].decode("utf-16" if wide else "utf-8", errors="replace")
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content[:MAX_BYTES].decode("utf-16" if is_utf16 else "utf-8", errors="replace")
     # Files joined with `cat` have a BOM in the middle.
     lines = text.replace("\ufeff", "").splitlines()
     if len(content) > MAX_BYTES:
-        report(f"only the first {MAX_BYTES // 1024} KiB of {name!r} are read")
+        on_problem(f"only the first {MAX_BYTES // 1024} KiB of {name!r} are read")
         if not text.endswith(("\n", "\r")):
             del lines[-1:]  # half a name may be another model's
     rows = dict.fromkeys(_COMMENT.sub("", line).strip() for line in dict.fromkeys(lines))
     rows.pop("", None)
-    models = [row for row in rows if len(row) <= MAX_NAME and row.isprintable() and "\ufffd" not in row]
+    models = [
+        row for row in rows if len(row) <= MAX_NAME_LENGTH and row.isprintable() and "\ufffd" not in row
+    ]
     if len(models) < len(rows):
-        report(f"{name!r} has a line that is not UTF-8 text of up to {MAX_NAME} printable characters")
+        on_problem(
+            f"{name!r} has a line that is not UTF-8 text of up to {MAX_NAME_LENGTH} printable characters"
+        )
     return models[: MAX_NAMES + 1]
 
 
-def _read_regular(name: str, directory: int | None) -> bytes:
+def _read_regular_file(name: str, directory: int | None) -> bytes:
     """Follows a link only at the operator's own path: others may write in the directory."""
     # The entry may have been swapped for a link or a FIFO since it was listed.
     flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if directory is None else os.O_NOFOLLOW)

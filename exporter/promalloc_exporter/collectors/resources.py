@@ -9,14 +9,14 @@ import psutil
 
 from promalloc_exporter import names
 from promalloc_exporter.host.cgroup import Cgroup
-from promalloc_exporter.host.cpu_usage import MinuteMean
-from promalloc_exporter.scraper import Readings, Scrape
+from promalloc_exporter.host.cpu_usage import RollingRate
+from promalloc_exporter.scraper import MetricSet, ScrapeContext
 
-FIRST_SPAN = 0.2  # the kernel counts in hundredths of a second, so a shorter mean is noise
+FIRST_SAMPLE_SECONDS = 0.2  # the kernel counts in hundredths of a second, so a shorter mean is noise
 
 
-class _Sample(NamedTuple):
-    taken: float
+class _CpuSample(NamedTuple):
+    taken_at: float
     cores: float
     used_seconds: float
     limited: bool
@@ -28,35 +28,35 @@ class CpuCollector:
     def __init__(self, cgroup: Cgroup) -> None:
         self._cgroup = cgroup
         self._model = _cpu_model()
-        self._mean: MinuteMean[str] = MinuteMean()
-        self._previous: _Sample | None = None
+        self._rate: RollingRate[str] = RollingRate()
+        self._previous: _CpuSample | None = None
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         sample, previous = self._sample(), self._previous
         # The host's and the cgroup's counters cannot be compared.
         if previous is None or previous.limited != sample.limited:
-            time.sleep(FIRST_SPAN)
+            time.sleep(FIRST_SAMPLE_SECONDS)
             sample, previous = self._sample(), sample
         self._previous = sample
         spent = max(0.0, sample.used_seconds - previous.used_seconds)
-        used = self._mean.add(sample.taken - previous.taken, {"used": spent})["used"]
+        used = self._rate.add(sample.taken_at - previous.taken_at, {"used": spent})["used"]
 
-        readings.add(names.CPU_CORES, sample.cores)
-        readings.add(names.CPU_USED, min(round(used, 3), sample.cores))
-        readings.add(names.CPU_LOAD, round(psutil.getloadavg()[0], 2))
+        metrics.add(names.CPU_CORES, sample.cores)
+        metrics.add(names.CPU_USED, min(round(used, 3), sample.cores))
+        metrics.add(names.CPU_LOAD, round(psutil.getloadavg()[0], 2))
         if self._model:
-            readings.add(names.CPU_INFO, 1, model=self._model)
+            metrics.add(names.CPU_INFO, 1, model=self._model)
 
-    def _sample(self) -> _Sample:
+    def _sample(self) -> _CpuSample:
         cores = psutil.cpu_count()
         if not cores:
             raise OSError("cannot count the cores")
         if limit := self._cgroup.cpu(cores):
-            return _Sample(time.monotonic(), limit.cores, limit.used_seconds, limited=True)
+            return _CpuSample(time.monotonic(), limit.cores, limit.used_seconds, limited=True)
         times = psutil.cpu_times()._asdict()
         # Guest time is already part of user time.
         busy = sum(times.get(kind, 0.0) for kind in ("user", "nice", "system", "irq", "softirq", "steal"))
-        return _Sample(time.monotonic(), cores, busy, limited=False)
+        return _CpuSample(time.monotonic(), cores, busy, limited=False)
 
 
 def _cpu_model() -> str | None:
@@ -78,12 +78,12 @@ class MemoryCollector:
         self._cgroup = cgroup
         self._proc = proc
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         host = psutil.virtual_memory()
         total, available = self._cgroup.memory(host.total) or (host.total, host.total)
-        readings.add(names.MEMORY_TOTAL, total)
+        metrics.add(names.MEMORY_TOTAL, total)
         # A limit is no promise: the host may have less to give.
-        readings.add(names.MEMORY_AVAILABLE, min(available, host.available + evictable_arc_bytes(self._proc)))
+        metrics.add(names.MEMORY_AVAILABLE, min(available, host.available + evictable_arc_bytes(self._proc)))
 
 
 def evictable_arc_bytes(proc: Path) -> int:
@@ -106,7 +106,7 @@ class DiskCollector:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         usage = psutil.disk_usage(str(self._path))
-        readings.add(names.DISK_TOTAL, usage.total)
-        readings.add(names.DISK_FREE, usage.free)
+        metrics.add(names.DISK_TOTAL, usage.total)
+        metrics.add(names.DISK_FREE, usage.free)

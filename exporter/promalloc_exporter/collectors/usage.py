@@ -5,67 +5,71 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from promalloc_exporter import names
-from promalloc_exporter.background import result_by
-from promalloc_exporter.gpu.model import GpuProcess, GpuUse
+from promalloc_exporter.background import wait_for_result
+from promalloc_exporter.gpu.model import GpuActivity, GpuProcess
 from promalloc_exporter.gpu.mps import is_control_daemon, served_gpus
-from promalloc_exporter.host.cpu_usage import MinuteMean, cpu_spent
-from promalloc_exporter.host.memory_usage import Footprints, unshared_bytes
-from promalloc_exporter.host.owners import UNKNOWN, Owner, find_owners, with_descendants
-from promalloc_exporter.host.processes import Process, ProcessTable
+from promalloc_exporter.host.cpu_usage import RollingRate, cpu_seconds_by_owner
+from promalloc_exporter.host.memory_usage import LeaseMemoryEstimator, unshared_memory_bytes
+from promalloc_exporter.host.owners import UNKNOWN_OWNER, ProcessOwner, find_owners, with_descendants
+from promalloc_exporter.host.processes import ProcessInfo, ProcessTable
 from promalloc_exporter.host.programs import is_idle_login
-from promalloc_exporter.scraper import Readings, Scrape
+from promalloc_exporter.scraper import MetricSet, ScrapeContext
 
 
 class UsageCollector:
     name = "usage"
 
     def __init__(self) -> None:
-        self._table = ProcessTable()
-        self._footprints = Footprints(self._table.proportional_bytes)
-        self._mean: MinuteMean[Owner] = MinuteMean()
-        self._gpu_job_mean: MinuteMean[Owner] = MinuteMean()
-        self._previous: tuple[float, dict[int, Process]] | None = None
+        self._process_table = ProcessTable()
+        self._lease_memory = LeaseMemoryEstimator(self._process_table.pss_bytes)
+        self._cpu_rate: RollingRate[ProcessOwner] = RollingRate()
+        self._gpu_job_cpu_rate: RollingRate[ProcessOwner] = RollingRate()
+        self._previous: tuple[float, dict[int, ProcessInfo]] | None = None
 
-    def collect(self, scrape: Scrape, readings: Readings) -> None:
+    def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         # The GPUs come first, so that every process they list is older than the scan.
         try:
-            gpu_use = result_by(scrape.gpu_use, scrape.handover_deadline)
+            gpu_activity = wait_for_result(context.gpu_activity, context.wait_deadline)
         except TimeoutError:
-            gpu_use = GpuUse([], set(), {})  # the gpu collector is failing, and says so
-        processes = self._table.scan()
-        uptime = self._table.uptime()
+            gpu_activity = GpuActivity([], set(), {})  # the gpu collector is failing, and says so
+        processes = self._process_table.scan()
+        uptime = self._process_table.uptime()
         owners = find_owners(processes)
-        gpu_jobs = with_descendants({job.pid for job in gpu_use.jobs}, processes)
-        not_work = gpu_jobs | gpu_use.helper_pids | {os.getpid()}
+        gpu_jobs = with_descendants({job.pid for job in gpu_activity.jobs}, processes)
+        not_cpu_work = gpu_jobs | gpu_activity.helper_pids | {os.getpid()}
         cores, gpu_job_cores = self._cores_used(uptime, processes, owners, gpu_jobs)
 
-        groups: dict[Owner, list[Process]] = defaultdict(list)
+        groups: dict[ProcessOwner, list[ProcessInfo]] = defaultdict(list)
         for pid, owner in owners.items():
             groups[owner].append(processes[pid])
-        self._footprints.begin_scrape(uptime)
+        self._lease_memory.begin_scrape(uptime)
         for owner, members in groups.items():
             labels = owner._asdict()
-            memory = self._footprints.of(members) if owner.lease else unshared_bytes(members)
-            readings.add(names.USAGE_PROCESSES, len(members), **labels)
-            readings.add(names.USAGE_MEMORY, memory or None, **labels)  # some kernels give no sizes
+            memory = self._lease_memory.estimate(members) if owner.lease else unshared_memory_bytes(members)
+            metrics.add(names.USAGE_PROCESSES, len(members), **labels)
+            metrics.add(names.USAGE_MEMORY, memory or None, **labels)  # some kernels give no sizes
             if cores:
-                readings.add(names.USAGE_CPU, round(cores.get(owner, 0.0), 3), **labels)
+                metrics.add(names.USAGE_CPU, round(cores.get(owner, 0.0), 3), **labels)
             if owner.lease:
                 continue
             if cores and any(member.pid in gpu_jobs for member in members):
-                readings.add(names.USAGE_GPU_JOB_CPU, round(gpu_job_cores.get(owner, 0.0), 3), **labels)
-            if work := _newest_work(member for member in members if member.pid not in not_work):
-                readings.add(names.USAGE_WORK_AGE, round(max(0.0, uptime - work.started), 2), **labels)
-        _add_gpu_use(readings, gpu_use.jobs, owners, processes, uptime)
+                metrics.add(names.USAGE_GPU_JOB_CPU, round(gpu_job_cores.get(owner, 0.0), 3), **labels)
+            if newest := _newest_possible_job(member for member in members if member.pid not in not_cpu_work):
+                metrics.add(names.USAGE_WORK_AGE, round(max(0.0, uptime - newest.started), 2), **labels)
+        _add_gpu_usage(metrics, gpu_activity.jobs, owners, processes, uptime)
 
         # A control daemon is on no GPU, so only this collector's scan can find it.
         for daemon in filter(is_control_daemon, processes.values()):
-            for uuid in served_gpus(self._table.environment(daemon.pid), gpu_use.gpus):
-                readings.add(names.GPU_MPS_ENABLED, 1, uuid=uuid)
+            for uuid in served_gpus(self._process_table.environment(daemon.pid), gpu_activity.gpus):
+                metrics.add(names.GPU_MPS_ENABLED, 1, uuid=uuid)
 
     def _cores_used(
-        self, uptime: float, processes: dict[int, Process], owners: Mapping[int, Owner], gpu_jobs: set[int]
-    ) -> tuple[dict[Owner, float], dict[Owner, float]]:
+        self,
+        uptime: float,
+        processes: dict[int, ProcessInfo],
+        owners: Mapping[int, ProcessOwner],
+        gpu_jobs: set[int],
+    ) -> tuple[dict[ProcessOwner, float], dict[ProcessOwner, float]]:
         """Returns the cores that each owner uses in all, and in GPU jobs.
 
         Both are empty until two scans lie a tick of the kernel's clock apart.
@@ -79,34 +83,36 @@ class UsageCollector:
             {pid: scan[pid] for pid in gpu_jobs & scan.keys()} for scan in (before, processes)
         )
         return (
-            self._mean.add(seconds, cpu_spent(before, before_uptime, processes, owners)),
-            self._gpu_job_mean.add(seconds, cpu_spent(jobs_before, before_uptime, jobs, owners)),
+            self._cpu_rate.add(seconds, cpu_seconds_by_owner(before, before_uptime, processes, owners)),
+            self._gpu_job_cpu_rate.add(
+                seconds, cpu_seconds_by_owner(jobs_before, before_uptime, jobs, owners)
+            ),
         )
 
 
-def _newest_work(processes: Iterable[Process]) -> Process | None:
+def _newest_possible_job(processes: Iterable[ProcessInfo]) -> ProcessInfo | None:
     """Returns the newest process that may have been started with a lease's environment, to do work."""
-    hidden = (process for process in processes if process.hides_environment)
-    newest_first = sorted(hidden, key=lambda process: -process.started)
+    unreadable = (process for process in processes if process.environment_unreadable)
+    newest_first = sorted(unreadable, key=lambda process: -process.started)
     return next((process for process in newest_first if not is_idle_login(process.program)), None)
 
 
-def _add_gpu_use(
-    readings: Readings,
+def _add_gpu_usage(
+    metrics: MetricSet,
     gpu_processes: list[GpuProcess],
-    owners: Mapping[int, Owner],
-    processes: Mapping[int, Process],
+    owners: Mapping[int, ProcessOwner],
+    processes: Mapping[int, ProcessInfo],
     uptime: float,
 ) -> None:
-    groups: dict[tuple[str, Owner], list[GpuProcess]] = defaultdict(list)
+    groups: dict[tuple[str, ProcessOwner], list[GpuProcess]] = defaultdict(list)
     for process in gpu_processes:
-        groups[process.uuid, owners.get(process.pid, UNKNOWN)].append(process)
+        groups[process.uuid, owners.get(process.pid, UNKNOWN_OWNER)].append(process)
     for (uuid, owner), members in groups.items():
         labels = {"uuid": uuid, **owner._asdict()}
         sizes = [member.memory_bytes for member in members if member.memory_bytes is not None]
         starts = [processes[member.pid].started for member in members if member.pid in processes]
-        readings.add(names.USAGE_GPU_PROCESSES, len(members), **labels)
+        metrics.add(names.USAGE_GPU_PROCESSES, len(members), **labels)
         if sizes:
-            readings.add(names.USAGE_GPU_MEMORY, sum(sizes), **labels)
+            metrics.add(names.USAGE_GPU_MEMORY, sum(sizes), **labels)
         if starts:
-            readings.add(names.USAGE_GPU_AGE, round(max(0.0, uptime - min(starts)), 2), **labels)
+            metrics.add(names.USAGE_GPU_AGE, round(max(0.0, uptime - min(starts)), 2), **labels)

@@ -8,33 +8,35 @@ from typing import Any
 
 import pynvml
 
-from promalloc_exporter.background import Worker, describe, result_by
+from promalloc_exporter.background import TaskRunner, describe_error, wait_for_result
 from promalloc_exporter.gpu.device import read_gpu
 from promalloc_exporter.gpu.model import (
     UNKNOWN_MODEL,
-    Card,
     Condition,
-    Identity,
-    Outcome,
-    Poll,
-    Slot,
-    Versions,
+    DriverPoll,
+    DriverVersions,
+    GpuIdentity,
+    GpuReading,
+    PolledGpu,
+    PollStatus,
 )
-from promalloc_exporter.gpu.nvml import GPU_LOST, NEVER_GIVEN, Code, Vitals, call, optional
+from promalloc_exporter.gpu.nvml import GPU_LOST, UNSUPPORTED, NvmlReturn, RequiredReadings, call, try_call
 
-_NO_DRIVER = frozenset({Code.LIBRARY_NOT_FOUND, Code.DRIVER_NOT_LOADED})
-_FORBIDDEN = frozenset({Code.NO_PERMISSION, Code.OPERATING_SYSTEM})  # the second comes from a cgroup
-_CONDITIONS: dict[int | None, Condition] = {
-    Code.RESET_REQUIRED: Condition.NEEDS_RESET,
-    Code.INSUFFICIENT_POWER: Condition.INSUFFICIENT_POWER,
-    Code.IRQ_ISSUE: Condition.IRQ_ISSUE,
+_NO_DRIVER = frozenset({NvmlReturn.LIBRARY_NOT_FOUND, NvmlReturn.DRIVER_NOT_LOADED})
+_FORBIDDEN = frozenset(
+    {NvmlReturn.NO_PERMISSION, NvmlReturn.OPERATING_SYSTEM}
+)  # the second comes from a cgroup
+_FAULT_BY_ERROR: dict[int | None, Condition] = {
+    NvmlReturn.RESET_REQUIRED: Condition.NEEDS_RESET,
+    NvmlReturn.INSUFFICIENT_POWER: Condition.INSUFFICIENT_POWER,
+    NvmlReturn.IRQ_ISSUE: Condition.IRQ_ISSUE,
 }
 
-MAX_PER_POLL = 1000  # a broken GPU can raise them without end
+MAX_XIDS_PER_POLL = 1000  # a broken GPU can raise them without end
 _XID_EVENTS = 0x8
 
 
-class XidWatch:
+class XidWatcher:
     """Collects one GPU's Xid errors from the driver. A second thread may drain it during a reading."""
 
     def __init__(self, received: deque[tuple[str, int]]) -> None:
@@ -48,7 +50,7 @@ class XidWatch:
         with self._lock:
             if uuid != self._uuid:
                 self.close()
-            if self._events is None and (events := optional("nvmlEventSetCreate")) is not None:
+            if self._events is None and (events := try_call("nvmlEventSetCreate")) is not None:
                 self._uuid, self._events = uuid, events
                 try:
                     call("nvmlDeviceRegisterEvents", handle, _XID_EVENTS, events)
@@ -60,10 +62,10 @@ class XidWatch:
         """Returns NVML's error if the queue could not be read. The queue is kept, as it may hold events."""
         with self._lock:
             try:
-                for _ in range(0 if self._events is None else MAX_PER_POLL):
+                for _ in range(0 if self._events is None else MAX_XIDS_PER_POLL):
                     self._received.append((self._uuid, call("nvmlEventSetWait", self._events, 0).eventData))
             except pynvml.NVMLError as error:
-                return None if error.value == Code.TIMEOUT else int(error.value)
+                return None if error.value == NvmlReturn.TIMEOUT else int(error.value)
             return None
 
     def close(self) -> None:
@@ -78,42 +80,42 @@ class XidWatch:
 class _GpuReader:
     def __init__(self, index: int, xids: deque[tuple[str, int]]) -> None:
         self.index = index
-        self.worker = Worker(f"gpu-{index}")
-        self.xids = XidWatch(xids)
-        self.identity: Identity | None = None
+        self.runner = TaskRunner(f"gpu-{index}")
+        self.xids = XidWatcher(xids)
+        self.identity: GpuIdentity | None = None
         """Set as soon as the latest read knows it, so that a GPU which then hangs still has a name."""
 
-    def read(self) -> Card:
+    def read(self) -> GpuReading:
         self.identity = None
-        vitals = Vitals()
+        required = RequiredReadings()
         xid_error = self.xids.drain()  # first, as a GPU that falls off the bus leaves an Xid behind
         # The wait may fail because any GPU of the machine is lost, which says nothing about this one.
-        if xid_error and xid_error not in NEVER_GIVEN | GPU_LOST:
-            vitals.missed.add("Xids")
+        if xid_error and xid_error not in UNSUPPORTED | GPU_LOST:
+            required.failed.add("Xids")
         handle = call("nvmlDeviceGetHandleByIndex", self.index)
         uuid = call("nvmlDeviceGetUUID", handle)
-        self.identity = Identity(uuid, UNKNOWN_MODEL)
+        self.identity = GpuIdentity(uuid, UNKNOWN_MODEL)
         watched = self.xids.watch(handle, uuid)
-        self.identity = Identity(uuid, optional("nvmlDeviceGetName", handle) or UNKNOWN_MODEL)
-        return read_gpu(handle, self.identity, vitals, xids_watched=watched and not xid_error)
+        self.identity = GpuIdentity(uuid, try_call("nvmlDeviceGetName", handle) or UNKNOWN_MODEL)
+        return read_gpu(handle, self.identity, required, xids_watched=watched and not xid_error)
 
 
-class Driver:
+class NvmlDriver:
     def __init__(self) -> None:
-        self._worker = Worker("gpu-driver")
+        self._runner = TaskRunner("gpu-driver")
         self._readers: list[_GpuReader] = []
         self._xids: deque[tuple[str, int]] = deque()
         self._initialised = False
-        self._suspect = False
+        self._needs_reconnect = False
 
-    def poll(self, deadline: float) -> Poll:
-        poll = Poll()
+    def poll(self, deadline: float) -> DriverPoll:
+        poll = DriverPoll()
         try:
-            count, poll.versions = result_by(self._worker.start(self._connect), deadline)
+            count, poll.versions = wait_for_result(self._runner.start(self._connect), deadline)
         except (pynvml.NVMLError, TimeoutError) as error:
-            poll.no_driver = _code(error) in _NO_DRIVER
+            poll.no_driver = _nvml_code(error) in _NO_DRIVER
             if not poll.no_driver:
-                poll.problems.append(f"NVIDIA driver: {describe(error)}")
+                poll.problems.append(f"NVIDIA driver: {describe_error(error)}")
         else:
             self._read_gpus(count, deadline, poll)
         poll.xids = self._take_xids()
@@ -123,17 +125,17 @@ class Driver:
     def is_open(self) -> bool:
         return self._initialised
 
-    def release(self, deadline: float) -> Poll:
+    def release(self, deadline: float) -> DriverPoll:
         """Shuts NVML down, so that the GPUs can be reset or split. The next poll starts it again."""
-        poll = Poll(released=True)
+        poll = DriverPoll(released=True)
         with contextlib.suppress(TimeoutError):
-            result_by(self._worker.start(self._disconnect), deadline)
+            wait_for_result(self._runner.start(self._disconnect), deadline)
         if self._initialised:
             poll.problems.append("NVIDIA driver: a call hangs, so the exporter cannot let go of the GPUs")
         poll.xids = self._take_xids()
         return poll
 
-    def waiting_xids(self) -> set[int]:
+    def pending_xids(self) -> set[int]:
         """Returns the codes that the next poll will report. Blocks for as long as the driver does."""
         for reader in self._readers:
             reader.xids.drain()
@@ -142,20 +144,20 @@ class Driver:
     def _take_xids(self) -> list[tuple[str, int]]:
         return [self._xids.popleft() for _ in range(len(self._xids))]
 
-    def _connect(self) -> tuple[int, Versions | None]:
-        if self._suspect:  # a session does not outlive a reload of the driver
+    def _connect(self) -> tuple[int, DriverVersions | None]:
+        if self._needs_reconnect:  # a session does not outlive a reload of the driver
             self._disconnect()
-        self._suspect = True
+        self._needs_reconnect = True
         if not self._initialised:
             call("nvmlInit")
             self._initialised = True
         count, versions = call("nvmlDeviceGetCount"), _versions()
-        self._suspect = False
+        self._needs_reconnect = False
         return count, versions
 
     def _disconnect(self) -> None:
         # A session must not end under a call in flight.
-        if not self._initialised or any(reader.worker.busy for reader in self._readers):
+        if not self._initialised or any(reader.runner.busy for reader in self._readers):
             return
         for reader in self._readers:
             reader.xids.close()
@@ -163,51 +165,51 @@ class Driver:
             call("nvmlShutdown")
         self._initialised = False
 
-    def _read_gpus(self, count: int, deadline: float, poll: Poll) -> None:
+    def _read_gpus(self, count: int, deadline: float, poll: DriverPoll) -> None:
         self._readers += [_GpuReader(index, self._xids) for index in range(len(self._readers), count)]
-        jobs = [(reader, reader.worker.start(reader.read)) for reader in self._readers[:count]]
-        results = [(reader, _gpu_or_error(job, deadline)) for reader, job in jobs]
-        driver_works = any(isinstance(result, Card) for _, result in results)
+        futures = [(reader, reader.runner.start(reader.read)) for reader in self._readers[:count]]
+        results = [(reader, _reading_or_error(future, deadline)) for reader, future in futures]
+        driver_works = any(isinstance(result, GpuReading) for _, result in results)
         for reader, result in results:
             identity = reader.identity
-            if isinstance(result, Card):
-                poll.slots.append(Slot(reader.index, Outcome.ANSWERED, identity, result))
+            if isinstance(result, GpuReading):
+                poll.gpus.append(PolledGpu(reader.index, PollStatus.OK, identity, result))
                 continue
-            outcome = _judge(result, identified=identity is not None, driver_works=driver_works)
-            condition, error = _CONDITIONS.get(_code(result)), describe(result)
-            poll.slots.append(Slot(reader.index, outcome, identity, condition=condition, error=error))
+            status = _classify_error(result, identified=identity is not None, driver_works=driver_works)
+            fault, error = _FAULT_BY_ERROR.get(_nvml_code(result)), describe_error(result)
+            poll.gpus.append(PolledGpu(reader.index, status, identity, fault=fault, error=error))
             # While another GPU answers, the driver works, and the failure is this GPU's alone.
-            if outcome is Outcome.FAILED and not driver_works:
+            if status is PollStatus.FAILED and not driver_works:
                 poll.problems.append(f"GPU {reader.index}: {error}")
-                self._suspect |= not isinstance(result, TimeoutError)
+                self._needs_reconnect |= not isinstance(result, TimeoutError)
 
 
-def _gpu_or_error(job: Future[Card], deadline: float) -> Card | Exception:
+def _reading_or_error(future: Future[GpuReading], deadline: float) -> GpuReading | Exception:
     try:
-        return result_by(job, deadline)
+        return wait_for_result(future, deadline)
     except Exception as error:
         return error
 
 
-def _code(error: Exception) -> int | None:
+def _nvml_code(error: Exception) -> int | None:
     return int(error.value) if isinstance(error, pynvml.NVMLError) else None
 
 
-def _judge(error: Exception, *, identified: bool, driver_works: bool) -> Outcome:
-    code = _code(error)
+def _classify_error(error: Exception, *, identified: bool, driver_works: bool) -> PollStatus:
+    code = _nvml_code(error)
     if code in GPU_LOST:
-        return Outcome.LOST
-    if code in _CONDITIONS:
-        return Outcome.UNUSABLE
+        return PollStatus.LOST
+    if code in _FAULT_BY_ERROR:
+        return PollStatus.UNUSABLE
     if code in _FORBIDDEN and not identified:
-        return Outcome.FORBIDDEN
+        return PollStatus.FORBIDDEN
     # A lost GPU often gives only this. If no GPU answers, the driver is the likelier cause.
-    if code == Code.UNKNOWN and not identified and driver_works:
-        return Outcome.LOST
-    return Outcome.FAILED
+    if code == NvmlReturn.UNKNOWN and not identified and driver_works:
+        return PollStatus.LOST
+    return PollStatus.FAILED
 
 
-def _versions() -> Versions | None:
-    driver = optional("nvmlSystemGetDriverVersion")
-    cuda = optional("nvmlSystemGetCudaDriverVersion")
-    return Versions(driver, f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "") if driver else None
+def _versions() -> DriverVersions | None:
+    driver = try_call("nvmlSystemGetDriverVersion")
+    cuda = try_call("nvmlSystemGetCudaDriverVersion")
+    return DriverVersions(driver, f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "") if driver else None

@@ -9,8 +9,15 @@ import os
 from contextlib import ExitStack
 
 from promalloc_exporter.gpu.device import MIG_SLICES, RECOVERY_ACTION
-from promalloc_exporter.gpu.model import UNKNOWN_MODEL, Card, Condition, Outcome, Poll, Slot
-from promalloc_exporter.gpu.state_file import DamagedStateError, GpuStateFile, Record, SliceRecord
+from promalloc_exporter.gpu.model import (
+    UNKNOWN_MODEL,
+    Condition,
+    DriverPoll,
+    GpuReading,
+    PolledGpu,
+    PollStatus,
+)
+from promalloc_exporter.gpu.state_file import DamagedStateError, GpuRecord, GpuStateFile, SliceRecord
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +26,10 @@ ECC_UNCORRECTED = "ecc_uncorrected"
 REMAP_FAILED = "remap_failed"
 HISTORY_LOST = "history_lost"
 
-_CONDITIONS = frozenset(condition.value for condition in Condition)
-_RESET_CONDITIONS = frozenset({Condition.NEEDS_RESET, Condition.NEEDS_REBOOT})
+_DRIVER_FAULTS = frozenset(fault.value for fault in Condition)
+_RESET_FAULTS = frozenset({Condition.NEEDS_RESET, Condition.NEEDS_REBOOT})
 # Not 64, 74 or 79, which point to damage that a reset does not mend.
-_MENDED_BY_RESET = frozenset(
+_CLEARED_BY_RESET = frozenset(
     f"xid_{code}" for code in (46, 48, 62, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 )
 
@@ -31,78 +38,78 @@ class NoSuchGpuError(Exception):
     pass
 
 
-class Health:
-    def __init__(self, store: GpuStateFile, fault_xids: frozenset[int], node: str) -> None:
-        self._store = store
+class FaultTracker:
+    def __init__(self, state_file: GpuStateFile, fault_xids: frozenset[int], node: str) -> None:
+        self._state_file = state_file
         self._fault_xids = fault_xids
         self._node = node
-        self._records: dict[str, Record] = {}
-        self._on_disk: dict[str, Record] = {}
-        self._store_failing = False
+        self._records: dict[str, GpuRecord] = {}
+        self._on_disk: dict[str, GpuRecord] = {}
+        self._save_failing = False
         self._loaded = False
         self._history_lost = False
-        self._vouched_for: set[str] = set()
-        self._doubts: set[str] = set()
+        self._fully_checked: set[str] = set()
+        self._warnings: set[str] = set()
 
-    def vouches_for(self, uuid: str) -> bool:
+    def is_fully_checked(self, uuid: str) -> bool:
         """Whether all that could show a fault was read in the last poll."""
-        return uuid in self._vouched_for
+        return uuid in self._fully_checked
 
     def is_fault(self, xid: int) -> bool:
         return xid in self._fault_xids
 
-    def _has_records(self) -> bool:
+    def _state_file_exists(self) -> bool:
         # Path.exists raises where the directory may not be entered.
-        return os.path.exists(self._store.path)  # noqa: PTH110
+        return os.path.exists(self._state_file.path)  # noqa: PTH110
 
-    def update(self, poll: Poll) -> dict[str, Record]:
+    def update(self, poll: DriverPoll) -> dict[str, GpuRecord]:
         """Applies a poll. Returns every GPU to be listed, by UUID."""
         with ExitStack() as stack:
             failure = None
             try:
-                if poll.slots:  # a machine without GPUs gets no directory
-                    self._store.directory.mkdir(parents=True, exist_ok=True)
+                if poll.gpus:  # a machine without GPUs gets no directory
+                    self._state_file.directory.mkdir(parents=True, exist_ok=True)
                 # Without the lock only the save is put off, so whoever holds it cannot stall scrapes.
-                stack.enter_context(self._store.locked(wait=False))
+                stack.enter_context(self._state_file.locked(wait=False))
             except OSError as error:
                 failure = error
             try:
                 self._load()
             except OSError as error:
                 failure = error
-            nameless = self._apply(poll)
+            placeholders = self._apply(poll)
             if self._records != self._on_disk:
-                self._report(failure or self._save())
-        self._note_doubts(poll)
-        return self._records | nameless
+                self._log_save_failure(failure or self._save())
+        self._note_unchecked_gpus(poll)
+        return self._records | placeholders
 
-    def _note_doubts(self, poll: Poll) -> None:
-        unread = [str(self._store.path)] if not self._loaded and self._has_records() else []
-        earlier, self._doubts, self._vouched_for = self._doubts, set(), set()
-        for slot in poll.slots:
-            if slot.card and (missed := ", ".join(sorted(slot.card.missed) + unread)):
-                self._doubts.add(f"the health of GPU {slot.position} is unknown: cannot read {missed}")
-            elif slot.card:
-                self._vouched_for.add(slot.card.uuid)
+    def _note_unchecked_gpus(self, poll: DriverPoll) -> None:
+        unread_files = [str(self._state_file.path)] if not self._loaded and self._state_file_exists() else []
+        earlier, self._warnings, self._fully_checked = self._warnings, set(), set()
+        for polled in poll.gpus:
+            if polled.reading and (failed := ", ".join(sorted(polled.reading.failed) + unread_files)):
+                self._warnings.add(f"the health of GPU {polled.index} is unknown: cannot read {failed}")
+            elif polled.reading:
+                self._fully_checked.add(polled.reading.uuid)
             elif not poll.problems:  # otherwise the collector fails, and logs why
-                self._doubts.add(f"GPU {slot.position} cannot be read: {slot.error}")
-        for doubt in sorted(self._doubts - earlier):
-            log.warning("%s", doubt)
+                self._warnings.add(f"GPU {polled.index} cannot be read: {polled.error}")
+        for warning in sorted(self._warnings - earlier):
+            log.warning("%s", warning)
 
     def _load(self) -> None:
         try:
-            stored = self._store.load()
+            stored = self._state_file.load()
         except FileNotFoundError:
             self._on_disk = {}
             return
         except DamagedStateError as error:
             # It stays in place until a save replaces it, so that a restart before then finds it too.
             if self._on_disk or not (self._loaded or self._history_lost):
-                log.error("%s; a copy is in %s", error, self._store.copy_aside().name)
+                log.error("%s; a copy is in %s", error, self._state_file.back_up_damaged().name)
             if not self._loaded:
                 self._history_lost = True
                 for uuid in self._records:
-                    self._fault(uuid, HISTORY_LOST)
+                    self._add_fault(uuid, HISTORY_LOST)
             self._on_disk = {}
             return
         self._loaded = True
@@ -117,124 +124,133 @@ class Health:
 
     def _save(self) -> OSError | None:
         try:
-            self._store.save(self._records)
+            self._state_file.save(self._records)
         except OSError as error:
             return error
         self._on_disk = copy.deepcopy(self._records)
         self._loaded = True
         return None
 
-    def _report(self, failure: OSError | None) -> None:
-        if failure and not self._store_failing:
+    def _log_save_failure(self, failure: OSError | None) -> None:
+        if failure and not self._save_failing:
             log.error(
                 "cannot keep GPU faults in %s (%s), so a restart forgets them; give a writable --state-dir",
-                self._store.directory,
+                self._state_file.directory,
                 failure.strerror,
             )
-        self._store_failing = failure is not None
+        self._save_failing = failure is not None
 
-    def _apply(self, poll: Poll) -> dict[str, Record]:
+    def _apply(self, poll: DriverPoll) -> dict[str, GpuRecord]:
         """Returns stand-ins for the GPUs that failed before they ever told their UUID."""
-        for slot in poll.slots:
-            self._observe(slot)
+        for polled in poll.gpus:
+            self._update_record(polled)
         for uuid, code in poll.xids:
             if self.is_fault(code) and uuid in self._records:
-                self._fault(uuid, f"xid_{code}")
+                self._add_fault(uuid, f"xid_{code}")
 
-        seen = {slot.identity.uuid for slot in poll.slots if slot.identity}
+        seen = {polled.identity.uuid for polled in poll.gpus if polled.identity}
         unseen = {uuid: record for uuid, record in self._records.items() if uuid not in seen}
-        silent = {slot.position: slot for slot in poll.slots if not slot.identity}
+        unidentified = {polled.index: polled for polled in poll.gpus if not polled.identity}
         # A GPU that gave no name may be any of the unseen ones, at a new index.
-        unsure = (
-            poll.problems or poll.released or any(each.outcome is Outcome.FAILED for each in silent.values())
+        inconclusive = (
+            poll.problems
+            or poll.released
+            or any(each.status is PollStatus.FAILED for each in unidentified.values())
         )
         for uuid, record in unseen.items():
-            if record.index in silent and (faults := _faults_of(silent[record.index])):
-                self._fault(uuid, *faults)
-            elif record.cleared and not unsure:
+            if record.index in unidentified and (faults := _faults_of(unidentified[record.index])):
+                self._add_fault(uuid, *faults)
+            elif record.cleared and not inconclusive:
                 del self._records[uuid]
-            elif record.index not in silent and not unsure and not poll.no_driver:
-                self._fault(uuid, LOST)
+            elif record.index not in unidentified and not inconclusive and not poll.no_driver:
+                self._add_fault(uuid, LOST)
         self._renumber([record for uuid, record in self._records.items() if uuid in unseen], poll)
 
-        named = {record.index for record in self._records.values()}
+        recorded_indices = {record.index for record in self._records.values()}
         return {
-            f"unknown-{self._node}-{index}": Record(index, UNKNOWN_MODEL, _faults_of(slot))
-            for index, slot in silent.items()
-            if index not in named
-            and (_faults_of(slot) or (slot.outcome is Outcome.FAILED and not poll.problems))
+            f"unknown-{self._node}-{index}": GpuRecord(index, UNKNOWN_MODEL, _faults_of(polled))
+            for index, polled in unidentified.items()
+            if index not in recorded_indices
+            and (_faults_of(polled) or (polled.status is PollStatus.FAILED and not poll.problems))
         }
 
-    def _renumber(self, absent: list[Record], poll: Poll) -> None:
+    def _renumber(self, absent: list[GpuRecord], poll: DriverPoll) -> None:
         """Moves an absent GPU to the end of the list once the driver has given its index to another."""
-        taken = {slot.position for slot in poll.slots if slot.identity}
+        taken = {polled.index for polled in poll.gpus if polled.identity}
         for record in absent:
             if record.index in taken:
-                index = max(len(poll.slots), *(each.index + 1 for each in self._records.values()))
+                index = max(len(poll.gpus), *(each.index + 1 for each in self._records.values()))
                 log.warning(
                     "another GPU now has index %d, so the absent one is listed as %d", record.index, index
                 )
                 record.index = index
 
-    def _observe(self, slot: Slot) -> None:
-        if slot.identity is None:
+    def _update_record(self, polled: PolledGpu) -> None:
+        if polled.identity is None:
             return
-        uuid, model = slot.identity
+        uuid, model = polled.identity
         if uuid not in self._records:
-            self._records[uuid] = Record(slot.position, model)
+            self._records[uuid] = GpuRecord(polled.index, model)
             if self._history_lost:
-                self._fault(uuid, HISTORY_LOST)
+                self._add_fault(uuid, HISTORY_LOST)
         record = self._records[uuid]
-        record.index, record.cleared = slot.position, False
+        record.index, record.cleared = polled.index, False
         if model != UNKNOWN_MODEL:
             record.model = model
-        for fault in _faults_of(slot):
-            self._fault(uuid, fault)
-        if slot.card is None:
+        for fault in _faults_of(polled):
+            self._add_fault(uuid, fault)
+        if polled.reading is None:
             return
-        listed = {part.uuid: SliceRecord(part.gpu_instance, part.profile) for part in slot.card.slices or ()}
-        record.slices = record.slices | listed if MIG_SLICES in slot.card.missed else listed
-        if RECOVERY_ACTION not in slot.card.missed:
-            self._follow_driver(record, slot.card)
-        if slot.card.remap_failed:
-            self._fault(uuid, REMAP_FAILED)
-        if (errors := slot.card.uncorrected_ecc_errors) is not None:
+        listed = {
+            mig_slice.uuid: SliceRecord(mig_slice.gpu_instance, mig_slice.profile)
+            for mig_slice in polled.reading.slices or ()
+        }
+        record.slices = record.slices | listed if MIG_SLICES in polled.reading.failed else listed
+        if RECOVERY_ACTION not in polled.reading.failed:
+            self._sync_driver_faults(record, polled.reading)
+        if polled.reading.remap_failed:
+            self._add_fault(uuid, REMAP_FAILED)
+        if (errors := polled.reading.uncorrected_ecc_errors) is not None:
             # A lower count that is not zero has been reset and has risen again.
             if errors not in (0, record.ecc_errors):
-                self._fault(uuid, ECC_UNCORRECTED)
+                self._add_fault(uuid, ECC_UNCORRECTED)
             record.ecc_errors = errors
 
-    def _follow_driver(self, record: Record, card: Card) -> None:
+    def _sync_driver_faults(self, record: GpuRecord, reading: GpuReading) -> None:
         """Raises the fault that the driver reports now, and clears those that it no longer reports."""
-        over = {fault for fault in record.faults if fault in _CONDITIONS and fault != card.recovery_action}
-        if card.recovery_action:
-            self._fault(card.uuid, card.recovery_action.value)
-        elif over & _RESET_CONDITIONS:  # the reset that the driver asked for has been done
-            over |= _MENDED_BY_RESET | ({ECC_UNCORRECTED} if card.uncorrected_ecc_errors == 0 else set())
-        for fault in [fault for fault in record.faults if fault in over]:
+        resolved = {
+            fault for fault in record.faults if fault in _DRIVER_FAULTS and fault != reading.recovery_action
+        }
+        if reading.recovery_action:
+            self._add_fault(reading.uuid, reading.recovery_action.value)
+        elif resolved & _RESET_FAULTS:  # the reset that the driver asked for has been done
+            resolved |= _CLEARED_BY_RESET | (
+                {ECC_UNCORRECTED} if reading.uncorrected_ecc_errors == 0 else set()
+            )
+        for fault in [fault for fault in record.faults if fault in resolved]:
             record.faults.remove(fault)
             log.info("GPU %d no longer has fault %s", record.index, fault)
 
-    def _fault(self, uuid: str, reason: str) -> None:
+    def _add_fault(self, uuid: str, reason: str) -> None:
         record = self._records[uuid]
         record.cleared = False
         if reason not in record.faults:
             record.faults.append(reason)
-            ending = "it clears by itself" if reason in _CONDITIONS else f"run --clear-fault {uuid}"
+            ending = "it clears by itself" if reason in _DRIVER_FAULTS else f"run --clear-fault {uuid}"
             log.error("GPU %d has fault %s; once it is mended, %s", record.index, reason, ending)
 
 
-def _faults_of(slot: Slot) -> list[str]:
+def _faults_of(polled: PolledGpu) -> list[str]:
     """Returns the fault, if any, that explains why a GPU gave no readings."""
-    if slot.condition:
-        return [slot.condition.value]
-    return [LOST] if slot.outcome is Outcome.LOST else []
+    if polled.fault:
+        return [polled.fault.value]
+    return [LOST] if polled.status is PollStatus.LOST else []
 
 
-def clear_faults(store: GpuStateFile, target: str) -> dict[str, list[str]]:
+def clear_faults(state_file: GpuStateFile, target: str) -> dict[str, list[str]]:
     """Clears the GPUs that a UUID, an index or "all" names. Returns the faults that they had."""
-    with store.locked(wait=True):
-        records = store.load()
+    with state_file.locked(wait=True):
+        records = state_file.load()
         chosen = {uuid: r for uuid, r in records.items() if target in ("all", uuid, str(r.index))}
         if not chosen and target != "all":
             faulty = ", ".join(f"{r.index} ({uuid})" for uuid, r in records.items() if r.faults) or "none"
@@ -244,5 +260,5 @@ def clear_faults(store: GpuStateFile, target: str) -> dict[str, list[str]]:
         cleared = {uuid: record.faults for uuid, record in chosen.items() if record.faults}
         for record in chosen.values():
             record.faults, record.cleared = [], True
-        store.save(records)
+        state_file.save(records)
     return cleared

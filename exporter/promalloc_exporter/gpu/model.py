@@ -7,12 +7,12 @@ from typing import NamedTuple
 UNKNOWN_MODEL = "unknown"
 
 
-class Identity(NamedTuple):
+class GpuIdentity(NamedTuple):
     uuid: str
     model: str
 
 
-class Memory(NamedTuple):
+class MemoryInfo(NamedTuple):
     total: int
     used: int
     free: int
@@ -33,24 +33,24 @@ class ProcessLists(NamedTuple):
     mps_clients: int | None
 
 
-class Links(NamedTuple):
+class NvLinks(NamedTuple):
     """A GPU's active NVLinks."""
 
     bus_id: str | None
     remote_bus_ids: frozenset[str]
     switched: bool
 
-    def reach(self, other: "Links") -> bool:
+    def is_connected_to(self, other: "NvLinks") -> bool:
         direct = other.bus_id in self.remote_bus_ids and self.bus_id in other.remote_bus_ids
         return direct or (self.switched and other.switched)
 
 
-class Slice(NamedTuple):
+class MigSlice(NamedTuple):
     uuid: str
     gpu_instance: int | None
     """Slices of one GPU instance share its memory."""
     profile: str
-    memory: Memory | None
+    memory: MemoryInfo | None
     processes: ProcessLists
 
 
@@ -65,9 +65,9 @@ class Condition(StrEnum):
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuReading:
     uuid: str
-    memory: Memory | None
+    memory: MemoryInfo | None
     unified_memory: bool
     coherent_memory: bool
     compute_mode: int | None
@@ -80,19 +80,19 @@ class Card:
     throttled: dict[str, bool]
     compute_capability: float | None
     numa_node: int | None
-    links: Links
-    slices: list[Slice] | None
+    links: NvLinks
+    slices: list[MigSlice] | None
     """None unless the GPU is in MIG mode."""
     uncorrected_ecc_errors: int | None
     remap_failed: bool
     recovery_action: Condition | None
     xids_watched: bool
-    missed: frozenset[str]
+    failed: frozenset[str]
     """Vital readings that failed this time, so that the GPU's health is unknown."""
 
 
-class Outcome(Enum):
-    ANSWERED = auto()
+class PollStatus(Enum):
+    OK = auto()
     LOST = auto()
     UNUSABLE = auto()
     """The driver will not open the GPU, and says why."""
@@ -102,39 +102,40 @@ class Outcome(Enum):
     """This user or container may not use the GPU."""
 
 
-class Slot(NamedTuple):
+@dataclass(frozen=True)
+class PolledGpu:
     """One of the driver's indices."""
 
-    position: int
-    outcome: Outcome
-    identity: Identity | None
-    card: Card | None = None
-    condition: Condition | None = None
+    index: int
+    status: PollStatus
+    identity: GpuIdentity | None
+    reading: GpuReading | None = None
+    fault: Condition | None = None
     """Why the GPU is unusable."""
     error: str = ""
     """Why the reading failed."""
 
 
-class GpuUse(NamedTuple):
+class GpuActivity(NamedTuple):
     """What the gpu collector hands over to the usage collector."""
 
     jobs: list[GpuProcess]
     helper_pids: set[int]
-    gpus: dict[int, Identity]
+    gpus: dict[int, GpuIdentity]
     """The GPUs that answered, by index."""
 
 
-class Versions(NamedTuple):
+class DriverVersions(NamedTuple):
     driver_version: str
     cuda_version: str
 
 
 @dataclass
-class Poll:
-    slots: list[Slot] = field(default_factory=list)
+class DriverPoll:
+    gpus: list[PolledGpu] = field(default_factory=list)
     xids: list[tuple[str, int]] = field(default_factory=list)
     """UUIDs and codes, since the last poll."""
-    versions: Versions | None = None
+    versions: DriverVersions | None = None
     problems: list[str] = field(default_factory=list)
     """Why the driver as a whole failed. What went wrong with one GPU is in its slot."""
     released: bool = False

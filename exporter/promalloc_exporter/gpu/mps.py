@@ -3,13 +3,13 @@
 import posixpath
 from collections.abc import Mapping
 
-from promalloc_exporter.gpu.model import Identity
-from promalloc_exporter.host.processes import Process
+from promalloc_exporter.gpu.model import GpuIdentity
+from promalloc_exporter.host.processes import ProcessInfo
 
 DEFAULT_PIPE_DIRECTORY = "/tmp/nvidia-mps"
 
 
-def is_control_daemon(process: Process) -> bool:
+def is_control_daemon(process: ProcessInfo) -> bool:
     """Tells whether the process is an MPS control daemon that serves every user, as only root's does.
 
     Without -d or -f, the same program is the daemon's console.
@@ -22,7 +22,7 @@ def is_control_daemon(process: Process) -> bool:
     )
 
 
-def served_gpus(environment: Mapping[str, str], gpus: Mapping[int, Identity]) -> list[str]:
+def served_gpus(environment: Mapping[str, str], gpus: Mapping[int, GpuIdentity]) -> list[str]:
     """Returns the UUIDs that a daemon with this environment certainly serves. `gpus` is by index."""
     pipes = posixpath.normpath(environment.get("CUDA_MPS_PIPE_DIRECTORY", DEFAULT_PIPE_DIRECTORY))
     if not environment or pipes != DEFAULT_PIPE_DIRECTORY:  # it cannot be read, or jobs would not find it

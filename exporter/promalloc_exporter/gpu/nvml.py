@@ -11,7 +11,7 @@ from typing import Any
 import pynvml
 
 
-class Code(IntEnum):
+class NvmlReturn(IntEnum):
     """The values of nvmlReturn_t that the exporter tells apart."""
 
     UNINITIALIZED = 1
@@ -38,16 +38,23 @@ class Code(IntEnum):
     UNKNOWN = 999
 
 
-GPU_LOST = frozenset({Code.GPU_IS_LOST, Code.GPU_NOT_FOUND})
-DRIVER_GONE = frozenset({Code.UNINITIALIZED, Code.DRIVER_NOT_LOADED, Code.LIB_RM_VERSION_MISMATCH})
+GPU_LOST = frozenset({NvmlReturn.GPU_IS_LOST, NvmlReturn.GPU_NOT_FOUND})
+DRIVER_GONE = frozenset(
+    {NvmlReturn.UNINITIALIZED, NvmlReturn.DRIVER_NOT_LOADED, NvmlReturn.LIB_RM_VERSION_MISMATCH}
+)
 # After one of these, no other reading of the GPU can be trusted.
-FATAL = GPU_LOST | DRIVER_GONE | {Code.RESET_REQUIRED}
+FATAL = GPU_LOST | DRIVER_GONE | {NvmlReturn.RESET_REQUIRED}
 # These say that this GPU, driver or user never has the reading. Any other error says that it was missed.
-NEVER_GIVEN = frozenset(
+UNSUPPORTED = frozenset(
     {
-        *(Code.NOT_SUPPORTED, Code.FUNCTION_NOT_FOUND, Code.DEPRECATED, Code.ARGUMENT_VERSION_MISMATCH),
-        *(Code.NO_PERMISSION, Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.NO_DATA),
-        *(Code.VGPU_ECC_NOT_SUPPORTED, Code.CORRUPTED_INFOROM),
+        *(
+            NvmlReturn.NOT_SUPPORTED,
+            NvmlReturn.FUNCTION_NOT_FOUND,
+            NvmlReturn.DEPRECATED,
+            NvmlReturn.ARGUMENT_VERSION_MISMATCH,
+        ),
+        *(NvmlReturn.NO_PERMISSION, NvmlReturn.INVALID_ARGUMENT, NvmlReturn.NOT_FOUND, NvmlReturn.NO_DATA),
+        *(NvmlReturn.VGPU_ECC_NOT_SUPPORTED, NvmlReturn.CORRUPTED_INFOROM),
     }
 )
 
@@ -59,12 +66,12 @@ def call(function: str | Callable[..., Any], *arguments: object) -> Any:
     except pynvml.NVMLError:
         raise
     except (AttributeError, NameError, TypeError) as error:  # the binding is older or newer than this code
-        raise pynvml.NVMLError(Code.FUNCTION_NOT_FOUND.value) from error
+        raise pynvml.NVMLError(NvmlReturn.FUNCTION_NOT_FOUND.value) from error
     except Exception as error:  # such as a name that is not UTF-8
-        raise pynvml.NVMLError(Code.UNKNOWN.value) from error
+        raise pynvml.NVMLError(NvmlReturn.UNKNOWN.value) from error
 
 
-def optional(function: str | Callable[..., Any], *arguments: object) -> Any:
+def try_call(function: str | Callable[..., Any], *arguments: object) -> Any:
     """Returns None where only this reading fails. Raises where the GPU or the driver is gone."""
     try:
         return call(function, *arguments)
@@ -74,19 +81,19 @@ def optional(function: str | Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-class Vitals:
+class RequiredReadings:
     """Takes the readings without which a faulty or busy GPU would pass for a free one."""
 
     def __init__(self) -> None:
-        self.missed: set[str] = set()
+        self.failed: set[str] = set()
 
     def read(self, what: str, function: str | Callable[..., Any], *arguments: object) -> Any:
-        """Works like `optional`, and adds `what` to `missed` if the reading exists but failed."""
+        """Works like `try_call`, and adds `what` to `failed` if the reading exists but failed."""
         try:
             return call(function, *arguments)
         except pynvml.NVMLError as error:
             if error.value in FATAL:
                 raise
-            if error.value not in NEVER_GIVEN:
-                self.missed.add(what)
+            if error.value not in UNSUPPORTED:
+                self.failed.add(what)
             return None

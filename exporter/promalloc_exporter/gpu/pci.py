@@ -32,19 +32,19 @@ class PciGpus:
 
 def _gpu_vendor(device: Path) -> str | None:
     """Returns the vendor of a discrete GPU, or None for any other device."""
-    vendor, kind = _VENDORS.get(_attribute(device, "vendor")), _attribute(device, "class")
+    vendor, device_class = _VENDORS.get(_attribute(device, "vendor")), _attribute(device, "class")
     if vendor is None or (device / "physfn").exists():  # a virtual function is part of another GPU
         return None
-    if vendor == "AMD" and kind.startswith(_ACCELERATOR_CLASS):
+    if vendor == "AMD" and device_class.startswith(_ACCELERATOR_CLASS):
         return vendor
-    if not kind.startswith(_DISPLAY_CLASS):
+    if not device_class.startswith(_DISPLAY_CLASS):
         return None
     if vendor == "Intel" and device.name == _INTEL_INTEGRATED_ADDRESS:
         return None
     if vendor == "AMD":
         # The graphics of a Ryzen share their slot with other parts of the processor.
-        neighbours = {_attribute(each, "vendor") for each in device.parent.glob(f"{device.stem}.*")}
-        if _AMD_PROCESSOR_VENDOR in neighbours or _attribute(device, "device") in _AMD_CONSOLE_CHIPS:
+        slot_vendors = {_attribute(each, "vendor") for each in device.parent.glob(f"{device.stem}.*")}
+        if _AMD_PROCESSOR_VENDOR in slot_vendors or _attribute(device, "device") in _AMD_CONSOLE_CHIPS:
             return None
     return vendor
 

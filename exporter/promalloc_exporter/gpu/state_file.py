@@ -13,7 +13,7 @@ from pathlib import Path
 from promalloc_exporter.options import PROGRAM
 from promalloc_exporter.withdrawal import Withdrawal
 
-FORMAT = 1
+FORMAT_VERSION = 1
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class SliceRecord:
 
 
 @dataclass
-class Record:
+class GpuRecord:
     index: int
     model: str
     faults: list[str] = field(default_factory=list)
@@ -56,30 +56,33 @@ class GpuStateFile:
         finally:
             os.close(descriptor)
 
-    def load(self) -> dict[str, Record]:
+    def load(self) -> dict[str, GpuRecord]:
         try:
             match json.loads(self.path.read_bytes()):
-                case {"format": version, "gpus": dict(gpus)} if version == FORMAT:
-                    return {uuid: _record(fields) for uuid, fields in gpus.items()}
+                case {"format": version, "gpus": dict(gpus)} if version == FORMAT_VERSION:
+                    return {uuid: _parse_record(fields) for uuid, fields in gpus.items()}
         except (ValueError, RecursionError):
             pass
         raise DamagedStateError(f"{self.path} is damaged or from another version")
 
-    def copy_aside(self) -> Path:
+    def back_up_damaged(self) -> Path:
         copy = self.path.with_suffix(".damaged")
         copy.write_bytes(self.path.read_bytes())
         return copy
 
-    def save(self, records: dict[str, Record]) -> None:
-        document = {"format": FORMAT, "gpus": {uuid: asdict(record) for uuid, record in records.items()}}
-        draft = self.path.with_suffix(".new")
-        draft.unlink(missing_ok=True)
-        with draft.open("x") as file:
+    def save(self, records: dict[str, GpuRecord]) -> None:
+        document = {
+            "format": FORMAT_VERSION,
+            "gpus": {uuid: asdict(record) for uuid, record in records.items()},
+        }
+        temporary = self.path.with_suffix(".new")
+        temporary.unlink(missing_ok=True)
+        with temporary.open("x") as file:
             os.fchmod(file.fileno(), 0o644)  # the exporter must be able to read what root has cleared
             json.dump(document, file, indent=2)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.path)
+        temporary.replace(self.path)
         # A bad GPU often takes the machine down with it.
         descriptor = os.open(self.directory, os.O_RDONLY)
         try:
@@ -88,7 +91,7 @@ class GpuStateFile:
             os.close(descriptor)
 
 
-def _record(fields: object) -> Record:
+def _parse_record(fields: object) -> GpuRecord:
     match fields:
         case {
             "index": int(index),
@@ -96,19 +99,19 @@ def _record(fields: object) -> Record:
             "faults": list(faults),
             "ecc_errors": int(ecc_errors),
             "cleared": bool(cleared),
-            **optional,
+            **rest,
         } if all(isinstance(fault, str) for fault in faults):
-            return Record(index, model, faults, ecc_errors, cleared, _slices(optional.get("slices", {})))
+            return GpuRecord(index, model, faults, ecc_errors, cleared, _parse_slices(rest.get("slices", {})))
     raise ValueError(fields)
 
 
-def _slices(by_uuid: object) -> dict[str, SliceRecord]:
+def _parse_slices(by_uuid: object) -> dict[str, SliceRecord]:
     if not isinstance(by_uuid, dict):
         raise ValueError(by_uuid)
-    return {uuid: _slice(each) for uuid, each in by_uuid.items()}
+    return {uuid: _parse_slice(each) for uuid, each in by_uuid.items()}
 
 
-def _slice(fields: object) -> SliceRecord:
+def _parse_slice(fields: object) -> SliceRecord:
     match fields:
         case {"gpu_instance": int() | None as gpu_instance, "profile": str(profile)}:
             return SliceRecord(gpu_instance, profile)
@@ -117,9 +120,9 @@ def _slice(fields: object) -> SliceRecord:
 
 def inherit_state(directory: Path, uuids: Set[str]) -> None:
     """Fills a new default state directory from the one that has these GPUs under another host name."""
-    store = GpuStateFile(directory)
+    state_file = GpuStateFile(directory)
     try:
-        if directory.parent.name != PROGRAM or store.path.exists():
+        if directory.parent.name != PROGRAM or state_file.path.exists():
             return
         others = [GpuStateFile(each) for each in directory.parent.iterdir()]
         if matches := [each for each in others if _is_same_machine(each, uuids)]:
@@ -127,7 +130,7 @@ def inherit_state(directory: Path, uuids: Set[str]) -> None:
             if (reason := Withdrawal(old.directory).reason()) is not None:
                 Withdrawal(directory).withdraw(reason)
             directory.mkdir(exist_ok=True)
-            shutil.copy(old.path, store.path)
+            shutil.copy(old.path, state_file.path)
             log.info("this machine was called %s before, and keeps that state", old.directory.name)
     except FileNotFoundError:  # no exporter has run under any name
         return
@@ -135,9 +138,9 @@ def inherit_state(directory: Path, uuids: Set[str]) -> None:
         log.warning("cannot look for this machine's state under an earlier host name: %s", error)
 
 
-def _is_same_machine(store: GpuStateFile, uuids: Set[str]) -> bool:
+def _is_same_machine(state_file: GpuStateFile, uuids: Set[str]) -> bool:
     """Tells whether most GPUs on both sides are the same. One GPU may have moved between two machines."""
     with suppress(OSError, DamagedStateError):
-        recorded = store.load().keys()
+        recorded = state_file.load().keys()
         return 2 * len(recorded & uuids) > max(len(recorded), len(uuids))
     return False

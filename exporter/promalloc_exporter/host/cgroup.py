@@ -46,7 +46,7 @@ class Cgroup:
     def memory(self, host_total: int) -> MemoryLimit | None:
         limits = []
         for level in self._levels("memory"):
-            limit = _number(_read(level / "memory.max") or _read(level / "memory.limit_in_bytes"))
+            limit = _parse_number(_read(level / "memory.max") or _read(level / "memory.limit_in_bytes"))
             if limit is not None and limit < host_total:
                 limits.append(MemoryLimit(limit, max(0, limit - _working_set(level))))
         if not limits:
@@ -56,14 +56,14 @@ class Cgroup:
     def cpu(self, host_cores: int) -> CpuLimit | None:
         limits = [(_quota(level), depth) for depth, level in enumerate(self._levels("cpu"))]
         limits += [(_pinned_cores(level), depth) for depth, level in enumerate(self._levels("cpuset"))]
-        binding = [(cores, depth) for cores, depth in limits if cores and cores < host_cores]
-        if not binding:
+        effective = [(cores, depth) for cores, depth in limits if cores and cores < host_cores]
+        if not effective:
             return None
-        cores, depth = min(binding)
-        accounts = self._levels("cpuacct")[: depth + 1]
-        if not accounts:
+        cores, depth = min(effective)
+        accounting_levels = self._levels("cpuacct")[: depth + 1]
+        if not accounting_levels:
             raise OSError("the cgroup limits CPU, but no cpuacct controller is mounted to tell its use")
-        return CpuLimit(cores, _cpu_seconds(accounts[-1]))
+        return CpuLimit(cores, _cpu_seconds(accounting_levels[-1]))
 
     def _levels(self, controller: str) -> list[Path]:
         return self.levels.get(controller) or self.levels.get(_UNIFIED, [])
@@ -96,10 +96,10 @@ def _unescape(path: str) -> str:
 
 
 def _working_set(level: Path) -> int:
-    used = _number(_read(level / "memory.current") or _read(level / "memory.usage_in_bytes"))
+    used = _parse_number(_read(level / "memory.current") or _read(level / "memory.usage_in_bytes"))
     if used is None:
         raise OSError(f"cannot read the memory use of cgroup {level}")
-    stat = _table(level / "memory.stat")
+    stat = _read_counters(level / "memory.stat")
     # The kernel drops page cache before it enforces the limit, as MemAvailable assumes on a host.
     prefix = "total_" if "total_inactive_file" in stat else ""
     return max(0, used - stat.get(f"{prefix}inactive_file", 0) - stat.get(f"{prefix}active_file", 0))
@@ -109,7 +109,7 @@ def _quota(level: Path) -> float | None:
     fields = _read(level / "cpu.max").split()
     if len(fields) != 2:
         fields = [_read(level / "cpu.cfs_quota_us"), _read(level / "cpu.cfs_period_us")]
-    quota, period = map(_number, fields)
+    quota, period = map(_parse_number, fields)
     return quota / period if quota and period else None
 
 
@@ -118,18 +118,18 @@ def _pinned_cores(level: Path) -> float:
 
 
 def _cpu_seconds(level: Path) -> float:
-    if (nanoseconds := _number(_read(level / "cpuacct.usage"))) is not None:
+    if (nanoseconds := _parse_number(_read(level / "cpuacct.usage"))) is not None:
         return nanoseconds / 1e9
-    if (microseconds := _table(level / "cpu.stat").get("usage_usec")) is not None:
+    if (microseconds := _read_counters(level / "cpu.stat").get("usage_usec")) is not None:
         return microseconds / 1e6
     raise OSError(f"cannot read the CPU use of cgroup {level}")
 
 
-def _table(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
     return {key: int(value) for key, value in re.findall(r"(?m)^(\w+) ([0-9]+)$", _read(path))}
 
 
-def _number(text: str) -> int | None:
+def _parse_number(text: str) -> int | None:
     """None for "max" and "-1", which mean no limit."""
     return int(text) if text.isdecimal() else None
 

@@ -7,64 +7,66 @@ Summed RSS is: forks share pages, and mapped files count as available memory.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from promalloc_exporter.host.processes import Process
+from promalloc_exporter.host.processes import ProcessInfo
 
 # PSS is exact, but the kernel walks every resident page to find it.
-WALK_LIMIT_BYTES = 32 << 30
-WORTH_A_WALK = 0.05
-WALK_LASTS_SECONDS = 55.0
+MAX_PSS_BYTES_PER_SCRAPE = 32 << 30
+TOLERANCE = 0.05
+PSS_CACHE_SECONDS = 55.0
 
-_Key = tuple[int, float, bool]
+_ProcessKey = tuple[int, float, bool]
 
 
-class _Walk(NamedTuple):
-    taken: float
-    proportional: int
-    sizes: dict[_Key, int]
+class _PssSample(NamedTuple):
+    taken_at: float
+    pss: int
+    sizes: dict[_ProcessKey, int]
 
-    def carried_to(self, sizes: dict[_Key, int]) -> int | None:
+    def adjusted_to(self, sizes: dict[_ProcessKey, int]) -> int | None:
         """Less what the processes have given back since. None if they have changed too much."""
         changes = [size - self.sizes[key] for key, size in sizes.items()]
-        if sum(map(abs, changes)) > self.proportional * WORTH_A_WALK:
+        if sum(map(abs, changes)) > self.pss * TOLERANCE:
             return None
-        return self.proportional + sum(change for change in changes if change < 0)
+        return self.pss + sum(change for change in changes if change < 0)
 
 
-def unshared_bytes(processes: Sequence[Process]) -> int:
+def unshared_memory_bytes(processes: Sequence[ProcessInfo]) -> int:
     """Needs no rights and no walk: two processes that have each called exec share no anonymous page."""
     separate = sum(process.anonymous_bytes for process in processes if not process.forked)
     return max(separate, *(process.anonymous_bytes for process in processes))
 
 
-class Footprints:
+class LeaseMemoryEstimator:
     """Measures leases. Those of one scrape share an allowance of page walking."""
 
-    def __init__(self, proportional_bytes: Callable[[int], int]) -> None:
-        self._proportional_bytes = proportional_bytes
-        self._allowance = WALK_LIMIT_BYTES
+    def __init__(self, pss_bytes: Callable[[int], int]) -> None:
+        self._pss_bytes = pss_bytes
+        self._remaining_bytes = MAX_PSS_BYTES_PER_SCRAPE
         self._now = 0.0
-        self._walks: dict[frozenset[_Key], _Walk] = {}
+        self._samples: dict[frozenset[_ProcessKey], _PssSample] = {}
 
     def begin_scrape(self, now: float) -> None:
-        self._allowance, self._now = WALK_LIMIT_BYTES, now
-        self._walks = {key: old for key, old in self._walks.items() if now - old.taken < WALK_LASTS_SECONDS}
+        self._remaining_bytes, self._now = MAX_PSS_BYTES_PER_SCRAPE, now
+        self._samples = {
+            key: old for key, old in self._samples.items() if now - old.taken_at < PSS_CACHE_SECONDS
+        }
 
-    def of(self, processes: Sequence[Process]) -> int:
-        at_least = unshared_bytes(processes)
+    def estimate(self, processes: Sequence[ProcessInfo]) -> int:
+        lower_bound = unshared_memory_bytes(processes)
         sizes = {(p.pid, p.started, p.forked): p.anonymous_bytes + p.shared_bytes for p in processes}
-        if sum(sizes.values()) <= at_least * (1 + WORTH_A_WALK):
-            return at_least
+        if sum(sizes.values()) <= lower_bound * (1 + TOLERANCE):
+            return lower_bound
         members = frozenset(sizes)
-        proportional = self._walks[members].carried_to(sizes) if members in self._walks else None
-        if proportional is None:
-            proportional = self._walk(processes)
-            self._walks[members] = _Walk(self._now, proportional, sizes)
-        return max(at_least, proportional)
+        pss = self._samples[members].adjusted_to(sizes) if members in self._samples else None
+        if pss is None:
+            pss = self._read_pss(processes)
+            self._samples[members] = _PssSample(self._now, pss, sizes)
+        return max(lower_bound, pss)
 
-    def _walk(self, processes: Sequence[Process]) -> int:
-        proportional = 0
+    def _read_pss(self, processes: Sequence[ProcessInfo]) -> int:
+        pss = 0
         for process in sorted(processes, key=lambda process: -process.resident_bytes):
-            if process.resident_bytes <= self._allowance and (part := self._proportional_bytes(process.pid)):
-                self._allowance -= process.resident_bytes
-                proportional += part
-        return proportional
+            if process.resident_bytes <= self._remaining_bytes and (part := self._pss_bytes(process.pid)):
+                self._remaining_bytes -= process.resident_bytes
+                pss += part
+        return pss

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from promalloc_exporter.host.processes import Process
+from promalloc_exporter.host.processes import ProcessInfo
 
 # Any user can invent lease ids, and each costs Prometheus series.
 MAX_LEASES_PER_USER = 256
@@ -16,38 +16,38 @@ MAX_USERS = 1024
 RETRY_NAME_SECONDS = 60.0
 
 
-class Owner(NamedTuple):
+class ProcessOwner(NamedTuple):
     user: str
     lease: str
 
 
-UNKNOWN = Owner("", "")
+UNKNOWN_OWNER = ProcessOwner("", "")
 
 
-def find_owners(processes: Mapping[int, Process]) -> dict[int, Owner]:
+def find_owners(processes: Mapping[int, ProcessInfo]) -> dict[int, ProcessOwner]:
     """Past a limit the newest processes count as untagged, which the allocator takes for foreign use."""
     owners = {}
     inherited: dict[int, str] = {}
-    leases: set[Owner] = set()
+    leases: set[ProcessOwner] = set()
     leases_of_user: Counter[str] = Counter()
     for process in sorted(processes.values(), key=lambda process: (process.started, process.pid)):
         lease = inherited[process.pid] = _nearest_tag(process, processes, inherited)
-        owner = Owner(user_name(process.uid), lease)
+        owner = ProcessOwner(user_name(process.uid), lease)
         if owner.user not in leases_of_user and len(leases_of_user) >= MAX_USERS:
-            owners[process.pid] = UNKNOWN
+            owners[process.pid] = UNKNOWN_OWNER
             continue
-        held = leases_of_user.setdefault(owner.user, 0)
+        lease_count = leases_of_user.setdefault(owner.user, 0)
         if lease and owner not in leases:
-            if held < MAX_LEASES_PER_USER and len(leases) < MAX_LEASES:
+            if lease_count < MAX_LEASES_PER_USER and len(leases) < MAX_LEASES:
                 leases.add(owner)
                 leases_of_user[owner.user] += 1
             else:
-                owner = Owner(owner.user, "")
+                owner = ProcessOwner(owner.user, "")
         owners[process.pid] = owner
     return owners
 
 
-def lineage(process: Process, processes: Mapping[int, Process]) -> Iterator[Process]:
+def self_and_ancestors(process: ProcessInfo, processes: Mapping[int, ProcessInfo]) -> Iterator[ProcessInfo]:
     """The process, then its ancestors."""
     for _ in processes:  # a pid reused during the scan can close a loop
         yield process
@@ -57,7 +57,7 @@ def lineage(process: Process, processes: Mapping[int, Process]) -> Iterator[Proc
         process = parent
 
 
-def with_descendants(pids: set[int], processes: Mapping[int, Process]) -> set[int]:
+def with_descendants(pids: set[int], processes: Mapping[int, ProcessInfo]) -> set[int]:
     """Returns those of the pids that are in `processes`, and all of their descendants."""
     children = defaultdict(list)
     for process in processes.values():
@@ -70,10 +70,12 @@ def with_descendants(pids: set[int], processes: Mapping[int, Process]) -> set[in
     return found
 
 
-def _nearest_tag(process: Process, processes: Mapping[int, Process], inherited: Mapping[int, str]) -> str:
-    for relative in lineage(process, processes):
-        if relative.tag or relative.pid in inherited:
-            return relative.tag or inherited[relative.pid]
+def _nearest_tag(
+    process: ProcessInfo, processes: Mapping[int, ProcessInfo], inherited: Mapping[int, str]
+) -> str:
+    for ancestor in self_and_ancestors(process, processes):
+        if ancestor.lease_tag or ancestor.pid in inherited:
+            return ancestor.lease_tag or inherited[ancestor.pid]
     return ""
 
 
