@@ -1,4 +1,4 @@
-# Shows the host's GPUs to the exporter. Needs the NVIDIA Container Toolkit.
+# Gives the exporter access to the host's GPUs. Needs the NVIDIA Container Toolkit.
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --detach --build --wait
 services:
   exporter:

@@ -1,7 +1,7 @@
 # A one-machine cluster: see docs/how-to/run-with-compose.md. For GPUs, add docker-compose.gpu.yml.
 #
-# Everything is on the host's network, so that an address means the same to a service as to a job.
-# Everything listens on 127.0.0.1 only, because nothing here asks who is calling. The manual adds tokens.
+# All services use the host's network, so that an address means the same to them as to a job.
+# They listen on 127.0.0.1 only, because none of them authenticates callers. The manual shows how to add tokens.
 name: promalloc
 
 services:
@@ -18,7 +18,7 @@ services:
     pid: host # jobs run on the host, and NVML reports the host's pids
     volumes:
       - exporter-state:/var/lib/promalloc
-      - /etc/passwd:/etc/passwd:ro # names the owners of processes
+      - /etc/passwd:/etc/passwd:ro # lets the exporter turn user ids into names
     restart: unless-stopped
 
   prometheus:
@@ -29,7 +29,7 @@ services:
       - --web.listen-address=127.0.0.1:9090
     network_mode: host
     volumes:
-      # Folders, not files: a mounted file keeps its old content after an editor replaces it.
+      # Mount folders, not files: a mounted file keeps its old content after an editor replaces it.
       - ./deploy/prometheus:/etc/promalloc/deploy/prometheus:ro
       - ./rules:/etc/promalloc/rules:ro
       - prometheus-data:/prometheus
@@ -65,7 +65,7 @@ services:
         - CMD
         - python
         - -c
-        # Not urllib, which would send this through a proxy named in the environment.
+        # urllib is avoided because it would send this through a proxy named in the environment.
         - |
           import http.client, sys
           allocator = http.client.HTTPConnection("127.0.0.1:10836")

@@ -1,4 +1,4 @@
-# Prometheus as docker-compose.yml runs it. Paths are relative to this file.
+# The Prometheus configuration for docker-compose.yml. Paths are relative to this file.
 global:
   scrape_interval: 5s
 
@@ -14,9 +14,9 @@ scrape_configs:
   - job_name: promalloc
     file_sd_configs:
       - files: [nodes.yml]
-        refresh_interval: 30s # a file watcher can miss a save
+        refresh_interval: 30s # in case Prometheus's file watcher misses an edit
 
-  # The alerts are made from this job's series.
+  # The alerts need this job, because they read the allocator's own metrics.
   - job_name: promalloc-allocator
     static_configs:
       - targets: ["127.0.0.1:10836"]

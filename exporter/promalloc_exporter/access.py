@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 Subnet = IPv4Network | IPv6Network
 
-# Not `is_private`, which leaves out 100.64.0.0/10 and takes in ranges that the internet routes.
+# ipaddress's `is_private` will not do: it omits 100.64.0.0/10, and includes ranges that the internet routes.
 PRIVATE_SUBNETS = tuple(
     ip_network(text)
     for text in (
@@ -29,7 +29,7 @@ SECONDS_BETWEEN_WARNINGS = 600.0
 
 
 class TokenError(Exception):
-    pass
+    """A token is missing, unreadable or malformed. The message never contains the token."""
 
 
 def read_token(path: Path) -> str:
@@ -42,21 +42,24 @@ def read_token(path: Path) -> str:
 
 
 def validate_token(text: str, *, source: str) -> str:
-    """Returns the text as a token that is safe in a header. The error never quotes the text."""
+    """Returns the text without surrounding whitespace. Raises TokenError unless it is safe in a header."""
     if not re.fullmatch(r"[!-~]*", text.strip()):
         raise TokenError(f"{source} must hold a token and no more")
     return text.strip()
 
 
 class ScrapeAuthorizer:
+    """Checks each caller's address and token, and logs the refusals."""
+
     def __init__(self, allowed: Sequence[Subnet] = (), token_file: Path | None = None) -> None:
         self._subnets = (*PRIVATE_SUBNETS, *allowed)
         self._token_file = token_file
         self._warned_at: dict[str, float] = {}
 
     def allows_address(self, host: str) -> bool:
+        """Returns whether the address is private, in one of this machine's subnets, or added with --allow."""
         address = ip_address(host)
-        if isinstance(address, IPv6Address) and address.ipv4_mapped:  # an IPv4 caller of a listener on [::]
+        if isinstance(address, IPv6Address) and address.ipv4_mapped:  # IPv4 callers look like this on [::]
             address = address.ipv4_mapped
         # The machine's own subnets are read each time, because DHCP may change them.
         if any(address in net for net in self._subnets) or any(address in net for net in _own_subnets()):
@@ -88,7 +91,7 @@ class ScrapeAuthorizer:
         return False
 
     def _warn(self, kind: str, message: str) -> None:
-        # Anyone can cause these, so they must not be able to fill the log.
+        # Anyone can cause a refusal, so warnings are rate-limited to keep the log from filling.
         now = time.monotonic()
         if now - self._warned_at.get(kind, -math.inf) >= SECONDS_BETWEEN_WARNINGS:
             self._warned_at[kind] = now

@@ -1,4 +1,4 @@
-"""Tells an allocator that this exporter exists."""
+"""Implements --announce, which registers this exporter with an allocator and repeats that every minute."""
 
 import http.client
 import json
@@ -33,10 +33,12 @@ _STATE_DESCRIPTIONS = {
 
 
 class AnnounceError(Exception):
-    pass
+    """An announcement failed. The message says why, in one line for the log."""
 
 
 class Announcer:
+    """Posts this node's name and port to an allocator from a background thread, with backoff on failure."""
+
     def __init__(
         self,
         url: SplitResult,
@@ -50,7 +52,8 @@ class Announcer:
         self._token_file = token_file
         self._ca_file = ca_file
         self._body = json.dumps({"node": node, "port": port}).encode()
-        # The allocator scrapes the address that it is called from. "::" listens on both families.
+        # The allocator will scrape the address that the call comes from, so call from the listening address.
+        # "::" listens on IPv4 as well, and binding to it would rule out an IPv4 allocator.
         self._source = None if listen_host == "::" else (listen_host, 0)
         is_wildcard = listen_host in ("0.0.0.0", "::")
         self._source_hint = "" if is_wildcard else f" (calling from {listen_host}, the address of --listen)"
@@ -61,10 +64,10 @@ class Announcer:
 
     def _run(self) -> None:
         for delay in self.rounds():
-            time.sleep(delay * random.uniform(0.8, 1.2))  # a rack that boots together must not stay in step
+            time.sleep(delay * random.uniform(0.8, 1.2))  # jitter spreads out nodes that boot together
 
     def rounds(self) -> Iterator[float]:
-        """Announces once at each step, and yields the seconds to wait before the next."""
+        """Sends one announcement per iteration, and yields the seconds to wait before the next."""
         retry = FIRST_RETRY_SECONDS
         while True:
             try:
@@ -81,6 +84,7 @@ class Announcer:
                 yield REPEAT_SECONDS
 
     def _announce(self) -> str:
+        """Sends one announcement, and returns the node's address and state as text for the log."""
         status, body = self._post()
         try:
             reply = json.loads(body)
@@ -91,7 +95,7 @@ class Announcer:
                 return _one_line(f"{address}: {_STATE_DESCRIPTIONS.get(state, state)}")
             case HTTPStatus.TOO_MANY_REQUESTS, {"code": "rate_limited"}:
                 raise AnnounceError(
-                    "its waiting list is full, until an operator accepts or rejects newcomers; "
+                    "either its list is full of pending nodes that an operator must accept or reject, "
                     "or this host is over its rate limit"
                 )
             case HTTPStatus.UNAUTHORIZED, {"code": "unauthenticated"}:
@@ -100,7 +104,11 @@ class Announcer:
                 )
             case _, {"code": str(code), "detail": str(detail)}:
                 raise AnnounceError(_one_line(f"HTTP {status} {code}: {detail}"))
-        hint = "redirects are not followed" if status // 100 == 3 else "that is not an allocator's answer"
+        hint = (
+            "redirects are not followed"
+            if status // 100 == 3
+            else "the reply is not from a promalloc allocator"
+        )
         raise AnnounceError(f"HTTP {status}; {hint}, so check --announce")
 
     def _post(self) -> tuple[int, bytes]:
@@ -124,7 +132,7 @@ class Announcer:
             raise AnnounceError(_one_line(describe_error(error)) + self._source_hint) from None
 
     def _connection(self) -> http.client.HTTPConnection:
-        # Not urllib, which would pass the token on to a proxy or to the target of a redirect.
+        # urllib is avoided because it would pass the token on to a proxy or to the target of a redirect.
         host, source = self._url.netloc, self._source
         if self._url.scheme == "http":
             return http.client.HTTPConnection(host, timeout=TIMEOUT_SECONDS, source_address=source)
@@ -145,4 +153,5 @@ class Announcer:
 
 
 def _one_line(text: str) -> str:
+    """Shortens text from the network and removes its control characters, so that it is safe to log."""
     return "".join(each if each.isprintable() else " " for each in text[:300])

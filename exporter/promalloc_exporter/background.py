@@ -1,4 +1,4 @@
-"""Running calls that may never return."""
+"""Runs calls that may hang, such as those to a GPU driver, in threads that the caller can give up on."""
 
 import threading
 import time
@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 class TaskRunner:
-    """Runs one job at a time, so a source that hangs costs one thread however often it is asked.
+    """Runs one task at a time in a thread, so that a hung source ties up one thread and not one per scrape.
 
-    The threads are daemons: unlike an executor's, they do not keep the process from ending.
+    Unlike those of a ThreadPoolExecutor, the threads are daemons, so a hung one does not block the exit.
     """
 
     def __init__(self, name: str) -> None:
@@ -20,7 +20,11 @@ class TaskRunner:
         self.busy = False
 
     def start(self, task: Callable[[], T]) -> Future[T]:
-        """Fails at once while an earlier job runs: that job's result would be too old to serve."""
+        """Starts the task, and returns the future of its result.
+
+        While an earlier task still runs, the future fails at once with TimeoutError. The earlier task's
+        result is not reused, because it would be too old to serve.
+        """
         future: Future[T] = Future()
         if self.busy:
             future.set_exception(TimeoutError())
@@ -45,9 +49,10 @@ class TaskRunner:
 
 
 def wait_for_result(future: Future[T], deadline: float) -> T:
-    """Raises TimeoutError at the deadline, which is on the monotonic clock."""
+    """Returns the future's result, or raises TimeoutError at the deadline, a `time.monotonic` value."""
     return future.result(max(0.0, deadline - time.monotonic()))
 
 
 def describe_error(error: Exception) -> str:
+    """Returns a short, non-empty description of an error for the log."""
     return "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__

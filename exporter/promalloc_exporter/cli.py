@@ -1,4 +1,4 @@
-"""The `promalloc-exporter` command."""
+"""Implements the `promalloc-exporter` command: serving metrics, `withdraw`, `rejoin` and --clear-fault."""
 
 import errno
 import ipaddress
@@ -35,7 +35,7 @@ from promalloc_exporter.withdrawal import Withdrawal
 
 log = logging.getLogger(__name__)
 
-# With nobody scraping, faults must still reach the disk and the CPU's mean must still span a minute.
+# Without scrapes, the exporter scrapes itself this often, to save faults and keep the CPU average current.
 MAX_IDLE_SECONDS = 45.0
 FINAL_SCRAPE_BUDGET = 1.5
 GPU_WATCH_INTERVAL = 1.0
@@ -43,6 +43,7 @@ RELEASE_TIMEOUT = 10.0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status."""
     options = parse_options(arguments)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     if options.clear_fault is not None:
@@ -62,7 +63,7 @@ def _withdraw_or_rejoin(options: ExporterOptions) -> int:
             )
         if options.action == "withdraw":
             withdrawal.withdraw(options.reason or "")
-            message = "Withdrawn: this machine gets no new work. Jobs that run now are not stopped."
+            message = "Withdrawn: this machine gets no new work. Running jobs are not stopped."
             message += _wait_for_gpu_release(withdrawal)
         else:
             message = "Back in service." if withdrawal.rejoin() else "This machine was not withdrawn."
@@ -71,20 +72,23 @@ def _withdraw_or_rejoin(options: ExporterOptions) -> int:
         return _fail(f"cannot change {withdrawal.path}: {error.strerror}; {hint}")
     print(message)
     if options.offline:
-        print(f"This holds only for an exporter that starts with the state directory {withdrawal.directory}.")
+        print(f"This affects only an exporter that uses the state directory {withdrawal.directory}.")
     return 0
 
 
 def _wait_for_gpu_release(withdrawal: Withdrawal) -> str:
-    """Waits until the exporter has let go of the GPUs, since the owner's next command may be a reset."""
+    """Waits for the running exporter to close the GPUs, and returns a line that says whether it did.
+
+    The operator's next command may be a GPU reset, which fails while any program has the GPU open.
+    """
     if not withdrawal.gpus_open.is_set():
         return ""
     deadline = time.monotonic() + RELEASE_TIMEOUT
     while withdrawal.gpus_open.is_set():
         if time.monotonic() > deadline:
-            return "\nThe exporter could not let go of the GPUs in time. Stop it before you reset one."
+            return "\nThe exporter could not close the GPUs in time. Stop it before you reset a GPU."
         time.sleep(0.05)
-    return "\nThe exporter has let go of the GPUs, so those with no job can be reset or split."
+    return "\nThe exporter has closed the GPUs. Those with no job can be reset, or partitioned with MIG."
 
 
 def _clear_faults(state_file: GpuStateFile, target: str) -> int:
@@ -124,7 +128,7 @@ def _serve(options: ExporterOptions) -> int:
     scraper = Scraper(_collectors(options, withdrawal, gpus))
     authorizer = ScrapeAuthorizer(options.allow, options.scrape_token_file)
     try:
-        # These two files are read again at each use. A mistake in them should stop the start.
+        # The token and CA files are read at each use. Reading them here reports a mistake at start-up.
         authorizer.required_token()
         if options.ca_file:
             client_context(options.ca_file)
@@ -135,7 +139,7 @@ def _serve(options: ExporterOptions) -> int:
         return _fail(str(error))
     except OSError as error:
         hint = (
-            "stop the program that has the port, or choose another with --listen HOST:PORT"
+            "stop the program that uses the port, or choose another with --listen HOST:PORT"
             if error.errno == errno.EADDRINUSE
             else "give --listen an address of this machine and a port above 1023"
         )
@@ -144,10 +148,10 @@ def _serve(options: ExporterOptions) -> int:
     host, port = server.socket.getsockname()[:2]
     if options.mdns and ipaddress.ip_address(host).is_loopback:
         return _fail(
-            f"--mdns is of no use on {host}, which the LAN cannot reach; give --listen another address"
+            f"--mdns cannot advertise {host}, which the LAN cannot reach; give --listen another address"
         )
 
-    scraper.scrape()  # starts the watch for Xids, which the driver does not replay
+    scraper.scrape()  # subscribes to Xid errors at once, because the driver does not replay earlier ones
     threading.Thread(target=server.serve_forever, args=(None,), name="http", daemon=True).start()
     threading.Thread(target=_watch_gpus, args=(gpus, scraper), name="gpu-watch", daemon=True).start()
     scheme = "https" if options.tls_cert else "http"
@@ -171,6 +175,7 @@ def _advertising(options: ExporterOptions, host: str, port: int) -> AbstractCont
 
 
 def _scrape_while_idle(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
+    """Scrapes whenever nobody else has for MAX_IDLE_SECONDS. Returns once a signal is put in `until`."""
     while True:
         try:
             until.get(timeout=max(0.0, MAX_IDLE_SECONDS - scraper.idle_seconds))
@@ -181,7 +186,7 @@ def _scrape_while_idle(scraper: Scraper, until: queue.SimpleQueue[int]) -> None:
 
 
 def _watch_gpus(gpus: GpuCollector, scraper: Scraper) -> None:
-    """Takes a reading as soon as there is an Xid to save, a withdrawal or a rejoin."""
+    """Scrapes as soon as there is an Xid error to save, a withdrawal or a rejoin."""
     while True:
         time.sleep(GPU_WATCH_INTERVAL)
         if gpus.needs_scrape():

@@ -1,4 +1,4 @@
-"""Advertises this exporter on the LAN. Only imported for --mdns, as zeroconf is an extra."""
+"""Implements --mdns. It needs the optional zeroconf package, so it is imported only for that flag."""
 
 import hashlib
 import ipaddress
@@ -23,11 +23,12 @@ SHUTDOWN_TIMEOUT_SECONDS = 3.0
 
 @contextmanager
 def advertising(node: str, job_address: str | None, listen_host: str, port: int) -> Iterator[None]:
+    """Advertises this exporter on the LAN, from a background thread, until the block ends."""
     stop = threading.Event()
 
     def address() -> str:
         if ipaddress.ip_address(listen_host).is_unspecified:
-            with suppress(ValueError):  # none was given, or a host name
+            with suppress(ValueError):  # --address was not given, or is a host name
                 return str(ipaddress.ip_address(job_address or ""))
         return default_address(listen_host)
 
@@ -45,7 +46,10 @@ def advertising(node: str, job_address: str | None, listen_host: str, port: int)
 def _keep_advertising(
     node: str, address: Callable[[], str], listen_host: str, port: int, stop: threading.Event
 ) -> None:
-    """The exporter may start before the network does, and DHCP may move it."""
+    """Registers the service, and registers it again after a failure or a change of address.
+
+    The exporter may start before the network is up, and DHCP may change the address later.
+    """
     last_problem = ""
     while not stop.is_set():
         try:
@@ -54,7 +58,7 @@ def _keep_advertising(
                 raise OSError("this machine has no address on a network")
             one_interface = current == listen_host and ":" not in current
             with Zeroconf([current] if one_interface else InterfaceChoice.All) as zeroconf:
-                # The name is unique already, and probing would meet our own record after a crash.
+                # Skip the probe for name conflicts: after a crash it would find our own stale record.
                 zeroconf.register_service(service_info(node, current, port), cooperating_responders=True)
                 log.info("advertising %s, port %d, by mDNS", current, port)
                 last_problem = ""
@@ -68,7 +72,8 @@ def _keep_advertising(
 
 
 def service_info(node: str, address: str, port: int) -> ServiceInfo:
-    # Two machines that claim one name must both be heard, and the host's own mDNS name left alone.
+    """Returns the mDNS record that advertises an exporter."""
+    # The digest tells apart two machines with one node name, and avoids the host's own mDNS name.
     digest = hashlib.sha256(f"{node} {address} {port}".encode()).hexdigest()[:12]
     label = f"{re.sub(r'[^A-Za-z0-9]+', '-', node)[:40]}-{digest}".lstrip("-")
     return ServiceInfo(

@@ -1,16 +1,18 @@
-"""The metric contract between the exporter and the allocator. This module imports nothing.
+"""Defines the metric names and other constants that the exporter and the allocator share.
 
-A reading that cannot be taken is left out, never zero.
+The comments give each metric's labels, and `catalog` has its help text. A reading that cannot be taken is
+left out, never reported as zero. This module imports nothing, so that any code can use it.
 """
 
 DEFAULT_PORT = 10835
-# From torchrun's default up to Linux's ephemeral range.
+# The ports that leases may be given: from torchrun's default up to the start of Linux's ephemeral range.
 JOB_PORTS = range(29500, 32768)
-# The Xids after which NVIDIA's catalog calls for a reset or a repair, whatever else the driver reports.
+# The Xid errors (the NVIDIA driver's error codes) after which NVIDIA always calls for a reset or a repair.
 HARDWARE_XIDS = "46,48,62,64,74,79,95,109,110,119,120,136,140,143,155,156,158"
 MPS_SERVER = "nvidia-cuda-mps-server"
-MAX_HELPER_SHARE = 0.25  # of a GPU's memory, since a name alone must not hide real work
-# Programs that stay on a GPU and do no work there, by the name of their file. Wildcards are the shell's.
+# Helpers may hold this fraction of a GPU's memory, so that a job cannot hide behind a helper's name.
+MAX_HELPER_SHARE = 0.25
+# Helpers are programs that keep a GPU open without making it busy. Each entry is a file name or a glob.
 # No entry may be a name that someone is likely to give to a job.
 HELPER_PROGRAMS = (
     # Display servers, compositors and login screens
@@ -33,11 +35,11 @@ HELPER_PROGRAMS = (
 MDNS_SERVICE = "_promalloc._tcp.local."
 MDNS_NODE_KEY = "node"  # in the TXT record
 
-# How a process is tied to a lease: its own environment, or an argument of itself or an ancestor.
+# A process is tagged with a lease's id by this variable or this argument. Its descendants inherit the tag.
 LEASE_VARIABLE = "PROMALLOC_LEASE"
 LEASE_ARGUMENT_PREFIX = "--promalloc-lease="
 
-# These alone make a node usable.
+# The core metrics, which are all that the allocator needs to use a node.
 NODE_INFO = "promalloc_node_info"  # {node,address,arch,version}
 COLLECTOR_SUCCESS = "promalloc_collector_success"  # {collector}
 CPU_CORES = "promalloc_cpu_cores"
@@ -60,7 +62,7 @@ CPU_LOAD = "promalloc_cpu_load1"
 DISK_TOTAL = "promalloc_disk_total_bytes"
 DISK_FREE = "promalloc_disk_free_bytes"
 RESIDENT_INFO = "promalloc_resident_info"  # {model}
-UNREADABLE_GPUS = "promalloc_unreadable_gpus"  # {vendor}: their count; only where there are some
+UNREADABLE_GPUS = "promalloc_unreadable_gpus"  # {vendor}; left out if there are none
 LISTENING_PORTS_INFO = "promalloc_listening_ports_info"  # {ports}
 
 # GPU
@@ -75,7 +77,7 @@ GPU_COMPUTE_CAPABILITY = "promalloc_gpu_compute_capability"
 GPU_UNIFIED_MEMORY = "promalloc_gpu_unified_memory"  # only on a GPU that shares the host's RAM
 GPU_NUMA_NODE = "promalloc_gpu_numa_node"
 GPU_NVLINK_INFO = "promalloc_gpu_nvlink_info"  # {uuid,peers}: the peers' indices, as "1,2,3"
-GPU_MIG_ENABLED = "promalloc_gpu_mig_enabled"  # only on a GPU that is split
+GPU_MIG_ENABLED = "promalloc_gpu_mig_enabled"  # only on a GPU in MIG mode
 
 # MIG slices have series of their own, so that a sum over GPUs counts nothing twice.
 MIG_INFO = "promalloc_mig_info"  # {uuid,parent,gpu_instance,profile,model}
@@ -84,19 +86,19 @@ MIG_MEMORY_USED = "promalloc_mig_memory_used_bytes"
 MIG_MEMORY_FREE = "promalloc_mig_memory_free_bytes"
 MIG_COMPUTE_PROCESSES = "promalloc_mig_compute_processes"
 
-# Use, by {user,lease}. `lease` is empty for untagged processes, `user` where the owner is unknown.
+# Usage, by {user,lease}. `lease` is empty for untagged processes, `user` where the owner is unknown.
 USAGE_PROCESSES = "promalloc_usage_processes"
 USAGE_CPU = "promalloc_usage_cpu_cores"  # over the same minute as CPU_USED
 USAGE_MEMORY = "promalloc_usage_memory_bytes"
-# These two are served only for untagged processes, and help to tell whether they may be a lease's.
+# These two are served only for untagged processes, to help tell whether they belong to a lease.
 USAGE_GPU_JOB_CPU = "promalloc_usage_gpu_job_cpu_cores"  # the part of USAGE_CPU that GPU jobs use
 USAGE_WORK_AGE = "promalloc_usage_newest_work_age_seconds"  # without GPU jobs and idle logins
-# Use by compute processes, by {uuid,user,lease}. `uuid` is a GPU's or a MIG slice's.
+# Usage by compute processes, by {uuid,user,lease}. `uuid` is a GPU's or a MIG slice's.
 USAGE_GPU_PROCESSES = "promalloc_usage_gpu_processes"
 USAGE_GPU_MEMORY = "promalloc_usage_gpu_memory_bytes"
-USAGE_GPU_AGE = "promalloc_usage_gpu_oldest_process_age_seconds"  # an age, since clocks differ
+USAGE_GPU_AGE = "promalloc_usage_gpu_oldest_process_age_seconds"  # not a time, as clocks differ
 
-# For people and dashboards.
+# These are only for people and dashboards.
 COLLECTOR_DURATION = "promalloc_collector_duration_seconds"  # {collector}
 PLATFORM_INFO = "promalloc_platform_info"  # {system,release}
 GPU_DRIVER_INFO = "promalloc_gpu_driver_info"  # {driver_version,cuda_version}

@@ -1,4 +1,4 @@
-"""The command line's flags, and the checks on them."""
+"""Parses and validates the exporter's command line."""
 
 import argparse
 import contextlib
@@ -26,6 +26,8 @@ _LABEL_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]{0,62}")
 
 @dataclass(frozen=True)
 class ExporterOptions:
+    """The parsed command line. Each field is described by its flag's help text in `_parser`."""
+
     listen: tuple[str, int]
     node: str
     address: str | None
@@ -56,6 +58,7 @@ class _OneLineErrorParser(argparse.ArgumentParser):
 
 
 def parse_options(arguments: Sequence[str] | None) -> ExporterOptions:
+    """Parses the arguments, or those of the process if None. Exits with a one-line error if any is bad."""
     parser = _parser()
     parsed = parser.parse_args(arguments)
     parsed.resident = parsed.resident or parsed.state_dir / "resident"
@@ -63,20 +66,20 @@ def parse_options(arguments: Sequence[str] | None) -> ExporterOptions:
     keys = [key for key, _ in options.labels]
     for key in keys:
         if keys.count(key) > 1:
-            parser.error(f"argument --label: {key!r} is given twice; a key has one value")
-    # Not `choices`, which would blame the value of a misspelt flag and leave the flag unnamed.
+            parser.error(f"argument --label: {key!r} is given twice; each key can have only one value")
+    # With argparse's `choices`, `--lisen x` would be reported as a bad action x, not as an unknown flag.
     if options.action not in (None, "withdraw", "rejoin"):
         parser.error(f"expected withdraw, rejoin or a flag, not {options.action!r}")
     if options.reason is not None and options.action != "withdraw":
-        parser.error("argument --reason: it goes with withdraw")
+        parser.error("argument --reason: allowed only with withdraw")
     if options.offline and not options.action:
-        parser.error("argument --offline: it goes with withdraw or rejoin")
+        parser.error("argument --offline: allowed only with withdraw or rejoin")
     if options.clear_fault is not None and options.action:
         parser.error(f"argument --clear-fault: run it and {options.action} as two commands")
     if options.token_file and not options.announce:
-        parser.error("argument --token-file: it goes with --announce; for scrapes, use --scrape-token-file")
+        parser.error("argument --token-file: needs --announce; to protect scrapes, use --scrape-token-file")
     if options.ca_file and not (options.announce and options.announce.scheme == "https"):
-        parser.error("argument --ca-file: it goes with an --announce URL that begins with https://")
+        parser.error("argument --ca-file: needs an --announce URL that begins with https://")
     if options.mdns and len(options.node.encode()) > MAX_MDNS_NODE_BYTES:
         parser.error(f"argument --mdns: give --node a name of at most {MAX_MDNS_NODE_BYTES} bytes")
     return options
@@ -85,7 +88,7 @@ def parse_options(arguments: Sequence[str] | None) -> ExporterOptions:
 def _parser() -> argparse.ArgumentParser:
     parser = _OneLineErrorParser(
         prog=PROGRAM,
-        description="Serves this machine's GPUs, CPUs and RAM, and who uses them, to Prometheus.",
+        description="Serves Prometheus metrics about this machine's GPUs, CPUs and RAM, and who uses them.",
         allow_abbrev=False,
     )
     flag = parser.add_argument
@@ -93,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         "action",
         nargs="?",
         metavar="withdraw|rejoin",
-        help="take this machine out of service, or put it back, and exit; the exporter needs no restart",
+        help="tell the running exporter to take this machine out of service, or to put it back, and exit",
     )
     flag("--version", action="version", version=f"{PROGRAM} {__version__}")
     flag(
@@ -114,7 +117,8 @@ def _parser() -> argparse.ArgumentParser:
         "--address",
         metavar="IP",
         type=parse_address,
-        help="where other nodes reach this one (default: that of --listen, or else of the default route)",
+        help="the address at which jobs on other nodes reach this one "
+        "(default: the address in --listen, or else that of the interface with the default route)",
     )
     flag(
         "--label",
@@ -123,42 +127,42 @@ def _parser() -> argparse.ArgumentParser:
         type=parse_label,
         action="append",
         default=[],
-        help="a label for rules and requests to select; may be repeated",
+        help="a node label that rules and requests can select by; may be repeated",
     )
     flag(
         "--disk",
         metavar="PATH",
         type=_existing_path,
         default="/",
-        help="a path on the file system that jobs write to (default: %(default)s)",
+        help="report the space on the file system that holds this path (default: %(default)s)",
     )
     flag(
         "--limits",
         choices=["container", "cgroup", "host"],
         default="container",
-        help="whose CPU and RAM limits to report: the container's if there is one (default), "
-        "those of the exporter's own cgroup, or none but the host's",
+        help="which CPU and RAM totals to report: the limits of the container, if there is one (default), "
+        "the limits of the exporter's own cgroup, or the whole host's",
     )
     flag(
         "--state-dir",
         metavar="DIR",
         type=Path,
         default=_default_state_dir(),
-        help="where GPU faults and a withdrawal are kept (default: %(default)s)",
+        help="where to save GPU faults and whether the machine is withdrawn (default: %(default)s)",
     )
     flag(
         "--resident",
         metavar="PATH",
         type=_nonempty_path,
-        help="a file that lists the loaded models, one a line, or a directory of such files; "
-        "read at each scrape (default: resident in the state directory)",
+        help="a file that lists the models loaded on this node, one per line, or a directory of such files; "
+        "read at each scrape (default: the path `resident` in the state directory)",
     )
     flag(
         "--fault-xids",
         metavar="N,N,...",
         type=parse_xids,
         default=names.HARDWARE_XIDS,
-        help="the Xid errors that take a GPU out of use (default: %(default)s)",
+        help="the NVIDIA Xid error codes that mark a GPU as faulty (default: %(default)s)",
     )
     flag(
         "--helper",
@@ -167,8 +171,8 @@ def _parser() -> argparse.ArgumentParser:
         type=parse_program_name,
         action="append",
         default=[],
-        help="the file name of a program that stays on a GPU without making it busy, in addition to the "
-        "usual desktop programs; may hold wildcards, and may be repeated",
+        help="do not count a GPU as busy for running the program with this file name, as is already done "
+        "for the usual desktop programs; may contain wildcards, and may be repeated",
     )
     flag(
         "--clear-fault",
@@ -179,13 +183,14 @@ def _parser() -> argparse.ArgumentParser:
         "--announce",
         metavar="URL",
         type=parse_allocator_url,
-        help="tell this allocator about the node, at the start and about every minute",
+        help="register the node with the allocator at this URL, at start-up and about every minute",
     )
     flag(
         "--token-file",
         metavar="FILE",
         type=Path,
-        help="with --announce: a node token, read anew at each call (default: $PROMALLOC_TOKEN)",
+        help="with --announce: a file that holds a node token, read before each announcement "
+        "(default: the token in $PROMALLOC_TOKEN)",
     )
     flag(
         "--ca-file",
@@ -199,8 +204,8 @@ def _parser() -> argparse.ArgumentParser:
         type=parse_subnet,
         action="append",
         default=[],
-        help="also answer this address or subnet, besides loopback, private addresses and this machine's "
-        "own subnets; may be repeated",
+        help="allow scrapes from this address or subnet, in addition to loopback, private addresses and "
+        "this machine's own subnets; may be repeated",
     )
     flag(
         "--scrape-token-file",
@@ -212,12 +217,12 @@ def _parser() -> argparse.ArgumentParser:
         "--tls-cert", metavar="FILE", type=Path, help="serve HTTPS with this certificate chain, in PEM format"
     )
     flag("--tls-key", metavar="FILE", type=Path, help="the certificate's private key; may be the same file")
-    flag("--mdns", action="store_true", help="advertise the node on the LAN; needs the extra `mdns`")
-    flag("--reason", metavar="TEXT", type=parse_text, help="with withdraw: why, for the cluster's users")
+    flag("--mdns", action="store_true", help="advertise the node on the LAN; needs the `mdns` extra")
+    flag("--reason", metavar="TEXT", type=parse_text, help="with withdraw: the reason to show to users")
     flag(
         "--offline",
         action="store_true",
-        help="with withdraw or rejoin: act although no exporter runs with this state directory",
+        help="with withdraw or rejoin: make the change even if no exporter is running",
     )
     return parser
 
@@ -230,6 +235,7 @@ def _default_state_dir() -> Path:
 
 
 def parse_listen(text: str) -> tuple[str, int]:
+    """Returns the host and port of HOST:PORT. An empty host means every IPv4 address."""
     match = _LISTEN.fullmatch(text)
     if match and int(match["port"]) <= 65535:
         host = match["ipv6"] or match["host"] or "0.0.0.0"
@@ -264,6 +270,7 @@ def parse_text(text: str) -> str:
 
 
 def parse_allocator_url(text: str) -> SplitResult:
+    """Parses the URL of --announce, in which http:// may be left out."""
     with contextlib.suppress(ValueError):
         url = urlsplit(text if "://" in text else f"http://{text}")
         if (
@@ -303,7 +310,7 @@ def parse_program_name(text: str) -> str:
 def parse_xids(text: str) -> frozenset[int]:
     codes = [code.strip() for code in text.split(",")] if text else []
     if not all(re.fullmatch(r"[0-9]{1,6}", code) for code in codes):
-        raise argparse.ArgumentTypeError(f"expected numbers between commas, such as 48,79, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected comma-separated numbers, such as 48,79, not {text!r}")
     return frozenset(map(int, codes))
 
 
@@ -331,4 +338,4 @@ def _is_host(text: str) -> bool:
         ipaddress.ip_address(text)
     except ValueError:
         return bool(_HOST_NAME.fullmatch(text))
-    return bool(re.fullmatch(r"[\w:.%-]+", text, re.ASCII))  # an IPv6 zone may be any text
+    return bool(re.fullmatch(r"[\w:.%-]+", text, re.ASCII))  # ipaddress accepts any text as an IPv6 zone

@@ -1,4 +1,4 @@
-"""Writes a set of ports as one short label, such as "29500-29503,29600"."""
+"""Formats a set of ports as one short label value, such as "29500-29503,29600"."""
 
 from bisect import bisect_right
 from collections.abc import Set
@@ -8,7 +8,10 @@ MAX_LABEL = 1000
 
 
 def port_ranges(ports: Set[int]) -> str:
-    """Merges the closest ranges until the label fits: a free port may look busy, never the reverse."""
+    """Returns the ports as ranges, in at most MAX_LABEL characters.
+
+    If they do not fit, the closest ranges are merged. A free port may then look busy, but never the reverse.
+    """
     if not ports:
         return ""
     ordered = sorted(ports)
@@ -20,6 +23,6 @@ def port_ranges(ports: Set[int]) -> str:
         ranges = zip(edges[::2], edges[1::2], strict=True)
         return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ranges)
 
-    # Keeping one more gap never shortens the label.
+    # Keeping one more gap never shortens the label, so bisection finds the most gaps that fit.
     fitting = bisect_right(range(len(gaps) + 1), MAX_LABEL, key=lambda kept: len(label(kept)))
     return label(fitting - 1)

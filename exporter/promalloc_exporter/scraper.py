@@ -1,4 +1,4 @@
-"""Runs every collector under one deadline and publishes whether each worked."""
+"""Runs all collectors in parallel under one deadline, and renders their metrics as Prometheus text."""
 
 import logging
 import math
@@ -25,15 +25,18 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class MetricSet:
-    """Built afresh for each scrape, so that nothing which has gone keeps its last value."""
+    """The series that one scrape has collected.
+
+    Each scrape starts with an empty set, so a GPU that has vanished does not keep its last values.
+    """
 
     def __init__(self) -> None:
         self._series: dict[str, dict[tuple[tuple[str, str], ...], float]] = {}
         self.problems: list[str] = []
-        """Why the readings are incomplete. Any entry fails the collector; its series are still served."""
+        """Why the metrics are incomplete. Any entry marks the collector as failed, but keeps its series."""
 
     def add(self, name: str, value: float | None, /, **labels: str) -> None:
-        """Records a reading. No metric can be negative, so such a value is dropped like an unknown one."""
+        """Adds a series, unless its value is unknown (None) or impossible (negative or not finite)."""
         if value is not None and math.isfinite(value) and value >= 0:
             self._series.setdefault(name, {})[tuple(labels.items())] = value
 
@@ -42,6 +45,7 @@ class MetricSet:
             self._series.setdefault(name, {}).update(series)
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the metric families, as prometheus_client expects of a collector."""
         for name, help_text in HELP.items():
             if name in self._series:
                 family = Metric(name, help_text, "gauge")
@@ -57,24 +61,33 @@ class MetricSet:
 
 @dataclass(frozen=True)
 class ScrapeContext:
-    """What the collectors of one scrape share."""
+    """The deadlines and data that the collectors of one scrape share.
+
+    The deadlines are `time.monotonic` values. All are earlier than the scrape's own, which leaves time to
+    report whatever did answer.
+    """
 
     driver_deadline: float
-    """Earlier than the scrape's own, which leaves time to report on the GPUs that did answer."""
+    """When the gpu collector stops waiting for the driver."""
     programs_deadline: float
-    """Until when the gpu collector waits for the names of the programs on the GPUs."""
+    """When the gpu collector stops waiting for the names of the programs on the GPUs."""
     wait_deadline: float
-    """Until when the usage collector waits for `gpu_activity`."""
+    """When the other collectors stop waiting, for `gpu_activity` or for the withdrawal marker."""
     gpu_activity: Future[GpuActivity] = field(default_factory=Future)
+    """Set by the gpu collector for the usage collector."""
 
 
 class Collector(Protocol):
+    """Reads one source into metrics. If `collect` raises or is late, only its own series are missing."""
+
     name: str
 
     def collect(self, context: ScrapeContext, metrics: MetricSet) -> None: ...
 
 
 class Scraper:
+    """Runs the collectors for each scrape, and reports in a metric and in the log whether each one worked."""
+
     def __init__(self, collectors: Sequence[Collector]) -> None:
         self._collectors = [(collector, TaskRunner(collector.name)) for collector in collectors]
         self._lock = threading.Lock()
@@ -84,13 +97,18 @@ class Scraper:
 
     @property
     def idle_seconds(self) -> float:
+        """Returns the time since the last scrape started."""
         return time.monotonic() - self._last_started
 
     def scrape(self, budget: float = MAX_BUDGET) -> bytes:
-        """Returns readings that were all taken after this call began."""
+        """Returns the body of /metrics, from readings that were all taken after this call began.
+
+        `budget` is the time limit in seconds. A caller that had to wait for another scrape still gets at
+        least a third of it.
+        """
         arrived = time.monotonic()
         with self._lock:
-            # Callers that queued behind one reading share the next.
+            # Callers that waited for the same scrape to finish share the next one.
             if self._last_started <= arrived:
                 started = time.monotonic()
                 remaining = max(arrived + budget - started, budget / 3)
@@ -125,7 +143,7 @@ class Scraper:
             return
         self._problems[name] = problem
         if problem:
-            log.warning("the %s collector fails: %s", name, problem)
+            log.warning("the %s collector is failing: %s", name, problem)
         else:
             log.info("the %s collector works again", name)
 

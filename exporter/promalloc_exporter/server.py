@@ -1,4 +1,4 @@
-"""The HTTP side: /metrics and /-/healthy."""
+"""Serves /metrics and /-/healthy over HTTP or HTTPS."""
 
 import contextlib
 import gzip
@@ -19,7 +19,10 @@ MIN_BUDGET = 0.1
 
 
 def scrape_budget(scrape_timeout: str | None) -> float:
-    """Half of the scraper's own timeout, which leaves the rest for a queue and the network."""
+    """Returns the seconds that the collectors get, from the scrape timeout that Prometheus sends.
+
+    They get half of it, which leaves the rest for waiting behind another scrape and for the network.
+    """
     try:
         seconds = float(scrape_timeout or "")
     except ValueError:
@@ -27,8 +30,12 @@ def scrape_budget(scrape_timeout: str | None) -> float:
     return min(MAX_BUDGET, max(MIN_BUDGET, seconds / 2)) if seconds > 0 else MAX_BUDGET
 
 
-# Not HTTPServer, which looks its own name up in DNS as it binds.
 class MetricsServer(socketserver.TCPServer):
+    """Answers each connection in a thread of its own, up to MAX_CONNECTIONS at once.
+
+    It does not derive from HTTPServer, which looks up its own name in DNS when it binds.
+    """
+
     allow_reuse_address = True
     request_queue_size = MAX_CONNECTIONS
 
@@ -50,7 +57,7 @@ class MetricsServer(socketserver.TCPServer):
 
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, address = super().get_request()
-        if self._tls:  # the first read shakes hands, in the connection's own thread and under its timeout
+        if self._tls:  # the handshake is left to the connection's own thread, where a timeout applies
             connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         return connection, address
 
@@ -65,7 +72,7 @@ class MetricsServer(socketserver.TCPServer):
         try:
             arguments = (handler, request, client_address, semaphore)
             threading.Thread(target=self._handle_connection, args=arguments, daemon=True).start()
-        except RuntimeError:  # no thread was started, so none will release
+        except RuntimeError:  # the thread that would release the semaphore did not start
             semaphore.release()
             raise
 
@@ -97,7 +104,7 @@ class _MetricsHandler(BaseHTTPRequestHandler):
                 self.headers.get("Authorization", "")
             ):
                 self._reply(
-                    HTTPStatus.UNAUTHORIZED, b"Send the token of --scrape-token-file as a bearer token.\n"
+                    HTTPStatus.UNAUTHORIZED, b"Send the token from --scrape-token-file as a bearer token.\n"
                 )
             case "/metrics":
                 budget = scrape_budget(self.headers["X-Prometheus-Scrape-Timeout-Seconds"])
@@ -120,11 +127,13 @@ class _MetricsHandler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for every scrape would bury the faults."""
+        """Logs nothing, because a line for every scrape would bury the messages about faults."""
 
 
 class _ForbiddenHandler(_MetricsHandler):
     """Answers a caller whose address is not allowed."""
 
     def do_GET(self) -> None:
-        self._reply(HTTPStatus.FORBIDDEN, b"This address is not allowed. The exporter's --allow adds it.\n")
+        self._reply(
+            HTTPStatus.FORBIDDEN, b"This address is not allowed. Start the exporter with --allow to add it.\n"
+        )

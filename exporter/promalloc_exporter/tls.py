@@ -5,11 +5,11 @@ from pathlib import Path
 
 
 class CertificateError(Exception):
-    pass
+    """A certificate, key or CA file cannot be used. The message names the file."""
 
 
 def server_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
-    """From the values of --tls-cert and --tls-key."""
+    """Returns the TLS settings for --tls-cert and --tls-key, or None if neither is given."""
     if certificate is None and key is None:
         return None
     if certificate is None or key is None:

@@ -1,4 +1,8 @@
-"""The marker with which a machine's owner takes it out of service."""
+"""Implements `withdraw` and `rejoin`, with which a machine's owner takes it out of service and back.
+
+The commands and the running exporter are separate processes, which communicate through files in the state
+directory.
+"""
 
 import fcntl
 import os
@@ -11,6 +15,8 @@ MAX_REASON_LENGTH = 253
 
 
 class Withdrawal:
+    """The marker file that exists while the machine is withdrawn, and the flags that `withdraw` checks."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.path = directory / "withdrawn"
@@ -18,9 +24,9 @@ class Withdrawal:
         self.gpus_open = LockFlag(directory / "gpus-open")
 
     def reason(self) -> str | None:
-        """None while the machine is in service. Raises OSError if that is unknown."""
+        """Returns why the machine is withdrawn, or None if it is not. Raises OSError if that is unknown."""
         try:
-            # A FIFO must not block, and a broken link is not "no marker".
+            # The flags keep a FIFO from blocking, and a broken link from looking like a missing marker.
             descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -31,6 +37,7 @@ class Withdrawal:
         return "".join(each if each.isprintable() else " " for each in text).strip()[:MAX_REASON_LENGTH]
 
     def withdraw(self, reason: str) -> None:
+        """Writes the marker atomically, and syncs it to disk."""
         self.directory.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(
             "wb", dir=self.directory, prefix=".withdrawn", delete=False
@@ -43,7 +50,7 @@ class Withdrawal:
                 Path(temporary.name).replace(self.path)
             finally:
                 Path(temporary.name).unlink(missing_ok=True)
-        # The owner's next step may be the power switch.
+        # Sync the rename too, because the owner may switch the machine off next.
         descriptor = os.open(self.directory, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -51,7 +58,7 @@ class Withdrawal:
             os.close(descriptor)
 
     def rejoin(self) -> bool:
-        """Returns whether the machine was withdrawn."""
+        """Removes the marker, and returns whether there was one."""
         try:
             self.path.unlink()
         except FileNotFoundError:
@@ -60,14 +67,17 @@ class Withdrawal:
 
 
 class LockFlag:
-    """Shows other processes that something is true of this one, by a file lock that ends with it."""
+    """A flag that other processes can see. It is a file lock, so it clears when its holder dies."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: FileIO | None = None
 
     def set(self) -> None:
-        """Does nothing where the file cannot be made. Call it again in case the file was deleted."""
+        """Sets the flag, or does nothing if its file cannot be created.
+
+        Call this regularly: it creates the file again if someone has deleted it.
+        """
         with suppress(OSError):
             if self._file and os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
                 return
@@ -86,6 +96,7 @@ class LockFlag:
             self._file = None
 
     def is_set(self) -> bool:
+        """Returns whether any process has set the flag."""
         try:
             with self._path.open("r+b", buffering=0) as file:  # NFS needs write access for this lock
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

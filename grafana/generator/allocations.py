@@ -1,15 +1,24 @@
-"""Who holds what, what they really use, and how requests fare."""
+"""Builds the allocations dashboard: the leases, their measured use, and the outcomes of requests."""
 
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from grafana.generator.panels import Panel, board, graph, nodes_choice, ranking, stack
+from grafana.generator.panels import (
+    Panel,
+    build_dashboard,
+    graph,
+    multi_node_variable,
+    ranked_table,
+    stacked_graph,
+)
 from grafana.generator.queries import by_state, per_lease, per_user
 from promalloc_exporter import names
 
 
 def allocations() -> Dashboard:
-    return board(
-        "allocations", nodes_choice(), {"Leases": _leases(), "Requests": _requests(), "Measured use": _use()}
+    return build_dashboard(
+        "allocations",
+        multi_node_variable(),
+        {"Leases": _leases(), "Requests": _requests(), "Measured usage": _usage()},
     )
 
 
@@ -18,12 +27,12 @@ def _leases() -> list[Panel]:
     idle = "max by (lease, user) (promalloc_allocator_lease_idle_seconds)"
     over = "max by (lease, user, resource) (promalloc_allocator_lease_overuse_ratio)"
     return [
-        stack("Leases by state", by_state("leases"), "{{state}}")
-        .description("Orphaned: past its deadline, but its processes still run.")
+        stacked_graph("Leases by state", by_state("leases"), "{{state}}")
+        .description("An orphaned lease is past its deadline, but its processes are still running.")
         .span(12),
-        stack("GPUs granted by user", granted, "{{user}}").span(12),
-        ranking("Idle leases", idle, "idle for", "s", when_empty="None"),
-        ranking("Use beyond a grant", over, "times the grant", "short", when_empty="None"),
+        stacked_graph("GPUs granted by user", granted, "{{user}}").span(12),
+        ranked_table("Idle leases", idle, "idle for", "s", when_empty="None"),
+        ranked_table("Leases using more than granted", over, "used / granted", "short", when_empty="None"),
     ]
 
 
@@ -31,19 +40,19 @@ def _requests() -> list[Panel]:
     requests = "sum by (code) (rate(promalloc_allocator_requests_total[$__rate_interval]))"
     buckets = "sum by (le) (rate(promalloc_allocator_request_duration_seconds_bucket[$__rate_interval]))"
     return [
-        stack("Requests by outcome", requests, "{{code}}", "reqps").span(12),
-        graph("Time to answer", f"histogram_quantile(0.99, {buckets})", "99th percentile", "s").span(12),
+        stacked_graph("Requests by outcome", requests, "{{code}}", "reqps").span(12),
+        graph("Request latency", f"histogram_quantile(0.99, {buckets})", "99th percentile", "s").span(12),
     ]
 
 
-def _use() -> list[Panel]:
+def _usage() -> list[Panel]:
     def largest(metric: str) -> str:
         return f"topk(20, {per_lease(metric)})"
 
     return [
-        stack("GPU memory by user", per_user(names.USAGE_GPU_MEMORY), "{{user}}", "bytes"),
-        stack("CPU cores by user", per_user(names.USAGE_CPU), "{{user}}"),
-        stack("RAM by user", per_user(names.USAGE_MEMORY), "{{user}}", "bytes"),
+        stacked_graph("GPU memory by user", per_user(names.USAGE_GPU_MEMORY), "{{user}}", "bytes"),
+        stacked_graph("CPU cores by user", per_user(names.USAGE_CPU), "{{user}}"),
+        stacked_graph("RAM by user", per_user(names.USAGE_MEMORY), "{{user}}", "bytes"),
         graph("GPU memory of the largest leases", largest(names.USAGE_GPU_MEMORY), "{{lease}}", "bytes"),
         graph("CPU cores of the largest leases", largest(names.USAGE_CPU), "{{lease}}"),
         graph("RAM of the largest leases", largest(names.USAGE_MEMORY), "{{lease}}", "bytes"),

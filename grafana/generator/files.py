@@ -1,4 +1,4 @@
-"""Which dashboards there are, and their JSON."""
+"""Renders the dashboards as JSON."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ DASHBOARDS = Path(__file__).resolve().parents[1] / "dashboards"
 
 
 def render() -> dict[str, str]:
-    """Each dashboard's content, by file name."""
+    """Returns each dashboard's JSON, by file name."""
     encoder = JSONEncoder(sort_keys=True, indent=2)
     return {
         f"{make.__name__}.json": encoder.encode(make().build()) + "\n" for make in (fleet, node, allocations)

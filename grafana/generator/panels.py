@@ -1,4 +1,4 @@
-"""The look that the dashboards share."""
+"""Builds the panels and variables that the dashboards share."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -9,7 +9,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from grafana.generator.queries import CHOOSABLE_NODES
+from grafana.generator.queries import SELECTABLE_NODES
 
 Panel = stat.Panel | table.Panel | timeseries.Panel
 Unit = Literal["short", "bytes", "celsius", "percentunit", "reqps", "s"]
@@ -18,25 +18,28 @@ Unit = Literal["short", "bytes", "celsius", "percentunit", "reqps", "s"]
 DATA_SOURCE = model.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
 
-def node_choice() -> dashboard.QueryVariable:
+def node_variable() -> dashboard.QueryVariable:
+    """Returns the dashboard variable that selects one node."""
     return (
         dashboard.QueryVariable("node")
         .label("Node")
         .datasource(DATA_SOURCE)
-        .query(f"label_values({CHOOSABLE_NODES}, node)")
+        .query(f"label_values({SELECTABLE_NODES}, node)")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.NATURAL_ASC)
     )
 
 
-def nodes_choice() -> dashboard.QueryVariable:
+def multi_node_variable() -> dashboard.QueryVariable:
+    """Returns the dashboard variable that selects any number of nodes, and all of them by default."""
     everything = model.VariableOption(text="All", value="$__all")
-    return node_choice().multi(True).include_all(True).all_value(".*").current(everything)
+    return node_variable().multi(True).include_all(True).all_value(".*").current(everything)
 
 
-def board(
+def build_dashboard(
     name: str, nodes: dashboard.QueryVariable, rows: Mapping[str, Sequence[Panel]]
 ) -> dashboard.Dashboard:
+    """Returns a dashboard with the given panels under each row heading."""
     others = dashboard.DashboardLink("promalloc").type(model.DashboardLinkType.DASHBOARDS).tags(["promalloc"])
     built = (
         dashboard.Dashboard(f"promalloc: {name}")
@@ -66,7 +69,7 @@ def _colors(base: str, from_one: str) -> dashboard.ThresholdsConfig:
     return dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps)
 
 
-def number(title: str, expression: str, unit: Unit = "short") -> stat.Panel:
+def stat_panel(title: str, expression: str, unit: Unit = "short") -> stat.Panel:
     return (
         stat.Panel()
         .title(title)
@@ -81,12 +84,14 @@ def number(title: str, expression: str, unit: Unit = "short") -> stat.Panel:
 
 
 def problem_count(title: str, expression: str) -> stat.Panel:
-    return number(title, expression).thresholds(_colors("green", "red"))
+    """Returns a number that is green at zero, and red from one up."""
+    return stat_panel(title, expression).thresholds(_colors("green", "red"))
 
 
-def flag(title: str, expression: str, *, good: str, bad: str) -> stat.Panel:
+def status_panel(title: str, expression: str, *, good: str, bad: str) -> stat.Panel:
+    """Returns a panel that shows `good` in green for 1, and `bad` in red for 0."""
     words = {"0": model.ValueMappingResult(text=bad), "1": model.ValueMappingResult(text=good)}
-    return number(title, expression).thresholds(_colors("red", "green")).mappings([model.ValueMap(words)])
+    return stat_panel(title, expression).thresholds(_colors("red", "green")).mappings([model.ValueMap(words)])
 
 
 def graph(title: str, expression: str, legend: str, unit: Unit = "short") -> timeseries.Panel:
@@ -109,19 +114,19 @@ def graph(title: str, expression: str, legend: str, unit: Unit = "short") -> tim
     return panel.max(1) if unit == "percentunit" else panel
 
 
-def stack(title: str, expression: str, legend: str, unit: Unit = "short") -> timeseries.Panel:
+def stacked_graph(title: str, expression: str, legend: str, unit: Unit = "short") -> timeseries.Panel:
     stacking = common.StackingConfig().mode(options.StackingMode.NORMAL)
     return graph(title, expression, legend, unit).stacking(stacking).fill_opacity(40)
 
 
-def ranking(title: str, expression: str, value: str, unit: Unit, *, when_empty: str) -> table.Panel:
-    """A row for each series, highest first, with its labels and its value."""
+def ranked_table(title: str, expression: str, value: str, unit: Unit, *, when_empty: str) -> table.Panel:
+    """Returns a table with the labels and value of each series, highest value first."""
     layout = {"excludeByName": {"Time": True}, "renameByName": {"Value": value}}
     return _table(title, f"sort_desc({expression})", layout, when_empty).unit(unit)
 
 
 def label_table(title: str, expression: str, columns: Sequence[str], *, when_empty: str) -> table.Panel:
-    """A row for each series, and a column for each of the given labels."""
+    """Returns a table with a row for each series, and a column for each of the given labels."""
     layout = {
         "excludeByName": {"Time": True, "Value": True},
         "indexByName": {column: place for place, column in enumerate(columns)},

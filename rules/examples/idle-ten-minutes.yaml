@@ -1,5 +1,5 @@
-# A GPU is granted only if it has been idle for ten minutes, so that someone who works by hand does not lose
-# it between two runs. A GPU that a lease has just used waits too, so running jobs share none. Needs Prometheus.
+# A GPU is granted only if it has been idle for ten minutes, so that someone working without a lease keeps
+# it between two runs. Use by a lease counts too, so a GPU with a running job is never shared. Needs Prometheus.
 version: 1
 
 signals:
@@ -17,4 +17,4 @@ rules:
     when: {total_gpus: {min: 1}}
     require:
       signal.peak_memory: {max: 536870912} # 512MiB
-      signal.peak_load: {max: 0.05, missing: allow} # a GPU in MIG mode reports no load
+      signal.peak_load: {max: 0.05, missing: allow} # a GPU in MIG mode reports no utilization

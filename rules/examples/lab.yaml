@@ -1,4 +1,4 @@
-# A lab with a few servers, and workstations that people also sit at.
+# A lab with a few servers, and workstations that people also use as desktops.
 version: 1
 
 nodes:

@@ -1,11 +1,12 @@
-# One cause fires one alert. docs/alerts.md is the runbook. Needs Prometheus 2.42 or later.
+# Alerts for a promalloc cluster, written so that one cause fires only one alert. docs/alerts.md is the
+# runbook. They need Prometheus 2.42 or later.
 #
-# These read the allocator's /metrics, so they suit any exporter, and know what is drained.
-# `keep_firing_for` carries an alert across a restart of the allocator, and across a node's short returns.
+# They read the allocator's /metrics, so they work with any exporter and ignore drained nodes and GPUs.
+# `keep_firing_for` keeps an alert firing while the allocator restarts, or while a node is briefly back.
 groups:
-  # One group, since each rule sees what those above it have just written.
+  # All rules are in one group, because later rules use the results of earlier ones.
   - name: promalloc
-    interval: 5s # Prometheus's default of 1m would alone use up the minute
+    interval: 5s # the default of 1m is too slow to report a dead node within a minute
     rules:
       - alert: PromallocAllocatorDown
         expr: |
@@ -30,7 +31,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: The rules file is rejected, and the last good rules still serve
+          summary: The rules file is invalid, so the last valid rules are still in use
           runbook: docs/alerts.md#promallocrulesrejected
 
       - alert: PromallocTelemetryDown
@@ -41,14 +42,14 @@ groups:
           summary: The allocator cannot read Prometheus, or finds no node in it
           runbook: docs/alerts.md#promalloctelemetrydown
 
-      # While Prometheus is away every signal fails, and that has its own alert.
+      # Every signal fails while Prometheus is unreachable, which PromallocTelemetryDown already reports.
       - alert: PromallocSignalFailing
         expr: max(promalloc_allocator_failing_signals and promalloc_allocator_telemetry_up == 1) > 0
         for: 1m
         keep_firing_for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The query of a signal fails, so rules that require the signal refuse every node
+          summary: A signal's query is failing, so rules that require the signal exclude every node
           runbook: docs/alerts.md#promallocsignalfailing
 
       - alert: PromallocClockUnsteady
@@ -63,14 +64,15 @@ groups:
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: Running jobs carry leases that the allocator's database has never held
+          summary: Running jobs have lease ids that are not in the allocator's database
           runbook: docs/alerts.md#promallocunknownleases
 
-      # An allocator with no telemetry calls every node stale, so its word does not count.
+      # Ignore an allocator that has no telemetry, because it reports every node as stale.
       - record: promalloc:silent_nodes
         expr: min(promalloc_allocator_silent_nodes and promalloc_allocator_telemetry_up == 1)
 
-      # All of two or more, or most and at least five. "Most" is reached before the first one's own alert.
+      # Fires if all nodes are silent (at least two), or more than half (at least five). In a fleet-wide
+      # outage, half are silent before the first node's own alert is due, and this alert suppresses those.
       - alert: PromallocFleetDown
         expr: |
           (promalloc:silent_nodes >= 2) >= max(promalloc_allocator_expected_nodes)
@@ -79,7 +81,7 @@ groups:
         keep_firing_for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} nodes are silent at once"
+          summary: "{{ $value }} nodes have stopped reporting"
           runbook: docs/alerts.md#promallocfleetdown
 
       - record: promalloc:node_trouble
@@ -89,7 +91,7 @@ groups:
           )
           unless on () ALERTS{alertname="PromallocFleetDown"}
 
-      # Longer than one failed scrape lasts, at an interval of up to 15s.
+      # The 20s wait ignores a single failed scrape, at scrape intervals of up to 15s.
       - alert: PromallocNodeDown
         expr: max by (node) (promalloc:node_trouble{problem=~"down|lost"})
         for: 20s
@@ -99,14 +101,14 @@ groups:
           summary: "{{ $labels.node }} is down"
           runbook: docs/alerts.md#promallocnodedown
 
-      # Longer than a removed target stays stale after a restart of Prometheus, before it is lost.
+      # After Prometheus restarts, a removed target looks stale for up to 5m before it counts as lost.
       - alert: PromallocNodeStale
         expr: max by (node) (promalloc:node_trouble{problem="stale"})
         for: 5m
         keep_firing_for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} gives no usable readings"
+          summary: "{{ $labels.node }} has stale or incomplete metrics"
           runbook: docs/alerts.md#promallocnodestale
 
       - alert: PromallocNodeUnreachable
@@ -124,16 +126,17 @@ groups:
         keep_firing_for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} has never given a whole scrape"
+          summary: "{{ $labels.node }} has never had a complete scrape"
           runbook: docs/alerts.md#promallocnodeneverseen
 
-      # 1 while a node is down, and 0 for 15 minutes after. One blip alone gives the state `flapping`.
+      # 1 while a node is down, and 0 for 15 minutes after, so that the next rule can count outages. The
+      # allocator's own state `flapping` is not used, because a single outage is enough to cause it.
       - record: promalloc:node_down
         expr: |
           max by (node) (promalloc:node_trouble{problem=~"down|lost"})
           or 0 * max by (node) (last_over_time(promalloc:node_trouble{problem=~"down|lost"}[15m]))
 
-      # Three outages that were each too short for PromallocNodeDown.
+      # Five changes are three outages, which were each too short for PromallocNodeDown.
       - alert: PromallocNodeFlapping
         expr: |
           changes(promalloc:node_down[15m]) >= 5
@@ -142,7 +145,7 @@ groups:
         for: 30s
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} keeps going down for a moment"
+          summary: "{{ $labels.node }} keeps going down and coming back"
           runbook: docs/alerts.md#promallocnodeflapping
 
       - alert: PromallocNameConflict
@@ -151,10 +154,10 @@ groups:
         keep_firing_for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Two machines call themselves {{ $labels.node }}
+          summary: Two machines report the node name {{ $labels.node }}
           runbook: docs/alerts.md#promallocnameconflict
 
-      # Not by node, since one dispute has two sides.
+      # One alert for all nodes, because each conflict involves two.
       - alert: PromallocGpuConflict
         expr: count(promalloc:node_trouble{problem="gpu_conflict"})
         for: 2m
@@ -162,7 +165,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            Nodes claim the same GPU:
+            Several nodes report the same GPU:
             {{- range query `promalloc:node_trouble{problem="gpu_conflict"}` | sortByLabel "node" }}
             {{ .Labels.node }}{{ end }}
           runbook: docs/alerts.md#promallocgpuconflict
@@ -176,7 +179,7 @@ groups:
           summary: The GPU driver of {{ $labels.node }} does not answer
           runbook: docs/alerts.md#promallocgpudriverdown
 
-      # A faulty GPU that then drops out is the same broken GPU, so it keeps the alert that it has.
+      # A faulty GPU that then goes missing stays in this alert, and does not also fire PromallocGpuMissing.
       - alert: PromallocGpuFault
         expr: |
           max by (node, uuid) (
@@ -202,7 +205,7 @@ groups:
           summary: "{{ $labels.uuid }} is missing from {{ $labels.node }}"
           runbook: docs/alerts.md#promallocgpumissing
 
-      # By node, since one dead fan heats every GPU.
+      # One alert per node, because one broken fan heats every GPU.
       - alert: PromallocGpuOverheating
         expr: max by (node) (promalloc_allocator_hot_gpu_celsius) > 85
         for: 5m
@@ -221,7 +224,7 @@ groups:
           summary: Lease {{ $labels.lease }} of {{ $labels.user }} uses more than it was granted
           runbook: docs/alerts.md#promallocleaseoveruse
 
-      # By node and owner, since one stray job may run on many GPUs.
+      # One alert per node and intruder, because one stray job may run on many GPUs.
       - alert: PromallocGpuIntruder
         expr: sum by (node, intruder) (max without (job, instance) (promalloc_allocator_gpu_intruder_processes)) > 0
         for: 2m

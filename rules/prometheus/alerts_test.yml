@@ -1,5 +1,4 @@
-# promtool test rules rules/prometheus/alerts_test.yml
-# Each alert alone: when it fires, and what it says.
+# Checks when each alert fires, and what it says. Run: promtool test rules rules/prometheus/alerts_test.yml
 rule_files: [alerts.yml]
 evaluation_interval: 10s
 
@@ -34,7 +33,7 @@ tests:
         exp_alerts:
           - exp_labels: {node: a, severity: warning}
             exp_annotations:
-              summary: a keeps going down for a moment
+              summary: a keeps going down and coming back
               runbook: docs/alerts.md#promallocnodeflapping
 
   - name: a stale node
@@ -50,7 +49,7 @@ tests:
         exp_alerts:
           - exp_labels: {node: a, severity: warning}
             exp_annotations:
-              summary: a gives no usable readings
+              summary: a has stale or incomplete metrics
               runbook: docs/alerts.md#promallocnodestale
 
   - name: a failing probe
@@ -82,7 +81,7 @@ tests:
         exp_alerts:
           - exp_labels: {node: a, severity: warning}
             exp_annotations:
-              summary: a has never given a whole scrape
+              summary: a has never had a complete scrape
               runbook: docs/alerts.md#promallocnodeneverseen
 
   - name: most of the fleet
@@ -100,7 +99,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: 6 nodes are silent at once
+              summary: 6 nodes have stopped reporting
               runbook: docs/alerts.md#promallocfleetdown
 
   - name: both of two nodes
@@ -118,7 +117,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: 2 nodes are silent at once
+              summary: 2 nodes have stopped reporting
               runbook: docs/alerts.md#promallocfleetdown
 
   - name: one name on two machines
@@ -134,7 +133,7 @@ tests:
         exp_alerts:
           - exp_labels: {node: a, severity: warning}
             exp_annotations:
-              summary: Two machines call themselves a
+              summary: Two machines report the node name a
               runbook: docs/alerts.md#promallocnameconflict
 
   - name: one GPU on two nodes
@@ -152,7 +151,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: "Nodes claim the same GPU: a b"
+              summary: "Several nodes report the same GPU: a b"
               runbook: docs/alerts.md#promallocgpuconflict
 
   - name: a hung driver
@@ -264,7 +263,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The rules file is rejected, and the last good rules still serve
+              summary: The rules file is invalid, so the last valid rules are still in use
               runbook: docs/alerts.md#promallocrulesrejected
 
   - name: a full disk
@@ -327,7 +326,7 @@ tests:
               summary: The allocator does not answer, or is not scraped
               runbook: docs/alerts.md#promallocallocatordown
 
-  - name: a failing signal fires, but not while Prometheus itself is away
+  - name: a failing signal fires, but not while Prometheus itself is unreachable
     interval: 1m
     input_series:
       - series: promalloc_allocator_telemetry_up
@@ -341,7 +340,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: The query of a signal fails, so rules that require the signal refuse every node
+              summary: A signal's query is failing, so rules that require the signal exclude every node
               runbook: docs/alerts.md#promallocsignalfailing
 
   - name: a clock that jumps
@@ -372,7 +371,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: Running jobs carry leases that the allocator's database has never held
+              summary: Running jobs have lease ids that are not in the allocator's database
               runbook: docs/alerts.md#promallocunknownleases
 
   - name: a stray job on two leased GPUs is one alert

@@ -34,8 +34,8 @@ def prometheus(tmp_path_factory):
             granted(allocator, gpus=2, user="ada", select={"node": nodes[0].name})
             greedy = granted(allocator, gpus=1, memory="1GiB", user="bo", select={"node": FAULTY_NODE})
             nodes[7].processes.append(Process("bo", 3 * GIB, greedy["lease"], cpus=1))
-            card = nodes[7].gpus[greedy["members"][0]["gpus"][0]["index"]]
-            card.processes.append(Process("bo", 5 * GIB, greedy["lease"]))
+            gpu = nodes[7].gpus[greedy["members"][0]["gpus"][0]["index"]]
+            gpu.processes.append(Process("bo", 5 * GIB, greedy["lease"]))
             nodes[4].up = False
             yield server
 
@@ -67,13 +67,13 @@ def test_panels_count_the_leases_and_their_gpus(prometheus):
     wait_until(lambda: shown(prometheus, titled("Leased GPUs")) == {"": 3})
     wait_until(lambda: shown(prometheus, titled("GPUs granted by user")) == {"ada": 2, "bo": 1})
     wait_until(lambda: shown(prometheus, titled("Requests by outcome")).get("granted"))
-    wait_until(lambda: list(shown(prometheus, titled("Use beyond a grant")).values()) == [3])
+    wait_until(lambda: list(shown(prometheus, titled("Leases using more than granted")).values()) == [3])
 
 
 def test_panels_name_the_node_and_the_gpu(prometheus):
-    wait_until(lambda: shown(prometheus, titled("Nodes in trouble")) == {"demo-05-cpu down": 1})
-    wait_until(lambda: shown(prometheus, titled("GPU load"), "demo-02-a100").get("GPU 1") == 0.9)
-    wait_until(lambda: shown(prometheus, titled("Its GPU memory by user"), FAULTY_NODE) == {"bo": 5 * GIB})
+    wait_until(lambda: shown(prometheus, titled("Node problems")) == {"demo-05-cpu down": 1})
+    wait_until(lambda: shown(prometheus, titled("GPU utilization"), "demo-02-a100").get("GPU 1") == 0.9)
+    wait_until(lambda: shown(prometheus, titled("Node's GPU memory by user"), FAULTY_NODE) == {"bo": 5 * GIB})
     wait_until(
         lambda: shown(prometheus, titled("GPU faults"), FAULTY_NODE) == {"3 xid_79 GPU-simulated-8-3": 1}
     )

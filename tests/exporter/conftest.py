@@ -46,7 +46,7 @@ def listen():
 
 @pytest.fixture
 def start_program(tmp_path):
-    """Starts a program under this file name. It waits for input, and any arguments mean nothing to it."""
+    """Starts a program with the given file name, which ignores its arguments and waits for input."""
     with contextlib.ExitStack() as stack:
 
         def start(name, *arguments, env=None):

@@ -1,4 +1,4 @@
-"""Who may scrape, and whom the exporter trusts."""
+"""Tests the checks of a scraper's address and token, and TLS in both directions."""
 
 import ssl
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""--announce, against a stand-in for the allocator."""
+"""Tests --announce against a fake allocator."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The sums behind attribution, on process tables that would be hard to make for real."""
+"""Tests how use is attributed to users and leases, on process tables that are hard to create for real."""
 
 from types import SimpleNamespace
 

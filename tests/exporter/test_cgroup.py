@@ -1,4 +1,4 @@
-"""Limits, read from trees laid out as the kernel lays them out."""
+"""Tests cgroup limits on directory trees that copy the kernel's layout."""
 
 import psutil
 import pytest

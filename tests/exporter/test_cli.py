@@ -1,4 +1,4 @@
-"""Flags, errors and HTTP."""
+"""Tests the exporter's flags, error messages and HTTP routes."""
 
 import argparse
 import gzip

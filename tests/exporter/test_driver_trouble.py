@@ -1,4 +1,4 @@
-"""The driver hangs, or fails and later returns."""
+"""Tests a driver that hangs, or that fails and later recovers."""
 
 import re
 import signal
@@ -46,7 +46,7 @@ def test_a_gpu_that_cannot_be_opened_costs_only_itself(start_exporter):
     assert metrics.by("uuid", names.GPU_HEALTHY) == healthy | {"unknown-n1-1": 0}
     assert metrics.by("reason", names.GPU_FAULT) == {"insufficient_power": 1}
 
-    # Every error of nvmlReturn_t that does not say "lost", from the handle and from a vital reading.
+    # Every error of nvmlReturn_t that does not say "lost", from the handle and from a required reading.
     working = exporter.scenario_file.read_text() + "\ngpu.1.handle=ok"
     for key in ("handle", "mig_mode"):
         for code in sorted(set(range(1, 31)) - {3, 13, 15, 28}):
@@ -129,7 +129,7 @@ def test_it_stops_cleanly_while_the_driver_hangs(dgx):
     assert "Traceback" not in dgx.log
 
 
-def test_a_driver_mismatch_is_a_failure_until_it_is_mended(start_exporter):
+def test_a_driver_mismatch_is_a_failure_until_it_is_fixed(start_exporter):
     exporter = start_exporter("driver-mismatch")
     assert not gpu_works(exporter.scrape())
     assert "mismatch" in exporter.log

@@ -10,7 +10,10 @@ from tests.support.waiting import wait_until
 
 
 def faults(exporter):
-    """By index. Also checks that exactly the faulty GPUs are unhealthy, and that the collector works."""
+    """Returns each GPU's faults by index.
+
+    It also checks that exactly the faulty GPUs are unhealthy, and that the collector works.
+    """
     metrics = exporter.scrape()
     indices = {labels["uuid"]: int(labels["index"]) for labels, _ in metrics.series(names.GPU_INFO)}
     found = {}
@@ -56,7 +59,7 @@ def test_a_gpu_that_the_driver_no_longer_counts_is_lost_until_cleared(dgx):
     assert len(dgx.scrape().series(names.GPU_INFO)) == 7
 
 
-def test_a_gpu_that_was_never_seen_whole_is_listed_under_a_made_up_name(start_exporter):
+def test_a_gpu_that_was_never_identified_is_listed_under_a_placeholder(start_exporter):
     exporter = start_exporter("lost-gpu", "--node", "n1")
     assert faults(exporter) == {1: {"lost"}, 2: {"lost"}}
     assert set(exporter.scrape().by("uuid", names.GPU_FAULT)) == {"unknown-n1-1", "unknown-n1-2"}
@@ -94,7 +97,7 @@ def test_the_drivers_recovery_action_is_a_fault_for_as_long_as_it_lasts(dgx):
     assert faults(dgx) == {1: reset, 7: reset}
 
 
-def test_a_reset_that_the_driver_asked_for_clears_the_faults_that_it_mends(dgx):
+def test_a_reset_that_the_driver_asked_for_clears_the_faults_that_it_repairs(dgx):
     dgx.append("gpu.[012].recovery_action=1", "gpu.3.recovery_action=3", "gpu.[0-4].xid=48")
     dgx.append("gpu.0.ecc_uncorrected=1", "gpu.1.xid=64")
     assert faults(dgx)[0] == {"needs_reset", "xid_48", "ecc_uncorrected"}
@@ -176,7 +179,9 @@ def test_clearing_names_one_gpu_and_refuses_an_unknown_one(dgx):
     assert faults(dgx) == {2: {"xid_48"}}
 
 
-def test_an_unwritable_state_dir_is_logged_once_and_faults_are_saved_when_it_mends(start_exporter, tmp_path):
+def test_an_unwritable_state_dir_is_logged_once_and_faults_are_saved_once_it_is_writable(
+    start_exporter, tmp_path
+):
     obstacle = tmp_path / "file"  # stops root too, as a mode would not
     obstacle.touch()
     exporter = start_exporter("consumer", "--state-dir", str(obstacle / "state"))

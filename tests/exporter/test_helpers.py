@@ -1,4 +1,4 @@
-"""Which programs leave a GPU idle, and which GPUs can be shared through MPS."""
+"""Tests which programs leave a GPU idle, and which GPUs can be shared through MPS."""
 
 import secrets
 

@@ -9,7 +9,7 @@ import pytest
 from promalloc_exporter import names
 from promalloc_exporter.catalog import HELP
 from promalloc_exporter.gpu import health
-from promalloc_exporter.gpu.model import Condition
+from promalloc_exporter.gpu.model import DriverFault
 from promalloc_exporter.options import PROGRAM, parse_options
 from tests.exporter.pci_bus import MI300X, with_pci_devices
 
@@ -69,5 +69,5 @@ def test_the_examples_parse():
 
 
 def test_every_fault_reason_is_explained():
-    reasons = {health.LOST, health.ECC_UNCORRECTED, health.REMAP_FAILED, health.HISTORY_LOST, *Condition}
+    reasons = {health.LOST, health.ECC_UNCORRECTED, health.REMAP_FAILED, health.HISTORY_LOST, *DriverFault}
     assert reasons | {"xid_N"} <= {row[0] for row in rows(r"\w+")}

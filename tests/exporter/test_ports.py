@@ -1,4 +1,4 @@
-"""The job ports on which something listens."""
+"""Tests the series that lists the job ports in use."""
 
 from itertools import pairwise
 

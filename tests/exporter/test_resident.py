@@ -1,4 +1,4 @@
-"""The lists of loaded models."""
+"""Tests reading the lists of loaded models."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Each machine that the stand-in models, through the real exporter and nvidia-ml-py."""
+"""Runs the real exporter and nvidia-ml-py on each machine that the fake NVML models."""
 
 import subprocess
 from pathlib import Path

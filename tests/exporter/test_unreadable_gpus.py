@@ -1,4 +1,4 @@
-"""GPUs that are on the PCI bus and that NVML does not cover."""
+"""Tests the count of GPUs that are on the PCI bus but that NVML does not list."""
 
 from promalloc_exporter import names
 from promalloc_exporter.gpu.pci import PciGpus

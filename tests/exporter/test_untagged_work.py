@@ -1,4 +1,4 @@
-"""What an exporter without root tells of a user's processes that name no lease."""
+"""Tests what an exporter without root reports about processes that have no lease tag."""
 
 import pytest
 

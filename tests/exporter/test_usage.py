@@ -1,4 +1,4 @@
-"""Use per lease and user, with real processes."""
+"""Tests usage per lease and user, with real processes."""
 
 import os
 import pwd
@@ -20,7 +20,7 @@ BURN = "import time\nend = time.process_time() + 0.4\nwhile time.process_time() 
 
 
 def forks(count, then=""):
-    """Code that forks children, and waits until each has run `then`."""
+    """Returns code that forks children, and waits until each has run `then`."""
     return f"""
 done, tell = os.pipe()
 for _ in range({count}):
@@ -35,7 +35,7 @@ for _ in range({count}):
 
 @pytest.fixture
 def lease():
-    """Unique, since an exporter also sees the jobs of tests that run beside this one."""
+    """Returns a unique lease id, since an exporter also sees the jobs of tests that run in parallel."""
     return secrets.token_hex(5)
 
 

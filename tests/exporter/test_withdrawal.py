@@ -1,4 +1,4 @@
-"""An owner takes the machine out of service, and puts it back."""
+"""Tests `withdraw` and `rejoin`, which take a machine out of service and put it back."""
 
 import os
 import secrets
@@ -56,7 +56,7 @@ def has_nvml_open(exporter):
     return any(os.path.realpath(each) == "/dev/zero" for each in Path(f"/proc/{exporter.pid}/fd").iterdir())
 
 
-def test_a_withdrawn_exporter_lets_go_of_the_gpus_and_keeps_them_listed(start_exporter, start_job, capsys):
+def test_a_withdrawn_exporter_closes_the_gpus_and_keeps_them_listed(start_exporter, start_job, capsys):
     exporter = start_exporter("mig-a100", lines=["*.compute_processes="])
     before = exporter.scrape()
     assert has_nvml_open(exporter)
@@ -85,7 +85,7 @@ def test_a_withdrawn_exporter_lets_go_of_the_gpus_and_keeps_them_listed(start_ex
     assert exporter.scrape().value(names.GPU_FAULT, uuid=exporter.uuid(0), reason="xid_62") == 1
 
 
-def test_an_exporter_that_first_starts_withdrawn_lists_its_gpus_and_lets_go(start_exporter, tmp_path):
+def test_an_exporter_that_first_starts_withdrawn_lists_its_gpus_and_closes_them(start_exporter, tmp_path):
     assert run_command(tmp_path, "withdraw", "--offline") == 0
     exporter = start_exporter("consumer", "--state-dir", str(tmp_path))
     wait_until(lambda: not has_nvml_open(exporter))

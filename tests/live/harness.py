@@ -39,7 +39,10 @@ class Site:
 
 @contextmanager
 def running_site(directory, jobs):
-    """`jobs` is {job: {node: stand-in scenario}}, so that each test sees only its own nodes."""
+    """Starts Prometheus and the exporters in `jobs`, which is {scrape job: {node: fake NVML scenario}}.
+
+    Each test selects one scrape job, so that it sees only its own nodes.
+    """
     exporters, targets, seeds = {}, [], count(100)
     with ExitStack() as stack:
         for job, nodes in jobs.items():
@@ -53,11 +56,12 @@ def running_site(directory, jobs):
 
 
 def granted(allocator, **request):
+    """Repeats the request until it is granted, and returns the lease."""
     return wait_until(lambda: (reply := allocator.ask(**request)).ok and reply.json(), 60, what=f"{request}")
 
 
 def refused(allocator, code, words="", **request):
-    """The reply, once it has this code and these words."""
+    """Repeats the request until its refusal has this code and these words, and returns that reply."""
 
     def has_the_reason():
         reply = allocator.ask(**request)

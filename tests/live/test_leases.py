@@ -1,4 +1,4 @@
-"""Leases against real scrapes: bursts, releases, and processes that outlive their launcher."""
+"""Tests leases against real scrapes: bursts, releases, and processes that outlive their launcher."""
 
 import os
 import subprocess
@@ -47,7 +47,7 @@ def state_of(allocator, lease):
 
 
 def burst(allocator):
-    """The UUIDs granted to 40 requests at once, and the codes of the refusals."""
+    """Sends 40 requests at once. Returns the granted UUIDs and the codes of the refusals."""
     with ThreadPoolExecutor(40) as pool:
         replies = [reply.json() for reply in pool.map(lambda _: allocator.ask(gpus=1), range(40))]
     uuids = [reply["members"][0]["gpus"][0]["uuid"] for reply in replies if "members" in reply]

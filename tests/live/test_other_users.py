@@ -1,4 +1,4 @@
-"""Real processes of two Unix users, beside an exporter that runs as a third and cannot read their tags."""
+"""Runs processes as two Unix users, beside an exporter that runs as a third and cannot read their tags."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Faults of hardware and telemetry, from the driver to the answer of POST /allocate."""
+"""Follows hardware and telemetry faults from the driver to the answer of POST /allocate."""
 
 import subprocess
 
@@ -117,7 +117,7 @@ def test_a_driver_that_fails_at_first_is_used_once_it_returns(site, tmp_path):
 
 def test_a_node_with_no_gpu_gets_cpu_jobs(site, tmp_path):
     with site.allocator(tmp_path, "no-gpu") as allocator:
-        # Whether a core is free depends on what else this machine runs, but it is never "never".
+        # Whether a core is free depends on what else this machine runs, so `busy` is a valid answer too.
         (member,) = granted(allocator, memory="1MiB")["members"]
         assert (member["node"], member["env"]["CUDA_VISIBLE_DEVICES"]) == ("no-gpu", "")
         assert allocator.ask(cpus=0.1).status_code in (201, 409)

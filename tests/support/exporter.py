@@ -26,25 +26,26 @@ TIMEOUT = 30.0
 
 
 class Metrics:
-    """One scrape."""
+    """The parsed samples of one scrape."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
 
     def series(self, name: str, /, **labels: str) -> list[tuple[dict[str, str], float]]:
-        """The labels and value of each series that has at least these labels."""
+        """Returns the labels and value of each series that has at least these labels."""
         return [
             (s.labels, s.value) for s in self.samples if s.name == name and labels.items() <= s.labels.items()
         ]
 
     def value(self, name: str, /, **labels: str) -> float | None:
-        """The value of the one such series, or None if there is none."""
+        """Returns the value of the one matching series, or None if there is none."""
         found = self.series(name, **labels)
         assert len(found) <= 1, f"{name} {labels} matches {found}"
         return found[0][1] if found else None
 
     def by(self, label: str, name: str, /, **labels: str) -> dict[str, float]:
+        """Returns the values of the matching series, keyed by one label."""
         return {found[label]: value for found, value in self.series(name, **labels)}
 
 
@@ -74,7 +75,7 @@ class Exporter:
 
     @property
     def log(self) -> str:
-        """All that it has printed since it last started."""
+        """Returns all that the exporter has printed since it last started."""
         return self._log_file.read_text()
 
     def start(self) -> None:
@@ -118,7 +119,7 @@ class Exporter:
         draft.replace(self.scenario_file)
 
     def uuid(self, index: int) -> str:
-        """The UUID that the stand-in gives the GPU at this index."""
+        """Returns the UUID that the fake NVML gives the GPU at this index."""
         seeds = re.findall(r"(?m)^seed=(\d+)", self.scenario_file.read_text())
         return f"GPU-{int(seeds[-1]) if seeds else 0:08x}-fa4e-4000-8000-00000000{index:02x}00"
 

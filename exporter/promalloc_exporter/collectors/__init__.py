@@ -1,1 +1,1 @@
-"""One collector per file. Each turns one source into series."""
+"""The collectors, each of which turns one source into metrics. `scraper.Collector` is their interface."""

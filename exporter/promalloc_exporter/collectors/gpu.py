@@ -1,4 +1,4 @@
-"""GPUs and their MIG slices."""
+"""Collects the metrics of GPUs and their MIG slices."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +24,8 @@ _SLICE_MEMORY = (names.MIG_MEMORY_TOTAL, names.MIG_MEMORY_USED, names.MIG_MEMORY
 
 
 class GpuCollector:
+    """Polls the driver, updates the recorded faults, and reports every known GPU."""
+
     name = "gpu"
 
     def __init__(
@@ -46,7 +48,7 @@ class GpuCollector:
         self._logged_vendors: set[str] = set()
 
     def needs_scrape(self) -> bool:
-        """Returns whether something has happened that should not wait for the next scrape."""
+        """Returns whether a withdrawal, a rejoin or a new fault should be handled before the next scrape."""
         return self._should_release() != self._released or any(
             map(self._fault_tracker.is_fault, self._driver.pending_xids())
         )
@@ -82,7 +84,8 @@ class GpuCollector:
             _add_slice_infos(metrics, uuid, record)
         for index, reading in readings.items():
             _add_gpu(metrics, reading, classified)
-            # The allocator takes memory that no process holds for free, so no process may be missing.
+            # With this series, the allocator treats memory that no process holds as free. That is safe
+            # only if every process was counted.
             if (
                 reading.coherent_memory
                 and classified[reading.uuid].all_counted
@@ -104,7 +107,11 @@ class GpuCollector:
             return False
 
     def _poll(self, deadline: float) -> DriverPoll:
-        """Reads the GPUs. While the machine is withdrawn, NVML is open only briefly, and only for jobs."""
+        """Reads the GPUs through NVML.
+
+        While the machine is withdrawn, NVML stays closed so that the GPUs can be reset. As long as jobs
+        remain on them, it is still opened briefly at each scrape to measure those jobs.
+        """
         was_released, self._released = self._released, self._should_release()
         if not self._released:
             poll = self._driver.poll(deadline)
@@ -122,7 +129,8 @@ class GpuCollector:
         return poll
 
     def _add_unreadable(self, metrics: MetricSet, poll: DriverPoll) -> None:
-        # A driver that fails is reported as such, and may well have GPUs.
+        """Reports the GPUs that are on the PCI bus but that NVML does not list, and logs each vendor once."""
+        # A driver that is failing or closed lists nothing, but that does not make its GPUs unsupported.
         for vendor, count in self._pci_gpus.unreadable(
             nvml_lists_gpus=bool(poll.gpus or poll.problems or poll.released)
         ).items():
@@ -141,7 +149,7 @@ class GpuCollector:
     def _classify_processes(
         self, readings: Iterable[GpuReading], deadline: float
     ) -> dict[str, ClassifiedProcesses]:
-        """Returns what is on each GPU and each MIG slice, by UUID."""
+        """Returns the jobs and helpers on each GPU and each MIG slice, by UUID."""
         devices: list[tuple[GpuReading | MigSlice, float | None]] = []
         for reading in readings:
             devices += [

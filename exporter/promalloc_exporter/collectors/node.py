@@ -1,4 +1,4 @@
-"""Who this node is, and whether its owner offers it."""
+"""Collects the node's name, address and labels, and whether it is withdrawn."""
 
 import os
 
@@ -28,7 +28,7 @@ class NodeCollector:
 
     def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         system = os.uname()
-        # Found each time, as the exporter may start before the network does.
+        # The address is looked up at each scrape, as the exporter may start before the network does.
         address = self._address or default_address(self._listen_host)
         metrics.add(
             names.NODE_INFO, 1, node=self._node, address=address, arch=system.machine, version=__version__
@@ -37,7 +37,7 @@ class NodeCollector:
         metrics.add(names.BOOT_TIME, self._boot_time)
         for key, value in self._labels.items():
             metrics.add(names.NODE_LABEL, 1, key=key, value=value)
-        # In this collector, so that no scrape names the node without saying whether it is withdrawn.
+        # The marker is read by this collector, so that no scrape can name the node but miss its withdrawal.
         try:
             reason = wait_for_result(self._marker_reader.start(self._read_marker), context.wait_deadline)
         except (OSError, RuntimeError) as error:
@@ -48,5 +48,5 @@ class NodeCollector:
             metrics.add(names.NODE_WITHDRAWN, 1, reason=reason)
 
     def _read_marker(self) -> str | None:
-        self._withdrawal.exporter_running.set()  # without it `withdraw` refuses, which is safe
+        self._withdrawal.exporter_running.set()  # if this fails, `withdraw` gives an error, which is safe
         return self._withdrawal.reason()

@@ -1,4 +1,4 @@
-"""The job ports that are already taken."""
+"""Collects the job ports on which something already listens, so that no lease is given one of them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,12 +30,12 @@ class PortsCollector:
 
 
 def listening_ports(table: Path) -> Iterator[int]:
-    """`table` is /proc/net/tcp or tcp6. A port comes once for each socket."""
+    """Yields the port of each listening socket in /proc/net/tcp or /proc/net/tcp6."""
     with table.open("rb") as rows:
         rows.readline()  # the heading
         for row in rows:
             _, local, _, state, _ = row.split(maxsplit=4)
-            # The kernel lists listeners first, and makes further rows only as they are read.
+            # The kernel lists listeners first, so stopping here skips the cost of all the connections.
             if state != _LISTEN:
                 return
             yield int(local.rpartition(b":")[2], 16)

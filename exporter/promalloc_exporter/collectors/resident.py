@@ -1,4 +1,7 @@
-"""The models that this node has loaded."""
+"""Collects the names of the models that are loaded on this node, from files that model servers write.
+
+Any user may be able to write these files, so their number, size and content are all checked.
+"""
 
 import codecs
 import os
@@ -35,7 +38,7 @@ class ResidentCollector:
 
 
 def resident_models(path: Path, on_problem: ProblemCallback) -> list[str]:
-    """The names in a file or a directory of files. `on_problem` is told of whatever is left out."""
+    """Returns the sorted names in a file or a directory of files. Tells `on_problem` about any it skips."""
     try:
         directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -47,10 +50,10 @@ def resident_models(path: Path, on_problem: ProblemCallback) -> list[str]:
             lists = [_models_in(name, directory, on_problem) for name in _file_names(directory, on_problem)]
         finally:
             os.close(directory)
-    # The files take turns, so that a long one cannot crowd out the rest.
+    # Interleave the files' names, so that a long file cannot use up the limit alone.
     models = list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*lists)))))
     if len(models) > MAX_NAMES:
-        on_problem(f"only {MAX_NAMES} models are served; list fewer")
+        on_problem(f"only {MAX_NAMES} models are reported; list fewer")
     return sorted(models[:MAX_NAMES])
 
 
@@ -58,7 +61,7 @@ def _file_names(directory: int, on_problem: ProblemCallback) -> list[str]:
     with os.scandir(directory) as listing:
         entries = list(islice(listing, MAX_ENTRIES + 1))
     if len(entries) > MAX_ENTRIES:
-        on_problem(f"only {MAX_ENTRIES} entries of the directory are looked at; delete some")
+        on_problem(f"only {MAX_ENTRIES} entries of the directory are checked; delete some")
     files = []
     for entry in sorted(entries[:MAX_ENTRIES], key=lambda entry: entry.name):
         if not _HIDDEN_OR_BACKUP.search(entry.name) and entry.is_file(follow_symlinks=False):
@@ -84,7 +87,7 @@ def _models_in(name: str, directory: int | None, on_problem: ProblemCallback) ->
     if len(content) > MAX_BYTES:
         on_problem(f"only the first {MAX_BYTES // 1024} KiB of {name!r} are read")
         if not text.endswith(("\n", "\r")):
-            del lines[-1:]  # half a name may be another model's
+            del lines[-1:]  # a truncated name could be the name of another model
     rows = dict.fromkeys(_COMMENT.sub("", line).strip() for line in dict.fromkeys(lines))
     rows.pop("", None)
     models = [
@@ -98,7 +101,11 @@ def _models_in(name: str, directory: int | None, on_problem: ProblemCallback) ->
 
 
 def _read_regular_file(name: str, directory: int | None) -> bytes:
-    """Follows a link only at the operator's own path: others may write in the directory."""
+    """Returns the start of a regular file.
+
+    A symbolic link is followed only if it is the --resident path itself, because other users may be able to
+    create links inside the directory.
+    """
     # The entry may have been swapped for a link or a FIFO since it was listed.
     flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if directory is None else os.O_NOFOLLOW)
     with open(name, "rb", opener=lambda path, _: os.open(path, flags, dir_fd=directory)) as file:

@@ -1,4 +1,4 @@
-"""Cores and their use."""
+"""Collects the size and use of the node's CPUs, RAM and disk."""
 
 import re
 import time
@@ -12,7 +12,7 @@ from promalloc_exporter.host.cgroup import Cgroup
 from promalloc_exporter.host.cpu_usage import RollingRate
 from promalloc_exporter.scraper import MetricSet, ScrapeContext
 
-FIRST_SAMPLE_SECONDS = 0.2  # the kernel counts in hundredths of a second, so a shorter mean is noise
+FIRST_SAMPLE_SECONDS = 0.2  # the kernel counts CPU time in 10 ms ticks, so a shorter sample is noise
 
 
 class _CpuSample(NamedTuple):
@@ -20,9 +20,12 @@ class _CpuSample(NamedTuple):
     cores: float
     used_seconds: float
     limited: bool
+    """Whether the figures are those of a cgroup with a CPU limit, and not the host's."""
 
 
 class CpuCollector:
+    """Reports the cores and their use over the last minute, within the cgroup's limit if there is one."""
+
     name = "cpu"
 
     def __init__(self, cgroup: Cgroup) -> None:
@@ -33,7 +36,7 @@ class CpuCollector:
 
     def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
         sample, previous = self._sample(), self._previous
-        # The host's and the cgroup's counters cannot be compared.
+        # A rate needs two samples of the same counter, and the host's differs from the cgroup's.
         if previous is None or previous.limited != sample.limited:
             time.sleep(FIRST_SAMPLE_SECONDS)
             sample, previous = self._sample(), sample
@@ -64,7 +67,7 @@ def _cpu_model() -> str | None:
         with Path("/proc/cpuinfo").open(errors="replace") as lines:
             for line in lines:
                 key, _, value = line.partition(":")
-                if key.strip() in ("model name", "cpu"):  # POWER has the second
+                if key.strip() in ("model name", "cpu"):  # POWER machines use "cpu"
                     return " ".join(value.split())
     except OSError:
         pass
@@ -72,6 +75,8 @@ def _cpu_model() -> str | None:
 
 
 class MemoryCollector:
+    """Reports total and available RAM, within the cgroup's limit if there is one."""
+
     name = "memory"
 
     def __init__(self, cgroup: Cgroup, proc: Path = Path("/proc")) -> None:
@@ -82,12 +87,15 @@ class MemoryCollector:
         host = psutil.virtual_memory()
         total, available = self._cgroup.memory(host.total) or (host.total, host.total)
         metrics.add(names.MEMORY_TOTAL, total)
-        # A limit is no promise: the host may have less to give.
+        # The host may have less available than the cgroup's limit allows.
         metrics.add(names.MEMORY_AVAILABLE, min(available, host.available + evictable_arc_bytes(self._proc)))
 
 
 def evictable_arc_bytes(proc: Path) -> int:
-    """Returns the ARC's size above its minimum, or 0 on a machine without ZFS."""
+    """Returns the RAM that ZFS's cache, the ARC, would give back on demand, or 0 without ZFS.
+
+    Linux does not count this memory as available.
+    """
     try:
         statistics = (proc / "spl/kstat/zfs/arcstats").read_text(errors="replace")
         mounts = (proc / "self/mountinfo").read_text(errors="replace")
@@ -101,6 +109,8 @@ def evictable_arc_bytes(proc: Path) -> int:
 
 
 class DiskCollector:
+    """Reports the size and free space of the file system that jobs write to."""
+
     name = "disk"
 
     def __init__(self, path: Path) -> None:

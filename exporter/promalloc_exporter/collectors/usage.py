@@ -1,4 +1,4 @@
-"""Use per user and lease, of the host and of each GPU."""
+"""Collects how much CPU, RAM and GPU memory each user and lease is using."""
 
 import os
 from collections import defaultdict
@@ -17,6 +17,8 @@ from promalloc_exporter.scraper import MetricSet, ScrapeContext
 
 
 class UsageCollector:
+    """Scans the process table, and sums the processes' usage by user and lease."""
+
     name = "usage"
 
     def __init__(self) -> None:
@@ -27,11 +29,11 @@ class UsageCollector:
         self._previous: tuple[float, dict[int, ProcessInfo]] | None = None
 
     def collect(self, context: ScrapeContext, metrics: MetricSet) -> None:
-        # The GPUs come first, so that every process they list is older than the scan.
+        # Wait for the GPUs first, so that the scan below sees every process that they list.
         try:
             gpu_activity = wait_for_result(context.gpu_activity, context.wait_deadline)
         except TimeoutError:
-            gpu_activity = GpuActivity([], set(), {})  # the gpu collector is failing, and says so
+            gpu_activity = GpuActivity([], set(), {})  # the gpu collector is failing, and reports that itself
         processes = self._process_table.scan()
         uptime = self._process_table.uptime()
         owners = find_owners(processes)
@@ -58,7 +60,7 @@ class UsageCollector:
                 metrics.add(names.USAGE_WORK_AGE, round(max(0.0, uptime - newest.started), 2), **labels)
         _add_gpu_usage(metrics, gpu_activity.jobs, owners, processes, uptime)
 
-        # A control daemon is on no GPU, so only this collector's scan can find it.
+        # An MPS control daemon is not listed on any GPU, so only a scan of all processes finds it.
         for daemon in filter(is_control_daemon, processes.values()):
             for uuid in served_gpus(self._process_table.environment(daemon.pid), gpu_activity.gpus):
                 metrics.add(names.GPU_MPS_ENABLED, 1, uuid=uuid)
@@ -70,9 +72,9 @@ class UsageCollector:
         owners: Mapping[int, ProcessOwner],
         gpu_jobs: set[int],
     ) -> tuple[dict[ProcessOwner, float], dict[ProcessOwner, float]]:
-        """Returns the cores that each owner uses in all, and in GPU jobs.
+        """Returns the cores that each owner uses in total, and the part of that used by GPU jobs.
 
-        Both are empty until two scans lie a tick of the kernel's clock apart.
+        Both are empty until there have been two scans at least one kernel clock tick apart.
         """
         previous, self._previous = self._previous, (uptime, processes)
         if previous is None:
@@ -91,7 +93,10 @@ class UsageCollector:
 
 
 def _newest_possible_job(processes: Iterable[ProcessInfo]) -> ProcessInfo | None:
-    """Returns the newest process that may have been started with a lease's environment, to do work."""
+    """Returns the newest process that could belong to a lease without the exporter being able to tell.
+
+    That is a process whose environment cannot be read, and which is not just part of an idle login.
+    """
     unreadable = (process for process in processes if process.environment_unreadable)
     newest_first = sorted(unreadable, key=lambda process: -process.started)
     return next((process for process in newest_first if not is_idle_login(process.program)), None)

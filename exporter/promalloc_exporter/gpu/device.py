@@ -1,11 +1,11 @@
-"""Takes every reading of one GPU. Only that GPU's handle is used, so another's hang cannot stop it."""
+"""Takes all the readings of one GPU, using only its own handle so that another GPU's hang cannot block it."""
 
 from typing import Any
 
 import pynvml
 
 from promalloc_exporter.gpu.model import (
-    Condition,
+    DriverFault,
     GpuIdentity,
     GpuProcess,
     GpuReading,
@@ -16,14 +16,16 @@ from promalloc_exporter.gpu.model import (
 )
 from promalloc_exporter.gpu.nvml import NvmlReturn, RequiredReadings, call, try_call
 
-# Drivers answer with such things as 2**32 - 1 where they have no reading.
+# A driver with no reading may return a value such as 2**32 - 1, so anything above these limits is dropped.
 MAX_MEMORY_BYTES = 1 << 44
 MAX_CELSIUS = 150
 MAX_MILLIWATTS = 10_000_000
 MAX_MEGAHERTZ = 100_000
 MAX_ECC_ERRORS = 1 << 62
 
+# The names of the required readings whose failure `health` handles specially.
 MIG_SLICES = "MIG slices"
+RECOVERY_ACTION = "the recovery action"
 
 _CLOCKS = {"sm": 1, "memory": 2}
 _DIE_SENSOR = 0
@@ -32,17 +34,15 @@ _MIG_ENABLED = 1
 _UNCORRECTED_ERRORS, _SINCE_DRIVER_LOAD = 1, 0
 _THROTTLE_BITS = {"power": 0x04 | 0x80, "thermal": 0x20 | 0x40, "hardware": 0x08}
 
-RECOVERY_ACTION = "the recovery action"
-
 _RECOVERY_ACTION_FIELD = 230
 _NO_ACTION = 0
-_MAX_ACTION = 255  # anything larger is a driver's way to say "no value"
+_MAX_ACTION = 255  # a larger number means that the driver has no value
 _FAULT_BY_ACTION = {
-    1: Condition.NEEDS_RESET,
-    2: Condition.NEEDS_REBOOT,
-    4: Condition.NEEDS_RESET,  # once its jobs have ended
-    6: Condition.NEEDS_RESET,  # of its PCIe bus
-    7: Condition.NEEDS_REBOOT,
+    1: DriverFault.NEEDS_RESET,
+    2: DriverFault.NEEDS_REBOOT,
+    4: DriverFault.NEEDS_RESET,  # once its jobs have ended
+    6: DriverFault.NEEDS_RESET,  # of its PCIe bus
+    7: DriverFault.NEEDS_REBOOT,
 }
 
 _MASK_WORDS = 4
@@ -54,6 +54,7 @@ _REMOTE_IS_A_SWITCH = 2
 def read_gpu(
     handle: Any, identity: GpuIdentity, required: RequiredReadings, *, xids_watched: bool
 ) -> GpuReading:
+    """Reads one GPU. Raises NVMLError if it or the driver is gone, or if its MIG mode is unknown."""
     slices = _slices(handle, required)
     memory = _memory(handle)
     rates = try_call("nvmlDeviceGetUtilizationRates", handle)
@@ -87,6 +88,7 @@ def read_gpu(
 
 
 def _scaled(value: int | None, *, maximum: int, per_unit: int = 1) -> float | None:
+    """Returns `value / per_unit`, or None if the value is missing or out of range."""
     return value / per_unit if value is not None and 0 <= value <= maximum else None
 
 
@@ -123,6 +125,7 @@ def _memory(handle: Any) -> MemoryInfo | None:
 
 
 def _has_no_memory(handle: Any) -> bool:
+    """Returns whether the GPU has no memory of its own, as on an integrated GPU that uses the host's RAM."""
     try:
         call("nvmlDeviceGetMemoryInfo", handle)
     except pynvml.NVMLError as error:
@@ -156,7 +159,7 @@ def _unique_processes(listed: list[Any], uuid: str, memory: MemoryInfo | None) -
 
 def _throttled(handle: Any) -> dict[str, bool]:
     bits = try_call("nvmlDeviceGetCurrentClocksEventReasons", handle)
-    if bits is None:  # its name before driver 535
+    if bits is None:  # drivers before 535 have the call under this name
         bits = try_call("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
     if bits is None or bits >> 31:
         return {}
@@ -180,7 +183,10 @@ def _uncorrected_ecc_errors(handle: Any, required: RequiredReadings) -> int | No
 
 
 def _is_in_mig_mode(handle: Any) -> bool:
-    """Raises if that is unknown, because a split GPU that passed for a whole one would be granted whole."""
+    """Returns whether MIG is enabled.
+
+    Raises if that is unknown, because a GPU with MIG slices must never be granted as a whole GPU.
+    """
     try:
         return bool(call("nvmlDeviceGetMigMode", handle)[0] == _MIG_ENABLED)
     except pynvml.NVMLError as error:
@@ -193,6 +199,7 @@ def _is_in_mig_mode(handle: Any) -> bool:
 
 
 def _slices(handle: Any, required: RequiredReadings) -> list[MigSlice] | None:
+    """Returns the GPU's MIG slices, or None if it is not in MIG mode."""
     if not _is_in_mig_mode(handle):
         return None
     slices = []
@@ -215,6 +222,7 @@ def _slices(handle: Any, required: RequiredReadings) -> list[MigSlice] | None:
 
 
 def _profile(slice_handle: Any) -> str:
+    """Returns a slice's MIG profile, such as "3g.40gb". Older drivers leave it out of the slice's name."""
     name: str = try_call("nvmlDeviceGetName", slice_handle) or ""
     if profile := name.partition("MIG ")[2]:
         return profile
@@ -226,22 +234,23 @@ def _profile(slice_handle: Any) -> str:
     return f"{prefix}{slices}g.{-(-attributes.memorySizeMB // 1024)}gb"
 
 
-def _recovery_action(handle: Any, required: RequiredReadings) -> Condition | None:
-    """Returns None if the driver asks for nothing, or is too old to say."""
+def _recovery_action(handle: Any, required: RequiredReadings) -> DriverFault | None:
+    """Returns what the driver says the GPU needs, or None if it needs nothing or the driver cannot say."""
     action: int | None = required.read(RECOVERY_ACTION, _recovery_action_field, handle)
     if action is None or not _NO_ACTION < action <= _MAX_ACTION:
         return None
-    return _FAULT_BY_ACTION.get(action, Condition.NEEDS_RECOVERY)
+    return _FAULT_BY_ACTION.get(action, DriverFault.NEEDS_RECOVERY)
 
 
 def _recovery_action_field(handle: Any) -> int:
     (field,) = call("nvmlDeviceGetFieldValues", handle, [_RECOVERY_ACTION_FIELD])
-    if field.nvmlReturn:  # the call succeeds even where its field does not
+    if field.nvmlReturn:  # each field has a return code of its own
         raise pynvml.NVMLError(field.nvmlReturn)
     return int(field.value.uiVal)
 
 
 def _numa_node(handle: Any) -> int | None:
+    """Returns the lowest NUMA node that is close to the GPU, or None if that is unknown."""
     words = try_call("nvmlDeviceGetMemoryAffinity", handle, _MASK_WORDS, _AFFINITY_SCOPE_NODE)
     mask = sum(word << 64 * index for index, word in enumerate(words or ()))
     return (mask & -mask).bit_length() - 1 if mask else None

@@ -1,4 +1,8 @@
-"""Polls the driver under a deadline, with one worker for the driver itself and one for each GPU."""
+"""Polls the NVIDIA driver under a deadline.
+
+An NVML call can hang, and cannot be cancelled. So the driver and each GPU are read in separate threads, and a
+hung GPU loses only its own readings.
+"""
 
 import contextlib
 import threading
@@ -12,7 +16,7 @@ from promalloc_exporter.background import TaskRunner, describe_error, wait_for_r
 from promalloc_exporter.gpu.device import read_gpu
 from promalloc_exporter.gpu.model import (
     UNKNOWN_MODEL,
-    Condition,
+    DriverFault,
     DriverPoll,
     DriverVersions,
     GpuIdentity,
@@ -26,18 +30,21 @@ _NO_DRIVER = frozenset({NvmlReturn.LIBRARY_NOT_FOUND, NvmlReturn.DRIVER_NOT_LOAD
 _FORBIDDEN = frozenset(
     {NvmlReturn.NO_PERMISSION, NvmlReturn.OPERATING_SYSTEM}
 )  # the second comes from a cgroup
-_FAULT_BY_ERROR: dict[int | None, Condition] = {
-    NvmlReturn.RESET_REQUIRED: Condition.NEEDS_RESET,
-    NvmlReturn.INSUFFICIENT_POWER: Condition.INSUFFICIENT_POWER,
-    NvmlReturn.IRQ_ISSUE: Condition.IRQ_ISSUE,
+_FAULT_BY_ERROR: dict[int | None, DriverFault] = {
+    NvmlReturn.RESET_REQUIRED: DriverFault.NEEDS_RESET,
+    NvmlReturn.INSUFFICIENT_POWER: DriverFault.INSUFFICIENT_POWER,
+    NvmlReturn.IRQ_ISSUE: DriverFault.IRQ_ISSUE,
 }
 
-MAX_XIDS_PER_POLL = 1000  # a broken GPU can raise them without end
+MAX_XIDS_PER_POLL = 1000  # a broken GPU can raise them endlessly
 _XID_EVENTS = 0x8
 
 
 class XidWatcher:
-    """Collects one GPU's Xid errors from the driver. A second thread may drain it during a reading."""
+    """Receives one GPU's Xid errors, which the driver queues from the moment that the GPU is registered.
+
+    It is thread-safe, because `NvmlDriver.pending_xids` drains it between and during polls.
+    """
 
     def __init__(self, received: deque[tuple[str, int]]) -> None:
         self._received = received
@@ -59,7 +66,10 @@ class XidWatcher:
             return self._events is not None
 
     def drain(self) -> int | None:
-        """Returns NVML's error if the queue could not be read. The queue is kept, as it may hold events."""
+        """Moves the driver's queued errors to `received`. Returns NVML's error code if that fails.
+
+        The GPU stays registered after a failure, because the driver's queue may still hold errors.
+        """
         with self._lock:
             try:
                 for _ in range(0 if self._events is None else MAX_XIDS_PER_POLL):
@@ -78,18 +88,20 @@ class XidWatcher:
 
 
 class _GpuReader:
+    """Reads the GPU at one of the driver's indices."""
+
     def __init__(self, index: int, xids: deque[tuple[str, int]]) -> None:
         self.index = index
         self.runner = TaskRunner(f"gpu-{index}")
         self.xids = XidWatcher(xids)
         self.identity: GpuIdentity | None = None
-        """Set as soon as the latest read knows it, so that a GPU which then hangs still has a name."""
+        """Set early in each read, so that a GPU which hangs later in that read is still identified."""
 
     def read(self) -> GpuReading:
         self.identity = None
         required = RequiredReadings()
         xid_error = self.xids.drain()  # first, as a GPU that falls off the bus leaves an Xid behind
-        # The wait may fail because any GPU of the machine is lost, which says nothing about this one.
+        # Draining can fail because some other GPU is lost, which says nothing about this one.
         if xid_error and xid_error not in UNSUPPORTED | GPU_LOST:
             required.failed.add("Xids")
         handle = call("nvmlDeviceGetHandleByIndex", self.index)
@@ -101,6 +113,8 @@ class _GpuReader:
 
 
 class NvmlDriver:
+    """Holds the NVML session, polls all GPUs in parallel, and reconnects after the driver fails."""
+
     def __init__(self) -> None:
         self._runner = TaskRunner("gpu-driver")
         self._readers: list[_GpuReader] = []
@@ -109,6 +123,7 @@ class NvmlDriver:
         self._needs_reconnect = False
 
     def poll(self, deadline: float) -> DriverPoll:
+        """Reads every GPU that answers by the deadline. Failures are reported in the result."""
         poll = DriverPoll()
         try:
             count, poll.versions = wait_for_result(self._runner.start(self._connect), deadline)
@@ -126,17 +141,17 @@ class NvmlDriver:
         return self._initialised
 
     def release(self, deadline: float) -> DriverPoll:
-        """Shuts NVML down, so that the GPUs can be reset or split. The next poll starts it again."""
+        """Shuts NVML down, so that the GPUs can be reset or partitioned. The next poll starts it again."""
         poll = DriverPoll(released=True)
         with contextlib.suppress(TimeoutError):
             wait_for_result(self._runner.start(self._disconnect), deadline)
         if self._initialised:
-            poll.problems.append("NVIDIA driver: a call hangs, so the exporter cannot let go of the GPUs")
+            poll.problems.append("NVIDIA driver: a call hangs, so the exporter cannot close the GPUs")
         poll.xids = self._take_xids()
         return poll
 
     def pending_xids(self) -> set[int]:
-        """Returns the codes that the next poll will report. Blocks for as long as the driver does."""
+        """Returns the Xid codes that the next poll will report. Blocks if the driver hangs."""
         for reader in self._readers:
             reader.xids.drain()
         return {code for _, code in self._xids.copy()}
@@ -145,7 +160,7 @@ class NvmlDriver:
         return [self._xids.popleft() for _ in range(len(self._xids))]
 
     def _connect(self) -> tuple[int, DriverVersions | None]:
-        if self._needs_reconnect:  # a session does not outlive a reload of the driver
+        if self._needs_reconnect:  # the driver may have been reloaded, which ends the session
             self._disconnect()
         self._needs_reconnect = True
         if not self._initialised:
@@ -156,7 +171,7 @@ class NvmlDriver:
         return count, versions
 
     def _disconnect(self) -> None:
-        # A session must not end under a call in flight.
+        # NVML must not be shut down while another thread is inside a call.
         if not self._initialised or any(reader.runner.busy for reader in self._readers):
             return
         for reader in self._readers:
@@ -196,6 +211,7 @@ def _nvml_code(error: Exception) -> int | None:
 
 
 def _classify_error(error: Exception, *, identified: bool, driver_works: bool) -> PollStatus:
+    """Returns what an error says about a GPU. `identified` is whether its UUID was read before the error."""
     code = _nvml_code(error)
     if code in GPU_LOST:
         return PollStatus.LOST
@@ -203,7 +219,7 @@ def _classify_error(error: Exception, *, identified: bool, driver_works: bool) -
         return PollStatus.UNUSABLE
     if code in _FORBIDDEN and not identified:
         return PollStatus.FORBIDDEN
-    # A lost GPU often gives only this. If no GPU answers, the driver is the likelier cause.
+    # A lost GPU often gives only UNKNOWN. But if no GPU answers at all, the driver is the likelier cause.
     if code == NvmlReturn.UNKNOWN and not identified and driver_works:
         return PollStatus.LOST
     return PollStatus.FAILED

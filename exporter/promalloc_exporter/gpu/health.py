@@ -1,4 +1,4 @@
-"""Which GPUs this machine has, and which are faulty.
+"""Tracks which GPUs this machine has, and which of them are faulty.
 
 A fault lasts until an operator clears it, unless the driver itself shows that it is over.
 """
@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from promalloc_exporter.gpu.device import MIG_SLICES, RECOVERY_ACTION
 from promalloc_exporter.gpu.model import (
     UNKNOWN_MODEL,
-    Condition,
+    DriverFault,
     DriverPoll,
     GpuReading,
     PolledGpu,
@@ -26,19 +26,24 @@ ECC_UNCORRECTED = "ecc_uncorrected"
 REMAP_FAILED = "remap_failed"
 HISTORY_LOST = "history_lost"
 
-_DRIVER_FAULTS = frozenset(fault.value for fault in Condition)
-_RESET_FAULTS = frozenset({Condition.NEEDS_RESET, Condition.NEEDS_REBOOT})
-# Not 64, 74 or 79, which point to damage that a reset does not mend.
+_DRIVER_FAULTS = frozenset(fault.value for fault in DriverFault)
+_RESET_FAULTS = frozenset({DriverFault.NEEDS_RESET, DriverFault.NEEDS_REBOOT})
+# Xids 64, 74 and 79 are left out, because they point to damage that a reset does not repair.
 _CLEARED_BY_RESET = frozenset(
     f"xid_{code}" for code in (46, 48, 62, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 )
 
 
 class NoSuchGpuError(Exception):
-    pass
+    """The argument of --clear-fault matches no recorded GPU."""
 
 
 class FaultTracker:
+    """Keeps a record of each GPU and its faults, and keeps the state file in step with it.
+
+    --clear-fault edits the same file from another process, so each update first merges the file's changes.
+    """
+
     def __init__(self, state_file: GpuStateFile, fault_xids: frozenset[int], node: str) -> None:
         self._state_file = state_file
         self._fault_xids = fault_xids
@@ -52,10 +57,11 @@ class FaultTracker:
         self._warnings: set[str] = set()
 
     def is_fully_checked(self, uuid: str) -> bool:
-        """Whether all that could show a fault was read in the last poll."""
+        """Returns whether the last poll took every reading that could show a fault on this GPU."""
         return uuid in self._fully_checked
 
     def is_fault(self, xid: int) -> bool:
+        """Returns whether this Xid error marks a GPU as faulty."""
         return xid in self._fault_xids
 
     def _state_file_exists(self) -> bool:
@@ -63,13 +69,13 @@ class FaultTracker:
         return os.path.exists(self._state_file.path)  # noqa: PTH110
 
     def update(self, poll: DriverPoll) -> dict[str, GpuRecord]:
-        """Applies a poll. Returns every GPU to be listed, by UUID."""
+        """Applies a poll and saves any change. Returns the record of every GPU to report, by UUID."""
         with ExitStack() as stack:
             failure = None
             try:
                 if poll.gpus:  # a machine without GPUs gets no directory
                     self._state_file.directory.mkdir(parents=True, exist_ok=True)
-                # Without the lock only the save is put off, so whoever holds it cannot stall scrapes.
+                # If another process holds the lock, postpone the save rather than stall the scrape.
                 stack.enter_context(self._state_file.locked(wait=False))
             except OSError as error:
                 failure = error
@@ -84,6 +90,7 @@ class FaultTracker:
         return self._records | placeholders
 
     def _note_unchecked_gpus(self, poll: DriverPoll) -> None:
+        """Notes which GPUs were fully checked, and logs once why any other was not."""
         unread_files = [str(self._state_file.path)] if not self._loaded and self._state_file_exists() else []
         earlier, self._warnings, self._fully_checked = self._warnings, set(), set()
         for polled in poll.gpus:
@@ -97,13 +104,14 @@ class FaultTracker:
             log.warning("%s", warning)
 
     def _load(self) -> None:
+        """Merges the state file into the records. If it is damaged at start-up, every GPU gets a fault."""
         try:
             stored = self._state_file.load()
         except FileNotFoundError:
             self._on_disk = {}
             return
         except DamagedStateError as error:
-            # It stays in place until a save replaces it, so that a restart before then finds it too.
+            # The damaged file stays until a save replaces it, so that a restart before then also notices it.
             if self._on_disk or not (self._loaded or self._history_lost):
                 log.error("%s; a copy is in %s", error, self._state_file.back_up_damaged().name)
             if not self._loaded:
@@ -113,7 +121,7 @@ class FaultTracker:
             self._on_disk = {}
             return
         self._loaded = True
-        # Only what another writer changed is taken over, so faults that could not be saved survive.
+        # Merge only what another process has changed, so that faults which are not saved yet survive.
         for uuid, record in stored.items():
             if record != self._on_disk.get(uuid):
                 known = self._records.get(uuid, record).faults
@@ -134,14 +142,14 @@ class FaultTracker:
     def _log_save_failure(self, failure: OSError | None) -> None:
         if failure and not self._save_failing:
             log.error(
-                "cannot keep GPU faults in %s (%s), so a restart forgets them; give a writable --state-dir",
+                "cannot save GPU faults in %s (%s), so a restart loses them; give a writable --state-dir",
                 self._state_file.directory,
                 failure.strerror,
             )
         self._save_failing = failure is not None
 
     def _apply(self, poll: DriverPoll) -> dict[str, GpuRecord]:
-        """Returns stand-ins for the GPUs that failed before they ever told their UUID."""
+        """Updates the records from a poll. Returns placeholders for failed GPUs whose UUID was never read."""
         for polled in poll.gpus:
             self._update_record(polled)
         for uuid, code in poll.xids:
@@ -151,7 +159,7 @@ class FaultTracker:
         seen = {polled.identity.uuid for polled in poll.gpus if polled.identity}
         unseen = {uuid: record for uuid, record in self._records.items() if uuid not in seen}
         unidentified = {polled.index: polled for polled in poll.gpus if not polled.identity}
-        # A GPU that gave no name may be any of the unseen ones, at a new index.
+        # An unseen GPU may still be there: a GPU whose UUID could not be read may be it, at a new index.
         inconclusive = (
             poll.problems
             or poll.released
@@ -211,13 +219,13 @@ class FaultTracker:
         if polled.reading.remap_failed:
             self._add_fault(uuid, REMAP_FAILED)
         if (errors := polled.reading.uncorrected_ecc_errors) is not None:
-            # A lower count that is not zero has been reset and has risen again.
+            # A count that is lower but not zero was reset and has risen again, so it too means new errors.
             if errors not in (0, record.ecc_errors):
                 self._add_fault(uuid, ECC_UNCORRECTED)
             record.ecc_errors = errors
 
     def _sync_driver_faults(self, record: GpuRecord, reading: GpuReading) -> None:
-        """Raises the fault that the driver reports now, and clears those that it no longer reports."""
+        """Adds the fault that the driver reports, and clears those that it has stopped reporting."""
         resolved = {
             fault for fault in record.faults if fault in _DRIVER_FAULTS and fault != reading.recovery_action
         }
@@ -237,7 +245,7 @@ class FaultTracker:
         if reason not in record.faults:
             record.faults.append(reason)
             ending = "it clears by itself" if reason in _DRIVER_FAULTS else f"run --clear-fault {uuid}"
-            log.error("GPU %d has fault %s; once it is mended, %s", record.index, reason, ending)
+            log.error("GPU %d has fault %s; once it is repaired, %s", record.index, reason, ending)
 
 
 def _faults_of(polled: PolledGpu) -> list[str]:
@@ -248,7 +256,7 @@ def _faults_of(polled: PolledGpu) -> list[str]:
 
 
 def clear_faults(state_file: GpuStateFile, target: str) -> dict[str, list[str]]:
-    """Clears the GPUs that a UUID, an index or "all" names. Returns the faults that they had."""
+    """Clears the faults of the GPUs that match a UUID, an index or "all". Returns those faults by UUID."""
     with state_file.locked(wait=True):
         records = state_file.load()
         chosen = {uuid: r for uuid, r in records.items() if target in ("all", uuid, str(r.index))}

@@ -1,4 +1,7 @@
-"""Tells the jobs on a GPU from its helpers: resident programs, such as a compositor, that do no work."""
+"""Tells the jobs on a GPU from its helpers.
+
+A helper is a program, such as a desktop compositor, that keeps a GPU open but does not make it busy.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -16,14 +19,14 @@ _MPS_SERVER = ProgramList([MPS_SERVER])
 
 
 class ClassifiedProcesses(NamedTuple):
-    """What is on one GPU or MIG slice."""
+    """The processes on one GPU or MIG slice, divided into jobs and helpers."""
 
     jobs: list[GpuProcess] | None
-    """Compute processes that are no helpers, and graphics processes of a lease. None if unknown."""
+    """Compute processes other than helpers, and graphics processes of a lease. None if unknown."""
     helpers: list[GpuProcess]
     has_mps_server: bool
     all_counted: bool
-    """Every list of processes was read, and each process in them is in `jobs` or `helpers`."""
+    """Whether every process list was read, and each process in them is in `jobs` or `helpers`."""
 
 
 def classify_processes(
@@ -33,7 +36,7 @@ def classify_processes(
     processes: Mapping[int, ProcessInfo],
     helper_programs: ProgramList,
 ) -> ClassifiedProcesses:
-    """Sorts a GPU's processes. One that is missing from `processes` is never taken for a helper."""
+    """Divides a GPU's processes into jobs and helpers. One missing from `processes` is never a helper."""
     compute = {each.pid: each for each in lists.compute or ()}
     listed = {each.pid: each for each in lists.graphics or ()} | compute  # a process may be in both lists
     visible = [processes[pid] for pid in listed if pid in processes]
@@ -64,7 +67,7 @@ def classify_processes(
 
 
 def _within_memory_share(candidates: Iterable[GpuProcess], memory: MemoryInfo | None) -> list[GpuProcess]:
-    """Leaves out the largest processes until the rest hold no more than helpers may."""
+    """Returns the candidates, dropping the largest until the rest fit within MAX_HELPER_SHARE."""
     helpers = sorted(candidates, key=lambda each: (each.memory_bytes or 0, each.pid))
     while memory and sum(each.memory_bytes or 0 for each in helpers) > MAX_HELPER_SHARE * memory.total:
         helpers.pop()

@@ -1,4 +1,4 @@
-"""What a poll of the driver finds. None stands for a reading that could not be taken."""
+"""Defines the values that a poll of the driver returns. None stands for a reading that could not be taken."""
 
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -13,12 +13,16 @@ class GpuIdentity(NamedTuple):
 
 
 class MemoryInfo(NamedTuple):
+    """The memory of a GPU or MIG slice, in bytes."""
+
     total: int
     used: int
     free: int
 
 
 class GpuProcess(NamedTuple):
+    """A process on the GPU or MIG slice with this UUID."""
+
     uuid: str
     pid: int
     memory_bytes: int | None
@@ -28,7 +32,7 @@ class ProcessLists(NamedTuple):
     """The processes that the driver lists on a GPU or a MIG slice."""
 
     compute: list[GpuProcess] | None
-    """With the clients of an MPS server."""
+    """The compute processes, including the clients of an MPS server."""
     graphics: list[GpuProcess] | None
     mps_clients: int | None
 
@@ -39,6 +43,7 @@ class NvLinks(NamedTuple):
     bus_id: str | None
     remote_bus_ids: frozenset[str]
     switched: bool
+    """Whether a link leads to an NVSwitch, which connects all the GPUs that are attached to it."""
 
     def is_connected_to(self, other: "NvLinks") -> bool:
         direct = other.bus_id in self.remote_bus_ids and self.bus_id in other.remote_bus_ids
@@ -46,6 +51,8 @@ class NvLinks(NamedTuple):
 
 
 class MigSlice(NamedTuple):
+    """One partition of a GPU in MIG mode."""
+
     uuid: str
     gpu_instance: int | None
     """Slices of one GPU instance share its memory."""
@@ -54,7 +61,7 @@ class MigSlice(NamedTuple):
     processes: ProcessLists
 
 
-class Condition(StrEnum):
+class DriverFault(StrEnum):
     """A fault that the driver reports for as long as it lasts, so that no operator has to clear it."""
 
     NEEDS_RESET = auto()
@@ -66,10 +73,14 @@ class Condition(StrEnum):
 
 @dataclass(frozen=True)
 class GpuReading:
+    """Everything that one poll read from one GPU."""
+
     uuid: str
     memory: MemoryInfo | None
     unified_memory: bool
+    """Whether the GPU has no memory of its own, and uses the host's RAM."""
     coherent_memory: bool
+    """Whether Linux manages the GPU's memory as a NUMA node."""
     compute_mode: int | None
     utilization: float | None
     processes: ProcessLists
@@ -85,39 +96,42 @@ class GpuReading:
     """None unless the GPU is in MIG mode."""
     uncorrected_ecc_errors: int | None
     remap_failed: bool
-    recovery_action: Condition | None
+    recovery_action: DriverFault | None
     xids_watched: bool
     failed: frozenset[str]
-    """Vital readings that failed this time, so that the GPU's health is unknown."""
+    """The required readings that failed in this poll. If there are any, the GPU's health is unknown."""
 
 
 class PollStatus(Enum):
+    """Whether a GPU could be read, and if not, why."""
+
     OK = auto()
     LOST = auto()
+    """The GPU has fallen off the bus."""
     UNUSABLE = auto()
     """The driver will not open the GPU, and says why."""
     FAILED = auto()
-    """It hung or gave an error that may be the driver's, so nothing is known of the GPU."""
+    """The read hung, or gave an error that may be the driver's, so nothing is known about the GPU."""
     FORBIDDEN = auto()
     """This user or container may not use the GPU."""
 
 
 @dataclass(frozen=True)
 class PolledGpu:
-    """One of the driver's indices."""
+    """The result of polling one of the driver's GPU indices. `reading` is set only if the status is OK."""
 
     index: int
     status: PollStatus
     identity: GpuIdentity | None
     reading: GpuReading | None = None
-    fault: Condition | None = None
+    fault: DriverFault | None = None
     """Why the GPU is unusable."""
     error: str = ""
     """Why the reading failed."""
 
 
 class GpuActivity(NamedTuple):
-    """What the gpu collector hands over to the usage collector."""
+    """The processes on the GPUs, which the gpu collector passes to the usage collector."""
 
     jobs: list[GpuProcess]
     helper_pids: set[int]
@@ -132,12 +146,14 @@ class DriverVersions(NamedTuple):
 
 @dataclass
 class DriverPoll:
+    """The result of polling the driver and all of its GPUs once."""
+
     gpus: list[PolledGpu] = field(default_factory=list)
     xids: list[tuple[str, int]] = field(default_factory=list)
-    """UUIDs and codes, since the last poll."""
+    """The Xid errors since the last poll, each as a GPU's UUID and a code."""
     versions: DriverVersions | None = None
     problems: list[str] = field(default_factory=list)
-    """Why the driver as a whole failed. What went wrong with one GPU is in its slot."""
+    """Why the driver as a whole failed. The failure of a single GPU is in its entry in `gpus`."""
     released: bool = False
     """NVML is shut down on purpose, so nothing was read."""
     no_driver: bool = False

@@ -1,4 +1,7 @@
-"""Finds the GPUs on which an MPS control daemon would start a server when a job asks for one."""
+"""Finds the GPUs that jobs can share through MPS, NVIDIA's Multi-Process Service.
+
+An MPS server starts only with the first job, so this looks for the control daemon that would start it.
+"""
 
 import posixpath
 from collections.abc import Mapping
@@ -10,9 +13,9 @@ DEFAULT_PIPE_DIRECTORY = "/tmp/nvidia-mps"
 
 
 def is_control_daemon(process: ProcessInfo) -> bool:
-    """Tells whether the process is an MPS control daemon that serves every user, as only root's does.
+    """Returns whether the process is an MPS control daemon that serves every user, as only root's does.
 
-    Without -d or -f, the same program is the daemon's console.
+    Without -d or -f, the same program is only a client of the daemon.
     """
     program = process.program
     return (
@@ -25,7 +28,8 @@ def is_control_daemon(process: ProcessInfo) -> bool:
 def served_gpus(environment: Mapping[str, str], gpus: Mapping[int, GpuIdentity]) -> list[str]:
     """Returns the UUIDs that a daemon with this environment certainly serves. `gpus` is by index."""
     pipes = posixpath.normpath(environment.get("CUDA_MPS_PIPE_DIRECTORY", DEFAULT_PIPE_DIRECTORY))
-    if not environment or pipes != DEFAULT_PIPE_DIRECTORY:  # it cannot be read, or jobs would not find it
+    # An empty environment could not be read, and jobs would not find a daemon in another pipe directory.
+    if not environment or pipes != DEFAULT_PIPE_DIRECTORY:
         return []
     if "CUDA_VISIBLE_DEVICES" not in environment:
         return [gpu.uuid for gpu in gpus.values()]

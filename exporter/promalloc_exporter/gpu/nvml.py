@@ -1,7 +1,7 @@
-"""Calls NVML, and sorts its errors into those of one reading, of one GPU, and of the driver.
+"""Calls NVML, and tells whether an error affects one reading, one GPU or the whole driver.
 
-Functions are named by text, and constants are NVML's own fixed numbers. A binding that lacks a name
-therefore costs one reading at most.
+Functions are looked up by name at each call, and constants are written as NVML's fixed numbers. So a version
+of pynvml that lacks a name loses only the reading that needs it.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ DRIVER_GONE = frozenset(
 )
 # After one of these, no other reading of the GPU can be trusted.
 FATAL = GPU_LOST | DRIVER_GONE | {NvmlReturn.RESET_REQUIRED}
-# These say that this GPU, driver or user never has the reading. Any other error says that it was missed.
+# These mean that this GPU, driver or user never gets the reading. Any other error may be temporary.
 UNSUPPORTED = frozenset(
     {
         *(
@@ -60,19 +60,19 @@ UNSUPPORTED = frozenset(
 
 
 def call(function: str | Callable[..., Any], *arguments: object) -> Any:
-    """Calls the binding's function of that name, or a function of ours. Every failure is an NVMLError."""
+    """Calls the pynvml function of that name, or the given callable. Raises NVMLError for any failure."""
     try:
         return (getattr(pynvml, function) if isinstance(function, str) else function)(*arguments)
     except pynvml.NVMLError:
         raise
-    except (AttributeError, NameError, TypeError) as error:  # the binding is older or newer than this code
+    except (AttributeError, NameError, TypeError) as error:  # pynvml is older or newer than this code
         raise pynvml.NVMLError(NvmlReturn.FUNCTION_NOT_FOUND.value) from error
     except Exception as error:  # such as a name that is not UTF-8
         raise pynvml.NVMLError(NvmlReturn.UNKNOWN.value) from error
 
 
 def try_call(function: str | Callable[..., Any], *arguments: object) -> Any:
-    """Returns None where only this reading fails. Raises where the GPU or the driver is gone."""
+    """Works like `call`, but returns None on failure. Still raises if the GPU or the driver is gone."""
     try:
         return call(function, *arguments)
     except pynvml.NVMLError as error:
@@ -82,13 +82,13 @@ def try_call(function: str | Callable[..., Any], *arguments: object) -> Any:
 
 
 class RequiredReadings:
-    """Takes the readings without which a faulty or busy GPU would pass for a free one."""
+    """Takes the readings without which a faulty or busy GPU could look free, and notes those that fail."""
 
     def __init__(self) -> None:
         self.failed: set[str] = set()
 
     def read(self, what: str, function: str | Callable[..., Any], *arguments: object) -> Any:
-        """Works like `try_call`, and adds `what` to `failed` if the reading exists but failed."""
+        """Works like `try_call`, and adds `what` to `failed` if the reading is supported but failed."""
         try:
             return call(function, *arguments)
         except pynvml.NVMLError as error:

@@ -1,11 +1,11 @@
-"""Finds the machine's GPUs on the PCI bus, which needs no driver and no rights."""
+"""Finds the machine's GPUs on the PCI bus, which needs neither a driver nor root."""
 
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 _VENDORS = {"0x1002": "AMD", "0x8086": "Intel", "0x10de": "NVIDIA"}
-_DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"  # AMD's Instinct MI300 has the second
+_DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"  # AMD's Instinct MI300 is an accelerator
 _AMD_PROCESSOR_VENDOR = "0x1022"
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
 _AMD_CONSOLE_CHIPS = frozenset({"0x515e", "0x4752"})  # the ES1000 and Rage XL of older servers
@@ -21,7 +21,7 @@ class PciGpus:
             self._vendors = {each: vendor for each in devices.iterdir() if (vendor := _gpu_vendor(each))}
 
     def unreadable(self, *, nvml_lists_gpus: bool) -> Counter[str]:
-        """Counts, by vendor, the GPUs that NVML does not cover and that no virtual machine was given."""
+        """Counts by vendor the GPUs that NVML does not list, except those set aside for virtual machines."""
         counts: Counter[str] = Counter()
         for device, vendor in self._vendors.items():
             driver = (device / "driver").resolve().name
@@ -42,7 +42,7 @@ def _gpu_vendor(device: Path) -> str | None:
     if vendor == "Intel" and device.name == _INTEL_INTEGRATED_ADDRESS:
         return None
     if vendor == "AMD":
-        # The graphics of a Ryzen share their slot with other parts of the processor.
+        # A Ryzen's integrated GPU shares its PCI slot with other parts of the processor.
         slot_vendors = {_attribute(each, "vendor") for each in device.parent.glob(f"{device.stem}.*")}
         if _AMD_PROCESSOR_VENDOR in slot_vendors or _attribute(device, "device") in _AMD_CONSOLE_CHIPS:
             return None

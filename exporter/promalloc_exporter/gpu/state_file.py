@@ -1,4 +1,7 @@
-"""The file that remembers this machine's GPUs and their faults."""
+"""Reads and writes gpus.json, which keeps this machine's GPUs and their faults across restarts.
+
+The field names of the records are the file's keys, so renaming one changes the format.
+"""
 
 import fcntl
 import json
@@ -20,35 +23,41 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class SliceRecord:
+    """What is saved about one MIG slice."""
+
     gpu_instance: int | None
     profile: str
 
 
 @dataclass
 class GpuRecord:
+    """What is saved about one GPU."""
+
     index: int
     model: str
     faults: list[str] = field(default_factory=list)
     ecc_errors: int = 0
-    """The count last seen. Only a rise is a fault, or clearing one would not last."""
+    """The last count of uncorrected ECC errors. Only new ones are a fault, so that clearing it lasts."""
     cleared: bool = False
-    """An operator cleared the GPU and it has not been seen since, so it may be forgotten if absent."""
+    """Whether an operator has cleared the GPU since it was last seen. If so, it is forgotten when absent."""
     slices: dict[str, SliceRecord] = field(default_factory=dict)
-    """The MIG slices last seen, by UUID. A lease on one that left the list would be taken for ended."""
+    """The MIG slices last seen, by UUID. They stay listed while the GPU fails, so their leases do not end."""
 
 
 class DamagedStateError(Exception):
-    pass
+    """The state file cannot be parsed, or has an unknown format."""
 
 
 class GpuStateFile:
+    """The file gpus.json in one state directory."""
+
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.path = directory / "gpus.json"
 
     @contextmanager
     def locked(self, *, wait: bool) -> Iterator[None]:
-        """Keeps the exporter and --clear-fault from undoing each other's writes."""
+        """Locks the directory, so that the exporter and --clear-fault do not undo each other's writes."""
         descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,6 +66,7 @@ class GpuStateFile:
             os.close(descriptor)
 
     def load(self) -> dict[str, GpuRecord]:
+        """Returns the records by UUID. Raises DamagedStateError, or OSError if the file cannot be read."""
         try:
             match json.loads(self.path.read_bytes()):
                 case {"format": version, "gpus": dict(gpus)} if version == FORMAT_VERSION:
@@ -66,11 +76,13 @@ class GpuStateFile:
         raise DamagedStateError(f"{self.path} is damaged or from another version")
 
     def back_up_damaged(self) -> Path:
+        """Copies the file to gpus.damaged, and returns that path."""
         copy = self.path.with_suffix(".damaged")
         copy.write_bytes(self.path.read_bytes())
         return copy
 
     def save(self, records: dict[str, GpuRecord]) -> None:
+        """Replaces the file atomically, and syncs it to disk."""
         document = {
             "format": FORMAT_VERSION,
             "gpus": {uuid: asdict(record) for uuid, record in records.items()},
@@ -78,12 +90,12 @@ class GpuStateFile:
         temporary = self.path.with_suffix(".new")
         temporary.unlink(missing_ok=True)
         with temporary.open("x") as file:
-            os.fchmod(file.fileno(), 0o644)  # the exporter must be able to read what root has cleared
+            os.fchmod(file.fileno(), 0o644)  # the exporter must be able to read a file that root wrote
             json.dump(document, file, indent=2)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(self.path)
-        # A bad GPU often takes the machine down with it.
+        # Sync the rename too, because a faulty GPU often crashes the machine.
         descriptor = os.open(self.directory, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -119,7 +131,11 @@ def _parse_slice(fields: object) -> SliceRecord:
 
 
 def inherit_state(directory: Path, uuids: Set[str]) -> None:
-    """Fills a new default state directory from the one that has these GPUs under another host name."""
+    """Copies the faults and the withdrawal that this machine saved under an earlier host name.
+
+    The default state directory is named after the host, so a renamed machine starts with an empty one. The
+    earlier directory is recognised by the UUIDs of the GPUs recorded in it.
+    """
     state_file = GpuStateFile(directory)
     try:
         if directory.parent.name != PROGRAM or state_file.path.exists():
@@ -131,7 +147,7 @@ def inherit_state(directory: Path, uuids: Set[str]) -> None:
                 Withdrawal(directory).withdraw(reason)
             directory.mkdir(exist_ok=True)
             shutil.copy(old.path, state_file.path)
-            log.info("this machine was called %s before, and keeps that state", old.directory.name)
+            log.info("copied the saved state from this machine's earlier host name, %s", old.directory.name)
     except FileNotFoundError:  # no exporter has run under any name
         return
     except OSError as error:
@@ -139,7 +155,7 @@ def inherit_state(directory: Path, uuids: Set[str]) -> None:
 
 
 def _is_same_machine(state_file: GpuStateFile, uuids: Set[str]) -> bool:
-    """Tells whether most GPUs on both sides are the same. One GPU may have moved between two machines."""
+    """Returns whether most of the GPUs match. One match is not enough, as a GPU can move between machines."""
     with suppress(OSError, DamagedStateError):
         recorded = state_file.load().keys()
         return 2 * len(recorded & uuids) > max(len(recorded), len(uuids))

@@ -1,1 +1,1 @@
-"""Reading the host: its address, cgroup and processes."""
+"""Reads the host's address, cgroup limits and processes, and measures what the processes use."""

@@ -8,6 +8,7 @@ import psutil
 
 
 def default_address(listen_host: str) -> str:
+    """Returns the listening address or, if that is a wildcard, the best address of the running interfaces."""
     if listen_host not in ("0.0.0.0", "::"):
         return listen_host
     try:
@@ -24,7 +25,7 @@ def default_address(listen_host: str) -> str:
 
 
 def default_interface(routes: str) -> str | None:
-    """The interface of the cheapest default route in the text of /proc/net/route."""
+    """Returns the interface of the lowest-metric default route, given the text of /proc/net/route."""
     defaults = []
     for line in routes.splitlines():
         match line.split():
@@ -34,6 +35,10 @@ def default_interface(routes: str) -> str | None:
 
 
 def best_address(interfaces: dict[str, list[str]], preferred: str | None) -> str:
+    """Returns an address that other machines can reach, or 127.0.0.1 if there is none.
+
+    The preferred interface comes first, and then IPv4 before IPv6.
+    """
     candidates = [
         ((name != preferred, address.version), text)
         for name, addresses in interfaces.items()

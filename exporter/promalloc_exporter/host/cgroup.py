@@ -1,4 +1,4 @@
-"""The CPU and RAM limits of a cgroup, version 1 or 2."""
+"""Reads the CPU and RAM limits of a cgroup, version 1 or 2."""
 
 import re
 from collections.abc import Iterator
@@ -22,15 +22,17 @@ class CpuLimit(NamedTuple):
 
 @dataclass(frozen=True)
 class Cgroup:
+    """The cgroup directories whose limits apply to this node. With none, there are no limits."""
+
     levels: dict[str, list[Path]] = field(default_factory=dict)
     """For each controller, the directories whose limits apply, outermost first."""
 
     @classmethod
     def find(cls, *, own: bool, root: Path = Path("/")) -> "Cgroup":
-        """The top of the mounted hierarchy, which has limits only in a container.
+        """Returns the root of the mounted cgroup hierarchy, which has limits only inside a container.
 
-        With `own`, also the levels down to this process. That is not the default, because a limit on
-        the exporter's own service says nothing of the room for jobs.
+        With `own`, the levels down to this process's cgroup count too. That is not the default, because a
+        limit on the exporter's own service does not apply to jobs.
         """
         memberships = _memberships(_read(root / "proc/self/cgroup"))
         levels: dict[str, list[Path]] = {}
@@ -44,6 +46,7 @@ class Cgroup:
         return cls(levels)
 
     def memory(self, host_total: int) -> MemoryLimit | None:
+        """Returns the tightest memory limit and what is left of it, or None if the host's own is tighter."""
         limits = []
         for level in self._levels("memory"):
             limit = _parse_number(_read(level / "memory.max") or _read(level / "memory.limit_in_bytes"))
@@ -54,6 +57,7 @@ class Cgroup:
         return MemoryLimit(min(limit.total for limit in limits), min(limit.available for limit in limits))
 
     def cpu(self, host_cores: int) -> CpuLimit | None:
+        """Returns the tightest CPU limit and the time used under it, or None if the host's own is tighter."""
         limits = [(_quota(level), depth) for depth, level in enumerate(self._levels("cpu"))]
         limits += [(_pinned_cores(level), depth) for depth, level in enumerate(self._levels("cpuset"))]
         effective = [(cores, depth) for cores, depth in limits if cores and cores < host_cores]
@@ -62,7 +66,7 @@ class Cgroup:
         cores, depth = min(effective)
         accounting_levels = self._levels("cpuacct")[: depth + 1]
         if not accounting_levels:
-            raise OSError("the cgroup limits CPU, but no cpuacct controller is mounted to tell its use")
+            raise OSError("the cgroup limits CPU, but no cpuacct controller is mounted to report its use")
         return CpuLimit(cores, _cpu_seconds(accounting_levels[-1]))
 
     def _levels(self, controller: str) -> list[Path]:
@@ -70,17 +74,19 @@ class Cgroup:
 
 
 def count_cpus(cpu_list: str) -> int:
-    """Counts a list such as "0-3,8"."""
+    """Returns the number of CPUs in a list such as "0-3,8"."""
     ranges = re.findall(r"([0-9]+)(?:-([0-9]+))?", cpu_list)
     return sum(max(0, int(last or first) - int(first) + 1) for first, last in ranges)
 
 
 def _memberships(text: str) -> dict[str, str]:
+    """Returns the cgroup path of each controller, given the text of /proc/self/cgroup."""
     rows = (line.split(":", 2) for line in text.splitlines())
     return {controller: row[2] for row in rows if len(row) == 3 for controller in row[1].split(",")}
 
 
 def _mounts(mountinfo: str) -> Iterator[tuple[str, str, str]]:
+    """Yields the controller, root and mount point of each cgroup mount."""
     for line in mountinfo.splitlines():
         mount, _, file_system = line.partition(" - ")
         match mount.split(), file_system.split():
@@ -96,6 +102,7 @@ def _unescape(path: str) -> str:
 
 
 def _working_set(level: Path) -> int:
+    """Returns the cgroup's memory use without its page cache."""
     used = _parse_number(_read(level / "memory.current") or _read(level / "memory.usage_in_bytes"))
     if used is None:
         raise OSError(f"cannot read the memory use of cgroup {level}")
@@ -130,7 +137,7 @@ def _read_counters(path: Path) -> dict[str, int]:
 
 
 def _parse_number(text: str) -> int | None:
-    """None for "max" and "-1", which mean no limit."""
+    """Returns the number, or None for other text such as "max" and "-1", which mean no limit."""
     return int(text) if text.isdecimal() else None
 
 

@@ -1,4 +1,4 @@
-"""The CPU time that each owner spent between two scans of the process table."""
+"""Measures the CPU time used between scans of the process table, and averages it over a minute."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Mapping
@@ -11,7 +11,7 @@ from promalloc_exporter.host.processes import ProcessInfo
 K = TypeVar("K", bound=Hashable)
 
 WINDOW_SECONDS = 60.0
-MIN_INTERVAL_SECONDS = 1.0  # shorter ones are joined, so that eager scraping cannot fill memory
+MIN_INTERVAL_SECONDS = 1.0  # shorter intervals are merged, so that rapid scrapes cannot fill memory
 
 
 def cpu_seconds_by_owner(
@@ -20,6 +20,7 @@ def cpu_seconds_by_owner(
     now: Mapping[int, ProcessInfo],
     owners: Mapping[int, ProcessOwner],
 ) -> dict[ProcessOwner, float]:
+    """Returns the CPU seconds that each owner used between the scans `before` and `now`."""
     survivors = {pid for pid, old in before.items() if pid in now and now[pid].started == old.started}
     counted = _already_counted_by_reaper(before, survivors)
     spent: dict[ProcessOwner, float] = defaultdict(float)
@@ -29,7 +30,7 @@ def cpu_seconds_by_owner(
             own -= before[pid].cpu_seconds
             reaped -= before[pid].reaped_cpu_seconds + counted[pid]
         elif process.started < before_uptime - 1:
-            continue  # an earlier scan missed it, so its time may be of any age
+            continue  # the earlier scan missed it, so its CPU time may date from long before
         # Reaped time covers children too short-lived for any scan. It is left out for untagged
         # processes, as init reaps orphans whose time was counted elsewhere.
         spent[owners[pid]] += max(0.0, own) + (max(0.0, reaped) if owners[pid].lease else 0.0)
@@ -37,7 +38,10 @@ def cpu_seconds_by_owner(
 
 
 def _already_counted_by_reaper(before: Mapping[int, ProcessInfo], survivors: set[int]) -> dict[int, float]:
-    """By surviving ancestor: time that earlier scans saw, and that reappears as its reaped time."""
+    """Returns the CPU time already counted for processes that have exited, by nearest surviving ancestor.
+
+    The kernel adds an exited child's time to its parent's reaped time, where it would be counted again.
+    """
     counted: dict[int, float] = defaultdict(float)
     for pid in before.keys() - survivors:
         exited = before[pid]
@@ -56,11 +60,13 @@ class _Interval(Generic[K]):
 
 
 class RollingRate(Generic[K]):
+    """Turns the amounts that accrue between scrapes into rates per second over the last minute, by key."""
+
     def __init__(self) -> None:
         self._intervals: deque[_Interval[K]] = deque()
 
     def add(self, seconds: float, amounts: Mapping[K, float]) -> dict[K, float]:
-        """Adds what accrued in the last `seconds`. Returns the rates over the span nearest to a minute."""
+        """Adds the amounts of the last `seconds`, and returns the rates over about the last minute."""
         intervals = self._intervals
         if not intervals or intervals[-1].seconds >= MIN_INTERVAL_SECONDS or seconds >= MIN_INTERVAL_SECONDS:
             intervals.append(_Interval(0.0, Counter()))

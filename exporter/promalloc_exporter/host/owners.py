@@ -1,4 +1,4 @@
-"""Decides to which user and lease each process counts."""
+"""Attributes each process to a user and a lease."""
 
 import pwd
 import time
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from promalloc_exporter.host.processes import ProcessInfo
 
-# Any user can invent lease ids, and each costs Prometheus series.
+# Any user can invent lease ids, and each id adds series to Prometheus, so their number is limited.
 MAX_LEASES_PER_USER = 256
 MAX_LEASES = 1024
 MAX_USERS = 1024
@@ -17,6 +17,8 @@ RETRY_NAME_SECONDS = 60.0
 
 
 class ProcessOwner(NamedTuple):
+    """The user and lease that a process counts towards. `lease` is empty for an untagged process."""
+
     user: str
     lease: str
 
@@ -25,7 +27,11 @@ UNKNOWN_OWNER = ProcessOwner("", "")
 
 
 def find_owners(processes: Mapping[int, ProcessInfo]) -> dict[int, ProcessOwner]:
-    """Past a limit the newest processes count as untagged, which the allocator takes for foreign use."""
+    """Returns the owner of each process, by pid. The lease is the nearest tag on it or an ancestor.
+
+    Beyond the limits on leases and users, the newest processes count as untagged, so the allocator sees them
+    as use outside any lease.
+    """
     owners = {}
     inherited: dict[int, str] = {}
     leases: set[ProcessOwner] = set()
@@ -48,8 +54,8 @@ def find_owners(processes: Mapping[int, ProcessInfo]) -> dict[int, ProcessOwner]
 
 
 def self_and_ancestors(process: ProcessInfo, processes: Mapping[int, ProcessInfo]) -> Iterator[ProcessInfo]:
-    """The process, then its ancestors."""
-    for _ in processes:  # a pid reused during the scan can close a loop
+    """Yields the process, and then its ancestors from the nearest."""
+    for _ in processes:  # bounded, because a pid reused during the scan can create a cycle
         yield process
         parent = processes.get(process.parent)
         if parent is None or parent.started > process.started:
@@ -86,7 +92,8 @@ def user_name(uid: int) -> str:
 
 @lru_cache(maxsize=4096)
 def _name_or_number(uid: int, _period: float) -> str:
-    # The server may have been down, and a user with no name cannot be matched with a lease.
+    # A failed lookup is cached for only one `_period`: the directory server may have been down, and a user
+    # with no name cannot be matched with a lease.
     try:
         return _name(uid)
     except KeyError:

@@ -1,6 +1,6 @@
-"""The process table, straight from /proc.
+"""Reads the process table directly from /proc.
 
-psutil tells neither anonymous memory nor whether a process has called exec, and host.footprint needs both.
+psutil reports neither anonymous memory nor whether a process has called exec, and `memory_usage` needs both.
 """
 
 import os
@@ -16,9 +16,9 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel gives the first namespace this fi
 _KERNEL_THREAD = 0x200000
 _FORKED_WITHOUT_EXEC = 0x40
 _FIRST_READ_BYTES = 1 << 13
-_SECOND_READ_BYTES = 1 << 18  # an environment may be megabytes, and it is another user's to choose
+_SECOND_READ_BYTES = 1 << 18  # a cap, because any user can make an environment megabytes long
 
-# A lease id becomes a label value, so anything else is not taken for one.
+# A lease id becomes a label value, so only short, plain text is accepted as one.
 _LEASE_ID = rb"([A-Za-z0-9][A-Za-z0-9_.-]{0,63})\0"
 _IN_ENVIRONMENT = re.compile(re.escape(f"\0{names.LEASE_VARIABLE}=".encode()) + _LEASE_ID)
 _IN_ARGUMENTS = re.compile(re.escape(f"\0{names.LEASE_ARGUMENT_PREFIX}".encode()) + _LEASE_ID)
@@ -29,36 +29,43 @@ _PSS = re.compile(rb"\nPss_(?:Anon|Shmem):\s+([0-9]+) kB")
 
 @dataclass(frozen=True, slots=True)
 class ProcessInfo:
+    """What one scan read about one process."""
+
     pid: int
     parent: int
     uid: int
     lease_tag: str
-    """The lease that the process itself names, if any."""
+    """The lease id in the process's own arguments or environment, or empty if there is none."""
     started: float
-    """Seconds after boot."""
+    """When the process started, in seconds after boot."""
     cpu_seconds: float
     reaped_cpu_seconds: float
+    """The CPU time of the exited children that it has waited for."""
     forked: bool
-    """It has not called exec, so it may share anonymous pages with its relatives."""
+    """Whether it has not called exec, and so may share anonymous pages with its relatives."""
     anonymous_bytes: int
     shared_bytes: int
     resident_bytes: int
     stat: bytes
+    """The text of /proc/PID/stat, kept to tell whether the process has changed."""
     program: Program
     environment_unreadable: bool = False
-    """The exporter may not read its variables, so it may name a lease although `lease_tag` is empty."""
+    """Whether its environment could not be read. If so, it may have a tag although `lease_tag` is empty."""
 
 
 class ProcessTable:
+    """Reads processes from /proc, and reuses the last result for any that has not run since."""
+
     def __init__(self, proc: str = "/proc") -> None:
         self._proc = proc
         self._ticks_per_second = os.sysconf("SC_CLK_TCK")
-        # A large server has thousands. The inode tells a reused pid from the thread that had it.
+        # Remembered so that scans can skip them, as a large server has thousands. The inode of /proc/PID
+        # shows when a pid has been reused.
         self._kernel_threads: set[tuple[str, int]] = set()
         self._latest: dict[int, ProcessInfo] = {}
 
     def scan(self) -> dict[int, ProcessInfo]:
-        """Every live user process that this user may see."""
+        """Returns every live process that the exporter may see, by pid, without kernel threads."""
         with os.scandir(self._proc) as entries:
             listed = {(entry.name, entry.inode()) for entry in entries if entry.name.isdecimal()}
         self._kernel_threads &= listed
@@ -76,14 +83,14 @@ class ProcessTable:
         return found
 
     def has_host_pids(self) -> bool:
-        """Returns False in a container with pids of its own, where the driver may hide other processes."""
+        """Returns False in a container with its own pid namespace, where the driver may hide processes."""
         try:
             return Path(self._proc, "self/ns/pid").stat().st_ino == _HOST_PID_NAMESPACE
         except OSError:
             return False
 
     def environment(self, pid: int) -> dict[str, str]:
-        """Returns a process's variables, or none if this user may not read them."""
+        """Returns a process's environment, which is empty if the exporter may not read it."""
         entries = _read(f"{self._proc}/{pid}/environ").decode(errors="replace").split("\0")
         return {key: value for key, _, value in (entry.partition("=") for entry in entries) if key}
 
@@ -91,7 +98,7 @@ class ProcessTable:
         return float(_read(f"{self._proc}/uptime").partition(b" ")[0])
 
     def pss_bytes(self, pid: int) -> int:
-        """The process's fair part of its anonymous and shared memory; 0 where that may not be read."""
+        """Returns the PSS of the process's anonymous and shared memory, or 0 if it cannot be read."""
         return 1024 * sum(map(int, _PSS.findall(_read(f"{self._proc}/{pid}/smaps_rollup"))))
 
     def _read_process(self, entry: tuple[str, int]) -> ProcessInfo | None:
@@ -136,13 +143,16 @@ class ProcessTable:
 
 
 def find_lease_tag(arguments: bytes, environment: bytes) -> str:
-    """The argument wins: a launcher that runs inside one lease inherits that lease's variable."""
+    """Returns the lease id in a process's arguments or else its environment, or an empty string.
+
+    The argument comes first, because a launcher started inside one lease inherits that lease's variable.
+    """
     match = _IN_ARGUMENTS.search(arguments) or _IN_ENVIRONMENT.search(b"\0" + environment)
     return match[1].decode() if match else ""
 
 
 def _read(path: str) -> bytes:
-    """Empty if the process has gone or is not ours to read."""
+    """Returns the start of a file in /proc, or nothing if the process has gone or may not be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

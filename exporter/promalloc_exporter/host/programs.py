@@ -1,4 +1,7 @@
-"""Recognises programs by name, from the two files in /proc/PID that every user may read."""
+"""Recognises programs, such as helpers and idle login shells, by name.
+
+It uses only a process's name and command line, which every user may read.
+"""
 
 import fnmatch
 import re
@@ -14,6 +17,8 @@ _OPTIONS_WITH_A_VALUE = frozenset({"--rcfile", "--init-file", "--init-command", 
 
 
 class Program(NamedTuple):
+    """A process's name and its first arguments."""
+
     comm: str
     """The start of the file name that was executed, as the kernel keeps it."""
     arguments: tuple[str, ...]
@@ -26,12 +31,12 @@ class Program(NamedTuple):
 
     @property
     def first_argument_name(self) -> str:
-        """The file name in the first argument. Some programs rewrite all their arguments as one."""
+        """Returns the file name in the first argument, even if the program joined all arguments into it."""
         return self.arguments[0].partition(" ")[0].rpartition("/")[2]
 
     @property
     def file_name(self) -> str | None:
-        """The program's whole file name, or None if only its start is known."""
+        """Returns the program's whole file name, or None if only its start is known."""
         if len(self.comm) < MAX_COMM_LENGTH:
             return self.comm
         # A script's path is the second argument, after its interpreter.
@@ -40,7 +45,7 @@ class Program(NamedTuple):
 
 
 class ProgramList:
-    """A list of file names, which may hold shell wildcards."""
+    """A list of file names and globs, for tests of the form `program in programs`."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._patterns = tuple(patterns)
