@@ -11,7 +11,7 @@ from promalloc.model.units import GIB, MILLI
 
 class Grant(NamedTuple):
     node: int
-    cards: tuple[int, ...]
+    gpus: tuple[int, ...]
 
 
 class WrongDecision(Exception):
@@ -23,8 +23,8 @@ class Books:
         self.nodes = nodes
         self.cpus = np.array([node.cpus for node in nodes])
         self.memory = np.array([node.memory for node in nodes])
-        positions = np.arange(max(node.cards for node in nodes))[:, None]
-        self.shares = (positions < [node.cards for node in nodes]) * MILLI  # by GPU, then node
+        positions = np.arange(max(node.gpus for node in nodes))[:, None]
+        self.shares = (positions < [node.gpus for node in nodes]) * MILLI  # by GPU, then node
         self._models = np.array([node.model for node in nodes])
         self._allowed: dict[tuple[str, ...], NDArray[np.bool_]] = {(): np.ones(len(nodes), dtype=np.bool_)}
 
@@ -46,7 +46,7 @@ class Books:
         self._add(job, grant, -1)
         node = grant.node
         if (
-            not len(grant.cards) == len(set(grant.cards)) == gpus_of(job)[0]
+            not len(grant.gpus) == len(set(grant.gpus)) == gpus_of(job)[0]
             or (job.models and self.nodes[node].model not in job.models)
             or min(self.cpus[node], self.memory[node], *self.shares[:, node].tolist()) < 0
         ):
@@ -58,8 +58,8 @@ class Books:
     def _add(self, job: Job, grant: Grant, sign: int) -> None:
         self.cpus[grant.node] += sign * job.cpus
         self.memory[grant.node] += sign * job.memory
-        for card in grant.cards:
-            self.shares[card, grant.node] += sign * gpus_of(job)[1]
+        for index in grant.gpus:
+            self.shares[index, grant.node] += sign * gpus_of(job)[1]
 
 
 def gpus_of(job: Job) -> tuple[int, int]:

@@ -48,8 +48,8 @@ class BestFit:
             return None
         left = books.cpus / self._most_cpus + books.shares.sum(axis=0) / self._most_gpus
         node = int(rows[left[rows].argmin()])
-        cards = sorted((free, at) for at, free in enumerate(books.shares[:, node].tolist()) if free >= share)
-        return Grant(node, tuple(at for _, at in cards[:count]))
+        gpus = sorted((free, at) for at, free in enumerate(books.shares[:, node].tolist()) if free >= share)
+        return Grant(node, tuple(at for _, at in gpus[:count]))
 
     def end(self, number: int) -> None:
         """It reads the books, so it has nothing of its own to give back."""
@@ -60,38 +60,41 @@ class Pack:
 
     def __init__(self, books: Books) -> None:
         specs = [_spec(f"node-{row:06}", node) for row, node in enumerate(books.nodes)]
-        self._holdings, self._demand = AllocationIndex(), Demand()
+        self._allocations, self._demand = AllocationIndex(), Demand()
         self._packing: PackingModel | None = None
-        self._fleet = ClusterState(
-            NodeTable(specs, Policy()), list(map(_idle, specs)), {}, self._holdings, {}
+        self._cluster = ClusterState(
+            NodeTable(specs, Policy()), list(map(_idle, specs)), {}, self._allocations, {}
         )
 
     def offer(self, number: int, job: Job) -> Grant | None:
-        fleet, request = self._fleet, Request(job.gpus, None, job.cpus, job.memory, None, job.models or None)
-        outcome = place(fleet, request, _NOW, explained=False, packing=self._packing)
+        cluster, request = (
+            self._cluster,
+            Request(job.gpus, None, job.cpus, job.memory, None, job.models or None),
+        )
+        outcome = place(cluster, request, _NOW, explained=False, packing=self._packing)
         grant = None
         if not isinstance(outcome, Refusal):
             (member,) = outcome.members
             lease = granted(str(number), outcome.request, outcome.members, _NOW)
-            self._holdings.put(lease)
-            fleet.update(fleet.rows_of(lease), self._holdings, {})
-            grant = Grant(fleet.table.row_of[member.node], tuple(gpu.index or 0 for gpu in member.gpus))
+            self._allocations.put(lease)
+            cluster.update(cluster.rows_of(lease), self._allocations, {})
+            grant = Grant(cluster.table.row_of[member.node], tuple(gpu.index or 0 for gpu in member.gpus))
         self._demand.note(request)
         if self._demand.is_due():
-            self._packing = self._demand.refit(fleet, _NOW)
+            self._packing = self._demand.refit(cluster, _NOW)
         return grant
 
     def end(self, number: int) -> None:
-        rows = self._fleet.rows_of(self._holdings.leases[str(number)])
-        self._holdings.remove({str(number)})
-        self._fleet.update(rows, self._holdings, {})
+        rows = self._cluster.rows_of(self._allocations.leases[str(number)])
+        self._allocations.remove({str(number)})
+        self._cluster.update(rows, self._allocations, {})
 
 
 PLACERS: dict[str, type[Placer]] = {"best fit": BestFit, "pack": Pack}
 
 
 def _spec(name: str, node: Node) -> NodeSpec:
-    gpus = (GpuSpec(f"{name}-{at}", at, node.model, _GPU_MEMORY, _GPU_MEMORY) for at in range(node.cards))
+    gpus = (GpuSpec(f"{name}-{at}", at, node.model, _GPU_MEMORY, _GPU_MEMORY) for at in range(node.gpus))
     return NodeSpec(name, cpus=node.cpus, memory=node.memory, gpus=tuple(gpus))
 
 

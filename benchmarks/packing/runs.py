@@ -68,4 +68,4 @@ def _events(jobs: list[Job]) -> list[tuple[int, bool, int]]:
 
 def _some_nodes(nodes: list[Node], gpus: float, seed: int) -> list[Node]:
     shuffled = Random(seed).sample(nodes, len(nodes))
-    return shuffled[: np.searchsorted(np.cumsum([node.cards * MILLI for node in shuffled]), gpus) + 1]
+    return shuffled[: np.searchsorted(np.cumsum([node.gpus * MILLI for node in shuffled]), gpus) + 1]

@@ -13,7 +13,7 @@ JOBS_PREFIX = "openb_pod_list_"
 class Node(NamedTuple):
     cpus: int  # thousandths
     memory: int
-    cards: int
+    gpus: int
     model: str
 
 
@@ -50,7 +50,7 @@ def read_jobs(folder: Path, name: str) -> list[Job]:
 
 
 def capacity(nodes: list[Node]) -> int:
-    return sum(node.cards for node in nodes) * MILLI
+    return sum(node.gpus for node in nodes) * MILLI
 
 
 def _rows(path: Path) -> list[dict[str, str]]:

@@ -11,7 +11,7 @@ from promalloc.model.lease import released
 from promalloc.model.node import DrainTarget
 from promalloc.scheduler.packing.training import Demand
 from promalloc.scheduler.place import place
-from tests.scheduler.packing.fleets import POLICY, some_request, some_specs, some_standing
+from tests.scheduler.packing.fleets import POLICY, some_request, some_specs, some_status
 
 
 class World:
@@ -19,46 +19,46 @@ class World:
         self.random, self.now, self.packing = Random(seed), 100.0, None
         self.allocations, self.drains, self.demand = AllocationIndex(), {}, Demand()
         specs = some_specs(self.random, nodes)
-        standings = [some_standing(self.random, spec, self.now) for spec in specs]
-        self.fleet = ClusterState(NodeTable(specs, policy), standings, {}, self.allocations, self.drains)
+        statuses = [some_status(self.random, spec, self.now) for spec in specs]
+        self.cluster = ClusterState(NodeTable(specs, policy), statuses, {}, self.allocations, self.drains)
 
     def built_afresh(self):
-        table = NodeTable(self.fleet.table.specs, self.fleet.table.policy)
-        return ClusterState(table, self.fleet.statuses, {}, self.allocations, self.drains)
+        table = NodeTable(self.cluster.table.specs, self.cluster.table.policy)
+        return ClusterState(table, self.cluster.statuses, {}, self.allocations, self.drains)
 
-    def place(self, fleet, request):
+    def place(self, cluster, request):
         packing = self.packing
-        if packing and fleet.table is not packing.table:
-            packing = packing._replace(table=fleet.table, cases={})
-        return place(fleet, request, self.now, packing=packing)
+        if packing and cluster.table is not packing.table:
+            packing = packing._replace(table=cluster.table, cases={})
+        return place(cluster, request, self.now, packing=packing)
 
     def put(self, lease):
         self.allocations.put(lease)
-        self.fleet.update(self.fleet.rows_of(lease), self.allocations, self.drains)
+        self.cluster.update(self.cluster.rows_of(lease), self.allocations, self.drains)
 
     def release(self):
         if live := [lease for lease in self.allocations.leases.values() if lease.live]:
             self.put(released(self.random.choice(live), self.now, stopped=self.random.random() < 0.7))
 
     def scrape(self):
-        standings = [
-            some_standing(self.random, spec, self.now) if self.random.random() < 0.3 else before
-            for spec, before in zip(self.fleet.table.specs, self.fleet.statuses, strict=True)
+        statuses = [
+            some_status(self.random, spec, self.now) if self.random.random() < 0.3 else before
+            for spec, before in zip(self.cluster.table.specs, self.cluster.statuses, strict=True)
         ]
-        self.fleet = self.fleet.copy()
-        self.fleet.follow(standings, {}, self.allocations, self.drains)
+        self.cluster = self.cluster.copy()
+        self.cluster.follow(statuses, {}, self.allocations, self.drains)
 
     def drain_or_lift(self):
-        catalog = self.fleet.table
-        card, node = self.random.choice(catalog.gpus).uuid, self.random.choice(catalog.specs).name
-        subject = self.random.choice([DrainTarget("gpu", card), DrainTarget("node", node), *self.drains])
-        if self.drains.pop(subject, None) is None:
-            self.drains[subject] = ""
-        self.fleet.update(catalog.rows_drained_by(subject), self.allocations, self.drains)
+        table = self.cluster.table
+        card, node = self.random.choice(table.gpus).uuid, self.random.choice(table.specs).name
+        target = self.random.choice([DrainTarget("gpu", card), DrainTarget("node", node), *self.drains])
+        if self.drains.pop(target, None) is None:
+            self.drains[target] = ""
+        self.cluster.update(table.rows_drained_by(target), self.allocations, self.drains)
 
     def decide_on_a_twin(self):
-        row = self.random.randrange(len(self.fleet.table))
-        supposed, request = {row: replace(self.fleet.nodes[row], cpus=5000)}, some_request(self.random)
-        twins = (fleet.supposing(supposed) for fleet in (self.fleet, self.built_afresh()))
+        row = self.random.randrange(len(self.cluster.table))
+        supposed, request = {row: replace(self.cluster.nodes[row], cpus=5000)}, some_request(self.random)
+        twins = (cluster.with_free(supposed) for cluster in (self.cluster, self.built_afresh()))
         kept, fresh = (self.place(twin, request) for twin in twins)
         assert kept == fresh

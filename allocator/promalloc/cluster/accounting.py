@@ -71,7 +71,9 @@ def is_warm(lease: Lease, config: NodeConfig, sample: NodeSample) -> bool:
     return sample.taken_at >= lease.granted_at + config.warm_up
 
 
-def that_matter(allocations: Sequence[Allocation], sample: NodeSample | None) -> Sequence[Allocation]:
+def relevant_allocations(
+    allocations: Sequence[Allocation], sample: NodeSample | None
+) -> Sequence[Allocation]:
     """Leaves out jobs that came and went unseen since the sample, of which there can be any number."""
     if sample is None or not any(held.lease.stopped for held in allocations):
         return allocations

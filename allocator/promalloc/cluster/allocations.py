@@ -9,7 +9,7 @@ from msgspec import Struct
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease, Member, released
 
-_Key = tuple[str, str]  # the ids of a lease and its member
+_MemberKey = tuple[str, str]  # the ids of a lease and its member
 
 
 class Allocation(Struct, frozen=True, gc=False):
@@ -21,7 +21,7 @@ class AllocationIndex:
     def __init__(self) -> None:
         self.leases: dict[str, Lease] = {}
         # The inner values are replaced, never changed, so that a copy can share them.
-        self._on_node: dict[str, dict[_Key, Allocation]] = {}
+        self._on_node: dict[str, dict[_MemberKey, Allocation]] = {}
         # The node names under which each GPU was ever granted. All copies share this: it only grows, and it
         # only tells `on` where to look, so a name that another copy added changes no result.
         self._names_of_gpu: dict[str, tuple[str, ...]] = {}
@@ -37,7 +37,7 @@ class AllocationIndex:
         if lease.id not in self.leases:
             self._note_names(lease)
         self.leases[lease.id] = lease
-        added: dict[str, dict[_Key, Allocation]] = defaultdict(dict)
+        added: dict[str, dict[_MemberKey, Allocation]] = defaultdict(dict)
         for member in lease.members:
             added[member.node][lease.id, member.id] = Allocation(lease, member)
         for each in lease.returned:

@@ -24,10 +24,10 @@ def host_uses(lease: Lease, sample: NodeSample) -> list[Use]:
 
 def gpu_uses(lease: Lease, grant: GpuGrant, sample: NodeSample) -> list[Use]:
     """Returns the lease's processes on one of its GPUs: the tagged ones, and its user's untagged ones."""
-    card = sample.gpus.get(grant.uuid)
-    if card is None or not card.uses:
+    reading = sample.gpus.get(grant.uuid)
+    if reading is None or not reading.uses:
         return []
-    return [use for use in card.uses if use.lease == lease.id or _is_credited(lease, grant, use, sample)]
+    return [use for use in reading.uses if use.lease == lease.id or _is_credited(lease, grant, use, sample)]
 
 
 def _is_credited(lease: Lease, grant: GpuGrant, use: Use, sample: NodeSample) -> bool:

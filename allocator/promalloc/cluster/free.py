@@ -13,8 +13,8 @@ from promalloc.cluster.accounting import (
     by_lease,
     ended_since,
     is_warm,
+    relevant_allocations,
     still_holds,
-    that_matter,
 )
 from promalloc.cluster.allocations import Allocation
 from promalloc.cluster.attribution import host_uses, may_be_holder, total
@@ -49,15 +49,15 @@ def free(
 ) -> FreeNode:
     """`before` is the node as counted when all but the holdings were as they are now. It only saves work."""
     sample = status.sample
-    allocations = that_matter(allocations, sample)
-    cards = free_gpus(config, status, allocations, (before.allocations, before.gpus) if before else None)
+    allocations = relevant_allocations(allocations, sample)
+    gpus = free_gpus(config, status, allocations, (before.allocations, before.gpus) if before else None)
     for at, gpu in enumerate(config.spec.gpus if drained_gpus else ()):
         if (gpu.parent or gpu.uuid) in drained_gpus:
-            cards[at] = drained(cards[at])
+            gpus[at] = drained(gpus[at])
     holding = [held for held in allocations if still_holds(held.lease, sample)]
     ports, by_user = {port for held in holding for port in held.member.ports}, count_ports(holding)
     if sample is None:
-        return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), cards, ports, allocations, by_user)
+        return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), gpus, ports, allocations, by_user)
     ports |= sample.listening
     cpus, memory = _host_accounts(config, sample, allocations)
     return FreeNode(
@@ -65,7 +65,7 @@ def free(
         max(0, config.memory - memory.foreign - memory.held),
         cpus,
         memory,
-        cards,
+        gpus,
         ports,
         allocations,
         by_user,

@@ -68,16 +68,16 @@ def free_gpus(
     gpus = config.spec.gpus
     grantable = {gpu.uuid for gpu in gpus if not gpu.split} if on_gpu or before else set()
     if gone := on_gpu.keys() - grantable:
-        cards = _each_gpu(config, status, on_gpu, {})
-        _block_repartitioned(gpus, cards, [on_gpu[uuid] for uuid in sorted(gone)], status.sample)
-        return cards
+        counted = _each_gpu(config, status, on_gpu, {})
+        _block_repartitioned(gpus, counted, [on_gpu[uuid] for uuid in sorted(gone)], status.sample)
+        return counted
     unchanged = {}
     if (
         before
         and not any(gpu.memory_pool for gpu in gpus)
         and (touched := _touched(before[0], allocations)) < grantable
     ):
-        unchanged = {at: card for at, card in enumerate(before[1]) if gpus[at].uuid not in touched}
+        unchanged = {at: free_gpu for at, free_gpu in enumerate(before[1]) if gpus[at].uuid not in touched}
     return _each_gpu(config, status, on_gpu, unchanged)
 
 
@@ -90,12 +90,12 @@ def job_memory(gpu: GpuSpec, reading: GpuSample) -> int:
 
 
 def pairs(holds: Sequence[GpuAllocation]) -> list[tuple[Lease, GpuGrant]]:
-    return [(hold.lease, hold.grant) for hold in holds] if holds else []
+    return [(allocation.lease, allocation.grant) for allocation in holds] if holds else []
 
 
-def drained(card: FreeGpu) -> FreeGpu:
-    state = GpuState.DRAINED if card.state in (GpuState.FREE, GpuState.FOREIGN) else card.state
-    return replace(card, state=state, share=0, vram=0, unleased=0)
+def drained(free_gpu: FreeGpu) -> FreeGpu:
+    state = GpuState.DRAINED if free_gpu.state in (GpuState.FREE, GpuState.FOREIGN) else free_gpu.state
+    return replace(free_gpu, state=state, share=0, vram=0, unleased=0)
 
 
 def _touched(before: Sequence[Allocation], now: Sequence[Allocation]) -> set[str]:
@@ -115,35 +115,41 @@ def _each_gpu(
 ) -> list[FreeGpu]:
     """A node's GPUs are mostly alike and held alike, so each case is worked out once."""
     readings = status.sample.gpus if status.sample else {}
-    cards: list[FreeGpu] = []
+    counted: list[FreeGpu] = []
     cases: dict[object, FreeGpu] = {}
     for at, gpu in enumerate(config.spec.gpus):
         if at in unchanged:
-            cards.append(unchanged[at])
+            counted.append(unchanged[at])
             continue
         if gpu.memory_pool:
-            cards.append(_free_in_pool(gpu, config, status, on_gpu))
+            counted.append(_free_in_pool(gpu, config, status, on_gpu))
             continue
         holds, reading = on_gpu.get(gpu.uuid, ()), readings.get(gpu.uuid)
         if reading is None or reading.uses or status.disputed_gpus:
-            cards.append(_free_gpu(gpu, reading, config, status, holds))
+            counted.append(_free_gpu(gpu, reading, config, status, holds))
             continue
         case: object = gpu.usable, gpu.split, gpu.unified, reading.healthy, reading.used, reading.processes
         case = case, reading.helper_memory, reading.compute_mode
-        for hold in holds:
-            case = case, id(hold.lease), hold.grant.share, hold.grant.vram, hold.grant.foreign_at_grant
-        card = cases.get(case)
-        if card is None:
-            card = cases[case] = _free_gpu(gpu, reading, config, status, holds)
-        elif card.holds:
-            own = holds if len(holds) == len(card.holds) else _holding(holds, status.sample)
-            card = replace(card, holds=own)
-        cards.append(card)
-    return cards
+        for allocation in holds:
+            case = (
+                case,
+                id(allocation.lease),
+                allocation.grant.share,
+                allocation.grant.vram,
+                allocation.grant.foreign_at_grant,
+            )
+        free_gpu = cases.get(case)
+        if free_gpu is None:
+            free_gpu = cases[case] = _free_gpu(gpu, reading, config, status, holds)
+        elif free_gpu.holds:
+            own = holds if len(holds) == len(free_gpu.holds) else _holding(holds, status.sample)
+            free_gpu = replace(free_gpu, holds=own)
+        counted.append(free_gpu)
+    return counted
 
 
 def _holding(holds: Sequence[GpuAllocation], sample: NodeSample | None) -> Sequence[GpuAllocation]:
-    return [hold for hold in holds if still_holds(hold.lease, sample)] if holds else ()
+    return [allocation for allocation in holds if still_holds(allocation.lease, sample)] if holds else ()
 
 
 def _free_in_pool(
@@ -151,7 +157,7 @@ def _free_in_pool(
 ) -> FreeGpu:
     """Counts MIG slices that share one GPU instance's memory as one GPU, with the leases on all of them."""
     pool = [each.uuid for each in config.spec.gpus if each.memory_pool == gpu.memory_pool]
-    holds = [hold for uuid in pool for hold in on_gpu.get(uuid, ())]
+    holds = [allocation for uuid in pool for allocation in on_gpu.get(uuid, ())]
     known = status.sample.gpus if status.sample else {}
     readings = [known.get(uuid, GpuSample()) for uuid in pool]
     used = [each.used for each in readings if each.used is not None]
@@ -182,10 +188,14 @@ def _free_gpu(
 
     stopped = []
     if len(holding) < len(holds):
-        stopped = [hold for hold in holds if hold.lease.stopped and ended_since(hold.lease, sample)]
+        stopped = [
+            allocation
+            for allocation in holds
+            if allocation.lease.stopped and ended_since(allocation.lease, sample)
+        ]
     usable, by_jobs = gpu.usable or 0, job_memory(gpu, reading)
     memory = _memory_account(by_jobs, reading, holding, stopped, config, sample)
-    share_left = max(0, MILLI - sum(hold.grant.share for hold in holding))
+    share_left = max(0, MILLI - sum(allocation.grant.share for allocation in holding))
     # A desktop's memory does not stop a whole GPU from being granted, so it does not stop two halves.
     for_shares = usable - memory.held - (memory.foreign if memory.foreign >= config.idle_below else 0)
     share = min(share_left, ((for_shares + 1) * MILLI - 1) // usable) if usable else 0
@@ -196,24 +206,29 @@ def _free_gpu(
         state = _held_state(holding) or GpuState.SETTLING
     elif memory.foreign < config.idle_below and not _other_processes(reading, stopped, config, sample):
         state = GpuState.FREE
-    elif any(use.lease == hold.lease.id for hold in holds for use in reading.uses if hold not in stopped):
+    elif any(
+        use.lease == allocation.lease.id
+        for allocation in holds
+        for use in reading.uses
+        if allocation not in stopped
+    ):
         state = GpuState.SETTLING
     else:
         state = GpuState.FOREIGN
     foreign = _has_foreign_job(reading, memory, holds, config) if holding else state is not GpuState.FREE
-    card = FreeGpu(state, max(0, share), max(0, vram), memory, holding, share_left, foreign)
-    return within_compute_mode(card, reading.compute_mode)
+    free_gpu = FreeGpu(state, max(0, share), max(0, vram), memory, holding, share_left, foreign)
+    return within_compute_mode(free_gpu, reading.compute_mode)
 
 
-def within_compute_mode(card: FreeGpu, mode: ComputeMode) -> FreeGpu:
+def within_compute_mode(free_gpu: FreeGpu, mode: ComputeMode) -> FreeGpu:
     """Takes away whatever the driver would not let a new process use."""
     if mode is ComputeMode.SHARED:
-        return card
-    if card.state is not GpuState.FREE:
-        return replace(card, share=0, vram=0, unleased=0, exclusive=True)
+        return free_gpu
+    if free_gpu.state is not GpuState.FREE:
+        return replace(free_gpu, share=0, vram=0, unleased=0, exclusive=True)
     if mode is ComputeMode.EXCLUSIVE:
-        return replace(card, exclusive=True)
-    return FreeGpu(GpuState.UNAVAILABLE, memory=card.memory)
+        return replace(free_gpu, exclusive=True)
+    return FreeGpu(GpuState.UNAVAILABLE, memory=free_gpu.memory)
 
 
 def _has_foreign_job(
@@ -221,7 +236,7 @@ def _has_foreign_job(
 ) -> bool:
     """Tells whether a leased GPU has use that is surely no lease's."""
     return memory.surely_foreign >= config.idle_below or any(
-        all(belongs_to_another(hold.lease, use) for hold in holds) for use in reading.uses
+        all(belongs_to_another(allocation.lease, use) for allocation in holds) for use in reading.uses
     )
 
 
@@ -232,7 +247,7 @@ def _is_known(gpu: GpuSpec, reading: GpuSample) -> bool:
 
 
 def _held_state(holds: Sequence[GpuAllocation]) -> GpuState | None:
-    shares = [hold.grant.share for hold in holds if hold.lease.live]
+    shares = [allocation.grant.share for allocation in holds if allocation.lease.live]
     if not shares:
         return None
     return GpuState.LEASED if shares == [MILLI] else GpuState.SHARED
@@ -276,7 +291,7 @@ def _other_processes(
 
 def _block_repartitioned(
     gpus: Sequence[GpuSpec],
-    cards: list[FreeGpu],
+    counted: list[FreeGpu],
     on_gone_gpus: Sequence[Sequence[GpuAllocation]],
     sample: NodeSample | None,
 ) -> None:
@@ -286,4 +301,4 @@ def _block_repartitioned(
         for position, gpu in enumerate(gpus):
             if holds and not gpu.split and (gpu.parent or gpu.uuid) == (holds[0].grant.parent or uuid):
                 state = _held_state(holds) or GpuState.SETTLING
-                cards[position] = FreeGpu(state, holds=[*cards[position].holds, *holds])
+                counted[position] = FreeGpu(state, holds=[*counted[position].holds, *holds])

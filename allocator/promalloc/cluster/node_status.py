@@ -22,7 +22,7 @@ class TrackedNodes(Struct, frozen=True):
     statuses: list[NodeStatus]
 
 
-class _Verdict(Struct, frozen=True, gc=False):
+class _CachedStatus(Struct, frozen=True, gc=False):
     spec: NodeSpec
     status: NodeStatus
     reports: tuple[Report, ...]  # on which it rests
@@ -33,7 +33,7 @@ class NodeTracker:
 
     def __init__(self) -> None:
         self._settings = TelemetrySettings()
-        self._verdicts: dict[str, _Verdict] = {}
+        self._cache: dict[str, _CachedStatus] = {}
         self._specs: list[NodeSpec] = []
         self._shared_gpus: frozenset[str] = frozenset()
 
@@ -46,10 +46,10 @@ class NodeTracker:
     ) -> TrackedNodes:
         """`sampled_at` has the time of each node's newest sample so far: a node's time never goes back."""
         if settings != self._settings:
-            self._settings, self._verdicts = settings, {}
+            self._settings, self._cache = settings, {}
         targets = _targets_by_node(inventory, snapshot)
-        for name in [name for name in self._verdicts if name not in targets]:
-            del self._verdicts[name]
+        for name in [name for name in self._cache if name not in targets]:
+            del self._cache[name]
         untargeted = NodeStatus(NodeState.LOST, "it is no longer a scrape target")
         if not snapshot.is_whole:
             untargeted = NodeStatus(NodeState.STALE, "telemetry has not been read yet", unread=True)
@@ -57,7 +57,7 @@ class NodeTracker:
         # The inventory is mostly in order already, which makes the sort short.
         for name in sorted([*inventory, *(name for name in targets if name not in inventory)]):
             if name in targets:
-                spec, status = self._judged(name, inventory.get(name), targets[name])
+                spec, status = self._cached_status(name, inventory.get(name), targets[name])
                 if status.sample and status.sample.taken_at < sampled_at.get(name, -inf):
                     reason = "its newest scrape is no longer there"
                     status = NodeStatus(min(status.state, NodeState.STALE), reason)
@@ -81,20 +81,20 @@ class NodeTracker:
             seen, known = report.spec, inventory.get(report.spec.name)
             if known is None or known.instance != seen.instance:
                 return Snapshot()
-            cards = {gpu.uuid for gpu in known.gpus}
-            if not cards.isdisjoint(self._shared_gpus) or any(gpu.uuid not in cards for gpu in seen.gpus):
+            uuids = {gpu.uuid for gpu in known.gpus}
+            if not uuids.isdisjoint(self._shared_gpus) or any(gpu.uuid not in uuids for gpu in seen.gpus):
                 return Snapshot()
             if seen == known:
                 unchanged.append(report)
         return Snapshot(tuple(unchanged), part.signals, is_part=True)
 
-    def _judged(
+    def _cached_status(
         self, name: str, known: NodeSpec | None, reports: tuple[Report, ...]
     ) -> tuple[NodeSpec, NodeStatus]:
-        verdict = self._verdicts.get(name)
-        if verdict is None or verdict.spec is not known or verdict.reports != reports:
-            verdict = self._verdicts[name] = _Verdict(*_judge(known, reports, self._settings), reports)
-        return verdict.spec, verdict.status
+        cached = self._cache.get(name)
+        if cached is None or cached.spec is not known or cached.reports != reports:
+            cached = self._cache[name] = _CachedStatus(*_status_of(known, reports, self._settings), reports)
+        return cached.spec, cached.status
 
 
 def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, tuple[Report, ...]]:
@@ -110,7 +110,7 @@ def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> d
     return targets
 
 
-def _judge(
+def _status_of(
     known: NodeSpec | None, reports: Sequence[Report], settings: TelemetrySettings
 ) -> tuple[NodeSpec, NodeStatus]:
     # Replicas, relabelling and a changed address all give one node several targets: the newest counts.
@@ -200,7 +200,7 @@ def _with_disputed_gpus(
         for uuid in disputed.intersection(gpus):
             claimants[uuid].append(spec.name)
 
-    def judged(status: NodeStatus) -> NodeStatus:
+    def checked(status: NodeStatus) -> NodeStatus:
         own = disputed.intersection(status.sample.gpus) if status.sample else frozenset()
         if not own or status.state is not NodeState.READY:
             return status
@@ -208,7 +208,7 @@ def _with_disputed_gpus(
         reason = f"two nodes, {names}, report the GPU {min(own)}: run one exporter on each machine"
         return replace(status, state=NodeState.STALE, reason=reason, disputed_gpus=own)
 
-    return list(map(judged, statuses)) if disputed else statuses
+    return list(map(checked, statuses)) if disputed else statuses
 
 
 _MEMORY_DRIFT = 0.02  # another kernel keeps a little more or less of the RAM for itself

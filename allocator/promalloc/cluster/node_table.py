@@ -8,9 +8,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from promalloc.cluster.columns import Column, NumberColumn, TextColumn
+from promalloc.cluster.columns import Column, GpuLayout, NumberColumn, TextColumn
 from promalloc.cluster.free import MIN_FREE_MEMORY
-from promalloc.cluster.gpu_layout import GpuLayout
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Member
 from promalloc.model.node import LABEL_PREFIX, DrainTarget, configured
@@ -76,7 +75,7 @@ class NodeTable:
     def rows_by_model(self) -> dict[str, Mask]:
         """The nodes that have the model, for each model that never shares a node with another."""
         slots = np.diff(self._starts)
-        counts = {model: self.count(cards) for model, cards in self.gpus_by_model.items()}
+        counts = {model: self.count(mask) for model, mask in self.gpus_by_model.items()}
         return {model: has > 0 for model, has in counts.items() if ((has == slots) | (has == 0)).all()}
 
     def label(self, key: str) -> TextColumn:
@@ -91,10 +90,10 @@ class NodeTable:
             rows.update(self._rows_of_gpu.get(gpu.parent or gpu.uuid, ()))
         return rows
 
-    def rows_drained_by(self, subject: DrainTarget) -> list[int]:
-        if subject.kind == "gpu":
-            return list(self._rows_of_gpu.get(subject.name, ()))
-        return [self.row_of[subject.name]] if subject.name in self.row_of else []
+    def rows_drained_by(self, target: DrainTarget) -> list[int]:
+        if target.kind == "gpu":
+            return list(self._rows_of_gpu.get(target.name, ()))
+        return [self.row_of[target.name]] if target.name in self.row_of else []
 
     def per_node(self, combine: np.ufunc, per_gpu: NDArray[Any]) -> NDArray[Any]:
         """Combines the values of each node's GPUs. A node with no GPU gets 0."""

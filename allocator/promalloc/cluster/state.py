@@ -41,7 +41,7 @@ _CHANGED_IN_PLACE = (
         "memory",
         "ports",
         "free_gpus",
-        "outlines",
+        "fingerprints",
         "costs",
     ),
     *("gpu_state", "idle", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
@@ -85,9 +85,11 @@ class ClusterState:
         self.unleased = np.zeros(slots, dtype=np.int16)
         self.in_foreign_use = np.zeros(slots, dtype=np.bool_)
         self.exclusive = np.zeros(slots, dtype=np.bool_)
-        self.outlines = np.zeros(rows, dtype=np.int64)  # a hash of all that a node's packing costs depend on
+        self.fingerprints = np.zeros(
+            rows, dtype=np.int64
+        )  # a hash of all that a node's packing costs depend on
         self.costs: dict[Hashable, Any] = {}  # kept by packing.costs
-        self._supposed: frozenset[int] = frozenset()
+        self._overridden: frozenset[int] = frozenset()
         self.freeing = 0.0  # of the latest GPUs to be taken or to come free, the part that came free
         self._count(range(rows), allocations, drains, same_statuses=False)
         self.freeing = 0.0  # the first count is no such change
@@ -117,12 +119,12 @@ class ClusterState:
     def update(self, changed: Iterable[int], allocations: AllocationIndex, drains: Drains) -> None:
         self._count(changed, allocations, drains, same_statuses=True)
 
-    def supposing(self, nodes: Mapping[int, FreeNode]) -> "ClusterState":
+    def with_free(self, nodes: Mapping[int, FreeNode]) -> "ClusterState":
         """A twin in which this is what is free on these rows. The queue plans with it."""
-        twin = self.copy()
-        twin._supposed = self._supposed.union(nodes)
-        twin._put(nodes)
-        return twin
+        other = self.copy()
+        other._overridden = self._overridden.union(nodes)
+        other._put(nodes)
+        return other
 
     def _count(
         self, rows: Iterable[int], allocations: AllocationIndex, drains: Drains, same_statuses: bool
@@ -131,7 +133,7 @@ class ClusterState:
         for row in rows:
             config, status = self.table.configs[row], self.statuses[row]
             self._note_drains(row, drains)
-            as_before = same_statuses and row not in self._supposed
+            as_before = same_statuses and row not in self._overridden
             before = self.nodes[row] if as_before and self.gpu_drains.keys() == drained_before else None
             node = nodes[row] = free(config, status, allocations.on(config.spec), self.gpu_drains, before)
             state = min(status.state, NodeState.UNREACHABLE) if status.unreachable else status.state
@@ -148,17 +150,17 @@ class ClusterState:
         free_gpus, state, idle = self.free_gpus.data, self.gpu_state.data, self.idle.data
         share, vram, unleased = self.share.data, self.vram.data, self.unleased.data
         in_foreign_use, exclusive = self.in_foreign_use.data, self.exclusive.data
-        outlines, is_free = self.outlines.data, GpuState.FREE
+        fingerprints, is_free = self.fingerprints.data, GpuState.FREE
         for row, node in by_row.items():
-            count, outline = 0, [node.cpus // CPU_STEP, node.memory // MEMORY_STEP]
-            for slot, card in enumerate(node.gpus, self.table.slots(row).start):
-                state[slot], share[slot], vram[slot] = card.state, card.share, card.vram
-                unleased[slot], exclusive[slot] = card.unleased, card.exclusive
-                in_foreign_use[slot] = card.in_foreign_use
-                idle[slot] = whole = card.state is is_free
+            count, amounts = 0, [node.cpus // CPU_STEP, node.memory // MEMORY_STEP]
+            for slot, free_gpu in enumerate(node.gpus, self.table.slots(row).start):
+                state[slot], share[slot], vram[slot] = free_gpu.state, free_gpu.share, free_gpu.vram
+                unleased[slot], exclusive[slot] = free_gpu.unleased, free_gpu.exclusive
+                in_foreign_use[slot] = free_gpu.in_foreign_use
+                idle[slot] = whole = free_gpu.state is is_free
                 count += whole
-                outline += card.share, card.vram, whole
-            outlines[row] = hash(tuple(outline))
+                amounts += free_gpu.share, free_gpu.vram, whole
+            fingerprints[row] = hash(tuple(amounts))
             if freed := count - free_gpus[row]:
                 self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _GPUS_REMEMBERED)
             cpus[row], memory[row], free_gpus[row] = node.cpus, node.memory, count
@@ -190,11 +192,11 @@ class ClusterState:
 
     def gpu_states(self, node_states: Codes) -> Codes:
         """As shown to people: what an old sample called free or foreign is unknown now."""
-        of_node, cards = node_states[self.table.row_of_slot], self.gpu_state.copy()
-        measured = (cards == GpuState.FREE) | (cards == GpuState.FOREIGN)
-        cards[(of_node != NodeState.READY) & (cards == GpuState.FREE)] = GpuState.UNAVAILABLE
-        cards[(of_node <= NodeState.STALE) & measured] = GpuState.UNKNOWN
-        return cards
+        of_node, states = node_states[self.table.row_of_slot], self.gpu_state.copy()
+        measured = (states == GpuState.FREE) | (states == GpuState.FOREIGN)
+        states[(of_node != NodeState.READY) & (states == GpuState.FREE)] = GpuState.UNAVAILABLE
+        states[(of_node <= NodeState.STALE) & measured] = GpuState.UNKNOWN
+        return states
 
     def reason(self, row: int, state: NodeState, now: float) -> str | None:
         status = self.statuses[row]
@@ -246,11 +248,11 @@ class ClusterState:
             ports[row] = max(0, (left - held) // 2, min(left, _PORTS_FOR_ANYONE - held))
         return ports
 
-    def card(self, row: int, uuid: str) -> FreeGpu:
+    def free_gpu(self, row: int, uuid: str) -> FreeGpu:
         """Returns what is free of one GPU. A GPU that the node does not list is unknown."""
-        for gpu, card in zip(self.table.specs[row].gpus, self.nodes[row].gpus, strict=True):
+        for gpu, free_gpu in zip(self.table.specs[row].gpus, self.nodes[row].gpus, strict=True):
             if gpu.uuid == uuid:
-                return card
+                return free_gpu
         return FreeGpu(GpuState.UNKNOWN)
 
     def reading(self, row: int, uuid: str) -> GpuSample:

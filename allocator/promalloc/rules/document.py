@@ -9,13 +9,13 @@ MAX_DEPTH = 20
 MAX_VALUES = 100_000  # with aliases written out
 
 
-class Problem(NamedTuple):
+class RulesProblem(NamedTuple):
     line: int
     message: str
 
 
 class RulesError(Exception):
-    def __init__(self, problems: list[Problem]) -> None:
+    def __init__(self, problems: list[RulesProblem]) -> None:
         super().__init__(problems)
         self.problems = problems
 
@@ -23,7 +23,7 @@ class RulesError(Exception):
 def compose(content: bytes, example: str) -> yaml.Node:
     """`example` is a least document, to show to someone whose file is empty."""
     if len(content) > MAX_BYTES:
-        raise RulesError([Problem(1, "the file is larger than 1MiB: use globs in place of long lists")])
+        raise RulesError([RulesProblem(1, "the file is larger than 1MiB: use globs in place of long lists")])
     try:
         root = yaml.compose(content, Loader=_BoundedLoader)
     except yaml.MarkedYAMLError as error:
@@ -32,13 +32,13 @@ def compose(content: bytes, example: str) -> yaml.Node:
         # The position counts characters if the file could be decoded, and bytes if not.
         text = content.decode("utf-8" if error.encoding == "unicode" else "latin-1", errors="replace")
         line = text.count("\n", 0, error.position) + 1
-        raise RulesError([Problem(line, f"{error.reason}: save the file as plain UTF-8 text")]) from None
+        raise RulesError([RulesProblem(line, f"{error.reason}: save the file as plain UTF-8 text")]) from None
     if not isinstance(root, yaml.Node) or root.value == "":
-        raise RulesError([Problem(1, f"the file is empty: write at least `{example}`")])
+        raise RulesError([RulesProblem(1, f"the file is empty: write at least `{example}`")])
     return root
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError) -> Problem:
+def _syntax_problem(error: yaml.MarkedYAMLError) -> RulesProblem:
     mark = error.problem_mark or error.context_mark
     line = mark.line + 1 if mark else 1
     message = ", ".join(filter(None, (error.context, error.problem)))[:300]
@@ -56,7 +56,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> Problem:
         message += ": start a comment with #, not //"
     elif error.context_mark and error.context_mark.line + 1 != line:
         message += f": check the indentation, brackets and quotes from line {error.context_mark.line + 1} on"
-    return Problem(line, f"not valid YAML: {message}")
+    return RulesProblem(line, f"not valid YAML: {message}")
 
 
 class _BoundedLoader(yaml.BaseLoader):
@@ -87,18 +87,18 @@ class _BoundedLoader(yaml.BaseLoader):
             super().fetch_flow_scalar(style)
         except (ValueError, OverflowError):
             message = "a backslash escape is no character: use single quotes"
-            raise RulesError([Problem(self.line + 1, message)]) from None
+            raise RulesError([RulesProblem(self.line + 1, message)]) from None
 
     def fetch_directive(self) -> None:
         try:
             super().fetch_directive()
         except ValueError:  # a version of thousands of digits
-            raise RulesError([Problem(self.line + 1, "this % line is not valid: remove it")]) from None
+            raise RulesError([RulesProblem(self.line + 1, "this % line is not valid: remove it")]) from None
 
     def fetch_tag(self) -> None:
         """YAML drops a tag without a word, so `! H100` would mean H100."""
         message = "! starts a YAML tag: to negate a test write {not: VALUE}; if it is text, quote it"
-        raise RulesError([Problem(self.line + 1, message)])
+        raise RulesError([RulesProblem(self.line + 1, message)])
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
@@ -123,7 +123,7 @@ class _BoundedLoader(yaml.BaseLoader):
     def _check(self, event: yaml.Event) -> None:
         line = event.start_mark.line + 1 if event.start_mark else 1
         if self._deepest > MAX_DEPTH:
-            raise RulesError([Problem(line, f"nested more than {MAX_DEPTH} levels deep: flatten it")])
+            raise RulesError([RulesProblem(line, f"nested more than {MAX_DEPTH} levels deep: flatten it")])
         if self._values > MAX_VALUES:
             message = f"more than {MAX_VALUES:,} values once aliases are written out: use fewer"
-            raise RulesError([Problem(line, message)])
+            raise RulesError([RulesProblem(line, message)])

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from promalloc.model.policy import Policy
-from promalloc.rules.document import MAX_BYTES, Problem, RulesError
+from promalloc.rules.document import MAX_BYTES, RulesError, RulesProblem
 from promalloc.rules.loader import load_policy
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ class RulesFile:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.problems: list[Problem] = []
+        self.problems: list[RulesProblem] = []
         self.failures = 0
         self._loaded = self._last_seen = self._read()
         self.policy = _load(self._loaded)
@@ -39,21 +39,21 @@ class RulesFile:
         log.info("Rules reloaded from %s", self.path)
         return True
 
-    def _read(self) -> bytes | Problem:
+    def _read(self) -> bytes | RulesProblem:
         if self.path is None:
             return b"version: 1"
         try:
             with self.path.open("rb") as file:
                 return file.read(MAX_BYTES + 1)
         except OSError as error:
-            return Problem(1, f"cannot read the file: {error.strerror}")
+            return RulesProblem(1, f"cannot read the file: {error.strerror}")
 
 
-def problem_lines(path: Path | None, problems: list[Problem]) -> list[str]:
+def problem_lines(path: Path | None, problems: list[RulesProblem]) -> list[str]:
     return [f"{path}:{line}: {message}" for line, message in problems]
 
 
-def _load(content: bytes | Problem) -> Policy:
-    if isinstance(content, Problem):
+def _load(content: bytes | RulesProblem) -> Policy:
+    if isinstance(content, RulesProblem):
         raise RulesError([content])
     return load_policy(content)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import yaml
 
 from promalloc.model.units import printable, quoted
-from promalloc.rules.document import Problem, RulesError
+from promalloc.rules.document import RulesError, RulesProblem
 
 T = TypeVar("T")
 MAX_PROBLEMS = 100
@@ -20,10 +20,10 @@ class Entry(NamedTuple):
 
 class Reader:
     def __init__(self) -> None:
-        self.problems: list[Problem] = []
+        self.problems: list[RulesProblem] = []
 
     def report(self, node: yaml.Node, message: str) -> None:
-        problem = Problem(node.start_mark.line + 1, printable(message))
+        problem = RulesProblem(node.start_mark.line + 1, printable(message))
         if problem not in self.problems:
             self.problems.append(problem)
         if len(self.problems) >= MAX_PROBLEMS:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from promalloc.cluster.gpu_states import GpuState
@@ -23,7 +23,8 @@ from promalloc.scheduler.resolve import resolve_request
 class Adoption(Struct, frozen=True):
     request: Request  # who, and for how long
     nodes: tuple[str, ...] = ()  # all, if none is named
-    cards: tuple[int, ...] = ()  # indices; with none named, all that are the user's alone
+    # With none, all that only the user has processes on. Stored idempotency digests have the encoded name.
+    gpu_indices: tuple[int, ...] = field(default=(), name="cards")
 
 
 def adopt(cluster: ClusterState, asked: Adoption, now: float) -> Placement | Refusal:
@@ -35,49 +36,49 @@ def adopt(cluster: ClusterState, asked: Adoption, now: float) -> Placement | Ref
     rows = (
         sorted({table.row_of[name] for name in asked.nodes}) or np.flatnonzero(table.count(in_use)).tolist()
     )
-    places, hindrances = [], []
+    places, obstacles = [], []
     for row in rows:
-        verdicts = dict(_verdicts(cluster, row, NodeState(states[row]), asked))
-        own = [slot for slot, hindrance in verdicts.items() if hindrance is None]
+        by_slot = dict(_obstacles(cluster, row, NodeState(states[row]), asked))
+        own = [slot for slot, obstacle in by_slot.items() if obstacle is None]
         name, gpus = table.specs[row].name, table.gpus
-        found = [f"GPU {gpus[slot].index} of {name} {why}" for slot, why in verdicts.items() if why]
+        found = [f"GPU {gpus[slot].index} of {name} {why}" for slot, why in by_slot.items() if why]
         adopted = {gpus[slot].index for slot in own}
-        if asked.cards and (lacking := [index for index in asked.cards if index not in adopted]):
+        if asked.gpu_indices and (lacking := [index for index in asked.gpu_indices if index not in adopted]):
             return _nothing(user, found or [f"{name} has no GPU {lacking[0]}"])
-        hindrances += found
+        obstacles += found
         # A worker can use only one slice.
         sets = [
             tuple(slot for slot in own if not gpus[slot].parent),
             *((slot,) for slot in own if gpus[slot].parent),
         ]
         places += [(row, slots) for slots in sets if slots]
-    return _placed(cluster, asked.request, places, now) if places else _nothing(user, hindrances)
+    return _placed(cluster, asked.request, places, now) if places else _nothing(user, obstacles)
 
 
-def _verdicts(
+def _obstacles(
     cluster: ClusterState, row: int, state: NodeState, asked: Adoption
 ) -> Iterator[tuple[int, str | None]]:
     """For each GPU in question, why it cannot be adopted."""
     first, user = cluster.table.slots(row).start, asked.request.user
-    for at, (gpu, card) in enumerate(
+    for at, (gpu, free_gpu) in enumerate(
         zip(cluster.table.specs[row].gpus, cluster.nodes[row].gpus, strict=True)
     ):
         reading = cluster.reading(row, gpu.uuid)
         own = sum(use.processes for use in reading.uses if use.user == user)
-        if gpu.split or not (gpu.index in asked.cards if asked.cards else own):
+        if gpu.split or not (gpu.index in asked.gpu_indices if asked.gpu_indices else own):
             continue
         if state is not NodeState.READY:
             yield first + at, f"is on a node that is {state}"
-        elif card.holds or card.state not in (GpuState.FOREIGN, GpuState.SETTLING):
-            yield first + at, f"is {card.state}"
+        elif free_gpu.holds or free_gpu.state not in (GpuState.FOREIGN, GpuState.SETTLING):
+            yield first + at, f"is {free_gpu.state}"
         elif own < max(reading.processes or 0, sum(use.processes for use in reading.uses), 1):
             yield first + at, "has use that is not known to be theirs"
         else:
             yield first + at, None
 
 
-def _nothing(user: str, hindrances: list[str]) -> Refusal:
-    why = "; ".join(hindrances[:8]) or "the last scrapes show no process of that user on an unleased GPU"
+def _nothing(user: str, obstacles: list[str]) -> Refusal:
+    why = "; ".join(obstacles[:8]) or "the last scrapes show no process of that user on an unleased GPU"
     return Refusal("nothing_to_adopt", f"Nothing was adopted for {quoted(user)}: {why}.")
 
 
@@ -85,23 +86,23 @@ def _placed(
     cluster: ClusterState, asked: Request, places: list[tuple[int, tuple[int, ...]]], now: float
 ) -> Placement | Refusal:
     """Starting by hand is no way round a rule. Only tests of readings are waived: the job sets those."""
-    seats, total_gpus = [], sum(len(slots) for _, slots in places)
+    assignments, total_gpus = [], sum(len(slots) for _, slots in places)
     for row, slots in places:
         request = replace(asked, gpus=len(slots) * MILLI, workers=len(places), adopted=True)
-        terms = resolve_request(cluster.table.policy, request, total_gpus)
-        if isinstance(terms, Refusal):
-            return terms
-        part = WorkerGroup(terms, 1)
-        for step in filters_for(cluster, part, now):
+        resolved = resolve_request(cluster.table.policy, request, total_gpus)
+        if isinstance(resolved, Refusal):
+            return resolved
+        group = WorkerGroup(resolved, 1)
+        for filter_ in filters_for(cluster, group, now):
             if (
-                step.rule
-                and not step.waiting_helps
-                and not step.keeps[list(slots) if step.on_gpus else row].all()
+                filter_.rule
+                and not filter_.waiting_helps
+                and not filter_.keeps[list(slots) if filter_.on_gpus else row].all()
             ):
-                why = step.why(row, np.isin(np.arange(len(cluster.table.gpus)), slots))
-                return Refusal("denied", f"On {cluster.table.specs[row].name}, {why}.", rule=step.rule)
-        seats.append(Assignment(part, request, row, slots))
-    largest = max(seats, key=lambda seat: len(seat.slots)).request
-    rules = dict.fromkeys(rule.name for seat in seats for rule in seat.part.terms.rules)
-    stored = with_caps(largest, [seat.part.request for seat in seats])
-    return Placement(stored, members_for(cluster, seats), tuple(rules), len(places))
+                why = filter_.why(row, np.isin(np.arange(len(cluster.table.gpus)), slots))
+                return Refusal("denied", f"On {cluster.table.specs[row].name}, {why}.", rule=filter_.rule)
+        assignments.append(Assignment(group, request, row, slots))
+    largest = max(assignments, key=lambda assignment: len(assignment.slots)).request
+    rules = dict.fromkeys(rule.name for assignment in assignments for rule in assignment.group.resolved.rules)
+    stored = with_caps(largest, [assignment.group.request for assignment in assignments])
+    return Placement(stored, members_for(cluster, assignments), tuple(rules), len(places))

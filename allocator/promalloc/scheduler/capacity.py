@@ -22,7 +22,7 @@ _EVERYWHERE = slice(None)
 class Assignment(NamedTuple):
     """One member's place."""
 
-    part: WorkerGroup
+    group: WorkerGroup
     request: Request  # its own amounts, which differ from the part's only in a total
     row: int
     slots: tuple[int, ...]
@@ -30,10 +30,10 @@ class Assignment(NamedTuple):
 
 def by_group(assignments: Iterable[Assignment]) -> Iterator[tuple[WorkerGroup, Positions, Positions]]:
     """Yields each group with the rows and the slots of its members, which must be listed together."""
-    for _, run in groupby(assignments, key=lambda each: id(each.part)):
+    for _, run in groupby(assignments, key=lambda each: id(each.group)):
         members = list(run)
         slots = np.array([slot for each in members for slot in each.slots], dtype=np.intp)
-        yield members[0].part, np.array([each.row for each in members]), slots
+        yield members[0].group, np.array([each.row for each in members]), slots
 
 
 def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
@@ -69,18 +69,18 @@ class Capacity(NamedTuple):
         usable = np.fmax(table.usable, 0).astype(np.int64)
         return cls(table, table.cpus, table.memory, ports, whole > 0, whole, usable, whole, whole < 0)
 
-    def less(self, seats: Iterable[Assignment]) -> "Capacity":
+    def less(self, assignments: Iterable[Assignment]) -> "Capacity":
         copy = Capacity(self.table, *(column.copy() for column in self[1:]))  # type: ignore[arg-type]
-        for seat in seats:
-            copy.take(seat)
+        for assignment in assignments:
+            copy.take(assignment)
         return copy
 
-    def take(self, seat: Assignment) -> None:
-        request, row = seat.request, seat.row
+    def take(self, assignment: Assignment) -> None:
+        request, row = assignment.request, assignment.row
         self.cpus[row] -= request.cpus or 0
         self.memory[row] -= request.memory or 0
         self.ports[row] -= max(1, request.ports)
-        for slot in seat.slots:
+        for slot in assignment.slots:
             share, vram = granted_amounts(request, self.table.gpus[slot])
             for each in self.table.pools.get(slot, (slot,)):
                 self.idle[each] = False
@@ -155,17 +155,17 @@ class Capacity(NamedTuple):
         fits: Mask = (self.vram[slots] >= request.vram) & (self.unleased[slots] >= share)
         return fits
 
-    def room(self, part: WorkerGroup, cards: Mask, row: int | None = None) -> Counts:
+    def room(self, group: WorkerGroup, gpus: Mask, row: int | None = None) -> Counts:
         """How many of the part's members each node can take on `cards`; or one node, as an array of one."""
-        request = part.request
+        request = group.request
         rows = _EVERYWHERE if row is None else slice(row, row + 1)
         room = self.ports[rows] // max(1, request.ports)
         for have, need in ((self.cpus, request.cpus), (self.memory, request.memory)):
             if need:
                 room = np.minimum(room, have[rows] // need)
-        if part.least_gpus:
+        if group.least_gpus:
             slots = _EVERYWHERE if row is None else self.table.slots(row)
-            fitting = self.can_serve(request, slots) & cards[slots]
+            fitting = self.can_serve(request, slots) & gpus[slots]
             per_node = self.table.count(fitting) if row is None else fitting.sum()
             room = np.minimum(room, per_node // request.gpu_count)
         return room

@@ -26,7 +26,7 @@ _MAX_DEMANDS_KEPT = 32
 class Filter(Struct, frozen=True, gc=False):
     reason: str
     keeps: Mask
-    lack: Callable[[], str]  # what the removed nodes have in common, worded only for a refusal
+    summary: Callable[[], str]  # what the removed nodes have in common, worded only for a refusal
     # The same for one row, with its numbers. The mask has the GPUs that passed the earlier steps.
     why: Callable[[int, Mask], str]
     waiting_helps: bool = False
@@ -42,87 +42,87 @@ class Feasible(NamedTuple):
     """Callers must not change these."""
 
     nodes: Mask
-    cards: Mask
+    gpus: Mask
 
 
-def filters_for(cluster: ClusterState, part: WorkerGroup, now: float) -> list[Filter]:
+def filters_for(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
     """First the steps that the inventory decides, so that "never" is told apart from "not now"."""
-    steps = [
-        _provisioning_step(cluster, now),
-        *_kind_steps(cluster, part),
-        *_host_size_steps(cluster, part),
-        *_rule_steps(cluster, part, fixed=True),
-        *_live_steps(cluster, part, now),
+    filters = [
+        _provisioning_filter(cluster, now),
+        *_kind_filters(cluster, group),
+        *_host_size_filters(cluster, group),
+        *_rule_filters(cluster, group, fixed=True),
+        *_live_filters(cluster, group, now),
     ]
-    return steps if part.request.gpu_count else [step for step in steps if not step.on_gpus]
+    return filters if group.request.gpu_count else [filter_ for filter_ in filters if not filter_.on_gpus]
 
 
-def feasible_for(cluster: ClusterState, part: WorkerGroup, now: float, ignore_usage: bool) -> Feasible:
+def feasible_for(cluster: ClusterState, group: WorkerGroup, now: float, ignore_usage: bool) -> Feasible:
     """Returns what passes the filters. `ignore_usage` skips those that waiting would help."""
-    request, steps = part.request, []
+    request, filters = group.request, []
     if ignore_usage:
-        steps.append(_provisioning_step(cluster, now))
+        filters.append(_provisioning_filter(cluster, now))
     if (
         ignore_usage or request.disk
     ):  # otherwise they remove nothing more: no node has more free than installed
-        steps += _host_size_steps(cluster, part)
+        filters += _host_size_filters(cluster, group)
     if not ignore_usage:
-        steps += _live_steps(cluster, part, now)
-    return _counted(cluster, _narrowed(suitable(cluster, part), steps, request), part.least_gpus)
+        filters += _live_filters(cluster, group, now)
+    return _counted(cluster, _narrowed(suitable(cluster, group), filters, request), group.least_gpus)
 
 
-def apply_filters(cluster: ClusterState, steps: Iterable[Filter], gpus_needed: int) -> Feasible:
-    return _counted(cluster, _narrowed(_everything(cluster), steps), gpus_needed)
+def apply_filters(cluster: ClusterState, filters: Iterable[Filter], gpus_needed: int) -> Feasible:
+    return _counted(cluster, _narrowed(_everything(cluster), filters), gpus_needed)
 
 
 def _everything(cluster: ClusterState) -> Feasible:
     return Feasible(np.ones(len(cluster.table), np.bool_), np.ones(len(cluster.table.gpus), np.bool_))
 
 
-def _narrowed(start: Feasible, steps: Iterable[Filter], request: Request | None = None) -> Feasible:
-    (nodes, cards), wants_gpus = start, request is None or request.gpu_count
-    for step in steps:
-        if not step.on_gpus:
-            nodes = nodes & step.keeps
+def _narrowed(start: Feasible, filters: Iterable[Filter], request: Request | None = None) -> Feasible:
+    (nodes, gpus), wants_gpus = start, request is None or request.gpu_count
+    for filter_ in filters:
+        if not filter_.on_gpus:
+            nodes = nodes & filter_.keeps
         elif wants_gpus:
-            cards = cards & step.keeps
-    return Feasible(nodes, cards)
+            gpus = gpus & filter_.keeps
+    return Feasible(nodes, gpus)
 
 
 def _counted(cluster: ClusterState, left: Feasible, gpus_needed: int) -> Feasible:
     if not gpus_needed:
         return left
-    return Feasible(left.nodes & (cluster.table.count(left.cards) >= gpus_needed), left.cards)
+    return Feasible(left.nodes & (cluster.table.count(left.gpus) >= gpus_needed), left.gpus)
 
 
-def demands_of(part: WorkerGroup) -> Hashable:
+def constraints_of(group: WorkerGroup) -> Hashable:
     """Parts that agree in this suit the same nodes and GPUs, but for their amounts."""
-    request = part.request
+    request = group.request
     return (
         (
             request.select,
-            part.is_head,
-            part.labels_needed,
+            group.is_head,
+            group.labels_needed,
             min(request.gpu_count, 2),
             bool(request.whole_gpus),
         ),
         (request.gpu_model, request.min_gpu_memory, request.vram),
-        *[rule.require for rule in part.terms.rules if rule.require],
+        *[rule.require for rule in group.resolved.rules if rule.require],
     )
 
 
-def suitable(cluster: ClusterState, part: WorkerGroup) -> Feasible:
+def suitable(cluster: ClusterState, group: WorkerGroup) -> Feasible:
     """Few requests differ in the kind of node and GPU that they demand, so the catalog keeps the answer."""
-    request, kept, demands = part.request, cluster.table.suitable, demands_of(part)
-    if (found := kept.get(demands)) is None:
+    request, kept, constraints = group.request, cluster.table.suitable, constraints_of(group)
+    if (found := kept.get(constraints)) is None:
         if len(kept) >= _MAX_DEMANDS_KEPT:
             kept.clear()
-        steps = (*_kind_steps(cluster, part), *_rule_steps(cluster, part, fixed=True))
-        found = kept[demands] = _narrowed(_everything(cluster), steps, request)
+        filters = (*_kind_filters(cluster, group), *_rule_filters(cluster, group, fixed=True))
+        found = kept[constraints] = _narrowed(_everything(cluster), filters, request)
     return Feasible(*found)
 
 
-def _provisioning_step(cluster: ClusterState, now: float) -> Filter:
+def _provisioning_filter(cluster: ClusterState, now: float) -> Filter:
     seen = cluster.readiness(now).states != NodeState.PROVISIONING.value
     return Filter(
         "provisioning", seen, lambda: "never seen whole", lambda row, _: _why_not_ready(cluster, row, now)
@@ -133,49 +133,49 @@ def _why_not_ready(cluster: ClusterState, row: int, now: float) -> str:
     return cluster.reason(row, NodeState(cluster.readiness(now).states[row]), now) or ""
 
 
-def _kind_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
+def _kind_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
     """Whatever these read of the part must be in `demands_of`."""
-    for key, values in part.request.select:
-        yield _label_step(cluster, key, values)
-    yield from _shape_steps(cluster, part)
-    if part.request.gpu_count:
-        yield from _gpu_steps(cluster, part.request)
+    for key, values in group.request.select:
+        yield _label_filter(cluster, key, values)
+    yield from _role_filters(cluster, group)
+    if group.request.gpu_count:
+        yield from _gpu_filters(cluster, group.request)
 
 
-def _live_steps(cluster: ClusterState, part: WorkerGroup, now: float) -> list[Filter]:
+def _live_filters(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
     ready = cluster.readiness(now).ready
     return [
         Filter(NOT_READY, ready, lambda: "not ready", lambda row, _: _why_not_ready(cluster, row, now), True),
-        *_free_steps(cluster, part),
-        *_rule_steps(cluster, part, fixed=False),
+        *_free_filters(cluster, group),
+        *_rule_filters(cluster, group, fixed=False),
     ]
 
 
-def _rule_steps(cluster: ClusterState, part: WorkerGroup, fixed: bool) -> Iterator[Filter]:
-    for rule in part.terms.rules:
+def _rule_filters(cluster: ClusterState, group: WorkerGroup, fixed: bool) -> Iterator[Filter]:
+    for rule in group.resolved.rules:
         for condition in rule.require:
             if is_fixed(condition.field) == fixed:
-                yield _condition_step(cluster, "rule", condition, rule.name)
+                yield _condition_filter(cluster, "rule", condition, rule.name)
 
 
-def _label_step(cluster: ClusterState, key: str, values: tuple[str, ...]) -> Filter:
+def _label_filter(cluster: ClusterState, key: str, values: tuple[str, ...]) -> Filter:
     condition = Condition(LABEL_PREFIX + key, Selector(ValueKind.LITERAL, values))
-    return _condition_step(cluster, "select", condition)
+    return _condition_filter(cluster, "select", condition)
 
 
-def _shape_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
-    if part.is_head:
+def _role_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
+    if group.is_head:
         why = "the rules give it head_eligible: false"
         yield Filter(
             "not_head_eligible", cluster.table.head_eligible, lambda: "not head-eligible", lambda *_: why
         )
-    for key in part.labels_needed:
-        yield _condition_step(
+    for key in group.labels_needed:
+        yield _condition_filter(
             cluster, "missing_label", Condition(LABEL_PREFIX + key, Selector(ValueKind.TEXT))
         )
 
 
-def _condition_step(
+def _condition_filter(
     cluster: ClusterState, reason: str, condition: Condition, rule: str | None = None
 ) -> Filter:
     column = cluster.column(condition.field)
@@ -192,36 +192,36 @@ def _condition_step(
     )
 
 
-def _host_size_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
-    table, request = cluster.table, part.request
+def _host_size_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
+    table, request = cluster.table, group.request
     if cpus := request.cpus:
-        yield _amount_step(
+        yield _amount_filter(
             "too_few_cpus", table.cpus, cpus, MILLI, False, lambda row: shortfalls.cores(cluster, row)
         )
-    yield _memory_step("too_little_memory", cluster, part, table.memory, False, shortfalls.ram)
+    yield _memory_filter("too_little_memory", cluster, group, table.memory, False, shortfalls.ram)
     if disk := request.disk:
-        step = _amount_step("too_little_disk", table.disk, disk, 1, False, lambda row: "disk in all")
-        yield replace(step, keeps=step.keeps | np.isnan(table.disk))
+        filter_ = _amount_filter("too_little_disk", table.disk, disk, 1, False, lambda row: "disk in all")
+        yield replace(filter_, keeps=filter_.keeps | np.isnan(table.disk))
 
 
-def _memory_step(
+def _memory_filter(
     reason: str,
     cluster: ClusterState,
-    part: WorkerGroup,
+    group: WorkerGroup,
     have: NDArray[Any],
     waiting_helps: bool,
     what: Callable[[ClusterState, int], str],
 ) -> Filter:
     """Keeps the nodes with enough RAM, which may be more than the request reserves."""
     spared = ""
-    if part.terms.spares_memory and part.request.memory:
+    if group.resolved.spares_memory and group.request.memory:
         have = (have - cluster.table.memory_for_gpus).clip(min=0)
         spared = f", less the {exact_size(MIN_FREE_MEMORY)} that a node with GPUs keeps for others"
-    need = max(part.request.memory or 0, MIN_FREE_MEMORY)
-    return _amount_step(reason, have, need, 1, waiting_helps, lambda row: what(cluster, row) + spared)
+    need = max(group.request.memory or 0, MIN_FREE_MEMORY)
+    return _amount_filter(reason, have, need, 1, waiting_helps, lambda row: what(cluster, row) + spared)
 
 
-def _gpu_steps(cluster: ClusterState, request: Request) -> Iterator[Filter]:
+def _gpu_filters(cluster: ClusterState, request: Request) -> Iterator[Filter]:
     table = cluster.table
     model = Selector(ValueKind.MODEL, request.gpu_model or ())
     # `gpus` means GPUs. A slice serves a worker that names its profile, or that asks only for memory.
@@ -238,16 +238,16 @@ def _gpu_steps(cluster: ClusterState, request: Request) -> Iterator[Filter]:
         on_gpus=True,
     )
     if request.gpu_model:
-        yield _condition_step(cluster, "gpu_model", Condition("gpu.model", model))
+        yield _condition_filter(cluster, "gpu_model", Condition("gpu.model", model))
     for least, sizes in (
         (request.min_gpu_memory, table.column("gpu.memory").numbers),
         (request.vram, table.usable),
     ):
         if least:
-            yield _size_step(cluster, least, sizes)
+            yield _size_filter(cluster, least, sizes)
 
 
-def _size_step(cluster: ClusterState, least: int, sizes: NDArray[np.float64]) -> Filter:
+def _size_filter(cluster: ClusterState, least: int, sizes: NDArray[np.float64]) -> Filter:
     return Filter(
         "gpu_too_small",
         sizes >= least,
@@ -264,8 +264,8 @@ def _slots_left(cluster: ClusterState, row: int, left: Mask) -> NDArray[np.intp]
     return found
 
 
-def _free_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
-    request = part.request
+def _free_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
+    request = group.request
     if request.gpu_count:
         room = cluster.vram if request.vram else cluster.share
         fits = cluster.idle if request.whole_gpus else room >= (request.vram or request.gpus or 0)
@@ -279,12 +279,12 @@ def _free_steps(cluster: ClusterState, part: WorkerGroup) -> Iterator[Filter]:
             room=room,
         )
     if cpus := request.cpus:
-        yield _amount_step(
+        yield _amount_filter(
             "cpus_busy", cluster.cpus, cpus, MILLI, True, lambda row: shortfalls.cores_free(cluster, row)
         )
-    yield _memory_step("memory_busy", cluster, part, cluster.memory, True, shortfalls.ram_free)
+    yield _memory_filter("memory_busy", cluster, group, cluster.memory, True, shortfalls.ram_free)
     if disk := request.disk:
-        yield _amount_step(
+        yield _amount_filter(
             "disk_full", cluster.column("disk.free").numbers, disk, 1, True, lambda row: "disk free"
         )
     ports, open_to_user = max(1, request.ports), cluster.ports_open_to(request)
@@ -309,7 +309,7 @@ _AMOUNTS = {
 }
 
 
-def _amount_step(
+def _amount_filter(
     reason: str, have: NDArray[Any], need: int, unit: int, waiting_helps: bool, what: Callable[[int], str]
 ) -> Filter:
     def needed() -> str:

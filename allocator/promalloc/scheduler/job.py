@@ -15,7 +15,7 @@ from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.resolve import (
     ResolvedRequest,
     count_gpus,
-    fitting_rules,
+    matching_rules,
     resolve_request,
     with_defaults,
 )
@@ -26,16 +26,16 @@ _RESOURCES = ("gpus", "vram", "cpus", "memory", "disk", "gpu_model", "min_gpu_me
 class WorkerGroup(NamedTuple):
     """Like members: the workers, one group of them, or the head. `request.workers` is the whole job's."""
 
-    terms: ResolvedRequest
+    resolved: ResolvedRequest
     members: int
-    group: str | None = None
+    name: str | None = None
     is_head: bool = False
     labels_needed: tuple[str, ...] = ()
     gpus_optional: bool = False  # a worker of an uneven total may bring only cores and RAM
 
     @property
     def request(self) -> Request:
-        return self.terms.request
+        return self.resolved.request
 
     @property
     def least_gpus(self) -> int:
@@ -51,7 +51,7 @@ class Portion(NamedTuple):
     most: int
 
 
-class Job(NamedTuple):
+class ResolvedJob(NamedTuple):
     request: Request  # to be stored: with the rules' defaults and caps applied
     workers: tuple[WorkerGroup, ...]
     head: WorkerGroup | None
@@ -61,26 +61,28 @@ class Job(NamedTuple):
     most_workers: int = 0
 
     @property
-    def parts(self) -> tuple[WorkerGroup, ...]:
+    def groups(self) -> tuple[WorkerGroup, ...]:
         return (*self.workers, self.head) if self.head else self.workers
 
     @property
     def rules(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(rule.name for part in self.parts for rule in part.terms.rules))
+        return tuple(dict.fromkeys(rule.name for group in self.groups for rule in group.resolved.rules))
 
 
-def jobs_for(policy: Policy, asked: Request, nodes: int) -> list[Job] | Refusal:
+def jobs_for(policy: Policy, asked: Request, nodes: int) -> list[ResolvedJob] | Refusal:
     """One job or, for a total, one for each run of worker counts that the rules treat alike, fewest first."""
     if asked.workers == 1 and not (asked.total or asked.groups or asked.head):  # the commonest, and simplest
-        terms = resolve_request(policy, asked)
+        resolved = resolve_request(policy, asked)
         return (
-            terms if isinstance(terms, Refusal) else [Job(terms.request, (WorkerGroup(terms, 1),), None, ())]
+            resolved
+            if isinstance(resolved, Refusal)
+            else [ResolvedJob(resolved.request, (WorkerGroup(resolved, 1),), None, ())]
         )
     if asked.total is None:
         job = _job(policy, asked, sum(group.workers for group in asked.groups) or asked.workers)
         return job if isinstance(job, Refusal) else [job]
     outcomes = list(_totalled_jobs(policy, asked, asked.total, nodes))
-    jobs = [each for each in outcomes if isinstance(each, Job)]
+    jobs = [each for each in outcomes if isinstance(each, ResolvedJob)]
     return jobs or next(each for each in outcomes if isinstance(each, Refusal))
 
 
@@ -93,7 +95,7 @@ def rules_of_lease(rules: Sequence[Rule], lease: Lease) -> Iterator[Rule]:
     total_gpus = max(_total_gpus(request, wanted), -(-granted // MILLI))
     for group, each in wanted:
         if group is not request.head:
-            yield from fitting_rules(rules, each, total_gpus)
+            yield from matching_rules(rules, each, total_gpus)
 
 
 def _worker_requests(asked: Request, workers: int) -> list[Request]:
@@ -131,49 +133,53 @@ def _total_gpus(asked: Request, wanted: list[tuple[Group, Request]]) -> int:
     return count_gpus(members)
 
 
-def _job(policy: Policy, asked: Request, workers: int) -> Job | Refusal:
+def _job(policy: Policy, asked: Request, workers: int) -> ResolvedJob | Refusal:
     wanted, head = _wanted(asked, workers), asked.head
     total_gpus = _total_gpus(asked, wanted)
     if any(rule.defaults.gpu_count for rule in policy.rules):
-        filled_in = [(group, with_defaults(policy, each, total_gpus)[0]) for group, each in wanted]
+        filled_in = [(spec, with_defaults(policy, each, total_gpus)[0]) for spec, each in wanted]
         total_gpus = _total_gpus(asked, filled_in)
-    parts = []
-    for group, request in wanted:
-        terms = resolve_request(policy, request, total_gpus)
-        if isinstance(terms, Refusal):
-            owner = "head." if group is head else "groups." if group.name else ""
-            return replace(terms, field=terms.field and owner + terms.field)
-        parts.append(WorkerGroup(terms, group.workers, group.name, group is head))
-    by_rules = (key for part in parts for rule in part.terms.rules for key in rule.same)
+    groups = []
+    for spec, request in wanted:
+        resolved = resolve_request(policy, request, total_gpus)
+        if isinstance(resolved, Refusal):
+            owner = "head." if spec is head else "groups." if spec.name else ""
+            return replace(resolved, field=resolved.field and owner + resolved.field)
+        groups.append(WorkerGroup(resolved, spec.workers, spec.name, spec is head))
+    by_rules = (key for group in groups for rule in group.resolved.rules for key in rule.same)
     alone = workers == 1 and not head and not asked.total
     same = () if alone else tuple(dict.fromkeys((*asked.same, *by_rules)))
     spread = (asked.spread,) if asked.spread and not alone else ()
-    parts = [part._replace(labels_needed=same + (() if part.is_head else spread)) for part in parts]
-    stored = with_caps(asked, [part.request for part in parts]) if asked.groups or asked.total else None
-    stored = stored or with_caps(parts[0].request, [part.request for part in parts])
-    return Job(stored, tuple(parts[:-1] if head else parts), parts[-1] if head else None, same)
+    groups = [group._replace(labels_needed=same + (() if group.is_head else spread)) for group in groups]
+    stored = with_caps(asked, [group.request for group in groups]) if asked.groups or asked.total else None
+    stored = stored or with_caps(groups[0].request, [group.request for group in groups])
+    return ResolvedJob(stored, tuple(groups[:-1] if head else groups), groups[-1] if head else None, same)
 
 
-def with_caps(request: Request, parts: list[Request]) -> Request:
+def with_caps(request: Request, groups: list[Request]) -> Request:
     """A lease has one deadline, so the strictest part's holds."""
     return replace(
         request,
-        ttl=min(filter(None, (part.ttl for part in parts)), default=None),
-        max_runtime=min(filter(None, (part.max_runtime for part in parts)), default=None),
-        priority=parts[0].priority,
+        ttl=min(filter(None, (group.ttl for group in groups)), default=None),
+        max_runtime=min(filter(None, (group.max_runtime for group in groups)), default=None),
+        priority=groups[0].priority,
     )
 
 
-def _totalled_jobs(policy: Policy, asked: Request, total: Total, nodes: int) -> Iterator[Job | Refusal]:
+def _totalled_jobs(
+    policy: Policy, asked: Request, total: Total, nodes: int
+) -> Iterator[ResolvedJob | Refusal]:
     amounts = _amounts(total)
     counts = np.arange(1, max(1, min(nodes, MAX_WORKERS)) + 1)
-    cuts_passed = [np.searchsorted(_cuts(policy.rules, "workers"), counts, side="right")]
+    thresholds_passed = [np.searchsorted(_thresholds(policy.rules, "workers"), counts, side="right")]
     for name, amount in amounts.items():
-        cuts_passed.append(np.searchsorted(_cuts(policy.rules, name), -(-amount // counts), side="right"))
+        thresholds_passed.append(
+            np.searchsorted(_thresholds(policy.rules, name), -(-amount // counts), side="right")
+        )
     if total.gpus and not asked.uneven:
         runs = [(count, count) for count in counts[amounts["gpus"] % counts == 0].tolist()]
     else:
-        starts = counts[np.diff(cuts_passed, prepend=-1).any(axis=0)].tolist()
+        starts = counts[np.diff(thresholds_passed, prepend=-1).any(axis=0)].tolist()
         runs = list(zip(starts, [start - 1 for start in starts[1:]] + [len(counts)], strict=True))
     for fewest, most in runs:
         portions = tuple(_portion(policy, asked, name, amounts, fewest) for name in amounts)
@@ -183,14 +189,14 @@ def _totalled_jobs(policy: Policy, asked: Request, total: Total, nodes: int) -> 
             yield job if isinstance(job, Refusal) else _with_portions(job, portions, most)
 
 
-def _with_portions(job: Job, portions: tuple[Portion, ...], most_workers: int) -> Job:
-    (part,) = job.workers
+def _with_portions(job: ResolvedJob, portions: tuple[Portion, ...], most_workers: int) -> ResolvedJob:
+    (group,) = job.workers
     least = {each.resource: max(1, each.least) * _unit(each.resource) for each in portions}
-    part = part._replace(
-        terms=replace(part.terms, request=replace(part.request, **least)),
+    group = group._replace(
+        resolved=replace(group.resolved, request=replace(group.request, **least)),
         gpus_optional=any(not each.least for each in portions),
     )
-    return job._replace(workers=(part,), portions=portions, most_workers=most_workers)
+    return job._replace(workers=(group,), portions=portions, most_workers=most_workers)
 
 
 def _portion(policy: Policy, asked: Request, name: str, amounts: dict[str, int], workers: int) -> Portion:
@@ -198,12 +204,12 @@ def _portion(policy: Policy, asked: Request, name: str, amounts: dict[str, int],
     total, mean = amounts[name], -(-amounts[name] // workers)
     if name == "gpus" and not asked.uneven:
         return Portion(name, total, mean, mean)
-    cuts = _cuts((rule for rule in policy.rules if rule.deny or rule.require or rule.max_runtime), name)
+    cuts = _thresholds((rule for rule in policy.rules if rule.deny or rule.require or rule.max_runtime), name)
     least = max([cut for cut in cuts if cut <= mean] + [0 if name == "gpus" and len(amounts) > 1 else 1])
     return Portion(name, total, least, min([cut - 1 for cut in cuts if cut > mean] + [total]))
 
 
-def _cuts(rules: Iterable[Rule], field: str) -> list[int]:
+def _thresholds(rules: Iterable[Rule], field: str) -> list[int]:
     """The amounts at which some `when` begins or ceases to fit."""
     cuts, scale = set(), MILLI if field == "cpus" else 1
     for selector in (each.selector for rule in rules for each in rule.when if each.field == field):

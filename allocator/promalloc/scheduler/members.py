@@ -15,25 +15,25 @@ from promalloc.scheduler.capacity import Assignment, granted_amounts
 from promalloc_exporter.names import JOB_PORTS
 
 
-def members_for(cluster: ClusterState, seats: Sequence[Assignment]) -> tuple[Member, ...]:
+def members_for(cluster: ClusterState, assignments: Sequence[Assignment]) -> tuple[Member, ...]:
     members: list[Member] = []
     taken: dict[int, set[int]] = {}
-    for position, (part, request, row, slots) in enumerate(seats):
+    for position, (group, request, row, slots) in enumerate(assignments):
         spec, node, first = cluster.table.specs[row], cluster.nodes[row], cluster.table.slots(row).start
-        rank = None if part.is_head else position - seats[0].part.is_head
+        rank = None if group.is_head else position - assignments[0].group.is_head
         ports: tuple[int, ...] = ()
         if count := max(request.ports, position == 0 or rank == 0):
             ports = free_ports(taken.setdefault(row, set(node.ports_taken)), count)
             taken[row].update(ports)
         grants = []
         for slot in slots:
-            gpu, card = spec.gpus[slot - first], node.gpus[slot - first]
+            gpu, free_gpu = spec.gpus[slot - first], node.gpus[slot - first]
             share, vram = granted_amounts(request, gpu)
             grant = GpuGrant(
-                gpu.uuid, gpu.index, gpu.model, share, vram, gpu.parent, card.memory.surely_foreign
+                gpu.uuid, gpu.index, gpu.model, share, vram, gpu.parent, free_gpu.memory.surely_foreign
             )
-            if card.in_foreign_use:
-                processes, memory = _started_by_hand(request.user, cluster.reading(row, gpu.uuid), card)
+            if free_gpu.in_foreign_use:
+                processes, memory = _unleased_use(request.user, cluster.reading(row, gpu.uuid), free_gpu)
                 grant = replace(
                     grant, beside_foreign_use=True, earlier_processes=processes, earlier_memory=memory
                 )
@@ -51,7 +51,7 @@ def members_for(cluster: ClusterState, seats: Sequence[Assignment]) -> tuple[Mem
                 ports=ports,
                 foreign_cpus_at_grant=node.cpu_account.surely_foreign,
                 foreign_memory_at_grant=node.memory_account.surely_foreign,
-                group=part.group,
+                group=group.name,
                 booted_at=sample.booted_at if (sample := cluster.statuses[row].sample) else None,
                 by_uuid=bool(slots) and needs_uuids(cluster, row, spec.gpus[max(slots) - first].index),
             )
@@ -59,11 +59,11 @@ def members_for(cluster: ClusterState, seats: Sequence[Assignment]) -> tuple[Mem
     return tuple(members)
 
 
-def _started_by_hand(user: str, reading: GpuSample, card: FreeGpu) -> tuple[int, int]:
+def _unleased_use(user: str, reading: GpuSample, free_gpu: FreeGpu) -> tuple[int, int]:
     """Returns how many untagged processes of no lease the user has on the GPU, and their memory."""
-    for hold in card.holds:
-        if is_holder(hold.lease, user):  # whatever came after that grant is credited to it
-            return hold.grant.earlier_processes, hold.grant.earlier_memory
+    for allocation in free_gpu.holds:
+        if is_holder(allocation.lease, user):  # whatever came after that grant is credited to it
+            return allocation.grant.earlier_processes, allocation.grant.earlier_memory
     own = [use for use in reading.uses if not use.lease and use.user.casefold() == user.casefold()]
     return sum(use.processes for use in own), sum(use.memory or 0 for use in own)
 

@@ -14,7 +14,7 @@ from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.search.budget import Budget
 from promalloc.scheduler.search.candidates import SchedulingContext
-from promalloc.scheduler.search.search import Found, search
+from promalloc.scheduler.search.search import SearchResult, search
 
 STALE = Refusal("telemetry_stale", "No node has a fresh reading, so nothing is known to be free.")
 STILL_READING = Refusal(
@@ -31,7 +31,7 @@ class Proposal(Placement):
 
     asked: Request = field(kw_only=True, compare=False, repr=False)
     table: NodeTable = field(kw_only=True, compare=False, repr=False)
-    found: Found = field(kw_only=True, compare=False, repr=False)
+    result: SearchResult = field(kw_only=True, compare=False, repr=False)
 
 
 def is_quick(request: Request) -> bool:
@@ -65,19 +65,19 @@ def place(
         return jobs
     if now > cluster.informed_until and not cluster.read_in_part:
         return STALE
-    ground, budget = (
+    context, budget = (
         SchedulingContext(
             cluster, now, packing=packing if packing and packing.table is cluster.table else None
         ),
         Budget(),
     )
-    found = search(ground, jobs, budget)
-    if found is None and cluster.read_in_part:
+    result = search(context, jobs, budget)
+    if result is None and cluster.read_in_part:
         return STILL_READING
-    if found is None:
-        return explain(ground, asked, jobs, budget.exhausted) if explained else _UNEXPLAINED
-    job, seats, candidates = found
-    members = members_for(cluster, seats)
+    if result is None:
+        return explain(context, asked, jobs, budget.exhausted) if explained else _UNEXPLAINED
+    job, assignments, candidates = result
+    members = members_for(cluster, assignments)
     return Proposal(
         job.request,
         members,
@@ -86,7 +86,7 @@ def place(
         budget.exhausted,
         asked=asked,
         table=cluster.table,
-        found=found,
+        result=result,
     )
 
 
@@ -95,11 +95,11 @@ def recheck(cluster: ClusterState, proposal: Proposal, now: float) -> Proposal |
 
     `cluster` must have the proposal's node table. This does no search.
     """
-    job, assignments, _ = proposal.found
+    job, assignments, _ = proposal.result
     for group, rows, slots in by_group(assignments):
         nodes, gpus = feasible_for(cluster, group, now, ignore_usage=False)
         if not (nodes[rows].all() and gpus[slots].all()):
             return None
-    if not SchedulingContext(cluster, now).stock(job).has_room_for(assignments):
+    if not SchedulingContext(cluster, now).capacity(job).has_room_for(assignments):
         return None
     return replace(proposal, members=members_for(cluster, assignments))

@@ -12,7 +12,7 @@ from promalloc.model.request import Request
 from promalloc.model.units import MILLI, counted, exact_size, quoted
 from promalloc.scheduler.outcome import Refusal
 
-Owner = tuple[str, str]  # "team" or "user", and the name
+QuotaOwner = tuple[str, str]  # "team" or "user", and the name
 RETRY_AFTER = 15.0
 # Even a tiny share keeps others from having that GPU whole, so a quota counts it as at least this.
 MIN_COUNTED_SHARE = MILLI // 10
@@ -37,11 +37,11 @@ def amounts_of(members: Iterable[Member]) -> Amounts:
     return Amounts(gpus, cpus, memory)
 
 
-def user_of(request: Request) -> Owner:
+def user_of(request: Request) -> QuotaOwner:
     return "user", request.user.casefold()
 
 
-def team_of(request: Request) -> Owner:
+def team_of(request: Request) -> QuotaOwner:
     """Returns the team whose quota a request counts against. Requests with no team form one unnamed team."""
     return "team", (request.team or "").casefold()
 
@@ -55,8 +55,11 @@ def leaves_memory_uncounted(quotas: tuple[Quota, ...], request: Request) -> bool
 class QuotaUsage:
     def __init__(self) -> None:
         self.version = 0
-        self._held: dict[Owner, Amounts] = {}
-        self._limits: tuple[tuple[Quota, ...], Callable[[Owner], dict[str, int]]] = (), partial(_limits, ())
+        self._held: dict[QuotaOwner, Amounts] = {}
+        self._limits: tuple[tuple[Quota, ...], Callable[[QuotaOwner], dict[str, int]]] = (
+            (),
+            partial(_limits, ()),
+        )
 
     def copy(self) -> "QuotaUsage":
         """Returns an independent copy."""
@@ -79,7 +82,7 @@ class QuotaUsage:
             if held == _NOTHING:
                 del self._held[owner]
 
-    def fullness(self, quotas: tuple[Quota, ...], team: Owner, cluster: Amounts) -> float:
+    def dominant_share(self, quotas: tuple[Quota, ...], team: QuotaOwner, cluster: Amounts) -> float:
         """The largest part of any limit that the team holds. With no quota, its limit is the fleet."""
         if (held := self._held.get(team)) is None:
             return 0
@@ -96,12 +99,11 @@ class QuotaUsage:
         kind, name, held, need, limit = max(excesses, key=lambda each: each.need > each.limit)
         owner = getattr(request, kind)
         who = f"{kind} {quoted(owner)}" if owner else "the team of all who have no team"
-        quota = f"{who} has a quota of {_worded(name, limit)}"
+        quota = f"{who} has a quota of {_describe(name, limit)}"
         if need > limit:
-            return Refusal("denied", f"This asks for {_worded(name, need)}, and {quota}: ask for less.")
-        detail = (
-            f"Not now: {quota}, holds {_worded(name, held)}, and this asks for {_worded(name, need)} more."
-        )
+            return Refusal("denied", f"This asks for {_describe(name, need)}, and {quota}: ask for less.")
+        holds, more = _describe(name, held), _describe(name, need)
+        detail = f"Not now: {quota}, holds {holds}, and this asks for {more} more."
         return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
 
     def crowds_out(
@@ -112,16 +114,16 @@ class QuotaUsage:
         shared = {kind for kind, _ in {team_of(request), user_of(request)} & {team_of(other), user_of(other)}}
         return any(each.kind in shared for each in self._excesses(quotas, request, both))
 
-    def _excesses(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> list["_Excess"]:
+    def _excesses(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> list["_QuotaExcess"]:
         excesses = []
         for owner in (team_of(request), user_of(request)):
             for name, limit in self._limits_of(quotas, owner).items():
                 held, need = getattr(self._held.get(owner, _NOTHING), name), getattr(wanted, name)
                 if need and held + need > limit:
-                    excesses.append(_Excess(owner[0], name, held, need, limit))
+                    excesses.append(_QuotaExcess(owner[0], name, held, need, limit))
         return excesses
 
-    def _limits_of(self, quotas: tuple[Quota, ...], owner: Owner) -> dict[str, int]:
+    def _limits_of(self, quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, int]:
         known, limits = self._limits  # one attribute, so that threads always see a matching pair
         if quotas is not known:
             limits = lru_cache(maxsize=4096)(partial(_limits, quotas))  # a request can name any user
@@ -129,7 +131,7 @@ class QuotaUsage:
         return limits(owner)
 
 
-class _Excess(NamedTuple):
+class _QuotaExcess(NamedTuple):
     kind: str
     resource: str
     held: int
@@ -137,7 +139,7 @@ class _Excess(NamedTuple):
     limit: int
 
 
-def _limits(quotas: tuple[Quota, ...], owner: Owner) -> dict[str, int]:
+def _limits(quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, int]:
     """For each resource, a quota that names the owner beats a glob, and a later glob an earlier one."""
     kind, name = owner
     patterns = [(quota.pattern.casefold(), quota) for quota in quotas if quota.kind == kind]
@@ -151,7 +153,7 @@ def _limits(quotas: tuple[Quota, ...], owner: Owner) -> dict[str, int]:
     }
 
 
-def _worded(resource: str, amount: int) -> str:
+def _describe(resource: str, amount: int) -> str:
     if resource == "memory":
         return f"{exact_size(amount)} of RAM"
     return counted(amount / MILLI, "GPU" if resource == "gpus" else "core")

@@ -73,10 +73,10 @@ def resolve_request(
 
 def with_defaults(policy: Policy, asked: Request, total_gpus: int | None) -> tuple[Request, tuple[Rule, ...]]:
     """Fills in what the request leaves out, and returns it with the rules that fit it then."""
-    rules = fitting_rules(policy.rules, asked, total_gpus)
+    rules = matching_rules(policy.rules, asked, total_gpus)
     request = _filled_in(asked, rules)
     if request != asked:
-        rules = fitting_rules(policy.rules, request, total_gpus)
+        rules = matching_rules(policy.rules, request, total_gpus)
     # A job that a rule caps is not endless, so it is judged as if it had asked for that cap.
     if request.max_runtime is None and (capped := _capped(request, rules)) is not request:
         request, fitting = with_defaults(policy, capped, total_gpus)
@@ -86,10 +86,10 @@ def with_defaults(policy: Policy, asked: Request, total_gpus: int | None) -> tup
     return request, rules
 
 
-def fitting_rules(rules: Iterable[Rule], request: Request, total_gpus: int | None) -> tuple[Rule, ...]:
+def matching_rules(rules: Iterable[Rule], request: Request, total_gpus: int | None) -> tuple[Rule, ...]:
     if total_gpus is None:
         total_gpus = count_gpus([(request, request.workers)])
-    return tuple([rule for rule in rules if all(_fits(each, request, total_gpus) for each in rule.when)])
+    return tuple([rule for rule in rules if all(_matches(each, request, total_gpus) for each in rule.when)])
 
 
 def count_gpus(members: Iterable[tuple[Request, int]]) -> int:
@@ -113,7 +113,7 @@ def denial(rule: Rule, request: Request) -> Refusal:
     return Refusal("denied", detail, rule=rule.name)
 
 
-def _fits(condition: Condition, request: Request, total_gpus: int) -> bool:
+def _matches(condition: Condition, request: Request, total_gpus: int) -> bool:
     field, selector = condition.field, condition.selector
     if values := (total_gpus,) if field == "total_gpus" else _values(request, field):
         return any(map(selector.accepts, values))

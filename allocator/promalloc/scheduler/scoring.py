@@ -21,53 +21,53 @@ from promalloc.scheduler.resolve import ResolvedRequest
 Keys = list[NDArray[Any]]  # each has a value per node; lower is better, and an earlier key counts first
 
 
-class Ranking:
+class Scorer:
     def __init__(
         self,
         cluster: ClusterState,
-        terms: ResolvedRequest,
-        sifted: Feasible,
-        indifferent: bool,
+        resolved: ResolvedRequest,
+        feasible: Feasible,
+        feasibility_only: bool,
         packing: PackingModel | None,
     ) -> None:
         """`indifferent` is for a search that only asks whether there is a placement."""
-        self.packs = terms.strategy is not Strategy.BALANCE
+        self.packs = resolved.strategy is not Strategy.BALANCE
         self._cluster = cluster
-        self._request = terms.request
-        self._largest = terms.strategy is Strategy.LARGEST
-        self._sifted = sifted
-        self.indifferent = indifferent
+        self._request = resolved.request
+        self._largest = resolved.strategy is Strategy.LARGEST
+        self._feasible = feasible
+        self.feasibility_only = feasibility_only
         self.in_foreign_use = cluster.in_foreign_use
-        self._taking = RequestShape.of(terms.request, self.packs, packing)
-        self._preferences = [] if indifferent else terms.preferences
+        self._shape = RequestShape.of(resolved.request, self.packs, packing)
+        self._preferences = [] if feasibility_only else resolved.preferences
 
     @property
-    def gpu_liking(self) -> Numbers | None:
-        return self._likings[1] if self._preferences else None
+    def gpu_scores(self) -> Numbers | None:
+        return self._scores[1] if self._preferences else None
 
-    def last_resorts(self, stock: Capacity, cards: Mask) -> Keys:
+    def last_resort_keys(self, capacity: Capacity, gpus: Mask) -> Keys:
         """Marks the nodes on which a worker would share a GPU with a hand-started job, or have no core."""
         keys: Keys = []
-        if self.indifferent:
+        if self.feasibility_only:
             return keys
-        if (gpus := self.undisturbed_gpus(stock, cards)) is not None:
-            keys.append(gpus == 0)
+        if (counts := self.undisturbed_gpus(capacity, gpus)) is not None:
+            keys.append(counts == 0)
         return keys if self._request.cpus else [*keys, self._cluster.cpus < MILLI]
 
-    def undisturbed_gpus(self, stock: Capacity, cards: Mask) -> Counts | None:
+    def undisturbed_gpus(self, capacity: Capacity, gpus: Mask) -> Counts | None:
         """Counts each node's GPUs that fit a share and are not in foreign use. None means that none is."""
         if not self._shares_are_disturbed:
             return None
-        return self._cluster.table.count(stock.can_serve(self._request) & cards & ~self.in_foreign_use)
+        return self._cluster.table.count(capacity.can_serve(self._request) & gpus & ~self.in_foreign_use)
 
-    def wishes(self, cards: Mask, distances: Numbers | None) -> Keys:
+    def leading_keys(self, gpus: Mask, distances: Numbers | None) -> Keys:
         """What comes before the shape of the job and the filling of nodes."""
         table = self._cluster.table
         keys: Keys = []
-        if self.indifferent:
+        if self.feasibility_only:
             return keys
-        if self._preferences and (liking := self._liking(cards)) is not None:
-            keys.append(-liking.round(9))
+        if self._preferences and (score := self._node_scores(gpus)) is not None:
+            keys.append(-score.round(9))
         if model := self._request.resident:
             keys.append(np.ones(len(table)))
             keys[-1][self._cluster.rows_with_model.get(model.casefold(), [])] = 0
@@ -76,14 +76,14 @@ class Ranking:
             keys += [-table.cpus, -(table.memory / GIB).round()]
         return keys if distances is None else [*keys, distances]
 
-    def filling(self, nodes: Mask, cards: Mask) -> Keys:
+    def packing_keys(self, nodes: Mask, gpus: Mask) -> Keys:
         cluster, table, request = self._cluster, self._cluster.table, self._request
         keys: Keys = []
-        if self.indifferent:
+        if self.feasibility_only:
             return keys
-        if self._taking.worth or self._taking.is_share:
-            known = costs(cluster, self._taking, nodes, self._first_choice(cards))
-            keys += [known.loss] * bool(self._taking.worth) + [known.card] * self._taking.is_share
+        if self._shape.model or self._shape.is_share:
+            known = costs(cluster, self._shape, nodes, self._first_choice(gpus))
+            keys += [known.loss] * bool(self._shape.model) + [known.gpu_rank] * self._shape.is_share
         if self.packs:
             # Fewest free GPUs first: that also keeps jobs with no GPU from stranding any.
             return [*keys, cluster.free_gpus, cluster.cpus, cluster.memory]
@@ -93,27 +93,27 @@ class Ranking:
         memory = -cluster.memory / np.maximum(table.memory, 1)
         return [*keys, memory, cpus] if request.memory and not request.cpus else [*keys, cpus, memory]
 
-    def gpu_ranks(self, stock: Capacity, slots: list[int]) -> list[int]:
+    def gpu_ranks(self, capacity: Capacity, slots: list[int]) -> list[int]:
         """Of the GPUs that can take a share, the lowest is best."""
-        ranks: list[int] = self._taking.gpu_ranks(
-            (stock.vram if self._request.vram else stock.share)[slots]
+        ranks: list[int] = self._shape.gpu_ranks(
+            (capacity.vram if self._request.vram else capacity.share)[slots]
         ).tolist()
         return ranks
 
     @cached_property
     def _shares_are_disturbed(self) -> bool:
-        return self._taking.is_share and bool((self._sifted.cards & self.in_foreign_use).any())
+        return self._shape.is_share and bool((self._feasible.gpus & self.in_foreign_use).any())
 
-    def _first_choice(self, cards: Mask) -> Mask:
+    def _first_choice(self, gpus: Mask) -> Mask:
         """Leaves out the GPUs in foreign use on each node that has another."""
         if not self._shares_are_disturbed:
-            return cards
-        table, undisturbed = self._cluster.table, cards & ~self.in_foreign_use
+            return gpus
+        table, undisturbed = self._cluster.table, gpus & ~self.in_foreign_use
         has_no_other: Mask = (table.count(undisturbed) == 0)[table.row_of_slot]
-        return undisturbed | (cards & has_no_other)
+        return undisturbed | (gpus & has_no_other)
 
     @cached_property
-    def _likings(self) -> tuple[Numbers | None, Numbers | None]:
+    def _scores(self) -> tuple[Numbers | None, Numbers | None]:
         """The sums of the preferences for nodes, and of those for GPUs."""
         sums: list[Numbers | None] = [None, None]
         for preference in self._preferences:
@@ -125,27 +125,27 @@ class Ranking:
                 score = column.test(preference.selector)[among].astype(np.float64)
             else:
                 score = _scaled(-column.numbers[among] if preference.low else column.numbers[among])
-            if (liking := sums[column.per_gpu]) is None:
-                size = len(self._sifted.cards if column.per_gpu else self._sifted.nodes)
-                liking = sums[column.per_gpu] = np.zeros(size)
-            liking[among] += score * preference.weight
+            if (total := sums[column.per_gpu]) is None:
+                size = len(self._feasible.gpus if column.per_gpu else self._feasible.nodes)
+                total = sums[column.per_gpu] = np.zeros(size)
+            total[among] += score * preference.weight
         return sums[0], sums[1]
 
     @cached_property
     def _candidate_rows(self) -> Positions:
-        return self._sifted.nodes.nonzero()[0]
+        return self._feasible.nodes.nonzero()[0]
 
     @cached_property
     def _candidate_slots(self) -> Positions:
-        slots = self._sifted.cards.nonzero()[0]
-        return slots[self._sifted.nodes[self._cluster.table.row_of_slot[slots]]]
+        slots = self._feasible.gpus.nonzero()[0]
+        return slots[self._feasible.nodes[self._cluster.table.row_of_slot[slots]]]
 
-    def _liking(self, cards: Mask) -> Numbers | None:
+    def _node_scores(self, gpus: Mask) -> Numbers | None:
         """A node is liked for itself, and for the mean of the best GPUs that a worker could get there."""
-        of_nodes, of_gpus = self._likings
+        of_nodes, of_gpus = self._scores
         if of_gpus is None:
             return of_nodes
-        slots = self._candidate_slots[cards[self._candidate_slots]]
+        slots = self._candidate_slots[gpus[self._candidate_slots]]
         rows, scores = self._cluster.table.row_of_slot[slots], of_gpus[slots]
         if self._request.gpu_count == 1:
             means = np.zeros(len(self._cluster.table))

@@ -60,20 +60,26 @@ def gpus_wanted(request: Request) -> str:
 
 def gpus_in_use(cluster: ClusterState, row: int, request: Request, suitable: Mask) -> str:
     """Says what keeps a node's GPUs from the request. `suitable` marks those of them that it could use."""
-    gpus, cards = (
+    gpus, free_gpus = (
         list(compress(cluster.table.specs[row].gpus, suitable)),
         list(compress(cluster.nodes[row].gpus, suitable)),
     )
     parts = []
     if not request.whole_gpus:
-        share, vram = max(card.share for card in cards), max(card.vram for card in cards)
+        share, vram = (
+            max(free_gpu.share for free_gpu in free_gpus),
+            max(free_gpu.vram for free_gpu in free_gpus),
+        )
         parts.append(f"the most free on one GPU is {format_size(vram)}, a share of {share / MILLI:g}")
-    for state in sorted({card.state for card in cards} - {GpuState.FREE, GpuState.SPLIT}):
-        found = [(gpu, card) for gpu, card in zip(gpus, cards, strict=True) if card.state is state]
+    for state in sorted({free_gpu.state for free_gpu in free_gpus} - {GpuState.FREE, GpuState.SPLIT}):
+        found = [
+            (gpu, free_gpu) for gpu, free_gpu in zip(gpus, free_gpus, strict=True) if free_gpu.state is state
+        ]
         which = _listed((str(gpu.index) for gpu, _ in found), 8)
         readings = [cluster.reading(row, gpu.uuid) for gpu, _ in found]
-        parts.append(f"{len(found)} {_story(state, [card for _, card in found], readings)} (GPU {which})")
-    exclusive = [str(gpu.index) for gpu, card in zip(gpus, cards, strict=True) if card.exclusive]
+        described = _describe_state(state, [free_gpu for _, free_gpu in found], readings)
+        parts.append(f"{len(found)} {described} (GPU {which})")
+    exclusive = [str(gpu.index) for gpu, free_gpu in zip(gpus, free_gpus, strict=True) if free_gpu.exclusive]
     if exclusive and not request.whole_gpus:
         parts.append(f"GPU {_listed(exclusive, 8)} can run only one process, in the exclusive compute mode")
     if any(gpu.memory_pool for gpu in gpus):
@@ -113,10 +119,10 @@ def ports_free(cluster: ClusterState, row: int, request: Request, open_to_user: 
     )
 
 
-def _story(state: GpuState, cards: list[FreeGpu], readings: list[GpuSample]) -> str:
+def _describe_state(state: GpuState, free_gpus: list[FreeGpu], readings: list[GpuSample]) -> str:
     if state is GpuState.FOREIGN:
         users = _listed(use.user for reading in readings for use in reading.uses if use.user)
-        memory = format_size(sum(card.memory.foreign for card in cards))
+        memory = format_size(sum(free_gpu.memory.foreign for free_gpu in free_gpus))
         return f"in unleased use, {memory}" + (f" by {users}" if users else "")
     if state is GpuState.FAULTY:
         faults = _listed(fault for reading in readings for fault in reading.faults)
@@ -131,7 +137,9 @@ def _story(state: GpuState, cards: list[FreeGpu], readings: list[GpuSample]) -> 
         return "held for a waiting job"
     if state is GpuState.UNKNOWN:
         return "unknown, with no usable reading"
-    leases = (hold.lease for card in cards for hold in card.holds if hold.lease.live)
+    leases = (
+        allocation.lease for free_gpu in free_gpus for allocation in free_gpu.holds if allocation.lease.live
+    )
     return f"{state} by " + _listed(f"{lease.id} of {lease.request.user}" for lease in leases)
 
 

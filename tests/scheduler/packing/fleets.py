@@ -41,7 +41,7 @@ def some_specs(random, count):
     return specs
 
 
-def some_standing(random, spec, now):
+def some_status(random, spec, now):
     def reading():
         if random.random() < 0.05:
             return GpuSample(True, 4 * GIB, 1, temperature=60, uses=(Use("someone", "", 1, 4 * GIB),))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from promalloc.cluster.gpu_layout import GpuLayout
+from promalloc.cluster.columns import GpuLayout
 from promalloc.model.lease import granted
 from promalloc.model.request import Request
 from promalloc.scheduler.filters import apply_filters, feasible_for
@@ -25,15 +25,15 @@ def test_a_long_lived_fleet_decides_as_one_built_afresh(seed, nodes):
         events = [*[world.release] * 5, world.scrape, world.drain_or_lift, world.decide_on_a_twin]
         world.random.choice(events)()
         request, fresh = some_request(world.random), world.built_afresh()
-        assert world.fleet.nodes == fresh.nodes
-        outcome = world.place(world.fleet, request)
+        assert world.cluster.nodes == fresh.nodes
+        outcome = world.place(world.cluster, request)
         assert outcome == world.place(fresh, request)
         if isinstance(outcome, Placement):
             world.put(granted(str(number), outcome.request, outcome.members, world.now))
             grants += 1
         world.demand.note(request)
         if number >= 30 and world.demand.is_due():
-            world.packing = world.demand.refit(world.fleet, world.now)
+            world.packing = world.demand.refit(world.cluster, world.now)
     assert world.packing
     assert 30 < grants < 150
 
@@ -42,22 +42,22 @@ def test_a_long_lived_fleet_decides_as_one_built_afresh(seed, nodes):
 def test_the_search_and_the_explanation_sift_alike(ever):
     world = World(4, 40)
     for _ in range(200):
-        for part in jobs_for(POLICY, some_request(world.random), 40)[0].parts:
+        for part in jobs_for(POLICY, some_request(world.random), 40)[0].groups:
             explained = apply_filters(
-                world.fleet, SchedulingContext(world.fleet, 103, ever).steps(part), part.least_gpus
+                world.cluster, SchedulingContext(world.cluster, 103, ever).filters(part), part.least_gpus
             )
-            assert all(map(np.array_equal, feasible_for(world.fleet, part, 103, ever), explained))
+            assert all(map(np.array_equal, feasible_for(world.cluster, part, 103, ever), explained))
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
     monkeypatch.setattr(costs, "_MAX_ROWS_KEPT", 200)
     world = World(5, 20)
-    packing = Demand([Request(gpus=500)]).refit(world.fleet, 106)
+    packing = Demand([Request(gpus=500)]).refit(world.cluster, 106)
     for number in range(1, 100):
         request = Request(gpus=number, min_gpu_memory=number)
-        assert isinstance(place(world.fleet, request, 106, packing=packing), Placement)
-    assert len(world.fleet.costs) == 11
-    assert len(world.fleet.table.suitable) <= 32
+        assert isinstance(place(world.cluster, request, 106, packing=packing), Placement)
+    assert len(world.cluster.costs) == 11
+    assert len(world.cluster.table.suitable) <= 32
 
 
 @pytest.mark.parametrize("sizes", [[], [0], [8, 8], [0, 3, 8, 0, 9, 1, 300, 16, 0]])

@@ -10,7 +10,7 @@ from benchmarks.packing.runs import fill, replay
 from benchmarks.packing.traces import Job, Node
 from promalloc.model.units import GIB
 from promalloc.scheduler.packing import training as demand
-from promalloc.scheduler.packing.share_prices import worth_of_shares
+from promalloc.scheduler.packing.share_prices import share_values
 from tests.support.cluster import indices, node, nodes_of
 
 T4 = {"model": "Tesla T4"}
@@ -78,7 +78,7 @@ def test_what_was_learnt_outlasts_new_hardware_and_a_restart(make_cluster):
 
 
 def test_a_workload_that_has_passed_is_forgotten(make_cluster, monkeypatch):
-    monkeypatch.setattr(demand, "REMEMBERED", 20)
+    monkeypatch.setattr(demand, "HISTORY_LENGTH", 20)
     cluster = two_models(make_cluster)
     teach(cluster, gpus=1, gpu_model="T4")
     teach(cluster, gpus=1)
@@ -152,7 +152,7 @@ def test_requests_that_say_nothing_of_use_change_nothing(make_cluster, asked):
 
 
 def test_a_share_that_nothing_completes_is_priced_as_a_whole_gpu():
-    worth = worth_of_shares({800: 10, 500: 10})
+    worth = share_values({800: 10, 500: 10})
     assert worth[[499, 500, 799, 800]] == pytest.approx([0, 0.5, 0.5, 0.98], abs=1e-5)
 
 

@@ -33,7 +33,7 @@ class Books(World):
         super().put(lease)
 
     def admission(self):
-        return Admission(self.fleet, self.usage, self.queue, self.now)
+        return Admission(self.cluster, self.usage, self.queue, self.now)
 
     def grant(self, lease_id, placement):
         self.put(granted(lease_id, placement.request, placement.members, self.now))
@@ -48,7 +48,7 @@ class Books(World):
 
 def check_usable(books, placement):
     """Goes by the samples and by what was free of each node, and not by the scheduler's columns."""
-    cluster = books.fleet
+    cluster = books.cluster
     held = books.queue.holder.hold.members if books.queue.holder else ()
     held_whole = {gpu.uuid for member in held for gpu in member.gpus if gpu.share == MILLI}
     for name in {member.node for member in placement.members}:
@@ -118,9 +118,9 @@ def test_only_the_holder_and_those_ahead_of_it_may_have_what_is_held():
 
 def test_new_hardware_or_rules_void_a_placement():
     books = Books(4, 25)
-    placement, table = books.admission().decide(Request(gpus=MILLI)), books.fleet.table
-    books.fleet = ClusterState(
-        NodeTable(table.specs, POLICY), books.fleet.statuses, {}, books.allocations, {}
+    placement, table = books.admission().decide(Request(gpus=MILLI)), books.cluster.table
+    books.cluster = ClusterState(
+        NodeTable(table.specs, POLICY), books.cluster.statuses, {}, books.allocations, {}
     )
     assert books.admission().confirm(placement) is None
 
@@ -130,11 +130,11 @@ def test_changes_to_a_copy_never_show_in_the_original():
     first, second = (queued(name, Request(gpus=MILLI, team=name), 1, 1) for name in "ab")
     books.queue.follow(first)
     books.queue.follow(second)
-    original, cluster, allocations = books.admission(), books.fleet, books.allocations
+    original, cluster, allocations = books.admission(), books.cluster, books.allocations
     queue, request = books.queue, Request(gpus=4 * MILLI, user="even", team="a")
     placement = original.decide(request)
 
-    books.fleet, books.allocations, books.usage = cluster.copy(), allocations.copy(), books.usage.copy()
+    books.cluster, books.allocations, books.usage = cluster.copy(), allocations.copy(), books.usage.copy()
     books.queue = queue.copy(books.usage)
     books.grant("x", placement)
     assert [lease.id for _, lease in books.queue.after(cluster.table, FRONT)] == ["b", "a"]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from promalloc.scheduler.search.budget import Budget
-from promalloc.scheduler.search.cover import fewest_nodes
+from promalloc.scheduler.search.totals import fewest_nodes
 from promalloc.site.demo import Process
 from tests.scheduler.search.brute_force import GIB, as_installed, faults, fewest_workers, fits, gib, wants_of
 from tests.support.cluster import node, nodes_of

@@ -46,7 +46,7 @@ class UtilizationReadings(NamedTuple):
     busy: Mapping[tuple[str, str], float]  # by lease and GPU: work done, over the share that is held
 
 
-class _Holder(NamedTuple):
+class _GpuHolder(NamedTuple):
     lease: Lease
     grant: GpuGrant
     sample: NodeSample
@@ -57,7 +57,7 @@ def sum_gpu_time(
 ) -> UsageTotals:
     totals: UsageTotals = defaultdict(GpuTime)
     for lease in leases:
-        for member, held_until in _tenures(lease):
+        for member, held_until in _gpu_members(lease):
             for day, first, last in _days(max(start, lease.granted_at), min(end, held_until)):
                 time = totals[UsageKey(day, lease.request.user, lease.request.team or "")]
                 seen = max(0, last - max(first, readings.since))
@@ -76,7 +76,7 @@ def read_utilization(
     """Splits each GPU's utilization, by share, among the leases that may have caused it."""
     busy: dict[tuple[str, str], float] = {}
     loads: dict[str, float] = {}
-    holders: dict[str, list[_Holder]] = defaultdict(list)
+    holders: dict[str, list[_GpuHolder]] = defaultdict(list)
     for lease in live:
         for member in lease.members:
             found = fresh_sample(member, cluster, now) if member.gpus else None
@@ -90,7 +90,7 @@ def read_utilization(
                     busy[lease.id, grant.uuid] = reading.utilization
                 else:
                     loads[grant.uuid] = reading.utilization
-                    holders[grant.uuid].append(_Holder(lease, grant, found[1]))
+                    holders[grant.uuid].append(_GpuHolder(lease, grant, found[1]))
     for uuid, load in loads.items():
         if (working := _working(holders[uuid])) is None:
             continue
@@ -100,7 +100,7 @@ def read_utilization(
     return UtilizationReadings(since, busy)
 
 
-def _working(holders: list[_Holder]) -> set[str] | None:
+def _working(holders: list[_GpuHolder]) -> set[str] | None:
     """Returns the leases that may have caused a GPU's load, or None if an intruder shares it with them.
 
     The driver gives one utilization for the whole GPU, so an intruder's part cannot be taken out of it.
@@ -118,7 +118,7 @@ def _working(holders: list[_Holder]) -> set[str] | None:
     return set(uses)  # a process that is credited to no lease may be any holder's
 
 
-def _tenures(lease: Lease) -> Iterator[tuple[Member, float]]:
+def _gpu_members(lease: Lease) -> Iterator[tuple[Member, float]]:
     """The members that had GPUs, and until when. A lease that was never granted has none."""
     ended_at = inf if lease.ended_at is None else lease.ended_at
     yield from ((member, ended_at) for member in lease.members if member.gpus)

@@ -31,38 +31,38 @@ class Intrusion(NamedTuple):
     use: Use
 
 
-def intrusions_on_gpu(node: str, gpu: GpuSpec, card: FreeGpu, sample: NodeSample) -> list[Intrusion]:
+def intrusions_on_gpu(node: str, gpu: GpuSpec, free_gpu: FreeGpu, sample: NodeSample) -> list[Intrusion]:
     """Returns an entry for each holder of the GPU and each owner of processes that no holder accounts for."""
     reading = sample.gpus.get(gpu.uuid)
     if reading is None or not reading.uses:
         return []
-    holds = [hold for hold in card.holds if hold.grant.uuid == gpu.uuid]
+    holds = [allocation for allocation in free_gpu.holds if allocation.grant.uuid == gpu.uuid]
     return [
-        Intrusion(node, gpu, hold.lease, use)
+        Intrusion(node, gpu, allocation.lease, use)
         for use in reading.uses
-        if not any(_may_own(hold, use, sample) for hold in holds)
-        for hold in holds
-        if hold.lease.live and hold.lease.granted_at < sample.taken_at
+        if not any(_may_own(allocation, use, sample) for allocation in holds)
+        for allocation in holds
+        if allocation.lease.live and allocation.lease.granted_at < sample.taken_at
         # A share may be granted beside a job that was there first, and that job is no intruder.
-        if hold.grant.share == MILLI
-        or not hold.grant.beside_foreign_use
-        or began_after_grant(hold.lease, use.oldest_age, sample)
+        if allocation.grant.share == MILLI
+        or not allocation.grant.beside_foreign_use
+        or began_after_grant(allocation.lease, use.oldest_age, sample)
     ]
 
 
-def _may_own(hold: GpuAllocation, use: Use, sample: NodeSample) -> bool:
-    own = gpu_uses(hold.lease, hold.grant, sample)
-    if use in own or belongs_to_another(hold.lease, use):
+def _may_own(allocation: GpuAllocation, use: Use, sample: NodeSample) -> bool:
+    own = gpu_uses(allocation.lease, allocation.grant, sample)
+    if use in own or belongs_to_another(allocation.lease, use):
         return use in own
     # Root's process may be the holder's container, unless the holder's job is already known.
-    return not own or not use.user or is_holder(hold.lease, use.user)
+    return not own or not use.user or is_holder(allocation.lease, use.user)
 
 
 def intrusions_on_node(cluster: ClusterState, row: int, sample: NodeSample) -> Iterator[Intrusion]:
     spec = cluster.table.specs[row]
-    for gpu, card in zip(spec.gpus, cluster.nodes[row].gpus, strict=True):
-        if card.holds:
-            yield from intrusions_on_gpu(spec.name, gpu, card, sample)
+    for gpu, free_gpu in zip(spec.gpus, cluster.nodes[row].gpus, strict=True):
+        if free_gpu.holds:
+            yield from intrusions_on_gpu(spec.name, gpu, free_gpu, sample)
 
 
 def is_caused_by(intrusion: Intrusion, lease: Lease) -> bool:
@@ -104,11 +104,11 @@ def _uses_on_node(
             used = gpu_memory_of(lease, grant.uuid, cluster, row, sample) or 0
             yield "vram", used, sum(each.vram for each in grants if each.uuid == grant.uuid)
     own = {grant.uuid for grant in grants}
-    in_use = {uuid for uuid, card in sample.gpus.items() for use in card.uses if use.lease == lease.id}
+    in_use = {uuid for uuid, reading in sample.gpus.items() for use in reading.uses if use.lease == lease.id}
     yield "gpus", len(own) + len(in_use - own - {grant.parent for grant in grants}), len(own)
 
 
 def gpu_memory_of(lease: Lease, uuid: str, cluster: ClusterState, row: int, sample: NodeSample) -> int | None:
     """Returns the memory that the lease's processes hold on one of its GPUs, or None if none is seen."""
-    holds = [pair for pair in pairs(cluster.card(row, uuid).holds) if pair[1].uuid == uuid]
+    holds = [pair for pair in pairs(cluster.free_gpu(row, uuid).holds) if pair[1].uuid == uuid]
     return gpu_memory_by_lease(holds, sample).get(lease.id)

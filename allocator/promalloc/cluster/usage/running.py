@@ -119,8 +119,8 @@ def _is_in_use(
     reading = sample.gpus.get(grant.uuid)
     if reading is None:
         return False if sample.all_gpus_listed else None
-    card = cluster.card(row, grant.uuid)
-    credited = {use for other, held in pairs(card.holds) for use in gpu_uses(other, held, sample)}
+    free_gpu = cluster.free_gpu(row, grant.uuid)
+    credited = {use for other, held in pairs(free_gpu.holds) for use in gpu_uses(other, held, sample)}
     answers: list[bool | None] = []
     for use in (use for use in reading.uses if use not in credited):
         is_new = not grant.beside_foreign_use or began_after_grant(lease, use.oldest_age, sample)
@@ -132,14 +132,14 @@ def _is_in_use(
         return True
     if reading.used is None:
         # A withdrawn node's exporter stops reading its GPUs once they have no job.
-        is_empty = card.state is GpuState.FAULTY or reading.processes == 0 or sample.withdrawn is not None
+        is_empty = free_gpu.state is GpuState.FAULTY or reading.processes == 0 or sample.withdrawn is not None
         return any_of([*answers, False if is_empty else None])
     config = cluster.table.configs[row]
     gpu = next(gpu for gpu in config.spec.gpus if gpu.uuid == grant.uuid)
     unlisted = job_memory(gpu, reading) - sum(use.memory or 0 for use in reading.uses)
     others = (
         held
-        for other, held in pairs(card.holds)
+        for other, held in pairs(free_gpu.holds)
         if other.id != lease.id and not gpu_uses(other, held, sample)
     )
     unexplained = unlisted - sum(held.vram for held in others) - grant.foreign_at_grant

@@ -2,59 +2,70 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import TypeVar
 
+import numpy as np
 from msgspec.structs import asdict, replace
 
+from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Group, Request, Total
-from promalloc.model.units import MILLI
-from promalloc.scheduler.explain.obstacle import Obstacle, lenient, most_of
-from promalloc.scheduler.explain.smaller import Asked, loosened, rounded_down, smaller
-from promalloc.scheduler.job import Job, WorkerGroup, jobs_for
+from promalloc.model.units import GIB, MIB, MILLI
+from promalloc.scheduler.explain.obstacle import Obstacle, most_members, most_of, with_smallest_workers
+from promalloc.scheduler.filters import Filter, apply_filters
+from promalloc.scheduler.job import ResolvedJob, WorkerGroup, jobs_for
 from promalloc.scheduler.outcome import Refusal
+from promalloc.scheduler.scoring import best_rows
 from promalloc.scheduler.search.budget import FULL, Budget, effort
 from promalloc.scheduler.search.candidates import Candidates, SchedulingContext
 from promalloc.scheduler.search.search import search
 
 _MAX_GUESSES = 16
+Asked = TypeVar("Asked", Request, Group)
+
+_MAX_SIZES_TRIED = 3
+_AMOUNT_FILTERS = {
+    *("too_few_cpus", "too_little_memory", "too_little_disk"),
+    *("gpus_busy", "cpus_busy", "memory_busy", "disk_full"),
+}
 
 
-def suggest(ground: SchedulingContext, asked: Request, found: Obstacle) -> Request | None:
+def suggest(context: SchedulingContext, asked: Request, found: Obstacle) -> Request | None:
     budget = Budget()
-    for guess in islice((each for each in _guesses(ground, asked, found) if each != asked), _MAX_GUESSES):
-        if search(ground, [job for job in _jobs(ground, guess) if effort(job) <= FULL], budget):
+    for guess in islice((each for each in _guesses(context, asked, found) if each != asked), _MAX_GUESSES):
+        if search(context, [job for job in _jobs(context, guess) if effort(job) <= FULL], budget):
             return guess
     return None
 
 
-def _jobs(ground: SchedulingContext, asked: Request) -> list[Job]:
-    table = ground.cluster.table
+def _jobs(context: SchedulingContext, asked: Request) -> list[ResolvedJob]:
+    table = context.cluster.table
     jobs = jobs_for(table.policy, asked, len(table))
     return [] if isinstance(jobs, Refusal) else jobs
 
 
-def _guesses(ground: SchedulingContext, asked: Request, found: Obstacle) -> Iterator[Request]:
+def _guesses(context: SchedulingContext, asked: Request, found: Obstacle) -> Iterator[Request]:
     """If the shape is in the way, all of the resources in a freer shape are closest."""
     if found.reason:
         yield from _freer(asked)
-    part = found.part
-    if part.is_head and asked.head:
-        yield from _cut_down(ground, asked.head, part, lambda head: replace(asked, head=head))
+    group = found.group
+    if group.is_head and asked.head:
+        yield from _cut_down(context, asked.head, group, lambda head: replace(asked, head=head))
         yield replace(asked, head=None)
     elif asked.total:
         yield from (
-            guess for each in loosened(ground.cluster, asked) for guess in _smaller_totals(ground, each)
+            guess for each in loosened(context.cluster, asked) for guess in _smaller_totals(context, each)
         )
     elif asked.groups:
 
         def with_group(changed: Group) -> Request:
             return replace(
-                asked, groups=tuple(changed if each.name == part.group else each for each in asked.groups)
+                asked, groups=tuple(changed if each.name == group.name else each for each in asked.groups)
             )
 
-        group = next(each for each in asked.groups if each.name == part.group)
-        yield from _cut_down(ground, group, part, with_group)
+        spec = next(each for each in asked.groups if each.name == group.name)
+        yield from _cut_down(context, spec, group, with_group)
     else:
-        yield from _cut_down(ground, asked, part, lambda request: request)
+        yield from _cut_down(context, asked, group, lambda request: request)
 
 
 def _freer(asked: Request) -> Iterator[Request]:
@@ -70,23 +81,23 @@ def _freer(asked: Request) -> Iterator[Request]:
 
 
 def _cut_down(
-    ground: SchedulingContext, asked: Asked, part: WorkerGroup, whole: Callable[[Asked], Request]
+    context: SchedulingContext, asked: Asked, group: WorkerGroup, whole: Callable[[Asked], Request]
 ) -> Iterator[Request]:
-    for looser in loosened(ground.cluster, asked):
-        for job in _jobs(ground, whole(looser))[:1]:
-            same_part = next(
-                each for each in job.parts if (each.group, each.is_head) == (part.group, part.is_head)
+    for looser in loosened(context.cluster, asked):
+        for job in _jobs(context, whole(looser))[:1]:
+            same_group = next(
+                each for each in job.groups if (each.name, each.is_head) == (group.name, group.is_head)
             )
             yield from map(
-                whole, smaller(ground, looser, Candidates(ground, ground.stock(job), job, same_part))
+                whole, smaller(context, looser, Candidates(context, context.capacity(job), job, same_group))
             )
 
 
-def _smaller_totals(ground: SchedulingContext, asked: Request) -> Iterator[Request]:
-    for job in map(lenient, _jobs(ground, asked)[-1:]):
-        prospects = Candidates(ground, ground.stock(job), job, job.workers[0])
+def _smaller_totals(context: SchedulingContext, asked: Request) -> Iterator[Request]:
+    for job in map(with_smallest_workers, _jobs(context, asked)[-1:]):
+        candidates = Candidates(context, context.capacity(job), job, job.workers[0])
         most = {
-            each.resource: min(each.total, most_of(each, prospects, job, prospects.by_model())[0])
+            each.resource: min(each.total, most_of(each, candidates, job, candidates.by_model())[0])
             for each in job.portions
         }
         yield asked
@@ -105,3 +116,94 @@ def _smaller_totals(ground: SchedulingContext, asked: Request) -> Iterator[Reque
             yield replace(asked, total=total)
             if total.gpus:
                 yield replace(asked, total=total, uneven=True)
+
+
+def loosened(cluster: ClusterState, asked: Asked) -> Iterator[Asked]:
+    """Less of the same kind is closer than another kind, so the conditions go last."""
+    yield asked
+    if asked.min_gpu_memory:
+        sizes = cluster.table.column("gpu.memory").numbers[cluster.table.is_gpu & (cluster.share > 0)]
+        for size in np.unique(sizes[sizes < asked.min_gpu_memory])[::-1][:_MAX_SIZES_TRIED]:
+            yield replace(asked, min_gpu_memory=rounded_down("min_gpu_memory", int(size)))
+    any_gpu = replace(asked, gpu_model=None, min_gpu_memory=None)
+    if any_gpu != asked:
+        yield any_gpu
+    if asked.select:
+        yield replace(asked, select=())
+        if any_gpu != asked:
+            yield replace(any_gpu, select=())
+    if asked.gpus:
+        slices = np.flatnonzero(cluster.table.is_slice & cluster.idle)
+        if len(slices):
+            largest = cluster.table.gpus[slices[np.argmax(cluster.table.usable[slices])]]
+            yield replace(any_gpu, gpus=min(asked.gpus, MILLI), gpu_model=(largest.model,))
+
+
+def smaller(context: SchedulingContext, asked: Asked, candidates: Candidates) -> Iterator[Asked]:
+    group, fitting = candidates.group, most_members(candidates)
+    if fitting >= group.members:
+        yield asked
+        if group.members > 1:  # another group, or the head, may need one of its nodes
+            yield replace(asked, workers=group.members - 1)
+        return
+    request = replace(group.request, workers=group.members)
+    if request.vram:
+        group = group._replace(resolved=replace(group.resolved, request=replace(request, vram=1)))
+    room = _room(
+        context.cluster,
+        request,
+        [filter_ for filter_ in context.filters(group) if filter_.reason not in _AMOUNT_FILTERS],
+    )
+    if not group.is_head:
+        yield from _reshaped(asked, request, room)
+    less, kept = _shrunk(asked, request, room)
+    fewer: list[Asked] = [replace(asked, workers=fitting)] if fitting else []
+    yield from fewer + less if fitting / request.workers >= kept else less + fewer
+
+
+def _room(cluster: ClusterState, request: Request, filters: list[Filter]) -> dict[str, np.ndarray]:
+    """How much of each requested amount is free on every node that suits in all other ways."""
+    nodes, gpus = apply_filters(cluster, filters, min(request.gpu_count, 1))
+    room = {"cpus": cluster.cpus, "memory": cluster.memory}
+    if request.disk:
+        room["disk"] = np.nan_to_num(cluster.column("disk.free").numbers).astype(np.int64)
+    if request.whole_gpus:
+        room["gpus"] = cluster.table.count(gpus & cluster.idle) * MILLI
+    elif request.gpu_count:
+        name, free = ("vram", cluster.vram) if request.vram else ("gpus", cluster.share)
+        room[name] = cluster.table.per_node(np.maximum, free * gpus).astype(np.int64)
+    return {name: free[nodes] for name, free in room.items() if getattr(request, name)}
+
+
+def _reshaped(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> Iterator[Asked]:
+    """The same GPUs in all, on more and smaller workers."""
+    if request.whole_gpus < 2:
+        return
+    total = request.whole_gpus * request.workers
+    for gpus in range(min(request.whole_gpus - 1, int(room["gpus"].max(initial=0)) // MILLI), 0, -1):
+        if total % gpus == 0 and (room["gpus"] >= gpus * MILLI).sum() >= total // gpus:
+            yield replace(asked, gpus=gpus * MILLI, workers=total // gpus)
+            return
+
+
+def _shrunk(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> tuple[list[Asked], float]:
+    """The request cut down to the roomiest nodes, and the part of it that is kept."""
+    if not room:
+        return [], 0
+    kept = np.prod([np.minimum(free / getattr(request, name), 1) for name, free in room.items()], axis=0)
+    rows = best_rows([-kept], np.arange(len(kept)), request.workers)
+    rows = rows[kept[rows] > 0]
+    if not len(rows):
+        return [], 0
+    cuts = {
+        name: rounded_down(name, least)
+        for name, free in room.items()
+        if (least := int(free[rows].min())) < getattr(request, name)
+    }
+    return [replace(asked, workers=len(rows), **cuts)], float(kept[rows].min()) * len(rows) / request.workers
+
+
+def rounded_down(name: str, amount: int) -> int:
+    """Round figures are easier to read, and still fit after the next scrape's small changes."""
+    steps = {"cpus": (MILLI, 100), "gpus": ()}.get(name, (GIB, MIB))
+    return next((amount // step * step for step in steps if amount >= step), amount)

@@ -26,9 +26,9 @@ _SHARE_BITS = 10  # the low bits of a GPU's rank are its free share
 class Costs(NamedTuple):
     """By row, and right only for the rows that were asked about. Never changed, so fleets can share it."""
 
-    outlines: NDArray[np.int64]  # of what was free when the cost was worked out
+    fingerprints: NDArray[np.int64]  # of what was free when the cost was worked out
     loss: NDArray[np.int32]  # of worth
-    card: NDArray[np.int64]  # for a share: lower where the GPU that it would get is fuller
+    gpu_rank: NDArray[np.int64]  # for a share: lower where the GPU that it would get is fuller
 
 
 class RequestShape(NamedTuple):
@@ -39,16 +39,16 @@ class RequestShape(NamedTuple):
     cpus: int
     memory: int
     packs: bool
-    worth: PackingModel | None
+    model: PackingModel | None
 
     @classmethod
-    def of(cls, request: Request, packs: bool, worth: PackingModel | None) -> "RequestShape":
+    def of(cls, request: Request, packs: bool, model: PackingModel | None) -> "RequestShape":
         """What `vram` comes to depends on the GPU, so it goes by the tightest fit alone."""
-        if request.vram or not packs or worth is None:
+        if request.vram or not packs or model is None:
             return cls(
                 MILLI if request.whole_gpus else request.gpu_count, bool(request.vram), 0, 0, packs, None
             )
-        return cls(request.gpus or 0, False, request.cpus or 0, request.memory or 0, packs, worth)
+        return cls(request.gpus or 0, False, request.cpus or 0, request.memory or 0, packs, model)
 
     @property
     def is_share(self) -> bool:
@@ -57,32 +57,34 @@ class RequestShape(NamedTuple):
     def gpu_ranks(self, free: NDArray[Any]) -> NDArray[np.int64]:
         """For GPUs with this much share or `vram` free. The lowest is best: least loss, then the fullest."""
         ranks = free.astype(np.int64)
-        if self.worth:
-            lost = self.worth.of_share[ranks] - self.worth.of_share[ranks - self.gpus]
+        if self.model:
+            lost = self.model.share_values[ranks] - self.model.share_values[ranks - self.gpus]
             ranks += (lost * GRAIN).astype(np.int64) << _SHARE_BITS
         return ranks if self.packs else -ranks
 
 
-def costs(cluster: ClusterState, taking: RequestShape, nodes: Mask, cards: Mask) -> Costs:
+def costs(cluster: ClusterState, shape: RequestShape, nodes: Mask, gpus: Mask) -> Costs:
     """On `nodes`, with `cards` to choose from."""
-    outlines = cluster.outlines
-    if taking.is_share:
-        outlines = outlines ^ cluster.table.layout.pattern(cards)
-    kept, key = cluster.costs, (*taking[:-1], taking.worth and taking.worth.number)
+    fingerprints = cluster.fingerprints
+    if shape.is_share:
+        fingerprints = fingerprints ^ cluster.table.layout.pattern(gpus)
+    kept, key = cluster.costs, (*shape[:-1], shape.model and shape.model.number)
     known = kept.pop(key, None) or _unknown(len(nodes))
-    rows = ((known.outlines != outlines) & nodes).nonzero()[0]
+    rows = ((known.fingerprints != fingerprints) & nodes).nonzero()[0]
     if len(rows):
-        card = known.card.copy() if taking.is_share else known.card  # else it is all zeros, and stays so
-        known = Costs(known.outlines.copy(), known.loss.copy(), card)
-        known.outlines[rows] = outlines[rows]
+        gpu_rank = (
+            known.gpu_rank.copy() if shape.is_share else known.gpu_rank
+        )  # else it is all zeros, and stays so
+        known = Costs(known.fingerprints.copy(), known.loss.copy(), gpu_rank)
+        known.fingerprints[rows] = fingerprints[rows]
         if len(rows) == 1:
             row = rows.item()
-            case = key, outlines.item(row), taking.worth and taking.worth.sorts.item(row)
-            known.loss[row], known.card[row] = _of_one_node(cluster, taking, rows, cards, case)
+            case = key, fingerprints.item(row), shape.model and shape.model.node_classes.item(row)
+            known.loss[row], known.gpu_rank[row] = _of_one_node(cluster, shape, rows, gpus, case)
         else:
-            distinct, which = _distinct(rows, outlines, taking.worth)
-            loss, ranks = _worked_out(cluster, taking, distinct, cards)
-            known.loss[rows], known.card[rows] = loss[which], ranks[which]
+            distinct, which = _distinct(rows, fingerprints, shape.model)
+            loss, ranks = _compute(cluster, shape, distinct, gpus)
+            known.loss[rows], known.gpu_rank[rows] = loss[which], ranks[which]
     kept[key] = known
     if len(kept) > min(_MAX_SHAPES_KEPT, _MAX_ROWS_KEPT // len(nodes) + 1):
         kept.pop(next(iter(kept.copy())), None)  # the longest unused
@@ -90,15 +92,15 @@ def costs(cluster: ClusterState, taking: RequestShape, nodes: Mask, cards: Mask)
 
 
 def _of_one_node(
-    cluster: ClusterState, taking: RequestShape, row: Positions, cards: Mask, case: Hashable
+    cluster: ClusterState, shape: RequestShape, row: Positions, gpus: Mask, case: Hashable
 ) -> tuple[int, int]:
     """Like jobs fill one node after another, and take each through the same states."""
-    cases = taking.worth.cases if taking.worth else {}
+    cases = shape.model.cases if shape.model else {}
     if (cost := cases.get(case)) is None:
         if len(cases) >= _MAX_CASES_KEPT:
             cases.clear()
-        loss, card = _worked_out(cluster, taking, row, cards)
-        cost = cases[case] = int(loss[0]), int(card[0])
+        loss, gpu_rank = _compute(cluster, shape, row, gpus)
+        cost = cases[case] = int(loss[0]), int(gpu_rank[0])
     return cost
 
 
@@ -107,12 +109,12 @@ def _unknown(rows: int) -> Costs:
 
 
 def _distinct(
-    rows: Positions, outlines: NDArray[np.int64], worth: PackingModel | None
+    rows: Positions, fingerprints: NDArray[np.int64], model: PackingModel | None
 ) -> tuple[Positions, Positions | slice]:
     """One row for each set of like nodes, and which of these stands for each row."""
     if len(rows) <= _FEW_ROWS:
         return rows, slice(None)
-    cases = outlines[rows] + (worth.sorts[rows] if worth else 0)
+    cases = fingerprints[rows] + (model.node_classes[rows] if model else 0)
     in_order = np.sort(cases)  # several times as fast as np.unique's inverse
     distinct = in_order[np.append(True, in_order[1:] != in_order[:-1])]
     which, examples = distinct.searchsorted(cases), np.empty(len(distinct), dtype=np.intp)
@@ -120,31 +122,31 @@ def _distinct(
     return examples, which
 
 
-def _worked_out(
-    cluster: ClusterState, taking: RequestShape, rows: Positions, cards: Mask
+def _compute(
+    cluster: ClusterState, shape: RequestShape, rows: Positions, gpus: Mask
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
     slots, own = cluster.table.layout.grid(rows)
     shares = np.where(cluster.idle[slots], MILLI, cluster.share[slots]) * own
     best = np.zeros(len(rows), dtype=np.int64)
-    if taking.is_share:
-        ranks = taking.gpu_ranks(cluster.vram[slots] if taking.by_vram else shares)
-        best = np.minimum.reduce(np.where(cards[slots] & own, ranks, _NEVER))
-    if not (worth := taking.worth):
+    if shape.is_share:
+        ranks = shape.gpu_ranks(cluster.vram[slots] if shape.by_vram else shares)
+        best = np.minimum.reduce(np.where(gpus[slots] & own, ranks, _NEVER))
+    if not (model := shape.model):
         return np.zeros(len(rows)), best
 
     cpus, memory = (
         cluster.cpus[rows] // CPU_STEP * CPU_STEP,
         cluster.memory[rows] // MEMORY_STEP * MEMORY_STEP,
     )
-    summed, whole = np.add.reduce(worth.of_share[shares]), cluster.free_gpus[rows]
-    if taking.is_share:
+    summed, whole = np.add.reduce(model.share_values[shares]), cluster.free_gpus[rows]
+    if shape.is_share:
         best &= 2**_SHARE_BITS - 1
-        lost, broken = worth.of_share[best] - worth.of_share[best - taking.gpus], best == MILLI
+        lost, broken = model.share_values[best] - model.share_values[best - shape.gpus], best == MILLI
     else:
-        broken = taking.gpus // MILLI
-        lost = broken * worth.of_share[MILLI]
+        broken = shape.gpus // MILLI
+        lost = broken * model.share_values[MILLI]
     left = np.empty((4, 2, len(rows)), dtype=np.float32)
     left[:, 0] = summed, whole, cpus, memory
-    left[:, 1] = summed - lost, whole - broken, cpus - taking.cpus, memory - taking.memory
-    before, after = worth.of(rows, np.maximum(left, 0, out=left))
+    left[:, 1] = summed - lost, whole - broken, cpus - shape.cpus, memory - shape.memory
+    before, after = model.value(rows, np.maximum(left, 0, out=left))
     return np.rint((before - after) * _STEPS_PER_GPU), best

@@ -20,17 +20,17 @@ class Shapes(NamedTuple):
     whole_gpus: Floats  # 0 for a share
     gpus_per_cpu: Floats  # how much GPU its cores, or its RAM, keep at work
     gpus_per_byte: Floats
-    least_fed: Floats  # a node whose cores and RAM feed less GPU than this is of no use to it
+    min_supported: Floats  # a node whose cores and RAM feed less GPU than this is of no use to it
 
     def usable(self, left: Floats) -> Floats:
         """How much GPU workers of each shape could use on each node: what is free, as far as it can be fed.
 
         `left` has four tables of what nodes have free: their GPUs' worth, whole GPUs, cores and RAM.
         """
-        cards, whole_gpus, cpus, memory = left
-        fed = np.minimum(self.gpus_per_cpu * cpus, self.gpus_per_byte * memory)
-        fits = (fed >= self.least_fed) & (whole_gpus >= self.whole_gpus)
-        usable: Floats = np.minimum(fed, cards, out=fed) * fits
+        gpu_value, whole_gpus, cpus, memory = left
+        supported = np.minimum(self.gpus_per_cpu * cpus, self.gpus_per_byte * memory)
+        fits = (supported >= self.min_supported) & (whole_gpus >= self.whole_gpus)
+        usable: Floats = np.minimum(supported, gpu_value, out=supported) * fits
         return usable
 
 
@@ -38,17 +38,21 @@ class PackingModel(NamedTuple):
     """Good only for the fleets of one catalog, which may share it between threads."""
 
     table: NodeTable
-    of_share: Numbers  # by a GPU's free share
+    share_values: Numbers  # by a GPU's free share
     shapes: Shapes
     weights: Floats  # by shape and sort of node: 0 where the shape may not go
-    gathering: Floats  # by sort: what it is worth that free GPUs are on one node
-    sorts: Positions  # of each node
+    consolidation: Floats  # by sort: what it is worth that free GPUs are on one node
+    node_classes: Positions  # of each node
     cases: dict[Hashable, tuple[int, int]]  # kept by packing.costs
     number: int  # tells it from every other model
 
-    def of(self, rows: Positions, left: Floats) -> Numbers:
+    def value(self, rows: Positions, left: Floats) -> Numbers:
         """In GPUs. The tables of `left` have a column for each of `rows`."""
-        sorts, cards, whole_gpus = self.sorts[rows], left[0], left[1]
-        to_shapes = np.add.reduce(self.shapes.usable(left) * self.weights[:, None, sorts], dtype=np.float64)
-        worth: Numbers = to_shapes + (_UNFORESEEN * cards + self.gathering[sorts] * whole_gpus * whole_gpus)
-        return worth
+        node_classes, gpu_value, whole_gpus = self.node_classes[rows], left[0], left[1]
+        to_shapes = np.add.reduce(
+            self.shapes.usable(left) * self.weights[:, None, node_classes], dtype=np.float64
+        )
+        value: Numbers = to_shapes + (
+            _UNFORESEEN * gpu_value + self.consolidation[node_classes] * whole_gpus * whole_gpus
+        )
+        return value

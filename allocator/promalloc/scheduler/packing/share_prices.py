@@ -20,15 +20,15 @@ _UNTOUCHED = 1.04  # a GPU with nothing on it can also be granted whole
 _ROUNDING = 1e-9
 
 
-def worth_of_shares(asked: Mapping[int, float]) -> Numbers:
+def share_values(asked: Mapping[int, float]) -> Numbers:
     """In GPUs, for each free share from 0 to WHOLE. `asked` has how often each share was asked for."""
-    worth = np.arange(MILLI + 1) / MILLI
+    values = np.arange(MILLI + 1) / MILLI
     if asked:
         sizes, counts = _in_classes(asked)
         prices = (1 - _PLAIN) * _prices(sizes, counts) + _PLAIN * sizes / MILLI
-        worth = _best_fillings(sizes, prices)
-    worth[MILLI] = _UNTOUCHED
-    return (worth * GRAIN).round() / GRAIN
+        values = _best_values(sizes, prices)
+    values[MILLI] = _UNTOUCHED
+    return (values * GRAIN).round() / GRAIN
 
 
 def _in_classes(asked: Mapping[int, float]) -> tuple[Counts, Numbers]:
@@ -42,21 +42,21 @@ def _prices(sizes: Counts, counts: Numbers) -> Numbers:
     inverse = np.diag(1 / (MILLI // sizes))  # to start with, each GPU holds one size
     for _ in range(_MAX_PIVOTS):
         prices = inverse.sum(axis=0)
-        best = _best_fillings(sizes, prices)
+        best = _best_values(sizes, prices)
         if best[MILLI] <= 1 + _ROUNDING:
             break
-        change = inverse @ _filling(sizes, prices, best)
+        change = inverse @ _best_combination(sizes, prices, best)
         limits = np.where(change > _ROUNDING, inverse @ counts / np.maximum(change, _ROUNDING), np.inf)
         leaving = limits.argmin()
         row = inverse[leaving] / change[leaving]
         inverse -= np.outer(change, row)
         inverse[leaving] = row
     prices = inverse.sum(axis=0).clip(0)
-    feasible: Numbers = prices / _best_fillings(sizes, prices)[MILLI]  # even if the pivots ran out
+    feasible: Numbers = prices / _best_values(sizes, prices)[MILLI]  # even if the pivots ran out
     return feasible
 
 
-def _best_fillings(sizes: Counts, prices: Numbers) -> Numbers:
+def _best_values(sizes: Counts, prices: Numbers) -> Numbers:
     """For each free share, the most that any sizes which fit into it are worth together."""
     best = np.zeros(MILLI + 1)
     for size, price in zip(sizes.tolist(), prices.tolist(), strict=True):
@@ -66,7 +66,7 @@ def _best_fillings(sizes: Counts, prices: Numbers) -> Numbers:
     return best
 
 
-def _filling(sizes: Counts, prices: Numbers, best: Numbers) -> Numbers:
+def _best_combination(sizes: Counts, prices: Numbers, best: Numbers) -> Numbers:
     """How many of each size make up the best filling of a whole GPU."""
     taken, left = np.zeros(len(sizes)), MILLI
     while best[left] > _ROUNDING:

@@ -14,14 +14,14 @@ from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask, Numbers
 from promalloc.model.units import MILLI
-from promalloc.scheduler.filters import demands_of, suitable
+from promalloc.scheduler.filters import constraints_of, suitable
 from promalloc.scheduler.job import WorkerGroup, jobs_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.packing.model import PackingModel, Shapes
-from promalloc.scheduler.packing.share_prices import GRAIN, worth_of_shares
+from promalloc.scheduler.packing.share_prices import GRAIN, share_values
 
-REMEMBERED = 4096
-_FEWEST = 8  # requests, before anything is made of them
+HISTORY_LENGTH = 4096
+_MIN_REQUESTS = 8  # requests, before anything is made of them
 _REFIT_EVERY = 256  # requests
 _TOO_EARLY = 128  # requests, before it means anything that no lease has ended
 _MAX_WORKERS_COUNTED = 64  # so that one vast request does not drown all others
@@ -30,16 +30,16 @@ _MAX_SHAPES_KEPT = 48
 _SPARE_GPUS = 8  # added to every supply, so that the last few GPUs of a sort are not beyond price
 _MAX_SCARCITY = 1e4  # so that a loss fits 32 bits
 _SEVERAL_GPUS = 0.3  # where no lease ends, a whole node must be broken into sooner or later
-_MIN_FED = 0.5  # of a shape's mean cores and RAM: smaller workers of about that shape still fit
-_GATHERING, _MAX_GATHERING = 5.0, 0.06
-_GATHERING_UNASKED = 0.03  # the first request for several GPUs comes too late to clear a node for it
+_MIN_SUPPORTED = 0.5  # of a shape's mean cores and RAM: smaller workers of about that shape still fit
+_CONSOLIDATION, _MAX_CONSOLIDATION = 5.0, 0.06
+_BASE_CONSOLIDATION = 0.03  # the first request for several GPUs comes too late to clear a node for it
 _KEPT_WHOLE = 0.16  # in GPUs: a share may hold its GPU long after the others on it have left
 _ROWS_AT_ONCE = 512
 _NOTHING = 1e-6  # cores or bytes, for a request that names none
 _numbers = count(1)
 
 
-class _Ask(NamedTuple):
+class _Observation(NamedTuple):
     """Like workers of one request."""
 
     workers: int
@@ -54,106 +54,121 @@ class Demand:
     """One thread may `note` while another refits."""
 
     def __init__(self, earlier: Iterable[Request] = ()) -> None:
-        self._unread = deque(earlier, maxlen=REMEMBERED)
+        self._unread = deque(earlier, maxlen=HISTORY_LENGTH)
         self._noted = len(self._unread)
-        self._asks: deque[_Ask] = deque(maxlen=REMEMBERED)
+        self._observations: deque[_Observation] = deque(maxlen=HISTORY_LENGTH)
         self._fitted_at = self._priced_at = 0
-        self._of_share = worth_of_shares({})
+        self._share_values = share_values({})
 
     def note(self, request: Request) -> None:
         self._unread.append(request)
         self._noted += 1
 
     def is_due(self) -> bool:
-        return self._noted - self._fitted_at >= min(max(_FEWEST, self._fitted_at // 2), _REFIT_EVERY)
+        return self._noted - self._fitted_at >= min(max(_MIN_REQUESTS, self._fitted_at // 2), _REFIT_EVERY)
 
     def refit(self, cluster: ClusterState, now: float) -> PackingModel | None:
         """Only reads `cluster`, which must not change meanwhile. None while no GPU was asked for."""
         self._fitted_at = noted = self._noted
-        self._asks.extend(_asks(cluster.table, [self._unread.popleft() for _ in range(len(self._unread))]))
-        if not self._asks or not cluster.table.gpus:
+        self._observations.extend(
+            _observe(cluster.table, [self._unread.popleft() for _ in range(len(self._unread))])
+        )
+        if not self._observations or not cluster.table.gpus:
             return None
         # The prices are the slow part, and do not depend on what is free.
-        if noted - self._priced_at >= min(self._priced_at // 2, REMEMBERED // 2):
+        if noted - self._priced_at >= min(self._priced_at // 2, HISTORY_LENGTH // 2):
             shares = Counter[int]()
-            for ask in self._asks:
-                if ask.gpus < MILLI:
-                    shares[ask.gpus] += ask.workers
-            self._of_share, self._priced_at = worth_of_shares(shares), noted
+            for observation in self._observations:
+                if observation.gpus < MILLI:
+                    shares[observation.gpus] += observation.workers
+            self._share_values, self._priced_at = share_values(shares), noted
         # As many GPUs are freed as taken when `freeing` is 0.5.
         turnover = min(1, 2.5 * cluster.freeing + max(0, 1 - noted / _TOO_EARLY))
-        return _worth(cluster, now, list(self._asks), self._of_share, turnover)
+        return _fit(cluster, now, list(self._observations), self._share_values, turnover)
 
 
-def _asks(table: NodeTable, requests: list[Request]) -> Iterator[_Ask]:
+def _observe(table: NodeTable, requests: list[Request]) -> Iterator[_Observation]:
     """A `total` is left out, since it takes whatever shape is free. `vram` is a share of a middling GPU."""
     sizes = table.usable[table.is_gpu & (table.usable > 0)]
-    middling = float(np.median(sizes)) if len(sizes) else np.inf
+    median = float(np.median(sizes)) if len(sizes) else np.inf
     examples: dict[Hashable, WorkerGroup] = {}
     for request in requests:
         jobs = [] if request.total else jobs_for(table.policy, request, len(table))
-        for part in () if isinstance(jobs, Refusal) or not jobs else jobs[0].parts:
-            each, workers = part.request, min(part.members, _MAX_WORKERS_COUNTED)
-            if gpus := each.gpus or min(MILLI, ceil((each.vram or 0) * MILLI / middling)):
-                cpus, memory, demands = each.cpus or 0, each.memory or 0, demands_of(part)
-                size = gpus if gpus >= MILLI else _doublings(gpus), _doublings(cpus), _doublings(memory)
-                yield _Ask(
-                    workers, gpus, cpus, memory, hash((demands, size)), examples.setdefault(demands, part)
+        for group in () if isinstance(jobs, Refusal) or not jobs else jobs[0].groups:
+            each, workers = group.request, min(group.members, _MAX_WORKERS_COUNTED)
+            if gpus := each.gpus or min(MILLI, ceil((each.vram or 0) * MILLI / median)):
+                cpus, memory, constraints = each.cpus or 0, each.memory or 0, constraints_of(group)
+                size = gpus if gpus >= MILLI else _log_bucket(gpus), _log_bucket(cpus), _log_bucket(memory)
+                yield _Observation(
+                    workers,
+                    gpus,
+                    cpus,
+                    memory,
+                    hash((constraints, size)),
+                    examples.setdefault(constraints, group),
                 )
 
 
-def _doublings(amount: int) -> int:
+def _log_bucket(amount: int) -> int:
     """In halves."""
     return round(2 * log2(amount + 1))
 
 
-def _worth(
-    cluster: ClusterState, now: float, asks: list[_Ask], of_share: Numbers, turnover: float
+def _fit(
+    cluster: ClusterState,
+    now: float,
+    observations: list[_Observation],
+    share_values: Numbers,
+    turnover: float,
 ) -> PackingModel:
     """A shape weighs by its demand over its supply: a GPU is dear if those who need it have few others.
 
     `turnover` goes from 0, where no lease ends, to 1. There gaps and cores come back by themselves, and jobs
     are refused for want of something rare: a whole GPU, a whole node or a scarce model. So those count more.
     """
-    of_share = np.append(of_share[:MILLI], of_share[MILLI] + round(turnover * _KEPT_WHOLE * GRAIN) / GRAIN)
-    examples, demand, (cards, cpus, memory) = _commonest_shapes(asks)
-    whole_gpus = np.floor(cards)
+    share_values = np.append(
+        share_values[:MILLI], share_values[MILLI] + round(turnover * _KEPT_WHOLE * GRAIN) / GRAIN
+    )
+    examples, demand, (gpus, cpus, memory) = _commonest_shapes(observations)
+    whole_gpus = np.floor(gpus)
     several = whole_gpus > 1
     fields = (
         whole_gpus,
-        cards / np.maximum(cpus, _NOTHING),
-        cards / np.maximum(memory, _NOTHING),
-        cards * np.where(several, 1 - _NOTHING, _MIN_FED),
+        gpus / np.maximum(cpus, _NOTHING),
+        gpus / np.maximum(memory, _NOTHING),
+        gpus * np.where(several, 1 - _NOTHING, _MIN_SUPPORTED),
     )
     shapes = Shapes(*(field[:, None, None].astype(np.float32) for field in fields))
-    may_go = np.array(list(map(partial(_nodes_for, cluster, {}), examples, cards, cpus, memory)))
+    may_go = np.array(list(map(partial(_nodes_for, cluster, {}), examples, gpus, cpus, memory)))
 
-    supply = _supply(cluster, now, shapes, may_go, of_share) + _SPARE_GPUS
+    supply = _supply(cluster, now, shapes, may_go, share_values) + _SPARE_GPUS
     demand = demand * may_go.any(axis=1)
     demand /= demand.sum() or 1
     weights = demand * np.minimum((supply.max() / supply) ** (1 + turnover), _MAX_SCARCITY)
     weights[several] *= _SEVERAL_GPUS + turnover * (1 - _SEVERAL_GPUS)
     kept = np.argsort(-weights, kind="stable")[:_MAX_SHAPES_KEPT]
     signatures = 2 ** np.arange(len(kept)) @ may_go[kept]
-    _, firsts, sorts = np.unique(signatures, return_index=True, return_inverse=True)
-    by_sort = may_go[kept][:, firsts]
-    wanted_together = (several * demand / cards)[kept] @ by_sort
-    gathering = turnover * (_GATHERING_UNASKED + np.minimum(_GATHERING * wanted_together, _MAX_GATHERING))
+    _, firsts, node_classes = np.unique(signatures, return_index=True, return_inverse=True)
+    by_class = may_go[kept][:, firsts]
+    wanted_together = (several * demand / gpus)[kept] @ by_class
+    consolidation = turnover * (
+        _BASE_CONSOLIDATION + np.minimum(_CONSOLIDATION * wanted_together, _MAX_CONSOLIDATION)
+    )
     return PackingModel(
         cluster.table,
-        of_share,
+        share_values,
         Shapes(*(field[kept] for field in shapes)),
-        (weights[kept, None] * by_sort).astype(np.float32),
-        gathering.astype(np.float32),
-        sorts,
+        (weights[kept, None] * by_class).astype(np.float32),
+        consolidation.astype(np.float32),
+        node_classes,
         cases={},
         number=next(_numbers),
     )
 
 
-def _commonest_shapes(asks: list[_Ask]) -> tuple[list[WorkerGroup], Numbers, list[Numbers]]:
+def _commonest_shapes(observations: list[_Observation]) -> tuple[list[WorkerGroup], Numbers, list[Numbers]]:
     """For each shape: an example, the GPU asked for in all, and its mean worker's GPUs, cores and RAM."""
-    workers, *amounts, hashes, examples = zip(*asks, strict=True)
+    workers, *amounts, hashes, examples = zip(*observations, strict=True)
     _, firsts, shape_of = np.unique(hashes, return_index=True, return_inverse=True)
     counts = np.array(workers, dtype=np.float64)
     gpus, cpus, memory = (
@@ -168,23 +183,25 @@ def _nodes_for(
     cluster: ClusterState,
     seen: dict[Hashable, Counts],
     example: WorkerGroup,
-    cards: float,
+    gpus: float,
     cpus: float,
     memory: float,
 ) -> Mask:
     """Where such a worker could ever go."""
-    table, demands = cluster.table, demands_of(example)
-    if demands not in seen:
+    table, constraints = cluster.table, constraints_of(example)
+    if constraints not in seen:
         nodes, suitable_gpus = suitable(cluster, example)
-        seen[demands] = table.count(suitable_gpus) * nodes
-    return (seen[demands] >= ceil(cards)) & (table.cpus >= int(cpus)) & (table.memory >= int(memory))
+        seen[constraints] = table.count(suitable_gpus) * nodes
+    return (seen[constraints] >= ceil(gpus)) & (table.cpus >= int(cpus)) & (table.memory >= int(memory))
 
 
-def _supply(cluster: ClusterState, now: float, shapes: Shapes, may_go: Mask, of_share: Numbers) -> Numbers:
+def _supply(
+    cluster: ClusterState, now: float, shapes: Shapes, may_go: Mask, share_values: Numbers
+) -> Numbers:
     """How much of the GPU that is free now each shape could use."""
-    cards = cluster.table.per_node(np.add, of_share[np.where(cluster.idle, MILLI, cluster.share)])
-    left = np.array([cards, cluster.free_gpus, cluster.cpus, cluster.memory], dtype=np.float32)
-    rows, supply = np.flatnonzero(cluster.readiness(now).ready & (cards > 0)), np.zeros(len(may_go))
+    gpus = cluster.table.per_node(np.add, share_values[np.where(cluster.idle, MILLI, cluster.share)])
+    left = np.array([gpus, cluster.free_gpus, cluster.cpus, cluster.memory], dtype=np.float32)
+    rows, supply = np.flatnonzero(cluster.readiness(now).ready & (gpus > 0)), np.zeros(len(may_go))
     for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
         supply += (shapes.usable(left[:, None, some])[:, 0] * may_go[:, some]).sum(axis=1)
     return supply

@@ -44,9 +44,9 @@ class Admission:
         self._hold = self.holder.hold if self.holder else None
 
     def decide(
-        self, asked: Request, ticket: EnqueueKey = NEW_REQUEST, explained: bool = True
+        self, asked: Request, key: EnqueueKey = NEW_REQUEST, explained: bool = True
     ) -> Placement | Refusal:
-        outcome = self._decide(asked, ticket, explained)
+        outcome = self._decide(asked, key, explained)
         if self.cluster.read_in_part and self._queue and isinstance(outcome, Placement):
             return STILL_READING  # those who wait come first, and their order needs the whole fleet
         return outcome
@@ -68,21 +68,21 @@ class Admission:
             assert isinstance(summary, RequestSummary)
             if not self.may_use_hold(summary, (self._queue.rank(cluster.table, summary.request), key)):
                 outcome = self._beside_held_quota(outcome)
-                cluster = self._without_hold({each.row for each in placement.found.seats})
+                cluster = self._without_hold({each.row for each in placement.result.assignments})
         return None if isinstance(outcome, Refusal) else recheck(cluster, placement, self.now)
 
-    def _decide(self, asked: Request, ticket: EnqueueKey, explained: bool) -> Placement | Refusal:
+    def _decide(self, asked: Request, key: EnqueueKey, explained: bool) -> Placement | Refusal:
         if not (self._policy.quotas or self._hold):
             return place(self.cluster, asked, self.now, explained, self.packing)
-        outline = summarize(self.cluster.table, asked)
-        if isinstance(outline, Refusal):
-            return outline
-        if refusal := self._quota_usage.refusal(self._policy.quotas, asked, outline.least):
+        summary = summarize(self.cluster.table, asked)
+        if isinstance(summary, Refusal):
+            return summary
+        if refusal := self._quota_usage.refusal(self._policy.quotas, asked, summary.least):
             # Nobody should wait for a quota, only to learn that the job can never fit.
             anyway = place(self.cluster, asked, self.now, explained, self.packing)
             return anyway if isinstance(anyway, Refusal) and anyway.code == "never_fits" else refusal
-        rank = self._queue.rank(self.cluster.table, outline.request)
-        if self.may_use_hold(outline, (rank, ticket)):
+        rank = self._queue.rank(self.cluster.table, summary.request)
+        if self.may_use_hold(summary, (rank, key)):
             return self.within_quota(place(self.cluster, asked, self.now, explained, self.packing))
         return self._beside_held_quota(self.within_quota(self._beside_hold(asked, explained)))
 
@@ -94,11 +94,11 @@ class Admission:
             or outcome
         )
 
-    def may_use_hold(self, outline: RequestSummary, place_in_line: SortKey) -> bool:
+    def may_use_hold(self, summary: RequestSummary, sort_key: SortKey) -> bool:
         """It comes no later than the job that is held for, or it is over before that one can start."""
-        if self._hold is None or place_in_line <= self._place_of_holder:
+        if self._hold is None or sort_key <= self._sort_key_of_holder:
             return True
-        return self.now + (outline.max_runtime or inf) <= (self._hold.starts_by or -inf)
+        return self.now + (summary.max_runtime or inf) <= (self._hold.starts_by or -inf)
 
     @cached_property
     def cluster_beside_hold(self) -> ClusterState:
@@ -118,7 +118,7 @@ class Admission:
         if not on_row:
             return cluster
         configs, statuses = cluster.table.configs, cluster.statuses
-        return cluster.supposing(
+        return cluster.with_free(
             {
                 row: withheld(configs[row], statuses[row], cluster.nodes[row], members, hold.starts_by)
                 for row, members in on_row.items()
@@ -126,7 +126,7 @@ class Admission:
         )
 
     @cached_property
-    def _place_of_holder(self) -> SortKey:
+    def _sort_key_of_holder(self) -> SortKey:
         assert self.holder
         return self._queue.rank(self.cluster.table, self.holder.request), enqueue_key(self.holder)
 
@@ -142,26 +142,26 @@ class Admission:
 
     def _beside_hold(self, asked: Request, explained: bool) -> Placement | Refusal:
         assert self.holder and self._hold
-        unhindered = place(self.cluster, asked, self.now, False, self.packing)
-        if isinstance(unhindered, Placement):
+        ignoring_hold = place(self.cluster, asked, self.now, False, self.packing)
+        if isinstance(ignoring_hold, Placement):
             held = {member.node for member in self._hold.members}
-            if held.isdisjoint(member.node for member in unhindered.members):
-                return unhindered
+            if held.isdisjoint(member.node for member in ignoring_hold.members):
+                return ignoring_hold
         elif not explained:
-            return unhindered
+            return ignoring_hold
         outcome = place(self.cluster_beside_hold, asked, self.now, explained, self.packing)
-        if isinstance(outcome, Placement) or isinstance(unhindered, Refusal):
+        if isinstance(outcome, Placement) or isinstance(ignoring_hold, Refusal):
             return outcome
-        story = _story(self.holder, self._hold, self.now)
-        reason = Reason("held", 0, True, story)
+        why = _describe_hold(self.holder, self._hold, self.now)
+        reason = Reason("held", 0, True, why)
         return replace(
-            outcome, detail=f"{outcome.detail} It would fit, but {story}.", reasons=(*outcome.reasons, reason)
+            outcome, detail=f"{outcome.detail} It would fit, but {why}.", reasons=(*outcome.reasons, reason)
         )
 
 
-def _story(holder: Lease, hold: Hold, now: float) -> str:
+def _describe_hold(holder: Lease, hold: Hold, now: float) -> str:
     nodes = counted(len({member.node for member in hold.members}), "node")
-    story = f"room on {nodes} is held for the waiting lease {holder.id}"
+    why = f"room on {nodes} is held for the waiting lease {holder.id}"
     if (left := int((hold.starts_by or 0) - now)) < 1:
-        return story
-    return f"{story}; a job with a max_runtime under {format_duration(left)} may go first"
+        return why
+    return f"{why}; a job with a max_runtime under {format_duration(left)} may go first"

@@ -35,7 +35,7 @@ class HoldPlanner:
         # The old hold's nodes are always looked at, so that a new plan never starts later.
         old = (self._cluster.table.row_of.get(member.node) for member in (before.members if before else ()))
         rows = list(dict.fromkeys((*rows, *(row for row in old if row is not None))))
-        leases = self._in_order_of_leaving(rows)
+        leases = self._by_end(rows)
 
         @cache
         def without(count: int) -> tuple[Member, ...] | None:
@@ -76,7 +76,7 @@ class HoldPlanner:
 
         return sorted((row for row in ready if nodes[row].allocations), key=emptiness)
 
-    def _in_order_of_leaving(self, rows: Sequence[int]) -> list[Lease]:
+    def _by_end(self, rows: Sequence[int]) -> list[Lease]:
         """By max_runtime. Those with none follow, a node at a time from the emptiest."""
         leases = {lease.id: lease for lease in self._leases_on(sorted(rows, key=self._load))}
         return sorted(leases.values(), key=self._end_of)
@@ -85,11 +85,11 @@ class HoldPlanner:
         if leaving and (last := self._end_of(leaving[-1])) < inf:
             return last
         # The start is open, but it is not due before the leases on the job's own GPUs are.
-        cards = {gpu.uuid for member in members for gpu in member.gpus}
+        uuids = {gpu.uuid for member in members for gpu in member.gpus}
         ends = (
             self._end_of(lease)
             for lease in leaving
-            if any(gpu.uuid in cards for member in lease.members for gpu in member.gpus)
+            if any(gpu.uuid in uuids for member in lease.members for gpu in member.gpus)
         )
         return max((end for end in ends if end < inf), default=None)
 
@@ -98,8 +98,13 @@ class HoldPlanner:
 
     def _load(self, row: int) -> tuple[int, int, int]:
         node = self._cluster.nodes[row]
-        cards = sum(hold.grant.share for card in node.gpus for hold in card.holds if hold.lease.live)
-        return cards, node.cpu_account.held, node.memory_account.held
+        shares = sum(
+            allocation.grant.share
+            for free_gpu in node.gpus
+            for allocation in free_gpu.holds
+            if allocation.lease.live
+        )
+        return shares, node.cpu_account.held, node.memory_account.held
 
     def _leases_on(self, rows: Iterable[int]) -> Iterable[Lease]:
         return (
@@ -118,7 +123,7 @@ class HoldPlanner:
             for at, gpu in enumerate(config.spec.gpus if cluster.gpu_drains else ()):
                 if (gpu.parent or gpu.uuid) in cluster.gpu_drains:
                     node.gpus[at] = drained(node.gpus[at])
-        return cluster.supposing(nodes)
+        return cluster.with_free(nodes)
 
     def _members(self, cluster: ClusterState, request: Request) -> tuple[Member, ...] | None:
         outcome = place(cluster, request, self._now, explained=False, packing=self._packing)

@@ -13,7 +13,7 @@ from promalloc.cluster.node_table import NodeTable
 from promalloc.model.lease import Lease
 from promalloc.model.request import Request
 from promalloc.model.units import MILLI
-from promalloc.scheduler.quota import Amounts, Owner, QuotaUsage, team_of, user_of
+from promalloc.scheduler.quota import Amounts, QuotaOwner, QuotaUsage, team_of, user_of
 
 Rank = tuple[int, float]  # lower goes first
 EnqueueKey = tuple[float, str]  # when a lease was queued, and its id
@@ -22,7 +22,7 @@ FRONT: SortKey = ((-(2**63), 0), (-inf, ""))
 NEW_REQUEST: EnqueueKey = (inf, "")
 
 
-class _Order(NamedTuple):
+class _QueueOrder(NamedTuple):
     as_of: tuple[NodeTable, int]  # the table, and the version of the quota usage
     ranks: list[Rank]
     lanes: list[list[list[EnqueueKey]]]  # those of each rank
@@ -36,10 +36,10 @@ class PendingQueue:
         self.leases: dict[str, Lease] = {}
         self.holder: Lease | None = None  # the one that has a hold, even if its time is up
         self._quota_usage = quota_usage
-        self._lanes: dict[tuple[int, Owner], list[EnqueueKey]] = {}
-        self._of_user: Counter[Owner] = Counter()
+        self._lanes: dict[tuple[int, QuotaOwner], list[EnqueueKey]] = {}
+        self._of_user: Counter[QuotaOwner] = Counter()
         self._last_since = -inf
-        self._order: _Order | None = None
+        self._order: _QueueOrder | None = None
         self._is_shared = False
 
     def copy(self, quota_usage: QuotaUsage) -> "PendingQueue":
@@ -79,26 +79,28 @@ class PendingQueue:
             self.holder = None
 
     def rank(self, table: NodeTable, request: Request) -> Rank:
-        fullness = self._quota_usage.fullness(table.policy.quotas, team_of(request), _installed(table))
-        return -(request.priority or 0), fullness
+        dominant_share = self._quota_usage.dominant_share(
+            table.policy.quotas, team_of(request), _installed(table)
+        )
+        return -(request.priority or 0), dominant_share
 
     def position(self, table: NodeTable, lease: Lease) -> int:
         order = self._ordered(table)
         at = bisect_left(order.ranks, self.rank(table, lease.request))
         return 1 + order.ahead[at] + sum(bisect_left(lane, enqueue_key(lease)) for lane in order.lanes[at])
 
-    def after(self, table: NodeTable, place: SortKey) -> Iterator[tuple[SortKey, Lease]]:
+    def after(self, table: NodeTable, sort_key: SortKey) -> Iterator[tuple[SortKey, Lease]]:
         """Good until the line or the tally changes."""
         order = self._ordered(table)
-        for at in range(bisect_left(order.ranks, place[0]), len(order.ranks)):
+        for at in range(bisect_left(order.ranks, sort_key[0]), len(order.ranks)):
             rank = order.ranks[at]
-            passed = place[1] if rank == place[0] else FRONT[1]
+            passed = sort_key[1] if rank == sort_key[0] else FRONT[1]
             rests = (
                 map(lane.__getitem__, range(bisect_right(lane, passed), len(lane)))
                 for lane in order.lanes[at]
             )
-            for ticket in merge(*rests):
-                yield (rank, ticket), self.leases[ticket[1]]
+            for key in merge(*rests):
+                yield (rank, key), self.leases[key[1]]
 
     def _join(self, lease: Lease) -> None:
         insort(self._lanes.setdefault(_lane_of(lease), []), enqueue_key(lease))
@@ -116,19 +118,21 @@ class PendingQueue:
             del self._of_user[user]
         self._order = None
 
-    def _ordered(self, table: NodeTable) -> _Order:
+    def _ordered(self, table: NodeTable) -> _QueueOrder:
         order, as_of = self._order, (table, self._quota_usage.version)
         if order is None or order.as_of != as_of:
             quotas, installed = table.policy.quotas, _installed(table)
             teams = {team for _, team in self._lanes}
-            fullness = {team: self._quota_usage.fullness(quotas, team, installed) for team in teams}
+            dominant_share = {
+                team: self._quota_usage.dominant_share(quotas, team, installed) for team in teams
+            }
             by_rank: dict[Rank, list[list[EnqueueKey]]] = {}
             for (priority, team), lane in self._lanes.items():
-                by_rank.setdefault((-priority, fullness[team]), []).append(lane)
+                by_rank.setdefault((-priority, dominant_share[team]), []).append(lane)
             ranks = sorted(by_rank)
             lanes = [by_rank[rank] for rank in ranks]
             ahead = list(accumulate((sum(map(len, tied)) for tied in lanes), initial=0))
-            order = self._order = _Order(as_of, ranks, lanes, ahead)
+            order = self._order = _QueueOrder(as_of, ranks, lanes, ahead)
         return order
 
 
@@ -136,11 +140,11 @@ def enqueue_key(lease: Lease) -> EnqueueKey:
     return lease.granted_at, lease.id
 
 
-def _lane_of(lease: Lease) -> tuple[int, Owner]:
+def _lane_of(lease: Lease) -> tuple[int, QuotaOwner]:
     return lease.request.priority or 0, team_of(lease.request)
 
 
 def _installed(table: NodeTable) -> Amounts:
     columns = (table.gpu_counts, table.cpus, table.memory)
-    cards, cpus, memory = (int(column.sum()) for column in columns)
-    return Amounts(cards * MILLI, cpus, memory)
+    gpus, cpus, memory = (int(column.sum()) for column in columns)
+    return Amounts(gpus * MILLI, cpus, memory)

@@ -47,22 +47,22 @@ def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
     if isinstance(jobs, Refusal):
         return jobs
     job, total = jobs[0], asked.total
-    parts = [part for part in job.parts if part.is_head or not total]
-    each = [Room(*(getattr(part.request, name) or 0 for name in Room._fields)) for part in parts]
+    groups = [group for group in job.groups if group.is_head or not total]
+    each = [Room(*(getattr(group.request, name) or 0 for name in Room._fields)) for group in groups]
     least = Amounts(total.gpus, total.cpus, total.memory) if total else Amounts()
-    for part, one in zip(parts, each, strict=True):
+    for group, one in zip(groups, each, strict=True):
         least = Amounts(
-            least.gpus + part.members * (max(one.gpus, MIN_COUNTED_SHARE) if one.gpus or one.vram else 0),
-            least.cpus + part.members * one.cpus,
-            least.memory + part.members * one.memory,
+            least.gpus + group.members * (max(one.gpus, MIN_COUNTED_SHARE) if one.gpus or one.vram else 0),
+            least.cpus + group.members * one.cpus,
+            least.memory + group.members * one.memory,
         )
     each.append(Room(MILLI if total and total.gpus else 0, 0, 0, 0))
-    fitting = [tuple(rule.name for rule in part.terms.rules) for way in jobs for part in way.parts]
-    resolved = [replace(part.request, **_PERSONAL) for part in job.parts]
+    fitting = [tuple(rule.name for rule in group.resolved.rules) for way in jobs for group in way.groups]
+    resolved = [replace(group.request, **_PERSONAL) for group in job.groups]
     runtimes = [way.request.max_runtime for way in jobs]
     return RequestSummary(
         replace(asked, ttl=job.request.ttl, priority=job.request.priority),
-        hash((replace(asked, **_PERSONAL), *resolved, *fitting, job.workers[0].terms.spares_memory)),
+        hash((replace(asked, **_PERSONAL), *resolved, *fitting, job.workers[0].resolved.spares_memory)),
         least,
         Room(*map(max, zip(*each, strict=True))),
         max(filter(None, runtimes)) if all(runtimes) else None,
@@ -73,8 +73,8 @@ def room_in(cluster: ClusterState, now: float) -> Room:
     ready = cluster.states(now) == NodeState.READY
     on_ready = ready[cluster.table.row_of_slot]
     columns = ((cluster.free_gpus, ready), (cluster.share, on_ready), (cluster.vram, on_ready))
-    cards, share, vram, cpus, memory = (
+    gpus, share, vram, cpus, memory = (
         int(np.max(column * among, initial=0))
         for column, among in (*columns, (cluster.cpus, ready), (cluster.memory, ready))
     )
-    return Room(max(cards * MILLI, share), vram, cpus, memory)
+    return Room(max(gpus * MILLI, share), vram, cpus, memory)

@@ -1,14 +1,19 @@
 """A search holds the write lock, so its work is bounded. Work is counted, since the core has no clock."""
 
-from promalloc.scheduler.job import Job
+from typing import NamedTuple
+
+from promalloc.cluster.node_table import Positions
+from promalloc.model.selectors import Mask
+from promalloc.scheduler.capacity import Capacity
+from promalloc.scheduler.job import ResolvedJob
 
 FULL = 200_000  # in units of roughly a microsecond
 
 
-def effort(job: Job) -> int:
+def effort(job: ResolvedJob) -> int:
     """The work of seating the job once, with no dead end."""
     per_worker = 100 * len(job.workers) if job.request.colocate else 20
-    return per_worker * sum(part.members for part in job.workers)
+    return per_worker * sum(group.members for group in job.workers)
 
 
 class OutOfBudget(Exception):
@@ -29,3 +34,12 @@ class Budget:
         self._left -= work
         if self.exhausted:
             raise OutOfBudget
+
+
+class Attempt(NamedTuple):
+    """Where one attempt to seat the workers takes place."""
+
+    capacity: Capacity
+    within: Mask  # the nodes that it may use
+    spread: Positions | None  # per node: workers must differ in this
+    budget: Budget

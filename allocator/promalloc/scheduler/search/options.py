@@ -8,7 +8,7 @@ import numpy as np
 from promalloc.cluster.node_table import NodeTable, Positions
 from promalloc.model.selectors import Mask
 from promalloc.scheduler.capacity import Capacity
-from promalloc.scheduler.job import Job
+from promalloc.scheduler.job import ResolvedJob
 from promalloc.scheduler.scoring import best_rows, in_order
 from promalloc.scheduler.search.candidates import ModelCandidates, hardest_first
 from promalloc.scheduler.search.totals import amounts
@@ -24,43 +24,47 @@ def domains_of(table: NodeTable, labels: Sequence[str]) -> Positions:
 
 
 def options(
-    stock: Capacity, job: Job, choices: list[list[ModelCandidates]]
+    capacity: Capacity, job: ResolvedJob, choices: list[list[ModelCandidates]]
 ) -> Iterator[tuple[tuple[ModelCandidates, ...], Mask]]:
     """`choices` has the offers for each of the job's parts. Yields one for each, and the nodes to use."""
     if not all(choices):
         return
-    if not job.same and all(len(offers) == 1 for offers in choices):
-        yield tuple(offers[0] for offers in choices), stock.table.everywhere
+    if not job.same and all(len(per_model) == 1 for per_model in choices):
+        yield tuple(per_model[0] for per_model in choices), capacity.table.everywhere
         return
-    if not job.same and choices[0][0].ranking.indifferent:
-        roomy = (offer for offer in choices[0] if offer.first_room.sum() >= offer.part.members)
-        yield from (((offer,), stock.table.everywhere) for offer in roomy)
+    if not job.same and choices[0][0].scorer.feasibility_only:
+        roomy = (
+            candidates
+            for candidates in choices[0]
+            if candidates.initial_room.sum() >= candidates.group.members
+        )
+        yield from (((candidates,), capacity.table.everywhere) for candidates in roomy)
         return
-    domains = domains_of(stock.table, job.same)
-    ranked = [_ranked(stock, job, offers, domains) for offers in choices]
+    domains = domains_of(capacity.table, job.same)
+    ranked = [_ranked(capacity, job, per_model, domains) for per_model in choices]
     by_domain: list[dict[int, list[ModelCandidates]]] = [{} for _ in choices]
-    for pairs, offers_in in zip(ranked, by_domain, strict=True):
-        for offer, domain in pairs:
-            offers_in.setdefault(domain, []).append(offer)
-    firsts = [offers[0] for offers in choices[: len(job.workers)]]
+    for pairs, in_domain in zip(ranked, by_domain, strict=True):
+        for candidates, domain in pairs:
+            in_domain.setdefault(domain, []).append(candidates)
+    firsts = [per_model[0] for per_model in choices[: len(job.workers)]]
     lead = firsts.index(hardest_first(firsts)[0])
-    for offer, domain in ranked[lead]:
-        possible = [[offer] if at == lead else each.get(domain, []) for at, each in enumerate(by_domain)]
-        for offers in product(*possible):
-            yield offers, domains == domain
+    for candidates, domain in ranked[lead]:
+        possible = [[candidates] if at == lead else each.get(domain, []) for at, each in enumerate(by_domain)]
+        for per_model in product(*possible):
+            yield per_model, domains == domain
 
 
 def _ranked(
-    stock: Capacity, job: Job, offers: list[ModelCandidates], domains: Positions
+    capacity: Capacity, job: ResolvedJob, per_model: list[ModelCandidates], domains: Positions
 ) -> list[tuple[ModelCandidates, int]]:
     """Each offer and domain with room for the part, by the nodes that it would get there."""
     pairs, scores = [], []
-    for offer in offers:
-        room, members = offer.first_room, offer.part.members
+    for candidates in per_model:
+        room, members = candidates.initial_room, candidates.group.members
         rows = (room > 0).nonzero()[0]
         if room.sum() < members:
             continue
-        keys = [*offer.wishes, -room, *offer.filling]
+        keys = [*candidates.leading_keys, -room, *candidates.packing_keys]
         if not job.same and not job.portions:
             rows = best_rows(keys, rows, members)
         else:
@@ -72,13 +76,13 @@ def _ranked(
         sums = [np.add.reduceat(key[rows] * taken.astype(np.float64), starts).round(6) for key in keys]
         in_all = np.add.reduceat(room[rows], starts)
         # Packing takes the rack that has least to spare, so that whole racks stay free too.
-        spare = (in_all if offer.ranking.packs else -in_all) * bool(job.same)
-        sums.insert(len(offer.wishes) + 2, spare)
-        sums.insert(0, (members - np.add.reduceat(offer.undisturbed_room()[rows], starts)).clip(min=0))
+        spare = (in_all if candidates.scorer.packs else -in_all) * bool(job.same)
+        sums.insert(len(candidates.leading_keys) + 2, spare)
+        sums.insert(0, (members - np.add.reduceat(candidates.undisturbed_room()[rows], starts)).clip(min=0))
         enough = in_all >= members
-        for portion in () if offer.part.is_head else job.portions:
-            brought = amounts(stock, offer, portion)[rows].astype(np.float64)
+        for portion in () if candidates.group.is_head else job.portions:
+            brought = amounts(capacity, candidates, portion)[rows].astype(np.float64)
             enough &= np.add.reduceat(brought, starts) >= portion.total
-        pairs += [(offer, domain) for domain in found[enough].tolist()]
+        pairs += [(candidates, domain) for domain in found[enough].tolist()]
         scores.append(np.array([*sums, rows[starts]])[:, enough])
     return [pairs[at] for at in np.lexsort(np.hstack(scores)[::-1]).tolist()] if pairs else []

@@ -7,83 +7,86 @@ from typing import NamedTuple
 
 import numpy as np
 
+from promalloc.cluster.node_table import NodeTable
+from promalloc.model.request import Coordinates
 from promalloc.model.selectors import Mask, Numbers
 from promalloc.scheduler.capacity import Assignment
-from promalloc.scheduler.job import Job
+from promalloc.scheduler.job import ResolvedJob
 from promalloc.scheduler.scoring import best_rows
-from promalloc.scheduler.search.apart import seat_apart
-from promalloc.scheduler.search.arena import Arena
-from promalloc.scheduler.search.budget import FULL, Budget, OutOfBudget, effort
+from promalloc.scheduler.search.budget import FULL, Attempt, Budget, OutOfBudget, effort
 from promalloc.scheduler.search.candidates import Candidates, ModelCandidates, SchedulingContext
-from promalloc.scheduler.search.distance import kilometres, sites
 from promalloc.scheduler.search.options import options
-from promalloc.scheduler.search.together import seat_together
-from promalloc.scheduler.search.totals import seat_total
+from promalloc.scheduler.search.totals import assign_total
+from promalloc.scheduler.search.workers import assign_apart, assign_colocated
 
 _MAX_HEAD_SITES = 16
 _FIRST_HEAD_ROWS = 3
+_EARTH_RADIUS = 6371.0
+UNKNOWN = 100_000.0  # further than any place on Earth
 
 
-class Found(NamedTuple):
-    job: Job
-    seats: list[Assignment]  # in the order of the members: the first one leads
+class SearchResult(NamedTuple):
+    job: ResolvedJob
+    assignments: list[Assignment]  # in the order of the members: the first one leads
     candidates: int
 
 
-def search(ground: SchedulingContext, jobs: Sequence[Job], budget: Budget) -> Found | None:
+def search(context: SchedulingContext, jobs: Sequence[ResolvedJob], budget: Budget) -> SearchResult | None:
     """The first job that fits. None proves that none does, unless the budget is then exhausted."""
-    most_gpus = ground.cluster.table.most_gpus
+    most_gpus = context.cluster.table.most_gpus
     for job in jobs:
-        if job.workers[0].least_gpus <= most_gpus and (found := _Search(ground, job, budget).run()):
+        if job.workers[0].least_gpus <= most_gpus and (found := _Search(context, job, budget).run()):
             return found
     return None
 
 
 class _Search:
-    def __init__(self, ground: SchedulingContext, job: Job, budget: Budget) -> None:
-        self._job, self._budget, self._table = job, budget, ground.cluster.table
-        self._stock = ground.stock(job)
-        self._prospects = [Candidates(ground, self._stock, job, part) for part in job.parts]
+    def __init__(self, context: SchedulingContext, job: ResolvedJob, budget: Budget) -> None:
+        self._job, self._budget, self._table = job, budget, context.cluster.table
+        self._capacity = context.capacity(job)
+        self._candidates = [Candidates(context, self._capacity, job, group) for group in job.groups]
         self._spread = self._table.label(job.request.spread).classes if job.request.spread else None
         self._dead_end = 200 + (len(self._table) + len(self._table.gpus)) // 100
         self._cut_short = False
 
-    def run(self) -> Found | None:
+    def run(self) -> SearchResult | None:
         near = self._job.request.near
-        seats = self._seats(kilometres(sites(self._table), near) if isinstance(near, tuple) else None)
-        if seats is None:
+        assignments = self._assign(kilometres(sites(self._table), near) if isinstance(near, tuple) else None)
+        if assignments is None:
             return None
-        candidates = reduce(np.logical_or, [each.nodes for each in self._prospects[: len(self._job.workers)]])
-        seats = self._near_head(seats) if near == "head" else seats
-        return Found(self._job, seats, int(np.count_nonzero(candidates)))
+        candidates = reduce(
+            np.logical_or, [each.nodes for each in self._candidates[: len(self._job.workers)]]
+        )
+        assignments = self._near_head(assignments) if near == "head" else assignments
+        return SearchResult(self._job, assignments, int(np.count_nonzero(candidates)))
 
     def _near_head(self, first: list[Assignment]) -> list[Assignment]:
         """Tries the head at each site, and keeps the job whose members are closest to it."""
         places = sites(self._table)
 
-        def badness(seats: list[Assignment]) -> tuple[int, float]:
-            at = places[[seat.row for seat in seats]]
-            return len(seats), kilometres(at, tuple(at[0])).sum()
+        def penalty(assignments: list[Assignment]) -> tuple[int, float]:
+            at = places[[assignment.row for assignment in assignments]]
+            return len(assignments), kilometres(at, tuple(at[0])).sum()
 
-        origins = places[self._prospects[-1 if self._job.head else 0].nodes]
+        origins = places[self._candidates[-1 if self._job.head else 0].nodes]
         origins = np.unique(origins[~np.isnan(origins[:, 0])], axis=0)
         best = first
         for at in np.argsort(kilometres(origins, tuple(places[first[-1].row])))[
             : min(_MAX_HEAD_SITES, FULL // effort(self._job))
         ]:
-            if badness(best)[1]:
-                best = min(best, self._seats(kilometres(places, tuple(origins[at]))) or best, key=badness)
+            if penalty(best)[1]:
+                best = min(best, self._assign(kilometres(places, tuple(origins[at]))) or best, key=penalty)
         return best
 
-    def _seats(self, distances: Numbers | None) -> list[Assignment] | None:
+    def _assign(self, distances: Numbers | None) -> list[Assignment] | None:
         job, best, most = self._job, None, self._job.most_workers
-        choices = [each.by_model(distances) for each in self._prospects]
+        choices = [each.by_model(distances) for each in self._candidates]
         with suppress(OutOfBudget):
-            for head_rows, offers, within in self._attempts(choices):
-                arena = Arena(self._stock, within, self._spread, self._budget)
-                if seats := self._with_head(arena, offers, most, head_rows):
+            for head_rows, per_group, within in self._attempts(choices):
+                attempt = Attempt(self._capacity, within, self._spread, self._budget)
+                if assignments := self._with_head(attempt, per_group, most, head_rows):
                     # A total goes on to the other options, but only for fewer workers.
-                    best, most = seats, len(seats) - bool(job.head) - 1
+                    best, most = assignments, len(assignments) - bool(job.head) - 1
                     if not job.portions or most < job.workers[0].members:
                         break
                 self._budget.spend(self._dead_end)
@@ -94,7 +97,7 @@ class _Search:
     ) -> Iterator[tuple[int | None, Sequence[ModelCandidates], Mask]]:
         """A short look at every option comes first, so that a hopeless one cannot use up the budget."""
         unfinished = []
-        for option in options(self._stock, self._job, choices):
+        for option in options(self._capacity, self._job, choices):
             self._cut_short = False
             yield _FIRST_HEAD_ROWS, *option
             if self._cut_short:
@@ -102,34 +105,38 @@ class _Search:
         yield from ((None, *option) for option in unfinished)
 
     def _with_head(
-        self, arena: Arena, offers: Sequence[ModelCandidates], most: int, head_rows: int | None
+        self, attempt: Attempt, per_group: Sequence[ModelCandidates], most: int, head_rows: int | None
     ) -> list[Assignment] | None:
         """The workers choose first. Only if that leaves no room for the head does it choose before them."""
         if not self._job.request.head:
-            return self._workers(arena, offers, most)
-        *offers, head = offers
-        workers = self._workers(arena, offers, most)
+            return self._workers(attempt, per_group, most)
+        *per_group, head = per_group
+        workers = self._workers(attempt, per_group, most)
         if workers is None:
             return None
-        own_node, left = self._job.request.head.own_node, arena.stock.less(workers)
-        unused = np.ones_like(arena.within)
-        unused[[seat.row for seat in workers]] = False
-        rows = np.flatnonzero(head.room(left) * arena.within * (unused if own_node else 1))
+        own_node, left = self._job.request.head.own_node, attempt.capacity.less(workers)
+        unused = np.ones_like(attempt.within)
+        unused[[assignment.row for assignment in workers]] = False
+        rows = np.flatnonzero(head.room(left) * attempt.within * (unused if own_node else 1))
         if len(rows):
             return [
-                head.seat(left, int(best_rows([*head.wishes, unused, *head.filling], rows, 1)[0])),
+                head.assign(
+                    left, int(best_rows([*head.leading_keys, unused, *head.packing_keys], rows, 1)[0])
+                ),
                 *workers,
             ]
-        best, rows = None, np.flatnonzero(head.first_room * arena.within)
+        best, rows = None, np.flatnonzero(head.initial_room * attempt.within)
         self._cut_short = len(rows) > _FIRST_HEAD_ROWS
-        for row in best_rows(head.wishes + head.filling, rows, head_rows or len(rows)).tolist():
-            within = arena.within.copy()
+        for row in best_rows(head.leading_keys + head.packing_keys, rows, head_rows or len(rows)).tolist():
+            within = attempt.within.copy()
             within[row] = not own_node
-            for seat in head.seats(arena.stock, row, offers, self._budget):
+            for assignment in head.alternatives(attempt.capacity, row, per_group, self._budget):
                 if rest := self._workers(
-                    arena._replace(stock=arena.stock.less([seat]), within=within), offers, most
+                    attempt._replace(capacity=attempt.capacity.less([assignment]), within=within),
+                    per_group,
+                    most,
                 ):
-                    best, most = [seat, *rest], len(rest) - 1
+                    best, most = [assignment, *rest], len(rest) - 1
                     if len(rest) == len(workers):
                         return best
                 try:
@@ -138,25 +145,42 @@ class _Search:
                     return best
         return best
 
-    def _workers(self, arena: Arena, offers: Sequence[ModelCandidates], most: int) -> list[Assignment] | None:
+    def _workers(
+        self, attempt: Attempt, per_group: Sequence[ModelCandidates], most: int
+    ) -> list[Assignment] | None:
         if self._job.portions:
-            return seat_total(arena, self._job, offers[0], most)
+            return assign_total(attempt, self._job, per_group[0], most)
         shares_nodes = self._job.request.colocate and self._spread is None
-        return seat_together(arena, offers) if shares_nodes else seat_apart(arena, offers)
+        return assign_colocated(attempt, per_group) if shares_nodes else assign_apart(attempt, per_group)
 
-    def _in_order(self, seats: list[Assignment]) -> list[Assignment]:
+    def _in_order(self, assignments: list[Assignment]) -> list[Assignment]:
         """The head, then each group. A node's workers are neighbours, and a head-eligible node leads."""
-        if len(seats) == 1:
-            return seats
-        group_at = {part.group: at for at, part in enumerate(self._job.workers)}
+        if len(assignments) == 1:
+            return assignments
+        group_at = {group.name: at for at, group in enumerate(self._job.workers)}
         first_at: dict[int, int] = {}
-        for seat in seats:
-            first_at.setdefault(seat.row, len(first_at))
+        for assignment in assignments:
+            first_at.setdefault(assignment.row, len(first_at))
         return sorted(
-            seats,
-            key=lambda seat: (
-                -1 if seat.part.is_head else group_at[seat.part.group],
-                not self._table.head_eligible[seat.row],
-                first_at[seat.row],
+            assignments,
+            key=lambda assignment: (
+                -1 if assignment.group.is_head else group_at[assignment.group.name],
+                not self._table.head_eligible[assignment.row],
+                first_at[assignment.row],
             ),
         )
+
+
+def sites(table: NodeTable) -> Numbers:
+    """Latitude and longitude for each node, or NaN."""
+    places = np.column_stack([table.label(key).numbers for key in ("latitude", "longitude")])
+    places[~(np.abs(places) <= (90, 360)).all(axis=1)] = np.nan
+    return places
+
+
+def kilometres(places: Numbers, origin: Coordinates) -> Numbers:
+    (latitude, longitude), (north, east) = np.radians(places).T, np.radians(origin)
+    haversine = np.sin((latitude - north) / 2) ** 2
+    haversine += np.cos(latitude) * np.cos(north) * np.sin((longitude - east) / 2) ** 2
+    distances: Numbers = 2 * _EARTH_RADIUS * np.arcsin(np.sqrt(haversine.clip(0, 1)))
+    return np.nan_to_num(distances, nan=UNKNOWN).round(3)

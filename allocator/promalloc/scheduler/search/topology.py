@@ -9,28 +9,28 @@ from typing import NamedTuple
 _MAX_SETS_TRIED = 300
 
 
-class Card(NamedTuple):
+class GpuTopology(NamedTuple):
     position: int  # its index on the node
     numa: int | None
     links: tuple[int, ...]
-    liking: float
+    score: float
 
 
 @lru_cache(maxsize=4096)
-def best_gpus(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
+def best_gpus(free: tuple[GpuTopology, ...], count: int) -> tuple[int, ...]:
     """Positions in `free`: a linked set in one domain, and of such sets the one that spoils the fewest."""
     everything = range(len(free))
-    peers = [{other for other in everything if free[other].position in card.links} for card in free]
+    peers = [{other for other in everything if free[other].position in gpu.links} for gpu in free]
 
-    def badness(chosen: Sequence[int]) -> tuple[float, ...]:
+    def penalty(chosen: Sequence[int]) -> tuple[float, ...]:
         inside = sum(len(peers[each].intersection(chosen)) for each in chosen)
         domains = {free[each].numa for each in chosen}
         return (
             -inside,
             len(domains),
-            -round(sum(free[each].liking for each in chosen), 9),
+            -round(sum(free[each].score for each in chosen), 9),
             sum(len(peers[each]) for each in chosen) - inside,  # links cut to the GPUs that stay free
-            sum(card.numa in domains for card in free),  # the fullest domain that will do
+            sum(gpu.numa in domains for gpu in free),  # the fullest domain that will do
         )
 
     def grown_from(seed: int) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ def best_gpus(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
                     key=lambda each: (
                         -len(peers[each].intersection(chosen)),
                         free[each].numa not in near,
-                        -free[each].liking,
+                        -free[each].score,
                     ),
                 )
             )
@@ -56,4 +56,4 @@ def best_gpus(free: tuple[Card, ...], count: int) -> tuple[int, ...]:
         sets = map(grown_from, everything)
     else:
         sets = (tuple(range(start, start + count)) for start in range(0, len(free) - count + 1, count))
-    return min(sets, key=badness)
+    return min(sets, key=penalty)

@@ -1,49 +1,61 @@
 """Seats the workers of a `total`: picks the fewest nodes, then shares the total out among them."""
 
+from itertools import product
+
 import numpy as np
 from msgspec.structs import replace
 
-from promalloc.cluster.node_table import Counts
+from promalloc.cluster.node_table import Counts, Positions
+from promalloc.model.selectors import Numbers
 from promalloc.model.units import GIB, MIB, MILLI
 from promalloc.scheduler.capacity import Assignment, Capacity
-from promalloc.scheduler.job import Job, Portion
+from promalloc.scheduler.job import Portion, ResolvedJob
 from promalloc.scheduler.scoring import best_rows
-from promalloc.scheduler.search.arena import Arena
+from promalloc.scheduler.search.budget import Attempt, Budget, OutOfBudget
 from promalloc.scheduler.search.candidates import ModelCandidates
-from promalloc.scheduler.search.cover import fewest_nodes
 
 _ROUND_AMOUNTS = {"cpus": (MILLI, 1), "memory": (GIB, MIB, 1), "gpus": (1,)}
+_SLACK = 1e-9  # for rounding, always on the side of searching on
+_MAX_SWAPS_TRIED = 200
 
 
-def seat_total(arena: Arena, job: Job, offer: ModelCandidates, most_workers: int) -> list[Assignment] | None:
-    rows = offer.rows_with_room(arena.stock, arena.within)
-    rows = best_rows(offer.wishes + offer.filling, rows, len(rows))
-    have = np.column_stack([amounts(arena.stock, offer, portion)[rows] for portion in job.portions])
+def assign_total(
+    attempt: Attempt, job: ResolvedJob, candidates: ModelCandidates, most_workers: int
+) -> list[Assignment] | None:
+    rows = candidates.rows_with_room(attempt.capacity, attempt.within)
+    rows = best_rows(candidates.leading_keys + candidates.packing_keys, rows, len(rows))
+    have = np.column_stack([amounts(attempt.capacity, candidates, portion)[rows] for portion in job.portions])
     need = np.array([portion.total for portion in job.portions])
-    places = rows if arena.spread is None else arena.spread[rows]
-    chosen = fewest_nodes(have, need, places, range(offer.part.members, most_workers + 1), arena.budget)
+    domains = rows if attempt.spread is None else attempt.spread[rows]
+    chosen = fewest_nodes(
+        have, need, domains, range(candidates.group.members, most_workers + 1), attempt.budget
+    )
     if not chosen:
         return None
     given = {
-        portion.resource: _shared_out(portion, most)
+        portion.resource: _divided(portion, most)
         for portion, most in zip(job.portions, have[chosen].T.tolist(), strict=True)
     }
     if "gpus" in given:
-        given["gpus"] = [cards * MILLI for cards in given["gpus"]]
+        given["gpus"] = [count * MILLI for count in given["gpus"]]
     return [
-        offer.seat(arena.stock, row, replace(offer.part.request, **{name: given[name][at] for name in given}))
+        candidates.assign(
+            attempt.capacity,
+            row,
+            replace(candidates.group.request, **{name: given[name][at] for name in given}),
+        )
         for at, row in enumerate(rows[chosen].tolist())
     ]
 
 
-def amounts(stock: Capacity, offer: ModelCandidates, portion: Portion) -> Counts:
+def amounts(capacity: Capacity, candidates: ModelCandidates, portion: Portion) -> Counts:
     """What each node could bring."""
     if portion.resource == "gpus":
-        return np.minimum(stock.table.count(stock.idle & offer.cards), portion.most)
-    return np.minimum(stock.cpus if portion.resource == "cpus" else stock.memory, portion.most)
+        return np.minimum(capacity.table.count(capacity.idle & candidates.gpus), portion.most)
+    return np.minimum(capacity.cpus if portion.resource == "cpus" else capacity.memory, portion.most)
 
 
-def _shared_out(portion: Portion, most: list[int]) -> list[int]:
+def _divided(portion: Portion, most: list[int]) -> list[int]:
     """As evenly as the nodes allow, and in round amounts where they do."""
     for step in _ROUND_AMOUNTS[portion.resource]:
         given, left = [0] * len(most), portion.total // step
@@ -54,3 +66,107 @@ def _shared_out(portion: Portion, most: list[int]) -> list[int]:
         if sum(given) == portion.total and min(given) >= portion.least:
             break
     return given
+
+
+def fewest_nodes(
+    have: Counts, need: Counts, domains: Positions, counts: range, budget: Budget
+) -> list[int] | None:
+    """`have` has a row per node, best first, and no more than `need`. No two nodes may share a place.
+
+    Returns rows. If the budget runs out, they are the best guess.
+    """
+    cover = _Cover(have, need, domains)
+    counts = range(counts.start, min(counts.stop, len(np.unique(domains)) + 1))
+    for weightings in (np.eye(len(need)), _weightings(len(need))):
+        least = max(counts.start, *map(cover.bound, weightings))
+        if least not in counts:
+            return None
+        if even := cover.even(least):
+            return even
+    chosen = min(filter(None, map(cover.guess, weightings)), key=len, default=None)
+    chosen = chosen if chosen and len(chosen) < counts.stop else None
+    try:
+        for count in range(least, len(chosen) if chosen else counts.stop):
+            if found := cover.search(count, max(weightings, key=cover.bound), budget):
+                chosen = found
+                break
+    except OutOfBudget:
+        if chosen is None:
+            raise
+    return chosen and (cover.even(max(least, len(chosen))) or cover.improved(chosen, least))
+
+
+def _weightings(resources: int) -> Numbers:
+    quarters = [steps for steps in product(range(5), repeat=resources) if sum(steps) == 4]
+    return np.array(quarters, dtype=np.float64) / 4
+
+
+class _Cover:
+    def __init__(self, have: Counts, need: Counts, domains: Positions) -> None:
+        self._have, self._need, self._domains = have, need, domains
+        self._fractions = have / need
+        self._domains_repeat = len(np.unique(domains)) < len(domains)
+
+    def bound(self, weights: Numbers) -> int:
+        scores = self._fractions @ weights
+        best = scores[self._one_per_domain(np.argsort(-scores))]
+        return int(np.searchsorted(np.cumsum(best), 1 - _SLACK)) + 1
+
+    def even(self, count: int) -> list[int] | None:
+        """The best nodes that could each take an equal part."""
+        rows = self._one_per_domain(np.flatnonzero((self._have >= -(-self._need // count)).all(axis=1)))
+        return rows[:count].tolist() if len(rows) >= count else None
+
+    def guess(self, weights: Numbers) -> list[int] | None:
+        rows = self._one_per_domain(np.argsort(-(self._fractions @ weights), kind="stable"))
+        met = np.cumsum(self._have[rows], axis=0) >= self._need
+        return rows[: met.argmax(axis=0).max() + 1].tolist() if met.any(axis=0).all() else None
+
+    def search(self, count: int, weights: Numbers, budget: Budget) -> list[int] | None:
+        budget.spend(len(self._have))
+        scores = self._fractions @ weights
+        order = np.lexsort((*self._have.T, -scores))
+        have, domains = self._have[order].tolist(), self._domains[order].tolist()
+        score_before = [0.0, *np.cumsum(scores[order]).tolist()]
+        most_from = np.maximum.accumulate(self._have[order][::-1])[::-1].tolist()
+        unit_scores, missing = (weights / self._need).tolist(), self._need.tolist()
+        chosen: dict[int, int] = {}  # by place
+        at = 0
+        while max(missing) > 0:
+            budget.spend(8)
+            left = count - len(chosen)
+            if (
+                at < len(have)
+                and all(short <= left * most for short, most in zip(missing, most_from[at], strict=True))
+                and sum(max(0, short) * each for short, each in zip(missing, unit_scores, strict=True))
+                <= score_before[min(at + left, len(have))] - score_before[at] + _SLACK
+            ):
+                if chosen.setdefault(domains[at], at) == at:
+                    missing = [short - amount for short, amount in zip(missing, have[at], strict=True)]
+                at += 1
+            elif chosen:
+                dropped = chosen.popitem()[1]
+                missing = [short + amount for short, amount in zip(missing, have[dropped], strict=True)]
+                at = dropped + 1
+                while not self._domains_repeat and at < len(have) and have[at] == have[dropped]:
+                    at += 1
+            else:
+                return None
+        rows: list[int] = order[list(chosen.values())].tolist()
+        return rows
+
+    def improved(self, chosen: list[int], least: int) -> list[int]:
+        """Brings in better-ranked nodes: to make up `least`, and for any that the total can do without."""
+        rows = self._one_per_domain(np.concatenate((chosen, np.delete(np.arange(len(self._have)), chosen))))
+        kept = sorted(rows[: max(least, len(chosen))].tolist())
+        for row in rows[len(kept) :][:_MAX_SWAPS_TRIED].tolist():
+            spare = self._have[kept].sum(axis=0, dtype=np.float64) + self._have[row] - self._need
+            needless = np.flatnonzero((self._have[kept] <= spare).all(axis=1))
+            if len(needless) and kept[needless[-1]] > row and spare.max() < 2**52:
+                kept = sorted([*kept[: needless[-1]], *kept[needless[-1] + 1 :], row])
+        return kept
+
+    def _one_per_domain(self, rows: Positions) -> Positions:
+        if not self._domains_repeat:
+            return rows
+        return rows[np.sort(np.unique(self._domains[rows], return_index=True)[1])]

@@ -1,0 +1,180 @@
+"""Seats each worker on a node, or a `spread` value, of its own. That is a matching, so it is exact."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from promalloc.model.units import MILLI
+from promalloc.scheduler.capacity import Assignment
+from promalloc.scheduler.scoring import best_rows
+from promalloc.scheduler.search.budget import Attempt
+from promalloc.scheduler.search.candidates import ModelCandidates, gpu_kind, hardest_first
+
+_DEAD_END = 100
+
+
+def assign_apart(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list[Assignment] | None:
+    if len(per_group) == 1:
+        (only,) = per_group
+        rows = _row_by_domain(attempt, only, only.group.members).values()
+        return (
+            [only.assign(attempt.capacity, row) for row in rows] if len(rows) == only.group.members else None
+        )
+    per_group, workers = hardest_first(per_group), sum(candidates.group.members for candidates in per_group)
+    choices = [_row_by_domain(attempt, candidates, workers) for candidates in per_group]
+    unseen = [iter(domains) for domains in choices]
+    held: list[set[int]] = [set() for _ in per_group]
+    taken: set[int] = set()
+
+    def claim(index: int, asked: set[int]) -> bool:
+        """Takes the best free place, or one from a group that can find itself another."""
+        for domain in unseen[index]:
+            if domain not in taken:
+                taken.add(domain)
+                held[index].add(domain)
+                return True
+        asked.add(index)
+        for other, domains in enumerate(held):
+            shared = set() if other in asked else domains & choices[index].keys()
+            attempt.budget.spend(len(domains) // 50)
+            if shared and claim(other, asked):
+                domains.remove(min(shared))
+                held[index].add(min(shared))
+                return True
+        return False
+
+    if not all(
+        claim(index, set())
+        for index, candidates in enumerate(per_group)
+        for _ in range(candidates.group.members)
+    ):
+        return None
+    return [
+        candidates.assign(attempt.capacity, row)
+        for candidates, domains, mine in zip(per_group, choices, held, strict=True)
+        for domain, row in domains.items()
+        if domain in mine
+    ]
+
+
+def _row_by_domain(attempt: Attempt, candidates: ModelCandidates, workers: int) -> dict[int, int]:
+    """Best first. No group needs more choices than the job has workers."""
+    rows = candidates.rows_with_room(attempt.capacity, attempt.within)
+    if not len(rows):
+        return {}
+    keys = candidates.leading_keys + candidates.packing_keys
+    if attempt.spread is None:
+        return {row: row for row in best_rows(keys, rows, workers).tolist()}
+    rows = best_rows(keys, rows, len(rows))
+    rows = rows[np.sort(np.unique(attempt.spread[rows], return_index=True)[1])[:workers]]
+    return dict(zip(attempt.spread[rows].tolist(), rows.tolist(), strict=True))
+
+
+def assign_colocated(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list[Assignment] | None:
+    packing = _BinPacking(attempt, hardest_first(per_group))
+    return packing.solve() if packing.has_enough_in_all() else None
+
+
+class _BinPacking:
+    def __init__(self, attempt: Attempt, per_group: list[ModelCandidates]) -> None:
+        self._offers = per_group
+        self._budget = attempt.budget
+        self._room = np.array(
+            [candidates.room(attempt.capacity) * attempt.within for candidates in per_group]
+        )
+        self._capacity = attempt.capacity.less(())
+        self._unassigned = np.array([candidates.group.members for candidates in per_group])
+        self._assigned_on = np.zeros(len(attempt.within), dtype=np.int64)
+        self._assignments: list[Assignment] = []
+
+    def has_enough_in_all(self) -> bool:
+        capacity, nodes = self._capacity, self._room.sum(axis=0) > 0
+        gpus = (
+            np.logical_or.reduce([candidates.gpus for candidates in self._offers])
+            & nodes[capacity.table.row_of_slot]
+        )
+        shares = np.where(capacity.idle, MILLI, capacity.share)
+        gpus_needed = sum(
+            candidates.group.request.gpu_count * candidates.group.members for candidates in self._offers
+        )
+        return gpus_needed <= int(gpus.sum()) and all(
+            sum(
+                (getattr(candidates.group.request, name) or 0) * candidates.group.members
+                for candidates in self._offers
+            )
+            <= sum(have.tolist())
+            for name, have in (
+                ("cpus", capacity.cpus[nodes]),
+                ("memory", capacity.memory[nodes]),
+                ("gpus", shares[gpus]),
+            )
+        )
+
+    def solve(self) -> list[Assignment] | None:
+        """With a stack of its own, since a job may have more workers than Python has frames."""
+        indices = np.repeat(np.arange(len(self._offers)), self._unassigned).tolist()
+        stack = [self._tries(indices[0])]
+        while stack:
+            if not next(stack[-1], False):
+                stack.pop()
+            elif len(stack) == len(indices):
+                return self._assignments
+            else:
+                stack.append(self._tries(indices[len(stack)]))
+        return None
+
+    def _tries(self, index: int) -> Iterator[bool]:
+        """Seats one worker in each way that could matter, and undoes each before the next."""
+        room, candidates = self._room[index], self._offers[index]
+        closed: dict[int, int] = {}
+        failed: set[tuple[object, ...]] = set()
+        while (self._room.sum(axis=1) >= self._unassigned).all():
+            row = self._next_row(index)
+            if not failed or self._node_kind(row) not in failed:
+                for assignment in candidates.alternatives(
+                    self._capacity, row, self._offers[index:], self._budget
+                ):
+                    yield from self._while_assigned(index, assignment)
+                failed.add(self._node_kind(row))
+            # A group's workers are alike, so if this one cannot go there, no later one can.
+            closed[row], room[row] = room[row], 0
+            self._budget.spend(_DEAD_END + self._room.size // 100)
+        room[list(closed)] = list(closed.values())
+
+    def _while_assigned(self, index: int, assignment: Assignment) -> Iterator[bool]:
+        row = assignment.row
+        state, room = self._capacity.state_of(row), self._room[:, row].copy()
+        self._capacity.take(assignment)
+        self._capacity.close(assignment.slots)  # NCCL refuses two ranks on one GPU
+        for later, candidates in enumerate(self._offers[index:], start=index):
+            if room[later]:
+                self._room[later, row] = min(
+                    room[later], self._capacity.room(candidates.group, candidates.gpus, row)[0]
+                )
+        self._assignments.append(assignment)
+        self._unassigned[index] -= 1
+        self._assigned_on[row] += 1
+        yield True
+        self._assigned_on[row] -= 1
+        self._unassigned[index] += 1
+        self._assignments.pop()
+        self._room[:, row] = room
+        self._capacity.restore(row, state)
+        self._budget.spend(_DEAD_END)
+
+    def _next_row(self, index: int) -> int:
+        """Fills a node before it opens another, and opens the one that can take the most."""
+        room, candidates = self._room[index], self._offers[index]
+        if self._assignments and self._assignments[-1].group is candidates.group:
+            row = self._assignments[-1].row
+            if room[row] and candidates.has_undisturbed_gpu(self._capacity, row):
+                return row
+        takes = np.minimum(self._room, self._unassigned[:, None])
+        keys = [*candidates.last_resort_keys(self._capacity), *candidates.preferences, self._assigned_on == 0]
+        keys += [-takes[index], -takes.sum(axis=0), *candidates.packing_keys]
+        return int(best_rows(keys, np.flatnonzero(room), 1)[0])
+
+    def _node_kind(self, row: int) -> tuple[object, ...]:
+        capacity, slots = self._capacity, self._capacity.table.slots(row)
+        gpus = sorted(gpu_kind(capacity, slot, self._offers) for slot in range(slots.start, slots.stop))
+        return capacity.cpus[row], capacity.memory[row], capacity.ports[row], *self._room[:, row], *gpus
