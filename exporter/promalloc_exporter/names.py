@@ -1,6 +1,6 @@
 """Defines the metric names and other constants that the exporter and the allocator share.
 
-The comments give each metric's labels, and `catalog` has its help text. A reading that cannot be taken is
+The comments give each metric's labels, and `help_texts` has its help text. A reading that cannot be taken is
 left out, never reported as zero. This module imports nothing, so that any code can use it.
 """
 

@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from promalloc_exporter import names
 from promalloc_exporter.background import TaskRunner, describe_error, wait_for_result
-from promalloc_exporter.catalog import HELP
 from promalloc_exporter.gpu.model import GpuActivity
+from promalloc_exporter.help_texts import HELP
 
 log = logging.getLogger(__name__)
 

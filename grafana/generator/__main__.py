@@ -1,5 +1,5 @@
-from grafana.generator.files import DASHBOARDS, render
+from grafana.generator.files import OUTPUT_DIRECTORY, render
 
 for name, content in render().items():
-    (DASHBOARDS / name).write_text(content)
-    print(f"Wrote {DASHBOARDS / name}")
+    (OUTPUT_DIRECTORY / name).write_text(content)
+    print(f"Wrote {OUTPUT_DIRECTORY / name}")

@@ -8,7 +8,7 @@ from grafana.generator.allocations import allocations
 from grafana.generator.fleet import fleet
 from grafana.generator.node import node
 
-DASHBOARDS = Path(__file__).resolve().parents[1] / "dashboards"
+OUTPUT_DIRECTORY = Path(__file__).resolve().parents[1] / "dashboards"
 
 
 def render() -> dict[str, str]:

@@ -84,7 +84,7 @@ tests:
               summary: a has never had a complete scrape
               runbook: docs/alerts.md#promallocnodeneverseen
 
-  - name: most of the fleet
+  - name: most of the fleet is down
     interval: 1m
     input_series:
       - *informed
@@ -102,7 +102,7 @@ tests:
               summary: 6 nodes have stopped reporting
               runbook: docs/alerts.md#promallocfleetdown
 
-  - name: both of two nodes
+  - name: both nodes of a two-node fleet are down
     interval: 1m
     input_series:
       - *informed
@@ -170,7 +170,7 @@ tests:
               summary: The GPU driver of a does not answer
               runbook: docs/alerts.md#promallocgpudriverdown
 
-  - name: a fault
+  - name: a faulty GPU
     interval: 1m
     input_series:
       - series: promalloc_allocator_gpu_trouble{node="a",uuid="GPU-1",problem="fault",reason="xid_48"}
@@ -266,7 +266,7 @@ tests:
               summary: The rules file is invalid, so the last valid rules are still in use
               runbook: docs/alerts.md#promallocrulesrejected
 
-  - name: a full disk
+  - name: an unwritable database
     interval: 1m
     input_series:
       - series: promalloc_allocator_store_up
@@ -359,7 +359,7 @@ tests:
               runbook: docs/alerts.md#promallocclockunsteady
       - {alertname: PromallocClockUnsteady, eval_time: 2m, exp_alerts: []}
 
-  - name: jobs of another database
+  - name: jobs with lease ids that are not in the database
     interval: 1m
     input_series:
       - series: promalloc_allocator_unknown_leases

@@ -1,4 +1,4 @@
-"""From real exporters, through a real allocator, Prometheus and Alertmanager, to a webhook."""
+"""Follows alerts from real exporters through an allocator, Prometheus and Alertmanager to a webhook."""
 
 from contextlib import ExitStack
 
@@ -14,8 +14,8 @@ from tests.support.prometheus import Prometheus, Target
 RULES = "version: 1\ntelemetry: {steady_for: 0s}\n"
 
 
-def hurried_alerts(file):
-    """The shipped rules, with short waits for the two that should fire. promtool checks the real waits."""
+def write_fast_alerts(file):
+    """Writes the shipped alerts, with short waits for the two that should fire, and returns the path."""
     rules = yaml.safe_load(ALERTS.read_text())
     for group in rules["groups"]:
         group["interval"] = "1s"
@@ -26,14 +26,14 @@ def hurried_alerts(file):
     return str(file)
 
 
-def test_a_killed_exporter_and_scenario_7_each_reach_the_webhook(tmp_path):
+def test_a_killed_exporter_and_a_lost_gpu_each_reach_the_webhook(tmp_path):
     with ExitStack() as stack:
         start = stack.enter_context
         alertmanager, webhook = start(running_alertmanager(tmp_path / "alertmanager", group_wait="0s"))
         dgx = start(running_exporter("dgx-h100", "--node=dgx-1", "--address=127.0.0.1", lines=IDLE))
         doomed = start(running_exporter(None, "--node=cpu-1", "--address=127.0.0.1"))
         config = {
-            "rule_files": [hurried_alerts(tmp_path / "alerts.yml")],
+            "rule_files": [write_fast_alerts(tmp_path / "alerts.yml")],
             "alerting": {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]},
         }
         prometheus = Prometheus(tmp_path / "prometheus", scrape_interval=1, config=config)

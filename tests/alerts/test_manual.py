@@ -1,4 +1,4 @@
-"""Every alert has its test and its runbook entry, and every metric its line."""
+"""Tests that every alert has a promtool test and a runbook entry, and that every metric is documented."""
 
 import re
 import subprocess
@@ -44,7 +44,7 @@ def test_the_alerts_read_only_metrics_that_are_served_and_documented(make_cluste
     assert set(re.findall(r"promalloc_allocator_\w+", ALERTS.read_text() + RUNBOOK)) <= served
 
 
-def test_alertmanager_tells_nobody_until_it_is_given_the_documented_receiver(tmp_path):
+def test_alertmanager_ships_with_an_empty_receiver_and_accepts_the_documented_one(tmp_path):
     shipped = yaml.safe_load(SHIPPED.read_text())
     assert shipped["receivers"] == [{"name": "operators"}]
     (example,) = re.findall(r"```yaml\n(receivers:[^`]*)```", RUNBOOK)

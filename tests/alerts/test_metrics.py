@@ -1,4 +1,4 @@
-"""The series that the alerts are made from."""
+"""Tests the allocator's series that the alerts read."""
 
 from promalloc.model.units import GIB
 from promalloc.site.demo import Process, SimulatedGpu
@@ -15,12 +15,12 @@ def after_scrape(cluster, **when):
     return Metrics(cluster.http.get("/metrics").text)
 
 
-def test_a_sound_fleet_has_as_many_series_as_one_node(make_cluster):
+def test_a_healthy_fleet_has_as_many_series_as_one_node(make_cluster):
     small, large = (make_cluster(*(node(f"n{n}", gpus=2) for n in range(size))) for size in (1, 20))
     assert len(after_scrape(small).samples) == len(after_scrape(large).samples)
 
 
-def test_at_the_cap_the_newest_death_is_named(make_cluster, monkeypatch):
+def test_over_the_series_limit_the_most_recent_failures_are_kept(make_cluster, monkeypatch):
     monkeypatch.setattr(trouble_metrics, "MAX_SERIES", 2)
     cluster = make_cluster(*map(node, "abcde"))
     for name in "abcd":
@@ -31,14 +31,14 @@ def test_at_the_cap_the_newest_death_is_named(make_cluster, monkeypatch):
     assert metrics.value("promalloc_allocator_silent_nodes") == 4
 
 
-def test_names_stay_text(make_cluster):
+def test_node_names_are_escaped(make_cluster):
     name = 'a"} 1\n\\<b>'
     cluster = make_cluster(node(name), node("b"))
     cluster.nodes[name].up = False
     assert after_scrape(cluster).series(NODES) == [({"node": name, "problem": "down"}, 1)]
 
 
-def test_a_failing_driver_is_one_trouble_and_no_gpu_is_missing(make_cluster):
+def test_a_failing_driver_is_one_node_problem_and_no_gpu_is_missing(make_cluster):
     cluster = make_cluster(node("a", gpus=2))
     after_scrape(cluster)
     host = cluster.nodes["a"]
@@ -49,7 +49,7 @@ def test_a_failing_driver_is_one_trouble_and_no_gpu_is_missing(make_cluster):
     assert (metrics.by("problem", NODES), metrics.series(GPUS)) == ({"no_driver": 1}, [])
 
 
-def test_neither_a_newcomer_nor_a_withdrawn_node_is_expected(make_cluster):
+def test_new_and_withdrawn_nodes_do_not_count_as_expected(make_cluster):
     cluster = make_cluster(node("a"), node("new", up=False), node("desk", withdrawn="gaming"))
     cluster.nodes["desk"].up = False
     metrics = after_scrape(cluster)
@@ -57,7 +57,7 @@ def test_neither_a_newcomer_nor_a_withdrawn_node_is_expected(make_cluster):
     assert metrics.value("promalloc_allocator_expected_nodes") == 1
 
 
-def test_a_split_gpu_with_a_fault_is_named_once(make_cluster):
+def test_a_faulty_gpu_in_mig_mode_is_reported_once(make_cluster):
     host = node("a", gpus=1, card={"fault": "xid_48"})
     host.gpus[0].slices = [SimulatedGpu(f"MIG-{n}", "1g.10gb", 10 * GIB) for n in range(2)]
     assert after_scrape(make_cluster(host)).by("uuid", GPUS, reason="xid_48") == {"GPU-a-0": 1}
@@ -66,10 +66,10 @@ def test_a_split_gpu_with_a_fault_is_named_once(make_cluster):
 def test_an_unlisted_gpu_is_missing_until_it_is_back_or_its_node_is_drained(make_cluster):
     cluster = make_cluster(node("a", gpus=3))
     after_scrape(cluster)
-    cards = cluster.nodes["a"].gpus
-    taken, _ = cards.pop(), cards.pop()
+    gpus = cluster.nodes["a"].gpus
+    taken, _ = gpus.pop(), gpus.pop()
     assert after_scrape(cluster).by("uuid", GPUS, problem="missing").keys() == {"GPU-a-1", "GPU-a-2"}
-    cards.append(taken)
+    gpus.append(taken)
     assert after_scrape(cluster).by("uuid", GPUS).keys() == {"GPU-a-1"}
     cluster.http.post("/nodes/a/drain", json={})
     after_scrape(cluster)
@@ -77,7 +77,7 @@ def test_an_unlisted_gpu_is_missing_until_it_is_back_or_its_node_is_drained(make
     assert after_scrape(cluster).series(GPUS) == []
 
 
-def test_a_lost_gpu_that_was_cleared_or_drained_is_no_trouble(make_cluster):
+def test_a_lost_gpu_that_was_cleared_or_drained_is_not_reported(make_cluster):
     cluster = make_cluster(node("a", gpus=2, card={"fault": "lost"}))
     assert len(after_scrape(cluster).series(GPUS)) == 2
     cluster.nodes["a"].gpus.pop()
@@ -85,7 +85,7 @@ def test_a_lost_gpu_that_was_cleared_or_drained_is_no_trouble(make_cluster):
     assert after_scrape(cluster).series(GPUS) == []
 
 
-def test_only_a_lease_that_stays_idle_is_named(make_cluster):
+def test_only_a_lease_that_stays_idle_is_reported(make_cluster):
     cluster = make_cluster(node("a", gpus=2))
     idle, busy = cluster.grant(gpus=1, user="ada"), cluster.grant(gpus=0.5, user="ada")
     cluster.start(busy)
@@ -95,7 +95,7 @@ def test_only_a_lease_that_stays_idle_is_named(make_cluster):
     assert metrics.by("user", "promalloc_allocator_granted_gpus") == {"ada": 1.5}
 
 
-def test_each_kind_of_use_beyond_a_grant(make_cluster):
+def test_overuse_is_reported_for_each_resource(make_cluster):
     cluster = make_cluster(node("a", gpus=2))
     lease = cluster.grant(vram="10GiB", cpus=2, memory="2GiB")
     cluster.start(lease, vram=15 * GIB, memory=8 * GIB, cpus=6)

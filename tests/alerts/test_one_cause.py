@@ -1,4 +1,4 @@
-"""One cause fires one alert: a real allocator's metrics over time, through the whole set of rules."""
+"""Tests that one cause fires one alert, by running all alert rules on a real allocator's metrics."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def timeline(cluster):
     return Timeline(cluster)
 
 
-def test_a_node_that_dies_and_is_then_removed_is_only_down(cluster, timeline):
+def test_a_node_that_dies_and_is_then_removed_fires_only_node_down(cluster, timeline):
     cluster.nodes["a"].up = False
     timeline.run(45)
     assert timeline.firing() == ["NodeDown a"]
@@ -32,7 +32,7 @@ def test_a_node_that_dies_and_is_then_removed_is_only_down(cluster, timeline):
     assert (timeline.fired(), timeline.firing()) == (["NodeDown a"], [])
 
 
-def test_scenario_18_nodes_that_toggle_are_one_alert_each(cluster, timeline):
+def test_flapping_nodes_fire_one_alert_each(cluster, timeline):
     timeline.step = 5
     lease = cluster.grant(gpus=1, select={"node": "a"})
     for step in range(24):
@@ -46,7 +46,7 @@ def test_scenario_18_nodes_that_toggle_are_one_alert_each(cluster, timeline):
 
 
 @pytest.mark.parametrize("how", ["down", "frozen"])
-def test_scenario_18_a_fleet_that_vanishes_and_straggles_back_is_one_alert(cluster, timeline, how):
+def test_a_fleet_that_goes_down_and_returns_in_stages_fires_one_alert(cluster, timeline, how):
     def set_silent(names, silent):
         for name in names:
             if how == "down":
@@ -66,7 +66,7 @@ def test_scenario_18_a_fleet_that_vanishes_and_straggles_back_is_one_alert(clust
     assert (timeline.fired(), timeline.firing()) == (["FleetDown"], [])
 
 
-def test_lost_telemetry_blames_no_node(cluster, timeline):
+def test_a_telemetry_outage_fires_no_node_alert(cluster, timeline):
     cluster.outage = "Prometheus has no such job"
     timeline.run(7 * MINUTE)
     assert timeline.fired() == ["TelemetryDown"]
@@ -83,7 +83,7 @@ def test_a_restart_of_the_allocator_does_not_repeat_an_alert(cluster, timeline):
     assert timeline.fired() == ["AllocatorDown", "NodeDown a"]
 
 
-def test_each_broken_gpu_is_one_alert(cluster, timeline):
+def test_each_broken_gpu_fires_one_alert(cluster, timeline):
     nodes = cluster.nodes
     nodes["a"].gpus[1].fault = "xid_79"
     nodes["b"].gpus[0].fault = "xid_48"
@@ -104,7 +104,7 @@ def test_each_broken_gpu_is_one_alert(cluster, timeline):
     ]
 
 
-def test_each_confusion_is_one_alert(cluster, timeline):
+def test_conflicts_stale_metrics_and_bad_rules_fire_one_alert_each(cluster, timeline):
     cluster.nodes["b"].name = "a"
     cluster.nodes["twin"] = node("twin")
     cluster.nodes["twin"].gpus = cluster.nodes["c"].gpus
@@ -115,7 +115,7 @@ def test_each_confusion_is_one_alert(cluster, timeline):
     assert timeline.fired() == ["GpuConflict", "NameConflict a", "NodeStale d", "RulesRejected"]
 
 
-def test_what_is_drained_pages_nobody(cluster, timeline):
+def test_drained_nodes_fire_no_alert(cluster, timeline):
     for name in "abcdefg":
         assert cluster.http.post(f"/nodes/{name}/drain", json={"reason": "repair"}).status_code == 200
     for name in "abcde":
@@ -127,7 +127,7 @@ def test_what_is_drained_pages_nobody(cluster, timeline):
     assert timeline.fired() == []
 
 
-def test_a_withdrawn_node_pages_nobody_when_it_lets_go_of_its_gpus_or_is_off(cluster, timeline):
+def test_a_withdrawn_node_fires_no_alert_when_it_closes_its_gpus_or_is_off(cluster, timeline):
     nodes = cluster.nodes
     for name in "abcdefg":
         nodes[name].withdrawn = "resetting the GPUs"
@@ -148,7 +148,7 @@ def test_a_withdrawn_node_pages_nobody_when_it_lets_go_of_its_gpus_or_is_off(clu
     assert timeline.fired() == []
 
 
-def test_a_withdrawn_node_that_is_off_pages_nobody_after_a_restart_of_the_allocator(cluster, timeline):
+def test_a_withdrawn_node_that_is_off_fires_no_alert_after_an_allocator_restart(cluster, timeline):
     cluster.nodes["a"].withdrawn = "away for the summer"
     timeline.run(15)
     cluster.nodes["a"].up = False
@@ -161,7 +161,7 @@ def test_a_withdrawn_node_that_is_off_pages_nobody_after_a_restart_of_the_alloca
     assert cluster.get("/nodes/a")["state"] == "ready"
 
 
-def test_a_stray_job_on_leased_gpus_is_one_alert(cluster, timeline):
+def test_a_stray_job_on_leased_gpus_fires_one_alert(cluster, timeline):
     cluster.start(cluster.grant(gpus=2, user="ada", select={"node": "a"}, ttl="1h"))
     for gpu in cluster.nodes["a"].gpus:
         gpu.processes.append(Process("bob", GIB))
@@ -169,7 +169,7 @@ def test_a_stray_job_on_leased_gpus_is_one_alert(cluster, timeline):
     assert timeline.fired() == ["GpuIntruder a"]
 
 
-def test_a_lease_over_several_grants_is_one_alert(cluster, timeline):
+def test_a_lease_that_overuses_several_resources_fires_one_alert(cluster, timeline):
     greedy, modest = (cluster.grant(gpus=0.25, cpus=1, memory="2GiB") for _ in range(2))
     cluster.start(greedy, vram=30 * GIB, memory=8 * GIB, cpus=4)
     cluster.start(modest, cpus=1.5)

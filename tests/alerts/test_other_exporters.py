@@ -1,4 +1,4 @@
-"""The same alerts on a fleet that has none of our exporter's series."""
+"""Tests the alerts on a fleet that runs dcgm-exporter and not promalloc-exporter."""
 
 from contextlib import closing
 
@@ -7,7 +7,7 @@ from tests.telemetry.other_exporters import Dcgm, NodeExporter, uuid_of
 from tests.telemetry.test_joining import Site
 
 
-def test_each_cause_is_one_alert_through_dcgm_exporter(tmp_path):
+def test_each_cause_fires_one_alert_with_dcgm_exporter(tmp_path):
     hosts, gpus = {name: NodeExporter(name) for name in "ab"}, {name: Dcgm(name, 2) for name in "ab"}
     exporters = {
         f"127.0.0.{number}:{port}": kind[name]

@@ -1,4 +1,4 @@
-"""Jobs whose leases the database has never held are reported, and invented or pruned ones are not."""
+"""Tests the report of running jobs whose lease ids are not in the database."""
 
 import pytest
 
@@ -41,7 +41,7 @@ def test_an_empty_database_beside_running_jobs_is_reported_until_they_end(cluste
     assert reported(cluster) == (0, [])
 
 
-def test_a_job_that_outlives_its_lease_is_known(cluster):
+def test_the_tag_of_an_ended_lease_is_not_reported_as_unknown(cluster):
     lease = cluster.grant(gpus=1)
     cluster.start(lease)
     cluster.release(lease)
@@ -50,7 +50,7 @@ def test_a_job_that_outlives_its_lease_is_known(cluster):
     assert reported(cluster) == (0, [])
 
 
-def test_invented_and_pruned_tags_raise_no_lasting_alarm(cluster):
+def test_invented_and_pruned_lease_ids_are_not_reported_for_long(cluster):
     processes = cluster.nodes["a"].gpus[0].processes
     processes += [Process("ada", GIB, "my-test"), Process("ada", GIB, "abcdefghjk", age=40 * DAY)]
     assert reported(cluster) == (0, [])

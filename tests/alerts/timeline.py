@@ -1,4 +1,4 @@
-"""Plays what an allocator's /metrics said over time to promtool, and finds every alert that fired."""
+"""Records an allocator's /metrics over time, and replays them in promtool to find the alerts that fire."""
 
 import re
 import subprocess
@@ -19,7 +19,7 @@ class Timeline:
     def __init__(self, cluster):
         self.cluster = cluster
         self.allocator_up = True
-        self.step = INTERVAL  # between evaluations; the shipped 5 s takes three times as long
+        self.step = INTERVAL  # seconds between evaluations; the shipped 5 s makes tests 3 times slower
         self._scrapes = []
         self.run(30)
 
@@ -29,12 +29,12 @@ class Timeline:
             self._scrapes.append({f"up{{{_TARGET}}}": str(int(self.allocator_up))} | self._series())
 
     def fired(self):
-        """Each alert that ever fired, as its name and the values of its own labels. None may fire twice."""
+        """Returns the name and label values of each alert, once for each time that it began to fire."""
         began = f"{_FIRING} unless {_FIRING} offset {self.step}s"
-        return self._ask(f"count_over_time(({began})[{len(self._scrapes) * INTERVAL}s:{self.step}s])")
+        return self._evaluate(f"count_over_time(({began})[{len(self._scrapes) * INTERVAL}s:{self.step}s])")
 
     def firing(self):
-        return self._ask(_FIRING)
+        return self._evaluate(_FIRING)
 
     def _series(self):
         lines = self.cluster.http.get("/metrics").text.splitlines() if self.allocator_up else []
@@ -45,8 +45,8 @@ class Timeline:
             if each and not _UNREAD.match(each[1])
         }
 
-    def _ask(self, query):
-        """promtool only compares, so it is told to expect nothing, and its complaint is the answer."""
+    def _evaluate(self, query):
+        """Evaluates a query with promtool, by expecting no samples and parsing the mismatch that it prints."""
         values = defaultdict(lambda: ["stale"] * len(self._scrapes))
         for step, scrape in enumerate(self._scrapes):
             for series, value in scrape.items():

@@ -1,4 +1,4 @@
-"""The Compose files, as the real docker-compose reads them."""
+"""Parses the Compose files with the real docker-compose."""
 
 import json
 import subprocess
@@ -23,13 +23,13 @@ def services(files: tuple[str, ...] = BASE) -> dict[str, Service]:
 
 
 def option(service: Service, name: str) -> str:
-    """The value of `NAME=VALUE` in the service's command."""
+    """Returns the value of `NAME=VALUE` in the service's command."""
     (value,) = (word.partition("=")[2] for word in service["command"] if word.startswith(f"{name}="))
     return str(value)
 
 
 def mount_holding(service: Service, path: str) -> dict[str, Any]:
-    """The mount that a path in the container lies in."""
+    """Returns the mount that contains a path in the container."""
     holding = [mount for mount in service["volumes"] if f"{path}/".startswith(f"{mount['target']}/")]
     assert len(holding) == 1, f"{path} lies in {len(holding)} mounts"
     return dict(holding[0])

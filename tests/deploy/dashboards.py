@@ -1,4 +1,4 @@
-"""The committed dashboards, as Grafana would query them."""
+"""Loads the committed dashboards, and expands their queries as Grafana would."""
 
 import json
 import re
@@ -6,14 +6,19 @@ from typing import Any
 
 from tests.support.tools import REPOSITORY
 
-BOARDS = [json.loads(file.read_text()) for file in sorted((REPOSITORY / "grafana/dashboards").glob("*.json"))]
+DASHBOARDS = [
+    json.loads(file.read_text()) for file in sorted((REPOSITORY / "grafana/dashboards").glob("*.json"))
+]
 PANELS: list[dict[str, Any]] = [
-    panel | {"board": board["uid"]} for board in BOARDS for panel in board["panels"] if panel["type"] != "row"
+    panel | {"dashboard": dashboard["uid"]}
+    for dashboard in DASHBOARDS
+    for panel in dashboard["panels"]
+    if panel["type"] != "row"
 ]
 
 
 def expression(panel: dict[str, Any], node: str | None = None) -> str:
-    """The panel's query, with Grafana's variables filled in. No `node` is "All"."""
+    """Returns the panel's query with Grafana's variables filled in. Without `node`, it selects all nodes."""
     (target,) = panel["targets"]
     pattern = ".*" if node is None else re.sub(r"[][\\/^$*+?.(){}|]", r"\\\g<0>", node)
     values = {"$__rate_interval": "1m", "$__range": "1m", "${node:regex}": pattern}

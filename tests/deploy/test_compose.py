@@ -83,7 +83,7 @@ def test_only_the_override_asks_for_gpus():
         ("alertmanager", "--storage.path"),
     ],
 )
-def test_state_outlives_its_container(name, flag):
+def test_state_is_kept_in_named_volumes(name, flag):
     service = services()[name]
     assert mount_holding(service, option(service, flag))["type"] == "volume"
 

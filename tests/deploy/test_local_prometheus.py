@@ -8,7 +8,7 @@ from tests.support.tools import tool
 from tests.support.waiting import wait_until
 
 
-def test_the_prometheus_of_up_is_pointed_at_the_allocator(tmp_path):
+def test_the_prometheus_that_up_starts_is_pointed_at_the_allocator(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener, requests.Session() as http:
         http.trust_env = False
         with programs.prometheus(str(tool("prometheus")), tmp_path, [], False, listener) as running:

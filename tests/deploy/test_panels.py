@@ -1,4 +1,4 @@
-"""Every panel's query, on a real Prometheus that scrapes the demo's nodes and a real allocator."""
+"""Runs every panel's query on a real Prometheus that scrapes the demo's nodes and a real allocator."""
 
 import math
 import re
@@ -7,7 +7,7 @@ import pytest
 
 from promalloc.model.units import GIB
 from promalloc.site.demo import Process, mixed_fleet, simulated_exporters
-from tests.deploy.dashboards import BOARDS, PANELS, expression
+from tests.deploy.dashboards import DASHBOARDS, PANELS, expression
 from tests.live.harness import granted
 from tests.support.allocator import Allocator
 from tests.support.prometheus import Prometheus, Target
@@ -19,7 +19,7 @@ FAULTY_NODE = "demo-08-a100"
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """The demo, with something for each table of trouble: a dead node, an idle lease and a greedy one."""
+    """Runs the demo with a row for each problem table: a dead node, an idle lease and an overusing one."""
     nodes = mixed_fleet(10)
     nodes[3].name, nodes[8].name = ODD_NAME, "back`tick"
     server = Prometheus(tmp_path_factory.mktemp("prometheus"), scrape_interval=1)
@@ -41,7 +41,7 @@ def prometheus(tmp_path_factory):
 
 
 def shown(prometheus: Prometheus, panel, node: str | None = None) -> dict[str, float]:
-    """The panel's values, by the text of their legend or table row."""
+    """Returns the panel's values, by the text of their legend or table row."""
     legend = re.sub(r"{{(\w+)}}", r"{\1}", panel["targets"][0].get("legendFormat", ""))
     samples = prometheus.query(expression(panel, node))
     values = {legend.format_map(s.labels) or " ".join(s.labels.values()): s.value for s in samples}
@@ -56,7 +56,7 @@ def titled(title: str):
 
 @pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
 def test_every_panel_has_data(prometheus, panel):
-    node = FAULTY_NODE if panel["board"] == "promalloc-node" else None
+    node = FAULTY_NODE if panel["dashboard"] == "promalloc-node" else None
     wait_until(
         lambda: any(map(math.isfinite, shown(prometheus, panel, node).values())), what=expression(panel)
     )
@@ -80,7 +80,7 @@ def test_panels_name_the_node_and_the_gpu(prometheus):
     assert shown(prometheus, titled("GPU faults"), "demo-02-a100") == {}
 
 
-def test_a_node_name_stays_text(prometheus):
+def test_a_node_name_cannot_inject_promql(prometheus):
     wait_until(lambda: shown(prometheus, titled("RAM in use"), ODD_NAME).keys() == {ODD_NAME})
     for panel in PANELS:
         assert {s.labels.get("node", ODD_NAME) for s in prometheus.query(expression(panel, ODD_NAME))} <= {
@@ -88,9 +88,9 @@ def test_a_node_name_stays_text(prometheus):
         }
 
 
-@pytest.mark.parametrize("board", BOARDS, ids=lambda board: board["uid"])
-def test_a_name_that_could_end_the_string_is_not_offered(prometheus, board):
-    (choice,) = (each for each in board["templating"]["list"] if each["name"] == "node")
+@pytest.mark.parametrize("dashboard", DASHBOARDS, ids=lambda dashboard: dashboard["uid"])
+def test_a_node_name_with_a_backtick_is_not_selectable(prometheus, dashboard):
+    (choice,) = (each for each in dashboard["templating"]["list"] if each["name"] == "node")
     series = re.fullmatch(r"label_values\((.*), node\)", choice["query"])[1]
-    wait_until(lambda: len(prometheus.query(series)) == 8)  # nor is the dead one
+    wait_until(lambda: len(prometheus.query(series)) == 8)  # the dead node is left out too
     assert "back`tick" not in {sample.labels["node"] for sample in prometheus.query(series)}

@@ -11,7 +11,7 @@ from tests.support.waiting import wait_until
 
 
 def call(stack: Stack, method: str, url: str, **options) -> dict:
-    """Empty until it succeeds."""
+    """Returns the reply's JSON, or an empty dict if the call fails."""
     with requests.Session() as http:
         http.trust_env = False
         try:

@@ -7,7 +7,7 @@ MI300X = ("0x1002", "0x74a1", "0x120000")
 
 
 def write_pci_devices(directory, devices):
-    """`devices` maps an address to three identifiers, and optionally a driver. Returns the directory."""
+    """Writes `devices`, which is {address: (vendor, device, class[, driver])}. Returns the directory."""
     for address, (vendor, device, kind, *driver) in devices.items():
         (directory / address).mkdir(parents=True)
         for name, value in {"vendor": vendor, "device": device, "class": kind}.items():

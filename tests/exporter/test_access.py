@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 from tests.web.auth.guarded import write_certificates
 
 
-def test_only_private_own_and_allowed_addresses_get_metrics():
+def test_only_private_addresses_local_subnets_and_allowed_subnets_get_metrics():
     run_isolated("tests.exporter.public_network")
 
 
@@ -41,7 +41,7 @@ def test_a_scrape_needs_the_token_which_can_be_replaced(start_exporter, tmp_path
     assert "-secret" not in exporter.log and "Traceback" not in exporter.log
 
 
-def test_one_file_is_the_certificate_the_key_and_the_ca(start_exporter, tmp_path):
+def test_one_pem_file_can_serve_as_certificate_key_and_ca(start_exporter, tmp_path):
     tls, bundle = write_certificates(tmp_path), tmp_path / "node.pem"
     bundle.write_bytes(b"".join(path.read_bytes() for path in (tls.key, tls.cert, tls.ca)))
     server = start_exporter(None, "--tls-cert", str(bundle), "--tls-key", str(bundle))
@@ -50,7 +50,7 @@ def test_one_file_is_the_certificate_the_key_and_the_ca(start_exporter, tmp_path
         connection.request("GET", "/metrics")
         assert connection.getresponse().status == 200
 
-    # The first exporter is no allocator, so an HTTP error from it shows that the handshake worked.
+    # The first exporter is not an allocator, so an HTTP error from it shows that the handshake worked.
     caller = start_exporter(None, "--announce", f"https://{server.target}", "--ca-file", str(bundle))
     wait_until(lambda: "cannot announce" in caller.log)
     assert "HTTP 501" in caller.log
@@ -66,7 +66,7 @@ def test_one_file_is_the_certificate_the_key_and_the_ca(start_exporter, tmp_path
         ("--ca-file", "text", "no certificate"),
     ],
 )
-def test_an_unusable_file_stops_the_start(tmp_path, capsys, monkeypatch, flag, content, hint):
+def test_an_unusable_token_or_tls_file_fails_at_start_up(tmp_path, capsys, monkeypatch, flag, content, hint):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     file = tmp_path / "file"
     if content is not None:

@@ -12,7 +12,7 @@ docker0\t000011AC\t00000000\t0001\t0\t0\t0\t0000FFFF\t0\t0\t0
 """
 
 
-def test_the_cheapest_default_route_gives_the_address():
+def test_the_default_route_with_the_lowest_metric_gives_the_address():
     interfaces = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "eth0": ["2001:db8::1", "10.0.0.5"]}
     assert address.best_address(interfaces, address.default_interface(ROUTES)) == "10.0.0.5"
 
@@ -23,7 +23,7 @@ def test_without_a_default_route_any_real_address_beats_loopback():
     assert address.best_address(unreachable | {"ib0": ["2001:db8::1"]}, None) == "2001:db8::1"
 
 
-def test_the_address_is_one_of_this_machines_and_takes_no_socket_or_lookup(monkeypatch):
+def test_a_local_address_is_found_without_a_socket_or_dns_lookup(monkeypatch):
     for name in ("socket", "getaddrinfo", "gethostbyname"):
         monkeypatch.delattr(address.socket, name)
     own = {entry.address for entries in address.psutil.net_if_addrs().values() for entry in entries}
@@ -32,6 +32,6 @@ def test_the_address_is_one_of_this_machines_and_takes_no_socket_or_lookup(monke
 
 
 @given(st.integers(0, len(ROUTES)), st.text(max_size=20))
-def test_a_damaged_route_table_gives_one_of_its_words_or_nothing(position, junk):
+def test_a_damaged_route_table_never_raises(position, junk):
     routes = ROUTES[:position] + junk + ROUTES[position:]
     assert address.default_interface(routes) in (None, *routes.split())

@@ -50,7 +50,9 @@ def delays(url, count, listen_host="127.0.0.1"):
     return list(islice(Announcer(parse_allocator_url(url), "ws-1", listen_host, 10835).rounds(), count))
 
 
-def test_the_exporter_announces_its_real_port_past_any_proxy(start_exporter, allocator, monkeypatch):
+def test_the_exporter_announces_its_real_port_and_ignores_proxy_settings(
+    start_exporter, allocator, monkeypatch
+):
     for variable in ("http_proxy", "HTTP_PROXY"):
         monkeypatch.setenv(variable, f"http://127.0.0.1:{free_port()}")
     for variable in ("no_proxy", "NO_PROXY"):
@@ -64,7 +66,7 @@ def test_the_exporter_announces_its_real_port_past_any_proxy(start_exporter, all
     assert exporter.stop() == 0
 
 
-def test_it_backs_off_repeats_and_logs_only_changes(allocator, caplog):
+def test_the_announcer_backs_off_repeats_and_logs_only_changes(allocator, caplog):
     caplog.set_level(logging.INFO)
     allocator.replies = [*[FULL] * 8, *map(reply_with, ["pending", "pending", "accepted", "rejected"]), FULL]
     assert delays(allocator.url, 13) == [1, 2, 4, 8, 16, 32, 60, 60, 60, 60, 60, 60, 1]
@@ -72,7 +74,7 @@ def test_it_backs_off_repeats_and_logs_only_changes(allocator, caplog):
     assert all(word in line for word, line in zip(words, caplog.messages, strict=True))
 
 
-def test_it_calls_from_the_address_that_it_listens_on(allocator):
+def test_the_announcer_calls_from_the_listening_address(allocator):
     allocator.replies = [reply_with("pending")]
     delays(allocator.url, 1, listen_host="127.0.0.7")
     assert allocator.calls[0][0] == "127.0.0.7"
@@ -89,7 +91,7 @@ def test_it_calls_from_the_address_that_it_listens_on(allocator):
     ],
     ids=["redirect", "page", "nested", "other JSON", "problem"],
 )
-def test_any_other_answer_is_one_line_and_a_retry(allocator, caplog, reply, hint):
+def test_an_error_reply_is_logged_in_one_line_and_retried(allocator, caplog, reply, hint):
     allocator.replies = [reply] * 2
     assert delays(allocator.url, 2) == [1, 2]
     (line,) = caplog.messages

@@ -56,7 +56,7 @@ def limits(cgroup):
 
 @pytest.mark.parametrize("own", [False, True])
 @pytest.mark.parametrize("files", [V1_CONTAINER, V2_CONTAINER], ids=["v1", "v2"])
-def test_a_container_has_its_limits_and_may_reuse_its_page_cache(tmp_path, files, own):
+def test_a_container_reports_its_limits_and_counts_page_cache_as_available(tmp_path, files, own):
     assert limits(lay_out(tmp_path, files, own=own)) == ((100 * MIB, 60 * MIB), (0.5, 7))
 
 
@@ -70,7 +70,7 @@ def test_a_container_has_its_limits_and_may_reuse_its_page_cache(tmp_path, files
     ],
     ids=["v1", "v2", "larger than the host", "no cgroups"],
 )
-def test_without_a_limit_the_host_counts(tmp_path, files):
+def test_without_a_limit_the_hosts_totals_apply(tmp_path, files):
     assert limits(lay_out(tmp_path, files)) == (None, None)
 
 
@@ -115,7 +115,7 @@ def test_the_collectors_serve_the_limits_and_follow_a_resize(tmp_path):
     assert metrics.value(names.MEMORY_TOTAL) == psutil.virtual_memory().total
 
 
-def test_a_limit_whose_use_is_unknown_fails_its_collector_alone(tmp_path):
+def test_unreadable_cgroup_usage_fails_only_its_collector(tmp_path):
     metrics = scraper_of(lay_out(tmp_path, V2_CONTAINER | {"memory.current": ""}))()
     assert metrics.by("collector", names.COLLECTOR_SUCCESS) == {"cpu": 1, "memory": 0}
     assert metrics.value(names.MEMORY_AVAILABLE) is None
@@ -130,7 +130,7 @@ def test_a_cpu_list_is_counted(cpus):
 
 
 @given(st.sampled_from(sorted(V2_CONTAINER)), st.text("0123456789 -:/,\\\nmax", max_size=30))
-def test_any_content_gives_a_sane_limit_or_an_error_of_the_collector(tmp_path_factory, name, content):
+def test_any_file_content_gives_a_sane_limit_or_an_os_error(tmp_path_factory, name, content):
     cgroup = lay_out(tmp_path_factory.mktemp("cgroup"), V2_CONTAINER | {name: content}, own=True)
     try:
         memory, cpu = limits(cgroup)

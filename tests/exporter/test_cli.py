@@ -24,7 +24,7 @@ def run(*arguments):
     return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=30)
 
 
-def test_flags_reach_the_metrics_as_text(start_exporter, tmp_path):
+def test_flag_values_reach_the_metrics_unchanged(start_exporter, tmp_path):
     awkward = 'a "b" \\n {c=d} é'
     flags = ["--node", awkward, "--address", "10.0.0.7", "--label", "rack=r1", "--label", f"note={awkward}"]
     metrics = start_exporter(None, *flags, "--disk", str(tmp_path)).scrape()
@@ -38,7 +38,7 @@ def test_flags_reach_the_metrics_as_text(start_exporter, tmp_path):
     assert metrics.value(names.DISK_TOTAL) == disk.f_blocks * disk.f_frsize
 
 
-def test_a_failing_collector_costs_only_its_own_series(start_exporter, tmp_path):
+def test_a_failing_collector_loses_only_its_own_series(start_exporter, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     exporter = start_exporter("consumer", "--disk", str(scratch))

@@ -1,4 +1,4 @@
-"""A fault takes one GPU out, until an operator clears it or the driver shows that it is over."""
+"""Tests GPU faults, which last until an operator clears them or the driver stops reporting them."""
 
 import json
 
@@ -35,7 +35,7 @@ def test_a_gpu_that_falls_off_the_bus_stays_listed_and_the_rest_stay_usable(dgx,
         dgx.restart()
 
 
-def test_a_lost_gpu_that_returns_stays_out_until_cleared(dgx):
+def test_a_lost_gpu_that_returns_stays_faulty_until_cleared(dgx):
     working = dgx.scenario_file.read_text()
     dgx.append("gpu.3.*=!gpu_lost")
     assert faults(dgx) == {3: {"lost"}}
@@ -115,7 +115,7 @@ def test_an_xid_is_saved_without_a_scrape_so_that_a_crash_does_not_lose_it(dgx):
     assert faults(dgx) == {4: {"xid_119"}}
 
 
-def test_a_state_file_without_slices_opens_whole(dgx):
+def test_a_state_file_without_the_slices_key_still_loads(dgx):
     dgx.stop()
     record = {"index": 2, "model": "H100", "faults": ["xid_79"], "ecc_errors": 0, "cleared": False}
     (dgx.state_dir / "gpus.json").write_text(json.dumps({"format": 1, "gpus": {dgx.uuid(2): record}}))
@@ -123,7 +123,7 @@ def test_a_state_file_without_slices_opens_whole(dgx):
     assert faults(dgx) == {2: {"xid_79"}}
 
 
-def test_an_xid_that_no_scrape_saw_is_saved_on_the_way_out(dgx):
+def test_an_xid_that_no_scrape_saw_is_saved_at_shutdown(dgx):
     dgx.append("gpu.4.xid=119")
     dgx.restart()
     assert faults(dgx) == {4: {"xid_119"}}
@@ -135,7 +135,7 @@ def test_the_xid_of_a_gpu_that_then_vanishes_is_kept(start_exporter):
     assert faults(exporter) == {1: {"xid_79", "lost"}}
 
 
-def test_the_list_of_xids_is_a_flag(start_exporter):
+def test_a_flag_sets_which_xids_are_faults(start_exporter):
     exporter = start_exporter("pcie-pairs", "--fault-xids", "63,94")
     exporter.append("gpu.0.xid=79", "gpu.1.xid=94")
     assert faults(exporter) == {1: {"xid_94"}}
@@ -161,14 +161,14 @@ def test_only_new_uncorrectable_ecc_errors_are_a_fault(dgx):
     assert faults(dgx) == {2: {"ecc_uncorrected"}}
 
 
-def test_a_failed_remap_returns_while_the_gpu_reports_it(dgx):
+def test_a_cleared_remap_failure_comes_back_while_the_gpu_reports_it(dgx):
     dgx.append("gpu.5.remap_pending=1", "gpu.6.remap_failed=1", "gpu.7.xid=74")
     assert faults(dgx) == {6: {"remap_failed"}, 7: {"xid_74"}}
     dgx.clear_fault("all")
     assert faults(dgx) == {6: {"remap_failed"}}
 
 
-def test_clearing_names_one_gpu_and_refuses_an_unknown_one(dgx):
+def test_clear_fault_clears_only_the_named_gpu_and_rejects_an_unknown_one(dgx):
     dgx.append("gpu.[12].xid=48")
     dgx.scrape()
     refused = dgx.clear_fault("9")
@@ -182,7 +182,7 @@ def test_clearing_names_one_gpu_and_refuses_an_unknown_one(dgx):
 def test_an_unwritable_state_dir_is_logged_once_and_faults_are_saved_once_it_is_writable(
     start_exporter, tmp_path
 ):
-    obstacle = tmp_path / "file"  # stops root too, as a mode would not
+    obstacle = tmp_path / "file"  # unlike file permissions, this also stops root
     obstacle.touch()
     exporter = start_exporter("consumer", "--state-dir", str(obstacle / "state"))
     exporter.append("gpu.1.xid=79")
@@ -208,7 +208,7 @@ def test_a_fault_raised_while_another_is_being_cleared_is_kept(dgx):
     assert store.load()[dgx.uuid(1)].faults == ["xid_62"]
 
 
-def test_a_state_file_damaged_between_runs_takes_every_gpu_out_until_cleared(dgx):
+def test_a_state_file_damaged_between_runs_marks_every_gpu_faulty_until_cleared(dgx):
     dgx.stop()
     cut_short = '{"format": 1, "gpus": {"GPU-1": {"ind'
     (dgx.state_dir / "gpus.json").write_text(cut_short)
@@ -216,7 +216,7 @@ def test_a_state_file_damaged_between_runs_takes_every_gpu_out_until_cleared(dgx
     (line,) = refused.stderr.splitlines()
     assert refused.returncode == 1 and "damaged" in line
 
-    dgx.append("init=!driver_not_loaded")  # a run that sees no GPU must not use up the evidence
+    dgx.append("init=!driver_not_loaded")  # a run that sees no GPU must not replace the damaged file
     dgx.start()
     dgx.scrape()
     assert dgx.log.count("gpus.damaged") == 1
@@ -242,7 +242,7 @@ def test_no_gpu_is_called_healthy_while_the_state_file_cannot_be_read(dgx):
     dgx.stop()
     state = dgx.state_dir / "gpus.json"
     saved = state.rename(dgx.state_dir / "saved")
-    state.mkdir()  # stops root too, as a mode would not
+    state.mkdir()  # unlike file permissions, this also stops root
     dgx.start()
     assert dgx.scrape().series(names.GPU_HEALTHY) == []
     assert f"cannot read {state}" in dgx.log

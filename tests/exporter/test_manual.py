@@ -1,4 +1,4 @@
-"""docs/reference/exporter.md says what the exporter does."""
+"""Tests that docs/reference/exporter.md matches the exporter."""
 
 import re
 import shlex
@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from promalloc_exporter import names
-from promalloc_exporter.catalog import HELP
 from promalloc_exporter.gpu import health
 from promalloc_exporter.gpu.model import DriverFault
+from promalloc_exporter.help_texts import HELP
 from promalloc_exporter.options import PROGRAM, parse_options
 from tests.exporter.pci_bus import MI300X, with_pci_devices
 
@@ -17,12 +17,12 @@ MANUAL = (Path(__file__).parents[2] / "docs/reference/exporter.md").read_text()
 
 
 def rows(first_cell):
-    """The cells of each table row that begins with code matching the pattern."""
+    """Returns the cells of each table row whose first cell matches the pattern."""
     lines = re.findall(rf"(?m)^\| `{first_cell}` \|.*", MANUAL)
     return [[cell.strip() for cell in line.replace("`", "").split("|")[1:-1]] for line in lines]
 
 
-def test_the_metric_tables_are_what_is_served(start_exporter, start_program, listen, tmp_path):
+def test_the_metric_tables_match_the_served_metrics(start_exporter, start_program, listen, tmp_path):
     listen("127.0.0.1")
     dgx = start_exporter(
         "dgx-h100", "--label", "rack=r1", command=with_pci_devices(tmp_path, {"0000:03:00.0": MI300X})

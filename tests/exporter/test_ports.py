@@ -33,14 +33,14 @@ def expand(label):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
-def test_a_real_listener_is_served(start_exporter, listen, host):
+def test_the_port_of_a_real_listener_is_reported(start_exporter, listen, host):
     exporter = start_exporter(None)
     port = listen(host).getsockname()[1]
     ((labels, value),) = exporter.scrape().series(names.LISTENING_PORTS_INFO)
     assert port in expand(labels["ports"]) and value == 1
 
 
-def test_both_families_make_one_series_of_job_ports(tmp_path):
+def test_ipv4_and_ipv6_listeners_make_one_series(tmp_path):
     tcp = rows(29600, 22, 29499, 29501, 29500, 29500, 32768)
     tcp6 = rows(29503, 29502, 29500, 32767, address="0" * 32)
     assert scrape(tmp_path, tcp=tcp, tcp6=tcp6) == (["29500-29503,29600,32767"], 1)
@@ -59,7 +59,7 @@ def test_reading_stops_at_the_first_connection(tmp_path):
     ("tables", "works"),
     [({"tcp": rows(29500)}, 1), ({"tcp6": rows(29500)}, 0), ({"tcp": "garbled\n", "tcp6": rows(29500)}, 0)],
 )
-def test_one_table_is_served_without_the_other_and_only_ipv6_is_optional(tmp_path, tables, works):
+def test_either_socket_table_is_read_alone_but_only_ipv6_may_be_missing(tmp_path, tables, works):
     assert scrape(tmp_path, **tables) == (["29500"], works)
 
 

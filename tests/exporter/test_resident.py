@@ -26,7 +26,7 @@ def served(exporter):
     return set(metrics.by("model", names.RESIDENT_INFO)), works
 
 
-def test_each_scrape_reads_the_default_path_afresh_and_names_stay_text(start_exporter):
+def test_each_scrape_rereads_the_default_path_and_names_are_escaped(start_exporter):
     exporter = start_exporter(None)
     assert served(exporter) == (set(), 1)
     exporter.state_dir.mkdir(exist_ok=True)
@@ -58,7 +58,7 @@ def test_a_bad_file_is_logged_and_hides_no_other(start_exporter, tmp_path):
         "\ufeffllama\r\nqwen\r\n".encode("utf-16-be"),
     ],
 )
-def test_files_as_people_save_them_read_like_clean_ones(tmp_path, content):
+def test_encodings_line_endings_and_comments_do_not_change_the_names(tmp_path, content):
     (tmp_path / "list").write_bytes(content)
     assert read(tmp_path / "list") == read(tmp_path) == (["llama", "qwen"], "")
 

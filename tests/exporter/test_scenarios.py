@@ -30,13 +30,13 @@ def shared_dgx():
 
 @pytest.fixture
 def dgx(shared_dgx):
-    """No test here raises a fault, and an exporter remembers nothing else of its GPUs."""
+    """Reuses one exporter, which is safe because it remembers only faults and no test here raises one."""
     shared_dgx.scenario_file.write_text(scenario_text("dgx-h100"))
     return shared_dgx
 
 
 @pytest.mark.parametrize("scenario", [*SCENARIOS, None])
-def test_every_machine_answers_on_time_and_passes_promtool(start_exporter, scenario):
+def test_every_fake_machine_is_scraped_in_full_and_passes_promtool(start_exporter, scenario):
     exporter = start_exporter(scenario, "--label", "rack=r1")
     metrics = exporter.scrape(timeout=10)
 
@@ -87,7 +87,7 @@ def test_memory_falls_back_to_version_1_which_counts_the_reserve(dgx):
     assert [used[dgx.uuid(index)] for index in (2, 3, 4)] == [480 * MIB, 480 * MIB, 0]
 
 
-def test_a_failed_or_impossible_reading_is_left_out_alone(dgx):
+def test_only_the_failed_or_impossible_reading_is_left_out(dgx):
     cases = [
         ("temperature=4294967295", names.GPU_TEMPERATURE),
         ("temperature=!unknown", names.GPU_TEMPERATURE),
@@ -126,7 +126,7 @@ def test_a_gpu_whose_faults_or_processes_were_missed_is_not_called_healthy(dgx):
     assert list(dgx.scrape().by("uuid", names.GPU_HEALTHY).values()) == [1] * 8
 
 
-def test_throttling_is_told_by_reason_and_idling_is_none(dgx):
+def test_throttling_is_reported_by_reason_and_idling_is_not_throttling(dgx):
     dgx.append("gpu.0.clock_reasons=0x4", "gpu.1.clock_reasons=0x48")
     metrics = dgx.scrape()
     active = [
@@ -152,7 +152,7 @@ def peers(exporter):
     return [found.get(exporter.uuid(index)) for index in range(4)]
 
 
-def test_gpus_on_a_switch_reach_all_that_still_have_a_link(dgx):
+def test_gpus_on_an_nvswitch_are_peers_of_all_that_have_a_link(dgx):
     dgx.append("gpu.0.nvlink.0=0", "gpu.1.nvlink.*=0")
     assert peers(dgx) == ["2,3,4,5,6,7", None, "0,3,4,5,6,7", "0,2,4,5,6,7"]
 
@@ -183,7 +183,7 @@ def test_mig_slices_are_listed_at_each_scrape(start_exporter):
     assert exporter.scrape().by("uuid", names.GPU_HEALTHY) == {exporter.uuid(1): 1}
 
 
-def test_a_gpu_that_may_be_split_is_not_offered_whole(dgx):
+def test_a_gpu_with_unknown_mig_mode_is_not_offered_as_a_whole_gpu(dgx):
     dgx.append("gpu.2.mig_mode=!unknown")
     metrics = dgx.scrape()
     assert metrics.value(names.GPU_HEALTHY, uuid=dgx.uuid(2)) is None
@@ -237,7 +237,7 @@ def test_coherent_memory_is_served_only_while_every_process_is_counted(dgx, star
     assert contained.scrape().series(names.GPU_COHERENT_MEMORY) == []
 
 
-def test_a_gpu_with_unified_memory_says_so_and_gives_no_figures(start_exporter):
+def test_a_gpu_with_unified_memory_is_flagged_and_has_no_memory_series(start_exporter):
     metrics = start_exporter("unified-memory").scrape()
     assert metrics.value(names.GPU_UNIFIED_MEMORY) == 1
     assert metrics.value(names.GPU_MEMORY_TOTAL) is None

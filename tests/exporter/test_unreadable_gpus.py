@@ -33,7 +33,7 @@ def test_only_discrete_gpus_are_counted(tmp_path):
     assert PciGpus(tmp_path / "missing").unreadable(nvml_lists_gpus=False) == {}
 
 
-def test_a_machine_says_once_that_it_cannot_read_its_gpus_and_stays_usable(start_exporter, tmp_path):
+def test_unreadable_gpus_are_logged_once_and_the_node_stays_usable(start_exporter, tmp_path):
     devices = NO_GPUS | {"0000:20:00.0": MI300X, "0000:21:00.0": MI300X, "0000:22:00.0": (*H100, "nvidia")}
     exporter = start_exporter(None, command=with_pci_devices(tmp_path, devices))
     metrics = exporter.scrape()

@@ -88,11 +88,11 @@ if os.getuid() == 0:
     os.setuid(65534)
 raise SystemExit(main())
 """
-# Closes the process's environment and page tables even to its own user.
+# Hides the process's environment and page tables, even from its own user.
 PRIVATE = "import ctypes\nctypes.CDLL(None).prctl(4, 0, 0, 0, 0)"
 
 
-def test_without_root_all_is_read_and_a_lease_is_found_by_its_argument(start_job, lease):
+def test_without_root_usage_is_measured_and_a_lease_is_found_by_its_argument(start_job, lease):
     by_argument = start_job(PRIVATE, names.LEASE_ARGUMENT_PREFIX + lease)
     by_variable = start_job(PRIVATE, lease=f"hidden-{lease}")
     with tempfile.TemporaryDirectory() as directory:
@@ -157,13 +157,13 @@ def test_text_that_is_no_lease_id_never_becomes_a_label(host, start_job, lease):
     ],
     ids=["alone", "forks that share", "forks with their own", "shared memory"],
 )
-def test_a_lease_holds_each_page_once(host, start_job, lease, code, mib):
+def test_a_page_shared_within_a_lease_counts_once(host, start_job, lease, code, mib):
     start_job(code, lease=lease)
     interpreters = 30
     assert mib - 1 <= host.scrape().value(names.USAGE_MEMORY, lease=lease) / MIB <= mib + interpreters
 
 
-def test_mapped_files_do_not_count_as_the_host_calls_them_available(host, start_job, lease, tmp_path):
+def test_mapped_files_do_not_count_because_they_are_available_memory(host, start_job, lease, tmp_path):
     (tmp_path / "weights").write_bytes(b"x" * (64 * MIB))
     code = (
         "import mmap\nf = open(sys.argv[1])\nm = mmap.mmap(f.fileno(), 0, prot=mmap.PROT_READ)\nm.find(b'y')"
@@ -183,7 +183,7 @@ def test_cpu_use_counts_to_the_lease_even_from_children_that_no_scan_saw(host, s
     jobs = {name: start_job(code, lease=name) for name, code in programs.items()}
     metrics = host.scrape()
     cores = metrics.by("lease", names.USAGE_CPU, user=ME)
-    # One span divides them all, so the rates are to each other as the kernel's own counts are.
+    # All rates cover the same interval, so their ratios equal those of the kernel's own counts.
     seconds = {name: sum(psutil.Process(job.pid).cpu_times()[:4]) for name, job in jobs.items()}
     assert seconds[lease] > 0.3
     for name in jobs:

@@ -33,7 +33,7 @@ def scrape(withdrawal, budget=3):
     return Metrics(scraper_of(withdrawal).scrape(budget).decode())
 
 
-def test_a_withdrawal_needs_no_restart_and_outlasts_one(start_exporter, capsys):
+def test_a_withdrawal_needs_no_restart_and_survives_one(start_exporter, capsys):
     exporter, reason = start_exporter(None), 'new "fan" \\n {é} <b>'
     assert reasons(exporter.scrape()) == {}
     assert run_command(exporter.state_dir, "withdraw") == 0
@@ -52,7 +52,7 @@ def test_a_withdrawal_needs_no_restart_and_outlasts_one(start_exporter, capsys):
 
 
 def has_nvml_open(exporter):
-    """The stand-in holds /dev/zero open as the real library holds the driver's device files."""
+    """Returns whether /dev/zero is open, which the fake NVML holds in place of the driver's device files."""
     return any(os.path.realpath(each) == "/dev/zero" for each in Path(f"/proc/{exporter.pid}/fd").iterdir())
 
 
@@ -92,7 +92,7 @@ def test_an_exporter_that_first_starts_withdrawn_lists_its_gpus_and_closes_them(
     assert len(exporter.scrape().series(names.GPU_INFO)) == 2
 
 
-def test_a_marker_that_no_exporter_reads_is_written_only_on_request(tmp_path, capsys):
+def test_withdrawing_without_a_running_exporter_needs_the_offline_flag(tmp_path, capsys):
     state = tmp_path / "state"
     assert run_command(state, "withdraw") == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -137,19 +137,19 @@ def test_a_state_directory_that_hangs_never_leaves_the_node_in_service(tmp_path)
     [(b"", ""), (b"a\r\nb\xff\n", "a  b\ufffd"), (b"x" * 100_000, "x" * 253)],
     ids=range(3),
 )
-def test_a_marker_made_by_hand_counts(tmp_path, content, reason):
+def test_a_marker_created_by_hand_withdraws_the_node(tmp_path, content, reason):
     (tmp_path / "withdrawn").write_bytes(content)
     assert reasons(scrape(Withdrawal(tmp_path))) == {reason: 1}
 
 
-def test_a_marker_that_cannot_be_changed_gives_one_line(tmp_path, capsys):
+def test_a_marker_that_cannot_be_changed_gives_a_one_line_error(tmp_path, capsys):
     (tmp_path / "withdrawn").mkdir()
     assert [run_command(tmp_path, action, "--offline") for action in ("withdraw", "rejoin")] == [1, 1]
     assert [line.endswith("remove it by hand") for line in capsys.readouterr().err.splitlines()] == [True] * 2
     assert [path.name for path in tmp_path.iterdir()] == ["withdrawn"]
 
 
-def test_a_withdrawn_exporter_measures_jobs_until_they_end_and_holds_nothing_between_scrapes(start_exporter):
+def test_a_withdrawn_exporter_measures_remaining_jobs_and_closes_nvml_between_scrapes(start_exporter):
     exporter = start_exporter("dgx-h100")
     assert run_command(exporter.state_dir, "withdraw") == 0
     assert exporter.scrape().value(names.GPU_MEMORY_USED, uuid=exporter.uuid(0)) > 0

@@ -1,4 +1,4 @@
-"""ZFS's cache counts as available RAM, as far as it can shrink."""
+"""Tests that the evictable part of ZFS's cache counts as available RAM."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""Runs a real exporter on loopback, on the NVML stand-in.
+"""Runs a real exporter on loopback, on the fake NVML.
 
 with running_exporter("dgx-h100", "--node", "dgx-1", lines=["seed=7"]) as exporter:
     exporter.append("gpu.3.*=!gpu_lost")

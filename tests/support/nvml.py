@@ -1,4 +1,4 @@
-"""Builds the NVML stand-in, on which the real nvidia-ml-py runs without a GPU."""
+"""Builds the fake NVML, on which the real nvidia-ml-py runs without a GPU."""
 
 import hashlib
 import subprocess
@@ -30,5 +30,5 @@ def scenario_text(name: str) -> str:
 
 
 def nvml_environment(scenario_file: Path) -> dict[str, str]:
-    """The variables that make a process load the stand-in, which then follows that file."""
+    """Returns the environment variables that make a process load the fake NVML with this scenario file."""
     return {"LD_LIBRARY_PATH": str(library_dir()), "FAKE_NVML_SCENARIO": str(scenario_file)}

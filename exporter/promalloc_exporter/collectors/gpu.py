@@ -8,7 +8,7 @@ from promalloc_exporter import names
 from promalloc_exporter.background import TaskRunner, wait_for_result
 from promalloc_exporter.gpu.driver import NvmlDriver
 from promalloc_exporter.gpu.health import FaultTracker
-from promalloc_exporter.gpu.helpers import ClassifiedProcesses, classify_processes
+from promalloc_exporter.gpu.helper_programs import ClassifiedProcesses, classify_processes
 from promalloc_exporter.gpu.model import DriverPoll, GpuActivity, GpuReading, MemoryInfo, MigSlice
 from promalloc_exporter.gpu.pci import PciGpus
 from promalloc_exporter.gpu.state_file import GpuRecord, inherit_state

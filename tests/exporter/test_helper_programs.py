@@ -37,7 +37,7 @@ def occupy(exporter, compute, graphics=None):
     return jobs, (metrics.value(names.GPU_HELPER_MEMORY) or 0) / MIB
 
 
-def test_a_desktop_is_idle_until_a_job_starts_however_little_that_holds(desktop, start_program):
+def test_a_desktop_gpu_is_idle_until_even_a_tiny_job_starts(desktop, start_program):
     compositor, keyboard, bridge = map(
         start_program, ("kwin_wayland", "plasma-keyboard", "xwaylandvideobridge")
     )
@@ -47,13 +47,13 @@ def test_a_desktop_is_idle_until_a_job_starts_however_little_that_holds(desktop,
     assert occupy(desktop, {compositor: 25, start_program("python3"): 2}, graphics) == (1, 318)
 
 
-def test_an_operator_names_more_helpers(desktop, start_program):
+def test_the_helper_flag_adds_helper_programs(desktop, start_program):
     named = {start_program("keep-the-gpu-warm"): 300, start_program("viewer-2"): 40}
     assert occupy(desktop, named) == (0, 340)
     assert occupy(desktop, named | {start_program("keep-the-gpu-warmer"): 5}) == (1, 340)
 
 
-def test_a_helper_that_works_is_a_job(desktop, start_program):
+def test_a_helper_with_heavy_gpu_use_counts_as_a_job(desktop, start_program):
     compositor, viewer = start_program("gnome-shell"), start_program("viewer-1")
     assert occupy(desktop, {compositor: 100, viewer: 9000}) == (1, 100)
     desktop.append("gpu.0.utilization=30")
@@ -63,7 +63,7 @@ def test_a_helper_that_works_is_a_job(desktop, start_program):
     assert occupy(desktop, {viewer: 300, start_program("train"): 50}) == (1, 300)
 
 
-def test_whatever_a_lease_runs_on_the_gpu_is_its_job(desktop, start_program):
+def test_a_process_of_a_lease_is_never_a_helper(desktop, start_program):
     lease = secrets.token_hex(5)
     viewer = start_program("viewer-1", names.LEASE_ARGUMENT_PREFIX + lease)
     renderer = start_program("blender", env={names.LEASE_VARIABLE: lease})
@@ -82,8 +82,8 @@ def test_an_mps_server_is_a_helper_only_while_its_clients_can_be_listed(desktop,
     assert occupy(desktop, {server: 30}) == (1, 0)
 
 
-def test_a_control_daemon_of_root_enables_mps_on_the_gpus_that_it_serves(start_exporter, tmp_path):
-    # With pids of its own, so that no other test's exporter takes the daemon for its machine's.
+def test_an_mps_daemon_run_by_root_enables_mps_on_the_gpus_that_it_serves(start_exporter, tmp_path):
+    # A separate pid namespace hides the daemon from the exporters of other tests.
     daemon = tmp_path / "nvidia-cuda-mps-control"
     daemon.symlink_to("/bin/sh")
     script = 'CUDA_VISIBLE_DEVICES=1,2 "$0" -c "sleep 600; :" -d & exec "$@"'

@@ -33,14 +33,14 @@ def test_the_nearest_tag_wins_and_a_user_without_a_name_is_a_number():
     assert list(found.values()) == [("root", ""), ("root", "a"), ("root", "b"), (str(NAMELESS_UID), "b")]
 
 
-def test_a_reused_pid_is_nobodys_parent():
+def test_a_reused_pid_is_not_mistaken_for_a_parent():
     looped = table(process(5, 6, started=1), process(6, 5, started=1))
     younger = table(process(7, 8, started=2), process(8, tag="a", started=9))
     leases = {pid: owner.lease for pid, owner in find_owners(looped | younger).items()}
     assert leases == {5: "", 6: "", 7: "", 8: "a"}
 
 
-def test_one_user_cannot_crowd_out_another_or_their_own_older_leases():
+def test_a_flood_of_lease_ids_hides_neither_other_users_nor_older_leases():
     flood = [process(pid, tag=f"f{pid}") for pid in range(2, 5000)]
     found = find_owners(table(process(1, tag="old"), *flood, process(5000, tag="late", uid=NAMELESS_UID)))
     assert len({owner.lease for owner in found.values() if owner.user == "root"} - {""}) == 256
@@ -59,13 +59,13 @@ def test_a_reaped_child_is_not_counted_twice():
     assert cpu_seconds_by_owner(before, 1000, now, find_owners(now)) == {ProcessOwner("root", "a"): 5}
 
 
-def test_a_new_process_counts_whole_unless_it_was_only_hidden():
+def test_all_cpu_time_of_a_new_process_counts_unless_the_last_scan_missed_it():
     before = table(process(1, cpu=900))
     now = table(process(1, cpu=3, started=1005), process(2, cpu=700, started=10))
     assert cpu_seconds_by_owner(before, 1000, now, find_owners(now)) == {ProcessOwner("root", ""): 3}
 
 
-def test_without_the_right_to_read_pss_forks_count_once_and_separate_programs_add_up():
+def test_without_pss_forks_count_once_and_separate_programs_add_up():
     ranks = [process(pid, anonymous=10) for pid in (1, 2)]
     loaders = [process(pid, 1, forked=True, anonymous=11) for pid in (3, 4, 5)]
     estimator = memory_usage.LeaseMemoryEstimator(lambda pid: 0)
@@ -73,7 +73,7 @@ def test_without_the_right_to_read_pss_forks_count_once_and_separate_programs_ad
     assert estimator.estimate(ranks[:1] + loaders) == 11
 
 
-def test_page_walks_stop_at_the_limit_for_a_scrape():
+def test_pss_reads_stop_at_the_limit_for_a_scrape():
     size = memory_usage.MAX_PSS_BYTES_PER_SCRAPE // 4
     forks = [process(pid, forked=True, anonymous=size) for pid in range(1, 11)]
     estimator = memory_usage.LeaseMemoryEstimator(lambda pid: size)
@@ -82,7 +82,7 @@ def test_page_walks_stop_at_the_limit_for_a_scrape():
     assert estimator.estimate(forks[5:]) == 4 * size
 
 
-def test_a_page_walk_is_reused_only_while_the_lease_is_steady_and_less_what_was_freed():
+def test_a_pss_sample_is_reused_minus_freed_memory_while_the_lease_is_steady():
     pss_reads = []
     estimator = memory_usage.LeaseMemoryEstimator(lambda pid: pss_reads.append(pid) or 800)
 
@@ -124,7 +124,7 @@ def test_the_mean_forgets_a_burst_after_a_minute():
 
 
 @given(st.lists(st.floats(0.001, 200), min_size=1), st.floats(0, 64))
-def test_a_steady_rate_is_its_own_mean_at_any_pace(gaps, rate):
+def test_the_mean_of_a_steady_rate_does_not_depend_on_the_scrape_interval(gaps, rate):
     mean = RollingRate()
     for gap in gaps:
         assert mean.add(gap, {"a": gap * rate})["a"] == pytest.approx(rate)

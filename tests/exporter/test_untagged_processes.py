@@ -6,11 +6,11 @@ from promalloc_exporter.host.programs import Program, is_idle_login
 from tests.support.namespaces import run_isolated
 
 
-def test_work_is_all_but_gpu_jobs_idle_logins_and_the_exporter():
+def test_the_work_age_ignores_gpu_jobs_idle_logins_and_the_exporter():
     run_isolated("tests.exporter.one_user")
 
 
-def test_a_process_that_is_seen_to_name_no_lease_is_no_such_work():
+def test_the_work_age_ignores_a_process_whose_environment_is_readable():
     run_isolated("tests.exporter.one_user", "readable")
 
 

@@ -38,7 +38,7 @@ def test_a_hung_gpu_loses_its_values_while_the_others_are_served(dgx):
     assert dgx.log.count("GPU 1 cannot be read: no answer in time") == 1
 
 
-def test_a_gpu_that_cannot_be_opened_costs_only_itself(start_exporter):
+def test_a_gpu_that_cannot_be_opened_does_not_affect_the_others(start_exporter):
     exporter = start_exporter("pcie-pairs", "--node", "n1", lines=["gpu.1.handle=!insufficient_power"])
     metrics = exporter.scrape()
     assert gpu_works(metrics)
@@ -63,12 +63,12 @@ def test_a_gpu_that_cannot_be_opened_costs_only_itself(start_exporter):
     assert exporter.scrape().by("uuid", names.GPU_HEALTHY) == healthy | {exporter.uuid(1): 1}
 
 
-def test_a_lost_gpu_that_fails_every_wait_for_xids_costs_only_itself(dgx):
+def test_a_lost_gpu_that_fails_every_xid_read_does_not_affect_the_others(dgx):
     dgx.append("gpu.3.*=!gpu_lost", "event_wait=!gpu_lost")
     assert dgx.scrape().by("uuid", names.GPU_HEALTHY) == {dgx.uuid(index): index != 3 for index in range(8)}
 
 
-# Runs the exporter on a binding that lacks the names which are listed in a file at the time of each call.
+# Runs the exporter with a pynvml that lacks the names listed in a file, which is read at each call.
 INCOMPLETE_BINDING = """
 import pathlib, sys, pynvml
 listed = pathlib.Path(sys.argv.pop(1))
@@ -85,7 +85,7 @@ main()
 """
 
 
-def test_a_name_that_the_binding_lacks_costs_only_its_reading(start_exporter, tmp_path):
+def test_a_function_missing_from_pynvml_loses_only_its_own_reading(start_exporter, tmp_path):
     sources = "".join(path.read_text() for path in Path(driver.__file__).parent.glob("*.py"))
     required = {"nvmlInit", "nvmlDeviceGetCount", "nvmlDeviceGetHandleByIndex", "nvmlDeviceGetUUID"}
     optional = set(re.findall(r'"(nvml\w+)"', sources)) - required
@@ -103,7 +103,7 @@ def test_a_name_that_the_binding_lacks_costs_only_its_reading(start_exporter, tm
         assert len(metrics.series(names.GPU_POWER)) == (0 if name == "nvmlDeviceGetPowerUsage" else 4), name
 
 
-def test_a_hung_driver_costs_one_thread(dgx):
+def test_a_hung_driver_ties_up_only_one_thread(dgx):
     dgx.append("*=!hang")
     for _ in range(5):
         metrics = dgx.scrape()
@@ -114,7 +114,7 @@ def test_a_hung_driver_costs_one_thread(dgx):
     wait_until(lambda: psutil.Process(dgx.pid).num_threads() == 4, what="three of its own and a stuck one")
 
 
-def test_nobody_waits_for_a_source_that_is_already_stuck():
+def test_a_scrape_does_not_wait_for_a_source_that_is_already_stuck():
     runner, release = TaskRunner("stuck"), threading.Event()
     stuck = runner.start(release.wait)
     assert isinstance(runner.start(list).exception(timeout=0), TimeoutError)
@@ -123,7 +123,7 @@ def test_nobody_waits_for_a_source_that_is_already_stuck():
     assert runner.start(list).result() == []
 
 
-def test_it_stops_cleanly_while_the_driver_hangs(dgx):
+def test_the_exporter_stops_cleanly_while_the_driver_hangs(dgx):
     dgx.append("*=!hang")
     assert dgx.stop(signal.SIGINT) == 0
     assert "Traceback" not in dgx.log
@@ -142,7 +142,7 @@ def test_a_driver_mismatch_is_a_failure_until_it_is_fixed(start_exporter):
 @pytest.mark.parametrize(
     "failure", ["*=!unknown", "*=!driver_not_loaded", "gpu.*=!unknown", "gpu.*=!uninitialized"]
 )
-def test_a_driver_that_fails_and_returns_leaves_no_fault_and_is_watched_again(dgx, failure):
+def test_a_driver_that_recovers_leaves_no_fault_and_reports_xids_again(dgx, failure):
     working = dgx.scenario_file.read_text()
     dgx.append(failure)
     for _ in range(2):
@@ -157,7 +157,7 @@ def test_a_driver_that_fails_and_returns_leaves_no_fault_and_is_watched_again(dg
 
 
 @pytest.mark.parametrize("line", ["init=!driver_not_loaded", "init=!12"], ids=["no module", "no library"])
-def test_no_driver_on_a_machine_that_had_gpus_is_a_failure_until_they_are_forgotten(dgx, line):
+def test_a_missing_driver_is_a_failure_until_the_recorded_gpus_are_cleared(dgx, line):
     dgx.append(line)
     dgx.restart()
     metrics = dgx.scrape()
@@ -169,7 +169,7 @@ def test_no_driver_on_a_machine_that_had_gpus_is_a_failure_until_they_are_forgot
     assert metrics.series(names.GPU_INFO) == []
 
 
-def test_scrapes_at_the_same_time_are_all_whole(dgx):
+def test_concurrent_scrapes_are_all_complete(dgx):
     with ThreadPoolExecutor(12) as pool:
         scrapes = list(pool.map(lambda _: dgx.scrape(), range(24)))
     for metrics in scrapes:
