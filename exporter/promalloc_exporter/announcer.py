@@ -15,7 +15,8 @@ from pathlib import Path
 from urllib.parse import SplitResult
 
 from promalloc_exporter.access import TokenError, read_token, validate_token
-from promalloc_exporter.background import describe_error
+from promalloc_exporter.host.address import WILDCARD_HOSTS
+from promalloc_exporter.text import describe_error, printable
 from promalloc_exporter.tls import CertificateError, client_context
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class Announcer:
         # The allocator will scrape the address that the call comes from, so call from the listening address.
         # "::" listens on IPv4 as well, and binding to it would rule out an IPv4 allocator.
         self._source = None if listen_host == "::" else (listen_host, 0)
-        is_wildcard = listen_host in ("0.0.0.0", "::")
+        is_wildcard = listen_host in WILDCARD_HOSTS
         self._source_hint = "" if is_wildcard else f" (calling from {listen_host}, the address of --listen)"
         self._last_message = ""
 
@@ -154,4 +155,4 @@ class Announcer:
 
 def _one_line(text: str) -> str:
     """Shortens text from the network and removes its control characters, so that it is safe to log."""
-    return "".join(each if each.isprintable() else " " for each in text[:300])
+    return printable(text[:300])

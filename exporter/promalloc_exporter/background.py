@@ -51,8 +51,3 @@ class TaskRunner:
 def wait_for_result(future: Future[T], deadline: float) -> T:
     """Returns the future's result, or raises TimeoutError at the deadline, a `time.monotonic` value."""
     return future.result(max(0.0, deadline - time.monotonic()))
-
-
-def describe_error(error: Exception) -> str:
-    """Returns a short, non-empty description of an error for the log."""
-    return "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from zeroconf import InterfaceChoice, ServiceInfo, Zeroconf
 
 from promalloc_exporter import names
-from promalloc_exporter.background import describe_error
 from promalloc_exporter.host.address import default_address
+from promalloc_exporter.text import describe_error
 
 log = logging.getLogger(__name__)
 

@@ -92,11 +92,11 @@ USAGE_CPU = "promalloc_usage_cpu_cores"  # over the same minute as CPU_USED
 USAGE_MEMORY = "promalloc_usage_memory_bytes"
 # These two are served only for untagged processes, to help tell whether they belong to a lease.
 USAGE_GPU_JOB_CPU = "promalloc_usage_gpu_job_cpu_cores"  # the part of USAGE_CPU that GPU jobs use
-USAGE_WORK_AGE = "promalloc_usage_newest_work_age_seconds"  # without GPU jobs and idle logins
+USAGE_WORK_AGE = "promalloc_usage_newest_work_age_seconds"  # ignores GPU jobs and idle logins
 # Usage by compute processes, by {uuid,user,lease}. `uuid` is a GPU's or a MIG slice's.
 USAGE_GPU_PROCESSES = "promalloc_usage_gpu_processes"
 USAGE_GPU_MEMORY = "promalloc_usage_gpu_memory_bytes"
-USAGE_GPU_AGE = "promalloc_usage_gpu_oldest_process_age_seconds"  # not a time, as clocks differ
+USAGE_GPU_AGE = "promalloc_usage_gpu_oldest_process_age_seconds"  # an age, as clocks may differ
 
 # These are only for people and dashboards.
 COLLECTOR_DURATION = "promalloc_collector_duration_seconds"  # {collector}

@@ -14,9 +14,9 @@ from urllib.parse import SplitResult, urlsplit
 
 from promalloc_exporter import __version__, names
 from promalloc_exporter.access import Subnet
+from promalloc_exporter.text import MAX_TEXT_LENGTH, is_plain_text
 
 PROGRAM = "promalloc-exporter"
-MAX_TEXT_LENGTH = 253
 MAX_MDNS_NODE_BYTES = 255 - len(f"{names.MDNS_NODE_KEY}=")
 
 _HOST_NAME = re.compile(r"(?![0-9.]+$)[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
@@ -262,7 +262,7 @@ def parse_subnet(text: str) -> Subnet:
 
 
 def parse_text(text: str) -> str:
-    if not _is_plain_text(text):
+    if not is_plain_text(text):
         raise argparse.ArgumentTypeError(
             f"expected 1 to {MAX_TEXT_LENGTH} printable characters, not {text!r}"
         )
@@ -289,7 +289,7 @@ def parse_allocator_url(text: str) -> SplitResult:
 
 def parse_label(text: str) -> tuple[str, str]:
     key, _, value = text.partition("=")
-    if not _LABEL_KEY.fullmatch(key) or not _is_plain_text(value):
+    if not _LABEL_KEY.fullmatch(key) or not is_plain_text(value):
         raise argparse.ArgumentTypeError(
             f"expected KEY=VALUE, such as rack=r1, with a key of letters, digits and _./- "
             f"and a value of 1 to {MAX_TEXT_LENGTH} printable characters, not {text!r}"
@@ -300,7 +300,7 @@ def parse_label(text: str) -> tuple[str, str]:
 def parse_program_name(text: str) -> str:
     """Returns the file name alone, since people paste the whole path from nvidia-smi."""
     name = text.strip().rpartition("/")[2]
-    if not _is_plain_text(name) or "," in name or not name.strip("*?"):
+    if not is_plain_text(name) or "," in name or not name.strip("*?"):
         raise argparse.ArgumentTypeError(
             f"expected one program's file name, such as ollama or 'viewer-*', not {text!r}"
         )
@@ -327,10 +327,6 @@ def _existing_path(text: str) -> Path:
     except OSError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error.strerror}; give a path that exists") from None
     return Path(text)
-
-
-def _is_plain_text(text: str) -> bool:
-    return 0 < len(text) <= MAX_TEXT_LENGTH and text.isprintable()
 
 
 def _is_host(text: str) -> bool:

@@ -13,13 +13,14 @@ from typing import Protocol
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from promalloc_exporter import names
-from promalloc_exporter.background import TaskRunner, describe_error, wait_for_result
+from promalloc_exporter.background import TaskRunner, wait_for_result
 from promalloc_exporter.gpu.model import GpuActivity
 from promalloc_exporter.help_texts import HELP
+from promalloc_exporter.text import describe_error
 
 log = logging.getLogger(__name__)
 
-MAX_BUDGET = 3.0
+MAX_BUDGET = 3.0  # the longest that a scrape waits for its collectors, in seconds
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -46,7 +46,7 @@ class Timeline:
         }
 
     def _evaluate(self, query):
-        """Evaluates a query with promtool, by expecting no samples and parsing the mismatch that it prints."""
+        """Evaluates a query with promtool, by expecting no samples and parsing the printed mismatch."""
         values = defaultdict(lambda: ["stale"] * len(self._scrapes))
         for step, scrape in enumerate(self._scrapes):
             for series, value in scrape.items():

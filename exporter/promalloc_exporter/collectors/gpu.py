@@ -131,9 +131,8 @@ class GpuCollector:
     def _add_unreadable(self, metrics: MetricSet, poll: DriverPoll) -> None:
         """Reports the GPUs that are on the PCI bus but that NVML does not list, and logs each vendor once."""
         # A driver that is failing or closed lists nothing, but that does not make its GPUs unsupported.
-        for vendor, count in self._pci_gpus.unreadable(
-            nvml_lists_gpus=bool(poll.gpus or poll.problems or poll.released)
-        ).items():
+        nvml_lists_gpus = bool(poll.gpus or poll.problems or poll.released)
+        for vendor, count in self._pci_gpus.unreadable(nvml_lists_gpus=nvml_lists_gpus).items():
             metrics.add(names.UNREADABLE_GPUS, count, vendor=vendor)
             if vendor not in self._logged_vendors:
                 self._logged_vendors.add(vendor)
@@ -152,10 +151,8 @@ class GpuCollector:
         """Returns the jobs and helpers on each GPU and each MIG slice, by UUID."""
         devices: list[tuple[GpuReading | MigSlice, float | None]] = []
         for reading in readings:
-            devices += [
-                (reading, reading.utilization),
-                *((mig_slice, None) for mig_slice in reading.slices or ()),
-            ]
+            devices.append((reading, reading.utilization))
+            devices += [(mig_slice, None) for mig_slice in reading.slices or ()]
         lists = [
             each for device, _ in devices for each in (device.processes.compute, device.processes.graphics)
         ]

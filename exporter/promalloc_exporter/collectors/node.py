@@ -5,9 +5,10 @@ import os
 import psutil
 
 from promalloc_exporter import __version__, names
-from promalloc_exporter.background import TaskRunner, describe_error, wait_for_result
+from promalloc_exporter.background import TaskRunner, wait_for_result
 from promalloc_exporter.host.address import default_address
 from promalloc_exporter.scraper import MetricSet, ScrapeContext
+from promalloc_exporter.text import describe_error
 from promalloc_exporter.withdrawal import Withdrawal
 
 

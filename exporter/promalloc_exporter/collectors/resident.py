@@ -13,12 +13,12 @@ from pathlib import Path
 
 from promalloc_exporter import names
 from promalloc_exporter.scraper import MetricSet, ScrapeContext
+from promalloc_exporter.text import MAX_TEXT_LENGTH, is_plain_text
 
 MAX_ENTRIES = 1024
 MAX_FILES = 64
 MAX_BYTES = 16 * 1024
 MAX_NAMES = 256
-MAX_NAME_LENGTH = 253
 
 _HIDDEN_OR_BACKUP = re.compile(r"^[.#]|(~|\.(bak|old|orig|save|swp|tmp))$", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -38,7 +38,7 @@ class ResidentCollector:
 
 
 def resident_models(path: Path, on_problem: ProblemCallback) -> list[str]:
-    """Returns the sorted names in a file or a directory of files. Tells `on_problem` about any it skips."""
+    """Returns the sorted names in a file or a directory of files. Reports skipped input to `on_problem`."""
     try:
         directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -90,12 +90,10 @@ def _models_in(name: str, directory: int | None, on_problem: ProblemCallback) ->
             del lines[-1:]  # a truncated name could be the name of another model
     rows = dict.fromkeys(_COMMENT.sub("", line).strip() for line in dict.fromkeys(lines))
     rows.pop("", None)
-    models = [
-        row for row in rows if len(row) <= MAX_NAME_LENGTH and row.isprintable() and "\ufffd" not in row
-    ]
+    models = [row for row in rows if is_plain_text(row) and "\ufffd" not in row]
     if len(models) < len(rows):
         on_problem(
-            f"{name!r} has a line that is not UTF-8 text of up to {MAX_NAME_LENGTH} printable characters"
+            f"{name!r} has a line that is not UTF-8 text of up to {MAX_TEXT_LENGTH} printable characters"
         )
     return models[: MAX_NAMES + 1]
 

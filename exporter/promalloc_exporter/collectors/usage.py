@@ -38,7 +38,7 @@ class UsageCollector:
         uptime = self._process_table.uptime()
         owners = find_owners(processes)
         gpu_jobs = with_descendants({job.pid for job in gpu_activity.jobs}, processes)
-        not_cpu_work = gpu_jobs | gpu_activity.helper_pids | {os.getpid()}
+        not_cpu_jobs = gpu_jobs | gpu_activity.helper_pids | {os.getpid()}
         cores, gpu_job_cores = self._cores_used(uptime, processes, owners, gpu_jobs)
 
         groups: dict[ProcessOwner, list[ProcessInfo]] = defaultdict(list)
@@ -56,7 +56,7 @@ class UsageCollector:
                 continue
             if cores and any(member.pid in gpu_jobs for member in members):
                 metrics.add(names.USAGE_GPU_JOB_CPU, round(gpu_job_cores.get(owner, 0.0), 3), **labels)
-            if newest := _newest_possible_job(member for member in members if member.pid not in not_cpu_work):
+            if newest := _newest_possible_job(member for member in members if member.pid not in not_cpu_jobs):
                 metrics.add(names.USAGE_WORK_AGE, round(max(0.0, uptime - newest.started), 2), **labels)
         _add_gpu_usage(metrics, gpu_activity.jobs, owners, processes, uptime)
 

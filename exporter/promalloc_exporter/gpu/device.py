@@ -173,11 +173,7 @@ def _compute_capability(handle: Any) -> float | None:
 
 def _uncorrected_ecc_errors(handle: Any, required: RequiredReadings) -> int | None:
     count: int | None = required.read(
-        "ECC errors",
-        "nvmlDeviceGetTotalEccErrors",
-        handle,
-        _UNCORRECTED_ERRORS,
-        _SINCE_DRIVER_LOAD,
+        "ECC errors", "nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED_ERRORS, _SINCE_DRIVER_LOAD
     )
     return count if count is not None and count <= MAX_ECC_ERRORS else None
 
@@ -209,15 +205,8 @@ def _slices(handle: Any, required: RequiredReadings) -> list[MigSlice] | None:
         if uuid:
             gpu_instance = required.read(MIG_SLICES, "nvmlDeviceGetGpuInstanceId", slice_handle)
             memory = _memory(slice_handle)
-            slices.append(
-                MigSlice(
-                    uuid,
-                    gpu_instance,
-                    _profile(slice_handle),
-                    memory,
-                    _processes(slice_handle, uuid, memory, required),
-                )
-            )
+            processes = _processes(slice_handle, uuid, memory, required)
+            slices.append(MigSlice(uuid, gpu_instance, _profile(slice_handle), memory, processes))
     return slices
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pynvml
 
-from promalloc_exporter.background import TaskRunner, describe_error, wait_for_result
+from promalloc_exporter.background import TaskRunner, wait_for_result
 from promalloc_exporter.gpu.device import read_gpu
 from promalloc_exporter.gpu.model import (
     UNKNOWN_MODEL,
@@ -25,11 +25,11 @@ from promalloc_exporter.gpu.model import (
     PollStatus,
 )
 from promalloc_exporter.gpu.nvml import GPU_LOST, UNSUPPORTED, NvmlReturn, RequiredReadings, call, try_call
+from promalloc_exporter.text import describe_error
 
 _NO_DRIVER = frozenset({NvmlReturn.LIBRARY_NOT_FOUND, NvmlReturn.DRIVER_NOT_LOADED})
-_FORBIDDEN = frozenset(
-    {NvmlReturn.NO_PERMISSION, NvmlReturn.OPERATING_SYSTEM}
-)  # the second comes from a cgroup
+# OPERATING_SYSTEM is what NVML returns for a GPU that a cgroup blocks.
+_FORBIDDEN = frozenset({NvmlReturn.NO_PERMISSION, NvmlReturn.OPERATING_SYSTEM})
 _FAULT_BY_ERROR: dict[int | None, DriverFault] = {
     NvmlReturn.RESET_REQUIRED: DriverFault.NEEDS_RESET,
     NvmlReturn.INSUFFICIENT_POWER: DriverFault.INSUFFICIENT_POWER,

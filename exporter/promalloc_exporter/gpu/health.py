@@ -64,10 +64,6 @@ class FaultTracker:
         """Returns whether this Xid error marks a GPU as faulty."""
         return xid in self._fault_xids
 
-    def _state_file_exists(self) -> bool:
-        # Path.exists raises where the directory may not be entered.
-        return os.path.exists(self._state_file.path)  # noqa: PTH110
-
     def update(self, poll: DriverPoll) -> dict[str, GpuRecord]:
         """Applies a poll and saves any change. Returns the record of every GPU to report, by UUID."""
         with ExitStack() as stack:
@@ -91,7 +87,9 @@ class FaultTracker:
 
     def _note_unchecked_gpus(self, poll: DriverPoll) -> None:
         """Notes which GPUs were fully checked, and logs once why any other was not."""
-        unread_files = [str(self._state_file.path)] if not self._loaded and self._state_file_exists() else []
+        path = str(self._state_file.path)
+        # Path.exists is avoided because it raises where the directory may not be entered.
+        unread_files = [path] if not self._loaded and os.path.exists(path) else []  # noqa: PTH110
         earlier, self._warnings, self._fully_checked = self._warnings, set(), set()
         for polled in poll.gpus:
             if polled.reading and (failed := ", ".join(sorted(polled.reading.failed) + unread_files)):
@@ -159,7 +157,7 @@ class FaultTracker:
         seen = {polled.identity.uuid for polled in poll.gpus if polled.identity}
         unseen = {uuid: record for uuid, record in self._records.items() if uuid not in seen}
         unidentified = {polled.index: polled for polled in poll.gpus if not polled.identity}
-        # An unseen GPU may still be there: a GPU whose UUID could not be read may be it, at a new index.
+        # A recorded GPU that was not seen may still be present, as one whose UUID could not be read.
         inconclusive = (
             poll.problems
             or poll.released

@@ -47,14 +47,10 @@ FATAL = GPU_LOST | DRIVER_GONE | {NvmlReturn.RESET_REQUIRED}
 # These mean that this GPU, driver or user never gets the reading. Any other error may be temporary.
 UNSUPPORTED = frozenset(
     {
-        *(
-            NvmlReturn.NOT_SUPPORTED,
-            NvmlReturn.FUNCTION_NOT_FOUND,
-            NvmlReturn.DEPRECATED,
-            NvmlReturn.ARGUMENT_VERSION_MISMATCH,
-        ),
+        *(NvmlReturn.NOT_SUPPORTED, NvmlReturn.FUNCTION_NOT_FOUND, NvmlReturn.DEPRECATED),
         *(NvmlReturn.NO_PERMISSION, NvmlReturn.INVALID_ARGUMENT, NvmlReturn.NOT_FOUND, NvmlReturn.NO_DATA),
         *(NvmlReturn.VGPU_ECC_NOT_SUPPORTED, NvmlReturn.CORRUPTED_INFOROM),
+        NvmlReturn.ARGUMENT_VERSION_MISMATCH,
     }
 )
 
@@ -71,13 +67,20 @@ def call(function: str | Callable[..., Any], *arguments: object) -> Any:
         raise pynvml.NVMLError(NvmlReturn.UNKNOWN.value) from error
 
 
-def try_call(function: str | Callable[..., Any], *arguments: object) -> Any:
-    """Works like `call`, but returns None on failure. Still raises if the GPU or the driver is gone."""
+def try_call(
+    function: str | Callable[..., Any], *arguments: object, on_failure: Callable[[], None] | None = None
+) -> Any:
+    """Works like `call`, but returns None on failure. Still raises if the GPU or the driver is gone.
+
+    `on_failure` is called if the reading is supported but failed.
+    """
     try:
         return call(function, *arguments)
     except pynvml.NVMLError as error:
         if error.value in FATAL:
             raise
+        if on_failure and error.value not in UNSUPPORTED:
+            on_failure()
         return None
 
 
@@ -89,11 +92,4 @@ class RequiredReadings:
 
     def read(self, what: str, function: str | Callable[..., Any], *arguments: object) -> Any:
         """Works like `try_call`, and adds `what` to `failed` if the reading is supported but failed."""
-        try:
-            return call(function, *arguments)
-        except pynvml.NVMLError as error:
-            if error.value in FATAL:
-                raise
-            if error.value not in UNSUPPORTED:
-                self.failed.add(what)
-            return None
+        return try_call(function, *arguments, on_failure=lambda: self.failed.add(what))

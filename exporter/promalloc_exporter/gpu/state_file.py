@@ -6,13 +6,13 @@ The field names of the records are the file's keys, so renaming one changes the 
 import fcntl
 import json
 import logging
-import os
 import shutil
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from promalloc_exporter.host.files import open_directory, write_atomically
 from promalloc_exporter.options import PROGRAM
 from promalloc_exporter.withdrawal import Withdrawal
 
@@ -58,12 +58,9 @@ class GpuStateFile:
     @contextmanager
     def locked(self, *, wait: bool) -> Iterator[None]:
         """Locks the directory, so that the exporter and --clear-fault do not undo each other's writes."""
-        descriptor = os.open(self.directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with open_directory(self.directory) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
-        finally:
-            os.close(descriptor)
 
     def load(self) -> dict[str, GpuRecord]:
         """Returns the records by UUID. Raises DamagedStateError, or OSError if the file cannot be read."""
@@ -83,24 +80,8 @@ class GpuStateFile:
 
     def save(self, records: dict[str, GpuRecord]) -> None:
         """Replaces the file atomically, and syncs it to disk."""
-        document = {
-            "format": FORMAT_VERSION,
-            "gpus": {uuid: asdict(record) for uuid, record in records.items()},
-        }
-        temporary = self.path.with_suffix(".new")
-        temporary.unlink(missing_ok=True)
-        with temporary.open("x") as file:
-            os.fchmod(file.fileno(), 0o644)  # the exporter must be able to read a file that root wrote
-            json.dump(document, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(self.path)
-        # Sync the rename too, because a faulty GPU often crashes the machine.
-        descriptor = os.open(self.directory, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        gpus = {uuid: asdict(record) for uuid, record in records.items()}
+        write_atomically(self.path, json.dumps({"format": FORMAT_VERSION, "gpus": gpus}, indent=2))
 
 
 def _parse_record(fields: object) -> GpuRecord:

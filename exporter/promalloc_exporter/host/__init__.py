@@ -1,1 +1,1 @@
-"""Reads the host's address, cgroup limits and processes, and measures what the processes use."""
+"""Accesses the host apart from its GPUs: its address, files, cgroup limits, processes and their usage."""

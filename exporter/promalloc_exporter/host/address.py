@@ -6,10 +6,12 @@ from pathlib import Path
 
 import psutil
 
+WILDCARD_HOSTS = ("0.0.0.0", "::")
+
 
 def default_address(listen_host: str) -> str:
     """Returns the listening address or, if that is a wildcard, the best address of the running interfaces."""
-    if listen_host not in ("0.0.0.0", "::"):
+    if listen_host not in WILDCARD_HOSTS:
         return listen_host
     try:
         routes = Path("/proc/net/route").read_text(errors="replace")

@@ -104,7 +104,7 @@ class ProcessTable:
     def _read_process(self, entry: tuple[str, int]) -> ProcessInfo | None:
         directory = f"{self._proc}/{entry[0]}"
         line = _read(f"{directory}/stat")
-        # The line counts CPU time, page faults and resident pages: if it is the same, the process slept.
+        # The line includes CPU time and page faults, so if it is unchanged, the process has not run.
         if (cached := self._latest.get(int(entry[0]))) and cached.stat == line:
             return cached
         # The name before these fields may itself hold spaces and brackets.

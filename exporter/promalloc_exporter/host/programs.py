@@ -20,12 +20,12 @@ class Program(NamedTuple):
     """A process's name and its first arguments."""
 
     comm: str
-    """The start of the file name that was executed, as the kernel keeps it."""
+    """The name of the executed file, which the kernel cuts to MAX_COMM_LENGTH characters."""
     arguments: tuple[str, ...]
 
     @classmethod
     def parse(cls, comm: bytes, cmdline: bytes) -> "Program":
-        # Only the first arguments tell anything here, and a command line may be very long.
+        # Only the first arguments are needed, and a command line may be very long.
         arguments = cmdline[:1024].decode(errors="replace").rstrip("\0").split("\0")
         return cls(comm.decode(errors="replace"), tuple(arguments[:16]))
 
