@@ -2,7 +2,9 @@
 
 import re
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
 from urllib.parse import urlsplit
 
 import click
@@ -10,8 +12,15 @@ import click
 from promalloc.model.addresses import unmapped_ip
 from promalloc_exporter.names import DEFAULT_PORT
 
+CommandDecorator = Callable[[Callable[..., None]], Callable[..., None]]
+
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*))(?::([0-9]{1,5}))?", re.ASCII)
 _LOOPBACK_WITH_ZONE = re.compile(r"^\[([0:]+1)%[\w.-]+\]")  # ::1 is the same address in any zone
+
+
+def with_options(*options: CommandDecorator) -> CommandDecorator:
+    """Returns one decorator that adds all the options, in the order that --help should list them."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 def listen_address(text: str) -> tuple[str, int]:

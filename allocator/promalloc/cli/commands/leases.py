@@ -5,7 +5,7 @@ import click
 
 from promalloc.cli.client_command import Answer, client_command, waiting
 from promalloc.cli.lease_output import show_lease, show_leases, show_state
-from promalloc.cli.request.options import given_fields, holder_options, request_body, request_options
+from promalloc.cli.request.options import adopt_options, fields_from_flags, request_body, request_options
 from promalloc.client import Client
 
 
@@ -36,11 +36,11 @@ def _indices(text: str) -> list[int]:
 @click.command()
 @click.option("--node", "nodes", multiple=True, metavar="NAME", help="Only here; may be repeated.")
 @click.option("--cards", type=_indices, metavar="INDICES", help="Only these, such as 0,1; needs --node.")
-@holder_options
+@adopt_options
 @client_command
 def adopt(client: Client, nodes: tuple[str, ...], **flags: Any) -> Answer:
     """Turn the GPUs that you took by hand into a lease."""
-    lease = client.adopt(nodes=nodes or None, **given_fields(flags))
+    lease = client.adopt(nodes=nodes or None, **fields_from_flags(flags))
     return Answer(lease, lambda: show_lease(lease))
 
 

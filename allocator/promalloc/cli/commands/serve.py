@@ -1,69 +1,69 @@
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
-from promalloc.cli.option_types import exporter_addresses, header, host_name, listen_address, prometheus_url
+from promalloc.cli.option_types import (
+    exporter_addresses,
+    header,
+    host_name,
+    listen_address,
+    prometheus_url,
+    with_options,
+)
 from promalloc.web.auth.rates import DEFAULT_RATE
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _allocator_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = (
-        click.option(
-            "--listen",
-            type=listen_address,
-            default="127.0.0.1:10836",
-            show_default=True,
-            metavar="HOST:PORT",
-            help="Where to serve the API. Beyond loopback it needs --tokens and --tls-cert.",
-        ),
-        click.option(
-            "--db",
-            metavar="PATH|URL",
-            help="The lease database: an SQLite file, or postgresql://USER@HOST/NAME. "
-            "[default: ~/.local/state/promalloc/leases.db]",
-        ),
-        click.option(
-            "--rules", type=_FILE, help="The rules file; edits need no restart. [default: the shipped one]"
-        ),
-        click.option(
-            "--tokens",
-            type=click.Path(dir_okay=False, path_type=Path),
-            help="Let in only the tokens of this file: see `promalloc tokens`.",
-        ),
-        click.option("--no-auth", is_flag=True, help="Let everyone who reaches --listen do everything."),
-        click.option(
-            "--allow-host",
-            type=host_name,
-            multiple=True,
-            metavar="NAME",
-            help="A further name that callers know this machine by. May be repeated.",
-        ),
-        click.option(
-            "--rate-limit",
-            type=click.IntRange(0, 10**9),
-            default=DEFAULT_RATE,
-            show_default=True,
-            metavar="N",
-            help="Calls a second for each user, or each address without a token. 0 is no limit.",
-        ),
-        click.option(
-            "--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM format."
-        ),
-        click.option("--tls-key", type=_FILE, help="The certificate's private key; may be the same file."),
-        click.option(
-            "--plain-http",
-            is_flag=True,
-            help="Accept tokens beyond loopback with no certificate, as behind a TLS proxy or in a VPN.",
-        ),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
+_allocator_options = with_options(
+    click.option(
+        "--listen",
+        type=listen_address,
+        default="127.0.0.1:10836",
+        show_default=True,
+        metavar="HOST:PORT",
+        help="Where to serve the API. Beyond loopback it needs --tokens and --tls-cert.",
+    ),
+    click.option(
+        "--db",
+        metavar="PATH|URL",
+        help="The lease database: an SQLite file, or postgresql://USER@HOST/NAME. "
+        "[default: ~/.local/state/promalloc/leases.db]",
+    ),
+    click.option(
+        "--rules", type=_FILE, help="The rules file; edits need no restart. [default: the shipped one]"
+    ),
+    click.option(
+        "--tokens",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Let in only the tokens of this file: see `promalloc tokens`.",
+    ),
+    click.option("--no-auth", is_flag=True, help="Let everyone who reaches --listen do everything."),
+    click.option(
+        "--allow-host",
+        type=host_name,
+        multiple=True,
+        metavar="NAME",
+        help="A further name that callers know this machine by. May be repeated.",
+    ),
+    click.option(
+        "--rate-limit",
+        type=click.IntRange(0, 10**9),
+        default=DEFAULT_RATE,
+        show_default=True,
+        metavar="N",
+        help="Calls a second for each user, or each address without a token. 0 is no limit.",
+    ),
+    click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM format."),
+    click.option("--tls-key", type=_FILE, help="The certificate's private key; may be the same file."),
+    click.option(
+        "--plain-http",
+        is_flag=True,
+        help="Accept tokens beyond loopback with no certificate, as behind a TLS proxy or in a VPN.",
+    ),
+)
 
 
 @click.command(context_settings={"allow_extra_args": True})

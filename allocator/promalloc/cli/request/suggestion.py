@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import click
 from click.core import ParameterSource
 
+from promalloc.cli.request.fields import FIELDS, flag_for
 from promalloc.client import Json
 from promalloc.model.units import format_duration
 
-SENT_REQUEST = "promalloc.request"  # in the click context's `meta`: the fields that the user gave
-_IMPLIED_FIELDS = ("user", "team", "ttl", "ports")  # a token or the command may have added these
+SENT_REQUEST = "promalloc.request"  # the key in the click context's `meta` for the fields that were sent
+# These options are not part of the request, and are repeated as the user gave them.
 _KEPT_OPTIONS = (
     *("launcher", "head_command", "ssh", "always_ssh", "grace", "link_timeout"),
     *("wait_timeout", "idempotency_key", "url"),
@@ -24,9 +25,8 @@ _CREDENTIALS = re.compile(r"(^|,|://)[^,/]*@")
 def suggestion_lines(suggested: Json, context: click.Context) -> list[str]:
     """Returns the line to paste, then notes on the secrets that were left out of it."""
     given, options = context.meta.get(SENT_REQUEST, {}), context.params
-    request = {
-        name: value for name, value in suggested.items() if name in given or name not in _IMPLIED_FIELDS
-    }
+    implied = {field.name for field in FIELDS.values() if field.implied} - given.keys()
+    request = {name: value for name, value in suggested.items() if name not in implied}
     request |= {name: True for name in ("wait", "dry_run") if given.get(name)}
     words = ["promalloc", "run" if "command" in options else "allocate", *_request_flags(request)]
     words += _other_flags(context, has_head="head" in request)
@@ -50,7 +50,7 @@ def _other_flags(context: click.Context, has_head: bool) -> Iterator[str]:
         if name == "head_command" and not has_head:
             continue
         value = context.params[name]
-        yield _flag(name)
+        yield flag_for(name)
         if name == "url":
             yield _CREDENTIALS.sub(r"\1", value)
         elif name == "ssh":
@@ -61,40 +61,34 @@ def _other_flags(context: click.Context, has_head: bool) -> Iterator[str]:
 
 def _request_flags(request: Json) -> Iterator[str]:
     for field, value in request.items():
-        flag = {"groups": "--group", "head": "--head-with"}.get(field, _flag(field))
-        if value is True:
-            yield flag
-        elif field == "head" and not value:
-            yield "--head"
+        if value is True or (field == "head" and not value):
+            yield flag_for(field)
         else:
-            yield from (word for each in _values(field, value) for word in (flag, each))
+            flag = "--head-with" if field == "head" else flag_for(field)
+            yield from (word for each in _flag_values(field, value) for word in (flag, each))
 
 
-def _values(field: str, value: Json) -> list[str]:
+def _flag_values(field: str, value: Json) -> list[str]:
     """Returns one text for each time that the field's flag has to be given."""
     if field == "select":
         return [f"{key}={each}" for key, wanted in value.items() for each in wanted]
     if field == "near" and isinstance(value, dict):
         return [f"{value['latitude']:f},{value['longitude']:f}"]
     items = value if isinstance(value, list) else [value]
-    return [_fields(each) if isinstance(each, dict) else _text(each) for each in items]
+    return [_format_object(each) if isinstance(each, dict) else _text(each) for each in items]
 
 
-def _fields(fields: Json) -> str:
+def _format_object(fields: Json) -> str:
     pairs = [
         f"select.{each}" if name == "select" else f"{name}={each}"
         for name, value in fields.items()
-        for each in _values(name, value)
+        for each in _flag_values(name, value)
     ]
     return ",".join(pair.replace(",", "\\,") for pair in pairs)
 
 
 def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _quote(word: str) -> str:

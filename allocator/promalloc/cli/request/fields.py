@@ -1,0 +1,243 @@
+"""The one table of a request's fields.
+
+The flags, the keys of a request file, Slurm's options and the suggested command line all follow from it.
+To offer a new field of POST /allocate on the command line, add a row.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from promalloc.cli.request import values
+
+
+class FieldType(Enum):
+    TEXT = auto()
+    NUMBER = auto()
+    INTEGER = auto()
+    GPUS = auto()  # COUNT or MODEL:COUNT
+    BOOLEAN = auto()
+    LABELS = auto()  # KEY=VALUE
+    OBJECT = auto()  # further fields, as KEY=VALUE pairs with commas between
+
+
+class Alias(NamedTuple):
+    """Another name for a field, usually Slurm's. It works as a flag and as a key in a request file."""
+
+    name: str
+    parse: Callable[[str], Any] = str
+    short_flag: str = ""
+    metavar: str = ""  # an alias without one is left out of --help
+    per: str = ""  # the value is multiplied by this field, which must come earlier in the table
+    help: str = ""  # the default says that this is Slurm's name for the field
+    repeatable: bool = False
+
+
+class RequestField(NamedTuple):
+    name: str
+    type: FieldType
+    metavar: str = ""
+    help: str = ""  # a field without it has no flag of its own
+    flags: tuple[str, ...] = ()  # the default is --name
+    aliases: tuple[Alias, ...] = ()
+    repeatable: bool = False
+    may_be_object: bool = False  # whatever its type, a file may give it as a mapping of further fields
+    for_adopt: bool = False  # `adopt` takes it too
+    implied: bool = False  # a token or the command may set it, so a suggestion shows it only if the user did
+
+
+def flag_for(name: str) -> str:
+    """Returns the flag for a field, an alias or another option, such as --gpu-model for gpu_model."""
+    flags = FIELDS[name].flags if name in FIELDS else ()
+    return flags[0].partition("/")[0] if flags else f"--{name.replace('_', '-')}"
+
+
+TEXT, NUMBER, INTEGER, GPUS, BOOLEAN, LABELS, OBJECT = FieldType
+
+_ROWS = (
+    RequestField(
+        "gpus",
+        GPUS,
+        "[MODEL:]N",
+        "GPUs for each worker, such as 2 or a100:2. A number below 1 is a share of one GPU.",
+        flags=("--gpus", "-G"),
+        aliases=(
+            Alias("gres", values.gres, metavar="gpu[:MODEL]:N"),
+            Alias("gpus_per_node", values.model_and_count, metavar="[MODEL:]N"),
+            Alias("gpus_per_task", values.model_and_count),
+        ),
+    ),
+    RequestField(
+        "vram", TEXT, "SIZE", "Instead of --gpus: memory to reserve on a shared GPU, such as 20GiB."
+    ),
+    RequestField(
+        "cpus",
+        NUMBER,
+        "N",
+        "CPU cores for each worker.",
+        aliases=(
+            Alias("cpus_per_task", values.number, "-c", "N"),
+            Alias("cpus_per_gpu", values.number, per="gpus"),
+        ),
+    ),
+    RequestField(
+        "memory",
+        TEXT,
+        "SIZE",
+        "RAM for each worker, such as 64GiB.",
+        aliases=(
+            Alias("mem", values.slurm_size, metavar="SIZE"),
+            Alias("mem_per_cpu", values.slurm_size, per="cpus"),
+            Alias("mem_per_gpu", values.slurm_size, per="gpus"),
+        ),
+    ),
+    RequestField(
+        "disk",
+        TEXT,
+        "SIZE",
+        "Free disk space that each node must have. It is not reserved.",
+        aliases=(Alias("tmp", values.slurm_size),),
+    ),
+    RequestField("gpu_model", TEXT, "MODEL", "A GPU model to accept, such as H100.", repeatable=True),
+    RequestField("min_gpu_memory", TEXT, "SIZE", "Accept only GPUs with at least this much memory."),
+    RequestField(
+        "workers",
+        INTEGER,
+        "N",
+        "The number of workers. Each gets its own node, unless you give --colocate. [default: 1]",
+        aliases=(Alias("nodes", values.count, "-N", "N"),),
+    ),
+    RequestField(
+        "select",
+        LABELS,
+        "KEY=VALUE",
+        "Use only nodes with this label, such as pool=training.",
+        repeatable=True,
+        aliases=(
+            Alias(
+                "node",
+                values.node_names,
+                metavar="NAMES",
+                help="Use only these nodes, such as gpu-1 or gpu-[1-4].",
+                repeatable=True,
+            ),
+            Alias("nodelist", values.node_names, "-w", "NAMES", help="Slurm's name for --node."),
+        ),
+    ),
+    RequestField(
+        "total",
+        OBJECT,
+        "FIELDS",
+        "Resources for the whole job, placed on as few nodes as possible, such as gpus=16,memory=1TiB.",
+    ),
+    RequestField("uneven", BOOLEAN, help="With --total: let the workers get different numbers of GPUs."),
+    RequestField(
+        "groups",
+        OBJECT,
+        "FIELDS",
+        "A group of identical workers, such as name=train,workers=2,gpus=8.",
+        flags=("--group",),
+        repeatable=True,
+    ),
+    RequestField(
+        "head",
+        BOOLEAN,
+        help="Add a head: an extra member that coordinates the workers, with 1 core and 2GiB.",
+        may_be_object=True,
+    ),
+    RequestField("colocate", BOOLEAN, help="Let workers share a node."),
+    RequestField("mix_models", BOOLEAN, help="Let the job's GPUs be of different models."),
+    RequestField(
+        "same", TEXT, "LABEL", "Use nodes with the same value of this label, such as rack.", repeatable=True
+    ),
+    RequestField("spread", TEXT, "LABEL", "Give each worker a node with a different value of this label."),
+    RequestField(
+        "near",
+        TEXT,
+        "PLACE",
+        "Prefer nodes close to LATITUDE,LONGITUDE, or write head for nodes close to the job's head.",
+        may_be_object=True,
+    ),
+    RequestField("resident", TEXT, "MODEL", "Prefer nodes that already have this ML model loaded."),
+    RequestField("ports", INTEGER, "N", "Network ports to reserve for each member.", implied=True),
+    RequestField(
+        "wait", BOOLEAN, help="Wait in the queue if the job does not fit now.", flags=("--wait/--no-wait",)
+    ),
+    RequestField(
+        "job",
+        TEXT,
+        "NAME",
+        "A name for the job.",
+        aliases=(Alias("job_name", str, "-J", "NAME"),),
+        for_adopt=True,
+    ),
+    RequestField(
+        "user",
+        TEXT,
+        "NAME",
+        "The lease's owner. A user's token overrides it. [default: your login name]",
+        for_adopt=True,
+        implied=True,
+    ),
+    RequestField(
+        "team",
+        TEXT,
+        "NAME",
+        "The team that rules and quotas apply to. With a user's token, it must be the token's team.",
+        for_adopt=True,
+        implied=True,
+    ),
+    RequestField(
+        "priority", INTEGER, "N", "A job with a higher number goes first in the queue.", for_adopt=True
+    ),
+    RequestField(
+        "ttl",
+        TEXT,
+        "TIME",
+        "The lease expires unless it is renewed within this time. [default: 1h; for run, 2m]",
+        for_adopt=True,
+        implied=True,
+    ),
+    RequestField(
+        "max_runtime",
+        TEXT,
+        "TIME",
+        "A time limit, such as 12h. After it the lease cannot be renewed, and run ends the job.",
+        aliases=(
+            Alias(
+                "time",
+                values.time_limit,
+                "-t",
+                "TIME",
+                help="Slurm's name for --max-runtime, such as 2:00:00 or 1-12:00:00.",
+            ),
+        ),
+        for_adopt=True,
+    ),
+    RequestField("dry_run", BOOLEAN),  # only `allocate` has a flag for it
+    RequestField("name", TEXT),  # inside each of `groups`
+    RequestField("own_node", BOOLEAN),  # inside `head`
+    RequestField("latitude", NUMBER),  # inside `near`
+    RequestField("longitude", NUMBER),
+)
+FIELDS = {field.name: field for field in _ROWS}
+
+# These options of Slurm's set no field. They are accepted where they mean one task on each node.
+TASK_COUNTS = (Alias("ntasks", values.count, "-n"), Alias("ntasks_per_node", values.count))
+# These have no equivalent, and are refused with advice on what to write instead.
+UNSUPPORTED = {
+    Alias("partition", short_flag="-p"): "choose nodes by a label, as in --select pool=training",
+    Alias("constraint", short_flag="-C"): (
+        "choose nodes by a label, as in --select pool=training, or GPUs by --gpu-model"
+    ),
+    Alias("exclude"): "name the nodes that may be used with --node, or choose them by a label with --select",
+    Alias("account", short_flag="-A"): "your token decides the team; where there are no tokens, give --team",
+    Alias("qos"): "give --priority",
+    Alias("array"): "start one command for each task, with --wait so that they queue",
+    Alias("output"): "redirect the output with your shell, as in > job.log",
+    Alias("error"): "redirect the errors with your shell, as in 2> job.log",
+}
+ALIASES = {
+    alias.name: alias
+    for alias in (*(alias for field in _ROWS for alias in field.aliases), *TASK_COUNTS, *UNSUPPORTED)
+}
