@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from promalloc import Client, Refused, Unreachable, server
-from promalloc.client import transport as allocators
+from promalloc.client import transport
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
@@ -166,7 +166,7 @@ def test_a_private_ca_is_trusted_through_a_variable(
     allocator, private_ca, run, monkeypatch, tmp_path, variable
 ):
     url, file = allocator(tls=private_ca[0]).url, tmp_path / "mine.pem"
-    monkeypatch.setattr(allocators, "_ROUND_PAUSES", (0,))
+    monkeypatch.setattr(transport, "_ROUND_DELAYS", (0,))
 
     def failure(url=url):
         return run("nodes", "--url", url, status=1).stderr

@@ -48,7 +48,7 @@ def waiter(cluster):
 
 
 def test_the_wait_and_its_short_deadline_end_with_the_grant(cluster, full, meanwhile, monkeypatch):
-    monkeypatch.setattr(waiting, "_MAX_POLL", 60)
+    monkeypatch.setattr(waiting, "_MAX_POLL_SECONDS", 60)
     seen, calls, soon = [], [], timestamp(cluster.now + 120)
     cluster.app.before_request(lambda: calls.append(flask.request.method))
     meanwhile(lambda: (seen.append(waiter(cluster)), free(cluster, full)))

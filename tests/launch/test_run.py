@@ -6,8 +6,8 @@ import subprocess
 import psutil
 import pytest
 
-from promalloc.launch.roster import read_roster
-from promalloc.launch.run.tasks import LAUNCHERS, Job, why_reserved
+from promalloc.launch.granted_lease import parse_lease
+from promalloc.launch.run.tasks import LAUNCHERS, JobSpec, reserved_reason
 from promalloc.site.demo import Process
 from promalloc_exporter import names
 from tests.launch.stand_ins import HOSTILE, Call
@@ -115,8 +115,8 @@ def test_many_logins_do_not_overrun_one_sshd(run):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_every_variable_that_a_launcher_sets_is_reserved(cluster, launcher):
-    tasks = LAUNCHERS[launcher](read_roster(cluster.grant(workers=2, gpus=1)), Job(["true"], None, {}))
-    free = {name for task in tasks for name in task.env if not why_reserved(name, launcher)}
+    tasks = LAUNCHERS[launcher](parse_lease(cluster.grant(workers=2, gpus=1)), JobSpec(["true"], None, {}))
+    free = {name for task in tasks for name in task.env if not reserved_reason(name, launcher)}
     assert free <= {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"}
 
 

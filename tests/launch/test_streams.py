@@ -12,7 +12,7 @@ import sys
 
 import pytest
 
-from promalloc.launch.run.streams import Reports
+from promalloc.launch.run.streams import ReportFilter
 from tests.support.allocator import COMMAND
 from tests.support.running import processes_of, served
 from tests.support.waiting import wait_until
@@ -108,6 +108,6 @@ def test_unfinished_lines_of_several_members_are_shown_under_their_labels(run, t
 @pytest.mark.parametrize("size", [1, 3, 100])
 def test_a_report_is_found_however_the_reads_cut_it(size):
     data, found = b"a\x01b\x01mark exited 7\nc\x01ma\x01mark alive\n.", []
-    reports = Reports("mark", found.append)
+    reports = ReportFilter("mark", found.append)
     rest = b"".join(reports.remove_from(data[at : at + size]) for at in range(0, len(data), size))
     assert (rest, found) == (b"a\x01bc\x01ma.", ["exited 7", "alive"])

@@ -21,19 +21,19 @@ url_option = click.option(
 )
 
 
-class Answer(NamedTuple):
+class CommandResult(NamedTuple):
     json: object
     show: Callable[[], None]
     failed: bool = False
 
 
-def client_command(command: Callable[..., Answer]) -> Callable[..., None]:
+def client_command(command: Callable[..., CommandResult]) -> Callable[..., None]:
     @url_option
     @click.option("--json", "as_json", is_flag=True, help="Print the API's JSON.")
     @wraps(command)
     def run(url: str | None, as_json: bool, **options: Any) -> None:
         try:
-            answer = command(Client(url), **options)
+            result = command(Client(url), **options)
         except Refused as refusal:
             if as_json:
                 click.echo(json.dumps(refusal.problem, indent=2))
@@ -43,37 +43,37 @@ def client_command(command: Callable[..., Answer]) -> Callable[..., None]:
         except PromallocError as error:
             raise click.ClickException(printable(error)) from None
         if as_json:
-            click.echo(json.dumps(answer.json, indent=2))
+            click.echo(json.dumps(result.json, indent=2))
         else:
-            answer.show()
-        if answer.failed:
+            result.show()
+        if result.failed:
             raise SystemExit(1)
 
     return run
 
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def waiting(request: Json, timeout: float | None) -> Iterator[dict[str, Any]]:
+def wait_arguments(request: Json, timeout: float | None) -> Iterator[dict[str, Any]]:
     """Yields the arguments for the client. A signal then unwinds it, so that it cancels the lease."""
     if timeout is not None:
         if click.get_current_context().params.get("wait") is False:
             raise click.UsageError("--no-wait and --wait-timeout contradict each other: keep one.")
         request = {**request, "wait": True}
     with ExitStack() as stack:
-        for number in _ENDING_SIGNALS if request.get("wait") else ():
+        for number in _TERMINATING_SIGNALS if request.get("wait") else ():
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 stack.callback(signal.signal, number, signal.signal(number, _exit))
-        yield {**request, "timeout": timeout, "progress": _Progress()}
+        yield {**request, "timeout": timeout, "progress": _QueueReporter()}
 
 
 def _exit(number: int, _frame: object) -> None:
     raise SystemExit(128 + number)
 
 
-class _Progress:
+class _QueueReporter:
     def __init__(self) -> None:
         self._shown: object = None
 
@@ -81,7 +81,7 @@ class _Progress:
         queue = lease["queue"] or {}
         hold = queue.get("hold") or {}
         # Neither those who join behind nor the passing of time is news.
-        news = queue.get("position"), queue.get("blocked_by"), hold.get("nodes"), hold.get("starts_by")
-        if news != self._shown:
-            self._shown = news
+        status = queue.get("position"), queue.get("blocked_by"), hold.get("nodes"), hold.get("starts_by")
+        if status != self._shown:
+            self._shown = status
             say(" ".join([f"promalloc: waiting as {lease['lease']}.", *queue_lines(lease)]), err=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from promalloc.cli.output import from_now, say, short_model, some_of, table
+from promalloc.cli.output import abbreviated, from_now, say, short_model, table
 from promalloc.cli.request.suggestion import suggestion_lines
 from promalloc.client import Json
-from promalloc.client.errors import explained
+from promalloc.client.errors import describe_problem
 from promalloc.model.units import counted, format_duration, format_size
 from promalloc_exporter.port_ranges import port_ranges
 
@@ -26,9 +26,9 @@ def show_lease(lease: Json) -> None:
     say(f"Head: {lease['head']['node']} at {lease['head']['address']}:{lease['head']['port']}")
     if lease.get("search_exhausted"):
         say("The search ran out of its budget, so a better placement may exist.")
-    if use := _use(lease):
+    if use := _usage_summary(lease):
         say(f"Use: {use}")
-    for warning in use_warnings(lease).values():
+    for warning in usage_warnings(lease).values():
         say(warning, "yellow")
     say()
     table(("MEMBER", "NODE", "ADDRESS", "GPUS", "CPUS", "RAM", "PORTS"), map(_member_row, lease["members"]))
@@ -48,7 +48,7 @@ def show_state(lease: Json) -> None:
     ending = why if lease["ended_at"] else f"; its deadline is {from_now(lease['expires_at'])}"
     say(f"Lease {lease['lease']} is {lease['state']}{ending}.", "bold")
     if not lease["ended_at"]:
-        limit = f"Its max_runtime ends {end}." if (end := _end(lease)) else ""
+        limit = f"Its max_runtime ends {end}." if (end := _end_time(lease)) else ""
         say(f"Each renewal moves the deadline. {limit}".strip())
     for line in queue_lines(lease):
         say(line)
@@ -63,7 +63,7 @@ def queue_lines(lease: Json) -> list[str]:
     if hold := queue["hold"]:
         start = f"; it should start {from_now(hold['starts_by'])} at the latest" if hold["starts_by"] else ""
         lines.append(
-            f"Held for it: {some_of(hold['nodes'])}. The hold ends {from_now(hold['until'])}{start}."
+            f"Held for it: {abbreviated(hold['nodes'])}. The hold ends {from_now(hold['until'])}{start}."
         )
     return lines
 
@@ -77,7 +77,7 @@ def show_leases(leases: list[Json]) -> None:
 
 
 def show_problem(problem: Json, retry_after: float | None) -> None:
-    say(f"Refused ({problem['code']}): {explained(problem)}", "red", err=True)
+    say(f"Refused ({problem['code']}): {describe_problem(problem)}", "red", err=True)
     if problem.get("nearest"):
         say(err=True)
         rows = [
@@ -95,7 +95,7 @@ def show_problem(problem: Json, retry_after: float | None) -> None:
         say("Add --wait to queue for it.", err=True)
 
 
-def use_warnings(lease: Json) -> dict[tuple[object, ...], str]:
+def usage_warnings(lease: Json) -> dict[tuple[object, ...], str]:
     """Describes each intruder, trespass, overuse and lost member, under a key that stays while it lasts."""
     warnings: dict[tuple[object, ...], str] = {}
     for each in lease.get("intruders") or ():
@@ -139,7 +139,7 @@ def _short_warnings(lease: Json) -> list[str]:
     intruders = list(dict.fromkeys(each["user"] or "unknown" for each in lease.get("intruders") or ()))
     overuse = (lease.get("overuse") or {}).items()
     return [
-        *([f"intruder: {some_of(intruders, 2)}"] if intruders else []),
+        *([f"intruder: {abbreviated(intruders, 2)}"] if intruders else []),
         *(["on another lease's GPU"] if lease.get("trespasses") else []),
         *(
             f"too much {_RESOURCES.get(name, name)}" + (f" ({ratio:.3g}x)" if ratio else "")
@@ -148,7 +148,7 @@ def _short_warnings(lease: Json) -> list[str]:
     ]
 
 
-def _end(lease: Json) -> str | None:
+def _end_time(lease: Json) -> str | None:
     """Returns when the lease ended, or will at the latest. The ttl is no end, since each renewal moves it."""
     if lease["ended_at"] or not (lease["granted_at"] and lease["max_runtime_seconds"]):
         return from_now(lease["ended_at"])
@@ -171,8 +171,8 @@ def _lease_row(lease: Json) -> tuple[object, ...]:
         f"{gpus:g}" if gpus else None,
         f"{cpus:g}" if cpus else None,
         _size(sum(member["memory_bytes"] for member in members)),
-        _end(lease),
-        "; ".join(filter(None, [_use(lease, most=2), *_short_warnings(lease)])),
+        _end_time(lease),
+        "; ".join(filter(None, [_usage_summary(lease, limit=2), *_short_warnings(lease)])),
     )
 
 
@@ -183,20 +183,20 @@ def _member_row(member: Json) -> tuple[object, ...]:
     return name, member["node"], member["address"], *amounts, port_ranges(set(member.get("ports", ())))
 
 
-def _use(lease: Json, most: int = 4) -> str:
+def _usage_summary(lease: Json, limit: int = 4) -> str:
     if lost := sum(member.get("state") == "lost" for member in lease["members"]):
         return f"{counted(lost, 'member')} lost in a reboot"
     if idle := lease.get("idle_seconds"):
         return f"idle for {format_duration(idle if idle < 120 else idle // 60 * 60)}"
     usage = lease.get("usage", {})
-    wordings: dict[str, Callable[[Any], str]] = {
+    formats: dict[str, Callable[[Any], str]] = {
         "gpu_utilization": lambda load: f"{load:.0%} GPU",
         "vram_bytes": lambda size: f"{format_size(size)} VRAM",
         "cpus": lambda cores: f"{cores:.1f} cores",
         "memory_bytes": lambda size: f"{format_size(size)} RAM",
     }
     return ", ".join(
-        [word(usage[key]) for key, word in wordings.items() if usage.get(key) is not None][:most]
+        [describe(usage[key]) for key, describe in formats.items() if usage.get(key) is not None][:limit]
     )
 
 

@@ -80,7 +80,7 @@ def host_name(text: str) -> str:
     return match[2]
 
 
-def holder_name(text: str) -> str:
+def user_or_team_name(text: str) -> str:
     """A user or a team, as a request may name them."""
     if not 0 < len(text.strip()) <= 253 or not text.strip().isprintable():
         raise click.BadParameter("write 1 to 253 printable characters")

@@ -55,8 +55,8 @@ def from_now(timestamp: str | None) -> str | None:
     return f"in {span}" if seconds > 0 else f"{span} ago"
 
 
-def some_of(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+def abbreviated(names: Sequence[str], limit: int = 4) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 
 def short_model(model: str) -> str:

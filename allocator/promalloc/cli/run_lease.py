@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from promalloc.client import Client, HeldLease, Json
-from promalloc.client.transport import Allocators
-from promalloc.launch.run.link import BEAT
+from promalloc.client.transport import Transport
+from promalloc.launch.run.link import HEARTBEAT_SECONDS
 
 
 class RunLease:
@@ -34,8 +34,8 @@ class RunLease:
         return any(each["id"] == member for each in self._held.members)
 
     @contextmanager
-    def kept_by_another_process(self, pipes: Mapping[int, bool]) -> Iterator[None]:
-        plan = {
+    def renew_in_subprocess(self, pipes: Mapping[int, bool]) -> Iterator[None]:
+        state = {
             "urls": self._client.urls,
             "reply": self._held.reply,
             "seconds_left": self._held.seconds_left,
@@ -49,22 +49,22 @@ class RunLease:
             pass_fds=list(pipes),
             start_new_session=True,
             text=True,
-        ) as keeper:
-            assert keeper.stdin and keeper.stdout
-            print(json.dumps(plan), file=keeper.stdin, flush=True)
+        ) as renewer:
+            assert renewer.stdin and renewer.stdout
+            print(json.dumps(state), file=renewer.stdin, flush=True)
             yield
-            keeper.stdin.close()
-            if reason := keeper.stdout.read().strip():
+            renewer.stdin.close()
+            if reason := renewer.stdout.read().strip():
                 self._say(f"Lease {self._held.id} was lost while this command was stopped: {reason}")
                 self._lost_while_stopped = True
 
 
-def _keep(plan: Json) -> None:
+def _renew_until_resumed(state: Json) -> None:
     """Renews and sends heartbeats until standard input closes, and prints why if the lease is lost."""
     logging.disable()
-    ends_at = time.monotonic() + plan["seconds_left"]
-    held = HeldLease(Allocators(plan["urls"], None, 30), {**plan["reply"], "max_runtime_seconds": None})
-    pipes, reason = dict(plan["pipes"]), None
+    ends_at = time.monotonic() + state["seconds_left"]
+    held = HeldLease(Transport(state["urls"], None, 30), {**state["reply"], "max_runtime_seconds": None})
+    pipes, reason = dict(state["pipes"]), None
     has_started = any(pipes.values())
     while any(pipes.values()) or not has_started:
         pipes = {pipe: is_awaited for pipe, is_awaited in pipes.items() if _send(pipe, b"beat\n")}
@@ -73,7 +73,7 @@ def _keep(plan: Json) -> None:
             print(reason, flush=True)
             for pipe in pipes:
                 _send(pipe, b"stop\n")
-        if select.select([sys.stdin], [], [], BEAT)[0]:
+        if select.select([sys.stdin], [], [], HEARTBEAT_SECONDS)[0]:
             os._exit(0)  # without releasing: the command has gone on, or was killed and its job is ending
     for pipe in pipes:  # the job has ended, so what served it ends too, and the exit releases the lease
         _send(pipe, b"stop\n")
@@ -89,4 +89,4 @@ def _send(pipe: int, line: bytes) -> bool:
 
 
 if __name__ == "__main__":
-    _keep(json.loads(sys.stdin.readline()))
+    _renew_until_resumed(json.loads(sys.stdin.readline()))

@@ -10,8 +10,8 @@ from urllib.parse import quote
 
 from promalloc.client.errors import Json, PromallocError
 from promalloc.client.held_lease import HeldLease, LeaseCallback
-from promalloc.client.transport import Allocators
-from promalloc.client.waiting import SHORT_TTL, Progress, Waiter
+from promalloc.client.transport import Transport
+from promalloc.client.waiting import SHORT_TTL, QueueWaiter
 
 
 class Client:
@@ -28,13 +28,13 @@ class Client:
         timeout: float = 30,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._allocators = Allocators(url, token, timeout, ca_file)
+        self._transport = Transport(url, token, timeout, ca_file)
 
     @property
     def urls(self) -> tuple[str, ...]:
         """The one that answered last comes first."""
-        current = self._allocators.current
-        return (current, *(url for url in self._allocators.urls if url != current))
+        current = self._transport.current
+        return (current, *(url for url in self._transport.urls if url != current))
 
     def allocate(
         self,
@@ -42,7 +42,7 @@ class Client:
         *,
         idempotency_key: str | None = None,
         timeout: float | None = None,
-        progress: Progress | None = None,
+        progress: LeaseCallback | None = None,
         **request: Any,
     ) -> Json:
         """Takes the fields of POST /allocate. With no token, `user` defaults to the login name.
@@ -56,7 +56,7 @@ class Client:
             return lease
         # Whoever names a ttl or a key may mean to come back to the lease within that ttl.
         may_shorten = request.get("ttl") is None and not idempotency_key
-        return Waiter(self._allocators, lease, may_shorten).until_active(deadline, progress)
+        return QueueWaiter(self._transport, lease, may_shorten).wait_until_active(deadline, progress)
 
     def adopt(self, /, *, idempotency_key: str | None = None, **request: Any) -> Json:
         """Takes the fields of POST /adopt. `user` defaults to the login name."""
@@ -126,16 +126,16 @@ class Client:
         reply = self.allocate(**{"ttl": f"{SHORT_TTL}s", **request})
         if reply["state"] != "active":
             raise PromallocError(f"there is no active lease to hold: its state is {reply['state']}")
-        return HeldLease(self._allocators, reply, stopped, renewed)
+        return HeldLease(self._transport, reply, stopped, renewed)
 
     def _new_lease(self, path: str, request: Json, key: str | None) -> Json:
         # A token names its own user, but the processes to adopt are those of the login.
-        if request.get("user") is None and (path == "/adopt" or not self._allocators.has_token):
+        if request.get("user") is None and (path == "/adopt" or not self._transport.has_token):
             with suppress(OSError, KeyError):
                 request["user"] = getpass.getuser()
         # With one key for every try, a lost reply cannot lead to a second grant.
         headers = {"Idempotency-Key": key or str(uuid.uuid4())}
-        return self._allocators.call("POST", path, request, headers=headers).body
+        return self._transport.call("POST", path, request, headers=headers).body
 
     def _all_pages(self, kind: str, filters: dict[str, str | None]) -> list[Json]:
         page = self._call("GET", f"/{kind}", query=filters)
@@ -148,7 +148,7 @@ class Client:
     def _call(
         self, method: str, path: str, body: Json | None = None, query: Mapping[str, str | None] | None = None
     ) -> Json:
-        return self._allocators.call(method, path, body, query).body
+        return self._transport.call(method, path, body, query).body
 
 
 def _segment(name: str) -> str:

@@ -22,10 +22,10 @@ class Refused(PromallocError):
         self.retry_after = retry_after
 
     def __str__(self) -> str:
-        return f"{self.code}: {explained(self.problem)}"
+        return f"{self.code}: {describe_problem(self.problem)}"
 
 
-def explained(problem: Json) -> str:
+def describe_problem(problem: Json) -> str:
     detail = str(problem.get("detail"))
     needs_hint = problem["code"] == "unauthenticated" and "PROMALLOC_TOKEN" not in detail
     return f"{detail} {TOKEN_HINT}" if needs_hint else detail

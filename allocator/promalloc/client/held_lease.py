@@ -11,11 +11,11 @@ from math import inf
 from typing import Self
 
 from promalloc.client.errors import Json, PromallocError, Refused
-from promalloc.client.transport import Allocators
+from promalloc.client.transport import Transport
 
 log = logging.getLogger(__name__)
 RENEWALS_PER_TTL = 3
-_FINAL_REFUSALS = ("lease_ended", "not_found", "denied")
+_FATAL_CODES = ("lease_ended", "not_found", "denied")
 
 LeaseCallback = Callable[[Json], object]
 
@@ -28,7 +28,7 @@ class HeldLease:
     """
 
     def __init__(
-        self, allocators: Allocators, reply: Json, stopped: bool = False, renewed: LeaseCallback | None = None
+        self, transport: Transport, reply: Json, stopped: bool = False, renewed: LeaseCallback | None = None
     ) -> None:
         self.id: str = reply["lease"]
         self.reply = reply
@@ -36,17 +36,17 @@ class HeldLease:
         self.members: list[Json] = reply["members"]
         self.lost = threading.Event()
         self.lost_reason: str | None = None
-        self._allocators = allocators
+        self._transport = transport
         self._stopped = stopped
         self._renewed = renewed
-        self._process = os.getpid()
+        self._pid = os.getpid()
         self._done = threading.Event()
-        self._losing = threading.Lock()
+        self._lost_lock = threading.Lock()
         self._ttl: float = reply["ttl_seconds"]
         self._max_runtime: float = reply["max_runtime_seconds"] or inf
         self._held_since = self._renewed_at = time.monotonic()
-        self._ends_at = self._find_end(reply)
-        self._failure: str | None = None  # the code of the failure that was last logged
+        self._ends_at = self._runtime_deadline(reply)
+        self._failure_code: str | None = None  # the code of the failure that was last logged
         self._refused_since = inf
         # The threads and the exit handler refer to this object, so garbage collection never ends the lease.
         atexit.register(self.release)
@@ -65,82 +65,82 @@ class HeldLease:
     def __exit__(self, *exception: object) -> None:
         self.release(self._stopped)
 
-    def release(self, stopped: bool = False, patience: float = 0) -> None:
+    def release(self, stopped: bool = False, retry_for: float = 0) -> None:
         """Stops renewing and ends the lease. `stopped` says that the job's processes have gone.
 
         It tries for `patience` seconds while the allocator is away. A failure is then logged and not raised,
         because the lease expires by itself.
         """
-        if self._done.is_set() or os.getpid() != self._process:  # a forked child does not own the lease
+        if self._done.is_set() or os.getpid() != self._pid:  # a forked child does not own the lease
             return
         self._done.set()
         atexit.unregister(self.release)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + retry_for
         while True:
             try:
-                self._allocators.call("DELETE", f"/leases/{self.id}", query={"stopped": str(stopped).lower()})
+                self._transport.call("DELETE", f"/leases/{self.id}", query={"stopped": str(stopped).lower()})
             except PromallocError as error:
-                may_pass = not isinstance(error, Refused) or error.code in (
+                retryable = not isinstance(error, Refused) or error.code in (
                     "store_unavailable",
                     "rate_limited",
                 )
-                if may_pass and time.monotonic() < deadline:
+                if retryable and time.monotonic() < deadline:
                     time.sleep(0.5)
                     continue
                 log.warning("Lease %s was not released, and will expire: %s", self.id, error)
             return
 
     def _keep_renewing(self) -> None:
-        pause = min(self._ttl, self._max_runtime) / RENEWALS_PER_TTL
-        while not self._done.wait(pause) and not self.lost.is_set():
-            timeout = patience(self._allocators, self._ttl)
+        delay = min(self._ttl, self._max_runtime) / RENEWALS_PER_TTL
+        while not self._done.wait(delay) and not self.lost.is_set():
+            timeout = attempt_timeout(self._transport, self._ttl)
             try:
-                reply = self._allocators.call("POST", f"/leases/{self.id}/renew", timeout=timeout).body
+                reply = self._transport.call("POST", f"/leases/{self.id}/renew", timeout=timeout).body
             except PromallocError as error:
-                self._take_failure(error)
-                pause = retry_pause(self._ttl)
+                self._handle_failure(error)
+                delay = retry_delay(self._ttl)
             else:
-                self._take_renewal(reply)
-                pause = min(self._ttl, self._max_runtime) / RENEWALS_PER_TTL
+                self._handle_renewal(reply)
+                delay = min(self._ttl, self._max_runtime) / RENEWALS_PER_TTL
 
-    def _take_renewal(self, reply: Json) -> None:
-        if self._failure:
+    def _handle_renewal(self, reply: Json) -> None:
+        if self._failure_code:
             log.warning("Lease %s is being renewed again.", self.id)
         self.reply, self.head, self.members = reply, reply["head"], reply["members"]
         self._ttl = reply["ttl_seconds"]
-        self._renewed_at, self._ends_at = time.monotonic(), self._find_end(reply)
-        self._failure, self._refused_since = None, inf
+        self._renewed_at, self._ends_at = time.monotonic(), self._runtime_deadline(reply)
+        self._failure_code, self._refused_since = None, inf
         try:
             if self._renewed:
                 self._renewed(reply)
         except Exception:
             log.exception("The `renewed` callback of lease %s failed", self.id)
 
-    def _take_failure(self, error: PromallocError) -> None:
+    def _handle_failure(self, error: PromallocError) -> None:
         code, now = error.code if isinstance(error, Refused) else "unreachable", time.monotonic()
-        if code in _FINAL_REFUSALS:
-            self._lose(str(error))
+        if code in _FATAL_CODES:
+            self._mark_lost(str(error))
             return
         outlook = "The job can go on, and renewal keeps trying."
         if code == "unauthenticated":
             # Unlike an outage, this will not pass, and it hides whether the lease has ended.
-            self._refused_since = min(self._refused_since, now if self._failure else self._renewed_at)
+            self._refused_since = min(self._refused_since, now if self._failure_code else self._renewed_at)
             left = self._refused_since + self._ttl - now
             if left <= 0:
-                self._lose(f"its token was refused until its ttl of {self._ttl:g} s had passed.")
+                self._mark_lost(f"its token was refused until its ttl of {self._ttl:g} s had passed.")
                 return
             left = min(left, self.seconds_left)
             outlook = f"Unless the token is accepted again, the job ends within {left:.0f} s."
-        if code != self._failure and not self._done.is_set():
+        if code != self._failure_code and not self._done.is_set():
             log.warning("Lease %s cannot be renewed: %s. %s", self.id, str(error).rstrip("."), outlook)
-        self._failure = code
+        self._failure_code = code
 
-    def _find_end(self, reply: Json) -> float:
+    def _runtime_deadline(self, reply: Json) -> float:
         """Returns when max_runtime is over by our own clock, which may differ from the allocator's."""
         granted, expires = (datetime.fromisoformat(reply[name]) for name in ("granted_at", "expires_at"))
         # The reply was made at most one ttl before its deadline. Its times are cut to whole seconds.
-        least_age = (expires - granted).total_seconds() - self._ttl - 1
-        return min(self._held_since, time.monotonic() - least_age) + self._max_runtime
+        min_age = (expires - granted).total_seconds() - self._ttl - 1
+        return min(self._held_since, time.monotonic() - min_age) + self._max_runtime
 
     def _watch_max_runtime(self) -> None:
         """Marks the lease as lost once its max_runtime is over.
@@ -149,22 +149,22 @@ class HeldLease:
         """
         while not self._done.wait(min(1, self.seconds_left)):
             if not self.seconds_left:
-                self._lose(f"it has had its max_runtime of {self._max_runtime:.12g} s.")
+                self._mark_lost(f"it has had its max_runtime of {self._max_runtime:.12g} s.")
                 return
 
-    def _lose(self, reason: str) -> None:
-        with self._losing:
+    def _mark_lost(self, reason: str) -> None:
+        with self._lost_lock:
             if not self._done.is_set() and not self.lost.is_set():
                 self.lost_reason = reason
                 log.warning("Lease %s is lost: %s", self.id, reason)
                 self.lost.set()
 
 
-def patience(allocators: Allocators, ttl: float) -> float:
+def attempt_timeout(transport: Transport, ttl: float) -> float:
     """Returns the timeout of one try, so that an allocator that hangs leaves time for the next."""
-    return min(allocators.timeout, max(1, ttl / 6))
+    return min(transport.timeout, max(1, ttl / 6))
 
 
-def retry_pause(ttl: float) -> float:
+def retry_delay(ttl: float) -> float:
     """Returns the pause after a failed renewal, which is well inside the grace that follows an outage."""
     return min(ttl / 10, 5)

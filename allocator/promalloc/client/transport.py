@@ -15,7 +15,7 @@ from urllib3.exceptions import ProtocolError
 from promalloc.client.errors import Json, PromallocError, Refused, Unreachable
 
 DEFAULT_URL = "http://127.0.0.1:10836"
-_ROUND_PAUSES = (0, 0.2, 0.8)
+_ROUND_DELAYS = (0, 0.2, 0.8)
 _CONNECT_TIMEOUT = 5.0
 _RATE_LIMIT_TIMEOUT = 5.0
 # How the allocator, nginx, Go and Apache answer plain HTTP on a TLS port.
@@ -31,16 +31,16 @@ _REPLY_KEYS = (
 )
 
 
-class Reply(NamedTuple):
+class ApiReply(NamedTuple):
     body: Json
     retry_after: float | None
 
 
-class _Failure(NamedTuple):
+class _FailedAttempt(NamedTuple):
     """Of one allocator. Another may do better."""
 
     cause: str | Refused | None  # None if it was silent
-    may_pass: bool = False
+    retryable: bool = False
 
 
 class _CaFile(NamedTuple):
@@ -50,7 +50,7 @@ class _CaFile(NamedTuple):
     path: str
 
 
-class Allocators:
+class Transport:
     """Allocators that share a database. Calls go to the one that answered last."""
 
     def __init__(
@@ -64,13 +64,13 @@ class Allocators:
         # Whoever names the allocator's CA expects TLS, so the token must not go out in the clear.
         scheme = "https" if self._ca_file and self._ca_file.setting != "SSL_CERT_FILE" else "http"
         self.urls = (
-            _split(urls or "", scheme)
-            or _split(os.environ.get("PROMALLOC_URL", ""), scheme)
+            _split_urls(urls or "", scheme)
+            or _split_urls(os.environ.get("PROMALLOC_URL", ""), scheme)
             or (DEFAULT_URL,)
         )
         self.current = self.urls[0]
         self.timeout = timeout
-        self._all_valid = all(map(_is_valid, self.urls))
+        self._all_valid = all(map(_is_valid_url, self.urls))
         token = (token or os.environ.get("PROMALLOC_TOKEN") or "").strip()
         self.has_token = bool(token)
         self._authorization = {"Authorization": f"Bearer {token}"} if token else {}
@@ -83,9 +83,9 @@ class Allocators:
         query: Mapping[str, str | None] | None = None,
         headers: dict[str, str] | None = None,
         timeout: float | None = None,
-    ) -> Reply:
+    ) -> ApiReply:
         headers = (headers or {}) | self._authorization
-        self._check(headers)
+        self._validate(headers)
         timeout = timeout or self.timeout
         options = {
             "json": body,
@@ -94,54 +94,54 @@ class Allocators:
             "timeout": (min(timeout, _CONNECT_TIMEOUT), timeout),
         }
         first = self.urls.index(self.current)
-        failures = dict.fromkeys(self.urls[first:] + self.urls[:first], _Failure(None))
-        for pause in _ROUND_PAUSES:
-            time.sleep(pause)
+        failures = dict.fromkeys(self.urls[first:] + self.urls[:first], _FailedAttempt(None))
+        for delay in _ROUND_DELAYS:
+            time.sleep(delay)
             for url in failures:
-                outcome = _try(method, url, path, options, self._ca_file)
-                if isinstance(outcome, _Failure):
+                outcome = _attempt(method, url, path, options, self._ca_file)
+                if isinstance(outcome, _FailedAttempt):
                     failures[url] = outcome
                     continue
                 self.current = url
                 if isinstance(outcome, Refused):
                     raise outcome
                 return outcome
-            if not any(failure.may_pass for failure in failures.values()):
+            if not any(failure.retryable for failure in failures.values()):
                 break
         raise _as_error(failures)
 
-    def _check(self, headers: dict[str, str]) -> None:
+    def _validate(self, headers: dict[str, str]) -> None:
         if not self._all_valid:
             raise PromallocError(
                 f"an allocator's URL is not valid: write one like {DEFAULT_URL}, with commas between several"
             )
-        if not all(map(_fits_a_header, headers.values())):
+        if not all(map(_is_valid_header, headers.values())):
             raise PromallocError(
                 "a token or idempotency key must be printable ASCII, with no space at its ends"
             )
 
 
-def _try(
+def _attempt(
     method: str, url: str, path: str, options: dict[str, Any], ca_file: _CaFile | None
-) -> Reply | Refused | _Failure:
-    patience = _RATE_LIMIT_TIMEOUT
+) -> ApiReply | Refused | _FailedAttempt:
+    budget = _RATE_LIMIT_TIMEOUT
     try:
         while (reply := _send(method, url + path, options, ca_file)).status_code == 429:
-            pause = _retry_after(reply) or 1
-            if pause > patience or _body(reply).get("code") == "queue_full":
+            delay = _retry_after(reply) or 1
+            if delay > budget or _body(reply).get("code") == "queue_full":
                 break
-            time.sleep(pause)
-            patience -= pause
+            time.sleep(delay)
+            budget -= delay
     except requests.exceptions.InvalidJSONError:
         raise PromallocError("a request cannot hold NaN or infinity") from None
     except requests.exceptions.SSLError as error:
-        return _Failure(_tls_trouble(url, error, ca_file), may_pass=True)
+        return _FailedAttempt(_describe_tls_error(url, error, ca_file), retryable=True)
     except requests.RequestException as error:
         if not _is_https(url) and error.args and isinstance(error.args[0], ProtocolError):
-            cause = f"{_address(url)} closed the connection with no answer. If it serves TLS, {_use_tls(url)}"
-            return _Failure(cause, may_pass=True)
-        return _Failure(None, may_pass=True)
-    return _read(url, reply)
+            cause = f"{_redacted(url)} closed the connection with no answer"
+            return _FailedAttempt(f"{cause}. If it serves TLS, {_https_advice(url)}", retryable=True)
+        return _FailedAttempt(None, retryable=True)
+    return _parse_response(url, reply)
 
 
 def _send(method: str, url: str, options: dict[str, Any], ca_file: _CaFile | None) -> requests.Response:
@@ -177,57 +177,57 @@ def _check_ca_file(ca_file: _CaFile) -> None:
         ) from None
 
 
-def _read(url: str, reply: requests.Response) -> Reply | Refused | _Failure:
+def _parse_response(url: str, reply: requests.Response) -> ApiReply | Refused | _FailedAttempt:
     body, status = _body(reply), reply.status_code
     if status in (200, 201, 202) and any(keys <= body.keys() for keys in _REPLY_KEYS):
-        return Reply(body, _retry_after(reply))
+        return ApiReply(body, _retry_after(reply))
     if status == 400 and not _is_https(url) and _NEEDS_TLS.search(reply.text):
-        return _Failure(f"{_address(url)} takes only TLS: {_use_tls(url)}")
+        return _FailedAttempt(f"{_redacted(url)} takes only TLS: {_https_advice(url)}")
     if status >= 400 and isinstance(body.get("code"), str):
         refusal = Refused(body, _retry_after(reply))
-        return _Failure(refusal) if status == 503 else refusal
-    cut_short = not body and "json" in reply.headers.get("Content-Type", "")
-    cause = f"{_address(url)} answered {status}, but not as an allocator: check the URL"
-    return _Failure(cause, may_pass=status >= 500 or cut_short)
+        return _FailedAttempt(refusal) if status == 503 else refusal
+    is_truncated = not body and "json" in reply.headers.get("Content-Type", "")
+    cause = f"{_redacted(url)} answered {status}, but not as an allocator: check the URL"
+    return _FailedAttempt(cause, retryable=status >= 500 or is_truncated)
 
 
-def _as_error(failures: dict[str, _Failure]) -> PromallocError:
+def _as_error(failures: dict[str, _FailedAttempt]) -> PromallocError:
     causes = [failure.cause for failure in failures.values() if failure.cause]
     for cause in causes:
         if isinstance(cause, Refused):
             return cause
-    if silent := [_address(url) for url, failure in failures.items() if not failure.cause]:
-        mend = "start one with `promalloc up`, or set PROMALLOC_URL"
-        causes.append(f"no allocator answers at {' or '.join(silent)}: {mend}")
+    if silent := [_redacted(url) for url, failure in failures.items() if not failure.cause]:
+        advice = "start one with `promalloc up`, or set PROMALLOC_URL"
+        causes.append(f"no allocator answers at {' or '.join(silent)}: {advice}")
     return Unreachable("; ".join(map(str, causes)))
 
 
-def _tls_trouble(url: str, error: Exception, ca_file: _CaFile | None) -> str:
+def _describe_tls_error(url: str, error: Exception, ca_file: _CaFile | None) -> str:
     """Says why TLS failed, and how to mend it."""
-    address = _address(url)
+    address = _redacted(url)
     found = re.search(r"certificate verify failed: ([^(]*)", str(error))
     if not found:
         plain = "http://" + address.partition("://")[2]
         return f"TLS with {address} failed. If that port serves plain HTTP, use {plain} as the URL"
     why = found[1].replace("\\", "").rstrip(". ")
     if "mismatch" in why:
-        mend = (
+        advice = (
             "put a name or address that the certificate has in the URL, or ask its operator to add this one"
         )
     elif "expired" in why or "not yet valid" in why:
-        mend = "check this machine's clock, or ask the allocator's operator for a new certificate"
+        advice = "check this machine's clock, or ask the allocator's operator for a new certificate"
     elif ca_file:
-        mend = (
+        advice = (
             f"it was not signed by a CA in {ca_file.path}, which {ca_file.setting} names. "
             "Set PROMALLOC_CA_FILE to the certificate of the allocator's CA, which its operator has"
         )
     else:
-        mend = "set PROMALLOC_CA_FILE to the certificate of the allocator's CA, which its operator has"
-    return f"the certificate of {address} is not trusted ({why}): {mend}"
+        advice = "set PROMALLOC_CA_FILE to the certificate of the allocator's CA, which its operator has"
+    return f"the certificate of {address} is not trusted ({why}): {advice}"
 
 
-def _use_tls(url: str) -> str:
-    return f"use https://{_address(url).partition('://')[2]} as the URL"
+def _https_advice(url: str) -> str:
+    return f"use https://{_redacted(url).partition('://')[2]} as the URL"
 
 
 def _is_https(url: str) -> bool:
@@ -247,12 +247,12 @@ def _retry_after(reply: requests.Response) -> float | None:
     return float(seconds) if seconds.isdecimal() else None
 
 
-def _split(urls: str | Sequence[str], scheme: str) -> tuple[str, ...]:
+def _split_urls(urls: str | Sequence[str], scheme: str) -> tuple[str, ...]:
     words = (word.strip().rstrip("/") for word in (urls.split(",") if isinstance(urls, str) else urls))
     return tuple(dict.fromkeys(word if "://" in word else f"{scheme}://{word}" for word in words if word))
 
 
-def _is_valid(url: str) -> bool:
+def _is_valid_url(url: str) -> bool:
     try:
         requests.Request("GET", url).prepare()
         parts = urlsplit(url)
@@ -261,11 +261,11 @@ def _is_valid(url: str) -> bool:
         return False
 
 
-def _address(url: str) -> str:
+def _redacted(url: str) -> str:
     """Without a password."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _fits_a_header(value: object) -> bool:
+def _is_valid_header(value: object) -> bool:
     return isinstance(value, str) and value.isascii() and value.isprintable() and value.strip() == value

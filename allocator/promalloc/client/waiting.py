@@ -2,33 +2,30 @@
 
 import logging
 import time
-from collections.abc import Callable
 from math import inf
 
 from promalloc.client.errors import Json, PromallocError, Refused, Unreachable
-from promalloc.client.held_lease import RENEWALS_PER_TTL, patience, retry_pause
-from promalloc.client.transport import Allocators
+from promalloc.client.held_lease import RENEWALS_PER_TTL, LeaseCallback, attempt_timeout, retry_delay
+from promalloc.client.transport import Transport
 
 log = logging.getLogger(__name__)
 SHORT_TTL = 120  # so that what a killed client had is soon free
-_MAX_POLL = 5  # a poll does not return for a change of place, so this paces the progress
-_SHORT_PAUSE = 0.25
-_PASSING = ("store_unavailable", "telemetry_stale", "rate_limited", "internal_error")
-
-Progress = Callable[[Json], object]
+_MAX_POLL_SECONDS = 5  # a poll does not return for a change of place, so this paces the progress
+_SHORT_DELAY_SECONDS = 0.25
+_TRANSIENT_CODES = ("store_unavailable", "telemetry_stale", "rate_limited", "internal_error")
 
 
-class Waiter:
-    def __init__(self, allocators: Allocators, lease: Json, may_shorten: bool) -> None:
-        self._allocators = allocators
+class QueueWaiter:
+    def __init__(self, transport: Transport, lease: Json, may_shorten: bool) -> None:
+        self._transport = transport
         self._lease = lease
         self._path = f"/leases/{lease['lease']}"
-        self._own_ttl: float = lease["ttl_seconds"]
-        self._shortened = may_shorten and lease["state"] == "queued" and self._own_ttl > SHORT_TTL
-        self._ttl = SHORT_TTL if self._shortened else self._own_ttl
+        self._original_ttl: float = lease["ttl_seconds"]
+        self._shortened = may_shorten and lease["state"] == "queued" and self._original_ttl > SHORT_TTL
+        self._ttl = SHORT_TTL if self._shortened else self._original_ttl
         self._renew_at = -inf if self._shortened else time.monotonic() + self._ttl / RENEWALS_PER_TTL
 
-    def until_active(self, deadline: float, progress: Progress | None) -> Json:
+    def wait_until_active(self, deadline: float, progress: LeaseCallback | None) -> Json:
         """Whatever else ends the wait also ends the lease."""
         was_queued = self._lease["state"] == "queued"  # a repeated key can give one whose job is running
         try:
@@ -36,7 +33,7 @@ class Waiter:
                 if progress and self._lease["state"] == "queued":
                     progress(self._lease)
                 if time.monotonic() >= deadline:
-                    raise self._timed_out()
+                    raise self._timeout_error()
                 self._step(deadline)
         except BaseException:
             if was_queued and not self._lease["ended_at"]:
@@ -47,30 +44,30 @@ class Waiter:
     def _step(self, deadline: float) -> None:
         try:
             if self._lease["state"] == "queued":
-                self._stay(min(self._renew_at, deadline))
+                self._poll_until(min(self._renew_at, deadline))
             if self._lease["state"] not in ("queued", "active"):
                 self._renew(None)  # the allocator's refusal says why it has ended
             elif self._has_short_ttl():
-                self._renew(self._own_ttl)
+                self._renew(self._original_ttl)
         except (Refused, Unreachable) as error:
-            if isinstance(error, Refused) and error.code not in _PASSING:
+            if isinstance(error, Refused) and error.code not in _TRANSIENT_CODES:
                 raise
             self._renew_at = -inf
-            _sleep_until(min(time.monotonic() + retry_pause(self._ttl), deadline))
+            _sleep_until(min(time.monotonic() + retry_delay(self._ttl), deadline))
 
     def _has_short_ttl(self) -> bool:
         """A short renewal that arrived just after the grant has replaced the lease's own ttl."""
         return bool(self._shortened and self._lease["ttl_seconds"] == SHORT_TTL)
 
-    def _stay(self, until: float) -> None:
+    def _poll_until(self, until: float) -> None:
         started = time.monotonic()
         if until - started < 1:  # a poll counts in whole seconds
-            _sleep_until(min(until, started + _SHORT_PAUSE))
+            _sleep_until(min(until, started + _SHORT_DELAY_SECONDS))
             self._renew_queued()
             return
-        seconds = int(min(until - started, _MAX_POLL))
-        timeout = seconds + patience(self._allocators, self._ttl)
-        reply = self._allocators.call("GET", self._path, query={"wait": str(seconds)}, timeout=timeout)
+        seconds = int(min(until - started, _MAX_POLL_SECONDS))
+        timeout = seconds + attempt_timeout(self._transport, self._ttl)
+        reply = self._transport.call("GET", self._path, query={"wait": str(seconds)}, timeout=timeout)
         self._lease = reply.body
         if self._lease["state"] == "queued":  # at once, if the allocator has too many waiters
             _sleep_until(min(until, started + min(seconds, reply.retry_after or 1)))
@@ -81,22 +78,22 @@ class Waiter:
         except Refused as refusal:
             if refusal.code != "denied" or not self._shortened:
                 raise
-            self._shortened, self._ttl = False, self._own_ttl  # a rule forbids the short one
+            self._shortened, self._ttl = False, self._original_ttl  # a rule forbids the short one
 
     def _renew(self, ttl: float | None) -> None:
-        started, timeout = time.monotonic(), patience(self._allocators, self._ttl)
+        started, timeout = time.monotonic(), attempt_timeout(self._transport, self._ttl)
         body = {"ttl": f"{ttl:.3f}s"} if ttl else None
-        self._lease = self._allocators.call("POST", f"{self._path}/renew", body, timeout=timeout).body
+        self._lease = self._transport.call("POST", f"{self._path}/renew", body, timeout=timeout).body
         self._renew_at = started + self._ttl / RENEWALS_PER_TTL
 
     def _cancel(self) -> None:
         try:
-            timeout = min(self._allocators.timeout, _MAX_POLL)
-            self._allocators.call("DELETE", self._path, timeout=timeout)
+            timeout = min(self._transport.timeout, _MAX_POLL_SECONDS)
+            self._transport.call("DELETE", self._path, timeout=timeout)
         except PromallocError as error:
             log.warning("Lease %s was not cancelled, and will expire: %s", self._lease["lease"], error)
 
-    def _timed_out(self) -> Refused:
+    def _timeout_error(self) -> Refused:
         queue = self._lease["queue"] or {}
         blocker = (queue.get("blocked_by") or {}).get("detail", "")
         detail = f"Lease {self._lease['lease']} did not start in time, and is given up. {blocker}".strip()

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 from promalloc.launch import env
-from promalloc.launch.plan import Plan, Step, assignments, member_plan
-from promalloc.launch.roster import CannotLaunch, Member, Roster
+from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError
+from promalloc.launch.plan import LaunchPlan, LaunchStep, assignments, member_plan
 from promalloc.model.addresses import is_loopback
 from promalloc.model.units import quoted
 from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
@@ -22,16 +22,16 @@ then host=$name; fi; exec $ssh -- "$host" "$@"\
 """
 
 
-def plan(roster: Roster) -> Plan:
-    step = Step("job", mpirun(roster), "your program and its arguments")
-    hostfile = "".join(f"{address} slots={slots}\n" for address, slots in _slots_by_host(roster).items())
+def plan(lease: GrantedLease) -> LaunchPlan:
+    step = LaunchStep("job", mpirun(lease), "your program and its arguments")
+    hostfile = "".join(f"{address} slots={slots}\n" for address, slots in _slots_by_host(lease).items())
     leader = member_plan(
-        roster.leader, variables(roster, _ssh_agent(roster)), step, files={"hostfile": hostfile}
+        lease.leader, variables(lease, _ssh_agent(lease)), step, files={"hostfile": hostfile}
     )
-    return Plan(
+    return LaunchPlan(
         members=[
             leader,
-            *(member_plan(member, env.identity(roster, member)) for member in roster.members[1:]),
+            *(member_plan(member, env.member_variables(lease, member)) for member in lease.members[1:]),
         ],
         notes=[
             "mpirun reaches the other nodes by ssh from the leading one: by address, or else by name.",
@@ -40,7 +40,7 @@ def plan(roster: Roster) -> Plan:
     )
 
 
-def variables(roster: Roster, agent: str) -> dict[str, str]:
+def variables(lease: GrantedLease, agent: str) -> dict[str, str]:
     """Returns the environment for mpirun.
 
     `agent` is a shell script that mpirun runs in place of ssh, with `$host` and the command's words.
@@ -53,7 +53,7 @@ def variables(roster: Roster, agent: str) -> dict[str, str]:
         'set -- "$@" "$word"; done; '
     )
     return {
-        **env.identity(roster, roster.leader),
+        **env.member_variables(lease, lease.leader),
         **_SETTINGS,
         "OMPI_MCA_plm_rsh_agent": command,
         "PRTE_MCA_plm_ssh_agent": command,
@@ -64,15 +64,15 @@ def variables(roster: Roster, agent: str) -> dict[str, str]:
     }
 
 
-def _ssh_agent(roster: Roster) -> str:
-    names = {each.address: each.host_name for each in roster.workers if not is_loopback(each.address)}
+def _ssh_agent(lease: GrantedLease) -> str:
+    names = {each.address: each.host_name for each in lease.workers if not is_loopback(each.address)}
     cases = "".join(f"{address}) name={name} ;; " for address, name in names.items() if name)
     return f"name=; case $host in {cases}esac; {_SSH_AGENT}"
 
 
-def mpirun(roster: Roster, command: Sequence[str] = (), exported: Iterable[str] = ()) -> list[str]:
+def mpirun(lease: GrantedLease, command: Sequence[str] = (), exported: Iterable[str] = ()) -> list[str]:
     """`command` goes inside the ranks' script, where mpirun cannot take `:` or `--mca` for its own."""
-    slots = _slots_by_host(roster)
+    slots = _slots_by_host(lease)
     return [
         "mpirun",
         *("-np", str(sum(slots.values()))),
@@ -80,34 +80,36 @@ def mpirun(roster: Roster, command: Sequence[str] = (), exported: Iterable[str] 
         *("--map-by", "slot"),
         *("--bind-to", "none"),  # or every job on a node would be bound to its first cores
         *(word for name in dict.fromkeys(["PATH", *exported]) for word in ("-x", name)),
-        *("sh", "-c", _rank_script(roster, command), "promalloc", LEASE_ARGUMENT_PREFIX + roster.lease),
+        *("sh", "-c", _rank_script(lease, command), "promalloc", LEASE_ARGUMENT_PREFIX + lease.id),
     ]
 
 
-def _rank_script(roster: Roster, command: Sequence[str]) -> str:
+def _rank_script(lease: GrantedLease, command: Sequence[str]) -> str:
     """Gives each rank its member's environment, then stays as its parent to carry the lease's tag."""
-    workers = [member for members in _workers_by_host(roster).values() for member in members]
+    workers = [member for members in _workers_by_host(lease).values() for member in members]
     branches, first = [], 0
     for member in workers:
         slots = _slots(member)
-        settings = shlex.join(assignments(env.identity(roster, member) | {"LOCAL_WORLD_SIZE": str(slots)}))
+        settings = shlex.join(
+            assignments(env.member_variables(lease, member) | {"LOCAL_WORLD_SIZE": str(slots)})
+        )
         branches.append(
             f'[ "$RANK" -lt {first + slots} ]; then export {settings} LOCAL_RANK=$((RANK - {first}));'
         )
         first += slots
-    shared = shlex.join(assignments({"WORLD_SIZE": str(first), **env.meeting_point(workers[0])}))
+    shared = shlex.join(assignments({"WORLD_SIZE": str(first), **env.rendezvous_variables(workers[0])}))
     return (
         f'shift; export RANK="$OMPI_COMM_WORLD_RANK" {shared}; if {" elif ".join(branches)} else exit 1; fi; '
         f'trap : HUP INT QUIT TERM USR1 USR2; (exec {shlex.join(command)} "$@"); exit'
     )
 
 
-def _workers_by_host(roster: Roster) -> dict[str, list[Member]]:
+def _workers_by_host(lease: GrantedLease) -> dict[str, list[GrantedMember]]:
     """In the order of ranks. mpirun fills one host at a time, and may put its own first."""
-    hosts: dict[str, list[Member]] = {roster.leader.address: []}
-    for member in roster.workers:
+    hosts: dict[str, list[GrantedMember]] = {lease.leader.address: []}
+    for member in lease.workers:
         if ":" in member.address:
-            raise CannotLaunch(
+            raise LaunchError(
                 f"Open MPI cannot take the IPv6 address of node {quoted(member.node)}: "
                 "give its exporter a host name as --address, or select other nodes."
             )
@@ -115,9 +117,9 @@ def _workers_by_host(roster: Roster) -> dict[str, list[Member]]:
     return {address: members for address, members in hosts.items() if members}
 
 
-def _slots_by_host(roster: Roster) -> dict[str, int]:
-    return {address: sum(map(_slots, members)) for address, members in _workers_by_host(roster).items()}
+def _slots_by_host(lease: GrantedLease) -> dict[str, int]:
+    return {address: sum(map(_slots, members)) for address, members in _workers_by_host(lease).items()}
 
 
-def _slots(member: Member) -> int:
+def _slots(member: GrantedMember) -> int:
     return len(member.gpus) or max(1, int(member.cpus))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from typing_extensions import TypedDict
 
-from promalloc.launch.roster import Member
+from promalloc.launch.granted_lease import GrantedMember
 
 
 class LaunchCommand(TypedDict):
@@ -25,24 +25,24 @@ class LaunchMember(TypedDict):
     files: dict[str, str]
 
 
-class Plan(TypedDict):
+class LaunchPlan(TypedDict):
     members: list[LaunchMember]
     notes: list[str]
 
 
-class LaunchReply(Plan):
+class LaunchReply(LaunchPlan):
     lease: str
     kind: str
 
 
-class Step(NamedTuple):
+class LaunchStep(NamedTuple):
     name: str
     argv: Sequence[str]
     append: str | None = None  # what the caller adds at the end
 
 
 def member_plan(
-    member: Member, env: Mapping[str, str], *steps: Step, files: Mapping[str, str] | None = None
+    member: GrantedMember, env: Mapping[str, str], *steps: LaunchStep, files: Mapping[str, str] | None = None
 ) -> LaunchMember:
     prefix = ["env", *assignments(env)] if env else []
     return LaunchMember(

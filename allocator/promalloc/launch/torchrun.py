@@ -1,39 +1,39 @@
 """One torchrun for each worker, with a process for each of its GPUs."""
 
 from promalloc.launch import env
-from promalloc.launch.plan import Plan, Step, member_plan
-from promalloc.launch.roster import CannotLaunch, Member, Roster
+from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError
+from promalloc.launch.plan import LaunchPlan, LaunchStep, member_plan
 
 
-def plan(roster: Roster) -> Plan:
-    if not env.meeting_point(roster.workers[0]):
-        raise CannotLaunch(env.NO_MEETING_PORT)
+def plan(lease: GrantedLease) -> LaunchPlan:
+    if not env.rendezvous_variables(lease.workers[0]):
+        raise LaunchError(env.NO_RENDEZVOUS_PORT)
     members = []
-    for member in roster.members:
-        flags = [f"--{name}={value}" for name, value in _settings(roster, member).items()]
-        steps = [Step("job", ["torchrun", *flags], "your script and its arguments")] if flags else []
-        members.append(member_plan(member, env.identity(roster, member), *steps))
-    return Plan(members=members, notes=[])
+    for member in lease.members:
+        flags = [f"--{name}={value}" for name, value in _settings(lease, member).items()]
+        steps = [LaunchStep("job", ["torchrun", *flags], "your script and its arguments")] if flags else []
+        members.append(member_plan(member, env.member_variables(lease, member), *steps))
+    return LaunchPlan(members=members, notes=[])
 
 
-def variables(roster: Roster, member: Member) -> dict[str, str]:
+def variables(lease: GrantedLease, member: GrantedMember) -> dict[str, str]:
     """Serves any command: torchrun reads PET_NAME as the default of its flag --name."""
-    settings = _settings(roster, member).items()
+    settings = _settings(lease, member).items()
     defaults = {f"PET_{name.upper().replace('-', '_')}": value for name, value in settings}
-    return env.variables(roster, member) | defaults
+    return env.variables(lease, member) | defaults
 
 
-def _settings(roster: Roster, member: Member) -> dict[str, str]:
-    meeting = env.meeting_point(roster.workers[0])
-    if member.rank is None or not meeting:
+def _settings(lease: GrantedLease, member: GrantedMember) -> dict[str, str]:
+    rendezvous = env.rendezvous_variables(lease.workers[0])
+    if member.rank is None or not rendezvous:
         return {}
     return {
-        "nnodes": str(len(roster.workers)),
+        "nnodes": str(len(lease.workers)),
         "node-rank": str(member.rank),
         "nproc-per-node": str(len(member.gpus) or 1),
         "rdzv-backend": "static",  # c10d ignores --node-rank
-        "rdzv-id": roster.lease,
-        "master-addr": meeting["MASTER_ADDR"],
-        "master-port": meeting["MASTER_PORT"],
+        "rdzv-id": lease.id,
+        "master-addr": rendezvous["MASTER_ADDR"],
+        "master-port": rendezvous["MASTER_PORT"],
         "local-addr": member.address,  # its default is a host name, which peers may not resolve
     }

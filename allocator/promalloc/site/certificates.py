@@ -19,7 +19,7 @@ WARNING_PERIOD = timedelta(days=30)
 _CLOCK_SKEW = timedelta(days=1)  # a machine whose clock is behind must accept a new certificate
 
 
-class Authority(NamedTuple):
+class CertificateAuthority(NamedTuple):
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
@@ -28,7 +28,7 @@ class Authority(NamedTuple):
         key = ec.generate_private_key(ec.SECP256R1())
         name = _subject(f"promalloc site CA {secrets.token_hex(4)}")  # a user may trust those of two sites
         certificate = (
-            _draft(name, key, datetime.now(UTC) + CA_LIFETIME, is_ca=True)
+            _certificate_builder(name, key, datetime.now(UTC) + CA_LIFETIME, is_ca=True)
             .issuer_name(name)
             .sign(key, hashes.SHA256())
         )
@@ -59,7 +59,7 @@ class Authority(NamedTuple):
         key = ec.generate_private_key(ec.SECP256R1())
         expires = min(datetime.now(UTC) + SERVER_LIFETIME, self.certificate.not_valid_after_utc)
         certificate = (
-            _draft(_subject(title), key, expires, is_ca=False)
+            _certificate_builder(_subject(title), key, expires, is_ca=False)
             .issuer_name(self.certificate.subject)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
@@ -95,7 +95,7 @@ class Validity(NamedTuple):
         return f"The certificate in {self.path} {verb} on {self.expires:%Y-%m-%d}"
 
 
-def _draft(
+def _certificate_builder(
     subject: x509.Name, key: ec.EllipticCurvePrivateKey, expires: datetime, is_ca: bool
 ) -> x509.CertificateBuilder:
     """Starts a certificate with the extensions that strict verification, as in Python 3.13, asks for."""

@@ -8,17 +8,20 @@ from pathlib import Path
 import yaml
 
 from promalloc.site import layout
-from promalloc.site.certificates import Authority, Validity
-from promalloc.site.files import Outcome, add_file, add_private_folder
+from promalloc.site.certificates import CertificateAuthority, Validity
+from promalloc.site.files import FileStatus, add_file, add_private_folder
 from promalloc.site.layout import WEB_USER, Site, SiteError, own_names
 from promalloc.web.auth.token_file import TokenFileError, editing
 from promalloc.web.auth.tokens import Role, new_token
 
-_HOLDERS = {layout.PROMETHEUS_TOKEN: (Role.VIEWER, "prometheus"), layout.NODE_TOKEN: (Role.NODE, "nodes")}
-_FROM_THE_CA = (layout.CA_CERTIFICATE, layout.ALLOCATOR_PEM, layout.NODE_PEM)
+_TOKEN_OWNERS = {
+    layout.PROMETHEUS_TOKEN: (Role.VIEWER, "prometheus"),
+    layout.NODE_TOKEN: (Role.NODE, "nodes"),
+}
+_CERTIFICATES = (layout.CA_CERTIFICATE, layout.ALLOCATOR_PEM, layout.NODE_PEM)
 
 
-def add_credentials(site: Site) -> Iterator[tuple[str, Outcome]]:
+def add_credentials(site: Site) -> Iterator[tuple[str, FileStatus]]:
     """Creates the tokens, password and certificates that are missing, and yields each file's outcome."""
     add_private_folder(site.directory / layout.SECRETS)
     yield from _add_tokens(site)
@@ -38,18 +41,18 @@ def certificate_warnings(site: Site) -> Iterator[str]:
         except (OSError, ValueError):
             problem: str | None = f"{path} holds no certificate that can be read"
         else:
-            lacking = ", ".join(each for each in dict.fromkeys(wanted) if each not in validity.names)
-            problem = f"The certificate in {path} does not name {lacking}" if lacking else validity.warning()
+            missing = ", ".join(each for each in dict.fromkeys(wanted) if each not in validity.names)
+            problem = f"The certificate in {path} does not name {missing}" if missing else validity.warning()
         if problem:
             yield f"{problem}. To get a new one, delete that file, run this again, and {then}."
 
 
-def _add_tokens(site: Site) -> Iterator[tuple[str, Outcome]]:
-    for name, holder in _HOLDERS.items():
-        if _has(site, name):
-            yield name, Outcome.SAME
+def _add_tokens(site: Site) -> Iterator[tuple[str, FileStatus]]:
+    for name, owner in _TOKEN_OWNERS.items():
+        if _exists(site, name):
+            yield name, FileStatus.SAME
             continue
-        token, secret = new_token(*holder)
+        token, secret = new_token(*owner)
         try:
             with editing(site.directory / layout.TOKENS) as tokens:
                 tokens.append(token)
@@ -58,10 +61,10 @@ def _add_tokens(site: Site) -> Iterator[tuple[str, Outcome]]:
         yield _add_secret(site, name, f"{secret}\n")
 
 
-def _add_web_password(site: Site) -> Iterator[tuple[str, Outcome]]:
+def _add_web_password(site: Site) -> Iterator[tuple[str, FileStatus]]:
     """Creates the password for Prometheus and Alertmanager, and the file that gives them its hash."""
     pair = (layout.WEB_PASSWORD, layout.WEB_CONFIG)
-    if missing := [name for name in pair if not _has(site, name)]:
+    if missing := [name for name in pair if not _exists(site, name)]:
         if len(missing) == 1:
             raise SiteError(
                 f"{missing[0]} is missing: put it back, or delete both {' and '.join(pair)} "
@@ -72,22 +75,22 @@ def _add_web_password(site: Site) -> Iterator[tuple[str, Outcome]]:
         yield _add_secret(site, layout.WEB_PASSWORD, f"{password}\n")
         yield _add_secret(site, layout.WEB_CONFIG, config)
     else:
-        yield from ((name, Outcome.SAME) for name in pair)
+        yield from ((name, FileStatus.SAME) for name in pair)
 
 
-def _add_certificates(site: Site) -> Iterator[tuple[str, Outcome]]:
+def _add_certificates(site: Site) -> Iterator[tuple[str, FileStatus]]:
     """Creates the CA and the certificates that are missing.
 
     The CA's key is needed only to make a missing file, so an operator may keep it elsewhere.
     """
-    present = [name for name in _FROM_THE_CA if _has(site, name)]
-    yield from ((name, Outcome.SAME) for name in present)
-    if len(present) == len(_FROM_THE_CA):
+    present = [name for name in _CERTIFICATES if _exists(site, name)]
+    yield from ((name, FileStatus.SAME) for name in present)
+    if len(present) == len(_CERTIFICATES):
         return
-    if present or _has(site, layout.CA_KEY):
+    if present or _exists(site, layout.CA_KEY):
         authority = _load_authority(site.directory / layout.CA_KEY)
     else:
-        authority = Authority.create()
+        authority = CertificateAuthority.create()
         yield _add_secret(site, layout.CA_KEY, authority.private_pem)
     if layout.CA_CERTIFICATE not in present:
         yield layout.CA_CERTIFICATE, add_file(site.directory / layout.CA_CERTIFICATE, authority.public_pem)
@@ -100,27 +103,27 @@ def _add_certificates(site: Site) -> Iterator[tuple[str, Outcome]]:
         yield _add_secret(site, layout.NODE_PEM, pem)
 
 
-def _load_authority(path: Path) -> Authority:
+def _load_authority(path: Path) -> CertificateAuthority:
     try:
-        return Authority.load(path.read_bytes())
+        return CertificateAuthority.load(path.read_bytes())
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not the file that `init` wrote"
         raise SiteError(
             f"a new certificate needs the CA's key, {path}: {cause}. Put it back and run this again. "
-            f"Or, to start over with a new CA, delete {', '.join((layout.CA_KEY, *_FROM_THE_CA))}: "
+            f"Or, to start over with a new CA, delete {', '.join((layout.CA_KEY, *_CERTIFICATES))}: "
             "every node and user then needs the new files"
         ) from None
 
 
-def _has(site: Site, name: str) -> bool:
+def _exists(site: Site, name: str) -> bool:
     return os.path.lexists(site.directory / name)
 
 
-def _add_secret(site: Site, name: str, text: str) -> tuple[str, Outcome]:
+def _add_secret(site: Site, name: str, text: str) -> tuple[str, FileStatus]:
     return name, add_file(site.directory / name, text, secret=True)
 
 
-_ROUNDS = 4  # the least that bcrypt allows: 192 random bits need no slow hash
+_BCRYPT_ROUNDS = 4  # the least that bcrypt allows: 192 random bits need no slow hash
 
 
 def new_secret() -> str:
@@ -132,5 +135,5 @@ def web_config(password: str) -> str:
     """Returns the text of a `--web.config.file` that lets in only WEB_USER with this password."""
     import bcrypt  # only now, as an allocator with no tokens has no use for it
 
-    hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(_ROUNDS)).decode()
+    hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(_BCRYPT_ROUNDS)).decode()
     return yaml.safe_dump({"basic_auth_users": {WEB_USER: hashed}})

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from promalloc.model.units import GIB, MIB
 from promalloc_exporter import __version__, names
 
-_Series = tuple[str, dict[str, str], float | None]
+_DemoSample = tuple[str, dict[str, str], float | None]
 
 
 @dataclass
@@ -75,7 +75,7 @@ class SimulatedNode:
             if value is not None
         )
 
-    def _series(self) -> Iterator[_Series]:
+    def _series(self) -> Iterator[_DemoSample]:
         busy = sum(process.cpus for process in self.processes)
         info = {"node": self.name, "address": self.address, "arch": "x86_64", "version": __version__}
         yield names.NODE_INFO, info, 1
@@ -106,42 +106,42 @@ class SimulatedNode:
             yield from _gpu_series(index, gpu)
 
 
-def _gpu_series(index: int, gpu: SimulatedGpu) -> Iterator[_Series]:
-    card = {"uuid": gpu.uuid}
-    yield names.GPU_INFO, card | {"index": str(index), "model": gpu.model}, 1
-    yield names.GPU_HEALTHY, card, int(gpu.fault is None)
-    yield names.GPU_FAULT, card | {"reason": gpu.fault or ""}, 1 if gpu.fault else None
-    yield names.GPU_MEMORY_TOTAL, card, gpu.memory
-    yield names.GPU_MEMORY_USED, card, gpu.used
-    yield names.GPU_MEMORY_FREE, card, gpu.memory - gpu.reserved - gpu.used
-    yield names.GPU_UTILIZATION, card, gpu.utilization
-    yield names.GPU_TEMPERATURE, card, gpu.temperature
-    yield names.GPU_COMPUTE_CAPABILITY, card, gpu.compute_capability
-    yield names.GPU_COMPUTE_PROCESSES, card, len(gpu.processes)
-    yield names.GPU_NUMA_NODE, card, gpu.numa
-    yield names.GPU_NVLINK_INFO, card | {"peers": ",".join(map(str, gpu.links))}, 1 if gpu.links else None
-    yield names.GPU_MIG_ENABLED, card, 1 if gpu.slices else None
-    yield names.GPU_COMPUTE_MODE, card, gpu.compute_mode or None
-    yield names.GPU_COHERENT_MEMORY, card, 1 if gpu.coherent_memory else None
-    yield names.GPU_MPS_ENABLED, card, 1 if gpu.mps else None
-    yield names.GPU_HELPER_MEMORY, card, gpu.helper_memory or None
+def _gpu_series(index: int, gpu: SimulatedGpu) -> Iterator[_DemoSample]:
+    labels = {"uuid": gpu.uuid}
+    yield names.GPU_INFO, labels | {"index": str(index), "model": gpu.model}, 1
+    yield names.GPU_HEALTHY, labels, int(gpu.fault is None)
+    yield names.GPU_FAULT, labels | {"reason": gpu.fault or ""}, 1 if gpu.fault else None
+    yield names.GPU_MEMORY_TOTAL, labels, gpu.memory
+    yield names.GPU_MEMORY_USED, labels, gpu.used
+    yield names.GPU_MEMORY_FREE, labels, gpu.memory - gpu.reserved - gpu.used
+    yield names.GPU_UTILIZATION, labels, gpu.utilization
+    yield names.GPU_TEMPERATURE, labels, gpu.temperature
+    yield names.GPU_COMPUTE_CAPABILITY, labels, gpu.compute_capability
+    yield names.GPU_COMPUTE_PROCESSES, labels, len(gpu.processes)
+    yield names.GPU_NUMA_NODE, labels, gpu.numa
+    yield names.GPU_NVLINK_INFO, labels | {"peers": ",".join(map(str, gpu.links))}, 1 if gpu.links else None
+    yield names.GPU_MIG_ENABLED, labels, 1 if gpu.slices else None
+    yield names.GPU_COMPUTE_MODE, labels, gpu.compute_mode or None
+    yield names.GPU_COHERENT_MEMORY, labels, 1 if gpu.coherent_memory else None
+    yield names.GPU_MPS_ENABLED, labels, 1 if gpu.mps else None
+    yield names.GPU_HELPER_MEMORY, labels, gpu.helper_memory or None
     yield from _usage_series(gpu)
     for each in gpu.slices:
-        piece = {"uuid": each.uuid}
+        slice_labels = {"uuid": each.uuid}
         model = f"{gpu.model} MIG {each.model}"
         info, used = {"parent": gpu.uuid, "profile": each.model, "model": model}, each.used
         if each.gpu_instance is not None:
             info["gpu_instance"] = str(each.gpu_instance)
             used = sum(other.used for other in gpu.slices if other.gpu_instance == each.gpu_instance)
-        yield names.MIG_INFO, piece | info, 1
-        yield names.MIG_MEMORY_TOTAL, piece, each.memory
-        yield names.MIG_MEMORY_USED, piece, used
-        yield names.MIG_MEMORY_FREE, piece, each.memory - each.reserved - used
-        yield names.MIG_COMPUTE_PROCESSES, piece, len(each.processes)
+        yield names.MIG_INFO, slice_labels | info, 1
+        yield names.MIG_MEMORY_TOTAL, slice_labels, each.memory
+        yield names.MIG_MEMORY_USED, slice_labels, used
+        yield names.MIG_MEMORY_FREE, slice_labels, each.memory - each.reserved - used
+        yield names.MIG_COMPUTE_PROCESSES, slice_labels, len(each.processes)
         yield from _usage_series(each)
 
 
-def _usage_series(gpu: SimulatedGpu) -> Iterator[_Series]:
+def _usage_series(gpu: SimulatedGpu) -> Iterator[_DemoSample]:
     for owner, owned in _by_owner(gpu.processes):
         labels = {"uuid": gpu.uuid, **owner}
         yield names.USAGE_GPU_PROCESSES, labels, len(owned)
@@ -159,73 +159,74 @@ def _label(pair: tuple[str, str]) -> str:
     return f'{pair[0]}="{escaped}"'
 
 
-class _Kind(NamedTuple):
+class _NodeTemplate(NamedTuple):
     name: str
     pool: str
     cpus: int
     memory_gib: int
-    cards: int = 0
+    gpus: int = 0
     model: str = ""
     gpu_mib: int = 0
     compute_capability: float = 0
 
 
-_H100 = _Kind("h100", "training", 112, 2048, 8, "NVIDIA H100 80GB HBM3", 81559, 9.0)
-_A100 = _Kind("a100", "training", 128, 1024, 8, "NVIDIA A100-SXM4-80GB", 81920, 8.0)
-_L40S = _Kind("l40s", "inference", 64, 512, 4, "NVIDIA L40S", 46068, 8.9)
-_MIG = _Kind("mig", "inference", 64, 512, 2, "NVIDIA A100-SXM4-40GB", 40960, 8.0)
-_DESK = _Kind("desk", "desks", 16, 64, 1, "NVIDIA GeForce RTX 4090", 24564, 8.9)
-_CPU = _Kind("cpu", "cpu", 96, 384)
-_ROTA = (_H100, _A100, _L40S, _DESK, _CPU, _H100, _MIG, _A100, _DESK, _H100)
-_SITES = (("52.37", "4.90"), ("40.71", "-74.01"))
+_H100 = _NodeTemplate("h100", "training", 112, 2048, 8, "NVIDIA H100 80GB HBM3", 81559, 9.0)
+_A100 = _NodeTemplate("a100", "training", 128, 1024, 8, "NVIDIA A100-SXM4-80GB", 81920, 8.0)
+_L40S = _NodeTemplate("l40s", "inference", 64, 512, 4, "NVIDIA L40S", 46068, 8.9)
+_MIG = _NodeTemplate("mig", "inference", 64, 512, 2, "NVIDIA A100-SXM4-40GB", 40960, 8.0)
+_DESK = _NodeTemplate("desk", "desks", 16, 64, 1, "NVIDIA GeForce RTX 4090", 24564, 8.9)
+_CPU = _NodeTemplate("cpu", "cpu", 96, 384)
+_TEMPLATE_CYCLE = (_H100, _A100, _L40S, _DESK, _CPU, _H100, _MIG, _A100, _DESK, _H100)
+_LOCATIONS = (("52.37", "4.90"), ("40.71", "-74.01"))
 _SLICES = (("3g.20gb", 19968), ("2g.10gb", 9856), ("1g.5gb", 4864), ("1g.5gb", 4864))
 
 
 def mixed_fleet(count: int) -> list[SimulatedNode]:
     return [
-        _node(number, _ROTA[(number - 1) % len(_ROTA)], len(str(count))) for number in range(1, count + 1)
+        _node(number, _TEMPLATE_CYCLE[(number - 1) % len(_TEMPLATE_CYCLE)], len(str(count)))
+        for number in range(1, count + 1)
     ]
 
 
-def _node(number: int, kind: _Kind, digits: int) -> SimulatedNode:
-    labels = {"simulated": "true", "pool": kind.pool, "rack": f"r{(number - 1) // 5 + 1}"}
-    labels["latitude"], labels["longitude"] = _SITES[(number - 1) // 10 % len(_SITES)]
-    if kind.pool == "training":
+def _node(number: int, template: _NodeTemplate, digits: int) -> SimulatedNode:
+    labels = {"simulated": "true", "pool": template.pool, "rack": f"r{(number - 1) // 5 + 1}"}
+    labels["latitude"], labels["longitude"] = _LOCATIONS[(number - 1) // 10 % len(_LOCATIONS)]
+    if template.pool == "training":
         labels["fabric"] = "infiniband"
     gpus = [
         SimulatedGpu(
             f"GPU-simulated-{number}-{index}",
-            kind.model,
-            kind.gpu_mib * MIB,
-            compute_capability=kind.compute_capability,
+            template.model,
+            template.gpu_mib * MIB,
+            compute_capability=template.compute_capability,
         )
-        for index in range(kind.cards)
+        for index in range(template.gpus)
     ]
     for index, gpu in enumerate(gpus):
         gpu.numa = index * 2 // len(gpus)
-        gpu.links = tuple(peer for peer in range(len(gpus)) if peer != index and kind.pool == "training")
-    if kind is _MIG:
+        gpu.links = tuple(peer for peer in range(len(gpus)) if peer != index and template.pool == "training")
+    if template is _MIG:
         for gpu in gpus:
             gpu.slices = [
                 SimulatedGpu(f"{gpu.uuid.replace('GPU', 'MIG')}-{slot}", profile, size * MIB, reserved=0)
                 for slot, (profile, size) in enumerate(_SLICES)
             ]
-    name = f"demo-{number:0{digits}}-{kind.name}"
-    node = SimulatedNode(name, gpus, kind.cpus, kind.memory_gib * GIB, labels=labels)
+    name = f"demo-{number:0{digits}}-{template.name}"
+    node = SimulatedNode(name, gpus, template.cpus, template.memory_gib * GIB, labels=labels)
     node.processes.append(Process("root", 4 * GIB, cpus=0.2))
-    if number % 7 == 2 and kind is not _MIG:
+    if number % 7 == 2 and template is not _MIG:
         node.processes.append(Process("demo-user", node.memory // 4, cpus=node.cpus / 4))
         for gpu in gpus[: max(1, len(gpus) // 2)]:
             gpu.processes.append(Process("demo-user", gpu.memory * 3 // 4))
             gpu.utilization, gpu.temperature = 0.9, 68
-    if kind is _L40S and number % 20 == 13:
+    if template is _L40S and number % 20 == 13:
         node.resident.append("demo-model")
     if number == 8:
         gpus[3].fault = "xid_79"
     return node
 
 
-class _Server(ThreadingHTTPServer):
+class _DemoServer(ThreadingHTTPServer):
     request_queue_size = 1024
     nodes: dict[str, SimulatedNode]
 
@@ -233,8 +234,8 @@ class _Server(ThreadingHTTPServer):
         """A scraper that hangs up is no fault."""
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+class _DemoHandler(BaseHTTPRequestHandler):
+    server: _DemoServer
 
     def do_GET(self) -> None:
         node = self.server.nodes.get(self.path)
@@ -255,7 +256,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def simulated_exporters(nodes: Sequence[SimulatedNode]) -> Iterator[list[str]]:
     """Yields each node's address as HOST:PORT/PATH. Changes to a node show in its next scrape."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with _DemoServer(("127.0.0.1", 0), _DemoHandler) as server:
         server.nodes = {f"/{number}/metrics": node for number, node in enumerate(nodes)}
         threading.Thread(target=server.serve_forever, args=(0.1,), name="demo", daemon=True).start()
         try:

@@ -19,30 +19,34 @@ TARGETS_REFRESH = "10s"
 
 def configs(site: Site) -> dict[str, str]:
     """Each file's text, by its path in the site's directory."""
-    alerts = _copies("rules/prometheus", "*.yml", layout.ALERTS)
-    providers = _copies("grafana/provisioning/dashboards", "*", f"{layout.PROVISIONING}/dashboards")
+    alerts = _read_shipped_files("rules/prometheus", "*.yml", layout.ALERTS)
+    providers = _read_shipped_files(
+        "grafana/provisioning/dashboards", "*", f"{layout.PROVISIONING}/dashboards"
+    )
     datasources = (
-        {} if site.is_loopback else _copies("grafana/provisioning/datasources", "*", layout.DATASOURCES)
+        {}
+        if site.is_loopback
+        else _read_shipped_files("grafana/provisioning/datasources", "*", layout.DATASOURCES)
     )
     return {
-        layout.RULES: _read(_shipped("rules/default.yaml")),
-        layout.PROMETHEUS_CONFIG: _prometheus(_read(_shipped("deploy/prometheus/prometheus.yml")), site),
+        layout.RULES: _read(_shipped_path("rules/default.yaml")),
+        layout.PROMETHEUS_CONFIG: _prometheus(_read(_shipped_path("deploy/prometheus/prometheus.yml")), site),
         **{name: text for name, text in alerts.items() if "groups" in yaml.safe_load(text)},  # not the tests
-        **_copies("deploy/alertmanager", "*", layout.ALERTMANAGER),
-        **_copies("grafana/dashboards", "*", layout.DASHBOARDS),
-        **_copies("grafana/provisioning", "*", layout.PROVISIONING),
+        **_read_shipped_files("deploy/alertmanager", "*", layout.ALERTMANAGER),
+        **_read_shipped_files("grafana/dashboards", "*", layout.DASHBOARDS),
+        **_read_shipped_files("grafana/provisioning", "*", layout.PROVISIONING),
         **{name: _dashboard_providers(text, site) for name, text in providers.items()},
         **{name: _datasources_with_password(text) for name, text in datasources.items()},
     }
 
 
-def _shipped(name: str) -> Path:
+def _shipped_path(name: str) -> Path:
     top, _, rest = name.partition("/")  # the package itself is a namespace, which has no one path
     return Path(str(files("promalloc_data") / top), rest)
 
 
-def _copies(folder: str, pattern: str, destination: str) -> dict[str, str]:
-    source = _shipped(folder)
+def _read_shipped_files(folder: str, pattern: str, destination: str) -> dict[str, str]:
+    source = _shipped_path(folder)
     found = sorted(path for path in source.rglob(pattern) if path.is_file() and not path.name.startswith("."))
     return {f"{destination}/{path.relative_to(source)}": _read(path) for path in found}
 
@@ -108,26 +112,26 @@ def _dump(config: object) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=4096)
 
 
-class Outcome(Enum):
+class FileStatus(Enum):
     WRITTEN = "written"
     SAME = "same"
     KEPT = "kept"
 
 
-def add_file(path: Path, text: str, secret: bool = False) -> Outcome:
+def add_file(path: Path, text: str, secret: bool = False) -> FileStatus:
     content = text.encode(errors="surrogateescape")
-    with _explained(path, path.parent):
+    with _as_site_error(path, path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         return _create(path, content, secret)
 
 
 def add_private_folder(path: Path) -> None:
-    with _explained(path, path):
+    with _as_site_error(path, path):
         make_private_folder(path)
 
 
 @contextmanager
-def _explained(path: Path, folder: Path) -> Iterator[None]:
+def _as_site_error(path: Path, folder: Path) -> Iterator[None]:
     try:
         yield
     except (FileExistsError, NotADirectoryError):
@@ -140,21 +144,21 @@ def _explained(path: Path, folder: Path) -> Iterator[None]:
         ) from None
 
 
-def _create(path: Path, content: bytes, secret: bool) -> Outcome:
+def _create(path: Path, content: bytes, secret: bool) -> FileStatus:
     try:
         file = open(path, "xb", opener=private if secret else None)  # noqa: SIM115
     except FileExistsError:
-        return Outcome.SAME if _holds(path, content) else Outcome.KEPT
+        return FileStatus.SAME if _has_content(path, content) else FileStatus.KEPT
     try:
         with file:
             file.write(content)
     except BaseException:
         path.unlink()  # the next run would keep half a file as the user's own
         raise
-    return Outcome.WRITTEN
+    return FileStatus.WRITTEN
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     try:
         return path.is_file() and path.read_bytes() == content
     except OSError:

@@ -70,7 +70,7 @@ class Site:
         if self.names and self.is_loopback:
             raise SiteError("a site on loopback has no certificate: with --name, give --listen 0.0.0.0:PORT")
         for name in (self.host, *self.names):
-            if not fits_certificate(name) or name == NODE_NAME:
+            if not is_certificate_name(name) or name == NODE_NAME:
                 raise SiteError(f"{name!r} cannot be the allocator's name: give a host name or an IP address")
 
     @property
@@ -103,7 +103,7 @@ class Site:
     @property
     def lacks_network(self) -> bool:
         """Whether the site is meant for other machines, although its address leads only to this one."""
-        return not self.is_loopback and leads_only_to_loopback(self.public_host)
+        return not self.is_loopback and resolves_to_loopback(self.public_host)
 
 
 _DNS_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
@@ -113,10 +113,10 @@ def own_names() -> list[str]:
     """Returns the machine's host names, short and in full, and the addresses of all its interfaces."""
     host = socket.gethostname()
     names = ("localhost", host, host.partition(".")[0], socket.getfqdn(host))
-    return [*filter(fits_certificate, map(str.lower, names)), "127.0.0.1", "::1", *_interface_addresses()]
+    return [*filter(is_certificate_name, map(str.lower, names)), "127.0.0.1", "::1", *_interface_addresses()]
 
 
-def fits_certificate(name: str) -> bool:
+def is_certificate_name(name: str) -> bool:
     return bool(as_ip(name) or (len(name) <= 253 and _DNS_NAME.fullmatch(name)))
 
 
@@ -128,7 +128,7 @@ def public_host(listen_host: str) -> str:
     return next((each for each in _interface_addresses() if ":" in each), "::1")
 
 
-def leads_only_to_loopback(host: str) -> bool:
+def resolves_to_loopback(host: str) -> bool:
     """Says whether a name or address stays on this machine, as a host name on Debian does (127.0.1.1)."""
     try:
         found = socket.getaddrinfo(host, None, socket.AF_INET6 if ":" in host else socket.AF_INET)

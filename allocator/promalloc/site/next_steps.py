@@ -5,7 +5,7 @@ from shlex import join, quote
 
 from promalloc.site import layout
 from promalloc.site.layout import WEB_USER, Site
-from promalloc.site.units import ALLOCATOR_UNIT, exporter_flags, kept_allocator_flags
+from promalloc.site.units import ALLOCATOR_UNIT, existing_allocator_flags, exporter_flags
 
 # The files whose text depends on whether the site speaks TLS.
 _SETTINGS = (layout.PROMETHEUS_CONFIG, layout.UNITS, layout.DATASOURCES)
@@ -64,7 +64,7 @@ def _joining_with_tls(site: Site) -> list[str]:
 
 def _switching_to_tls(site: Site) -> str | None:
     """Returns the steps for a site that is to serve other machines, but whose kept units have no TLS."""
-    flags = kept_allocator_flags(site.directory)
+    flags = existing_allocator_flags(site.directory)
     if site.is_loopback or "--tls-cert" in flags:
         return None
     cannot_start = "--tokens" in flags and "--plain-http" not in flags

@@ -22,7 +22,7 @@ from promalloc_exporter.names import DEFAULT_PORT
 
 PROMETHEUS_PORT = 10837
 _PR_SET_PDEATHSIG = 1
-_TIMEOUT = 60
+_START_TIMEOUT = 60
 
 
 class ChildFailed(Exception):
@@ -39,31 +39,36 @@ class Child:
 
     def check(self) -> None:
         if self._process.poll() is not None:
-            last_words = self._log_file.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise ChildFailed(f"{self.name} has stopped; {self._log_file} ends with: {last_words}")
+            last_line = self._log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise ChildFailed(f"{self.name} has stopped; {self._log_file} ends with: {last_line}")
 
     def wait_until_listening(self) -> None:
-        deadline = time.monotonic() + _TIMEOUT
+        deadline = time.monotonic() + _START_TIMEOUT
         while time.monotonic() < deadline:
             self.check()
             with suppress(OSError), socket.create_connection(("127.0.0.1", self._port), timeout=1):
                 return
             time.sleep(0.05)
-        raise ChildFailed(f"{self.name} does not listen after {_TIMEOUT} s: see {self._log_file}")
+        raise ChildFailed(f"{self.name} does not listen after {_START_TIMEOUT} s: see {self._log_file}")
 
 
 @contextmanager
 def child(name: str, command: Sequence[str], port: int, log_file: Path) -> Iterator[Child]:
     # Its own session keeps Ctrl-C from it, so that we choose the order of stopping. On Linux the kernel
     # stops it if we are killed.
-    tie = (
+    die_with_parent = (
         partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
         if sys.platform == "linux"
         else None
     )
     with log_file.open("wb") as log:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True, preexec_fn=tie
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=die_with_parent,
         )
     try:
         running = Child(name, process, port, log_file)

@@ -85,7 +85,7 @@ def exporter_flags(site: Site, pem: Path, token: Path) -> list[str]:
     return flags
 
 
-def kept_allocator_flags(directory: Path) -> dict[str, str]:
+def existing_allocator_flags(directory: Path) -> dict[str, str]:
     """Returns the flags in an existing allocator's unit, each with its value up to the first space."""
     try:
         unit = (directory / ALLOCATOR_UNIT).read_text(errors="replace")

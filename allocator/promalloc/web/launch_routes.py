@@ -4,8 +4,8 @@ from functools import partial
 from flask import Blueprint, Response
 
 from promalloc.launch import docker, env, mpi, ray, swarm, torchrun
-from promalloc.launch.plan import LaunchReply, Plan
-from promalloc.launch.roster import CannotLaunch, Roster, read_roster
+from promalloc.launch.granted_lease import GrantedLease, LaunchError, parse_lease
+from promalloc.launch.plan import LaunchPlan, LaunchReply
 from promalloc.model.units import quoted
 from promalloc.service.errors import no_such_lease
 from promalloc.service.service import Service
@@ -18,7 +18,7 @@ from promalloc.web.problems import Problem, json_response
 
 def launch_routes(service: Service) -> Blueprint:
     routes = Blueprint("launch", __name__)
-    launchers: dict[str, Callable[[Roster], Plan]] = {
+    launchers: dict[str, Callable[[GrantedLease], LaunchPlan]] = {
         "env": env.plan,
         "torchrun": torchrun.plan,
         "ray": ray.plan,
@@ -40,8 +40,8 @@ def launch_routes(service: Service) -> Blueprint:
         if lease.queued:
             raise Problem("busy", f"Lease {lease.id} is still queued: wait until it is active.", 1)
         try:
-            plan = launchers[kind](read_roster(current_view(service, lease)))
-        except CannotLaunch as error:
+            plan = launchers[kind](parse_lease(current_view(service, lease)))
+        except LaunchError as error:
             raise Problem("cannot_launch", str(error)) from None
         return json_response(LaunchReply(lease=lease.id, kind=kind, **plan))
 

@@ -4,18 +4,18 @@ from difflib import get_close_matches
 
 import click
 
-from promalloc.cli.client_command import Answer, client_command
-from promalloc.cli.commands.doctor_findings import MAX_ALIKE, Finding, node_findings, show_findings
+from promalloc.cli.client_command import CommandResult, client_command
+from promalloc.cli.commands.doctor_findings import MAX_SHOWN, Finding, node_findings, show_findings
 from promalloc.client import Client, Json, Refused, Unreachable
 from promalloc.client.errors import TOKEN_HINT
 
 MAX_DRY_RUNS = 100
-_MEND_READY = {
+_NOT_READY_ADVICE = {
     "telemetry_stale": "No job is placed until this is mended. Check --prometheus or --scrape, the "
     "credentials, and telemetry.selector in the rules.",
     "store_unavailable": "No lease can change until this is mended. Check the disk and file of --db.",
 }
-_MEND_WARNING = {
+_WARNING_ADVICE = {
     "rules rejected": "The last good rules still apply. Mend the file, and run `promalloc rules check`.",
     "signal": "Try its query in Prometheus. Until it works, the rules that test it may remove every node.",
     "token file": "Mend or delete that line. The other tokens work meanwhile.",
@@ -28,10 +28,10 @@ _MEND_WARNING = {
 @click.command()
 @click.argument("node", required=False)
 @client_command
-def doctor(client: Client, node: str | None) -> Answer:
+def doctor(client: Client, node: str | None) -> CommandResult:
     """Say why a node is missing or gets no work, and how to mend it. Exits 1 if something is wrong."""
     try:
-        found = list(_one_node(client, node) if node else _all_nodes(client))
+        found = list(_check_node(client, node) if node else _check_all_nodes(client))
         # Each by itself, since failing over would hide the one in trouble.
         found[:0] = [finding for url in client.urls for finding in _allocator_findings(Client(url))]
     except Unreachable as error:
@@ -42,16 +42,16 @@ def doctor(client: Client, node: str | None) -> Answer:
         found = [Finding("problem", refusal.code, refusal.problem["detail"], TOKEN_HINT)]
     findings = list(dict.fromkeys(found))
     failed = any(finding.severity == "problem" for finding in findings)
-    return Answer(
-        {"ok": not failed, "findings": [finding._asdict() for finding in findings]},
+    return CommandResult(
+        {"ok": not failed, "findings": [finding.to_json() for finding in findings]},
         lambda: show_findings(findings, node or "the cluster"),
         failed,
     )
 
 
 def _unreachable(error: Unreachable) -> Finding:
-    mend = "Check that `promalloc serve` runs, and that this machine can reach its --listen address."
-    return Finding("problem", "allocator_unreachable", f"{error}.", mend)
+    advice = "Check that `promalloc serve` runs, and that this machine can reach its --listen address."
+    return Finding("problem", "allocator_unreachable", f"{error}.", advice)
 
 
 def _allocator_findings(client: Client) -> Iterator[Finding]:
@@ -61,82 +61,82 @@ def _allocator_findings(client: Client) -> Iterator[Finding]:
         yield _unreachable(error)
         return
     except Refused as refusal:
-        if refusal.code not in _MEND_READY:
+        if refusal.code not in _NOT_READY_ADVICE:
             raise
-        yield Finding("problem", refusal.code, refusal.problem["detail"], _MEND_READY[refusal.code])
+        yield Finding("problem", refusal.code, refusal.problem["detail"], _NOT_READY_ADVICE[refusal.code])
         return
     for warning in warnings:
-        mend = next(mend for start, mend in _MEND_WARNING.items() if warning.startswith(start))
-        yield Finding("problem", "warning", warning, mend)
+        advice = next(advice for start, advice in _WARNING_ADVICE.items() if warning.startswith(start))
+        yield Finding("problem", "warning", warning, advice)
 
 
-def _one_node(client: Client, name: str) -> Iterator[Finding]:
+def _check_node(client: Client, name: str) -> Iterator[Finding]:
     try:
         node = client.get_node(name)
     except Refused as refusal:
         if refusal.code != "not_found":
             raise
-        yield from missing_findings(name, client.nodes(), client.newcomers())
+        yield from _missing_node_findings(name, client.nodes(), client.newcomers())
         return
     yield from node_findings(node)
     if node["state"] == "ready":
-        yield from dry_run_findings(client, node, in_depth=True)
+        yield from _dry_run_findings(client, node, detailed=True)
 
 
-def _all_nodes(client: Client) -> Iterator[Finding]:
+def _check_all_nodes(client: Client) -> Iterator[Finding]:
     nodes = client.nodes()
     for node in nodes:
         yield from node_findings(node)
     ready = [node for node in nodes if node["state"] == "ready"]
     for node in ready[:MAX_DRY_RUNS]:
-        yield from dry_run_findings(client, node, in_depth=False)
+        yield from _dry_run_findings(client, node, detailed=False)
     if len(ready) > MAX_DRY_RUNS:
         detail = f"The rules were tried on only the first {MAX_DRY_RUNS} of {len(ready)} ready nodes."
         yield Finding("note", "not_all_tried", detail, "For another: promalloc doctor NODE")
-    yield from waiting_findings(client.newcomers())
+    yield from _pending_newcomer_findings(client.newcomers())
 
 
-def missing_findings(name: str, nodes: list[Json], newcomers: list[Json]) -> Iterator[Finding]:
+def _missing_node_findings(name: str, nodes: list[Json], newcomers: list[Json]) -> Iterator[Finding]:
     announced = [
         each for each in newcomers if name in (each["node"], each["address"], _host(each["address"]))
     ]
     if announced:
-        yield from (newcomer_finding(each)._replace(severity="problem") for each in announced)
+        yield from (_newcomer_finding(each)._replace(severity="problem") for each in announced)
         addresses = {each["address"] for each in announced}
         yield from (found for node in nodes if node["name"] in addresses for found in node_findings(node))
         return
-    if close := _close_names(name, nodes):
-        mend = f"Did you mean {' or '.join(close)}?"
+    if close := _similar_names(name, nodes):
+        advice = f"Did you mean {' or '.join(close)}?"
     else:
-        mend = (
+        advice = (
             "Start an exporter on it, and add it to the scrape targets: those of Prometheus that "
             "telemetry.selector matches, or --scrape. Its name is its host name, or the exporter's --node."
         )
-    yield Finding("problem", "unknown_node", f"No node is called {name}.", mend, name)
+    yield Finding("problem", "unknown_node", f"No node is called {name}.", advice, name)
     # A target that has never answered has told no name, so any of them may be this machine.
     for node in nodes:
         if node["state"] == "provisioning":
             for finding in node_findings(node):
                 yield finding._replace(severity="note", detail=f"It may be this target. {finding.detail}")
-    yield from waiting_findings(newcomers)
+    yield from _pending_newcomer_findings(newcomers)
 
 
-def waiting_findings(newcomers: list[Json]) -> Iterator[Finding]:
-    return (newcomer_finding(each) for each in newcomers if each["state"] == "pending")
+def _pending_newcomer_findings(newcomers: list[Json]) -> Iterator[Finding]:
+    return (_newcomer_finding(each) for each in newcomers if each["state"] == "pending")
 
 
-def newcomer_finding(newcomer: Json) -> Finding:
+def _newcomer_finding(newcomer: Json) -> Finding:
     who, state = f"{newcomer['node']} at {newcomer['address']}", newcomer["state"]
     if state == "accepted":
         detail = f"{who} is accepted, but no scrape has shown it yet."
-        mend = "Wait for a scrape. Prometheus must read the allocator's /targets by http_sd."
+        advice = "Wait for a scrape. Prometheus must read the allocator's /targets by http_sd."
     else:
         detail = f"{who} " + ("was rejected." if state == "rejected" else "waits to be accepted.")
-        mend = f"If it is yours: promalloc accept {shlex.quote(newcomer['address'])}"
-    return Finding("note", f"newcomer_{state}", detail, mend, newcomer["node"])
+        advice = f"If it is yours: promalloc accept {shlex.quote(newcomer['address'])}"
+    return Finding("note", f"newcomer_{state}", detail, advice, newcomer["node"])
 
 
-def _close_names(name: str, nodes: list[Json]) -> list[str]:
+def _similar_names(name: str, nodes: list[Json]) -> list[str]:
     """By address, by first part, as in gpu-1.example.org, and else by spelling."""
     wanted = name.casefold()
     same = [
@@ -145,7 +145,7 @@ def _close_names(name: str, nodes: list[Json]) -> list[str]:
         if wanted in (node["address"].casefold(), _host(node["name"]).casefold())
         or _short(wanted) == _short(node["name"].casefold())
     ]
-    return same[:MAX_ALIKE] or get_close_matches(name, [node["name"] for node in nodes], cutoff=0.7)
+    return same[:MAX_SHOWN] or get_close_matches(name, [node["name"] for node in nodes], cutoff=0.7)
 
 
 def _host(address: str) -> str:
@@ -156,38 +156,38 @@ def _short(name: str) -> str:
     return name if name[:1].isdigit() else name.partition(".")[0]
 
 
-def dry_run_findings(client: Client, node: Json, in_depth: bool) -> Iterator[Finding]:
+def _dry_run_findings(client: Client, node: Json, detailed: bool) -> Iterator[Finding]:
     """`in_depth` adds what is normal: a node that is only busy, or a rule that removes some of its GPUs."""
     name = node["name"]
-    asked, request = _least_request(node)
+    asked, request = _smallest_request(node)
     problem = _refusal(client, node, request)
     if problem is None:
-        cards = sum(gpu["state"] == "free" and not gpu["parent"] for gpu in node["gpus"])
-        if in_depth and cards > 1:
-            miss = _miss(_refusal(client, node, {"gpus": cards}) or {}, name)
-            if miss and miss["rule"]:
-                detail = f"{name} can give one GPU, but not all {cards} that are free: {miss['detail']}."
-                yield Finding("note", "rule", detail, _mend_rule(miss), name)
+        free = sum(gpu["state"] == "free" and not gpu["parent"] for gpu in node["gpus"])
+        if detailed and free > 1:
+            rejection = _rejection(_refusal(client, node, {"gpus": free}) or {}, name)
+            if rejection and rejection["rule"]:
+                detail = f"{name} can give one GPU, but not all {free} that are free: {rejection['detail']}."
+                yield Finding("note", "rule", detail, _rule_advice(rejection), name)
     elif problem["code"] == "denied" and "rule" not in problem:
         detail = f"The rules were not tried on the nodes. {problem['detail']}"
         yield Finding("note", "not_all_tried", detail, "Use a token that may allocate a GPU.")
     elif problem["code"] == "denied":
-        mend = "The rules refuse this user's plain request, so they cannot be tried on a node."
-        yield Finding("problem", "denied", problem["detail"], mend)
-    elif miss := _miss(problem, name):
-        detail = f"{name} cannot take a job of {asked}: {miss['detail']}."
-        if miss["rule"]:
-            yield Finding("problem", "rule", detail, _mend_rule(miss), name)
-        elif not miss["waiting_helps"]:
-            mend = "Check its `reserve` and labels, and the rules' `defaults` and `same`."
-            yield Finding("problem", "never_fits", detail, mend, name)
-        elif in_depth:
+        advice = "The rules refuse this user's plain request, so they cannot be tried on a node."
+        yield Finding("problem", "denied", problem["detail"], advice)
+    elif rejection := _rejection(problem, name):
+        detail = f"{name} cannot take a job of {asked}: {rejection['detail']}."
+        if rejection["rule"]:
+            yield Finding("problem", "rule", detail, _rule_advice(rejection), name)
+        elif not rejection["waiting_helps"]:
+            advice = "Check its `reserve` and labels, and the rules' `defaults` and `same`."
+            yield Finding("problem", "never_fits", detail, advice, name)
+        elif detailed:
             yield Finding(
                 "note", "busy", detail, f"See what holds it: promalloc nodes {shlex.quote(name)}", name
             )
 
 
-def _least_request(node: Json) -> tuple[str, Json]:
+def _smallest_request(node: Json) -> tuple[str, Json]:
     if any(not gpu["parent"] and gpu["state"] != "split" for gpu in node["gpus"]):
         return "one GPU", {"gpus": 1}
     if any(gpu["parent"] for gpu in node["gpus"]):
@@ -203,9 +203,9 @@ def _refusal(client: Client, node: Json, request: Json) -> Json | None:
     return None
 
 
-def _miss(problem: Json, name: str) -> Json | None:
-    return next((miss for miss in problem.get("nearest", ()) if miss["node"] == name), None)
+def _rejection(problem: Json, name: str) -> Json | None:
+    return next((rejection for rejection in problem.get("nearest", ()) if rejection["node"] == name), None)
 
 
-def _mend_rule(miss: Json) -> str:
-    return f"If that is not meant, change the rule {miss['rule']}, or what it tests on the node."
+def _rule_advice(rejection: Json) -> str:
+    return f"If that is not meant, change the rule {rejection['rule']}, or what it tests on the node."

@@ -9,7 +9,7 @@ from promalloc.cli.output import from_now, say
 from promalloc.client import Json
 from promalloc.model.units import counted, format_size
 
-MAX_ALIKE = 10
+MAX_SHOWN = 10
 
 
 class Finding(NamedTuple):
@@ -18,21 +18,24 @@ class Finding(NamedTuple):
     severity: Literal["problem", "note"]
     code: str
     detail: str
-    mend: str
+    advice: str
     node: str | None = None
+
+    def to_json(self) -> Json:
+        return {"mend" if name == "advice" else name: value for name, value in self._asdict().items()}
 
 
 def show_findings(findings: list[Finding], subject: str) -> None:
     """Problems come first. A cause that many nodes share is cut short, so that it hides no other."""
-    alike = defaultdict(list)
+    by_code = defaultdict(list)
     for finding in sorted(findings, key=lambda each: each.severity != "problem"):
-        alike[finding.severity, finding.code].append(finding)
-    for (severity, _), group in alike.items():
-        shown = group[:MAX_ALIKE]
+        by_code[finding.severity, finding.code].append(finding)
+    for (severity, _), group in by_code.items():
+        shown = group[:MAX_SHOWN]
         for finding, following in zip(shown, [*shown[1:], None], strict=True):
             say(f"{severity.capitalize()}: {finding.detail}", "red" if severity == "problem" else "")
-            if following is None or following.mend != finding.mend:
-                say(f"  {finding.mend}")
+            if following is None or following.advice != finding.advice:
+                say(f"  {finding.advice}")
         if more := len(group) - len(shown):
             say(f"  And {more} more of this kind: --json lists them all.")
         say()
@@ -40,7 +43,7 @@ def show_findings(findings: list[Finding], subject: str) -> None:
     say(f"Found {counted(problems, 'problem')}." if problems else f"Nothing is wrong with {subject}.", "bold")
 
 
-_MEND_STATE = {
+_STATE_ADVICE = {
     "provisioning": "Check that the target can be scraped, and is of a kind in telemetry.sources. "
     "If it is no node, take it out of the targets or of telemetry.selector.",
     "lost": "Put it back among the scrape targets. If it is gone for good: promalloc forget {node}",
@@ -50,19 +53,19 @@ _MEND_STATE = {
     "If only the allocator cannot reach it, set telemetry.probe: disabled in the rules.",
     "flapping": "Wait. If it recurs, look at its network and the scrape timeout: promalloc events {node}",
 }
-_RESET = (
+_RESET_ADVICE = (
     "On the machine, run `promalloc-exporter withdraw` so that the exporter lets go of the driver, "
     "reset the GPU, and run `promalloc-exporter rejoin`."
 )
 # The driver reports these for as long as they last.
-_MEND_PASSING_FAULT = {
+_SELF_CLEARING_FAULT_ADVICE = {
     "needs_reboot": "Reboot the machine.",
-    "needs_reset": _RESET,
+    "needs_reset": _RESET_ADVICE,
     "needs_recovery": "Run `nvidia-smi -q` on the machine, and take the GPU recovery action that it shows.",
     "insufficient_power": "Check its power cables, and reboot the machine.",
     "irq_issue": "See the kernel's log for the trouble with its interrupts, and reboot the machine.",
 }
-_MEND_DISPUTE = {
+_NAME_CONFLICT_ADVICE = {
     "two machines": "Give each its own name, with the exporter's --node or else a `node` target label.",
     "two nodes": "Run one exporter on each machine, and scrape it under one name.",
 }
@@ -75,23 +78,29 @@ def node_findings(node: Json) -> Iterator[Finding]:
 
 def _state_findings(node: Json) -> Iterator[Finding]:
     name, state, reason = node["name"], node["state"], node["reason"] or ""
-    if state in _MEND_STATE:
+    if state in _STATE_ADVICE:
         seen = f" Last seen {from_now(node['last_seen'])}." if node["last_seen"] else ""
-        dispute = next((mend for start, mend in _MEND_DISPUTE.items() if reason.startswith(start)), None)
-        mend = dispute or _MEND_STATE[state].format(node=shlex.quote(name))
+        conflict = next(
+            (advice for start, advice in _NAME_CONFLICT_ADVICE.items() if reason.startswith(start)), None
+        )
+        advice = conflict or _STATE_ADVICE[state].format(node=shlex.quote(name))
         yield Finding(
-            "problem", "disputed" if dispute else state, f"{name} is {state}: {reason}.{seen}", mend, name
+            "problem", "disputed" if conflict else state, f"{name} is {state}: {reason}.{seen}", advice, name
         )
     elif state == "ready" and reason:
-        mend = "Run nvidia-smi on the machine, and see its exporter's log."
+        advice = "Run nvidia-smi on the machine, and see its exporter's log."
         if "cannot read" in reason:
-            mend = "promalloc reads only NVIDIA GPUs, and needs their driver. The node still takes CPU jobs."
-        yield Finding("problem", "degraded", f"{name} is ready, but {reason}.", mend, name)
+            advice = (
+                "promalloc reads only NVIDIA GPUs, and needs their driver. The node still takes CPU jobs."
+            )
+        yield Finding("problem", "degraded", f"{name} is ready, but {reason}.", advice, name)
     if node["drained"]:
         # A worse state hides the drain's reason, but the drain will outlast that state.
-        said = state in ("draining", "maintenance")
+        shows_reason = state in ("draining", "maintenance")
         detail = (
-            f"{name} is out of service ({state}): {reason}." if said else f"{name} is also out of service."
+            f"{name} is out of service ({state}): {reason}."
+            if shows_reason
+            else f"{name} is also out of service."
         )
         if node["withdrawn"]:
             also = ", and undrain it" if reason.startswith("drained") else ""
@@ -103,86 +112,96 @@ def _state_findings(node: Json) -> Iterator[Finding]:
                 name,
             )
         else:
-            mend = f"When the work on it is done: promalloc undrain {shlex.quote(name)}"
-            yield Finding("problem", "drained", detail, mend, name)
+            advice = f"When the work on it is done: promalloc undrain {shlex.quote(name)}"
+            yield Finding("problem", "drained", detail, advice, name)
 
 
 def _gpu_findings(node: Json) -> Iterator[Finding]:
     name, by_state = node["name"], defaultdict(list)
     for gpu in node["gpus"]:
         by_state[gpu["state"]].append(gpu)
-        card = f"GPU {gpu['index']} of {name} ({gpu['uuid']})"
+        gpu_name = f"GPU {gpu['index']} of {name} ({gpu['uuid']})"
         if gpu["state"] == "faulty" and not gpu["parent"]:
-            mend = _mend_fault(gpu)
-            detail = f"{card} is faulty: {', '.join(gpu['faults']) or 'no cause is given'}."
-            yield Finding("problem", "gpu_faulty", detail, mend, name)
+            advice = _fault_advice(gpu)
+            detail = f"{gpu_name} is faulty: {', '.join(gpu['faults']) or 'no cause is given'}."
+            yield Finding("problem", "gpu_faulty", detail, advice, name)
         if gpu["drain_reason"] is not None and not gpu["parent"]:
-            detail = f"{card} is drained: {gpu['drain_reason'] or 'no reason is given'}."
-            mend = f"When the work on it is done: promalloc undrain {shlex.quote(name)} --gpu {gpu['index']}"
-            yield Finding("note", "gpu_drained", detail, mend, name)
-        yield from _intruder_findings(card, gpu, name)
+            detail = f"{gpu_name} is drained: {gpu['drain_reason'] or 'no reason is given'}."
+            advice = (
+                f"When the work on it is done: promalloc undrain {shlex.quote(name)} --gpu {gpu['index']}"
+            )
+            yield Finding("note", "gpu_drained", detail, advice, name)
+        yield from _intruder_findings(gpu_name, gpu, name)
     if node["state"] != "ready":
         return
-    if closed := [gpu for gpu in node["gpus"] if gpu["compute_mode"] == "prohibited" and not gpu["parent"]]:
-        detail = f"{name} has {_cards(closed)} in the prohibited compute mode, in which no job can run."
-        mend = (
-            f"If that is not meant, run as root on the machine: nvidia-smi -i {closed[0]['index']} -c DEFAULT"
+    if prohibited := [
+        gpu for gpu in node["gpus"] if gpu["compute_mode"] == "prohibited" and not gpu["parent"]
+    ]:
+        detail = (
+            f"{name} has {_gpu_list(prohibited)} in the prohibited compute mode, in which no job can run."
         )
-        yield Finding("note", "gpu_prohibited", detail, mend, name)
+        command = f"nvidia-smi -i {prohibited[0]['index']} -c DEFAULT"
+        advice = f"If that is not intended, run as root on the machine: {command}"
+        yield Finding("note", "gpu_prohibited", detail, advice, name)
     if unknown := by_state["unknown"]:
-        mend = "Run nvidia-smi on the machine, and see its exporter's log. Unknown is never free."
+        advice = "Run nvidia-smi on the machine, and see its exporter's log. Unknown is never free."
         yield Finding(
-            "problem", "gpu_unknown", f"{name} has no usable readings for {_cards(unknown)}.", mend, name
+            "problem", "gpu_unknown", f"{name} has no usable readings for {_gpu_list(unknown)}.", advice, name
         )
     if foreign := by_state["foreign"]:
         held = format_size(sum(gpu["foreign_bytes"] or 0 for gpu in foreign))
-        mend = (
+        advice = (
             "End those processes, or lease their GPUs with `promalloc adopt`. "
             "If it is a program that only sits there, such as a desktop's, give its name to the exporter's "
             "--helper. For nvidia_gpu_exporter, add --collect.compute-apps and use telemetry.helpers in the "
             "rules. With dcgm-exporter, a GPU that is given to a Kubernetes pod counts as in use. "
             "If nvidia-smi shows memory in use but no process, raise idle_below in the rules."
         )
-        detail = f"{name} has {_cards(foreign)} in use with no lease, holding {held}."
-        yield Finding("note", "gpu_foreign", detail, mend, name)
+        detail = f"{name} has {_gpu_list(foreign)} in use with no lease, holding {held}."
+        yield Finding("note", "gpu_foreign", detail, advice, name)
     parents = {gpu["parent"] for gpu in node["gpus"]}
-    if bare := [gpu for gpu in by_state["split"] if gpu["uuid"] not in parents]:
-        mend = (
+    if unsliced := [gpu for gpu in by_state["split"] if gpu["uuid"] not in parents]:
+        advice = (
             "Turn MIG off, or make slices and run promalloc-exporter, which alone reports them. "
             "Run `promalloc-exporter withdraw` before you change MIG, and `promalloc-exporter rejoin` after."
         )
         yield Finding(
             "problem",
             "gpu_split",
-            f"{name} has {_cards(bare)} in MIG mode, with no slice to grant.",
-            mend,
+            f"{name} has {_gpu_list(unsliced)} in MIG mode, with no slice to grant.",
+            advice,
             name,
         )
 
 
-def _mend_fault(gpu: Json) -> str:
-    lasting = [fault for fault in gpu["faults"] if fault not in _MEND_PASSING_FAULT]
-    advice = next((mend for fault, mend in _MEND_PASSING_FAULT.items() if fault in gpu["faults"]), None)
-    if advice and not lasting:
+def _fault_advice(gpu: Json) -> str:
+    persistent = [fault for fault in gpu["faults"] if fault not in _SELF_CLEARING_FAULT_ADVICE]
+    advice = next(
+        (advice for fault, advice in _SELF_CLEARING_FAULT_ADVICE.items() if fault in gpu["faults"]), None
+    )
+    if advice and not persistent:
         return f"{advice} The fault then clears by itself."
     clear = f"promalloc-exporter --clear-fault {shlex.quote(gpu['uuid'])}"
     return (
-        f"{advice or _RESET} If it is mended or replaced, run there: {clear} (with another exporter, reboot)"
+        f"{advice or _RESET_ADVICE} If it is mended or replaced, run there: {clear} "
+        "(with another exporter, reboot)"
     )
 
 
-def _intruder_findings(card: str, gpu: Json, node: str) -> Iterator[Finding]:
+def _intruder_findings(gpu_name: str, gpu: Json, node: str) -> Iterator[Finding]:
     for intruder in gpu["intruders"]:
         owner = intruder["user"] + (f" (lease {intruder['lease']})" if intruder["lease"] else "")
         memory = f", holding {format_size(intruder['vram_bytes'])}" if intruder["vram_bytes"] else ""
-        detail = f"{card} is leased to {', '.join(gpu['leases'])}, but {owner} has processes on it{memory}."
-        mend = (
+        detail = (
+            f"{gpu_name} is leased to {', '.join(gpu['leases'])}, but {owner} has processes on it{memory}."
+        )
+        advice = (
             f"Ask {intruder['user']} to end them, and to start jobs with the `env` of their own lease. "
             "If they are the holder's, name the holder's token after that login."
         )
-        yield Finding("problem", "gpu_intruder", detail, mend, node)
+        yield Finding("problem", "gpu_intruder", detail, advice, node)
 
 
-def _cards(gpus: list[Json]) -> str:
+def _gpu_list(gpus: list[Json]) -> str:
     indices = dict.fromkeys(str(gpu["index"]) for gpu in gpus)
     return f"{'GPU' if len(indices) == 1 else 'GPUs'} {', '.join(indices)}"

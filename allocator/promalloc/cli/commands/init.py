@@ -34,31 +34,36 @@ def init(directory: str, listen: tuple[str, int] | None, names: tuple[str, ...])
     A file that is already there is never changed, except that new tokens are added to the token file.
     """
     from promalloc.site.credentials import add_credentials
-    from promalloc.site.files import Outcome, add_file, add_private_folder, configs
+    from promalloc.site.files import FileStatus, add_file, add_private_folder, configs
     from promalloc.site.next_steps import next_steps
-    from promalloc.site.units import ALLOCATOR_UNIT, kept_allocator_flags, units
+    from promalloc.site.units import ALLOCATOR_UNIT, existing_allocator_flags, units
 
     if not directory:  # an unset shell variable
         raise click.UsageError("DIR is empty: name a directory, or . for this one")
-    listen = listen or listen_address(kept_allocator_flags(Path(directory)).get("--listen", _DEFAULT_LISTEN))
-    outcomes = {}
+    listen = listen or listen_address(
+        existing_allocator_flags(Path(directory)).get("--listen", _DEFAULT_LISTEN)
+    )
+    statuses = {}
     try:
         site = Site(Path(directory).absolute(), *listen, names)
         for name, text in (configs(site) | units(site)).items():
-            outcomes[name] = outcome = add_file(site.directory / name, text)
-            click.echo(f"{outcome.value:8}{name}")
+            statuses[name] = status = add_file(site.directory / name, text)
+            click.echo(f"{status.value:8}{name}")
         add_private_folder(site.directory / layout.DATA)
-        for name, outcome in () if site.is_loopback else add_credentials(site):
-            click.echo(f"{outcome.value:8}{name}")
+        for name, status in () if site.is_loopback else add_credentials(site):
+            click.echo(f"{status.value:8}{name}")
     except SiteError as error:
         raise click.ClickException(str(error)) from None
-    if Outcome.KEPT in outcomes.values():
+    if FileStatus.KEPT in statuses.values():
         click.echo("\nA kept file differs from the new one. To get that, move yours away and run this again.")
-    for text in (*_warnings(site, own_unit=outcomes[ALLOCATOR_UNIT] is Outcome.KEPT), next_steps(site)):
+    for text in (
+        *_warnings(site, has_custom_unit=statuses[ALLOCATOR_UNIT] is FileStatus.KEPT),
+        next_steps(site),
+    ):
         click.echo(f"\n{text}")
 
 
-def _warnings(site: Site, own_unit: bool) -> Iterator[str]:
+def _warnings(site: Site, has_custom_unit: bool) -> Iterator[str]:
     """Yields what the operator should mend or know before starting the site.
 
     `own_unit` says that the existing allocator unit differs from ours, and so may have any --db.
@@ -77,7 +82,7 @@ def _warnings(site: Site, own_unit: bool) -> Iterator[str]:
     if not site.is_loopback:
         yield from certificate_warnings(site)
     earlier, own = state_directory() / "leases.db", site.directory / layout.DATABASE
-    if earlier.is_file() and not own.exists() and not own_unit:
+    if earlier.is_file() and not own.exists() and not has_custom_unit:
         yield (
             "`promalloc up` or `serve` has kept leases on this machine. "
             "To bring them along, run this before you start the site:\n"

@@ -2,7 +2,7 @@ from collections import Counter
 
 import click
 
-from promalloc.cli.client_command import Answer, client_command
+from promalloc.cli.client_command import CommandResult, client_command
 from promalloc.cli.output import from_now, say, short_model, table
 from promalloc.client import Client, Json
 from promalloc.model.units import GIB, counted, format_size
@@ -12,13 +12,13 @@ from promalloc.model.units import GIB, counted, format_size
 @click.argument("node", required=False)
 @click.option("--state", metavar="STATES", help="With commas between, such as down,stale.")
 @client_command
-def nodes(client: Client, node: str | None, state: str | None) -> Answer:
+def nodes(client: Client, node: str | None, state: str | None) -> CommandResult:
     """List nodes, or show one with its GPUs."""
     if node:
         reply = client.get_node(node)
-        return Answer(reply, lambda: show_node(reply))
+        return CommandResult(reply, lambda: show_node(reply))
     found = client.nodes(state=state)
-    return Answer({"nodes": found}, lambda: show_nodes(found))
+    return CommandResult({"nodes": found}, lambda: show_nodes(found))
 
 
 _gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its index or UUID.")
@@ -29,37 +29,37 @@ _gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its
 @_gpu_option
 @click.option("--reason", metavar="TEXT", help="Shown wherever the node or GPU is.")
 @client_command
-def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> Answer:
+def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> CommandResult:
     """Give a node, or one GPU, no new work. It keeps its leases."""
     reply = client.drain(node, reason, gpu)
-    return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
+    return CommandResult(reply, lambda: show_node_state(reply) if gpu is None else show_node(reply))
 
 
 @click.command()
 @click.argument("node")
 @_gpu_option
 @client_command
-def undrain(client: Client, node: str, gpu: str | None) -> Answer:
+def undrain(client: Client, node: str, gpu: str | None) -> CommandResult:
     """Put a drained node, or GPU, back in service."""
     reply = client.undrain(node, gpu)
-    return Answer(reply, lambda: show_standing(reply) if gpu is None else show_node(reply))
+    return CommandResult(reply, lambda: show_node_state(reply) if gpu is None else show_node(reply))
 
 
 @click.command()
 @click.argument("node")
 @client_command
-def forget(client: Client, node: str) -> Answer:
+def forget(client: Client, node: str) -> CommandResult:
     """Forget a lost node: one that is no longer a scrape target."""
-    return Answer(client.forget(node), lambda: say(f"Node {node} is forgotten."))
+    return CommandResult(client.forget(node), lambda: say(f"Node {node} is forgotten."))
 
 
 @click.command()
 @click.argument("node", required=False)
 @client_command
-def events(client: Client, node: str | None) -> Answer:
+def events(client: Client, node: str | None) -> CommandResult:
     """List the latest changes to nodes and GPUs."""
     found = client.events(node=node)
-    return Answer({"events": found}, lambda: show_events(found))
+    return CommandResult({"events": found}, lambda: show_events(found))
 
 
 _names = click.argument("names", nargs=-1, required=True, metavar="ADDRESS_OR_NODE...")
@@ -67,28 +67,28 @@ _names = click.argument("names", nargs=-1, required=True, metavar="ADDRESS_OR_NO
 
 @click.command()
 @client_command
-def newcomers(client: Client) -> Answer:
+def newcomers(client: Client) -> CommandResult:
     """List the exporters that have announced themselves."""
-    return _listed(client.newcomers())
+    return _newcomers_result(client.newcomers())
 
 
 @click.command()
 @_names
 @client_command
-def accept(client: Client, names: tuple[str, ...]) -> Answer:
+def accept(client: Client, names: tuple[str, ...]) -> CommandResult:
     """Have newcomers scraped, so that they get work."""
-    return _listed([client.accept(name) for name in names])
+    return _newcomers_result([client.accept(name) for name in names])
 
 
 @click.command()
 @_names
 @client_command
-def reject(client: Client, names: tuple[str, ...]) -> Answer:
+def reject(client: Client, names: tuple[str, ...]) -> CommandResult:
     """Turn newcomers away, or stop scraping ones that were accepted."""
-    return _listed([client.reject(name) for name in names])
+    return _newcomers_result([client.reject(name) for name in names])
 
 
-def _listed(found: list[Json]) -> Answer:
+def _newcomers_result(found: list[Json]) -> CommandResult:
     def show() -> None:
         if not found:
             say("No newcomers. An exporter becomes one with --announce URL.")
@@ -96,7 +96,7 @@ def _listed(found: list[Json]) -> Answer:
         rows = ((each["address"], each["node"], each["state"], from_now(each["since"])) for each in found)
         table(("ADDRESS", "NODE", "STATE", "SINCE"), rows)
 
-    return Answer({"newcomers": found}, show)
+    return CommandResult({"newcomers": found}, show)
 
 
 def show_nodes(nodes: list[Json]) -> None:
@@ -110,7 +110,7 @@ def show_nodes(nodes: list[Json]) -> None:
 
 
 def show_node(node: Json) -> None:
-    show_standing(node)
+    show_node_state(node)
     say(f"Address: {node['address'] or '-'}. Last seen: {from_now(node['last_seen']) or 'never'}.")
     say(f"Labels: {', '.join(f'{key}={value}' for key, value in node['labels'].items()) or '-'}")
     memory = f"{format_size(node['free_memory_bytes'])} of {format_size(node['memory_bytes'])} of RAM"
@@ -120,7 +120,7 @@ def show_node(node: Json) -> None:
         table(("GPU", "MODEL", "STATE", "USED", "FREE", "LOAD", "TEMP", "NOTE"), map(_gpu_row, node["gpus"]))
 
 
-def show_standing(node: Json) -> None:
+def show_node_state(node: Json) -> None:
     say(
         f"Node {node['name']} is {node['state']}" + (f" ({node['reason']})." if node["reason"] else "."),
         "bold",

@@ -12,20 +12,20 @@ from urllib.parse import urlsplit
 
 import click
 
-from promalloc.cli.client_command import url_option, waiting
-from promalloc.cli.lease_output import show_problem, use_warnings
-from promalloc.cli.output import some_of
+from promalloc.cli.client_command import url_option, wait_arguments
+from promalloc.cli.lease_output import show_problem, usage_warnings
+from promalloc.cli.output import abbreviated
 from promalloc.cli.request.options import request_body, request_options
 from promalloc.cli.run_lease import RunLease
 from promalloc.client import Client, Json, PromallocError, Refused
+from promalloc.launch.granted_lease import GrantedLease, LaunchError, parse_lease
 from promalloc.launch.ray import SERVICE_PORT_COUNT
-from promalloc.launch.roster import CannotLaunch, Roster, read_roster
-from promalloc.launch.run.link import Setup
-from promalloc.launch.run.ssh import Route, is_this_machine
-from promalloc.launch.run.streams import Output
+from promalloc.launch.run.link import RunSettings
+from promalloc.launch.run.ssh import SshClient, is_this_machine
+from promalloc.launch.run.streams import JobOutput
 from promalloc.launch.run.supervisor import Supervisor
-from promalloc.launch.run.tasks import LAUNCHERS, Job, why_reserved
-from promalloc.launch.run.wrapper import Timing
+from promalloc.launch.run.tasks import LAUNCHERS, JobSpec, reserved_reason
+from promalloc.launch.run.wrapper import RunTimeouts
 from promalloc.model.addresses import is_loopback
 from promalloc.model.units import parse_duration, printable, quoted
 
@@ -33,7 +33,7 @@ _RELEASE_TIMEOUT = 15  # enough for an allocator to restart
 _MIN_LINK_TIMEOUT = 3
 
 
-class _WithCommand(click.Command):
+class _RunCommand(click.Command):
     """Splits at `--` itself: click drops it, and could not then tell FILE from COMMAND."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -49,30 +49,30 @@ class _WithCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
 
 
-def _variable(text: str) -> tuple[str, str | None]:
+def _parse_variable(text: str) -> tuple[str, str | None]:
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise click.BadParameter("write NAME or NAME=VALUE, with a name of letters, digits and _")
     return name, value if equals else None
 
 
-def _words(text: str) -> list[str]:
+def _parse_command(text: str) -> list[str]:
     if words := shlex.split(text):
         return words
     raise click.BadParameter("write a command, such as 'ssh -l alice'")
 
 
-def _seconds(text: str) -> int:
+def _parse_seconds(text: str) -> int:
     return ceil(parse_duration(text))
 
 
-def _link_timeout(text: str) -> int:
-    if (seconds := _seconds(text)) < _MIN_LINK_TIMEOUT:
+def _parse_link_timeout(text: str) -> int:
+    if (seconds := _parse_seconds(text)) < _MIN_LINK_TIMEOUT:
         raise click.BadParameter(f"must be at least {_MIN_LINK_TIMEOUT}s")
     return seconds
 
 
-@click.command(cls=_WithCommand)
+@click.command(cls=_RunCommand)
 @click.argument("request", type=click.File("rb"), required=False, metavar="[FILE]")
 @request_options
 @click.option(
@@ -83,11 +83,11 @@ def _link_timeout(text: str) -> int:
 )
 @click.option("--head-command", metavar="TEXT", help="A shell command for the head, with the env launcher.")
 @click.option(
-    "--env", type=_variable, multiple=True, metavar="NAME[=VALUE]", help="For the job; may be repeated."
+    "--env", type=_parse_variable, multiple=True, metavar="NAME[=VALUE]", help="For the job; may be repeated."
 )
 @click.option(
     "--ssh",
-    type=_words,
+    type=_parse_command,
     default="ssh",
     envvar="PROMALLOC_SSH",
     metavar="COMMAND",
@@ -96,14 +96,14 @@ def _link_timeout(text: str) -> int:
 @click.option("--always-ssh", is_flag=True, help="Use ssh for this machine too.")
 @click.option(
     "--grace",
-    type=_seconds,
+    type=_parse_seconds,
     default="30s",
     metavar="TIME",
     help="Time for the job to end before SIGKILL. After Ctrl-C there is no limit. [default: 30s]",
 )
 @click.option(
     "--link-timeout",
-    type=_link_timeout,
+    type=_parse_link_timeout,
     default="60s",
     metavar="TIME",
     help="Silence between here and a node that ends the job. [default: 60s]",
@@ -127,35 +127,37 @@ def run(
 
     FILE is a request in JSON or YAML. Flags override its fields.
     """
-    job = Job(command, head_command, _job_variables(env, launcher or "env"))
-    body = _request(request_body(request, **flags), launcher, job)
-    client, directory, output = Client(url), _directory(), Output()
+    job = JobSpec(command, head_command, _job_variables(env, launcher or "env"))
+    body = _check_request(request_body(request, **flags), launcher, job)
+    client, directory, output = Client(url), _working_directory(), JobOutput()
     try:
         with (
             _showing_warnings(output) as warn,
-            waiting(body, wait_timeout) as arguments,
+            wait_arguments(body, wait_timeout) as arguments,
             client.lease(renewed=warn, **arguments) as held,
         ):
-            roster = read_roster(held.reply)
-            _check_loopback(roster, client.urls[0])
-            tasks = LAUNCHERS[launcher or "env"](roster, job)
-            _announce(roster, output)
-            route, timing = Route(tuple(ssh), always_ssh), Timing(grace, link_timeout)
-            setup = Setup(held.id, route, timing, directory, output, has_input=sys.stdin is not None)
-            outcome = Supervisor(tasks, setup, RunLease(client, held, output.say)).run()
-            held.release(outcome.all_gone, patience=_RELEASE_TIMEOUT)
+            lease = parse_lease(held.reply)
+            _check_loopback(lease, client.urls[0])
+            tasks = LAUNCHERS[launcher or "env"](lease, job)
+            _show_grant(lease, output)
+            ssh_client, timeouts = SshClient(tuple(ssh), always_ssh), RunTimeouts(grace, link_timeout)
+            settings = RunSettings(
+                held.id, ssh_client, timeouts, directory, output, has_input=sys.stdin is not None
+            )
+            result = Supervisor(tasks, settings, RunLease(client, held, output.say)).run()
+            held.release(result.is_cleaned_up, retry_for=_RELEASE_TIMEOUT)
     except Refused as refusal:
         show_problem(refusal.problem, refusal.retry_after)
         raise SystemExit(1) from None
-    except (PromallocError, CannotLaunch) as error:
+    except (PromallocError, LaunchError) as error:
         raise click.ClickException(printable(error)) from None
-    raise SystemExit(outcome.status)
+    raise SystemExit(result.status)
 
 
 def _job_variables(given: Iterable[tuple[str, str | None]], launcher: str) -> dict[str, str]:
     variables = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1")}
     for name, value in given:
-        if reason := why_reserved(name, launcher):
+        if reason := reserved_reason(name, launcher):
             raise click.UsageError(f"--env cannot set {name}: {reason}.")
         if value is None and name not in os.environ:
             raise click.UsageError(f"--env: {name} is not set here. Export it, or write {name}=VALUE.")
@@ -163,10 +165,10 @@ def _job_variables(given: Iterable[tuple[str, str | None]], launcher: str) -> di
     return variables
 
 
-class _Warnings(logging.Handler):
+class _WarningHandler(logging.Handler):
     """Shows the client's log, and each warning in the lease's replies once."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: JobOutput) -> None:
         super().__init__()
         self._output = output
         self._shown: set[object] = set()
@@ -175,19 +177,19 @@ class _Warnings(logging.Handler):
         self._output.say(record.getMessage())
 
     def show_new(self, lease: Json) -> None:
-        for key, warning in use_warnings(lease).items():
+        for key, warning in usage_warnings(lease).items():
             if key not in self._shown:
                 self._shown.add(key)
                 self._output.say(warning)
 
 
 @contextmanager
-def _showing_warnings(output: Output) -> Iterator[Callable[[Json], None]]:
+def _showing_warnings(output: JobOutput) -> Iterator[Callable[[Json], None]]:
     """Shows the client's log messages beside the job's output while the block runs.
 
     It yields a callback that takes a lease's reply, and shows the warnings in it that are new.
     """
-    warnings, log = _Warnings(output), logging.getLogger("promalloc.client")
+    warnings, log = _WarningHandler(output), logging.getLogger("promalloc.client")
     log.addHandler(warnings)
     try:
         yield warnings.show_new
@@ -196,7 +198,7 @@ def _showing_warnings(output: Output) -> Iterator[Callable[[Json], None]]:
         output.flush()
 
 
-def _request(body: Json, launcher: str | None, job: Job) -> Json:
+def _check_request(body: Json, launcher: str | None, job: JobSpec) -> Json:
     if launcher != "env" and Path(job.command[0]).name in ("mpirun", "mpiexec"):
         raise click.UsageError("run starts mpirun itself: write --launcher mpi -- PROGRAM")
     if body.pop("dry_run", False):
@@ -207,7 +209,7 @@ def _request(body: Json, launcher: str | None, job: Job) -> Json:
     return {"ports": SERVICE_PORT_COUNT, **body} if launcher == "ray" else body
 
 
-def _directory() -> str:
+def _working_directory() -> str:
     """As the shell names it, since a link may lead elsewhere on other nodes."""
     try:
         named = Path(os.environ.get("PWD", ""))
@@ -216,16 +218,16 @@ def _directory() -> str:
         raise click.ClickException(f"The working directory cannot be used: {error.strerror}") from None
 
 
-def _check_loopback(roster: Roster, url: str) -> None:
+def _check_loopback(lease: GrantedLease, url: str) -> None:
     host = urlsplit(url).hostname or ""
-    if is_loopback(roster.leader.address) and not is_this_machine(host):
-        raise CannotLaunch(
-            f"Node {quoted(roster.leader.node)} has the address {roster.leader.address}, but the allocator "
+    if is_loopback(lease.leader.address) and not is_this_machine(host):
+        raise LaunchError(
+            f"Node {quoted(lease.leader.node)} has the address {lease.leader.address}, but the allocator "
             "is on another machine: run this there, or give the node's exporter --address."
         )
 
 
-def _announce(roster: Roster, output: Output) -> None:
-    nodes = list(dict.fromkeys(member.node for member in roster.members))
-    output.say(f"lease {roster.lease} on {some_of(nodes)}")
+def _show_grant(lease: GrantedLease, output: JobOutput) -> None:
+    nodes = list(dict.fromkeys(member.node for member in lease.members))
+    output.say(f"lease {lease.id} on {abbreviated(nodes)}")
     output.flush()

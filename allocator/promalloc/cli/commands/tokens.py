@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from promalloc.cli.option_types import holder_name
+from promalloc.cli.option_types import user_or_team_name
 from promalloc.cli.output import say, table
 from promalloc.model.request import ANONYMOUS
 from promalloc.web.auth.token_file import TokenFileError, editing, read_token_file, read_tokens
@@ -28,7 +28,7 @@ def tokens() -> None:
 
 
 @tokens.command()
-@click.argument("user", type=holder_name)
+@click.argument("user", type=user_or_team_name)
 @click.option(
     "--role",
     type=click.Choice([role.value for role in Role], case_sensitive=False),
@@ -36,15 +36,15 @@ def tokens() -> None:
     show_default=True,
     help="A viewer reads, a user also holds leases, a node only announces itself, an admin does everything.",
 )
-@click.option("--team", type=holder_name, metavar="NAME", help="The team of its leases.")
+@click.option("--team", type=user_or_team_name, metavar="NAME", help="The team of its leases.")
 @_token_file
 def create(user: str, role: str, team: str | None, path: Path) -> None:
     """Print a new token for USER, best named as their login on the nodes. It is shown only this once."""
     if user == ANONYMOUS:
         raise click.UsageError(f"{ANONYMOUS} owns the leases that name no user: choose another name")
     token, secret = new_token(Role(role), user, team)
-    with _explained(path), editing(path) as kept:
-        kept.append(token)
+    with _reporting_errors(path), editing(path) as entries:
+        entries.append(token)
     say(f"Token {token.id}, role {role}, for {user}. It cannot be shown again:", err=True)
     click.echo(secret)
 
@@ -55,7 +55,7 @@ def create(user: str, role: str, team: str | None, path: Path) -> None:
 def list_tokens(path: Path, as_json: bool) -> None:
     """Show who has a token."""
     fields = ("id", "role", "user", "team", "created_at")
-    with _explained(path):
+    with _reporting_errors(path):
         rows = [[getattr(token, field) for field in fields] for token in read_tokens(path)]
     if as_json:
         click.echo(json.dumps({"tokens": [dict(zip(fields, row, strict=True)) for row in rows]}, indent=2))
@@ -70,19 +70,19 @@ def revoke(name: str, path: Path) -> None:
     """Revoke one token, or all of a user's. Their leases stay until they end or an admin releases them."""
     name = name.strip()
     hashed = digest(name) if name.isascii() else None
-    with _explained(path):
+    with _reporting_errors(path):
         read_tokens(path)  # a mistyped path must leave nothing behind
-        with editing(path) as kept:
-            revoked = [token for token in kept if name in (token.id, token.user) or token.sha256 == hashed]
+        with editing(path) as entries:
+            revoked = [token for token in entries if name in (token.id, token.user) or token.sha256 == hashed]
             if not revoked:  # the name is not repeated, as it may be a secret
                 raise click.ClickException(f"{path} has no such token or user: see `promalloc tokens list`")
-            kept[:] = [token for token in kept if token not in revoked]
+            entries[:] = [token for token in entries if token not in revoked]
     for token in revoked:
         say(f"Revoked {token.id}, role {token.role}, of {token.user}.")
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _reporting_errors(path: Path) -> Iterator[None]:
     """Turns a token file's errors into the command's, and warns of damaged lines afterwards."""
     try:
         yield

@@ -4,7 +4,7 @@ import re
 
 import click
 
-from promalloc.cli.client_command import Answer, client_command
+from promalloc.cli.client_command import CommandResult, client_command
 from promalloc.cli.output import say, table
 from promalloc.client import Client, Json
 from promalloc.model.units import printable
@@ -23,12 +23,12 @@ _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 @click.option("--team", metavar="NAME")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @client_command
-def usage(client: Client, as_csv: bool, **query: str | None) -> Answer:
+def usage(client: Client, as_csv: bool, **query: str | None) -> CommandResult:
     """Show GPU-hours granted and used."""
     if as_csv and click.get_current_context().params["as_json"]:
         raise click.UsageError("Give --csv or --json, not both.")
     report = client.usage(**query)
-    return Answer(report, lambda: _show_csv(report) if as_csv else _show_table(report))
+    return CommandResult(report, lambda: _show_csv(report) if as_csv else _show_table(report))
 
 
 def _show_table(report: Json) -> None:

@@ -11,22 +11,28 @@ from queue import Empty, SimpleQueue
 from typing import IO, NamedTuple
 
 from promalloc.launch.run import wrapper
-from promalloc.launch.run.ssh import NoLogin, Route, Shell, start_shell
-from promalloc.launch.run.streams import Lines, Output, Reports, allow_writing_in_the_background, input_blocks
+from promalloc.launch.run.ssh import LoginError, Shell, SshClient, start_shell
+from promalloc.launch.run.streams import (
+    JobOutput,
+    LineBuffer,
+    ReportFilter,
+    allow_background_writes,
+    input_blocks,
+)
 from promalloc.launch.run.tasks import Task
 
 _READ_SIZE = 1 << 20  # all that a pipe can hold
-_POLL = 0.1
-BEAT = 0.5
-_BEAT_WHILE_ENDING = 0.1  # a stopping wrapper looks for processes at each beat
+_POLL_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.5
+_ENDING_HEARTBEAT_SECONDS = 0.1  # a stopping wrapper looks for processes at each beat
 
 
-class Setup(NamedTuple):
+class RunSettings(NamedTuple):
     lease: str
-    route: Route
-    timing: wrapper.Timing
+    ssh_client: SshClient
+    timeouts: wrapper.RunTimeouts
     directory: str
-    output: Output
+    output: JobOutput
     has_input: bool
 
 
@@ -37,25 +43,27 @@ class Link:
     `closed`.
     """
 
-    def __init__(self, task: Task, setup: Setup, labelled: bool, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, task: Task, settings: RunSettings, labelled: bool, on_change: Callable[[], None]
+    ) -> None:
         self.task = task
         self.opened = self.ready = self.started = self.closed = False
         self.status: int | None = None
-        self.trouble: str | None = None
+        self.error_message: str | None = None
         self.needed_sigkill = False
         # Each entry is "ADDRESS COMMAND", for a daemon that mpirun wants started.
-        self.launches: SimpleQueue[str] = SimpleQueue()
-        self._setup = setup
+        self.mpi_launches: SimpleQueue[str] = SimpleQueue()
+        self._settings = settings
         self._label = f"[{task.label}] " if labelled else ""
-        self._changed = changed
+        self._on_change = on_change
         self._commands: SimpleQueue[bytes] = SimpleQueue()
         self._pipe: IO[bytes] | None = None
-        self._speaking = threading.Lock()
-        self._input_taken = threading.Semaphore(0)
+        self._write_lock = threading.Lock()
+        self._input_acknowledged = threading.Semaphore(0)
         self._ending = self._abandoned = self._confirmed_gone = False
 
     @property
-    def left_nothing(self) -> bool:
+    def is_cleaned_up(self) -> bool:
         return self._confirmed_gone or not self.started
 
     def open(self) -> None:
@@ -65,19 +73,19 @@ class Link:
     def start(self) -> None:
         self.started = True
         self._send("go")
-        if self.task.reads_input and self._setup.has_input:
-            threading.Thread(target=self._pass_input_on, daemon=True).start()
-        elif not self.task.starts_a_daemon:
+        if self.task.reads_input and self._settings.has_input:
+            threading.Thread(target=self._forward_input, daemon=True).start()
+        elif not self.task.starts_mpi_daemon:
             self._send("input end")
 
     def send_input(self, block: bytes) -> None:
         self._commands.put(b"input %d\n%s" % (len(block), block))
 
-    def pass_on(self, number: signal.Signals) -> None:
+    def forward_signal(self, number: signal.Signals) -> None:
         if self.started:
             self._send(f"signal {number.name.removeprefix('SIG')}")
 
-    def ask_to_end(self, number: signal.Signals) -> None:
+    def request_exit(self, number: signal.Signals) -> None:
         """Passes the signal on. Until `stop`, the task may take as long as it needs."""
         self._send(f"end {number.value}")
 
@@ -91,70 +99,74 @@ class Link:
             self._send("kill" if at_once else "stop")
 
     @contextmanager
-    def lent(self) -> Iterator[int | None]:
+    def borrow_pipe(self) -> Iterator[int | None]:
         """Yields the descriptor that commands go to, if it can be used, and writes nothing meanwhile."""
-        if not self.ready or not self._speaking.acquire(timeout=self._setup.timing.link_timeout / 3):
+        if not self.ready or not self._write_lock.acquire(timeout=self._settings.timeouts.link_timeout / 3):
             yield None
             return
         try:
             yield self._pipe.fileno() if self._pipe and not self._pipe.closed else None
         finally:
-            self._speaking.release()
+            self._write_lock.release()
 
     def _send(self, command: str) -> None:
         self._commands.put(f"{command}\n".encode())
 
-    def _pass_input_on(self) -> None:
+    def _forward_input(self) -> None:
         try:
             for block in input_blocks(lambda: not self.closed):
                 self.send_input(block)
-                self._input_taken.acquire()
+                self._input_acknowledged.acquire()
         except OSError as error:
-            self.trouble = f"its standard input cannot be read: {error.strerror}"
-            self._changed()
+            self.error_message = f"its standard input cannot be read: {error.strerror}"
+            self._on_change()
         else:
             self._send("input end")
 
     def _connect(self) -> None:
-        setup, member = self._setup, self.task.member
+        settings, member = self._settings, self.task.member
         try:
-            timeout = setup.timing.link_timeout
-            shell = start_shell(setup.route, member, setup.lease, timeout, lambda: not self._abandoned)
-        except NoLogin as error:
+            timeout = settings.timeouts.link_timeout
+            shell = start_shell(
+                settings.ssh_client, member, settings.lease, timeout, lambda: not self._abandoned
+            )
+        except LoginError as error:
             self._close(None if self._abandoned else str(error))
             return
-        is_local, self._pipe = setup.route.is_local(member.address), shell.process.stdin
-        first_line = wrapper.first_line(self.task, setup.directory, setup.timing, is_local)
-        threading.Thread(target=self._speak, args=(self._pipe, first_line), daemon=True).start()
-        allow_writing_in_the_background()  # only now, so that the job does not inherit it
-        code = self._relay(shell)
+        is_local, self._pipe = settings.ssh_client.is_local(member.address), shell.process.stdin
+        first_line = wrapper.first_line(self.task, settings.directory, settings.timeouts, is_local)
+        threading.Thread(target=self._write_commands, args=(self._pipe, first_line), daemon=True).start()
+        allow_background_writes()  # only now, so that the job does not inherit it
+        code = self._relay_output(shell)
         if code is None and not (is_local and self.started):  # a local wrapper must live to end its job
             with suppress(ProcessLookupError):
                 os.killpg(shell.process.pid, signal.SIGKILL)
-        if code in (wrapper.ALL_GONE + wrapper.KILLED, wrapper.UNHEARD + wrapper.KILLED):
+        if code in (wrapper.CLEAN_EXIT + wrapper.KILLED, wrapper.TIMED_OUT + wrapper.KILLED):
             self.needed_sigkill, code = True, code - wrapper.KILLED
-        self._confirmed_gone = code in (wrapper.ALL_GONE, wrapper.UNHEARD)
-        self._close(self.trouble or self._explain(code))
+        self._confirmed_gone = code in (wrapper.CLEAN_EXIT, wrapper.TIMED_OUT)
+        self._close(self.error_message or self._describe_exit(code))
 
-    def _speak(self, pipe: IO[bytes], line: bytes) -> None:
+    def _write_commands(self, pipe: IO[bytes], line: bytes) -> None:
         with suppress(OSError):
             while not self.closed:
-                with self._speaking:
+                with self._write_lock:
                     pipe.write(line)
                     pipe.flush()
                 try:
-                    line = self._commands.get(timeout=_BEAT_WHILE_ENDING if self._ending else BEAT)
+                    line = self._commands.get(
+                        timeout=_ENDING_HEARTBEAT_SECONDS if self._ending else HEARTBEAT_SECONDS
+                    )
                 except Empty:
                     line = b"beat\n"
-        with self._speaking, suppress(OSError):
+        with self._write_lock, suppress(OSError):
             pipe.close()
 
-    def _relay(self, shell: Shell) -> int | None:
+    def _relay_output(self, shell: Shell) -> int | None:
         """Returns the process's exit code, or None if it fell silent or was abandoned."""
-        process, output = shell.process, self._setup.output
+        process, output = shell.process, self._settings.output
         assert process.stdout and process.stderr
-        lines, errors = Lines(output.stdout, self._label), Lines(output.stderr, self._label)
-        reports = Reports(self.task.marker, self._take_report)
+        lines, errors = LineBuffer(output.stdout, self._label), LineBuffer(output.stderr, self._label)
+        reports = ReportFilter(self.task.marker, self._handle_report)
         errors.feed(shell.warnings)
         code, silence = None, 0.0
         with selectors.PollSelector() as pipes, process.stdout, process.stderr:
@@ -162,10 +174,10 @@ class Link:
             pipes.register(
                 process.stderr, selectors.EVENT_READ, lambda data: errors.feed(reports.remove_from(data))
             )
-            while code is None and not self._abandoned and silence <= self._setup.timing.link_timeout:
+            while code is None and not self._abandoned and silence <= self._settings.timeouts.link_timeout:
                 # The exit, not the end of output: a shared ssh connection keeps the pipes open.
                 code, before = process.poll(), time.monotonic()
-                readable = pipes.select(_POLL if code is None and pipes.get_map() else 0.01)
+                readable = pipes.select(_POLL_SECONDS if code is None and pipes.get_map() else 0.01)
                 # Neither a slow reader of our output nor the time for which we were stopped is silence.
                 silence = 0 if readable else silence + min(time.monotonic() - before, 1)
                 for key, _ in readable:
@@ -173,41 +185,41 @@ class Link:
                         key.data(data)
                     else:
                         pipes.unregister(key.fd)
-                lines.show_overdue()
-                errors.show_overdue()
+                lines.flush_overdue()
+                errors.flush_overdue()
         errors.feed(reports.held)
         lines.close()
         errors.close()
         return code
 
-    def _take_report(self, report: str) -> None:
+    def _handle_report(self, report: str) -> None:
         word, _, value = report.partition(" ")
         if word == "taken":
-            self._input_taken.release()
+            self._input_acknowledged.release()
             return
         if word == "ready":
             self.ready = True
         elif word == "exited":
             self.status, self._ending = int(value), True
         elif word == "launch":
-            self.launches.put(value)
+            self.mpi_launches.put(value)
         else:
             return
-        self._changed()
+        self._on_change()
 
-    def _explain(self, code: int | None) -> str | None:
-        if self._abandoned or (code == wrapper.ALL_GONE and self._ending):
+    def _describe_exit(self, code: int | None) -> str | None:
+        if self._abandoned or (code == wrapper.CLEAN_EXIT and self._ending):
             return None
-        timeout = self._setup.timing.link_timeout
+        timeout = self._settings.timeouts.link_timeout
         if code is None:
             return f"nothing was heard from it for {timeout} s"
-        if code == wrapper.UNHEARD:
+        if code == wrapper.TIMED_OUT:
             return f"it heard nothing from this command for {timeout} s"
         if code == 1 and self.ready:
             return "some of its processes could not be ended"
         return "the link to it broke, or its wrapper was killed"
 
-    def _close(self, trouble: str | None) -> None:
-        self.trouble, self.closed = trouble, True
-        self._input_taken.release()
-        self._changed()
+    def _close(self, error_message: str | None) -> None:
+        self.error_message, self.closed = error_message, True
+        self._input_acknowledged.release()
+        self._on_change()

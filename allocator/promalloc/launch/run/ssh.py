@@ -23,28 +23,30 @@ from typing import NamedTuple
 import psutil
 
 from promalloc.launch.env import RANK_VARIABLES
-from promalloc.launch.roster import Member, is_host_name
+from promalloc.launch.granted_lease import GrantedMember, is_host_name
 from promalloc.launch.run import wrapper
 from promalloc.model.addresses import as_ip, is_loopback
 
 # Settings for logins by hand that would keep a command from running. Each is overridden only where it is
 # set, because an older ssh refuses an option that it does not know.
-_FOR_A_COMMAND = {
+_NON_INTERACTIVE_SETTINGS = {
     "remotecommand": "none",
     "sessiontype": "default",
     "stdinnull": "no",
     "forkafterauthentication": "no",
     "exitonforwardfailure": "no",  # the user's own login may be holding a forwarded port
 }
-_PATH_KEYS = ("port", "proxyjump", "proxycommand")
-_LOGIN_KEYS = (*_PATH_KEYS, "user", "identityfile", "identityagent", "hostkeyalias", "userknownhostsfile")
+_ROUTE_KEYS = ("port", "proxyjump", "proxycommand")
+_LOGIN_KEYS = (*_ROUTE_KEYS, "user", "identityfile", "identityagent", "hostkeyalias", "userknownhostsfile")
 _UNCONFIGURED_HOST = "promalloc.invalid"
 _CONNECT_TIMEOUT = 15
-_GUESS_TIMEOUT = 5  # for the address, where the user has set up the name and so may not reach the address
+_SHORT_CONNECT_TIMEOUT = (
+    5  # for the address, where the user has set up the name and so may not reach the address
+)
 _CONFIG_TIMEOUT = 20
 
 
-class _Config(NamedTuple):
+class _HostConfig(NamedTuple):
     """What `ssh -G` says that ssh would do for a destination."""
 
     destination: str
@@ -64,10 +66,10 @@ class Login(NamedTuple):
     endpoint: tuple[str | None, ...] = ()  # the same for logins that would make the same connection
     must_have_address: bool = False
     must_have_name: bool = False
-    by_hand: bool = True  # `ssh DESTINATION` does the same
+    is_plain: bool = True  # `ssh DESTINATION` does the same
 
 
-class Route(NamedTuple):
+class SshClient(NamedTuple):
     ssh: tuple[str, ...]
     always_ssh: bool
 
@@ -79,36 +81,36 @@ class Route(NamedTuple):
         options = [word for option in ("BatchMode=yes", *login.options) for word in ("-o", option)]
         return [*self.ssh, "-T", *options, "--", login.destination, f"exec {shlex.join(command)}"]
 
-    def logins(self, member: Member) -> Iterator[Login]:
+    def logins(self, member: GrantedMember) -> Iterator[Login]:
         """Yields the logins to try in turn. Those that can only reach the granted address come first."""
-        address = _config(self.ssh, member.address)
+        address = _host_config(self.ssh, member.address)
         if address is None:  # the command is not OpenSSH, or cannot be run
             yield Login(member.address)
             return
-        names = [each for name in _names(member) if (each := _config(self.ssh, name))]
+        names = [each for name in _names(member) if (each := _host_config(self.ssh, name))]
         names = [each for each in names if _differ(each, address)]
         configured = [each for each in names if self._is_configured(each)]
         if configured and not self._is_configured(address):
             for name in configured:
-                yield from _to_the_address(name, address, _GUESS_TIMEOUT)
-            yield _login(address, _GUESS_TIMEOUT)
+                yield from _pinned_login(name, address, _SHORT_CONNECT_TIMEOUT)
+            yield _login(address, _SHORT_CONNECT_TIMEOUT)
         else:
             yield _login(address, _CONNECT_TIMEOUT if names else None)
         # The first label of a longer name means nothing unless the user has set it up.
         names = [each for each in names if each in configured or each.destination == member.host_name]
         for name in names:
-            yield from _to_the_address(name, address, _CONNECT_TIMEOUT)
+            yield from _pinned_login(name, address, _CONNECT_TIMEOUT)
         if is_loopback(member.address):  # every machine has that address
             return
         for name in names:
             yield _login(name, None)._replace(must_have_address=True)
-        yield from self._under_other_names(member)
+        yield from self._logins_by_other_names(member)
 
-    def _under_other_names(self, member: Member) -> Iterator[Login]:
+    def _logins_by_other_names(self, member: GrantedMember) -> Iterator[Login]:
         """Yields the logins by the address's names in DNS, and by the user's aliases for the machine."""
         names = list(dict.fromkeys([*_names(member), *_names_in_dns(member.address)]))
         for name in names:
-            if config := _config(self.ssh, name):
+            if config := _host_config(self.ssh, name):
                 yield _login(config, _CONNECT_TIMEOUT)._replace(must_have_address=True)
         labels = set(map(_first_label, names))
         for alias in _aliases(self.ssh):
@@ -118,15 +120,15 @@ class Route(NamedTuple):
                 is_relayed = any(alias.pick(("proxyjump", "proxycommand")))
                 yield _login(alias, None)._replace(must_have_address=True, must_have_name=is_relayed)
 
-    def _is_configured(self, config: _Config) -> bool:
+    def _is_configured(self, config: _HostConfig) -> bool:
         """Tells whether the destination has ssh settings of its own, and not only those of every host."""
-        default = _config(self.ssh, _UNCONFIGURED_HOST)
+        default = _host_config(self.ssh, _UNCONFIGURED_HOST)
         if default is None or config.pick(_LOGIN_KEYS) != default.pick(_LOGIN_KEYS):
             return True
         return config.host != default.host.replace(_UNCONFIGURED_HOST, config.destination.lower())
 
 
-def _names(member: Member) -> list[str]:
+def _names(member: GrantedMember) -> list[str]:
     name = member.host_name
     return list(dict.fromkeys([name, name.partition(".")[0]])) if name else []
 
@@ -139,19 +141,23 @@ def _names_in_dns(address: str) -> list[str]:
     return [each for each in (name, *aliases, _first_label(name)) if is_host_name(each)]
 
 
-def _differ(one: _Config, other: _Config) -> bool:
+def _differ(one: _HostConfig, other: _HostConfig) -> bool:
     return one.pick(("hostname", *_LOGIN_KEYS)) != other.pick(("hostname", *_LOGIN_KEYS))
 
 
-def _login(config: _Config, timeout: int | None) -> Login:
+def _login(config: _HostConfig, timeout: int | None) -> Login:
     settings = config.settings
-    options = [f"{key}={value}" for key, value in _FOR_A_COMMAND.items() if settings.get(key, value) != value]
+    options = [
+        f"{key}={value}"
+        for key, value in _NON_INTERACTIVE_SETTINGS.items()
+        if settings.get(key, value) != value
+    ]
     if timeout and settings.get("connecttimeout", "none") == "none":
         options.append(f"ConnectTimeout={timeout}")  # so that the next login gets its turn
-    return Login(config.destination, tuple(options), (config.host, *config.pick(_PATH_KEYS)))
+    return Login(config.destination, tuple(options), (config.host, *config.pick(_ROUTE_KEYS)))
 
 
-def _to_the_address(name: _Config, address: _Config, timeout: int) -> Iterator[Login]:
+def _pinned_login(name: _HostConfig, address: _HostConfig, timeout: int) -> Iterator[Login]:
     """Yields a login with the name's user, key and jump host that connects to the granted address, if any."""
     proxy = name.settings.get("proxycommand")
     same_endpoint = _login(name, None).endpoint == _login(address, None).endpoint
@@ -165,32 +171,32 @@ def _to_the_address(name: _Config, address: _Config, timeout: int) -> Iterator[L
         # The machine must have the key that is known for the name. No key is learnt under that name.
         pinned = (f"HostName={address.destination}", f"HostKeyAlias={known_as}", "StrictHostKeyChecking=yes")
         options = (*_login(name, timeout).options, *pinned, "ControlPath=none")
-        endpoint = (address.destination.lower(), *name.pick(_PATH_KEYS))
-        yield Login(name.destination, options, endpoint, must_have_address=bool(proxy), by_hand=False)
+        endpoint = (address.destination.lower(), *name.pick(_ROUTE_KEYS))
+        yield Login(name.destination, options, endpoint, must_have_address=bool(proxy), is_plain=False)
 
 
 @cache
-def _config(ssh: tuple[str, ...], destination: str) -> _Config | None:
+def _host_config(ssh: tuple[str, ...], destination: str) -> _HostConfig | None:
     settings: dict[str, str] = {}
-    for line in _ask_ssh(*ssh, "-G", "--", destination).stdout.splitlines():
+    for line in _query_ssh(*ssh, "-G", "--", destination).stdout.splitlines():
         key, _, value = line.partition(" ")
         settings[key] = f"{settings[key]}\n{value}" if key in settings else value
-    return _Config(destination, settings) if "hostname" in settings else None
+    return _HostConfig(destination, settings) if "hostname" in settings else None
 
 
 @cache
-def _aliases(ssh: tuple[str, ...]) -> list[_Config]:
+def _aliases(ssh: tuple[str, ...]) -> list[_HostConfig]:
     """Returns the settings of every host that is named in full in a file that ssh reads."""
-    log, words = _ask_ssh(*ssh, "-G", "-v", "--", _UNCONFIGURED_HOST).stderr, []
+    log, words = _query_ssh(*ssh, "-G", "-v", "--", _UNCONFIGURED_HOST).stderr, []
     for path in dict.fromkeys(re.findall(r"Reading configuration data ([^\r\n]+)", log)):
         with suppress(OSError):
             lines = re.findall(r"(?im)^\s*Host[\s=]+([^#\n]*)", Path(path).read_text(errors="replace"))
             words += [word.strip('"') for line in lines for word in line.split()]
     hosts = [word for word in dict.fromkeys(words) if re.fullmatch(r"\w[\w.-]*", word, re.ASCII)]
-    return [config for host in hosts if (config := _config(ssh, host))]
+    return [config for host in hosts if (config := _host_config(ssh, host))]
 
 
-def _ask_ssh(*argv: str) -> subprocess.CompletedProcess[str]:
+def _query_ssh(*argv: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             argv,
@@ -198,21 +204,21 @@ def _ask_ssh(*argv: str) -> subprocess.CompletedProcess[str]:
             capture_output=True,
             errors="replace",
             timeout=_CONFIG_TIMEOUT,
-            env=environment(),
+            env=_child_environment(),
             start_new_session=True,
         )
     except (OSError, subprocess.TimeoutExpired):
         return subprocess.CompletedProcess(argv, 1, "", "")
 
 
-def environment() -> dict[str, str]:
+def _child_environment() -> dict[str, str]:
     """Returns what ssh or a local job inherits: not the token, nor the rank of a job that started us."""
     return {
         name: value for name, value in os.environ.items() if name not in ("PROMALLOC_TOKEN", *RANK_VARIABLES)
     }
 
 
-def question(login: Login, member: Member) -> str:
+def _identity_script(login: Login, member: GrantedMember) -> str:
     """Returns the shell commands whose output `is_the_member` judges."""
     if not login.must_have_address:
         return ":"
@@ -225,10 +231,10 @@ def question(login: Login, member: Member) -> str:
     )
 
 
-def is_the_member(login: Login, member: Member, answer: str) -> bool:
+def _is_granted_machine(login: Login, member: GrantedMember, probe: str) -> bool:
     """Tells whether the machine that gave this answer is the one that was granted."""
     facts: dict[str, set[str]] = {"name": set(), "own": set(), "own6": set(), "wanted": {member.address}}
-    for line in answer.splitlines():
+    for line in probe.splitlines():
         kind, _, value = line.partition(" ")
         facts.get(kind, set()).add(value)
 
@@ -258,7 +264,7 @@ def is_this_machine(host: str) -> bool:
 _NO_CONNECTION = re.compile(r"connect to host|timed out")
 
 
-class NoLogin(Exception):
+class LoginError(Exception):
     """No shell could be started on a machine. The message says what was tried, and how it failed."""
 
 
@@ -267,48 +273,48 @@ class Shell(NamedTuple):
     warnings: bytes = b""  # what ssh and the login wrote on standard error
 
 
-class _Answer(NamedTuple):
+class _ProbeResult(NamedTuple):
     text: str | None  # None if the login failed
     errors: bytes
 
 
 def start_shell(
-    way: Route, member: Member, lease: str, timeout: float, is_wanted: Callable[[], bool]
+    ssh_client: SshClient, member: GrantedMember, lease: str, timeout: float, keep_going: Callable[[], bool]
 ) -> Shell:
     """Starts a shell on the member's machine, or raises NoLogin with every login that failed.
 
     Nothing of the job is sent until the far end has answered as the machine that was granted.
     """
     command = wrapper.command_line(lease)
-    if way.is_local(member.address):
+    if ssh_client.is_local(member.address):
         return Shell(_start(command))
     failures: dict[str, str] = {}
-    tried, unreachable, elsewhere = set(), set(), set()
-    for login in way.logins(member):
-        key = login.destination, login.by_hand
-        if not is_wanted():
+    tried, unreachable, wrong_machine = set(), set(), set()
+    for login in ssh_client.logins(member):
+        key = login.destination, login.is_plain
+        if not keep_going():
             break
         if key in tried or login.endpoint in unreachable:
             continue
         tried.add(key)
-        process = _start(way.argv(login, command))
-        answer = _ask(process, question(login, member), timeout, is_wanted)
-        if answer.text is not None and is_the_member(login, member, answer.text):
-            return Shell(process, answer.errors)
-        _discard(process)
-        failure = _describe(login, member, answer)
-        if answer.text is not None:
-            elsewhere.add(login.destination)
+        process = _start(ssh_client.argv(login, command))
+        probe = _probe(process, _identity_script(login, member), timeout, keep_going)
+        if probe.text is not None and _is_granted_machine(login, member, probe.text):
+            return Shell(process, probe.errors)
+        _kill(process)
+        failure = _describe_failure(login, member, probe)
+        if probe.text is not None:
+            wrong_machine.add(login.destination)
         elif _NO_CONNECTION.search(failure):
             unreachable.add(login.endpoint)
-        if login.by_hand:
+        if login.is_plain:
             failures[login.destination] = failure
     advice = (
-        " or ".join(f"`ssh {each}`" for each in failures if each not in elsewhere)
+        " or ".join(f"`ssh {each}`" for each in failures if each not in wrong_machine)
         or f"`ssh {member.address}`"
     )
     details = "".join(f". ssh {each}: {failure}" for each, failure in failures.items())
-    raise NoLogin(f"it cannot be reached: check that {advice} works with no prompt{details}")
+    raise LoginError(f"it cannot be reached: check that {advice} works with no prompt{details}")
 
 
 def _start(argv: list[str]) -> subprocess.Popen[bytes]:
@@ -316,15 +322,15 @@ def _start(argv: list[str]) -> subprocess.Popen[bytes]:
     try:
         # In a session of its own, so that Ctrl-C reaches the job once, and through us.
         return subprocess.Popen(
-            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=environment(), start_new_session=True
+            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=_child_environment(), start_new_session=True
         )
     except OSError as error:
-        raise NoLogin(f"{argv[0]} cannot be run: {error.strerror}") from None
+        raise LoginError(f"{argv[0]} cannot be run: {error.strerror}") from None
 
 
-def _ask(
-    process: subprocess.Popen[bytes], script: str, timeout: float, is_wanted: Callable[[], bool]
-) -> _Answer:
+def _probe(
+    process: subprocess.Popen[bytes], script: str, timeout: float, keep_going: Callable[[], bool]
+) -> _ProbeResult:
     """Runs shell commands at the far end, which then waits for its next line."""
     assert process.stdin and process.stdout and process.stderr
     mark = secrets.token_hex(8)  # sets the answer apart from what the login's own scripts print
@@ -336,7 +342,7 @@ def _ask(
     with selectors.PollSelector() as pipes:
         pipes.register(process.stdout, selectors.EVENT_READ, output)
         pipes.register(process.stderr, selectors.EVENT_READ, errors)
-        while not exited and is_wanted():
+        while not exited and keep_going():
             exited = process.poll() is not None
             for key, _ in pipes.select(0.2 if pipes.get_map() and not exited else 0.01):
                 data = os.read(key.fd, 1 << 16)
@@ -344,14 +350,16 @@ def _ask(
                 if not data:
                     pipes.unregister(key.fd)
             if len(parts := output.decode(errors="replace").split(f"{mark}\n")) > 2:
-                return _Answer(parts[1], bytes(errors))
+                return _ProbeResult(parts[1], bytes(errors))
             if time.monotonic() > deadline:
-                return _Answer(None, bytes(errors) + f"\nthe login timed out after {timeout:g} s".encode())
-    return _Answer(None, bytes(errors))
+                return _ProbeResult(
+                    None, bytes(errors) + f"\nthe login timed out after {timeout:g} s".encode()
+                )
+    return _ProbeResult(None, bytes(errors))
 
 
-def _describe(login: Login, member: Member, answer: _Answer) -> str:
-    if answer.text is not None:
+def _describe_failure(login: Login, member: GrantedMember, probe: _ProbeResult) -> str:
+    if probe.text is not None:
         if login.must_have_name:
             return (
                 f"it goes through a jump host, so the machine must have both the granted address "
@@ -359,12 +367,12 @@ def _describe(login: Login, member: Member, answer: _Answer) -> str:
             )
         return f"that is another machine, which does not have the granted address {member.address}"
     lines = [
-        line.strip(" .") for line in answer.errors.decode(errors="replace").splitlines() if line.strip(" .@")
+        line.strip(" .") for line in probe.errors.decode(errors="replace").splitlines() if line.strip(" .@")
     ]
     return "; ".join(lines[-2:]) or "it failed with no message"
 
 
-def _discard(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

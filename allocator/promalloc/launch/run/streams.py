@@ -16,36 +16,36 @@ from queue import Queue
 
 from promalloc.model.units import printable
 
-_MAX_LINE = 1 << 16
+_MAX_LINE_LENGTH = 1 << 16
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # progress bars end their lines with \r
 _LINE_ENDS = (b"\r", b"\n")
 _OWN_LABEL = b"promalloc: "
 # How long an unfinished line waits for its end, so that the lines of several members stay whole.
-_HOLD = 0.2
-_HOLD_AFTER_A_BLOCK = 1.0  # a program that flushes a full buffer cuts a line anywhere
-_BLOCK = 4096
-_writing = threading.Lock()  # one for both streams, which often lead to one place
+_LINE_WAIT_SECONDS = 0.2
+_BLOCK_WAIT_SECONDS = 1.0  # a program that flushes a full buffer cuts a line anywhere
+_BUFFER_SIZE = 4096
+_write_lock = threading.Lock()  # one for both streams, which often lead to one place
 
 
 @dataclass
-class _Cursor:
+class _LineState:
     """The label of the last writer to a file or terminal, and the last byte that it wrote."""
 
     label: bytes = b""
     last: bytes = b"\n"
 
 
-class Stream:
+class OutputStream:
     """Our standard output or error."""
 
-    def __init__(self, descriptor: int, cursor: _Cursor) -> None:
+    def __init__(self, descriptor: int, state: _LineState) -> None:
         self._descriptor = descriptor
-        self._cursor = cursor
+        self._state = state
         self.failure: OSError | None = None
 
     def write(self, label: bytes, data: bytes) -> None:
         """Puts the label before each line. Another label's unfinished line is ended first."""
-        with _writing:
+        with _write_lock:
             data = self._labelled(label, data)
             while data and not self.failure:
                 try:
@@ -56,32 +56,32 @@ class Stream:
                     self.failure = error
 
     def end_line(self, label: bytes) -> None:
-        if (self._cursor.label, self._cursor.last in _LINE_ENDS) == (label, False):
+        if (self._state.label, self._state.last in _LINE_ENDS) == (label, False):
             self.write(label, b"\n")
 
     def _labelled(self, label: bytes, data: bytes) -> bytes:
-        cursor, parts = self._cursor, []
+        state, parts = self._state, []
         if not label:  # the only task's output is passed on unchanged
-            cursor.label, cursor.last = label, data[-1:]
+            state.label, state.last = label, data[-1:]
             return data
-        if cursor.label != label and cursor.last not in _LINE_ENDS:
+        if state.label != label and state.last not in _LINE_ENDS:
             parts.append(b"\n")
-            cursor.last = b"\n"
+            state.last = b"\n"
         for piece in _PIECE.findall(data):
-            only_moves = piece == b"\r" or (piece == b"\n" and cursor.last == b"\r")
-            parts += [label, piece] if cursor.last in _LINE_ENDS and not only_moves else [piece]
-            cursor.label, cursor.last = label, piece[-1:]
+            only_moves = piece == b"\r" or (piece == b"\n" and state.last == b"\r")
+            parts += [label, piece] if state.last in _LINE_ENDS and not only_moves else [piece]
+            state.label, state.last = label, piece[-1:]
         return b"".join(parts)
 
 
-class Output:
+class JobOutput:
     """Gives access to our stdout and stderr, and writes promalloc's own messages between the job's lines."""
 
     def __init__(self) -> None:
-        cursor, shared = _Cursor(), False
+        state, shared = _LineState(), False
         with suppress(OSError):
             shared = os.path.sameopenfile(1, 2)
-        self.stdout, self.stderr = Stream(1, cursor), Stream(2, cursor if shared else _Cursor())
+        self.stdout, self.stderr = OutputStream(1, state), OutputStream(2, state if shared else _LineState())
         self._messages: Queue[str] = Queue()
         threading.Thread(target=self._write_messages, daemon=True).start()
 
@@ -93,31 +93,31 @@ class Output:
         self._messages.join()
 
     def _write_messages(self) -> None:
-        allow_writing_in_the_background()
+        allow_background_writes()
         while True:
             self.stderr.write(_OWN_LABEL, f"{printable(self._messages.get())}\n".encode())
             self._messages.task_done()
 
 
-def allow_writing_in_the_background() -> None:
+def allow_background_writes() -> None:
     """Keeps a terminal with `stty tostop` from stopping us, and so the heartbeat, when this thread writes."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
 
 
-class Lines:
+class LineBuffer:
     """Holds one task's stdout or stderr back until a line is whole, then writes it with the task's label."""
 
-    def __init__(self, stream: Stream, label: str) -> None:
+    def __init__(self, stream: OutputStream, label: str) -> None:
         self._stream = stream
         self._label = label.encode()
         self._unfinished = b""
         self._due = inf
 
     def feed(self, data: bytes) -> None:
-        hold = _HOLD_AFTER_A_BLOCK if len(data) >= _BLOCK else _HOLD
+        hold = _BLOCK_WAIT_SECONDS if len(data) >= _BUFFER_SIZE else _LINE_WAIT_SECONDS
         data = self._unfinished + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if not self._label or len(data) - end > _MAX_LINE:
+        if not self._label or len(data) - end > _MAX_LINE_LENGTH:
             end = len(data)
         if end or not self._unfinished:
             self._due = time.monotonic() + hold
@@ -125,7 +125,7 @@ class Lines:
         if end:
             self._stream.write(self._label, data[:end])
 
-    def show_overdue(self) -> None:
+    def flush_overdue(self) -> None:
         """Shows a prompt or progress bar whose line has not been finished in time."""
         if self._unfinished and time.monotonic() >= self._due:
             self._stream.write(self._label, self._unfinished)
@@ -133,12 +133,12 @@ class Lines:
 
     def close(self) -> None:
         self._due = -inf
-        self.show_overdue()
+        self.flush_overdue()
         if self._label:
             self._stream.end_line(self._label)
 
 
-class Reports:
+class ReportFilter:
     """Takes a wrapper's reports out of standard error. One may land inside a line, or be split by a read."""
 
     def __init__(self, marker: str, on_report: Callable[[str], None]) -> None:
@@ -159,23 +159,23 @@ class Reports:
         return before if self.held else data
 
 
-_INPUT_BLOCK = 1 << 18  # small enough that a slow link still carries a heartbeat between two
-_POLL = 0.2
+_INPUT_BLOCK_SIZE = 1 << 18  # small enough that a slow link still carries a heartbeat between two
+_POLL_SECONDS = 0.2
 
 
-def input_blocks(is_wanted: Callable[[], bool]) -> Iterator[bytes]:
+def input_blocks(keep_going: Callable[[], bool]) -> Iterator[bytes]:
     """Yields input as it comes, until its end or until it is no longer wanted."""
     # In the background, reading a terminal then fails. It would otherwise stop us, and so the heartbeat.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN})
-    while is_wanted():
+    while keep_going():
         try:
-            if not _is_readable(_POLL):
+            if not _is_readable(_POLL_SECONDS):
                 continue
-            if not (block := os.read(0, _INPUT_BLOCK)):
+            if not (block := os.read(0, _INPUT_BLOCK_SIZE)):
                 return
             # A terminal gives its end of input only once, so it must not be read ahead.
-            while len(block) < _INPUT_BLOCK and not os.isatty(0) and _is_readable(0):
-                if not (more := os.read(0, _INPUT_BLOCK - len(block))):
+            while len(block) < _INPUT_BLOCK_SIZE and not os.isatty(0) and _is_readable(0):
+                if not (more := os.read(0, _INPUT_BLOCK_SIZE - len(block))):
                     break
                 block += more
         except OSError as error:
@@ -183,7 +183,7 @@ def input_blocks(is_wanted: Callable[[], bool]) -> Iterator[bytes]:
                 return
             if error.errno != errno.EAGAIN and not (error.errno == errno.EIO and _is_a_device()):
                 raise
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
         else:
             yield block
 

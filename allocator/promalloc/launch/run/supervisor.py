@@ -8,15 +8,17 @@ from math import inf
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
-from promalloc.launch.run.link import Link, Setup
+from promalloc.launch.run.link import Link, RunSettings
 from promalloc.launch.run.tasks import Task
 
-BROKEN = 125  # the job was ended by something other than its own exit or a signal
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_LOGINS_AT_ONCE = 8  # by default sshd drops some beyond 10, and all may pass one jump host
-_SAME_SIGNAL = 0.025  # seconds: `timeout` and the like send one signal to us, and again to our process group
-_CATCH_UP = 1  # seconds for the links to read what happened while we were stopped
+ABORTED = 125  # the job was ended by something other than its own exit or a signal
+_TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_MAX_CONCURRENT_LOGINS = 8  # by default sshd drops some beyond 10, and all may pass one jump host
+_DUPLICATE_SIGNAL_SECONDS = (
+    0.025  # seconds: `timeout` and the like send one signal to us, and again to our process group
+)
+_RESUME_DELAY_SECONDS = 1  # seconds for the links to read what happened while we were stopped
 
 
 class SupervisedLease(Protocol):
@@ -26,109 +28,111 @@ class SupervisedLease(Protocol):
 
     def has_member(self, member: str) -> bool: ...
 
-    def kept_by_another_process(self, pipes: Mapping[int, bool]) -> AbstractContextManager[None]:
+    def renew_in_subprocess(self, pipes: Mapping[int, bool]) -> AbstractContextManager[None]:
         """Keeps the lease and the heartbeats going. `pipes` says which links the job waits for."""
 
 
-class Outcome(NamedTuple):
+class JobResult(NamedTuple):
     status: int
-    all_gone: bool
+    is_cleaned_up: bool
 
 
-class _Signal(NamedTuple):
+class _CaughtSignal(NamedTuple):
     number: signal.Signals
     at: float
 
 
 class Supervisor:
-    def __init__(self, tasks: Sequence[Task], setup: Setup, lease: SupervisedLease) -> None:
-        self._setup = setup
-        self._say = setup.output.say
+    def __init__(self, tasks: Sequence[Task], settings: RunSettings, lease: SupervisedLease) -> None:
+        self._settings = settings
+        self._say = settings.output.say
         self._lease = lease
-        self._wakeups: SimpleQueue[_Signal | None] = SimpleQueue()
-        self._links = [Link(task, setup, len(tasks) > 1, lambda: self._wakeups.put(None)) for task in tasks]
-        self._members = list(self._links)  # those whose member has not been given back
+        self._wakeups: SimpleQueue[_CaughtSignal | None] = SimpleQueue()
+        self._links = [
+            Link(task, settings, len(tasks) > 1, lambda: self._wakeups.put(None)) for task in tasks
+        ]
+        self._active = list(self._links)  # those whose member has not been given back
         self._status: int | None = None  # set once the job is ending
-        self._signalled: _Signal | None = None
+        self._signalled: _CaughtSignal | None = None
         self._first_failed: Link | None = None
         self._kill_at = inf
-        self._why_killed = f"they were still running after the --grace of {setup.timing.grace} s"
+        self._kill_reason = f"they were still running after the --grace of {settings.timeouts.grace} s"
         self._all_stopped = False
-        self._judge_from = -inf
+        self._check_after = -inf
 
     @property
     def _awaited(self) -> list[Link]:
-        return [link for link in self._members if not link.task.serves]
+        return [link for link in self._active if not link.task.is_service]
 
-    def run(self) -> Outcome:
+    def run(self) -> JobResult:
         with self._catching_signals():
             while not all(link.closed for link in self._links):
                 if self._status is None and not self._signalled:
                     self._connect_and_start()
                 with suppress(Empty):
                     if caught := self._wakeups.get(timeout=0.2):
-                        self._take_signal(caught)
-                self._start_daemons()
-                if time.monotonic() >= self._judge_from:
-                    self._judge()
-        self._judge()
-        self._report()
+                        self._handle_signal(caught)
+                self._start_mpi_daemons()
+                if time.monotonic() >= self._check_after:
+                    self._check_job()
+        self._check_job()
+        self._report_failures()
         # A wrapper that has lost us ends its own task, whose status then says nothing of the job.
-        status = BROKEN if self._first_failed and self._first_failed.trouble else self._status or 0
-        return Outcome(status, all(link.left_nothing for link in self._links))
+        status = ABORTED if self._first_failed and self._first_failed.error_message else self._status or 0
+        return JobResult(status, all(link.is_cleaned_up for link in self._links))
 
-    def _report(self) -> None:
+    def _report_failures(self) -> None:
         for link in self._links:
-            if link.trouble:
-                self._say(f"{_name(link)}: {link.trouble}.")
+            if link.error_message:
+                self._say(f"{_name(link)}: {link.error_message}.")
             if link.status == 128 + signal.SIGKILL:
                 self._say(
                     f"{_name(link)} was killed by SIGKILL, and not by promalloc. The usual cause is that the "
                     "node ran out of memory: look for the OOM killer in `dmesg` there."
                 )
             if link.needed_sigkill:
-                why = "the link had failed" if link.trouble else self._why_killed
+                why = "the link had failed" if link.error_message else self._kill_reason
                 self._say(f"{_name(link)}: its processes were killed with SIGKILL, because {why}.")
 
     def _connect_and_start(self) -> None:
         """Nothing starts until every node has answered."""
-        for link in [link for link in self._members if not link.ready][:_LOGINS_AT_ONCE]:
+        for link in [link for link in self._active if not link.ready][:_MAX_CONCURRENT_LOGINS]:
             if not link.opened:
                 link.open()
-        if all(link.ready and not link.started for link in self._members):
-            for link in self._members:
+        if all(link.ready and not link.started for link in self._active):
+            for link in self._active:
                 link.start()
 
-    def _start_daemons(self) -> None:
+    def _start_mpi_daemons(self) -> None:
         """Has the other nodes run the commands that mpirun would have sent them by ssh."""
-        while not self._links[0].launches.empty():
-            address, _, command = self._links[0].launches.get().partition(" ")
+        while not self._links[0].mpi_launches.empty():
+            address, _, command = self._links[0].mpi_launches.get().partition(" ")
             hosts = [link for link in self._links[1:] if link.task.member.address.lower() == address.lower()]
             if hosts:
                 hosts[0].send_input(f"{command}\n".encode(errors="surrogateescape"))
             elif self._status is None:
                 self._say(f"mpirun asked for {address}, which is not one of the other nodes. Ending the job.")
-                self._end(BROKEN)
+                self._end(ABORTED)
 
-    def _take_signal(self, caught: _Signal) -> None:
+    def _handle_signal(self, caught: _CaughtSignal) -> None:
         number = caught.number
         if number == signal.SIGTSTP:
             self._suspend()
-        elif number in _OTHER_SIGNALS:
-            for link in self._receivers():
-                link.pass_on(number)
+        elif number in _FORWARDED_SIGNALS:
+            for link in self._signal_targets():
+                link.forward_signal(number)
         elif not any(link.started for link in self._links):
             self._kill(128 + number)
         elif not self._signalled:
             self._signalled = caught
-            self._take_first_ending_signal(number)
-        elif number != signal.SIGHUP and caught.at - self._signalled.at > _SAME_SIGNAL:
+            self._handle_first_terminating_signal(number)
+        elif number != signal.SIGHUP and caught.at - self._signalled.at > _DUPLICATE_SIGNAL_SECONDS:
             # A closing terminal sends SIGHUP more than once, and never means "kill it now".
-            self._why_killed = f"a second signal, {number.name}, came"
+            self._kill_reason = f"a second signal, {number.name}, came"
             self._kill(128 + number)
 
-    def _take_first_ending_signal(self, number: signal.Signals) -> None:
-        grace = self._setup.timing.grace
+    def _handle_first_terminating_signal(self, number: signal.Signals) -> None:
+        grace = self._settings.timeouts.grace
         if self._status is not None:
             self._say(f"The job is already ending, within {grace} s. Another Ctrl-C kills it at once.")
             return
@@ -137,80 +141,86 @@ class Supervisor:
         else:
             self._say(f"Passed {number.name} on. The job has {grace} s to end, which --grace changes.")
             self._kill_at = time.monotonic() + grace
-        for link in self._receivers():
-            link.ask_to_end(number)
+        for link in self._signal_targets():
+            link.request_exit(number)
 
-    def _receivers(self) -> list[Link]:
+    def _signal_targets(self) -> list[Link]:
         """Returns the links that get signals. Ray's nodes and a head stay up while the job saves work."""
-        return [link for link in self._members if link.task.signal_mark or not link.task.serves]
+        return [link for link in self._active if link.task.signal_filter or not link.task.is_service]
 
     def _suspend(self) -> None:
         """Stops this process, as Ctrl-Z asks. Without heartbeats and renewals the job would be ended."""
         self._say("The job goes on while this command is stopped. Its output waits for `fg` or `bg`.")
         with ExitStack() as stack:
-            lent = {stack.enter_context(link.lent()): link in self._awaited for link in self._links}
-            pipes = {pipe: is_awaited for pipe, is_awaited in lent.items() if pipe is not None}
-            stack.enter_context(self._lease.kept_by_another_process(pipes))
+            borrowed = {
+                stack.enter_context(link.borrow_pipe()): link in self._awaited for link in self._links
+            }
+            pipes = {pipe: is_awaited for pipe, is_awaited in borrowed.items() if pipe is not None}
+            stack.enter_context(self._lease.renew_in_subprocess(pipes))
             stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, signal.SIG_DFL))
             signal.raise_signal(signal.SIGTSTP)
-        self._judge_from = time.monotonic() + _CATCH_UP
+        self._check_after = time.monotonic() + _RESUME_DELAY_SECONDS
 
-    def _judge(self) -> None:
+    def _check_job(self) -> None:
         if time.monotonic() > self._kill_at:
-            self._kill(128 + self._signalled.number if self._signalled else BROKEN)
+            self._kill(128 + self._signalled.number if self._signalled else ABORTED)
         if self._status is None:
-            self._dismiss_returned_members()
-            self._judge_running()
+            self._stop_released_members()
+            self._check_running_job()
         if self._status is not None and all(link.closed for link in self._awaited):
             self._end(self._status)
 
-    def _judge_running(self) -> None:
-        awaited, output = self._awaited, self._setup.output
-        failed = [link for link in self._members if link.status]
-        if awaited and all(link.status == 0 and not link.trouble for link in awaited) and not self._signalled:
+    def _check_running_job(self) -> None:
+        awaited, output = self._awaited, self._settings.output
+        failed = [link for link in self._active if link.status]
+        if (
+            awaited
+            and all(link.status == 0 and not link.error_message for link in awaited)
+            and not self._signalled
+        ):
             self._end(0)
         elif self._lease.is_lost() or not awaited:
-            self._end_with_the_lease()
+            self._end_after_lost_lease()
         elif self._signalled:
             # Whatever becomes of one worker, the others may still be saving their work.
             if all(link.closed for link in awaited):
                 self._end(_first_failure(awaited))
-        elif any(link.trouble for link in self._members):
-            self._end(BROKEN)
+        elif any(link.error_message for link in self._active):
+            self._end(ABORTED)
         elif failed:
             if len(self._links) > 1:
                 self._say(f"{_name(failed[0])} exited with {failed[0].status}, ending the job.")
             self._first_failed = failed[0]
-            self._end(failed[0].status or BROKEN)
+            self._end(failed[0].status or ABORTED)
         elif failure := output.stdout.failure or output.stderr.failure:
-            self._end_unheard(failure)
+            self._end_after_output_error(failure)
 
-    def _dismiss_returned_members(self) -> None:
-        for link in [link for link in self._members if not self._lease.has_member(link.task.member.id)]:
+    def _stop_released_members(self) -> None:
+        for link in [link for link in self._active if not self._lease.has_member(link.task.member.id)]:
             self._say(f"{_name(link)} is no longer in the lease, so its processes are being ended.")
-            self._members.remove(link)
+            self._active.remove(link)
             link.stop()
 
-    def _end_with_the_lease(self) -> None:
+    def _end_after_lost_lease(self) -> None:
         """Ends the job before what serves it, so that it can still save its work."""
         self._say("The lease was lost, ending the job.")
-        self._status = BROKEN
+        self._status = ABORTED
         if not any(link.started for link in self._links):
-            self._end(BROKEN)
+            self._end(ABORTED)
             return
-        self._kill_at = min(self._kill_at, time.monotonic() + self._setup.timing.grace)
-        for link in self._receivers():
-            if link.task.signal_mark:
-                link.ask_to_end(signal.SIGTERM)
+        self._kill_at = min(self._kill_at, time.monotonic() + self._settings.timeouts.grace)
+        for link in self._signal_targets():
+            if link.task.signal_filter:
+                link.request_exit(signal.SIGTERM)
             else:
                 link.stop()
 
-    def _end_unheard(self, failure: OSError) -> None:
+    def _end_after_output_error(self, failure: OSError) -> None:
         if isinstance(failure, BrokenPipeError):
             self._end(128 + signal.SIGPIPE)
         else:
             self._say(f"The job's output cannot be written: {failure.strerror}.")
-            self._end(BROKEN)
+            self._end(ABORTED)
 
     def _end(self, status: int) -> None:
         self._status = status
@@ -229,12 +239,12 @@ class Supervisor:
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, _frame: object) -> None:
-            self._wakeups.put(_Signal(signal.Signals(number), time.monotonic()))
+        def enqueue(number: int, _frame: object) -> None:
+            self._wakeups.put(_CaughtSignal(signal.Signals(number), time.monotonic()))
 
         before = {
-            number: signal.signal(number, note)
-            for number in (*_ENDING_SIGNALS, *_OTHER_SIGNALS, signal.SIGTSTP)
+            number: signal.signal(number, enqueue)
+            for number in (*_TERMINATING_SIGNALS, *_FORWARDED_SIGNALS, signal.SIGTSTP)
             if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
         }
         try:
@@ -245,7 +255,7 @@ class Supervisor:
 
 
 def _first_failure(links: Sequence[Link]) -> int:
-    return next(filter(None, (BROKEN if link.trouble else link.status for link in links)), 0)
+    return next(filter(None, (ABORTED if link.error_message else link.status for link in links)), 0)
 
 
 def _name(link: Link) -> str:

@@ -15,14 +15,14 @@ from promalloc.launch.run.tasks import Task
 from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
 
 # Exit codes that neither ssh nor a shell gives.
-ALL_GONE = 90
-UNHEARD = 91
+CLEAN_EXIT = 90
+TIMED_OUT = 91
 KILLED = 2  # added to either if SIGKILL was needed
 
 READ_AND_RUN = 'read -r line && eval "$line"'
 
 
-class Timing(NamedTuple):
+class RunTimeouts(NamedTuple):
     grace: int
     link_timeout: int
 
@@ -31,15 +31,15 @@ def command_line(lease: str) -> list[str]:
     return ["/bin/sh", "-c", READ_AND_RUN, "promalloc", LEASE_ARGUMENT_PREFIX + lease]
 
 
-def first_line(task: Task, directory: str, timing: Timing, is_local: bool) -> bytes:
+def first_line(task: Task, directory: str, timeouts: RunTimeouts, is_local: bool) -> bytes:
     """Returns the line that defines the job and runs wrapper.sh."""
     settings = {
         "tag": task.tag,
         "marker": task.marker,
-        "signal_mark": task.signal_mark,
+        "signal_filter": task.signal_filter,
         "directory": directory,
     }
-    settings |= {**timing._asdict(), "all_gone": ALL_GONE, "unheard": UNHEARD, "killed": KILLED}
+    settings |= {**timeouts._asdict(), "clean_exit": CLEAN_EXIT, "timed_out": TIMED_OUT, "killed": KILLED}
     exports: list[str] = []
     if is_local:
         # The wrapper's variables are in lower case, and would replace inherited ones of the same name.

@@ -10,12 +10,12 @@
 #   stop           Send SIGTERM to every process, and SIGKILL after $grace seconds.
 #   kill           Send SIGKILL now.
 # It writes these on standard error, after byte 1 and $marker: ready, alive, taken, exited STATUS.
-# If no process is left, it exits with $all_gone or $unheard, plus $killed if that took SIGKILL.
+# If no process is left, it exits with $clean_exit or $timed_out, plus $killed if that took SIGKILL.
 
 # The shell's own reports, such as "Killed", are not the job's output.
 exec 3<&0 4>&1 5>&2 </dev/null >/dev/null 2>&1
 
-say() { printf '\001%s %s\n' "$marker" "$*" >&5; }
+report() { printf '\001%s %s\n' "$marker" "$*" >&5; }
 
 # sleep must not keep the link open.
 pause() { sleep 1 </dev/null >/dev/null 3<&- 4>&- 5>&- 7>&-; }
@@ -53,7 +53,7 @@ read_commands() {
 feed_input() {
     become_helper feeder
     while read -r size; do
-        if [ "$size" = end ]; then exec >/dev/null; else copy_bytes "$size" && say taken; fi
+        if [ "$size" = end ]; then exec >/dev/null; else copy_bytes "$size" && report taken; fi
     done
     # If the link broke, an end of file would pass part of the input off as the whole.
     while kill -0 $$; do pause; done
@@ -77,7 +77,7 @@ start_job() (
 run_job() {
     become_helper
     start_job "$@"
-    say "exited $?"
+    report "exited $?"
     echo exited
 }
 
@@ -87,9 +87,9 @@ events() {
     become_helper
     every_second echo tick &
     clock=$!
-    every_second say alive &
+    every_second report alive &
     echo "helpers $clock $!"
-    say ready
+    report ready
     while read -r line <&3 || line=stop; [ "$line" != go ]; do
         echo "$line"
         [ "$line" != stop ] || return
@@ -111,40 +111,40 @@ find_job() {
     [ -n "$pids" ]
 }
 
-# Sets $receivers to the processes that signals are passed to: the job's process group or, if $signal_mark
+# Sets $targets to the processes that signals are passed to: the job's process group or, if $signal_filter
 # is set, those that have it in their environment. $ending gets those that do not ignore signal number $1.
-find_receivers() {
-    receivers= ending= mask=$((1 << ($1 - 1)))
+find_targets() {
+    targets= ending= mask=$((1 << ($1 - 1)))
     find_job
     for pid in $pids; do
         read -r stat <"/proc/$pid/stat" || continue
         set -- ${stat##*") "}
-        if [ -n "$signal_mark" ]; then
-            grep -q -s "$signal_mark" "/proc/$pid/environ" || continue
+        if [ -n "$signal_filter" ]; then
+            grep -q -s "$signal_filter" "/proc/$pid/environ" || continue
         elif [ "$3" != "$leader" ] && [ "$pid" != "$leader" ]; then
             continue
         fi
-        receivers="$receivers $pid"
+        targets="$targets $pid"
         [ $((${31} & mask)) != 0 ] || ending="$ending $pid"
     done
 }
 
-pass_on() {
-    if [ -n "$signal_mark" ]; then
-        kill -"$1" $receivers
+forward_signal() {
+    if [ -n "$signal_filter" ]; then
+        kill -"$1" $targets
     else
         kill -"$1" -"$leader" || kill -"$1" "$leader"
     fi
 }
 
 # Passes on the signals that have come, once the job has started.
-deliver() {
+deliver_signals() {
     [ -n "$leader" ] || return
     for name in $signals; do
-        [ -z "$signal_mark" ] || { earlier=$ending; find_receivers 1; ending=$earlier; }
-        pass_on "$name"
+        [ -z "$signal_filter" ] || { earlier=$ending; find_targets 1; ending=$earlier; }
+        forward_signal "$name"
     done
-    [ -z "$end_signal" ] || { find_receivers "$end_signal"; pass_on "$end_signal"; }
+    [ -z "$end_signal" ] || { find_targets "$end_signal"; forward_signal "$end_signal"; }
     signals= end_signal=
 }
 
@@ -158,7 +158,7 @@ is_ending() {
 
 # Returns when the job has gone, or its grace is over. It writes nothing, so a full link cannot block it.
 watch() {
-    silent=0 waited=0 stopping= exited= patient= warned= leader= signals= end_signal= ending=
+    silent=0 waited=0 stopping= exited= exit_requested= sent_term= leader= signals= end_signal= ending=
     while :; do
         read -r word value || { stopping=yes word=tick; sleep 1; }
         case $word in
@@ -166,30 +166,30 @@ watch() {
             feeder) feeder=$value ;;
             started) leader=$value ;;
             signal) signals="$signals $value" ;;
-            end) end_signal=$value patient=yes ;;
-            exited) exited=yes; [ -n "$patient" ] || stopping=yes ;;
+            end) end_signal=$value exit_requested=yes ;;
+            exited) exited=yes; [ -n "$exit_requested" ] || stopping=yes ;;
             beat) silent=0 ;;
             stop) stopping=yes ;;
             kill) return ;;
             tick)
                 silent=$((silent + 1))
                 [ -z "$stopping" ] || waited=$((waited + 1))
-                [ "$silent" -le "$link_timeout" ] || stopping=yes outcome=$unheard
+                [ "$silent" -le "$link_timeout" ] || stopping=yes outcome=$timed_out
                 kill -0 $$ || stopping=yes
                 ;;
         esac
-        deliver
+        deliver_signals
         [ -n "$stopping$exited" ] || continue
         [ "$waited" -le "$grace" ] && find_job || return
         [ -z "$stopping" ] && is_ending && continue
-        [ -n "$warned" ] || { kill -TERM $pids; kill -CONT $pids; }
-        warned=yes
+        [ -n "$sent_term" ] || { kill -TERM $pids; kill -CONT $pids; }
+        sent_term=yes
     done
 }
 
 supervise() {
     trap : HUP INT TERM
-    helpers= feeder= outcome=$all_gone
+    helpers= feeder= outcome=$clean_exit
     watch
     exec </dev/null # from here on no job can start, as it could not report its start
     [ -z "$helpers" ] || kill -KILL $helpers

@@ -8,19 +8,17 @@ from typing import Any
 from promalloc.model.addresses import as_ip, host_and_port, is_loopback
 from promalloc.model.units import quoted
 
-Json = Mapping[str, Any]
-
 # Quoting cannot protect these: ssh, mpirun and Docker each parse them again, in their own way.
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 _DEVICE = re.compile(r"\w[\w./:-]*", re.ASCII)
 
 
-class CannotLaunch(Exception):
+class LaunchError(Exception):
     """The message says what to ask for, or to put right."""
 
 
 @dataclass(frozen=True)
-class Member:
+class GrantedMember:
     id: str
     position: int
     rank: int | None  # counts the workers that remain, so it has no gaps
@@ -30,7 +28,7 @@ class Member:
     ports: tuple[int, ...]
     cpus: float
     memory: int
-    gpus: tuple[Json, ...]
+    gpus: tuple[Mapping[str, Any], ...]
     env: Mapping[str, str]
 
     @property
@@ -48,23 +46,23 @@ def is_host_name(text: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Roster:
-    lease: str
-    members: tuple[Member, ...]
-    workers: tuple[Member, ...]
+class GrantedLease:
+    id: str
+    members: tuple[GrantedMember, ...]
+    workers: tuple[GrantedMember, ...]
 
     @property
-    def leader(self) -> Member:
+    def leader(self) -> GrantedMember:
         return self.members[0]
 
 
-def read_roster(lease: Json) -> Roster:
+def parse_lease(lease: Mapping[str, Any]) -> GrantedLease:
     if not _WORD.fullmatch(lease["lease"]):
-        raise CannotLaunch(f"{quoted(lease['lease'])} is not a lease id.")
-    members: list[Member] = []
-    workers: list[Member] = []
+        raise LaunchError(f"{quoted(lease['lease'])} is not a lease id.")
+    members: list[GrantedMember] = []
+    workers: list[GrantedMember] = []
     for position, each in enumerate(lease["members"]):
-        member = Member(
+        member = GrantedMember(
             id=each["id"],
             position=position,
             rank=None if each["role"] == "head" else len(workers),
@@ -77,34 +75,34 @@ def read_roster(lease: Json) -> Roster:
             gpus=tuple(each["gpus"]),
             env=each["env"],
         )
-        _check(member)
+        _check_member(member)
         members.append(member)
         if member.rank is not None:
             workers.append(member)
     if not workers:
-        raise CannotLaunch("The lease has no workers left: ask for a new one.")
+        raise LaunchError("The lease has no workers left: ask for a new one.")
     _check_reachable(members)
-    return Roster(lease["lease"], tuple(members), tuple(workers))
+    return GrantedLease(lease["lease"], tuple(members), tuple(workers))
 
 
-def _check(member: Member) -> None:
+def _check_member(member: GrantedMember) -> None:
     if not (as_ip(member.address) or _WORD.fullmatch(member.address)):
-        raise CannotLaunch(
+        raise LaunchError(
             f"Node {quoted(member.node)} has the address {quoted(member.address)}, which is neither an "
             "IP address nor a host name: give its exporter --address, or select other nodes."
         )
     for gpu in member.gpus:
         if not _DEVICE.fullmatch(gpu["uuid"]):
-            raise CannotLaunch(
+            raise LaunchError(
                 f"Node {quoted(member.node)} calls a GPU {quoted(gpu['uuid'])}, which is not a UUID: "
                 "check its exporter, or select other nodes."
             )
 
 
-def _check_reachable(members: list[Member]) -> None:
-    hidden = [member for member in members if is_loopback(member.address)]
-    if 0 < len(hidden) < len(members):
-        raise CannotLaunch(
-            f"Node {quoted(hidden[0].node)} has the address {hidden[0].address}, which the other nodes "
+def _check_reachable(members: list[GrantedMember]) -> None:
+    local = [member for member in members if is_loopback(member.address)]
+    if 0 < len(local) < len(members):
+        raise LaunchError(
+            f"Node {quoted(local[0].node)} has the address {local[0].address}, which the other nodes "
             "cannot reach: give its exporter --address, or select other nodes."
         )
