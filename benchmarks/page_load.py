@@ -12,12 +12,11 @@ from statistics import median
 from benchmarks.rig import Caller, machine, scratch
 from promalloc import server
 from promalloc.model.hardware import GpuSpec, NodeSpec
-from promalloc.model.policy import Policy
+from promalloc.model.policy import Policy, TelemetrySettings
 from promalloc.model.snapshot import GpuSample, NodeSample, Report, Snapshot
 from promalloc.model.units import GIB, MILLI
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
-from promalloc.service.views.status_page import IDLE_AFTER
 from promalloc.store.store import Store
 from promalloc.web.app import create_app
 from promalloc.web.http_server import serving
@@ -80,7 +79,7 @@ def main() -> None:
             for number in range(LEASES):
                 request = {"gpus": GPUS_PER_LEASE, "user": f"user-{number % 50}", "job": f"job-{number}"}
                 caller.call("POST", "/allocate", request)
-            fleet.now += IDLE_AFTER + 1
+            fleet.now += TelemetrySettings().warm_up + 1
             service.refresher.refresh()
             _time_replies(caller)
             _time_browser(f"http://{address}/")

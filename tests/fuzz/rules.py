@@ -71,5 +71,5 @@ def _use(policy):
             test.selector.describe().encode()
             test.selector.accepts("NVIDIA H100" if test.selector.kind.textual else 1.0)
     for quota in policy.quotas:
-        limits = [limit for limit in (quota.gpus, quota.cpus, quota.memory) if limit is not None]
+        limits = list(quota.limits.values())
         assert quota.pattern and limits and all(0 <= limit < 2**63 for limit in limits)

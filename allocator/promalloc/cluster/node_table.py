@@ -14,6 +14,7 @@ from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Member
 from promalloc.model.node import LABEL_PREFIX, DrainTarget, configured
 from promalloc.model.policy import Policy
+from promalloc.model.resources import Resources
 from promalloc.model.selectors import Mask
 from promalloc.model.units import MILLI
 
@@ -49,6 +50,9 @@ class NodeTable:
         self.is_gpu = ~self.is_slice & ~self.is_split
         self.pools = self._pools()
         self.gpu_counts = self.count(~self.is_split)
+        self.installed = Resources(
+            int(self.gpu_counts.sum()) * MILLI, int(self.cpus.sum()), int(self.memory.sum())
+        )
         self.memory_for_gpus = (self.gpu_counts > 0) * MIN_FREE_MEMORY
         self.most_gpus = int(self.gpu_counts.max(initial=0))
         model_of = {gpu.uuid: gpu.model for gpu in self.gpus} if self.is_slice.any() else {}

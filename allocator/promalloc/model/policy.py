@@ -84,13 +84,11 @@ class QueueSettings(Struct, frozen=True):
 
 
 class Quota(Struct, frozen=True):
-    """Limits each team, or each user, whose name `pattern` matches. None sets no limit."""
+    """Limits each team, or each user, whose name `pattern` matches."""
 
     kind: Literal["team", "user"]
     pattern: str  # a name or a glob, in any letter case
-    gpus: int | None = None  # thousandths
-    cpus: int | None = None  # thousandths
-    memory: int | None = None
+    limits: Mapping[str, int]  # by resource name, in the units of Resources
 
 
 class Policy(Struct, frozen=True):

@@ -2,6 +2,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from promalloc.model.resources import RESOURCE_NAMES, Resources
 from promalloc.model.units import MILLI
 
 DEFAULT_TTL = 3600.0
@@ -13,6 +14,10 @@ MAX_PRIORITY = 1_000_000
 
 LabelSelection = tuple[tuple[str, tuple[str, ...]], ...]
 Coordinates = tuple[float, float]  # latitude and longitude
+
+
+# What one worker can ask for. Request and Group both have these fields, since both are stored formats.
+WORKER_FIELDS = (*RESOURCE_NAMES, "disk", "gpu_model", "min_gpu_memory")
 
 
 class Group(Struct, frozen=True, omit_defaults=True):
@@ -29,12 +34,6 @@ class Group(Struct, frozen=True, omit_defaults=True):
     min_gpu_memory: int | None = None
     select: LabelSelection = ()
     own_node: bool = False
-
-
-class Total(Struct, frozen=True, omit_defaults=True):
-    gpus: int = 0  # thousandths, of whole GPUs
-    cpus: int = 0  # thousandths
-    memory: int = 0
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
@@ -58,7 +57,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     priority: int | None = None
     ttl: float | None = None
     max_runtime: float | None = None
-    total: Total | None = None
+    total: Resources | None = None
     uneven: bool = False
     groups: tuple[Group, ...] = ()
     head: Group | None = None
@@ -70,6 +69,11 @@ class Request(Struct, frozen=True, omit_defaults=True):
     resident: str | None = None
     ports: int = 0
     adopted: bool = False
+
+    @property
+    def resources(self) -> Resources:
+        """Returns what one worker asks for, with 0 for whatever is left out."""
+        return Resources(*(getattr(self, name) or 0 for name in RESOURCE_NAMES))
 
     @property
     def whole_gpus(self) -> int:

@@ -302,7 +302,7 @@ def read_quotas(reader: Reader, node: yaml.Node | None) -> tuple[Quota, ...]:
                 twice = f"{kinds[0]} {quoted(pattern)} already has a quota of {resource}"
                 reader.report(limit, f"{twice} on line {first_lines[key]}: keep one")
             first_lines.setdefault(key, limit.start_mark.line + 1)
-        quotas.append(Quota(kinds[0], pattern, **limits))
+        quotas.append(Quota(kinds[0], pattern, limits))
     return tuple(quotas)
 
 

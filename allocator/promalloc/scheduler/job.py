@@ -5,11 +5,12 @@ from math import ceil, floor, isfinite
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from promalloc.model.lease import Lease
 from promalloc.model.policy import Policy, Rule
-from promalloc.model.request import MAX_WORKERS, Group, Request, Total
+from promalloc.model.request import MAX_WORKERS, WORKER_FIELDS, Group, Request
+from promalloc.model.resources import Resources
 from promalloc.model.units import MAX_SIZE, MILLI
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.resolve import (
@@ -19,8 +20,6 @@ from promalloc.scheduler.resolve import (
     resolve_request,
     with_defaults,
 )
-
-_RESOURCES = ("gpus", "vram", "cpus", "memory", "disk", "gpu_model", "min_gpu_memory")
 
 
 class WorkerGroup(NamedTuple):
@@ -49,6 +48,11 @@ class Portion(NamedTuple):
     total: int
     least: int
     most: int
+
+    @property
+    def unit(self) -> int:
+        """Returns the factor that converts this portion's amounts to those of Resources."""
+        return _unit(self.resource)
 
 
 class ResolvedJob(NamedTuple):
@@ -107,7 +111,7 @@ def _worker_requests(asked: Request, workers: int) -> list[Request]:
 
 
 def _as_request(job: Request, group: Group) -> Request:
-    own = {name: value for name in _RESOURCES if (value := getattr(group, name)) is not None}
+    own = {name: value for name in WORKER_FIELDS if (value := getattr(group, name)) is not None}
     if not (group.gpus or group.vram):
         job = replace(job, gpu_model=None, min_gpu_memory=None)  # these are for the groups that have GPUs
     return replace(job, select=tuple(sorted((dict(job.select) | dict(group.select)).items())), **own)
@@ -120,7 +124,7 @@ def _wanted(asked: Request, workers: int) -> list[tuple[Group, Request]]:
     if head := asked.head:
         # No GPU unless it asks, whatever the rules' defaults for workers.
         bare = replace(
-            asked, workers=workers, **dict.fromkeys(_RESOURCES) | {"gpus": None if head.vram else 0}
+            asked, workers=workers, **dict.fromkeys(WORKER_FIELDS) | {"gpus": None if head.vram else 0}
         )
         wanted.append((head, _as_request(bare, head)))
     return wanted
@@ -167,7 +171,7 @@ def with_caps(request: Request, groups: list[Request]) -> Request:
 
 
 def _totalled_jobs(
-    policy: Policy, asked: Request, total: Total, nodes: int
+    policy: Policy, asked: Request, total: Resources, nodes: int
 ) -> Iterator[ResolvedJob | Refusal]:
     amounts = _amounts(total)
     counts = np.arange(1, max(1, min(nodes, MAX_WORKERS)) + 1)
@@ -191,7 +195,7 @@ def _totalled_jobs(
 
 def _with_portions(job: ResolvedJob, portions: tuple[Portion, ...], most_workers: int) -> ResolvedJob:
     (group,) = job.workers
-    least = {each.resource: max(1, each.least) * _unit(each.resource) for each in portions}
+    least = {each.resource: max(1, each.least) * each.unit for each in portions}
     group = group._replace(
         resolved=replace(group.resolved, request=replace(group.request, **least)),
         gpus_optional=any(not each.least for each in portions),
@@ -219,8 +223,8 @@ def _thresholds(rules: Iterable[Rule], field: str) -> list[int]:
     return sorted(cut for cut in cuts if 0 < cut <= MAX_SIZE)
 
 
-def _amounts(total: Total) -> dict[str, int]:
-    return {name: amount // _unit(name) for name, amount in asdict(total).items() if amount}
+def _amounts(total: Resources) -> dict[str, int]:
+    return {name: amount // _unit(name) for name, amount in total.amounts().items()}
 
 
 def _unit(resource: str) -> int:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from promalloc.model.lease import Lease, Member
 from promalloc.model.policy import Quota
 from promalloc.model.request import Request
-from promalloc.model.units import MILLI, counted, exact_size, quoted
+from promalloc.model.resources import NO_RESOURCES, Resources, describe_amount
+from promalloc.model.units import MILLI, quoted
 from promalloc.scheduler.outcome import Refusal
 
 QuotaOwner = tuple[str, str]  # "team" or "user", and the name
@@ -18,23 +19,14 @@ RETRY_AFTER = 15.0
 MIN_COUNTED_SHARE = MILLI // 10
 
 
-class Amounts(NamedTuple):
-    gpus: int = 0  # thousandths
-    cpus: int = 0  # thousandths
-    memory: int = 0
-
-
-_NOTHING = Amounts()
-
-
-def amounts_of(members: Iterable[Member]) -> Amounts:
+def quota_cost(members: Iterable[Member]) -> Resources:
     gpus = cpus = memory = 0
     for member in members:
         for gpu in member.gpus:
             gpus += max(gpu.share, MIN_COUNTED_SHARE)
         cpus += member.cpus
         memory += member.memory
-    return Amounts(gpus, cpus, memory)
+    return Resources(gpus, cpus, memory)
 
 
 def user_of(request: Request) -> QuotaOwner:
@@ -55,7 +47,7 @@ def leaves_memory_uncounted(quotas: tuple[Quota, ...], request: Request) -> bool
 class QuotaUsage:
     def __init__(self) -> None:
         self.version = 0
-        self._held: dict[QuotaOwner, Amounts] = {}
+        self._held: dict[QuotaOwner, Resources] = {}
         self._limits: tuple[tuple[Quota, ...], Callable[[QuotaOwner], dict[str, int]]] = (
             (),
             partial(_limits, ()),
@@ -70,55 +62,58 @@ class QuotaUsage:
     def follow(self, before: Lease | None, after: Lease) -> None:
         if before and before.live and after.live and before.members is after.members:
             return
-        old = amounts_of(before.members) if before and before.live else _NOTHING
-        new = amounts_of(after.members) if after.live else _NOTHING
+        old = quota_cost(before.members) if before and before.live else NO_RESOURCES
+        new = quota_cost(after.members) if after.live else NO_RESOURCES
         if old == new:
             return
         self.version += 1
-        gpus, cpus, memory = new.gpus - old.gpus, new.cpus - old.cpus, new.memory - old.memory
         for owner in (user_of(after.request), team_of(after.request)):
-            held = self._held.get(owner, _NOTHING)
-            held = self._held[owner] = Amounts(held.gpus + gpus, held.cpus + cpus, held.memory + memory)
-            if held == _NOTHING:
+            held = self._held.get(owner, NO_RESOURCES)
+            held = self._held[owner] = held + new - old
+            if held == NO_RESOURCES:
                 del self._held[owner]
 
-    def dominant_share(self, quotas: tuple[Quota, ...], team: QuotaOwner, cluster: Amounts) -> float:
+    def dominant_share(self, quotas: tuple[Quota, ...], team: QuotaOwner, cluster: Resources) -> float:
         """The largest part of any limit that the team holds. With no quota, its limit is the fleet."""
         if (held := self._held.get(team)) is None:
             return 0
-        limits = self._limits_of(quotas, team) or cluster._asdict()
+        limits = self._limits_of(quotas, team) or cluster.amounts()
         return max((getattr(held, name) / limit for name, limit in limits.items() if limit), default=0)
 
-    def allows(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> bool:
+    def allows(self, quotas: tuple[Quota, ...], request: Request, wanted: Resources) -> bool:
         return not quotas or not self._excesses(quotas, request, wanted)
 
-    def refusal(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> Refusal | None:
+    def refusal(self, quotas: tuple[Quota, ...], request: Request, wanted: Resources) -> Refusal | None:
         """`denied` if the request is more than a whole quota, since then waiting does not help."""
         if not quotas or not (excesses := self._excesses(quotas, request, wanted)):
             return None
         kind, name, held, need, limit = max(excesses, key=lambda each: each.need > each.limit)
         owner = getattr(request, kind)
         who = f"{kind} {quoted(owner)}" if owner else "the team of all who have no team"
-        quota = f"{who} has a quota of {_describe(name, limit)}"
+        quota = f"{who} has a quota of {describe_amount(name, limit)}"
         if need > limit:
-            return Refusal("denied", f"This asks for {_describe(name, need)}, and {quota}: ask for less.")
-        holds, more = _describe(name, held), _describe(name, need)
+            return Refusal(
+                "denied", f"This asks for {describe_amount(name, need)}, and {quota}: ask for less."
+            )
+        holds, more = describe_amount(name, held), describe_amount(name, need)
         detail = f"Not now: {quota}, holds {holds}, and this asks for {more} more."
         return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
 
     def crowds_out(
-        self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts, other: Request, kept: Amounts
+        self, quotas: tuple[Quota, ...], request: Request, wanted: Resources, other: Request, kept: Resources
     ) -> bool:
         """Whether it would leave too little for `other` in a quota that both come under."""
-        both = Amounts(*(mine and mine + theirs for mine, theirs in zip(wanted, kept, strict=True)))
+        both = Resources(**{name: mine + getattr(kept, name) for name, mine in wanted.amounts().items()})
         shared = {kind for kind, _ in {team_of(request), user_of(request)} & {team_of(other), user_of(other)}}
         return any(each.kind in shared for each in self._excesses(quotas, request, both))
 
-    def _excesses(self, quotas: tuple[Quota, ...], request: Request, wanted: Amounts) -> list["_QuotaExcess"]:
+    def _excesses(
+        self, quotas: tuple[Quota, ...], request: Request, wanted: Resources
+    ) -> list["_QuotaExcess"]:
         excesses = []
         for owner in (team_of(request), user_of(request)):
             for name, limit in self._limits_of(quotas, owner).items():
-                held, need = getattr(self._held.get(owner, _NOTHING), name), getattr(wanted, name)
+                held, need = getattr(self._held.get(owner, NO_RESOURCES), name), getattr(wanted, name)
                 if need and held + need > limit:
                     excesses.append(_QuotaExcess(owner[0], name, held, need, limit))
         return excesses
@@ -145,15 +140,4 @@ def _limits(quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, int]:
     patterns = [(quota.pattern.casefold(), quota) for quota in quotas if quota.kind == kind]
     matching = [quota for pattern, quota in patterns if fnmatchcase(name, pattern)]
     matching += [quota for pattern, quota in patterns if pattern == name]
-    return {
-        resource: limit
-        for quota in matching
-        for resource in Amounts._fields
-        if (limit := getattr(quota, resource)) is not None
-    }
-
-
-def _describe(resource: str, amount: int) -> str:
-    if resource == "memory":
-        return f"{exact_size(amount)} of RAM"
-    return counted(amount / MILLI, "GPU" if resource == "gpus" else "core")
+    return {resource: limit for quota in matching for resource, limit in quota.limits.items()}

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from promalloc.model.node import label_key
-from promalloc.model.request import ANONYMOUS, MAX_PRIORITY, MAX_WORKERS, Group, Request, Total
+from promalloc.model.request import ANONYMOUS, MAX_PRIORITY, MAX_WORKERS, Group, Request
+from promalloc.model.resources import Resources
 from promalloc.model.units import GIB, MILLI, parse_number, to_thousandths
 from promalloc.scheduler.adoption import Adoption
 from promalloc.web.field_types import (
@@ -35,7 +36,7 @@ _PLAIN_HEAD: dict[str, Any] = {"cpus": MILLI, "memory": 2 * GIB}
 Label = Annotated[Text, AfterValidator(label_key)]
 
 
-class Resources(Body):
+class WorkerBody(Body):
     gpus: Gpus | None = Field(None, description="Whole GPUs, or a share of one below 1")
     vram: Size | None = Field(None, description="Memory to reserve on a shared GPU; not beside gpus")
     cpus: Cpus | None = Field(None, description="Cores")
@@ -69,7 +70,7 @@ class Resources(Body):
         }
 
 
-class GroupBody(Resources):
+class GroupBody(WorkerBody):
     """Like workers. Resources are per worker."""
 
     name: Text
@@ -79,7 +80,7 @@ class GroupBody(Resources):
         return Group(self.name, self.workers or 1, **self._resources())
 
 
-class HeadBody(Resources):
+class HeadBody(WorkerBody):
     """With no amounts, 1 core and 2GiB."""
 
     own_node: bool | None = Field(None, description="No worker may share its node")
@@ -104,8 +105,8 @@ class TotalBody(Body):
             raise ValueError("must have gpus, cpus or memory above 0")
         return self
 
-    def to_total(self) -> Total:
-        return Total(int(self.gpus or 0) * MILLI, int(self.cpus or 0), self.memory or 0)
+    def to_total(self) -> Resources:
+        return Resources(int(self.gpus or 0) * MILLI, int(self.cpus or 0), self.memory or 0)
 
 
 class PlaceBody(Body):
@@ -172,7 +173,7 @@ class Holder(Body):
 _OF_HOLDER = tuple(Holder.model_fields)
 
 
-class AllocateBody(Holder, Resources):
+class AllocateBody(Holder, WorkerBody):
     """Resources are per worker. What is left out is neither reserved nor tested, unless a rule gives it."""
 
     workers: int | None = Field(None, ge=1, le=MAX_WORKERS, description="How many, each on its own node")

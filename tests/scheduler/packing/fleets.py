@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from promalloc.model.hardware import GpuSpec, NodeSpec
 from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.policy import Condition, Policy, Preference, Rule, Strategy
-from promalloc.model.request import Group, Request, Total
+from promalloc.model.request import Group, Request
+from promalloc.model.resources import Resources
 from promalloc.model.selectors import Selector, ValueKind
 from promalloc.model.snapshot import GpuSample, NodeSample, Use
 from promalloc.model.units import GIB
@@ -72,7 +73,7 @@ def some_request(random):
                 {"workers": 2, "same": ("rack",)},
                 {"workers": 3, "colocate": True},
                 {"head": Group(cpus=1000)},
-                {"gpus": None, "total": Total(gpus=6000), "uneven": True},
+                {"gpus": None, "total": Resources(gpus=6000), "uneven": True},
             ]
         ),
     )

@@ -9,7 +9,8 @@ from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Hold, granted, queued, released, with_hold
 from promalloc.model.policy import Quota
-from promalloc.model.request import Group, Request, Total
+from promalloc.model.request import Group, Request
+from promalloc.model.resources import Resources
 from promalloc.model.units import MILLI
 from promalloc.scheduler.outcome import Placement
 from promalloc.scheduler.place import is_quick
@@ -24,7 +25,7 @@ QUOTA = 6 * MILLI
 
 class Books(World):
     def __init__(self, seed, nodes):
-        super().__init__(seed, nodes, replace(POLICY, quotas=(Quota("user", "even", gpus=QUOTA),)))
+        super().__init__(seed, nodes, replace(POLICY, quotas=(Quota("user", "even", {"gpus": QUOTA}),)))
         self.usage = QuotaUsage()
         self.queue = PendingQueue(self.usage)
 
@@ -152,7 +153,7 @@ def test_only_small_and_plain_requests_are_quick():
     for slow in (
         Request(workers=65),
         Request(workers=2, colocate=True),
-        Request(total=Total(cpus=MILLI)),
+        Request(total=Resources(cpus=MILLI)),
         Request(head=Group()),
         Request(near="head"),
         Request(gpu_model=tuple("abcdefghi")),

@@ -24,11 +24,11 @@ def matches(cluster, query):
     }
 
 
-def test_a_gpu_is_idle_after_five_minutes_and_only_while_that_is_seen(make_cluster):
+def test_a_gpu_is_idle_after_the_warm_up_and_only_while_that_is_seen(make_cluster):
     cluster = make_cluster(node("a", gpus=2))
     cluster.start(cluster.grant(gpus=1))
     resting = cluster.grant(gpus=1)
-    cluster.scrape(after=290)
+    cluster.scrape(after=110)
     assert states(cluster) == ["leased", "leased"]
     cluster.scrape()
     assert states(cluster) == ["leased", "idle"]
@@ -40,7 +40,7 @@ def test_a_gpu_is_idle_after_five_minutes_and_only_while_that_is_seen(make_clust
     assert states(cluster) == ["leased", "leased"]
     cluster.stop(resting)
     cluster.scrape()
-    cluster.scrape(after=301)
+    cluster.scrape(after=121)
     assert states(cluster) == ["leased", "idle"]
     cluster.nodes["a"].up = False
     cluster.scrape()

@@ -154,6 +154,23 @@ def idle_time(lease: Lease, seen: Activity) -> float | None:
     return 0 if since is None else max(0, seen.as_of - since)
 
 
+def idle_seconds(lease: Lease, cluster: ClusterState, now: float) -> float | None:
+    """Returns how long a lease has been idle, or None if it does not count as idle.
+
+    This is the one definition of an idle lease for the status page, metrics and alerts. Every job is idle
+    while it starts, so a lease counts only once it has been idle for the rules' `warm_up`.
+    """
+    if not may_be_idle(lease, cluster, now):
+        return None
+    return idle_time(lease, activity(lease, cluster, now)) or None
+
+
+def may_be_idle(lease: Lease, cluster: ClusterState, now: float) -> bool:
+    """Makes the cheap half of the test in `idle_seconds`, which reads no telemetry."""
+    warm_up = cluster.table.policy.telemetry.warm_up
+    return lease.live and lease.idle_since is not None and now - lease.idle_since >= warm_up
+
+
 def _is_busy(
     lease: Lease, member: Member, cluster: ClusterState, row: int, sample: NodeSample
 ) -> bool | None:

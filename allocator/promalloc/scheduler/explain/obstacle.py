@@ -6,7 +6,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from promalloc.cluster.node_table import Counts, NodeTable
-from promalloc.model.units import MILLI, counted, exact_size, format_size, quoted
+from promalloc.model.resources import describe_amount
+from promalloc.model.units import counted, quoted
 from promalloc.scheduler.job import Portion, ResolvedJob, WorkerGroup
 from promalloc.scheduler.search.budget import Budget
 from promalloc.scheduler.search.candidates import Candidates, ModelCandidates, SchedulingContext
@@ -62,7 +63,7 @@ def most_members(candidates: Candidates) -> int:
 def with_smallest_workers(job: ResolvedJob) -> ResolvedJob:
     """A total with the smallest workers, so that every node that could bring something is counted."""
     (group,) = job.workers
-    least = {each.resource: MILLI if each.resource == "gpus" else 1 for each in job.portions}
+    least = {each.resource: each.unit for each in job.portions}
     return job._replace(
         workers=(
             group._replace(
@@ -138,10 +139,9 @@ def _too_little(candidates: Candidates, context: SchedulingContext) -> Obstacle 
             most, domain = most_of(portion, candidates, limited, per_model)
             if most < portion.total:
                 there = where.replace("{}", domain) if reason == "same" else where
-                had = _describe(portion.resource, most, exact=False) + (
-                    "" if context.ignore_usage else " free"
-                )
-                needed = _describe(portion.resource, portion.total, exact=True)
+                had = describe_amount(portion.resource, most * portion.unit, exact=False)
+                had += "" if context.ignore_usage else " free"
+                needed = describe_amount(portion.resource, portion.total * portion.unit)
                 detail = f"{needed} needed in total, and {there} {had}"
                 return Obstacle(
                     candidates.group, reason, detail + ("" if len(table) else "; there are no nodes")
@@ -173,9 +173,3 @@ def _in_best_domain(
     sums = np.bincount(domains[rows], per_node[rows])
     row = int(rows[domains[rows] == sums.argmax()][0])
     return int(sums.max()), ", ".join(f"{key} {quoted(str(table.label(key).value(row)))}" for key in job.same)
-
-
-def _describe(resource: str, amount: int, exact: bool) -> str:
-    if resource == "memory":
-        return f"{exact_size(amount) if exact else format_size(amount)} of RAM"
-    return counted(amount, "GPU") if resource == "gpus" else counted(amount / MILLI, "core")

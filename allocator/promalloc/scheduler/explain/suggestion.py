@@ -8,7 +8,8 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from promalloc.cluster.state import ClusterState
-from promalloc.model.request import Group, Request, Total
+from promalloc.model.request import Group, Request
+from promalloc.model.resources import Resources
 from promalloc.model.units import GIB, MIB, MILLI
 from promalloc.scheduler.explain.obstacle import Obstacle, most_members, most_of, with_smallest_workers
 from promalloc.scheduler.filters import Filter, apply_filters
@@ -101,13 +102,13 @@ def _smaller_totals(context: SchedulingContext, asked: Request) -> Iterator[Requ
             for each in job.portions
         }
         yield asked
-        wanted = asdict(asked.total or Total())
+        wanted = asdict(asked.total or Resources())
         for divisor in (1, 2) if all(most.values()) else ():
             cut = {
                 name: max(1, amount // divisor) * (MILLI if name == "gpus" else 1)
                 for name, amount in most.items()
             }
-            total = Total(
+            total = Resources(
                 **{
                     name: have if have == wanted[name] else rounded_down(name, have)
                     for name, have in cut.items()

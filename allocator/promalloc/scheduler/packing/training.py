@@ -12,6 +12,7 @@ import numpy as np
 from promalloc.cluster.node_table import Counts, NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
+from promalloc.model.resources import Resources
 from promalloc.model.selectors import Mask, Numbers
 from promalloc.model.units import MILLI
 from promalloc.scheduler.filters import constraints_of, suitable
@@ -43,9 +44,7 @@ class _Observation(NamedTuple):
     """Like workers of one request."""
 
     workers: int
-    gpus: int
-    cpus: int
-    memory: int
+    resources: Resources  # of one worker, with `vram` turned into a share
     shape: int  # shared by the asks that have the same demands and are of about one size
     example: WorkerGroup  # of those demands
 
@@ -79,8 +78,8 @@ class Demand:
         if noted - self._priced_at >= min(self._priced_at // 2, HISTORY_LENGTH // 2):
             shares = Counter[int]()
             for observation in self._observations:
-                if observation.gpus < MILLI:
-                    shares[observation.gpus] += observation.workers
+                if observation.resources.gpus < MILLI:
+                    shares[observation.resources.gpus] += observation.workers
             self._share_values, self._priced_at = share_values(shares), noted
         # As many GPUs are freed as taken when `freeing` is 0.5.
         turnover = min(1, 2.5 * cluster.freeing + max(0, 1 - noted / _TOO_EARLY))
@@ -99,14 +98,8 @@ def _observe(table: NodeTable, requests: list[Request]) -> Iterator[_Observation
             if gpus := each.gpus or min(MILLI, ceil((each.vram or 0) * MILLI / median)):
                 cpus, memory, constraints = each.cpus or 0, each.memory or 0, constraints_of(group)
                 size = gpus if gpus >= MILLI else _log_bucket(gpus), _log_bucket(cpus), _log_bucket(memory)
-                yield _Observation(
-                    workers,
-                    gpus,
-                    cpus,
-                    memory,
-                    hash((constraints, size)),
-                    examples.setdefault(constraints, group),
-                )
+                example = examples.setdefault(constraints, group)
+                yield _Observation(workers, Resources(gpus, cpus, memory), hash((constraints, size)), example)
 
 
 def _log_bucket(amount: int) -> int:
@@ -168,7 +161,8 @@ def _fit(
 
 def _commonest_shapes(observations: list[_Observation]) -> tuple[list[WorkerGroup], Numbers, list[Numbers]]:
     """For each shape: an example, the GPU asked for in all, and its mean worker's GPUs, cores and RAM."""
-    workers, *amounts, hashes, examples = zip(*observations, strict=True)
+    workers, resources, hashes, examples = zip(*observations, strict=True)
+    amounts = ([getattr(each, name) for each in resources] for name in ("gpus", "cpus", "memory"))
     _, firsts, shape_of = np.unique(hashes, return_index=True, return_inverse=True)
     counts = np.array(workers, dtype=np.float64)
     gpus, cpus, memory = (

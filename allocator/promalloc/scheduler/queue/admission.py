@@ -17,7 +17,7 @@ from promalloc.scheduler.place import STILL_READING, Proposal, place, recheck
 from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue, SortKey, enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
 from promalloc.scheduler.queue.what_if import withheld
-from promalloc.scheduler.quota import RETRY_AFTER, QuotaUsage, amounts_of
+from promalloc.scheduler.quota import RETRY_AFTER, QuotaUsage, quota_cost
 
 
 def hold_ends(lease: Lease, hold_for: float, now: float) -> float:
@@ -90,7 +90,7 @@ class Admission:
         if isinstance(outcome, Refusal) or not self._policy.quotas:
             return outcome
         return (
-            self._quota_usage.refusal(self._policy.quotas, outcome.request, amounts_of(outcome.members))
+            self._quota_usage.refusal(self._policy.quotas, outcome.request, quota_cost(outcome.members))
             or outcome
         )
 
@@ -134,7 +134,7 @@ class Admission:
         assert self.holder and self._hold
         if isinstance(outcome, Refusal) or not (quotas := self._policy.quotas):
             return outcome
-        wanted, kept = amounts_of(outcome.members), amounts_of(self._hold.members)
+        wanted, kept = quota_cost(outcome.members), quota_cost(self._hold.members)
         if not self._quota_usage.crowds_out(quotas, outcome.request, wanted, self.holder.request, kept):
             return outcome
         detail = f"Not now: the rest of its quota is held for the waiting lease {self.holder.id}."

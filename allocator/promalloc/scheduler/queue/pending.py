@@ -12,8 +12,7 @@ from typing import NamedTuple
 from promalloc.cluster.node_table import NodeTable
 from promalloc.model.lease import Lease
 from promalloc.model.request import Request
-from promalloc.model.units import MILLI
-from promalloc.scheduler.quota import Amounts, QuotaOwner, QuotaUsage, team_of, user_of
+from promalloc.scheduler.quota import QuotaOwner, QuotaUsage, team_of, user_of
 
 Rank = tuple[int, float]  # lower goes first
 EnqueueKey = tuple[float, str]  # when a lease was queued, and its id
@@ -80,7 +79,7 @@ class PendingQueue:
 
     def rank(self, table: NodeTable, request: Request) -> Rank:
         dominant_share = self._quota_usage.dominant_share(
-            table.policy.quotas, team_of(request), _installed(table)
+            table.policy.quotas, team_of(request), table.installed
         )
         return -(request.priority or 0), dominant_share
 
@@ -121,7 +120,7 @@ class PendingQueue:
     def _ordered(self, table: NodeTable) -> _QueueOrder:
         order, as_of = self._order, (table, self._quota_usage.version)
         if order is None or order.as_of != as_of:
-            quotas, installed = table.policy.quotas, _installed(table)
+            quotas, installed = table.policy.quotas, table.installed
             teams = {team for _, team in self._lanes}
             dominant_share = {
                 team: self._quota_usage.dominant_share(quotas, team, installed) for team in teams
@@ -142,9 +141,3 @@ def enqueue_key(lease: Lease) -> EnqueueKey:
 
 def _lane_of(lease: Lease) -> tuple[int, QuotaOwner]:
     return lease.request.priority or 0, team_of(lease.request)
-
-
-def _installed(table: NodeTable) -> Amounts:
-    columns = (table.gpu_counts, table.cpus, table.memory)
-    gpus, cpus, memory = (int(column.sum()) for column in columns)
-    return Amounts(gpus * MILLI, cpus, memory)

@@ -9,36 +9,20 @@ from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
+from promalloc.model.resources import NO_RESOURCES, Resources
 from promalloc.model.units import MILLI
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.outcome import Refusal
-from promalloc.scheduler.quota import MIN_COUNTED_SHARE, Amounts
+from promalloc.scheduler.quota import MIN_COUNTED_SHARE
 
 _PERSONAL = dict.fromkeys(("job", "team", "priority", "ttl", "max_runtime")) | {"user": ""}
-
-
-class Room(NamedTuple):
-    """The most that one node has, or that one member needs. Each can come from another node."""
-
-    gpus: int  # thousandths: whole GPUs, or a share of one
-    vram: int
-    cpus: int
-    memory: int
-
-    def covers(self, need: "Room") -> bool:
-        return (
-            need.gpus <= self.gpus
-            and need.vram <= self.vram
-            and need.cpus <= self.cpus
-            and need.memory <= self.memory
-        )
 
 
 class RequestSummary(NamedTuple):
     request: Request  # to wait with: as asked, but for the rules' ttl and priority
     shape: int  # of two requests with one shape, both fit or neither
-    least: Amounts  # over the whole job
-    need: Room
+    least: Resources  # over the whole job
+    need: Resources  # the most that one member needs of each resource
     max_runtime: float | None
 
 
@@ -48,15 +32,12 @@ def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
         return jobs
     job, total = jobs[0], asked.total
     groups = [group for group in job.groups if group.is_head or not total]
-    each = [Room(*(getattr(group.request, name) or 0 for name in Room._fields)) for group in groups]
-    least = Amounts(total.gpus, total.cpus, total.memory) if total else Amounts()
-    for group, one in zip(groups, each, strict=True):
-        least = Amounts(
-            least.gpus + group.members * (max(one.gpus, MIN_COUNTED_SHARE) if one.gpus or one.vram else 0),
-            least.cpus + group.members * one.cpus,
-            least.memory + group.members * one.memory,
-        )
-    each.append(Room(MILLI if total and total.gpus else 0, 0, 0, 0))
+    least, need = total or NO_RESOURCES, Resources(gpus=MILLI if total and total.gpus else 0)
+    for group in groups:
+        one = group.request.resources
+        counted_gpus = max(one.gpus, MIN_COUNTED_SHARE) if one.gpus or one.vram else 0
+        least += replace(one, gpus=counted_gpus, vram=0) * group.members
+        need = need.at_least(one)
     fitting = [tuple(rule.name for rule in group.resolved.rules) for way in jobs for group in way.groups]
     resolved = [replace(group.request, **_PERSONAL) for group in job.groups]
     runtimes = [way.request.max_runtime for way in jobs]
@@ -64,12 +45,12 @@ def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
         replace(asked, ttl=job.request.ttl, priority=job.request.priority),
         hash((replace(asked, **_PERSONAL), *resolved, *fitting, job.workers[0].resolved.spares_memory)),
         least,
-        Room(*map(max, zip(*each, strict=True))),
+        need,
         max(filter(None, runtimes)) if all(runtimes) else None,
     )
 
 
-def room_in(cluster: ClusterState, now: float) -> Room:
+def room_in(cluster: ClusterState, now: float) -> Resources:
     ready = cluster.states(now) == NodeState.READY
     on_ready = ready[cluster.table.row_of_slot]
     columns = ((cluster.free_gpus, ready), (cluster.share, on_ready), (cluster.vram, on_ready))
@@ -77,4 +58,4 @@ def room_in(cluster: ClusterState, now: float) -> Room:
         int(np.max(column * among, initial=0))
         for column, among in (*columns, (cluster.cpus, ready), (cluster.memory, ready))
     )
-    return Room(max(gpus * MILLI, share), vram, cpus, memory)
+    return Resources(max(gpus * MILLI, share), cpus, memory, vram)

@@ -33,11 +33,9 @@ def assign_total(
     if not chosen:
         return None
     given = {
-        portion.resource: _divided(portion, most)
+        portion.resource: [amount * portion.unit for amount in _divided(portion, most)]
         for portion, most in zip(job.portions, have[chosen].T.tolist(), strict=True)
     }
-    if "gpus" in given:
-        given["gpus"] = [count * MILLI for count in given["gpus"]]
     return [
         candidates.assign(
             attempt.capacity,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from promalloc.model.resources import NO_RESOURCES, Resources
 from promalloc.model.units import MILLI
 from promalloc.scheduler.capacity import Assignment
 from promalloc.scheduler.scoring import best_rows
@@ -89,26 +90,14 @@ class _BinPacking:
 
     def has_enough_in_all(self) -> bool:
         capacity, nodes = self._capacity, self._room.sum(axis=0) > 0
-        gpus = (
-            np.logical_or.reduce([candidates.gpus for candidates in self._offers])
-            & nodes[capacity.table.row_of_slot]
-        )
+        gpus = np.logical_or.reduce([each.gpus for each in self._offers]) & nodes[capacity.table.row_of_slot]
+        groups = [each.group for each in self._offers]
+        if sum(group.request.gpu_count * group.members for group in groups) > gpus.sum():
+            return False
         shares = np.where(capacity.idle, MILLI, capacity.share)
-        gpus_needed = sum(
-            candidates.group.request.gpu_count * candidates.group.members for candidates in self._offers
-        )
-        return gpus_needed <= int(gpus.sum()) and all(
-            sum(
-                (getattr(candidates.group.request, name) or 0) * candidates.group.members
-                for candidates in self._offers
-            )
-            <= sum(have.tolist())
-            for name, have in (
-                ("cpus", capacity.cpus[nodes]),
-                ("memory", capacity.memory[nodes]),
-                ("gpus", shares[gpus]),
-            )
-        )
+        free = shares[gpus], capacity.cpus[nodes], capacity.memory[nodes], capacity.vram[gpus]
+        needed = sum((group.request.resources * group.members for group in groups), NO_RESOURCES)
+        return Resources(*(sum(each.tolist()) for each in free)).covers(needed)
 
     def solve(self) -> list[Assignment] | None:
         """With a stack of its own, since a job may have more workers than Python has frames."""

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from promalloc.cluster.node_table import NodeTable
 from promalloc.model.lease import Hold, Lease, started, with_hold
+from promalloc.model.resources import Resources
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.queue.admission import Admission, hold_ends
 from promalloc.scheduler.queue.hold_planner import HoldPlanner
 from promalloc.scheduler.queue.pending import FRONT, SortKey, enqueue_key
-from promalloc.scheduler.queue.summary import RequestSummary, Room, room_in, summarize
+from promalloc.scheduler.queue.summary import RequestSummary, room_in, summarize
 from promalloc.service.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class SchedulingPass:
         self._due_at = inf
         self._place = FRONT
         self._failed: set[tuple[int, bool]] = set()  # shapes, and whether they could use the hold
-        self._rooms: dict[bool, Room] = {}
+        self._rooms: dict[bool, Resources] = {}
         self._hold_settled = False
         self._unholdable: set[int] = set()
         self._planner: HoldPlanner | None = None

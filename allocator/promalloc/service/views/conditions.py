@@ -12,7 +12,7 @@ import numpy as np
 
 from promalloc.cluster.gpu_states import GpuState
 from promalloc.cluster.state import ClusterState
-from promalloc.cluster.usage.measured import activity, idle_time
+from promalloc.cluster.usage.measured import idle_seconds
 from promalloc.cluster.usage.misuse import Intrusion, intrusions_on_node, overuse
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease
@@ -135,15 +135,7 @@ class Overuse(NamedTuple):
 
 
 def idle_leases(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[Idle]:
-    """Every job starts idle, so a lease counts only once that has lasted for `warm_up`."""
-    warm_up = cluster.table.policy.telemetry.warm_up
-    return [
-        Idle(lease, seconds)
-        for lease in leases
-        if lease.idle_since is not None
-        and now - lease.idle_since >= warm_up
-        and (seconds := idle_time(lease, activity(lease, cluster, now)))
-    ]
+    return [Idle(lease, seconds) for lease in leases if (seconds := idle_seconds(lease, cluster, now))]
 
 
 def overuses(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[Overuse]:

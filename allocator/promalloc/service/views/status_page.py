@@ -9,14 +9,13 @@ import numpy as np
 from promalloc.cluster.gpu_states import COUNTED_STATES, GpuState
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState, Codes
-from promalloc.cluster.usage.measured import activity
+from promalloc.cluster.usage.measured import idle_seconds, may_be_idle
 from promalloc.model.lease import Lease
 from promalloc.model.node import NodeConfig, NodeState
 from promalloc.model.selectors import Mask
 from promalloc.service.ledger import Ledger
 
 NODES_PER_PAGE = 120
-IDLE_AFTER = 300.0
 _TRUST_VERDICT_FOR = 60.0
 # To people, a leased GPU that does nothing is a state of its own. To placement it is only leased.
 GPU_STATES = (*map(str, GpuState), "idle")
@@ -175,11 +174,11 @@ class StatusPage:
         """Judging is slow, so a verdict is kept a while. A lease that gets busy is replaced at once."""
         known, verdicts, times = self._verdicts, {}, {}
         for lease in leases:
-            if lease.idle_since is None or now - lease.idle_since < IDLE_AFTER or not lease.live:
+            if lease.idle_since is None or not may_be_idle(lease, cluster, now):
                 continue
             verdict = known.get(lease.id)
             if verdict is None or verdict.lease is not lease or now - verdict.judged_at > _TRUST_VERDICT_FOR:
-                verdict = _Verdict(lease, now, activity(lease, cluster, now).busy is False)
+                verdict = _Verdict(lease, now, idle_seconds(lease, cluster, now) is not None)
             verdicts[lease.id] = verdict
             if verdict.idle:
                 times[lease.id] = now - lease.idle_since

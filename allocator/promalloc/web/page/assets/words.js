@@ -4,7 +4,7 @@ export const CARD_STATES = {
   free: { mark: "F", meaning: "Can be granted whole" },
   leased: { mark: "L", meaning: "Held whole by one lease" },
   shared: { mark: "S", meaning: "Held in part by one or more leases" },
-  idle: { mark: "I", meaning: "Leased, and seen to do nothing for 5 minutes or more" },
+  idle: { mark: "I", meaning: "Leased, and seen to do nothing for longer than a job takes to start" },
   foreign: { mark: "O", meaning: "Used by other processes, which belong to no lease" },
   settling: { mark: "~", meaning: "Its lease has ended, and no later sample shows it clear yet" },
   faulty: { mark: "!", meaning: "The exporter reports a fault" },
