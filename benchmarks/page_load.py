@@ -92,7 +92,7 @@ def _rules(directory: Path) -> RulesFile:
 
 def _time_replies(caller: Caller) -> None:
     first = caller.call("GET", "/page/board")
-    idle = first.json["card_states"]["idle"]
+    idle = first.json["gpu_states"]["idle"]
     print(f"first reply, which finds {idle} idle GPUs: {first.milliseconds:.0f} ms")
     for query in QUERIES:
         times = [caller.call("GET", f"/page/board?{query}").milliseconds for _ in range(ROUNDS)]

@@ -20,7 +20,7 @@ from benchmarks.rig import Caller, Json, machine, paced, percentile
 from benchmarks.scraped import release, scraped
 from promalloc.model.lease import queued as queued_lease
 from promalloc.store.store import Store
-from promalloc.web.job_inputs import AllocateBody
+from promalloc.web.schemas.lease_request import AllocateBody
 from tests.support.allocator import Allocator
 
 TARGET_RATIO = 3

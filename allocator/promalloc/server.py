@@ -1,4 +1,4 @@
-"""One allocator process: the service behind a threaded HTTP server."""
+"""Runs one allocator: the service and its HTTP server, in one process."""
 
 import gc
 import socket
@@ -30,14 +30,16 @@ def allocator(
     store: Store,
     rules: RulesFile,
     telemetry: PrometheusAccess | Sequence[str],
-    gate: AccessControl | None = None,
+    access: AccessControl | None = None,
     tls: TlsFiles | None = None,
     scrape_token_file: Path | None = None,
 ) -> Iterator[Service]:
-    """Serves until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
-    # A request gives up the interpreter at each I/O, and would wait 5 ms for a refresh to give it back.
+    """Runs an allocator until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
+    # A request releases the GIL at each I/O. By default it would then wait 5 ms for a busy background thread.
     sys.setswitchinterval(0.0002)
-    gc.set_threshold(0)  # a fleet is millions of objects, with no cycles to find
+    # A large cluster is millions of objects without cycles. Pause the collector while they are loaded,
+    # then exempt them from it.
+    gc.set_threshold(0)
     clock, known = SteadyClock(), {spec.instance for spec, _ in store.inventory()}
     source: Source
     if isinstance(telemetry, PrometheusAccess):
@@ -51,5 +53,5 @@ def allocator(
         gc.freeze()
         gc.set_threshold(50_000)
         stack.enter_context(service.running())
-        stack.enter_context(serving(create_app(service, gate), listener, tls))
+        stack.enter_context(serving(create_app(service, access), listener, tls))
         yield service

@@ -9,7 +9,7 @@ import flask
 import pytest
 
 from promalloc import Client, PromallocError, Refused, Unreachable
-from promalloc.web.problems import Problem
+from promalloc.web.errors import HttpProblem
 from tests.support.waiting import wait_until
 
 
@@ -45,7 +45,7 @@ def test_lost_is_set_at_max_runtime(cluster):
 
 
 def test_renewal_outlasts_an_allocator_in_trouble(cluster):
-    failures = [Problem("store_unavailable", "The disk is full.") for _ in range(3)]
+    failures = [HttpProblem("store_unavailable", "The disk is full.") for _ in range(3)]
 
     @cluster.app.before_request
     def fail_renewals():
@@ -62,7 +62,7 @@ def refuse_renewals(cluster, code):
     @cluster.app.before_request
     def refuse():
         if flask.request.path.endswith("/renew"):
-            raise Problem(code, "Not for you.")
+            raise HttpProblem(code, "Not for you.")
 
 
 @pytest.mark.parametrize("code", ["unauthenticated", "store_unavailable"])
@@ -102,7 +102,7 @@ def test_a_refused_token_loses_the_lease_after_its_ttl(cluster):
 
 
 def test_an_outage_of_many_ttls_loses_nothing_and_is_logged_once(cluster, caplog):
-    failures = [Problem("store_unavailable", "The disk is full.") for _ in range(15)]
+    failures = [HttpProblem("store_unavailable", "The disk is full.") for _ in range(15)]
 
     @cluster.app.before_request
     def fail_renewals():

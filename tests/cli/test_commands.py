@@ -174,7 +174,7 @@ def test_a_name_that_the_locale_cannot_show_is_escaped(cluster, monkeypatch):
         ("renew absent", 1, "not_found"),
         ("release ..", 1, "Refused"),
         ("drain absent", 1, "not_found"),
-        ("leases --state actve", 1, "is no state"),
+        ("leases --state actve", 1, "is not a state"),
         ("nodes --url http://[", 1, "URL is not valid"),
         ("serve", 2, "give either --prometheus URL or --scrape"),
         ("serve --scrape 127.0.0.1:99999", 2, "write [https://]HOST:PORT"),

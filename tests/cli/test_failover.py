@@ -19,8 +19,8 @@ from promalloc.store.store import Store
 from promalloc.web.app import create_app
 from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
+from promalloc.web.errors import HttpProblem
 from promalloc.web.http_server import serving
-from promalloc.web.problems import Problem
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -58,7 +58,7 @@ def failing(app, code, retry_after=None, times=99):
     @app.before_request
     def fail():
         if len(app.keys) <= times:
-            raise Problem(code, "Not now.", retry_after)
+            raise HttpProblem(code, "Not now.", retry_after)
 
     return app
 

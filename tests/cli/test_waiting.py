@@ -10,8 +10,8 @@ import pytest
 
 from promalloc import Client, Refused
 from promalloc.client import waiting
-from promalloc.web.lease_views import timestamp
-from promalloc.web.problems import Problem
+from promalloc.web.errors import HttpProblem
+from promalloc.web.schemas.fields import timestamp
 from tests.support.running import runs
 from tests.support.waiting import wait_until
 
@@ -78,7 +78,7 @@ def test_a_rule_against_short_ttls_does_not_end_the_wait(cluster, full, meanwhil
 
 
 def test_a_queued_lease_is_renewed_through_an_outage(cluster, full):
-    failures, deadlines = [Problem("store_unavailable", "Gone.") for _ in range(3)], set()
+    failures, deadlines = [HttpProblem("store_unavailable", "Gone.") for _ in range(3)], set()
 
     @cluster.app.before_request
     def fail():

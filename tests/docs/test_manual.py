@@ -10,8 +10,8 @@ from promalloc.cli.main import main
 from promalloc.model.policy import Policy
 from promalloc.rules.loader import load_policy
 from promalloc.site.demo import mixed_fleet
-from promalloc.web.job_inputs import AllocateBody
-from promalloc.web.problems import STATUS_OF
+from promalloc.web.errors import STATUS_OF
+from promalloc.web.schemas.lease_request import AllocateBody
 from tests.support.tools import REPOSITORY
 
 PAGES = {

@@ -13,8 +13,8 @@ import pytest
 from promalloc import server
 from promalloc.site.demo import simulated_exporters
 from promalloc.web.app import create_app
+from promalloc.web.errors import HttpProblem
 from promalloc.web.http_server import serving
-from promalloc.web.problems import Problem
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
 from tests.support.running import is_alive, processes_of, runs
@@ -189,7 +189,7 @@ def test_a_job_whose_token_is_revoked_ends_by_its_limit_and_is_told_why(cluster,
     @app.before_request
     def revoked():
         if flask.request.path != "/allocate":
-            raise Problem("unauthenticated", "The token is not known.")
+            raise HttpProblem("unauthenticated", "The token is not known.")
 
     listener = server.listen("127.0.0.1", 0)
     url = f"127.0.0.1:{listener.getsockname()[1]}"

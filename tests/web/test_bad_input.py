@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from promalloc import server
 from promalloc.web.app import create_app
 from promalloc.web.http_server import serving
-from promalloc.web.job_inputs import AllocateBody
+from promalloc.web.schemas.lease_request import AllocateBody
 from tests.support.cluster import Cluster, node
 
 
@@ -51,7 +51,7 @@ def post(cluster, body, path="/allocate", **options):
         ('{"memory": "1,5GB"}', "memory", "not a size"),
         ('{"ttl": 30}', "ttl", "needs its unit"),
         ('{"ttl": "0s"}', "ttl", "at least 1s"),
-        ('{"gpus": 1, "vram": "1GiB"}', "vram", "beside gpus"),
+        ('{"gpus": 1, "vram": "1GiB"}', "vram", "combined with gpus"),
         ('{"gpu_model": "H100"}', "gpu_model", "add gpus or vram"),
         ('{"job": "a\\nb"}', "job", "one line"),
         ('{"job": "\\ud800"}', "job", ""),

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from promalloc import server
 from promalloc.web import connections, http_server
 from promalloc.web.http_server import MAX_HEAD_BYTES, TlsFiles, serving
-from promalloc.web.parsing import MAX_BODY_BYTES
+from promalloc.web.schemas.parsing import MAX_BODY_BYTES
 from tests.support.waiting import wait_until
 from tests.web.auth.guarded import write_certificates
 

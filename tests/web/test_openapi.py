@@ -13,7 +13,7 @@ def test_the_document_is_valid_and_has_every_route(make_cluster):
     served = {
         (re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule), method.lower())
         for rule in cluster.http.application.url_map.iter_rules()
-        if not rule.endpoint.startswith("page.")
+        if not rule.endpoint.startswith("page_")
         for method in rule.methods - {"HEAD", "OPTIONS"}
     }
     assert served == {(path, method) for path, methods in document["paths"].items() for method in methods}

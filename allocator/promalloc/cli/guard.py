@@ -1,4 +1,4 @@
-"""The options of `serve` and `up` that say who may call, and what they come to."""
+"""Checks the access and TLS options of `serve` and `up`, and refuses unsafe combinations."""
 
 import logging
 import socket
@@ -19,6 +19,8 @@ log = logging.getLogger("promalloc")
 
 
 class GuardOptions(NamedTuple):
+    """The command-line flags of the same names."""
+
     tokens: Path | None
     no_auth: bool
     allow_host: tuple[str, ...]
@@ -28,7 +30,7 @@ class GuardOptions(NamedTuple):
     plain_http: bool = False
 
     def open(self, host: str, listener: socket.socket) -> tuple[AccessControl, TlsFiles | None]:
-        """`host` is that of --listen, as it was typed."""
+        """Returns the access control and TLS files for the server. `host` is as it was typed in --listen."""
         if self.tokens and self.no_auth:
             raise click.UsageError("give --tokens FILE or --no-auth, not both")
         if self.tls_cert and self.plain_http:
@@ -44,14 +46,14 @@ class GuardOptions(NamedTuple):
         if not unmapped_ip(listener.getsockname()[0]).is_loopback:
             self._check_exposure(host)
             names |= {socket.gethostname(), socket.gethostname().partition(".")[0]}
-        # A page that rebinds its name to this machine gains nothing where it would need a token.
+        # With tokens, DNS rebinding gains a web page nothing, so any Host header is allowed by default.
         any_name = self.tokens and not self.allow_host
         host_names = None if any_name else frozenset(name.lower().removesuffix(".") for name in names)
-        return AccessControl(
-            keyring, RateLimiter(self.rate_limit) if self.rate_limit else None, host_names
-        ), tls
+        limiter = RateLimiter(self.rate_limit) if self.rate_limit else None
+        return AccessControl(keyring, limiter, host_names), tls
 
     def _check_exposure(self, host: str) -> None:
+        """Requires tokens and TLS on an address that other machines can reach, unless a flag waives them."""
         if self.no_auth:
             log.warning("There is no authentication: anyone who can reach %s can take and end leases", host)
         elif not self.tokens:

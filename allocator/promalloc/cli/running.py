@@ -1,4 +1,4 @@
-"""What `serve` and `up` do: start in order, say what runs, wait for a signal, stop in reverse."""
+"""Runs `serve` and `up`: starts each part in order, waits for a signal, and stops them in reverse."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ from promalloc.telemetry.connection import PrometheusAccess
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.tokens import Role
 from promalloc.web.connections import prepare_process_limits
-from promalloc.web.lease_views import request_view
+from promalloc.web.schemas.lease_request import AllocateBody
 
 log = logging.getLogger("promalloc")
 _FIRST_READING_TIMEOUT = 45
@@ -51,7 +51,7 @@ _HOW_TO_RENEW = (
     "Renew it, and restart the allocator. If `promalloc init` made it, run that again: "
     "it checks the nodes' certificate too, and says what to do"
 )
-# No cores: on a small machine, one that is free now may be busy by the time someone asks.
+# `up` suggests the first of these that fits. None asks for cores, which a small machine may not keep free.
 _REQUESTS_TO_TRY = (Request(gpus=MILLI), Request(memory=GIB), Request(memory=256 * MIB))
 
 
@@ -66,18 +66,18 @@ def run_serve(
 ) -> None:
     with _until_stopped() as stack:
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
-        gate, tls = guard.open(listen[0], listener)
+        access, tls = guard.open(listen[0], listener)
         url = _url(listener, tls is not None)
         store, path = _open_store(db or str(_private_state_directory() / "leases.db"))
         service = stack.enter_context(
-            server.allocator(listener, store, rules, telemetry, gate, tls, scrape_token_file)
+            server.allocator(listener, store, rules, telemetry, access, tls, scrape_token_file)
         )
         if mdns:
             from promalloc.telemetry.mdns import browsing
 
             stack.enter_context(browsing(service.newcomers.overhear))
         log.info("Serving on %s, with rules from %s and leases in %s", url, rules.path, path)
-        _watch([], guard.tls_cert)
+        _supervise([], guard.tls_cert)
 
 
 def run_up(
@@ -85,11 +85,11 @@ def run_up(
 ) -> None:
     with _until_stopped() as stack:
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
-        gate, tls = guard.open(listen[0], listener)
+        access, tls = guard.open(listen[0], listener)
         url, children = _url(listener, tls is not None), []
-        # Two that start at once must not pick the same ports, and only one can hold the usual address.
-        usual_ports = _url(listener, False) == DEFAULT_URL
-        log.setLevel(logging.ERROR)  # that Prometheus has no data in its first seconds is no news
+        # Only one `up` can hold the default address, so two that start at once never pick the same ports.
+        default_ports = _url(listener, False) == DEFAULT_URL
+        log.setLevel(logging.ERROR)  # hide the warnings that Prometheus has no data yet
         if demo:
             home = directory = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix="promalloc-demo-"))
@@ -99,18 +99,18 @@ def run_up(
             directory = home / f"up-{listener.getsockname()[1]}"
         store, path = _open_store(db or str(home / "leases.db"))
         make_private_folder(directory)
-        secrets = None if gate.keyring is None else _local_secrets(directory, gate.keyring)
+        secrets = None if access.keyring is None else _local_secrets(directory, access.keyring)
         if demo:
             targets = stack.enter_context(simulated_exporters(mixed_fleet(demo)))
             click.echo(f"Nodes       {demo}, SIMULATED: none of this hardware is real")
         else:
-            children.append(stack.enter_context(programs.exporter(directory, usual_ports, secrets)))
+            children.append(stack.enter_context(programs.exporter(directory, default_ports, secrets)))
             targets = [children[0].address]
             click.echo(f"Exporter    http://{targets[0]}/metrics")
         telemetry: PrometheusAccess | list[str] = targets
         if program := shutil.which("prometheus"):
             prometheus = programs.prometheus(
-                program, directory, targets, usual_ports, listener, secrets, tls is not None
+                program, directory, targets, default_ports, listener, secrets, tls is not None
             )
             children.append(stack.enter_context(prometheus))
             telemetry = PrometheusAccess(f"http://{children[-1].address}")
@@ -124,19 +124,19 @@ def run_up(
             click.echo("Prometheus  not on the PATH, so the allocator does the scraping (--scrape)")
         token_file = secrets.scrape_token_file if secrets else None
         service = stack.enter_context(
-            server.allocator(listener, store, rules, telemetry, gate, tls, token_file)
+            server.allocator(listener, store, rules, telemetry, access, tls, token_file)
         )
         click.echo(f"Allocator   {url}\nRules       {rules.path}\nLeases      {path}")
         _wait_for_readings(service, len(targets), children)
-        _invite(service, url, gate.keyring is not None)
+        _print_first_steps(service, url, access.keyring is not None)
         log.setLevel(logging.INFO)
-        _watch(children, guard.tls_cert)
+        _supervise(children, guard.tls_cert)
 
 
 def _local_secrets(directory: Path, keyring: Keyring) -> programs.Secrets:
-    """Makes new secrets for this run of `up`."""
+    """Makes the secrets with which the programs of one run of `up` call each other."""
     return programs.Secrets(
-        keyring.lend(Role.VIEWER, "prometheus"),
+        keyring.add_temporary(Role.VIEWER, "prometheus"),
         programs.write_secret(directory / "scrape.token", new_secret()),
         programs.write_secret(directory / "web.password", new_secret()),
     )
@@ -144,9 +144,11 @@ def _local_secrets(directory: Path, keyring: Keyring) -> programs.Secrets:
 
 @contextmanager
 def _until_stopped() -> Iterator[ExitStack]:
+    """Sets up logging and signals, and yields a stack that is unwound on SIGINT, SIGTERM or an error."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # each grant logs a line
-    logging._srcfile = None  # the manual's way to skip looking for the caller
+    # Each grant logs a line, so skip collecting what the format does not show (see Python's logging HOWTO).
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     log.setLevel(logging.INFO)
     prepare_process_limits()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -158,15 +160,15 @@ def _until_stopped() -> Iterator[ExitStack]:
         raise click.ClickException(str(error)) from None
 
 
-def _watch(children: list[Child], certificate: Path | None) -> None:
-    """Runs until a child stops, and warns once a day when the certificate in use is near its end."""
-    validity, next_look = None, time.monotonic()
+def _supervise(children: list[Child], certificate: Path | None) -> None:
+    """Blocks until a child process fails, and warns once a day if the certificate expires soon."""
+    validity, next_check = None, time.monotonic()
     if certificate:
-        with suppress(OSError, ValueError):  # OpenSSL has taken it, and reads more forms than we do
+        with suppress(OSError, ValueError):  # the server accepted it, so only the warning is lost
             validity = Validity.read(certificate)
     while True:
-        if validity and time.monotonic() >= next_look:
-            next_look += _CERTIFICATE_CHECK_SECONDS
+        if validity and time.monotonic() >= next_check:
+            next_check += _CERTIFICATE_CHECK_SECONDS
             if warning := validity.warning():
                 log.warning("%s. %s", warning, _HOW_TO_RENEW)
         time.sleep(0.5)
@@ -189,10 +191,11 @@ def _wait_for_readings(service: Service, nodes: int, children: list[Child]) -> N
     click.echo(f"Still waiting: {service.status.telemetry_problem() or 'see `promalloc nodes`'}")
 
 
-def _invite(service: Service, url: str, needs_token: bool) -> None:
+def _print_first_steps(service: Service, url: str, needs_token: bool) -> None:
+    """Prints what is ready, and a request that would be granted now."""
     totals = service.status.totals()
     fitting = (each for each in _REQUESTS_TO_TRY if isinstance(service.allocator.dry_run(each), Placement))
-    body = json.dumps(request_view(next(fitting, _REQUESTS_TO_TRY[-1])))
+    body = json.dumps(AllocateBody.render(next(fitting, _REQUESTS_TO_TRY[-1])))
     ready, gpus = counted(totals.nodes[NodeState.READY], "node"), counted(sum(totals.gpus.values()), "GPU")
     click.echo(f"Ready: {ready}, {gpus}. Ctrl-C stops it. In another terminal, try:\n")
     token = ' -H "Authorization: Bearer $PROMALLOC_TOKEN"' if needs_token else ""
@@ -201,7 +204,7 @@ def _invite(service: Service, url: str, needs_token: bool) -> None:
 
 
 def _own_command() -> str:
-    """As the user must type it: after `make up` it is not on the PATH."""
+    """Returns the command that runs promalloc, with its full path if it is not on the PATH."""
     script = Path(sys.executable).with_name("promalloc")
     return "promalloc" if shutil.which("promalloc") else shlex.quote(str(script))
 
@@ -242,5 +245,5 @@ def _private_state_directory() -> Path:
 
 
 def state_directory() -> Path:
-    """Not the current folder: starting from another one must not forget the leases."""
+    """Returns where leases are kept by default. It does not depend on the working directory."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "promalloc"

@@ -1,1 +1,1 @@
-"""The HTTP API: it parses, calls the service, and renders."""
+"""The HTTP API and the status page. A route parses its request, calls the service, and renders the result."""

@@ -1,32 +1,40 @@
+"""Builds the Flask app from the declared routes."""
+
 from functools import partial
 
-from flask import Flask, request
+from flask import Flask, g, request
 
 from promalloc.service.service import Service
-from promalloc.web.auth.access_control import AccessControl
-from promalloc.web.discovery_routes import discovery_routes
-from promalloc.web.failures import failure_response
-from promalloc.web.health_routes import health_routes
-from promalloc.web.launch_routes import launch_routes
-from promalloc.web.lease_routes import lease_routes
+from promalloc.service.views.status_page import StatusPage
+from promalloc.web.auth.access_control import AccessControl, Permission, check_lease_owner
+from promalloc.web.errors import error_response
 from promalloc.web.metrics import Metrics
-from promalloc.web.node_routes import node_routes
-from promalloc.web.page.routes import page_routes
-from promalloc.web.usage_routes import usage_routes
+from promalloc.web.page import routes as page
+from promalloc.web.route import RouteContext
+from promalloc.web.routes import cluster, leases, nodes
+
+ROUTES = (*leases.routes, *nodes.routes, *cluster.routes, *page.routes)
+_PERMISSIONS = {route.name: route.allow for route in ROUTES}
+_NOBODY = Permission(roles=())
 
 
-def create_app(service: Service, gate: AccessControl | None = None) -> Flask:
-    gate = gate or AccessControl()
+def create_app(service: Service, access: AccessControl | None = None) -> Flask:
+    """Returns the WSGI app. Without `access`, it needs no tokens and limits no rates."""
+    access = access or AccessControl()
+    context = RouteContext(service, access.keyring, Metrics(service), StatusPage(service.ledger), ROUTES)
     app = Flask("promalloc", static_folder=None)
     app.url_map.merge_slashes = False
-    app.before_request(partial(gate.before_request, service))
-    metrics = Metrics(service)
-    app.register_blueprint(lease_routes(service, metrics))
-    app.register_blueprint(launch_routes(service))
-    app.register_blueprint(node_routes(service))
-    app.register_blueprint(usage_routes(service))
-    app.register_blueprint(discovery_routes(service))
-    app.register_blueprint(health_routes(service, metrics, gate.keyring))
-    app.register_blueprint(page_routes(service))
-    app.register_error_handler(Exception, lambda error: failure_response(error, request.environ))
+    for route in ROUTES:
+        app.add_url_rule(route.path, route.name, partial(route.respond, context), methods=[route.method])
+    app.before_request(partial(_check_access, service, access))
+    app.register_error_handler(Exception, lambda error: error_response(error, request.environ))
     return app
+
+
+def _check_access(service: Service, access: AccessControl) -> None:
+    """Runs before every request, even one that matches no route, and stores the caller's token."""
+    endpoint = request.endpoint
+    permission = None if endpoint is None else _PERMISSIONS.get(endpoint, _NOBODY)
+    g.token = token = access.admit(request.environ, permission)
+    if token and permission and permission.own_lease_only:
+        check_lease_owner(service, token, (request.view_args or {})["lease_id"])

@@ -25,9 +25,8 @@ from granian import _granian
 from granian.http import HTTP1Settings, HTTP2Settings
 
 from promalloc.web import connections
-from promalloc.web.failures import failure_response, too_large
-from promalloc.web.parsing import MAX_BODY_BYTES
-from promalloc.web.problems import Problem
+from promalloc.web.errors import HttpProblem, error_response
+from promalloc.web.schemas.parsing import MAX_BODY_BYTES, body_too_large
 from promalloc_exporter.tls import CertificateError, server_context
 
 MAX_HEAD_BYTES = 32 * 1024
@@ -137,7 +136,7 @@ def _handle_request(app: WSGIApplication, connection: Any, environ: WSGIEnvironm
         environ["wsgi.input"] = BytesIO(body)
         _send_reply(app, connection, environ)
     except Exception as error:
-        response = failure_response(error, environ)
+        response = error_response(error, environ)
         response.headers["Connection"] = "close"
         _send_reply(response, connection, environ)
         # Closing with input unread would reset the connection before the client has seen the reply.
@@ -149,18 +148,20 @@ def _check_head_size(environ: WSGIEnvironment) -> None:
     size = len(environ["PATH_INFO"]) + len(environ["QUERY_STRING"])
     size += sum(len(name) + len(value) for name, value in environ.items() if name.startswith("HTTP_"))
     if size > MAX_HEAD_BYTES:
-        raise Problem("invalid_request", f"The URL and headers may have at most {MAX_HEAD_BYTES // 1024}KiB.")
+        raise HttpProblem(
+            "invalid_request", f"The URL and headers may have at most {MAX_HEAD_BYTES // 1024}KiB."
+        )
 
 
 def _read_body(environ: WSGIEnvironment) -> bytes:
     length, chunked = int(environ.get("CONTENT_LENGTH") or 0), "HTTP_TRANSFER_ENCODING" in environ
     if length > MAX_BODY_BYTES:
-        raise too_large()
+        raise body_too_large()
     body: bytes = environ["wsgi.input"].read(MAX_BODY_BYTES + 1 if chunked else length)
     if len(body) > MAX_BODY_BYTES:
-        raise too_large()
+        raise body_too_large()
     if not chunked and len(body) < length:
-        raise Problem("invalid_request", "The body is shorter than its Content-Length.")
+        raise HttpProblem("invalid_request", "The body is shorter than its Content-Length.")
     environ.pop("HTTP_TRANSFER_ENCODING", None)
     return body
 

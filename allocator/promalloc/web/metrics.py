@@ -1,28 +1,33 @@
-"""The allocator's own metrics. No label here holds a user's text, so their number is fixed."""
+"""The allocator's own Prometheus metrics. A metric that names nodes, GPUs, leases or users is capped."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from promalloc.model.lease import Lease
 from promalloc.service.service import Service
-from promalloc.web.trouble_metrics import TroubleMetrics
+from promalloc.service.views.conditions import Conditions, Findings, NodeCondition, count_silent
 
 PREFIX = "promalloc_allocator_"
+MAX_SERIES = 500
+_MAX_LABEL_LENGTH = 253
 _OUTCOMES = (
     *("granted", "dry_run", "repeated", "busy", "never_fits", "denied", "invalid_request", "too_large"),
-    *("queued", "over_quota", "queue_full"),
+    *("queued", "over_quota", "queue_full", "rate_limited"),
     *("json_required", "idempotency_mismatch", "telemetry_stale", "store_unavailable", "internal_error"),
 )
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics(Collector):
+    """Counts calls of POST /allocate, and reads all other metrics from the service at each scrape."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._trouble = service.refresher, TroubleMetrics(service, PREFIX)
+        self._conditions = service.refresher, _ConditionMetrics(service)
         self.registry = CollectorRegistry()
         self._requests = Counter(
             PREFIX + "requests", "Calls of POST /allocate, by outcome.", ["code"], registry=self.registry
@@ -37,21 +42,25 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
-    def note_request(self, outcome: str, seconds: float) -> None:
+    def count_request(self, outcome: str, seconds: float) -> None:
         (self._by_outcome.get(outcome) or self._requests.labels(outcome)).inc()
         self._duration.observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         status, refresher = self._service.status, self._service.refresher
         totals = status.totals()
-        yield _by_state("nodes", "Nodes.", totals.nodes)
-        yield _by_state("gpus", "GPUs and MIG slices.", totals.gpus)
-        yield _by_state("leases", "Live leases.", {"queued": totals.queued, **totals.leases})
-        for name, meaning, value in (
+        yield _by_state("nodes", "Nodes, by state.", totals.nodes)
+        yield _by_state("gpus", "GPUs and MIG slices, by state.", totals.gpus)
+        yield _by_state("leases", "Live leases, by state.", {"queued": totals.queued, **totals.leases})
+        for name, help_text, value in (
             ("rules_valid", "0 while the rules file on disk is rejected.", not refresher.rules.problems),
-            ("store_up", "0 while the lease database cannot be written.", not status.store_problem()),
+            (
+                "store_up",
+                "0 while the lease database cannot be written.",
+                not self._service.ledger.store_problem,
+            ),
             ("telemetry_up", "0 if the last read of telemetry failed.", not refresher.problem),
-            ("telemetry_age_seconds", "Age of the newest whole scrape.", totals.telemetry_age),
+            ("telemetry_age_seconds", "Age of the newest complete scrape.", totals.telemetry_age),
             ("failing_signals", "Signals that cannot be queried.", len(refresher.source.signal_problems)),
             ("clock_steady", "0 while there is a warning about the clock.", not self._service.clock_warning),
             (
@@ -61,19 +70,118 @@ class Metrics(Collector):
             ),
         ):
             if value is not None:
-                yield GaugeMetricFamily(PREFIX + name, meaning, value)
+                yield GaugeMetricFamily(PREFIX + name, help_text, value)
         yield CounterMetricFamily(
             PREFIX + "rules_reload_failures",
             "Edits of the rules that were rejected.",
             refresher.rules.failures,
         )
-        if self._trouble[0] is not refresher:  # the clock was set, so the times that it remembers are void
-            self._trouble = refresher, TroubleMetrics(self._service, PREFIX)
-        yield from self._trouble[1].collect()
+        if self._conditions[0] is not refresher:  # the clock was set, so the remembered times are wrong
+            self._conditions = refresher, _ConditionMetrics(self._service)
+        yield from self._conditions[1].collect()
 
 
-def _by_state(name: str, meaning: str, counts: Mapping[Any, int]) -> Metric:
-    family = GaugeMetricFamily(PREFIX + name, meaning, labels=["state"])
+def _by_state(name: str, help_text: str, counts: Mapping[Any, int]) -> Metric:
+    family = GaugeMetricFamily(PREFIX + name, help_text, labels=["state"])
     for state, count in counts.items():
         family.add_metric([str(state)], count)
     return family
+
+
+class _CappedMetric(NamedTuple):
+    name: str
+    help_text: str
+    labels: Sequence[str]
+    series: list[tuple[Sequence[str], float]]  # the most urgent first
+
+
+class _ConditionMetrics:
+    """The series that alerts use. Each metric keeps its MAX_SERIES most urgent ones."""
+
+    def __init__(self, service: Service) -> None:
+        self._conditions = Conditions(service.ledger)
+        self._last_seen = service.refresher.last_seen
+
+    def collect(self) -> Iterator[Metric]:
+        found = self._conditions.find()
+        yield GaugeMetricFamily(
+            PREFIX + "expected_nodes", "Nodes that are known and not drained.", found.expected_nodes
+        )
+        yield GaugeMetricFamily(
+            PREFIX + "silent_nodes", "Nodes that are lost, down or stale.", count_silent(found.nodes)
+        )
+        omitted = GaugeMetricFamily(
+            PREFIX + "omitted_series", "Series left out by the cap.", labels=["metric"]
+        )
+        for name, help_text, labels, series in self._capped_metrics(found):
+            family = GaugeMetricFamily(PREFIX + name, help_text, labels=labels)
+            for texts, value in series[:MAX_SERIES]:
+                family.add_metric([text[:_MAX_LABEL_LENGTH] for text in texts], value)
+            omitted.add_metric([PREFIX + name], len(series[MAX_SERIES:]))
+            yield family
+        yield omitted
+
+    def _capped_metrics(self, found: Findings) -> Iterator[_CappedMetric]:
+        slow = found.slow
+        yield _CappedMetric(
+            "node_trouble",
+            "A node that needs an operator.",
+            ["node", "problem"],
+            [(node, 1) for node in sorted(found.nodes, key=self._newest_failure_first)],
+        )
+        yield _CappedMetric(
+            "gpu_trouble",
+            "A GPU that needs an operator.",
+            ["node", "uuid", "index", "problem", "reason"],
+            [((gpu.node, gpu.uuid, str(gpu.number), gpu.problem, gpu.reason), 1) for gpu in found.gpus],
+        )
+        yield _highest_first(
+            "hot_gpu_celsius",
+            "The temperature of a hot GPU.",
+            ["node", "uuid", "index"],
+            [((gpu.node, gpu.uuid, str(gpu.number)), gpu.celsius) for gpu in slow.hot_gpus],
+        )
+        yield _highest_first(
+            "lease_idle_seconds",
+            "How long a lease has been idle.",
+            ["lease", "user"],
+            [(_lease_and_user(each.lease), each.seconds) for each in slow.idle],
+        )
+        yield _highest_first(
+            "lease_overuse_ratio",
+            "Measured use divided by the grant, where that is above 1.",
+            ["lease", "user", "resource"],
+            [((*_lease_and_user(each.lease), each.resource), each.ratio) for each in slow.overuse],
+        )
+        yield _highest_first(
+            "gpu_intruder_processes",
+            "Processes on a leased GPU that belong to another user or lease.",
+            ["node", "uuid", "index", "lease", "user", "intruder", "intruder_lease"],
+            [
+                (
+                    (node, gpu.uuid, str(gpu.index), *_lease_and_user(holder), use.user, use.lease),
+                    use.processes,
+                )
+                for node, gpu, holder, use in slow.intrusions
+            ],
+        )
+        yield _highest_first(
+            "granted_gpus",
+            "GPUs in a user's live leases.",
+            ["user"],
+            [((user,), gpus) for user, gpus in slow.gpus_by_user.items()],
+        )
+
+    def _newest_failure_first(self, condition: NodeCondition) -> tuple[bool, float]:
+        """Sorts nodes so that those which failed long ago cannot crowd out a new failure."""
+        return condition.problem not in ("down", "lost"), -(self._last_seen(condition.node) or 0)
+
+
+def _highest_first(
+    name: str, help_text: str, labels: Sequence[str], series: list[tuple[Sequence[str], float]]
+) -> _CappedMetric:
+    return _CappedMetric(name, help_text, labels, sorted(series, key=lambda each: -each[1]))
+
+
+def _lease_and_user(lease: Lease) -> tuple[str, str]:
+    return lease.id, lease.request.user

@@ -239,8 +239,8 @@ def test_a_total_that_may_not_be_on_the_fewest_nodes_says_so(make_cluster, monke
 @pytest.mark.parametrize(
     ("request_", "field", "words"),
     [
-        ({"total": {"gpus": 8}, "gpus": 1}, "gpus", "beside total"),
-        ({"total": {"gpus": 8}, "workers": 2}, "workers", "beside total"),
+        ({"total": {"gpus": 8}, "gpus": 1}, "gpus", "combined with total"),
+        ({"total": {"gpus": 8}, "workers": 2}, "workers", "combined with total"),
         ({"total": {"gpus": 8}, "colocate": True}, "colocate", "one worker on each node"),
         ({"total": {"gpus": 1.5}}, "total.gpus", "whole GPUs"),
         ({"total": {}}, "total", "above 0"),
@@ -253,7 +253,7 @@ def test_a_total_that_may_not_be_on_the_fewest_nodes_says_so(make_cluster, monke
         ({"groups": [1]}, "groups", "a list such as"),
         ({"groups": [{"gpus": 1}]}, "groups.name", "missing"),
         ({"groups": [{"name": "a"}, {"name": "A"}]}, "groups", "twice"),
-        ({"groups": [{"name": "a", "gpus": 1, "vram": "1GiB"}]}, "groups.vram", "beside gpus"),
+        ({"groups": [{"name": "a", "gpus": 1, "vram": "1GiB"}]}, "groups.vram", "combined with gpus"),
         ({"groups": [{"name": "a"}], "cpus": 1}, "cpus", "into each group"),
         ({"groups": [{"name": str(at), "workers": 10_000} for at in range(2)]}, "groups", "at most 10000"),
         ({"groups": [{"name": str(at)} for at in range(17)]}, "groups", "at most 16"),
@@ -269,7 +269,7 @@ def test_a_total_that_may_not_be_on_the_fewest_nodes_says_so(make_cluster, monke
             "colocate",
             "5000",
         ),
-        ({"total": {"cpus": 1}, "ports": 101}, "ports", "beside total"),
+        ({"total": {"cpus": 1}, "ports": 101}, "ports", "combined with total"),
         ({"ports": 1001}, "ports", "1000"),
         ({"ports": 1000, "workers": 101}, "ports", "over all workers"),
     ],

@@ -5,8 +5,8 @@ import logging
 import pytest
 
 from promalloc.site.demo import Process
+from promalloc.web.app import ROUTES
 from promalloc.web.auth.token_file import read_tokens
-from promalloc.web.permissions import OPEN, ROLES
 from tests.web.auth.guarded import promalloc
 
 CALLERS = ("nobody", "forger", "viewer", "node", "teammate", "owner", "admin")
@@ -59,7 +59,7 @@ def test_the_table_has_every_route(guarded):
     rows = [route.split() for route in ROWS]
     listed = {(routes.bind("").match(path, method)[0], method) for method, path in rows}
     assert {each for each in served if each[1] not in ("HEAD", "OPTIONS")} == listed
-    assert {*OPEN, *ROLES} == {endpoint for endpoint, _ in served}
+    assert sorted(route.name for route in ROUTES) == sorted({endpoint for endpoint, _ in served})
 
 
 @pytest.mark.parametrize("caller", CALLERS)

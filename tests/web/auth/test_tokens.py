@@ -125,7 +125,7 @@ def test_editors_at_once_lose_no_token_and_a_link_stays_a_link(tmp_path):
     ("arguments", "hint"),
     [
         ("create ann --tokens notes", "notes:1: this is not a line"),
-        ("create ann --tokens pipe", "plain file"),
+        ("create ann --tokens pipe", "regular file"),
         ("create ann --tokens notes/below", "cannot write"),
         ("create anonymous --tokens new", "another name"),
         ("create ann --role root --tokens new", "'viewer', 'user'"),

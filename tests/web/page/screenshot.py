@@ -39,7 +39,7 @@ def stage(url):
 
     wait_until(is_ready, 120)
     call("POST", "/allocate", LEFT_IDLE)
-    wait_until(lambda: call("GET", "/page/board")["card_states"]["idle"], 400, interval=2)
+    wait_until(lambda: call("GET", "/page/board")["gpu_states"]["idle"], 400, interval=2)
     call("POST", "/nodes/demo-10-h100/drain", {"reason": "new fans"})
     call("POST", "/nodes/demo-12-a100/drain", {"gpu": 5, "reason": "runs hot"})
     for request in LEASES:

@@ -14,12 +14,12 @@ def shown(cluster, query=""):
 
 
 def states(cluster):
-    return [card["state"] for card in shown(cluster)["nodes"][0]["cards"]]
+    return [gpu["state"] for gpu in shown(cluster)["nodes"][0]["gpus"]]
 
 
 def matches(cluster, query):
     return {
-        each["name"]: [card["index"] for card in each["cards"] if not card.get("passed_over")]
+        each["name"]: [gpu["index"] for gpu in each["gpus"] if not gpu.get("filtered_out")]
         for each in shown(cluster, query)["nodes"]
     }
 
@@ -52,7 +52,7 @@ def test_the_counts_are_those_of_the_api(make_cluster):
     cluster.grant(gpus=0.5)
     cluster.release(cluster.grant(gpus=2))
     reply = shown(cluster, "q=no-such-node")
-    assert reply["card_states"] == cluster.get("/cluster")["gpu_states"] | {"idle": 0}
+    assert reply["gpu_states"] == cluster.get("/cluster")["gpu_states"] | {"idle": 0}
     assert (reply["nodes"], reply["simulated"]) == ([], 10)
 
 
@@ -62,8 +62,8 @@ def test_a_process_outside_the_lease_is_named_beside_it(make_cluster):
     cluster.start(lease)
     cluster.nodes["a"].gpus[0].processes.append(Process("user-2", GIB))
     cluster.scrape()
-    card = shown(cluster)["nodes"][0]["cards"][0]
-    assert (card["leases"], card["foreign_users"]) == ([lease["lease"]], "user-2")
+    gpu = shown(cluster)["nodes"][0]["gpus"][0]
+    assert (gpu["leases"], gpu["foreign_users"]) == ([lease["lease"]], "user-2")
 
 
 def test_words_and_states_narrow_each_other(make_cluster):
@@ -97,7 +97,7 @@ def test_the_many_holders_of_a_gpu_are_counted_and_can_be_found(make_cluster):
     for number in range(MAX_NAMED + 2):
         cluster.grant(gpus=0.1, job=f"job-{number}")
     reply = shown(cluster, f"q=job-{MAX_NAMED + 1}")
-    assert (len(reply["leases"]), reply["nodes"][0]["cards"][0]["more_leases"]) == (MAX_NAMED, 2)
+    assert (len(reply["leases"]), reply["nodes"][0]["gpus"][0]["more_leases"]) == (MAX_NAMED, 2)
 
 
 def test_an_empty_fleet_says_why(make_cluster):

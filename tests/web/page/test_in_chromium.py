@@ -91,9 +91,9 @@ def test_every_state_has_its_own_mark_and_names_its_holder(make_cluster, site):
     marks = {"L": "leased", "S": "shared", "I": "idle", "~": "settling", "O": "foreign", "!": "faulty"}
     marks |= {"D": "drained", "F": "free", "\N{EN DASH}": "unavailable", "?": "unknown"}
     expect(page.locator("#map").get_by_role("img")).to_have_text(list(marks))
-    legend = page.get_by_role("group", name="Cards").get_by_role("button").all_text_contents()
+    legend = page.get_by_role("group", name="GPUs").get_by_role("button").all_text_contents()
     assert sorted(legend) == sorted(f"{mark}{state} 1" for mark, state in marks.items())
-    assert len(marks) == len(cluster.get("/page/board")["card_states"])
+    assert len(marks) == len(cluster.get("/page/board")["gpu_states"])
     expect(tile(page, "a").get_by_role("listitem")).to_contain_text(
         [
             f"0user-1 train{busy['lease']}",
@@ -192,13 +192,13 @@ def test_the_demo_on_a_narrow_screen_refreshes_in_place(make_cluster, site):
 def test_it_says_when_telemetry_is_stale_or_the_allocator_is_gone(make_cluster, site):
     cluster = make_cluster(node("a", gpus=1))
     page = site.open(cluster)
-    notices, card = page.get_by_role("alert"), tile(page, "a").get_by_role("img")
+    notices, gpu = page.get_by_role("alert"), tile(page, "a").get_by_role("img")
     expect(notices).to_be_empty()
 
     cluster.wait(600)
     site.next_refresh()
     expect(notices).to_contain_text("Telemetry is stale.")
-    expect(card).to_have_text("?")
+    expect(gpu).to_have_text("?")
 
     site.stop()
     site.next_refresh()
@@ -209,21 +209,21 @@ def test_it_says_when_telemetry_is_stale_or_the_allocator_is_gone(make_cluster, 
     site.serve(cluster)
     site.next_refresh()
     expect(notices).to_be_empty()
-    expect(card).to_have_text("F")
+    expect(gpu).to_have_text("F")
 
 
 def test_a_paused_page_asks_nothing(make_cluster, site):
     cluster = make_cluster(node("a", gpus=1))
     page = site.open(cluster)
-    pause, card = page.get_by_role("button", name="Pause"), tile(page, "a").get_by_role("img")
+    pause, gpu = page.get_by_role("button", name="Pause"), tile(page, "a").get_by_role("img")
     lease = cluster.grant(gpus=1)
     with page.expect_request_finished(lambda request: "board" in request.url):
         pause.click()
-    expect(card).to_have_text("L")
+    expect(gpu).to_have_text("L")
     asked = len(site.requests)
 
     cluster.release(lease)
     site.next_refresh()
     pause.click()
-    expect(card).to_have_text("~")
+    expect(gpu).to_have_text("~")
     assert len(site.requests) == asked + 1

@@ -1,1 +1,1 @@
-"""Who is calling, from where, and how often: tokens, web origins and request rates."""
+"""Authentication and authorization: tokens, roles, web origins and rate limits."""

@@ -1,4 +1,4 @@
-"""The tokens that a running allocator accepts, kept equal to their file."""
+"""Holds the tokens that a running allocator accepts, and reloads them when their file changes."""
 
 import logging
 import threading
@@ -14,9 +14,10 @@ RECHECK_SECONDS = 0.25
 
 
 class Keyring:
-    """Finds a token by its secret. Raises TokenFileError if the file cannot be used from the start.
+    """Finds a token by its secret.
 
-    If that happens later, no token is accepted: the last good ones could include a revoked one.
+    The constructor raises TokenFileError if the file is unusable. If it becomes unusable later, none of its
+    tokens is accepted, because the last good copy could hold one that has since been revoked.
     """
 
     def __init__(self, path: Path, clock: Callable[[], float] = time.monotonic) -> None:
@@ -25,30 +26,31 @@ class Keyring:
         self.warning: str | None = None  # about damaged lines in a file that is otherwise in use
         self._clock = clock
         self._lock = threading.Lock()
-        self._own: dict[str, Token] = {}
+        self._temporary: dict[str, Token] = {}
         self._content: bytes | None = None
         self._tokens: dict[str, Token] = {}
         self._load()
-        self._trusted_until = clock() + RECHECK_SECONDS
+        self._recheck_at = clock() + RECHECK_SECONDS
 
     def __len__(self) -> int:
         return len(self._tokens)
 
     def find(self, secret: str) -> Token | None:
-        # The time of a look-up depends on the hash alone, which tells nothing of any secret.
+        # Looking up the hash, not the secret, leaks nothing through timing.
         hashed = digest(secret)
-        if self._clock() < self._trusted_until and (token := self._tokens.get(hashed)):
+        if self._clock() < self._recheck_at and (token := self._tokens.get(hashed)):
             return token
-        self.follow()  # on a miss too, so that a new token works at once
-        return self._tokens.get(hashed) or self._own.get(hashed)
+        self.reload()  # on a miss too, so that a new token works at once
+        return self._tokens.get(hashed) or self._temporary.get(hashed)
 
-    def lend(self, role: Role, user: str) -> str:
-        """A secret that is in no token file, and ends with this process."""
+    def add_temporary(self, role: Role, user: str) -> str:
+        """Makes a token that lasts only as long as this process, and returns its secret."""
         token, secret = new_token(role, user)
-        self._own[token.sha256] = token
+        self._temporary[token.sha256] = token
         return secret
 
-    def follow(self) -> None:
+    def reload(self) -> None:
+        """Reads the file again, and sets `problem` if it is unusable."""
         with self._lock:
             started = self._clock()
             try:
@@ -57,11 +59,12 @@ class Keyring:
                 self.problem = None
             except TokenFileError as error:
                 if str(error) != self.problem:
-                    log.error("No token is accepted until this is mended: %s", error)
+                    log.error("No token is accepted until this is fixed: %s", error)
                 self.problem, self._tokens, self._content = str(error), {}, None
-            self._trusted_until = started + RECHECK_SECONDS
+            self._recheck_at = started + RECHECK_SECONDS
 
     def _load(self) -> bool:
+        """Loads the file, and returns whether it had changed."""
         content = read_content(self.path)
         if content == self._content:
             return False

@@ -1,4 +1,4 @@
-"""The token file: one JSON object a line, with comments after a #."""
+"""Reads and edits the token file, which has one JSON object a line, and comments after a #."""
 
 import fcntl
 import json
@@ -20,7 +20,7 @@ _JSON = json.JSONDecoder()
 
 
 class TokenFileError(Exception):
-    """Its text never quotes the file, where someone may have pasted a secret."""
+    """The token file cannot be used. The message never quotes it, as it may hold a pasted secret."""
 
 
 class TokenLine(NamedTuple):
@@ -69,7 +69,7 @@ def read_tokens(path: Path) -> list[Token]:
 def read_content(path: Path) -> bytes:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe cannot be read again, nor a device replaced
-            raise TokenFileError(f"{path} is no token file: name a plain file")
+            raise TokenFileError(f"{path} is not a token file: name a regular file")
         with path.open("rb") as file:
             return file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1)
     except FileNotFoundError:
@@ -79,9 +79,9 @@ def read_content(path: Path) -> bytes:
 
 
 def parse_token_file(path: Path, content: bytes) -> TokenFile:
-    """Raises TokenFileError for a file with damaged lines and no token, which may be any other file."""
+    """Parses the file. One with damaged lines and no token is probably the wrong file, and is rejected."""
     if len(content) > MAX_BYTES:
-        raise TokenFileError(f"{path} is no token file: it is larger than {MAX_BYTES >> 20}MiB")
+        raise TokenFileError(f"{path} is not a token file: it is larger than {MAX_BYTES >> 20}MiB")
     file = TokenFile(path, [_parse_line(raw) for raw in content.splitlines(keepends=True)])
     if not file.tokens and file.damage:
         raise TokenFileError(
@@ -115,10 +115,10 @@ def editing(path: Path) -> Iterator[list[Token]]:
 
     Comments and damaged lines stay as they are. Other editors wait, and readers never see half a file.
     """
-    path = Path(os.path.realpath(path))  # a link stays a link
+    path = Path(os.path.realpath(path))  # replace the target of a symlink, not the link
     try:
         if path.exists():
-            read_tokens(path)  # no lock is left beside a file of another kind
+            read_tokens(path)  # fail before leaving a lock file beside the wrong file
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # The file itself cannot carry the lock, since each save replaces it.
         with open(f"{path}.lock", "ab", opener=private) as lock:
@@ -141,11 +141,12 @@ def _content_with(file: TokenFile, tokens: list[Token]) -> bytes:
 
 
 def private(path: str, flags: int) -> int:
-    """Opens a file as `open` does, but makes a new one for its owner alone."""
+    """Opens a file as `open` does, but creates it readable only by its owner."""
     return os.open(path, flags, 0o600)
 
 
 def _replace(path: Path, content: bytes) -> None:
+    """Replaces the file atomically and durably."""
     descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:

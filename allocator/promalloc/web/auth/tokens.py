@@ -1,4 +1,4 @@
-"""A token says who its bearer is. Only the hash of its secret is kept."""
+"""Defines tokens, which give their bearer a user, a team and a role. Only the secret's hash is stored."""
 
 import hashlib
 import secrets
@@ -8,7 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-_PREFIX = "pma_"  # lets a scanner of repositories and logs recognise one
+_PREFIX = "pma_"  # lets secret scanners recognise a token
 _Name = Annotated[str, Meta(min_length=1)]
 
 
@@ -29,7 +29,7 @@ class Token(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def new_token(role: Role, user: str, team: str | None = None) -> tuple[Token, str]:
-    """With its secret, which starts with its id so that a leaked one can be traced and revoked."""
+    """Returns a new token and its secret. The secret contains the id, so a leaked one can be revoked."""
     token_id = secrets.token_hex(5)
     secret = f"{_PREFIX}{token_id}_{secrets.token_hex(24)}"
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -37,5 +37,5 @@ def new_token(role: Role, user: str, team: str | None = None) -> tuple[Token, st
 
 
 def digest(secret: str) -> str:
-    """192 random bits need neither salt nor a slow hash."""
+    """Hashes a secret. It has 192 random bits, so it needs neither a salt nor a slow hash."""
     return hashlib.sha256(secret.encode()).hexdigest()

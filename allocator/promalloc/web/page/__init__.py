@@ -1,1 +1,1 @@
-"""The status page."""
+"""The status page: its routes, the JSON that it draws, and its static files."""

@@ -1,79 +1,72 @@
-"""The status page. Only `/` is public: the other routes serve its script, and may change with it."""
+"""The status page's routes. Only `/` is a stable address: the others may change with the page's script."""
 
 from importlib.resources import files
 
-from flask import Blueprint, Response, request
+from flask import Response, request
 from pydantic import Field
 
-from promalloc.service.service import Service
-from promalloc.service.views.status_page import PageFilter, StatusPage
-from promalloc.web.inputs import Query
-from promalloc.web.node_views import cluster_view
-from promalloc.web.page.views import board_view
-from promalloc.web.parsing import read_query
-from promalloc.web.problems import json_response
+from promalloc.service.views.status_page import PageFilter
+from promalloc.web.auth.access_control import PUBLIC, READERS
+from promalloc.web.page.views import page_view
+from promalloc.web.route import JsonReply, RouteContext, RouteList
+from promalloc.web.schemas.cluster import cluster_view
+from promalloc.web.schemas.fields import Query
 
+routes = RouteList()
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_ASSETS = ("page.css", "page.js", "elements.js", "words.js", "summary.js", "tile.js", "token.js", "icon.svg")
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types 'none'"
-)
+_ASSETS = ("page.css", "page.js", "elements.js", "format.js", "summary.js", "tile.js", "token.js", "icon.svg")
+_SECURITY_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
 _MAX_EVENTS = 8
 _MAX_WARNINGS = 5
 
 
-class _BoardQuery(Query):
+class _PageQuery(Query):
+    """The filter, under the names that it has in the page's own URL, which people share."""
+
     q: str = Field("", max_length=200)
-    card: str = ""
-    node: str = ""
+    gpu_states: str = Field("", alias="card")
+    node_states: str = Field("", alias="node")
     page: int = Field(1, ge=1)
 
 
-def page_routes(service: Service) -> Blueprint:
-    routes, board = Blueprint("page", __name__), StatusPage(service.ledger)
-
-    @routes.get("/")
-    def index() -> Response:
-        return _asset("index.html")
-
-    @routes.get(f"/page/<any({', '.join(map(repr, _ASSETS))}):name>")
-    def asset(name: str) -> Response:
-        return _asset(name)
-
-    @routes.get("/page/board")
-    def board_json() -> Response:
-        query, status = read_query(_BoardQuery), service.status
-        view = board.view(PageFilter(query.q, _names(query.card), _names(query.node)), query.page)
-        around = {
-            "now": view.now,
-            "cluster": cluster_view(status.totals()),
-            "telemetry_problem": status.telemetry_problem(),
-            "store_problem": status.store_problem(),
-            "warnings": status.warnings()[:_MAX_WARNINGS],
-            "events": service.events.newest(_MAX_EVENTS),
-        }
-        return json_response(board_view(view) | around, headers={"Cache-Control": "no-store"})
-
-    @routes.after_request
-    def confine(response: Response) -> Response:
-        response.headers["Content-Security-Policy"] = _POLICY
-        response.headers["X-Content-Type-Options"] = "nosniff"
-        response.headers["Referrer-Policy"] = "no-referrer"
-        return response
-
-    return routes
+@routes.add("GET /", allow=PUBLIC, in_openapi=False)
+def page_index(context: RouteContext) -> Response:
+    return page_asset(context, "index.html")
 
 
-def _names(text: str) -> set[str]:
-    return set(text.split(",")) - {""}
-
-
-def _asset(name: str) -> Response:
+@routes.add(f"GET /page/<any({', '.join(map(repr, _ASSETS))}):name>", allow=PUBLIC, in_openapi=False)
+def page_asset(context: RouteContext, name: str) -> Response:
     content = files(__package__).joinpath("assets", name).read_bytes()
-    response = Response(content, mimetype=_MEDIA_TYPES[name.rpartition(".")[2]])
-    response.cache_control.no_cache = True  # after an upgrade, an old script must not meet new JSON
+    response = Response(content, headers=_SECURITY_HEADERS, mimetype=_MEDIA_TYPES[name.rpartition(".")[2]])
+    response.cache_control.no_cache = True  # after an upgrade, an old script must not be given new JSON
     response.add_etag()
     response.make_conditional(request)
     return response
+
+
+@routes.add("GET /page/board", allow=READERS, in_openapi=False)
+def page_data(context: RouteContext, query: _PageQuery) -> JsonReply:
+    service = context.service
+    wanted = PageFilter(query.q, _split_names(query.gpu_states), _split_names(query.node_states))
+    view = context.status_page.view(wanted, query.page)
+    summary = {
+        "now": view.now,
+        "cluster": cluster_view(service.status.totals()),
+        "telemetry_problem": service.status.telemetry_problem(),
+        "store_problem": service.ledger.store_problem,
+        "warnings": service.status.warnings()[:_MAX_WARNINGS],
+        "events": service.events.newest(_MAX_EVENTS),
+    }
+    return JsonReply(page_view(view) | summary, headers=_SECURITY_HEADERS | {"Cache-Control": "no-store"})
+
+
+def _split_names(text: str) -> set[str]:
+    return set(text.split(",")) - {""}

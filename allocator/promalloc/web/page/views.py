@@ -1,4 +1,4 @@
-"""The JSON that the page's script draws. It is private, and its size does not grow with the fleet's."""
+"""Renders the JSON that the page's script draws. It is no public API, and holds one page of nodes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,91 +11,92 @@ from promalloc.model.snapshot import GpuSample, NodeSample
 from promalloc.model.units import MILLI
 from promalloc.service.views.status_page import GPU_STATES, PageView
 
-Json = dict[str, Any]
-MAX_NAMED = 4  # holders of one GPU, or of one node's CPUs; the rest are counted
+MAX_NAMED = 4  # leases or users listed for one GPU, or for one node's CPUs; the rest are only counted
 
 
-def board_view(view: PageView) -> Json:
-    named: dict[str, Lease] = {}
+def page_view(view: PageView) -> dict[str, Any]:
+    shown_leases: dict[str, Lease] = {}
     return {
-        "card_states": view.gpu_counts(),
+        "gpu_states": view.gpu_counts(),
         "simulated": view.simulated,
         "matching": view.matching,
         "page": view.page,
         "pages": view.pages,
-        "nodes": [_node(view, row, named) for row in view.rows],
-        "leases": {lease.id: _lease(view, lease) for lease in named.values()},
+        "nodes": [_node(view, row, shown_leases) for row in view.rows],
+        "leases": {lease.id: _lease(view, lease) for lease in shown_leases.values()},
     }
 
 
-def _node(view: PageView, row: int, named: dict[str, Lease]) -> Json:
+def _node(view: PageView, row: int, shown_leases: dict[str, Lease]) -> dict[str, Any]:
     cluster, state = view.cluster, NodeState(view.node_states[row])
     config, free = cluster.table.configs[row], cluster.nodes[row]
     sample = cluster.statuses[row].sample if state > NodeState.STALE else None
-    cards = enumerate(free.gpus, cluster.table.slots(row).start)
-    cardless = (held.lease for held in free.allocations if held.lease.live and not held.member.gpus)
-    return _present(
+    gpus = enumerate(free.gpus, cluster.table.slots(row).start)
+    cpu_only = (held.lease for held in free.allocations if held.lease.live and not held.member.gpus)
+    return _without_empty(
         name=config.spec.name,
         state=str(state),
         reason=cluster.reason(row, state, view.now),
-        # Its state may have a weightier reason, which would hide this one.
+        # If the node is worse than draining, `reason` explains that instead of the drain.
         drain=cluster.drains.get(row) if state < NodeState.DRAINING else None,
         address=config.spec.address,
         cpus=config.cpus / MILLI,
         free_cpus=free.cpus / MILLI if state is NodeState.READY else 0,
         memory=config.memory,
         free_memory=free.memory if state is NodeState.READY else 0,
-        cards=[_card(view, slot, card, sample, named) for slot, card in cards],
-        **_holders(cardless, named),
+        gpus=[_gpu(view, slot, free_gpu, sample, shown_leases) for slot, free_gpu in gpus],
+        **_holders(cpu_only, shown_leases),
     )
 
 
-def _card(
-    view: PageView, slot: int, card: FreeGpu, sample: NodeSample | None, named: dict[str, Lease]
-) -> Json:
+def _gpu(
+    view: PageView, slot: int, free_gpu: FreeGpu, sample: NodeSample | None, shown_leases: dict[str, Lease]
+) -> dict[str, Any]:
     gpu, drains = view.cluster.table.gpus[slot], view.cluster.gpu_drains
     reading = (sample and sample.gpus.get(gpu.uuid)) or GpuSample()
-    return _present(
+    return _without_empty(
         uuid=gpu.uuid,
         index=gpu.index,
         model=gpu.model,
         state=GPU_STATES[view.gpu_states[slot]],
         slice=gpu.parent is not None,
-        passed_over=not view.gpu_matches[slot],
+        filtered_out=not view.gpu_matches[slot],
         memory=gpu.memory,
         used=reading.used,
         utilization=reading.utilization,
         temperature=reading.temperature,
         faults=", ".join(reading.faults) or None,
         drain=drains.get(gpu.uuid, drains.get(gpu.parent or "")),
-        foreign_users=_foreign_users(card, reading, sample) if sample and not gpu.split else None,
-        **_holders((hold.lease for hold in card.holds), named),
+        foreign_users=_foreign_users(free_gpu, reading, sample) if sample and not gpu.split else None,
+        **_holders((hold.lease for hold in free_gpu.holds), shown_leases),
     )
 
 
-def _holders(leases: Iterable[Lease], named: dict[str, Lease]) -> Json:
+def _holders(leases: Iterable[Lease], shown_leases: dict[str, Lease]) -> dict[str, Any]:
+    """Lists the first few leases by id, and adds them to `shown_leases`."""
     distinct = list({lease.id: lease for lease in leases}.values())
     for lease in distinct[:MAX_NAMED]:
-        # A member that was given back looks like an ended lease, while the lease lives on elsewhere.
-        if lease.live or lease.id not in named:
-            named[lease.id] = lease
+        # A released member looks like an ended lease, so prefer a live copy of the same lease.
+        if lease.live or lease.id not in shown_leases:
+            shown_leases[lease.id] = lease
     return {
         "leases": [lease.id for lease in distinct[:MAX_NAMED]] or None,
         "more_leases": len(distinct[MAX_NAMED:]) or None,
     }
 
 
-def _foreign_users(card: FreeGpu, reading: GpuSample, sample: NodeSample) -> str | None:
+def _foreign_users(free_gpu: FreeGpu, reading: GpuSample, sample: NodeSample) -> str | None:
+    """Names the users whose processes on this GPU belong to none of its leases."""
     if not reading.uses:
         return None
-    credited = {use for hold in card.holds for use in gpu_uses(hold.lease, hold.grant, sample)}
+    credited = {use for hold in free_gpu.holds for use in gpu_uses(hold.lease, hold.grant, sample)}
     users = sorted({use.user for use in reading.uses if use not in credited} - {""})
     rest = [f"{len(users) - MAX_NAMED} more"] if len(users) > MAX_NAMED else []
     return ", ".join(users[:MAX_NAMED] + rest) or None
 
 
-def _lease(view: PageView, lease: Lease) -> Json:
-    return _present(
+def _lease(view: PageView, lease: Lease) -> dict[str, Any]:
+    return _without_empty(
         user=lease.request.user,
         job=lease.request.job,
         state=None if lease.state is LeaseState.ACTIVE else str(lease.state),
@@ -103,5 +104,5 @@ def _lease(view: PageView, lease: Lease) -> Json:
     )
 
 
-def _present(**fields: object) -> Json:
+def _without_empty(**fields: object) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None and value is not False}

@@ -11,7 +11,8 @@ export function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-// Leaves equal children alone, so that a selection survives and a screen reader hears only news.
+// Sets an element's children, but keeps those that are unchanged, so that a text selection survives and
+// a screen reader announces only what changed.
 export function fill(parent, ...children) {
   const wanted = children.filter(Boolean).map((each) => (each instanceof Node ? each : new Text(each)));
   const present = [...parent.childNodes];
@@ -22,7 +23,7 @@ export function fill(parent, ...children) {
   for (const extra of present.slice(wanted.length)) extra.remove();
 }
 
-// Never moves a child that stays, since that would take the focus from it.
+// Sets an element's children to existing nodes. One that stays is not moved, since it would lose the focus.
 export function arrange(parent, children) {
   const staying = new Set(children);
   for (const child of [...parent.children]) if (!staying.has(child)) child.remove();

@@ -1,19 +1,19 @@
-// Keeps the filter in the URL, asks the allocator what matches it, and asks again every few seconds.
+// Keeps the filter in the URL, fetches the nodes that match it, and refreshes them every few seconds.
 
 import { arrange, byId, fill } from "./elements.js";
 import { drawNotices, drawSummary } from "./summary.js";
 import { askForToken, authorization, onSignIn } from "./token.js";
 import { Tile } from "./tile.js";
-import { counted, duration, number } from "./words.js";
+import { counted, duration, number } from "./format.js";
 
 const REFRESH_MS = 5000;
-const GIVE_UP_MS = 10000;
-const TYPING_MS = 150;
-const PROBLEM = "application/problem+json";
+const TIMEOUT_MS = 10000;
+const DEBOUNCE_MS = 150;
+const PROBLEM_TYPE = "application/problem+json";
 
 const filter = filterInUrl();
 let tiles = new Map();
-let board, boardTime, timer, newestCall;
+let data, dataTime, timer, newestCall;
 let paused = false;
 
 function filterInUrl() {
@@ -22,15 +22,15 @@ function filterInUrl() {
   const page = Number(given.get("page"));
   return {
     q: (given.get("q") ?? "").slice(0, byId("search").maxLength),
-    card: names("card"),
+    gpu: names("card"), // the URL's name for GPU states
     node: names("node"),
     page: Number.isSafeInteger(page) && page > 1 ? page : 1,
   };
 }
 
 function query() {
-  const { q, card, node, page } = filter;
-  const fields = { q, card: [...card].join(), node: [...node].join(), page: page > 1 && page };
+  const { q, gpu, node, page } = filter;
+  const fields = { q, card: [...gpu].join(), node: [...node].join(), page: page > 1 && page };
   const text = String(new URLSearchParams(Object.entries(fields).filter(([, value]) => value)));
   return text && `?${text.replaceAll("%2C", ",")}`;
 }
@@ -39,9 +39,9 @@ function keepInUrl() {
   if (location.search !== query()) history.replaceState(null, "", location.pathname + query());
 }
 
-function change(fields, delay = 0) {
+function changeFilter(fields, delay = 0) {
   Object.assign(filter, { page: 1 }, fields);
-  newestCall = undefined; // a reply that is on its way is for the old filter
+  newestCall = undefined; // ignore any reply in flight, which is for the old filter
   clearTimeout(timer);
   timer = setTimeout(refresh, delay);
 }
@@ -49,7 +49,7 @@ function change(fields, delay = 0) {
 async function refresh() {
   clearTimeout(timer);
   keepInUrl();
-  const call = (newestCall = ask());
+  const call = (newestCall = fetchData());
   const { reply, problem, refusal } = await call;
   if (call !== newestCall) return;
   askForToken(Boolean(refusal));
@@ -61,24 +61,24 @@ async function refresh() {
   }
   if (!paused && !document.hidden) timer = setTimeout(refresh, REFRESH_MS);
   if (reply) {
-    [board, boardTime] = [reply, new Date().toLocaleTimeString()];
-    filter.page = board.page;
+    [data, dataTime] = [reply, new Date().toLocaleTimeString()];
+    filter.page = data.page;
     keepInUrl();
     draw();
   }
-  const shown = board ? `What is shown is from ${boardTime}.` : "";
-  drawNotices(board, problem && { title: problem, text: `${shown} This page keeps trying.` });
-  document.body.classList.toggle("cut-off", Boolean(problem));
-  document.title = problem ? "promalloc: no answer" : `promalloc: ${counted(board.card_states.free, "free GPU")}`;
-  if (problem) fill(byId("freshness"), board ? `Last answer ${boardTime}` : "No answer yet");
+  const shown = data ? `What is shown is from ${dataTime}.` : "";
+  drawNotices(data, problem && { title: problem, text: `${shown} This page keeps trying.` });
+  document.body.classList.toggle("disconnected", Boolean(problem));
+  document.title = problem ? "promalloc: no answer" : `promalloc: ${counted(data.gpu_states.free, "free GPU")}`;
+  if (problem) fill(byId("freshness"), data ? `Last answer ${dataTime}` : "No answer yet");
 }
 
-async function ask() {
+async function fetchData() {
   try {
-    const options = { headers: authorization(), signal: AbortSignal.timeout(GIVE_UP_MS) };
+    const options = { headers: authorization(), signal: AbortSignal.timeout(TIMEOUT_MS) };
     const response = await fetch(`page/board${query()}`, options);
     if (response.ok) return { reply: await response.json() };
-    if ([401, 403].includes(response.status) && response.headers.get("Content-Type") === PROBLEM) {
+    if ([401, 403].includes(response.status) && response.headers.get("Content-Type") === PROBLEM_TYPE) {
       return { refusal: (await response.json()).detail };
     }
     return { problem: `The allocator's address answers with HTTP ${response.status}.` };
@@ -88,26 +88,26 @@ async function ask() {
 }
 
 function draw() {
-  drawSummary(board, filter);
-  tiles = new Map(board.nodes.map(({ name }) => [name, tiles.get(name) ?? new Tile()]));
-  for (const node of board.nodes) tiles.get(node.name).draw(node, board.leases);
+  drawSummary(data, filter);
+  tiles = new Map(data.nodes.map(({ name }) => [name, tiles.get(name) ?? new Tile()]));
+  for (const node of data.nodes) tiles.get(node.name).draw(node, data.leases);
   arrange(byId("map"), [...tiles.values()].map((tile) => tile.root));
 
-  const { nodes, telemetry_age_seconds: age } = board.cluster;
-  const filtered = Boolean(filter.q || filter.card.size || filter.node.size);
+  const { nodes, telemetry_age_seconds: age } = data.cluster;
+  const filtered = Boolean(filter.q || filter.gpu.size || filter.node.size);
   const all = counted(nodes, "node");
-  fill(byId("matching"), filtered ? `Matching: ${number(board.matching)} of ${all}` : all);
-  fill(byId("freshness"), `Updated ${boardTime}`, age !== null && ` · newest reading ${duration(age)} old`);
-  fill(byId("position"), `Page ${board.page} of ${board.pages}`);
+  fill(byId("matching"), filtered ? `Matching: ${number(data.matching)} of ${all}` : all);
+  fill(byId("freshness"), `Updated ${dataTime}`, age !== null && ` · newest reading ${duration(age)} old`);
+  fill(byId("position"), `Page ${data.page} of ${data.pages}`);
   byId("clear").hidden = !filtered;
-  byId("pager").hidden = board.pages === 1;
-  // A button that was truly disabled would lose the focus.
-  byId("previous").setAttribute("aria-disabled", board.page === 1);
-  byId("next").setAttribute("aria-disabled", board.page === board.pages);
+  byId("pager").hidden = data.pages === 1;
+  // Not the `disabled` attribute, which would take the focus from the button.
+  byId("previous").setAttribute("aria-disabled", data.page === 1);
+  byId("next").setAttribute("aria-disabled", data.page === data.pages);
 }
 
-function turn(step) {
-  change({ page: Math.min(board.pages, Math.max(1, filter.page + step)) });
+function turnPage(step) {
+  changeFilter({ page: Math.min(data.pages, Math.max(1, filter.page + step)) });
   if (byId("map").getBoundingClientRect().top < 0) byId("map").scrollIntoView();
 }
 
@@ -116,19 +116,19 @@ function toggleState({ target }) {
   if (!button) return;
   const chosen = filter[button.dataset.kind];
   if (!chosen.delete(button.value)) chosen.add(button.value);
-  change({});
+  changeFilter({});
 }
 
 byId("search").value = filter.q;
-byId("search").addEventListener("input", ({ target }) => change({ q: target.value }, TYPING_MS));
-byId("card-states").addEventListener("click", toggleState);
+byId("search").addEventListener("input", ({ target }) => changeFilter({ q: target.value }, DEBOUNCE_MS));
+byId("gpu-states").addEventListener("click", toggleState);
 byId("node-states").addEventListener("click", toggleState);
-byId("previous").addEventListener("click", () => turn(-1));
-byId("next").addEventListener("click", () => turn(1));
+byId("previous").addEventListener("click", () => turnPage(-1));
+byId("next").addEventListener("click", () => turnPage(1));
 byId("clear").addEventListener("click", () => {
   byId("search").value = "";
   byId("search").focus();
-  change({ q: "", card: new Set(), node: new Set() });
+  changeFilter({ q: "", gpu: new Set(), node: new Set() });
 });
 byId("pause").addEventListener("click", () => {
   paused = !paused;

@@ -1,15 +1,15 @@
-// One node on the map: its cards, who holds them, and on request their readings.
+// Draws one node: its GPUs, who holds them, and their readings when it is expanded.
 
 import { element, fill } from "./elements.js";
-import { CARD_STATES, counted, duration, number, ranges, sizes } from "./words.js";
+import { GPU_STATES, counted, duration, number, ranges, sizes } from "./format.js";
 
 export class Tile {
-  #face = element("div");
+  #overview = element("div");
   #summary = element("summary");
   #readings = element("div", { class: "readings" });
   #details = element("details", {}, this.#summary, this.#readings);
   #node;
-  root = element("article", {}, this.#face, this.#details);
+  root = element("article", {}, this.#overview, this.#details);
 
   constructor() {
     this.#details.addEventListener("toggle", () => this.#drawReadings());
@@ -20,12 +20,12 @@ export class Tile {
     this.root.setAttribute("aria-label", node.name);
     this.root.dataset.state = node.state;
     fill(
-      this.#face,
+      this.#overview,
       element("div", { class: "title" }, element("h3", {}, node.name), element("span", { class: "state" }, node.state)),
-      element("p", { class: "model quiet" }, hardware(node.cards)),
+      element("p", { class: "model quiet" }, hardware(node.gpus)),
       node.reason && element("p", { class: "reason" }, node.reason),
       node.drain && element("p", { class: "reason" }, node.drain),
-      node.cards.length > 0 && element("div", { class: "cards" }, ...marks(node.cards, leases)),
+      node.gpus.length > 0 && element("div", { class: "gpus" }, ...marks(node.gpus, leases)),
       element("ul", { class: "holders" }, ...holderLines(node, leases)),
     );
     const [freeMemory, memory] = sizes(node.free_memory, node.memory);
@@ -34,68 +34,68 @@ export class Tile {
   }
 
   #drawReadings() {
-    const { address, cards } = this.#node;
-    if (this.#details.open) fill(this.#readings, element("p", {}, `Address ${address}`), ...cards.map(reading));
+    const { address, gpus } = this.#node;
+    if (this.#details.open) fill(this.#readings, element("p", {}, `Address ${address}`), ...gpus.map(reading));
     else fill(this.#readings);
   }
 }
 
 const shortModel = (model) => model.replace(/^NVIDIA /, "");
 
-function hardware(cards) {
+function hardware(gpus) {
   const counts = new Map();
-  for (const { model, slice } of cards) if (!slice) counts.set(model, (counts.get(model) ?? 0) + 1);
+  for (const { model, slice } of gpus) if (!slice) counts.set(model, (counts.get(model) ?? 0) + 1);
   return [...counts].map(([model, count]) => `${count} × ${shortModel(model)}`).join(", ") || "No GPU";
 }
 
-// A split card is a frame around its slices, which follow it.
-function marks(cards, leases) {
+// A GPU in MIG mode is drawn as a frame around its slices, which follow it in the list.
+function marks(gpus, leases) {
   const drawn = [];
   let frame;
-  for (const card of cards) {
-    if (card.state === "split") {
-      frame = element("span", { class: "split", role: "group", "aria-label": `GPU ${card.index}, in MIG slices` });
+  for (const gpu of gpus) {
+    if (gpu.state === "split") {
+      frame = element("span", { class: "split", role: "group", "aria-label": `GPU ${gpu.index}, in MIG slices` });
       drawn.push(frame);
-    } else if (card.slice && frame) frame.append(mark(card, leases));
-    else drawn.push(mark(card, leases));
+    } else if (gpu.slice && frame) frame.append(mark(gpu, leases));
+    else drawn.push(mark(gpu, leases));
   }
   return drawn;
 }
 
-function mark(card, leases) {
-  const name = card.slice ? `${shortModel(card.model)} of GPU ${card.index}` : `GPU ${card.index}`;
-  const label = [`${name}: ${card.state}`, ...notes(card, leases).map((note) => note.join(" "))].join("\n");
-  const classes = ["mark", card.state, card.slice && "slice", card.passed_over && "passed-over"];
+function mark(gpu, leases) {
+  const name = gpu.slice ? `${shortModel(gpu.model)} of GPU ${gpu.index}` : `GPU ${gpu.index}`;
+  const label = [`${name}: ${gpu.state}`, ...notes(gpu, leases).map((note) => note.join(" "))].join("\n");
+  const classes = ["mark", gpu.state, gpu.slice && "slice", gpu.filtered_out && "filtered-out"];
   return element(
     "span", { class: classes.filter(Boolean).join(" "), role: "img", "aria-label": label, title: label },
-    CARD_STATES[card.state].mark,
+    GPU_STATES[gpu.state].mark,
   );
 }
 
-// What there is to say of a card, or of a node's leases that have none. Each note is [who, what, lease].
-function notes(place, leases) {
-  const said = (place.leases ?? []).map((id) => {
+// Returns the notes on a GPU, or on a node's CPU-only leases. Each note is [who, what, lease].
+function notes(subject, leases) {
+  const found = (subject.leases ?? []).map((id) => {
     const { user, job, state, idle_for: idleFor } = leases[id];
-    const standing = place.state === "settling" ? "settling" : (state ?? (idleFor && `idle ${duration(idleFor)}`));
-    const unbroken = standing && `(${standing.replaceAll(" ", "\u00a0")})`;
-    return [user, [job, unbroken].filter(Boolean).join(" "), id];
+    const status = subject.state === "settling" ? "settling" : (state ?? (idleFor && `idle ${duration(idleFor)}`));
+    const suffix = status && `(${status.replaceAll(" ", "\u00a0")})`;
+    return [user, [job, suffix].filter(Boolean).join(" "), id];
   });
-  if (place.more_leases) said.push(["", `and ${counted(place.more_leases, "more lease")}`]);
-  if (place.foreign_users) said.push([place.foreign_users, "(no lease)"]);
-  else if (place.state === "foreign") said.push(["", "unknown user (no lease)"]);
-  if (place.faults) said.push(["", `fault: ${place.faults}`]);
-  if (place.uuid && place.drain !== undefined) said.push(["", place.drain ? `drained: ${place.drain}` : "drained"]);
-  return said;
+  if (subject.more_leases) found.push(["", `and ${counted(subject.more_leases, "more lease")}`]);
+  if (subject.foreign_users) found.push([subject.foreign_users, "(no lease)"]);
+  else if (subject.state === "foreign") found.push(["", "unknown user (no lease)"]);
+  if (subject.faults) found.push(["", `fault: ${subject.faults}`]);
+  if (subject.uuid && subject.drain !== undefined) found.push(["", subject.drain ? `drained: ${subject.drain}` : "drained"]);
+  return found;
 }
 
-// Cards that have the same note share a line.
+// GPUs that have the same note share a line.
 function holderLines(node, leases) {
   const lines = new Map();
-  for (const card of node.cards) {
-    for (const note of notes(card, leases)) {
+  for (const gpu of node.gpus) {
+    for (const note of notes(gpu, leases)) {
       const key = JSON.stringify(note);
       if (!lines.has(key)) lines.set(key, { note, indices: [] });
-      lines.get(key).indices.push(card.index);
+      lines.get(key).indices.push(gpu.index);
     }
   }
   return [
@@ -113,15 +113,15 @@ function holderLine(where, [who, what, lease]) {
   );
 }
 
-function reading(card) {
+function reading(gpu) {
   const facts = [
-    card.state,
-    card.used !== undefined && card.memory && `${sizes(card.used, card.memory).join("/")} used`,
-    card.utilization !== undefined && `${Math.round(card.utilization * 100)}% load`,
-    card.temperature !== undefined && `${Math.round(card.temperature)} °C`,
+    gpu.state,
+    gpu.used !== undefined && gpu.memory && `${sizes(gpu.used, gpu.memory).join("/")} used`,
+    gpu.utilization !== undefined && `${Math.round(gpu.utilization * 100)}% load`,
+    gpu.temperature !== undefined && `${Math.round(gpu.temperature)} °C`,
   ];
-  const name = card.slice ? `Slice ${card.model.split(" ").at(-1)}` : `GPU ${card.index}`;
+  const name = gpu.slice ? `Slice ${gpu.model.split(" ").at(-1)}` : `GPU ${gpu.index}`;
   return element(
-    "p", {}, element("b", {}, name), ` ${facts.filter(Boolean).join(", ")} `, element("code", {}, card.uuid),
+    "p", {}, element("b", {}, name), ` ${facts.filter(Boolean).join(", ")} `, element("code", {}, gpu.uuid),
   );
 }

@@ -1,4 +1,4 @@
-// The token lives in this tab's storage. A cookie would go with the calls that other pages make, too.
+// Keeps the token in this tab's session storage. A cookie would also be sent with other sites' calls.
 
 import { byId } from "./elements.js";
 

@@ -1,38 +1,177 @@
-"""Leases, dry runs and refusals as JSON."""
+"""The inputs and replies of the routes under /leases, and the replies to requests for a lease."""
 
-import time
 from collections.abc import Iterable
 from math import inf
-from typing import Any
+from typing import Annotated, NotRequired
 
 import msgspec
+from pydantic import Field
+from typing_extensions import TypedDict
 
 from promalloc.cluster.usage.misuse import Intrusion
-from promalloc.model.lease import GpuGrant, Lease, Member
+from promalloc.model.lease import GpuGrant, Lease, LeaseState, Member
 from promalloc.model.request import DEFAULT_TTL, Request
-from promalloc.model.units import exact_size, format_duration, from_thousandths
+from promalloc.model.units import from_thousandths
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.service.queue.status import QueuePosition
 from promalloc.service.views.status import MeasuredLease
-from promalloc.web.problems import Problem, invalid
-from promalloc.web.shapes import (
-    DryRunReply,
-    FieldError,
-    GrantedGpu,
-    IntrusionReply,
-    LeaseReply,
-    MemberReply,
-    Placed,
-    QueueReply,
+from promalloc.store.store import LIVE_STATES
+from promalloc.web.errors import FieldError, HttpProblem, invalid_fields
+from promalloc.web.schemas.fields import (
+    Body,
+    DurationField,
+    PageSize,
+    Query,
+    ShortText,
+    state_list,
+    string_schema,
+    timestamp,
 )
+from promalloc.web.schemas.lease_request import AllocateBody
 from promalloc_exporter.names import LEASE_VARIABLE
 
+MAX_WAIT = 60
+_STATES = {str(state): (state,) for state in LeaseState} | {"live": LIVE_STATES, "all": tuple(LeaseState)}
 
-def timestamp(moment: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+class LeasesQuery(Query):
+    state: Annotated[tuple[LeaseState, ...] | None, state_list(_STATES), string_schema("active,orphaned")] = (
+        Field(None, description="Comma-separated states, or all; live leases by default")
+    )
+    user: ShortText | None = None
+    team: ShortText | None = None
+    job: ShortText | None = None
+    node: ShortText | None = None
+    limit: PageSize = 1000
+    after: int = Field(0, ge=0, lt=2**63, description="Set by the `next` link")
 
 
-def lease_view(lease: Lease, measured: MeasuredLease, status: QueuePosition | None = None) -> LeaseReply:
+class LeaseQuery(Query):
+    wait: int = Field(0, ge=0, le=MAX_WAIT, description="Seconds to wait for the lease to leave the queue")
+
+
+class ReleaseQuery(Query):
+    stopped: bool = Field(False, description="The job has ended, so its GPUs can be granted again at once")
+
+
+class RenewBody(Body):
+    ttl: DurationField | None = Field(None, description="Replaces the lease's ttl")
+
+
+class GrantedGpu(TypedDict):
+    uuid: str
+    index: int | None
+    model: str
+    share: float
+    vram_bytes: int | None
+    parent: NotRequired[str]
+
+
+class MemberReply(TypedDict):
+    id: str
+    rank: int | None
+    role: str
+    state: str
+    group: str | None
+    node: str
+    address: str
+    cpus: float
+    memory_bytes: int
+    gpus: list[GrantedGpu]
+    ports: list[int]
+    env: dict[str, str]
+
+
+class Head(TypedDict):
+    node: str
+    address: str
+    port: int
+
+
+class Placed(TypedDict):
+    """The fields that a lease and a dry run have in common."""
+
+    head: Head | None
+    members: list[MemberReply]
+    job: str | None
+    user: str
+    team: str | None
+    priority: int
+    ttl_seconds: float
+    max_runtime_seconds: float | None
+    search_exhausted: NotRequired[bool]
+
+
+class LeaseUsage(TypedDict):
+    cpus: float | None
+    memory_bytes: int | None
+    vram_bytes: int | None
+    gpu_utilization: float | None
+
+
+class IntrusionReply(TypedDict):
+    """Processes on a GPU that another lease holds. `user` and `lease` name the other party."""
+
+    node: str
+    gpu: str
+    index: int
+    user: str
+    lease: str | None
+    processes: int
+    vram_bytes: int | None
+
+
+class Blocker(TypedDict):
+    code: str
+    detail: str
+
+
+class HoldReply(TypedDict):
+    nodes: list[str]
+    until: str
+    starts_by: str | None
+
+
+class QueueReply(TypedDict):
+    position: int
+    length: int
+    blocked_by: Blocker | None
+    hold: HoldReply | None
+
+
+class LeaseReply(Placed):
+    lease: str
+    state: str
+    expires_at: str
+    renew_url: str
+    queued_at: str | None
+    queue: QueueReply | None
+    granted_at: str | None
+    ended_at: str | None
+    end_reason: str | None
+    attributed: bool
+    usage: LeaseUsage
+    idle_seconds: int | None
+    overuse: dict[str, float | None]
+    intruders: list[IntrusionReply]
+    trespasses: list[IntrusionReply]
+
+
+class DryRunReply(Placed):
+    lease: None
+    state: None
+    expires_at: None
+    renew_url: None
+    rules: list[str]
+    candidates: int
+
+
+class LeaseList(TypedDict):
+    leases: list[LeaseReply]
+    next: str | None
+
+
+def lease_view(lease: Lease, measured: MeasuredLease, position: QueuePosition | None = None) -> LeaseReply:
     usage = measured.usage
     return {
         "lease": lease.id,
@@ -41,7 +180,7 @@ def lease_view(lease: Lease, measured: MeasuredLease, status: QueuePosition | No
         "renew_url": f"/leases/{lease.id}/renew",
         **_placed(lease.request, lease.members, lease.id),
         "queued_at": timestamp(lease.waiting.since) if lease.waiting else None,
-        "queue": _queue_view(status) if status else None,
+        "queue": _queue_view(position) if position else None,
         "granted_at": timestamp(lease.granted_at) if lease.members else None,
         "ended_at": None if lease.ended_at is None else timestamp(lease.ended_at),
         "end_reason": lease.end_reason,
@@ -95,49 +234,31 @@ def dry_run_view(placement: Placement) -> DryRunReply:
     return view
 
 
-def refusal_problem(refusal: Refusal) -> Problem:
+def refusal_problem(refusal: Refusal) -> HttpProblem:
+    """Returns the error reply for the scheduler's refusal, with its reasons and its suggestion."""
     if refusal.field:
-        return invalid([FieldError(field=refusal.field, message=refusal.detail)])
-    problem = Problem(refusal.code, refusal.detail, refusal.retry_after)
+        return invalid_fields(FieldError(field=refusal.field, message=refusal.detail))
+    problem = HttpProblem(refusal.code, refusal.detail, refusal.retry_after)
     if refusal.rule:
         problem.body["rule"] = refusal.rule
     if refusal.code in ("busy", "never_fits"):
         problem.body["reasons"] = list(msgspec.to_builtins(refusal.reasons))
         problem.body["nearest"] = list(msgspec.to_builtins(refusal.nearest))
-        problem.body["suggestion"] = request_view(refusal.suggestion) if refusal.suggestion else None
+        problem.body["suggestion"] = AllocateBody.render(refusal.suggestion) if refusal.suggestion else None
     if refusal.search_exhausted:
         problem.body["search_exhausted"] = True
     return problem
 
 
-def request_view(request: Request) -> dict[str, Any]:
-    """A body that POST /allocate reads back as the same request."""
-    return _in_units(msgspec.to_builtins(request))
-
-
-def _in_units(body: dict[str, Any]) -> dict[str, Any]:
-    for fields, render in (
-        (("gpus", "cpus"), from_thousandths),
-        (("vram", "memory", "disk", "min_gpu_memory"), exact_size),
-        (("ttl", "max_runtime"), format_duration),
-        (("select",), dict),
-        (("total", "head"), _in_units),
-        (("groups",), lambda groups: [_in_units(group) for group in groups]),
-        (("near",), lambda near: near if near == "head" else {"latitude": near[0], "longitude": near[1]}),
-    ):
-        body.update({field: render(body[field]) for field in fields if field in body})
-    return body
-
-
-def _queue_view(status: QueuePosition) -> QueueReply:
-    blocker, hold = status.blocked_by, status.hold
-    view = QueueReply(position=status.position, length=status.length, blocked_by=None, hold=None)
+def _queue_view(position: QueuePosition) -> QueueReply:
+    blocker, hold = position.blocked_by, position.hold
+    view = QueueReply(position=position.position, length=position.length, blocked_by=None, hold=None)
     if blocker:
         view["blocked_by"] = {"code": blocker.code, "detail": blocker.detail}
     if hold:
         view["hold"] = {
             "nodes": list(dict.fromkeys(member.node for member in hold.members)),
-            "until": timestamp(status.hold_ends),
+            "until": timestamp(position.hold_ends),
             "starts_by": timestamp(hold.starts_by) if hold.starts_by else None,
         }
     return view
@@ -162,7 +283,7 @@ def _seconds(duration: float) -> float:
 
 
 def _member_view(member: Member, lease_id: str | None) -> MemberReply:
-    # Indices, because several frameworks fail on UUIDs here. A MIG slice has only its UUID.
+    # Several frameworks fail on UUIDs in this variable, so indices are preferred. A MIG slice has none.
     devices = ",".join(gpu.uuid if gpu.parent or member.by_uuid else str(gpu.index) for gpu in member.gpus)
     env = {"CUDA_VISIBLE_DEVICES": devices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     return {

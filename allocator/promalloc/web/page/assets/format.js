@@ -1,15 +1,15 @@
-// How states and amounts are written.
+// Formats states and amounts.
 
-export const CARD_STATES = {
+export const GPU_STATES = {
   free: { mark: "F", meaning: "Can be granted whole" },
   leased: { mark: "L", meaning: "Held whole by one lease" },
   shared: { mark: "S", meaning: "Held in part by one or more leases" },
-  idle: { mark: "I", meaning: "Leased, and seen to do nothing for longer than a job takes to start" },
+  idle: { mark: "I", meaning: "Leased, but unused for longer than a job takes to start" },
   foreign: { mark: "O", meaning: "Used by other processes, which belong to no lease" },
-  settling: { mark: "~", meaning: "Its lease has ended, and no later sample shows it clear yet" },
+  settling: { mark: "~", meaning: "Its lease has ended, and no reading has shown it empty yet" },
   faulty: { mark: "!", meaning: "The exporter reports a fault" },
   drained: { mark: "D", meaning: "Taken out of service" },
-  unavailable: { mark: "–", meaning: "Unused, but its node gets no work or its compute mode is prohibited" },
+  unavailable: { mark: "–", meaning: "Unused, but its node takes no new work, or its compute mode is prohibited" },
   unknown: { mark: "?", meaning: "No fresh, usable reading" },
 };
 
@@ -19,7 +19,7 @@ export const number = (amount) => NUMBERS.format(amount);
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-// A part and its whole, in the unit that suits the whole.
+// Formats two sizes in the unit that suits the second, such as ["12", "80 GiB"].
 export function sizes(part, whole) {
   const [unit, name] = whole >= 2 ** 42 ? [2 ** 40, "TiB"] : [2 ** 30, "GiB"];
   const scaled = (bytes) => number(bytes / unit >= 100 ? Math.round(bytes / unit) : bytes / unit);
@@ -32,7 +32,7 @@ export function duration(seconds) {
   return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
 }
 
-// [0, 1, 2, 5] is "0–2, 5".
+// Formats [0, 1, 2, 5] as "0–2, 5".
 export function ranges(indices) {
   const runs = [];
   for (const index of new Set(indices)) {
