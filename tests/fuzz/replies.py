@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from promalloc.cluster.free import free
 from promalloc.cluster.gpu_states import GpuState
 from promalloc.cluster.node_status import NodeTracker
-from promalloc.model.node import NodeState, configured
+from promalloc.cluster.node_table import configured
+from promalloc.model.node import NodeState
 from promalloc.model.policy import Policy, SignalQuery
 from promalloc.store.rows import as_json
 from promalloc.telemetry import prometheus

@@ -2,8 +2,8 @@
 
 import re
 
+from promalloc.cluster.node_table import configured
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.node import configured
 from promalloc.rules.document import RulesError
 from promalloc.rules.loader import load_policy
 from promalloc.rules.reader import MAX_PROBLEMS

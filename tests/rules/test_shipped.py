@@ -4,9 +4,8 @@ import re
 
 import pytest
 
-from promalloc.cluster.attributes import FIXED_FIELDS, LIVE_FIELDS
+from promalloc.cluster.attributes import NODE_ATTRIBUTES, REQUEST_ATTRIBUTES
 from promalloc.model.policy import TelemetrySettings
-from promalloc.scheduler.resolve import REQUEST_FIELDS
 from tests.rules.loading import EVERY_KEY, load
 from tests.support.tools import REPOSITORY
 
@@ -40,5 +39,5 @@ def test_the_manual_s_examples_load():
 
 def test_the_manual_names_every_key_and_field():
     keys = {key for key in re.findall(r"([a-z_.]+):", EVERY_KEY) if "." not in key}
-    names = keys | {*FIXED_FIELDS, *LIVE_FIELDS, *REQUEST_FIELDS}
+    names = keys | {*NODE_ATTRIBUTES, *REQUEST_ATTRIBUTES}
     assert {name for name in names if f"`{name}`" not in MANUAL and f"{name}:" not in MANUAL} == set()

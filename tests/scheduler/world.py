@@ -29,7 +29,7 @@ class World:
     def place(self, cluster, request):
         packing = self.packing
         if packing and cluster.table is not packing.table:
-            packing = packing._replace(table=cluster.table, cases={})
+            packing = packing._replace(table=cluster.table)
         return place(cluster, request, self.now, packing=packing)
 
     def put(self, lease):

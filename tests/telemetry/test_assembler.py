@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from promalloc.cluster.free import free
 from promalloc.cluster.gpu_states import GpuState
-from promalloc.model.node import NodeState, NodeStatus, configured
+from promalloc.cluster.node_table import configured
+from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.policy import Policy
 from promalloc.model.snapshot import ComputeMode, UntaggedUse
 from promalloc.model.units import GIB, MIB

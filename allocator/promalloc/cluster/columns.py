@@ -1,57 +1,58 @@
-"""One field's values for every node or every GPU, to be tested in one step."""
+"""An attribute's values for every node or every GPU, as arrays that can be tested in one step."""
 
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promalloc.cluster.memo import memoized
 from promalloc.model.selectors import Mask, Numbers, Selector, Value, ValueKind, as_number
 
-_WORD = np.dtype("<u8")  # eight marks, a byte each
+_MAX_TESTS_KEPT = 64
+_WORD = np.dtype("<u8")  # eight booleans, a byte each
 _ONE_IN_EACH_BYTE = np.uint64(0x0101010101010101)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], dtype=_WORD)
 _TOP_BYTE = np.uint64(56)
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
 class NumberColumn:
-    def __init__(self, numbers: Numbers, per_gpu: bool) -> None:
-        self.numbers = numbers
-        self.per_gpu = per_gpu
-        self._tested: dict[Selector, Mask] = {}  # only the rules test numbers, so this stays small
+    """An immutable column of numbers, with NaN where a value is unknown."""
 
-    @classmethod
-    def of(cls, values: Iterable[float | None], per_gpu: bool) -> "NumberColumn":
-        return cls(np.array(list(values), dtype=np.float64), per_gpu)
+    def __init__(self, numbers: Numbers, per_gpu: bool) -> None:
+        self._numbers = numbers
+        self.per_gpu = per_gpu
+
+    def numbers(self) -> Numbers:
+        return self._numbers
 
     def value(self, position: int) -> Value:
-        return float(self.numbers[position])
+        return float(self._numbers[position])
 
+    @memoized(_MAX_TESTS_KEPT)
     def test(self, selector: Selector) -> Mask:
-        """Results are kept: callers must not change them."""
-        if (passed := self._tested.get(selector)) is None:
-            passed = self._tested[selector] = selector.accepts_each(self.numbers)
-        return passed
+        """Marks the values that the selector accepts. Callers must not change the result."""
+        return selector.accepts_each(self._numbers)
 
 
 class TextColumn:
-    """Each distinct text is tested once, and results are kept: callers must not change them."""
+    """An immutable column of texts. Each distinct text is stored, and tested, only once."""
 
     def __init__(self, values: Iterable[str | None], per_gpu: bool) -> None:
         code_of: dict[str | None, int] = {}
         self._codes = np.array([code_of.setdefault(value, len(code_of)) for value in values], dtype=np.intp)
         self._distinct = list(code_of)
         self.per_gpu = per_gpu
-        self.test = lru_cache(maxsize=64)(self._test)
 
-    @cached_property
+    @memoized()
     def numbers(self) -> Numbers:
+        """Returns each text as a number, or NaN where it is not one."""
         return np.array([as_number(text) for text in self._distinct], dtype=np.float64)[self._codes]
 
-    @cached_property
+    @memoized()
     def classes(self) -> NDArray[np.intp]:
-        """One number for each text, whatever its letter case, and -1 where there is none."""
+        """Numbers the texts so that those that differ only in letter case are equal. No text is -1."""
         number_of: dict[str, int] = {}
         numbers = [
             number_of.setdefault(text.casefold(), len(number_of)) if text else -1 for text in self._distinct
@@ -65,7 +66,9 @@ class TextColumn:
         equal: Mask = self._codes == self._distinct.index(text)
         return equal
 
-    def _test(self, selector: Selector) -> Mask:
+    @memoized(_MAX_TESTS_KEPT)
+    def test(self, selector: Selector) -> Mask:
+        """Marks the values that the selector accepts. Callers must not change the result."""
         if selector.kind is ValueKind.LITERAL:
             wanted = {str(text).casefold() for text in selector.any_of}
             passed = [text is not None and text.casefold() in wanted for text in self._distinct]
@@ -75,6 +78,13 @@ class TextColumn:
 
 
 Column = NumberColumn | TextColumn
+
+
+def column_of(kind: ValueKind, values: Iterable[Any], per_gpu: bool) -> Column:
+    """Returns the values as a column of the type that suits their kind."""
+    if kind.textual:
+        return TextColumn(values, per_gpu)
+    return NumberColumn(np.array(list(values), dtype=np.float64), per_gpu)
 
 
 class GpuLayout:
@@ -91,7 +101,7 @@ class GpuLayout:
         self._further_rows, skipped = np.array(further, dtype=np.intp).reshape(-1, 2).T
         self._starts = np.concatenate((starts[:-1], starts[self._further_rows] + skipped))
         self._own = _FIRST_BYTES[np.concatenate((sizes, sizes[self._further_rows] - skipped)).clip(0, 8)]
-        self._further_factors = _SCRAMBLE ** skipped.astype(np.uint64)
+        self._further_factors = _HASH_FACTOR ** skipped.astype(np.uint64)
         self._aligned = bool((sizes == 8).all())
 
     def count(self, marked: Mask) -> NDArray[np.int64]:
@@ -102,7 +112,7 @@ class GpuLayout:
 
     def pattern(self, marked: Mask) -> NDArray[np.int64]:
         """A hash for each node of which of its GPUs are marked."""
-        words = self._words(marked) * _SCRAMBLE
+        words = self._words(marked) * _HASH_FACTOR
         if len(words) > self._nodes:
             words[self._nodes :] *= self._further_factors
         return self._summed(words)

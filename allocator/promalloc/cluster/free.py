@@ -55,7 +55,7 @@ def free(
         if (gpu.parent or gpu.uuid) in drained_gpus:
             gpus[at] = drained(gpus[at])
     holding = [held for held in allocations if still_holds(held.lease, sample)]
-    ports, by_user = {port for held in holding for port in held.member.ports}, count_ports(holding)
+    ports, by_user = {port for held in holding for port in held.member.ports}, _count_ports(holding)
     if sample is None:
         return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), gpus, ports, allocations, by_user)
     ports |= sample.listening
@@ -73,7 +73,7 @@ def free(
     )
 
 
-def count_ports(allocations: Iterable[Allocation]) -> Mapping[str, int]:
+def _count_ports(allocations: Iterable[Allocation]) -> Mapping[str, int]:
     """Counts the leased ports by user."""
     counts = Counter[str]()
     for held in allocations:

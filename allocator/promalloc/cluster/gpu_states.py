@@ -217,10 +217,10 @@ def _free_gpu(
         state = GpuState.FOREIGN
     foreign = _has_foreign_job(reading, memory, holds, config) if holding else state is not GpuState.FREE
     free_gpu = FreeGpu(state, max(0, share), max(0, vram), memory, holding, share_left, foreign)
-    return within_compute_mode(free_gpu, reading.compute_mode)
+    return _within_compute_mode(free_gpu, reading.compute_mode)
 
 
-def within_compute_mode(free_gpu: FreeGpu, mode: ComputeMode) -> FreeGpu:
+def _within_compute_mode(free_gpu: FreeGpu, mode: ComputeMode) -> FreeGpu:
     """Takes away whatever the driver would not let a new process use."""
     if mode is ComputeMode.SHARED:
         return free_gpu

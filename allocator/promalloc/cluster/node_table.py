@@ -1,25 +1,28 @@
 """The fleet's fixed facts as columns. A node is a row, and its GPUs are a run of slots."""
 
 from collections import defaultdict
-from collections.abc import Hashable
-from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from promalloc.cluster.columns import Column, GpuLayout, NumberColumn, TextColumn
+from promalloc.cluster.attributes import FromGpuSpec, FromNodeConfig, node_attribute
+from promalloc.cluster.columns import Column, GpuLayout, TextColumn, column_of
 from promalloc.cluster.free import MIN_FREE_MEMORY
+from promalloc.cluster.memo import memoized
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Member
-from promalloc.model.node import LABEL_PREFIX, DrainTarget, configured
-from promalloc.model.policy import Policy
+from promalloc.model.node import LABEL_PREFIX, DrainTarget, NodeConfig
+from promalloc.model.policy import Condition, Policy
 from promalloc.model.resources import Resources
 from promalloc.model.selectors import Mask
 from promalloc.model.units import MILLI
 
 Counts = NDArray[np.int64]
 Positions = NDArray[np.intp]
+
+_MAX_COLUMNS_KEPT = 128  # a request can name any label
 
 
 class NodeTable:
@@ -63,23 +66,30 @@ class NodeTable:
             alone = (row,)  # one tuple for all of a node's GPUs
             for gpu in spec.gpus:
                 self._rows_of_gpu[gpu.uuid] = self._rows_of_gpu.get(gpu.uuid, ()) + alone
-        self.suitable: dict[Hashable, tuple[Mask, Mask]] = {}  # the sieve's, by what a request demands
-        # Bounded, because a request can name any label.
-        self.column = lru_cache(maxsize=128)(self._column)
 
     def __len__(self) -> int:
         return len(self.specs)
 
-    @cached_property
+    @memoized(_MAX_COLUMNS_KEPT)
+    def column(self, name: str) -> Column:
+        """Returns the values of a fixed attribute."""
+        attribute = node_attribute(name)
+        if isinstance(attribute, FromGpuSpec):
+            return column_of(attribute.kind, map(attribute.read, self.gpus), per_gpu=True)
+        assert isinstance(attribute, FromNodeConfig)
+        return column_of(attribute.kind, map(attribute.read, self.configs), per_gpu=False)
+
+    @memoized()
     def gpus_by_model(self) -> dict[str, Mask]:
+        """Marks the GPUs of each model."""
         models = cast(TextColumn, self.column("gpu.model"))
         return {model: models.equal_to(model) for model in sorted({gpu.model for gpu in self.gpus})}
 
-    @cached_property
+    @memoized()
     def rows_by_model(self) -> dict[str, Mask]:
-        """The nodes that have the model, for each model that never shares a node with another."""
+        """Marks the nodes that have each model. Models that ever share a node with another are left out."""
         slots = np.diff(self._starts)
-        counts = {model: self.count(mask) for model, mask in self.gpus_by_model.items()}
+        counts = {model: self.count(mask) for model, mask in self.gpus_by_model().items()}
         return {model: has > 0 for model, has in counts.items() if ((has == slots) | (has == 0)).all()}
 
     def label(self, key: str) -> TextColumn:
@@ -114,13 +124,25 @@ class NodeTable:
                 pools[self.row_of_slot.item(slot), pool].append(slot)
         return {slot: slots for slots in pools.values() for slot in slots}
 
-    def _column(self, field: str) -> Column:
-        if field == "gpu.model":
-            return TextColumn((gpu.model for gpu in self.gpus), per_gpu=True)
-        if field.startswith("gpu."):
-            return NumberColumn.of((getattr(gpu, field.removeprefix("gpu.")) for gpu in self.gpus), True)
-        if field == "cpu.cores":
-            return NumberColumn.of((spec.cpus / MILLI for spec in self.specs), per_gpu=False)
-        if field == "memory.total":
-            return NumberColumn.of((spec.memory for spec in self.specs), per_gpu=False)
-        return TextColumn((config.text(field) for config in self.configs), per_gpu=False)
+
+def configured(spec: NodeSpec, policy: Policy) -> NodeConfig:
+    """Applies the rules' `nodes` entries to a node.
+
+    They apply in order, so a later one wins, and can match the labels that an earlier one gave.
+    """
+    config = NodeConfig(spec, spec.labels, policy.telemetry.idle_below, policy.telemetry.warm_up)
+    for entry in policy.nodes:
+        if all(_matches(condition, config) for condition in entry.match):
+            settings = {
+                name: value
+                for name in ("head_eligible", "idle_below", "reserve_cpus", "reserve_memory")
+                if (value := getattr(entry, name)) is not None
+            }
+            config = replace(config, labels={**config.labels, **entry.labels}, **settings)
+    return config
+
+
+def _matches(condition: Condition, config: NodeConfig) -> bool:
+    attribute = node_attribute(condition.field)
+    assert isinstance(attribute, FromNodeConfig)
+    return condition.selector.accepts(attribute.read(config))

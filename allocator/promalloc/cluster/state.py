@@ -1,26 +1,33 @@
 """What is free across the fleet, as columns, so that a decision is no Python loop over nodes or leases."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from math import inf
-from operator import attrgetter
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from promalloc.cluster.allocations import AllocationIndex
-from promalloc.cluster.attributes import SIGNAL_PREFIX, is_fixed
-from promalloc.cluster.columns import Column, NumberColumn
+from promalloc.cluster.attributes import (
+    NODE_ATTRIBUTES,
+    SIGNAL_PREFIX,
+    FromAccounting,
+    FromGpuSample,
+    FromNodeSample,
+    is_fixed,
+    node_attribute,
+)
+from promalloc.cluster.columns import Column, NumberColumn, column_of
 from promalloc.cluster.free import FreeNode, free
 from promalloc.cluster.gpu_states import FreeGpu, GpuState
+from promalloc.cluster.memo import memoized
 from promalloc.cluster.node_table import Counts, NodeTable
 from promalloc.model.lease import Lease
 from promalloc.model.node import Drains, DrainTarget, NodeState, NodeStatus
 from promalloc.model.request import Request
-from promalloc.model.selectors import Mask
+from promalloc.model.selectors import Mask, ValueKind
 from promalloc.model.snapshot import GpuSample, Signal
-from promalloc.model.units import GIB, MILLI, format_duration
+from promalloc.model.units import GIB, format_duration
 from promalloc_exporter.names import JOB_PORTS
 
 Codes = NDArray[np.int8]
@@ -31,28 +38,43 @@ MEMORY_STEP = GIB
 _GPUS_REMEMBERED = 128
 MAX_PORTS_PER_USER = len(JOB_PORTS) // 2  # on one node
 _PORTS_FOR_ANYONE = 16
-_CHANGED_IN_PLACE = (
-    *(
-        "nodes",
-        "drains",
-        "gpu_drains",
-        "_states",
-        "cpus",
-        "memory",
-        "ports",
-        "free_gpus",
-        "fingerprints",
-        "costs",
-    ),
-    *("gpu_state", "idle", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
+_MAX_COLUMNS_KEPT = 256
+_NO_READING = GpuSample()
+_MUTABLE_FIELDS = (
+    *("nodes", "drains", "gpu_drains", "_states", "_is_ready", "cpus", "memory", "ports", "free_gpus"),
+    *("fingerprints", "gpu_state", "idle", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
 )
 
 
-class NodeReadiness(NamedTuple):
-    states: Codes
-    ready: Mask
-    since: float  # it holds between these times
-    until: float
+class _Readings:
+    """The columns that come from telemetry alone. All copies of a state share them until the next refresh."""
+
+    def __init__(self, table: NodeTable, statuses: list[NodeStatus], signals: Mapping[str, Signal]) -> None:
+        self._table, self._signals = table, signals
+        self._samples = [status.sample for status in statuses]
+
+    @memoized(_MAX_COLUMNS_KEPT)
+    def column(self, name: str) -> Column:
+        if name.startswith(SIGNAL_PREFIX):
+            return self._signal(self._signals.get(name.removeprefix(SIGNAL_PREFIX), Signal({})))
+        attribute = node_attribute(name)
+        if isinstance(attribute, FromNodeSample):
+            values = (attribute.read(sample) if sample else None for sample in self._samples)
+            return column_of(attribute.kind, values, per_gpu=False)
+        assert isinstance(attribute, FromGpuSample)
+        readings = []
+        for spec, sample in zip(self._table.specs, self._samples, strict=True):
+            of_node = sample.gpus if sample else {}
+            readings += [of_node.get(gpu.uuid, _NO_READING) for gpu in spec.gpus]
+        return column_of(attribute.kind, map(attribute.read, readings), per_gpu=True)
+
+    def _signal(self, signal: Signal) -> Column:
+        table, values, default = self._table, signal.values, signal.default
+        if signal.per_gpu:
+            found = [values.get(gpu.uuid, values.get(gpu.parent or "", default)) for gpu in table.gpus]
+        else:
+            found = [values.get(spec.name, default) for spec in table.specs]
+        return column_of(ValueKind.NUMBER, found, signal.per_gpu)
 
 
 class ClusterState:
@@ -67,13 +89,13 @@ class ClusterState:
         drains: Drains,
     ) -> None:
         self.table = table
-        self._readiness: NodeReadiness | None
-        self._take(statuses, signals)
+        self._set_telemetry(statuses, signals)
         rows, slots = len(table), len(table.gpus)
         self.nodes: dict[int, FreeNode] = {}
         self.drains: dict[int, str] = {}  # worded, for nodes that are drained or withdrawn
         self.gpu_drains: dict[str, str] = {}  # reasons by UUID
         self._states = np.zeros(rows, dtype=np.int8)
+        self._is_ready = np.zeros(rows, dtype=np.bool_)
         self.cpus = np.zeros(rows, dtype=np.int64)
         self.memory = np.zeros(rows, dtype=np.int64)
         self.ports = np.zeros(rows, dtype=np.int64)
@@ -85,10 +107,7 @@ class ClusterState:
         self.unleased = np.zeros(slots, dtype=np.int16)
         self.in_foreign_use = np.zeros(slots, dtype=np.bool_)
         self.exclusive = np.zeros(slots, dtype=np.bool_)
-        self.fingerprints = np.zeros(
-            rows, dtype=np.int64
-        )  # a hash of all that a node's packing costs depend on
-        self.costs: dict[Hashable, Any] = {}  # kept by packing.costs
+        self.fingerprints = np.zeros(rows, dtype=np.int64)  # hashes of all that packing costs depend on
         self._overridden: frozenset[int] = frozenset()
         self.freeing = 0.0  # of the latest GPUs to be taken or to come free, the part that came free
         self._count(range(rows), allocations, drains, same_statuses=False)
@@ -97,7 +116,7 @@ class ClusterState:
     def copy(self) -> "ClusterState":
         """Returns an independent state. The table and the samples never change, so they are shared."""
         other = copy(self)
-        for name in _CHANGED_IN_PLACE:
+        for name in _MUTABLE_FIELDS:
             setattr(other, name, getattr(self, name).copy())
         return other
 
@@ -110,7 +129,7 @@ class ClusterState:
     ) -> None:
         """Brings a copy up to date, and counts again only the nodes that have news."""
         changed = [row for row, before in enumerate(self.statuses) if statuses[row] != before]
-        self._take(statuses, signals)
+        self._set_telemetry(statuses, signals)
         self._count(changed, allocations, drains, same_statuses=False)
 
     def rows_of(self, lease: Lease) -> set[int]:
@@ -140,8 +159,7 @@ class ClusterState:
             if row in self.drains:
                 in_use = any(held.lease.live for held in node.allocations)
                 state = min(state, NodeState.DRAINING if in_use else NodeState.MAINTENANCE)
-            if self._states.item(row) != state:
-                self._states[row], self._readiness = state, None
+            self._states[row], self._is_ready[row] = state, state is NodeState.READY
         self._put(nodes)
 
     def _put(self, by_row: Mapping[int, FreeNode]) -> None:
@@ -176,19 +194,15 @@ class ClusterState:
                 self.column(preference.field)
 
     def states(self, now: float) -> Codes:
-        return self.readiness(now).states.copy()
+        """Returns each node's NodeState at this time."""
+        states = self._states.copy()
+        np.minimum(states, NodeState.STALE.value, out=states, where=now > self.fresh_until)
+        np.minimum(states, NodeState.FLAPPING.value, out=states, where=now < self.steady_at)
+        return states
 
-    def readiness(self, now: float) -> NodeReadiness:
-        """Kept until a node changes or the time comes when one does. Callers must not change it."""
-        known = self._readiness
-        if known is None or not known.since < now < known.until:
-            states = self._states.copy()
-            np.minimum(states, NodeState.STALE.value, out=states, where=now > self.fresh_until)
-            np.minimum(states, NodeState.FLAPPING.value, out=states, where=now < self.steady_at)
-            turns = np.concatenate((self.fresh_until, self.steady_at))
-            since, until = turns[turns <= now].max(initial=-inf), turns[turns >= now].min(initial=inf)
-            known = self._readiness = NodeReadiness(states, states == NodeState.READY.value, since, until)
-        return known
+    def ready(self, now: float) -> Mask:
+        """Marks the nodes whose state is READY at this time."""
+        return self._is_ready & (now <= self.fresh_until) & (now >= self.steady_at)
 
     def gpu_states(self, node_states: Codes) -> Codes:
         """As shown to people: what an old sample called free or foreign is unknown now."""
@@ -221,18 +235,12 @@ class ClusterState:
             return status.reason or "; ".join(status.sample.notes) or None
         return status.reason
 
-    def column(self, field: str) -> Column:
-        if is_fixed(field):
-            return self.table.column(field)
-        if field == "cpu.free":
-            return NumberColumn(self.cpus / MILLI, per_gpu=False)
-        if field == "memory.free":
-            return NumberColumn(self.memory.astype(np.float64), per_gpu=False)
-        if field == "gpu.free_memory":
-            return NumberColumn(self.vram.astype(np.float64), per_gpu=True)
-        if field not in self._measured:
-            self._measured[field] = self._measure(field)
-        return self._measured[field]
+    def column(self, name: str) -> Column:
+        """Returns the values of a rule attribute for every node or every GPU."""
+        attribute = NODE_ATTRIBUTES.get(name)
+        if isinstance(attribute, FromAccounting):
+            return NumberColumn(attribute.read(self).astype(np.float64), attribute.per_gpu)
+        return self.table.column(name) if is_fixed(name) else self._readings.column(name)
 
     def ports_open_to(self, request: Request) -> Counts:
         """Returns how many ports the request's user may still lease on each node.
@@ -257,7 +265,7 @@ class ClusterState:
 
     def reading(self, row: int, uuid: str) -> GpuSample:
         sample = self.statuses[row].sample
-        return (sample and sample.gpus.get(uuid)) or GpuSample()
+        return (sample and sample.gpus.get(uuid)) or _NO_READING
 
     def _note_drains(self, row: int, drains: Drains) -> None:
         spec, sample = self.table.specs[row], self.statuses[row].sample
@@ -275,7 +283,7 @@ class ClusterState:
             else:
                 self.gpu_drains[gpu.uuid] = reason
 
-    def _take(self, statuses: list[NodeStatus], signals: Mapping[str, Signal]) -> None:
+    def _set_telemetry(self, statuses: list[NodeStatus], signals: Mapping[str, Signal]) -> None:
         self.statuses = statuses
         self.signals = signals
         self.fresh_until = np.array([status.fresh_until for status in statuses], dtype=np.float64)
@@ -284,28 +292,8 @@ class ClusterState:
         # A part is enough to grant from. Nothing else, such as ending a lease, may go by it.
         self.read_in_part = unread and newest > -inf
         self.informed_until = -inf if unread else newest
-        self._readiness = None
-        self._measured: dict[str, NumberColumn] = {}
+        self._readings = _Readings(self.table, statuses, signals)
         self.rows_with_model: dict[str, list[int]] = {}
         for row, status in enumerate(statuses):
             for model in status.sample.resident if status.sample else ():
                 self.rows_with_model.setdefault(model, []).append(row)
-
-    def _measure(self, field: str) -> NumberColumn:
-        specs = self.table.specs
-        if field.startswith(SIGNAL_PREFIX):
-            signal = self.signals.get(field.removeprefix(SIGNAL_PREFIX), Signal({}))
-            values, default = signal.values, signal.default
-            if not signal.per_gpu:
-                return NumberColumn.of((values.get(spec.name, default) for spec in specs), per_gpu=False)
-            per_gpu = (values.get(gpu.uuid, values.get(gpu.parent or "", default)) for gpu in self.table.gpus)
-            return NumberColumn.of(per_gpu, per_gpu=True)
-        if field.startswith("gpu."):
-            readings, unknown = [], GpuSample()
-            for spec, status in zip(specs, self.statuses, strict=True):
-                of_node = status.sample.gpus if status.sample else {}
-                readings += [of_node.get(gpu.uuid, unknown) for gpu in spec.gpus]
-            return NumberColumn.of(map(attrgetter(field.removeprefix("gpu.")), readings), per_gpu=True)
-        name = {"cpu.load": "load", "disk.free": "disk_free"}[field]
-        samples = (status.sample for status in self.statuses)
-        return NumberColumn.of((getattr(sample, name) if sample else None for sample in samples), False)

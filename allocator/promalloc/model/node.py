@@ -6,10 +6,8 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.policy import Policy
 from promalloc.model.snapshot import NodeSample
 
 LABEL_PREFIX = "label."
@@ -61,13 +59,9 @@ class NodeConfig(Struct, frozen=True):
     def memory(self) -> int:
         return max(0, self.spec.memory - self.reserve_memory)
 
-    def text(self, field: str) -> str | None:
-        if field.startswith(LABEL_PREFIX):
-            key = field.removeprefix(LABEL_PREFIX)
-            return self.labels.get(key, self.spec.name if key == "node" else None)
-        return {"name": self.spec.name, "arch": self.spec.arch, "cpu.model": self.spec.cpu_model}[
-            field
-        ] or None
+    def label(self, key: str) -> str | None:
+        """Returns a label's value. The label `node` defaults to the node's name."""
+        return self.labels.get(key, self.spec.name if key == "node" else None)
 
 
 class NodeStatus(Struct, frozen=True):
@@ -83,20 +77,6 @@ class NodeStatus(Struct, frozen=True):
     disputed_gpus: frozenset[str] = frozenset()  # also reported by another node
     unreachable: str | None = None  # why the allocator's probe fails
     unread: bool = False  # the first read has not come to it
-
-
-def configured(spec: NodeSpec, policy: Policy) -> NodeConfig:
-    """Entries apply in order, so a later one wins, and can match the labels that an earlier one gave."""
-    config = NodeConfig(spec, spec.labels, policy.telemetry.idle_below, policy.telemetry.warm_up)
-    for entry in policy.nodes:
-        if all(condition.selector.accepts(config.text(condition.field)) for condition in entry.match):
-            settings = {
-                name: value
-                for name in ("head_eligible", "idle_below", "reserve_cpus", "reserve_memory")
-                if (value := getattr(entry, name)) is not None
-            }
-            config = replace(config, labels={**config.labels, **entry.labels}, **settings)
-    return config
 
 
 def label_key(text: str) -> str:

@@ -22,6 +22,7 @@ class ValueKind(StrEnum):
     LITERAL = "literal"  # text with no wildcards
     MODEL = "model"  # whole words, or a glob
     NUMBER = "number"
+    RATIO = "ratio"  # a number from 0 to 1
     SIZE = "size"
     DURATION = "duration"
 

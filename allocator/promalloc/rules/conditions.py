@@ -13,11 +13,6 @@ from promalloc.rules.reader import Reader, choice, hint
 # Field names and their kinds. A name that ends in ".KEY" stands for any key after the dot.
 Fields = Mapping[str, ValueKind]
 
-_PARSERS: dict[ValueKind, Callable[[str], float]] = {
-    ValueKind.SIZE: parse_size,
-    ValueKind.DURATION: parse_duration,
-}
-
 
 def read_conditions(
     reader: Reader, node: yaml.Node | None, what: str, fields: Fields
@@ -64,7 +59,7 @@ def _kind_of(reader: Reader, node: yaml.Node, field: str, fields: Fields) -> Val
 
 
 def _read_selector(reader: Reader, node: yaml.Node, field: str, kind: ValueKind) -> Selector:
-    number = _ratio if field == "gpu.utilization" else _PARSERS.get(kind, parse_number)
+    number = _number_parser(kind)
 
     def values(node: yaml.Node) -> tuple[str | float, ...]:
         items = list(reader.one_or_many(node))
@@ -90,10 +85,16 @@ def _read_selector(reader: Reader, node: yaml.Node, field: str, kind: ValueKind)
     )
 
 
+def _number_parser(kind: ValueKind) -> Callable[[str], float]:
+    if kind is ValueKind.SIZE:
+        return parse_size
+    return {ValueKind.DURATION: parse_duration, ValueKind.RATIO: _ratio}.get(kind, parse_number)
+
+
 def _ratio(text: str) -> float:
     ratio = parse_number(text)
     if not 0 <= ratio <= 1:
-        raise ValueError(f"utilization goes from 0 to 1: write {ratio / 100:g} for {text}%")
+        raise ValueError(f"it goes from 0 to 1: write {ratio / 100:g} for {text}%")
     return ratio
 
 

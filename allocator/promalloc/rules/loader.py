@@ -6,9 +6,8 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Any, Literal, TypeVar
 
 import yaml
-from msgspec.structs import replace
 
-from promalloc.cluster.attributes import FIXED_FIELDS, LIVE_FIELDS, SIGNAL_PREFIX
+from promalloc.cluster.attributes import NODE_ATTRIBUTES, REQUEST_ATTRIBUTES, SIGNAL_PREFIX, FromNodeConfig
 from promalloc.model.node import label_key
 from promalloc.model.policy import (
     MAX_STALE_AFTER,
@@ -35,17 +34,14 @@ from promalloc.rules.conditions import Fields, read_conditions, read_preferences
 from promalloc.rules.document import RulesError, compose
 from promalloc.rules.promql import checked_query
 from promalloc.rules.reader import BOOLEAN, Reader, Section, choice
-from promalloc.scheduler.resolve import DEFAULTABLE, REQUEST_FIELDS
 
 T = TypeVar("T")
 _SOURCES = ("promalloc", "dcgm", "nvidia-smi")
 _MATCH_FIELDS = {
-    "name": ValueKind.TEXT,
-    "arch": ValueKind.TEXT,
-    "cpu.model": ValueKind.MODEL,
-    "label.KEY": ValueKind.TEXT,
-}
-_WHEN_FIELDS = {**REQUEST_FIELDS, "select.KEY": ValueKind.TEXT}
+    name: attribute.kind
+    for name, attribute in NODE_ATTRIBUTES.items()
+    if isinstance(attribute, FromNodeConfig) and attribute.kind.textual
+} | {"label.KEY": ValueKind.TEXT}
 _RULE_KEYS = (
     *("name", "when", "require", "same", "prefer", "strategy"),
     *("defaults", "max_runtime", "reclaim_idle", "deny"),
@@ -67,7 +63,7 @@ def load_policy(content: bytes) -> Policy:
     if top.get("version", _version) is None and "version" not in top.nodes:
         reader.report(root, "version is missing: add `version: 1`")
     signals = _read_signals(reader, top.nodes.get("signals"))
-    fields = {**FIXED_FIELDS, **LIVE_FIELDS, "label.KEY": ValueKind.TEXT}
+    fields = {name: each.kind for name, each in NODE_ATTRIBUTES.items()} | {"label.KEY": ValueKind.TEXT}
     fields |= {SIGNAL_PREFIX + name: ValueKind.NUMBER for name in signals}
     policy = Policy(
         _read_telemetry(reader, top.nodes.get("telemetry")),
@@ -77,8 +73,8 @@ def load_policy(content: bytes) -> Policy:
         _each(
             reader, reader.section(top.nodes.get("discovery"), "discovery", ("accept",)), "accept", _subnet
         ),
-        read_queue(reader, top.nodes.get("queue")),
-        read_quotas(reader, top.nodes.get("quotas")),
+        _read_queue(reader, top.nodes.get("queue")),
+        _read_quotas(reader, top.nodes.get("quotas")),
     )
     if reader.problems:
         raise RulesError(sorted(reader.problems))
@@ -132,6 +128,7 @@ def _read_node_entry(reader: Reader, node: yaml.Node) -> NodeEntry:
 
 def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple[Rule, ...]:
     rules: dict[str, Rule] = {}
+    when = {name: each.kind for name, each in REQUEST_ATTRIBUTES.items()} | {"select.KEY": ValueKind.TEXT}
     for position, item in enumerate(reader.items(node, "rules"), start=1):
         section = reader.section(item, "a rule", _RULE_KEYS)
         name = section.get("name", _rule_name) or f"rule-{position}"
@@ -140,7 +137,7 @@ def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple
         strategies = {str(strategy): strategy for strategy in Strategy}
         rules[name] = Rule(
             name,
-            when=read_conditions(reader, section.nodes.get("when"), "when", _WHEN_FIELDS),
+            when=read_conditions(reader, section.nodes.get("when"), "when", when),
             require=read_conditions(reader, section.nodes.get("require"), "require", fields),
             prefer=read_preferences(reader, section.nodes.get("prefer"), fields),
             strategy=section.get("strategy", choice(strategies)),
@@ -160,26 +157,18 @@ def _each(reader: Reader, section: Section, key: str, parse: Callable[[str], T])
 
 
 def _read_defaults(reader: Reader, node: yaml.Node | None) -> Request:
-    section = reader.section(node, "defaults", DEFAULTABLE)
+    parsers: dict[str, Callable[[str], Any]] = {
+        "gpus": _gpus,
+        "vram": _positive_size,
+        "cpus": _cpus,
+        **dict.fromkeys(("memory", "disk", "min_gpu_memory"), parse_size),
+        "priority": _priority,
+        **dict.fromkeys(("ttl", "max_runtime"), _lease_time),
+    }
+    section = reader.section(node, "defaults", (*parsers, "gpu_model"))
     if node and {"gpus", "vram"} <= section.nodes.keys():
         reader.report(node, "defaults has both gpus and vram: keep one")
-    defaults = Request(
-        gpus=section.get("gpus", _gpus),
-        vram=section.get("vram", _positive_size),
-        cpus=section.get("cpus", _cpus),
-        memory=section.get("memory", parse_size),
-        disk=section.get("disk", parse_size),
-        min_gpu_memory=section.get("min_gpu_memory", parse_size),
-        priority=section.get("priority", _priority),
-        ttl=section.get("ttl", _lease_time),
-        max_runtime=section.get("max_runtime", _lease_time),
-    )
-    if "gpu_model" in section.nodes:
-        models = (
-            reader.value(item, "gpu_model", str) for item in reader.one_or_many(section.nodes["gpu_model"])
-        )
-        defaults = replace(defaults, gpu_model=tuple(filter(None, models)) or None)
-    return defaults
+    return Request(**section.values(parsers), gpu_model=_each(reader, section, "gpu_model", str) or None)
 
 
 def _version(text: str) -> int:
@@ -269,7 +258,7 @@ def _denial(text: str) -> str:
     return text
 
 
-def read_queue(reader: Reader, node: yaml.Node | None) -> QueueSettings:
+def _read_queue(reader: Reader, node: yaml.Node | None) -> QueueSettings:
     parsers: dict[str, Callable[[str], Any]] = {
         "hold_for": parse_duration,
         "max_length": _length,
@@ -278,7 +267,7 @@ def read_queue(reader: Reader, node: yaml.Node | None) -> QueueSettings:
     return QueueSettings(**reader.section(node, "queue", parsers).values(parsers))
 
 
-def read_quotas(reader: Reader, node: yaml.Node | None) -> tuple[Quota, ...]:
+def _read_quotas(reader: Reader, node: yaml.Node | None) -> tuple[Quota, ...]:
     parsers: dict[str, Callable[[str], int]] = {"gpus": _amount, "cpus": _amount, "memory": parse_size}
     quotas = []
     first_lines: dict[tuple[str, str, str], int] = {}

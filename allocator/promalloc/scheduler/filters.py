@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from promalloc.cluster.attributes import is_fixed
 from promalloc.cluster.free import MIN_FREE_MEMORY
+from promalloc.cluster.memo import Memo
 from promalloc.cluster.state import ClusterState
 from promalloc.model.node import LABEL_PREFIX, NodeState
 from promalloc.model.policy import Condition
@@ -20,7 +21,7 @@ from promalloc.scheduler import shortfalls
 from promalloc.scheduler.job import WorkerGroup
 
 NOT_READY = "not_ready"
-_MAX_DEMANDS_KEPT = 32
+_MAX_CONSTRAINTS_KEPT = 32
 
 
 class Filter(Struct, frozen=True, gc=False):
@@ -43,6 +44,9 @@ class Feasible(NamedTuple):
 
     nodes: Mask
     gpus: Mask
+
+
+_suitable = Memo[Feasible]()
 
 
 def filters_for(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
@@ -113,24 +117,22 @@ def constraints_of(group: WorkerGroup) -> Hashable:
 
 def suitable(cluster: ClusterState, group: WorkerGroup) -> Feasible:
     """Few requests differ in the kind of node and GPU that they demand, so the catalog keeps the answer."""
-    request, kept, constraints = group.request, cluster.table.suitable, constraints_of(group)
-    if (found := kept.get(constraints)) is None:
-        if len(kept) >= _MAX_DEMANDS_KEPT:
-            kept.clear()
+    known, constraints = _suitable.results_of(cluster.table, _MAX_CONSTRAINTS_KEPT), constraints_of(group)
+    if (found := known.get(constraints)) is None:
         filters = (*_kind_filters(cluster, group), *_rule_filters(cluster, group, fixed=True))
-        found = kept[constraints] = _narrowed(_everything(cluster), filters, request)
-    return Feasible(*found)
+        found = known[constraints] = _narrowed(_everything(cluster), filters, group.request)
+    return found
 
 
 def _provisioning_filter(cluster: ClusterState, now: float) -> Filter:
-    seen = cluster.readiness(now).states != NodeState.PROVISIONING.value
+    seen = cluster.states(now) != NodeState.PROVISIONING.value
     return Filter(
         "provisioning", seen, lambda: "never seen whole", lambda row, _: _why_not_ready(cluster, row, now)
     )
 
 
 def _why_not_ready(cluster: ClusterState, row: int, now: float) -> str:
-    return cluster.reason(row, NodeState(cluster.readiness(now).states[row]), now) or ""
+    return cluster.reason(row, NodeState(cluster.states(now)[row]), now) or ""
 
 
 def _kind_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
@@ -143,7 +145,7 @@ def _kind_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]
 
 
 def _live_filters(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
-    ready = cluster.readiness(now).ready
+    ready = cluster.ready(now)
     return [
         Filter(NOT_READY, ready, lambda: "not ready", lambda row, _: _why_not_ready(cluster, row, now), True),
         *_free_filters(cluster, group),
@@ -240,7 +242,7 @@ def _gpu_filters(cluster: ClusterState, request: Request) -> Iterator[Filter]:
     if request.gpu_model:
         yield _condition_filter(cluster, "gpu_model", Condition("gpu.model", model))
     for least, sizes in (
-        (request.min_gpu_memory, table.column("gpu.memory").numbers),
+        (request.min_gpu_memory, table.column("gpu.memory").numbers()),
         (request.vram, table.usable),
     ):
         if least:
@@ -285,7 +287,7 @@ def _free_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]
     yield _memory_filter("memory_busy", cluster, group, cluster.memory, True, shortfalls.ram_free)
     if disk := request.disk:
         yield _amount_filter(
-            "disk_full", cluster.column("disk.free").numbers, disk, 1, True, lambda row: "disk free"
+            "disk_full", cluster.column("disk.free").numbers(), disk, 1, True, lambda row: "disk free"
         )
     ports, open_to_user = max(1, request.ports), cluster.ports_open_to(request)
     yield Filter(

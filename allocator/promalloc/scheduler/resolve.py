@@ -4,38 +4,15 @@ from collections.abc import Iterable
 from math import inf
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from promalloc.cluster.attributes import request_attribute
 from promalloc.model.policy import Condition, Policy, Preference, Rule, Strategy
-from promalloc.model.request import DEFAULT_TTL, Request
-from promalloc.model.selectors import Value, ValueKind
+from promalloc.model.request import Request
 from promalloc.model.units import MILLI
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.quota import leaves_memory_uncounted
 
-REQUEST_FIELDS = {
-    "gpus": ValueKind.NUMBER,
-    "vram": ValueKind.SIZE,
-    "cpus": ValueKind.NUMBER,
-    "memory": ValueKind.SIZE,
-    "disk": ValueKind.SIZE,
-    "gpu_model": ValueKind.MODEL,
-    "min_gpu_memory": ValueKind.SIZE,
-    "workers": ValueKind.NUMBER,
-    "total_gpus": ValueKind.NUMBER,
-    "job": ValueKind.TEXT,
-    "user": ValueKind.TEXT,
-    "team": ValueKind.TEXT,
-    "priority": ValueKind.NUMBER,
-    "ttl": ValueKind.DURATION,
-    "max_runtime": ValueKind.DURATION,
-}
-SELECT_PREFIX = "select."
-DEFAULTABLE = tuple(
-    name for name in REQUEST_FIELDS if name not in ("workers", "total_gpus", "job", "user", "team")
-)
-# What a request that leaves a field out is taken to ask for, so that doing so escapes no rule.
-_LEFT_OUT: dict[str, Value] = {"job": "", "team": "", "ttl": DEFAULT_TTL, "max_runtime": inf}
 _NO_DEFAULTS = Request()
 
 
@@ -114,41 +91,28 @@ def denial(rule: Rule, request: Request) -> Refusal:
 
 
 def _matches(condition: Condition, request: Request, total_gpus: int) -> bool:
-    field, selector = condition.field, condition.selector
-    if values := (total_gpus,) if field == "total_gpus" else _values(request, field):
-        return any(map(selector.accepts, values))
+    attribute, selector = request_attribute(condition.field), condition.selector
+    value = attribute.read(request, total_gpus)
+    if value is not None:
+        return any(map(selector.accepts, value)) if isinstance(value, tuple) else selector.accepts(value)
     if selector.allow_missing is not None:
         return selector.allow_missing
-    if field in _LEFT_OUT:
-        return selector.accepts(_LEFT_OUT[field])
+    if attribute.if_missing is not None:
+        return selector.accepts(attribute.if_missing)
     # A request that names no model or label may be given any, so it passes every `not` test.
-    return bool(selector.none_of) and (field != "gpu_model" or request.gpu_count > 0)
-
-
-def _values(request: Request, field: str) -> tuple[Value, ...]:
-    """Returns what the request says of the field. An amount that it leaves out is 0."""
-    if field.startswith(SELECT_PREFIX):
-        return dict(request.select).get(field.removeprefix(SELECT_PREFIX), ())
-    if field == "gpu_model":
-        return request.gpu_model or ()
-    if field == "gpus":
-        # The share that `vram` comes to depends on the GPU, so it counts as the least share.
-        return ((request.gpus or bool(request.vram)) / MILLI,)
-    if field == "cpus":
-        return ((request.cpus or 0) / MILLI,)
-    value = getattr(request, field)
-    return () if value is None and field in _LEFT_OUT else (value or 0,)
+    return bool(selector.none_of) and (condition.field != "gpu_model" or request.gpu_count > 0)
 
 
 def _filled_in(request: Request, rules: tuple[Rule, ...]) -> Request:
+    """Returns the request with the rules' defaults for what it leaves out. A later rule wins."""
     for rule in reversed(rules):
         if rule.defaults == _NO_DEFAULTS:
             continue
         has_gpu_amount = request.gpus is not None or request.vram is not None
         fills = {
             field: default
-            for field in DEFAULTABLE
-            if (default := getattr(rule.defaults, field)) is not None
+            for field, default in asdict(rule.defaults).items()
+            if default is not None
             and getattr(request, field) is None
             and not (has_gpu_amount and field in ("gpus", "vram"))
         }

@@ -124,7 +124,7 @@ class Scorer:
             if preference.selector:
                 score = column.test(preference.selector)[among].astype(np.float64)
             else:
-                score = _scaled(-column.numbers[among] if preference.low else column.numbers[among])
+                score = _scaled(-column.numbers()[among] if preference.low else column.numbers()[among])
             if (total := sums[column.per_gpu]) is None:
                 size = len(self._feasible.gpus if column.per_gpu else self._feasible.nodes)
                 total = sums[column.per_gpu] = np.zeros(size)

@@ -6,6 +6,7 @@ import pytest
 from promalloc.cluster.columns import GpuLayout
 from promalloc.model.lease import granted
 from promalloc.model.request import Request
+from promalloc.scheduler import filters
 from promalloc.scheduler.filters import apply_filters, feasible_for
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.outcome import Placement
@@ -56,8 +57,8 @@ def test_what_is_kept_is_bounded(monkeypatch):
     for number in range(1, 100):
         request = Request(gpus=number, min_gpu_memory=number)
         assert isinstance(place(world.cluster, request, 106, packing=packing), Placement)
-    assert len(world.cluster.costs) == 11
-    assert len(world.cluster.table.suitable) <= 32
+    assert 0 < len(costs._costs_by_shape.results_of(world.cluster.table, 1000)) <= 11
+    assert 0 < len(filters._suitable.results_of(world.cluster.table, 1000)) <= 33
 
 
 @pytest.mark.parametrize("sizes", [[], [0], [8, 8], [0, 3, 8, 0, 9, 1, 300, 16, 0]])

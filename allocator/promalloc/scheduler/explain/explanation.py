@@ -63,7 +63,7 @@ def _gpu_notes(context: SchedulingContext, found: Obstacle, filters: list[Filter
     if not found.group.request.gpu_count:
         return ""
     nodes, gpus = apply_filters(cluster, [filter_ for filter_ in filters if not filter_.waiting_helps], 0)
-    suitable = gpus & (nodes & cluster.readiness(context.now).ready).take(cluster.table.row_of_slot)
+    suitable = gpus & (nodes & cluster.ready(context.now)).take(cluster.table.row_of_slot)
     by_rules = apply_filters(
         cluster, [filter_ for filter_ in filters if filter_.rule and filter_.on_gpus], 0
     ).gpus

@@ -168,7 +168,7 @@ def _in_best_domain(
         return 0, ""
     if job.request.spread and not candidates.group.is_head:
         rows = rows[np.argsort(-per_node[rows], kind="stable")]
-        places = domains[rows] * (len(table) + 1) + table.label(job.request.spread).classes[rows]
+        places = domains[rows] * (len(table) + 1) + table.label(job.request.spread).classes()[rows]
         rows = rows[np.unique(places, return_index=True)[1]]
     sums = np.bincount(domains[rows], per_node[rows])
     row = int(rows[domains[rows] == sums.argmax()][0])

@@ -123,7 +123,7 @@ def loosened(cluster: ClusterState, asked: Asked) -> Iterator[Asked]:
     """Less of the same kind is closer than another kind, so the conditions go last."""
     yield asked
     if asked.min_gpu_memory:
-        sizes = cluster.table.column("gpu.memory").numbers[cluster.table.is_gpu & (cluster.share > 0)]
+        sizes = cluster.table.column("gpu.memory").numbers()[cluster.table.is_gpu & (cluster.share > 0)]
         for size in np.unique(sizes[sizes < asked.min_gpu_memory])[::-1][:_MAX_SIZES_TRIED]:
             yield replace(asked, min_gpu_memory=rounded_down("min_gpu_memory", int(size)))
     any_gpu = replace(asked, gpu_model=None, min_gpu_memory=None)
@@ -167,7 +167,7 @@ def _room(cluster: ClusterState, request: Request, filters: list[Filter]) -> dic
     nodes, gpus = apply_filters(cluster, filters, min(request.gpu_count, 1))
     room = {"cpus": cluster.cpus, "memory": cluster.memory}
     if request.disk:
-        room["disk"] = np.nan_to_num(cluster.column("disk.free").numbers).astype(np.int64)
+        room["disk"] = np.nan_to_num(cluster.column("disk.free").numbers()).astype(np.int64)
     if request.whole_gpus:
         room["gpus"] = cluster.table.count(gpus & cluster.idle) * MILLI
     elif request.gpu_count:

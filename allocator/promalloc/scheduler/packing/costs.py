@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from promalloc.cluster.memo import Memo
 from promalloc.cluster.node_table import Positions
 from promalloc.cluster.state import CPU_STEP, MEMORY_STEP, ClusterState
 from promalloc.model.request import Request
@@ -29,6 +30,11 @@ class Costs(NamedTuple):
     fingerprints: NDArray[np.int64]  # of what was free when the cost was worked out
     loss: NDArray[np.int32]  # of worth
     gpu_rank: NDArray[np.int64]  # for a share: lower where the GPU that it would get is fuller
+
+
+# All states of one node table share these. A cost is used only while its node's fingerprint is the same.
+_costs_by_shape = Memo[Costs]()
+_costs_by_case = Memo[tuple[int, int]]()
 
 
 class RequestShape(NamedTuple):
@@ -68,13 +74,12 @@ def costs(cluster: ClusterState, shape: RequestShape, nodes: Mask, gpus: Mask) -
     fingerprints = cluster.fingerprints
     if shape.is_share:
         fingerprints = fingerprints ^ cluster.table.layout.pattern(gpus)
-    kept, key = cluster.costs, (*shape[:-1], shape.model and shape.model.number)
-    known = kept.pop(key, None) or _unknown(len(nodes))
+    kept = _costs_by_shape.results_of(cluster.table, min(_MAX_SHAPES_KEPT, _MAX_ROWS_KEPT // len(nodes)))
+    key = (*shape[:-1], shape.model and shape.model.number)
+    known = kept.get(key) or _unknown(len(nodes))
     rows = ((known.fingerprints != fingerprints) & nodes).nonzero()[0]
     if len(rows):
-        gpu_rank = (
-            known.gpu_rank.copy() if shape.is_share else known.gpu_rank
-        )  # else it is all zeros, and stays so
+        gpu_rank = known.gpu_rank.copy() if shape.is_share else known.gpu_rank  # only shares have ranks
         known = Costs(known.fingerprints.copy(), known.loss.copy(), gpu_rank)
         known.fingerprints[rows] = fingerprints[rows]
         if len(rows) == 1:
@@ -85,9 +90,7 @@ def costs(cluster: ClusterState, shape: RequestShape, nodes: Mask, gpus: Mask) -
             distinct, which = _distinct(rows, fingerprints, shape.model)
             loss, ranks = _compute(cluster, shape, distinct, gpus)
             known.loss[rows], known.gpu_rank[rows] = loss[which], ranks[which]
-    kept[key] = known
-    if len(kept) > min(_MAX_SHAPES_KEPT, _MAX_ROWS_KEPT // len(nodes) + 1):
-        kept.pop(next(iter(kept.copy())), None)  # the longest unused
+        kept[key] = known
     return known
 
 
@@ -95,10 +98,8 @@ def _of_one_node(
     cluster: ClusterState, shape: RequestShape, row: Positions, gpus: Mask, case: Hashable
 ) -> tuple[int, int]:
     """Like jobs fill one node after another, and take each through the same states."""
-    cases = shape.model.cases if shape.model else {}
+    cases = _costs_by_case.results_of(cluster.table, _MAX_CASES_KEPT)
     if (cost := cases.get(case)) is None:
-        if len(cases) >= _MAX_CASES_KEPT:
-            cases.clear()
         loss, gpu_rank = _compute(cluster, shape, row, gpus)
         cost = cases[case] = int(loss[0]), int(gpu_rank[0])
     return cost

@@ -1,6 +1,5 @@
 """What the free part of a node is worth to the requests that are to be expected."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +42,6 @@ class PackingModel(NamedTuple):
     weights: Floats  # by shape and sort of node: 0 where the shape may not go
     consolidation: Floats  # by sort: what it is worth that free GPUs are on one node
     node_classes: Positions  # of each node
-    cases: dict[Hashable, tuple[int, int]]  # kept by packing.costs
     number: int  # tells it from every other model
 
     def value(self, rows: Positions, left: Floats) -> Numbers:

@@ -154,7 +154,6 @@ def _fit(
         (weights[kept, None] * by_class).astype(np.float32),
         consolidation.astype(np.float32),
         node_classes,
-        cases={},
         number=next(_numbers),
     )
 
@@ -195,7 +194,7 @@ def _supply(
     """How much of the GPU that is free now each shape could use."""
     gpus = cluster.table.per_node(np.add, share_values[np.where(cluster.idle, MILLI, cluster.share)])
     left = np.array([gpus, cluster.free_gpus, cluster.cpus, cluster.memory], dtype=np.float32)
-    rows, supply = np.flatnonzero(cluster.readiness(now).ready & (gpus > 0)), np.zeros(len(may_go))
+    rows, supply = np.flatnonzero(cluster.ready(now) & (gpus > 0)), np.zeros(len(may_go))
     for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
         supply += (shapes.usable(left[:, None, some])[:, 0] * may_go[:, some]).sum(axis=1)
     return supply

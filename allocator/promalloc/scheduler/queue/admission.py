@@ -16,7 +16,7 @@ from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.place import STILL_READING, Proposal, place, recheck
 from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue, SortKey, enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
-from promalloc.scheduler.queue.what_if import withheld
+from promalloc.scheduler.queue.what_if import free_beside_hold
 from promalloc.scheduler.quota import RETRY_AFTER, QuotaUsage, quota_cost
 
 
@@ -117,12 +117,8 @@ class Admission:
                     on_row[row].append(member)
         if not on_row:
             return cluster
-        configs, statuses = cluster.table.configs, cluster.statuses
         return cluster.with_free(
-            {
-                row: withheld(configs[row], statuses[row], cluster.nodes[row], members, hold.starts_by)
-                for row, members in on_row.items()
-            }
+            {row: free_beside_hold(cluster, row, members, hold.starts_by) for row, members in on_row.items()}
         )
 
     @cached_property

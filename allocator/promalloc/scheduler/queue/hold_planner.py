@@ -7,15 +7,14 @@ from math import inf
 
 import numpy as np
 
-from promalloc.cluster.gpu_states import drained
+from promalloc.cluster.free import FreeNode
 from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Hold, Lease, Member
-from promalloc.model.node import NodeState
 from promalloc.model.request import Request
 from promalloc.scheduler.outcome import Placement
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.place import place
-from promalloc.scheduler.queue.what_if import vacated
+from promalloc.scheduler.queue.what_if import free_after
 
 _FIRST_LOOK = 64  # nodes; a fleet up to this size is planned exactly
 
@@ -25,7 +24,8 @@ class HoldPlanner:
 
     def __init__(self, cluster: ClusterState, now: float, packing: PackingModel | None = None) -> None:
         self._cluster, self._now, self._packing = cluster, now, packing
-        self._emptied: dict[int, ClusterState] = {}  # by how many of `_busy_rows` are
+        self._emptied: dict[int, ClusterState] = {}  # by how many of `_busy_rows` are empty
+        self._vacated_nodes: dict[tuple[int, frozenset[str]], FreeNode] = {}  # by row and leaving leases
 
     def hold_for(self, request: Request, before: Hold | None) -> Hold | None:
         """None if more than leases is in the way: a hand-started job, a fault, a node that is not ready."""
@@ -69,7 +69,7 @@ class HoldPlanner:
     @cached_property
     def _busy_rows(self) -> list[int]:
         nodes = self._cluster.nodes
-        ready = np.flatnonzero(self._cluster.states(self._now) == NodeState.READY).tolist()
+        ready = np.flatnonzero(self._cluster.ready(self._now)).tolist()
 
         def emptiness(row: int) -> tuple[float, tuple[int, int, int]]:
             return max(map(self._end_of, self._leases_on([row])), default=0), self._load(row)
@@ -112,17 +112,14 @@ class HoldPlanner:
         )
 
     def _vacated(self, rows: Sequence[int], leaving: Container[str]) -> ClusterState:
+        """Returns the cluster as it would be if these leases had left these rows."""
         cluster, nodes = self._cluster, {}
         for row in rows:
-            if all(
-                held.lease.live and held.lease.id not in leaving for held in cluster.nodes[row].allocations
-            ):
-                continue
-            config = cluster.table.configs[row]
-            node = nodes[row] = vacated(config, cluster.statuses[row], cluster.nodes[row], leaving)
-            for at, gpu in enumerate(config.spec.gpus if cluster.gpu_drains else ()):
-                if (gpu.parent or gpu.uuid) in cluster.gpu_drains:
-                    node.gpus[at] = drained(node.gpus[at])
+            gone = frozenset(lease.id for lease in self._leases_on([row]) if lease.id in leaving)
+            if (row, gone) not in self._vacated_nodes:
+                self._vacated_nodes[row, gone] = free_after(cluster, row, gone)
+            if (node := self._vacated_nodes[row, gone]) is not cluster.nodes[row]:
+                nodes[row] = node
         return cluster.with_free(nodes)
 
     def _members(self, cluster: ClusterState, request: Request) -> tuple[Member, ...] | None:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
-from promalloc.model.node import NodeState
 from promalloc.model.request import Request
 from promalloc.model.resources import NO_RESOURCES, Resources
 from promalloc.model.units import MILLI
@@ -51,7 +50,7 @@ def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
 
 
 def room_in(cluster: ClusterState, now: float) -> Resources:
-    ready = cluster.states(now) == NodeState.READY
+    ready = cluster.ready(now)
     on_ready = ready[cluster.table.row_of_slot]
     columns = ((cluster.free_gpus, ready), (cluster.share, on_ready), (cluster.vram, on_ready))
     gpus, share, vram, cpus, memory = (

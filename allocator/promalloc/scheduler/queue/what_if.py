@@ -1,60 +1,90 @@
-"""A node as it would be once some leases have ended, or with a hold set aside.
+"""Works out what a node would have free once some leases have ended, or beside a hold.
 
-The first is only for planning, and the second only ever takes away, so neither can cause a grant that
-`free` would not allow.
+The first is used only for planning, and the second only ever takes away. So neither can cause a grant that
+the real state would not allow.
 """
 
 from collections.abc import Container, Sequence
+from math import inf
 
 from msgspec.structs import replace
 
-from promalloc.cluster.free import MIN_FREE_MEMORY, FreeNode, count_ports
-from promalloc.cluster.gpu_states import FreeGpu, GpuState, within_compute_mode
+from promalloc.cluster.allocations import Allocation
+from promalloc.cluster.free import MIN_FREE_MEMORY, FreeNode, free
+from promalloc.cluster.gpu_states import FreeGpu, GpuState, job_memory
+from promalloc.cluster.state import ClusterState
 from promalloc.model.hardware import GpuSpec
-from promalloc.model.lease import Member
-from promalloc.model.node import NodeConfig, NodeStatus
+from promalloc.model.lease import Lease, Member
+from promalloc.model.snapshot import GpuSample, NodeSample
 from promalloc.model.units import MILLI
 
-_HELD_BY_LEASES = (GpuState.LEASED, GpuState.SHARED, GpuState.SETTLING)
 
+def free_after(cluster: ClusterState, row: int, leaving: Container[str]) -> FreeNode:
+    """Returns what a node would have free if the leases with these ids had ended and their jobs had gone."""
 
-def vacated(config: NodeConfig, status: NodeStatus, node: FreeNode, leaving: Container[str]) -> FreeNode:
-    """Leases that have ended count as settled. Use that is surely someone else's stays."""
-    allocations = [held for held in node.allocations if held.lease.live and held.lease.id not in leaving]
-    staying, readings = [held.member for held in allocations], status.sample.gpus if status.sample else {}
-    cpus, memory = node.cpus, node.memory
-    if len(staying) < sum(held.lease.live for held in node.allocations):
-        foreign_cpus = min(node.cpu_account.foreign, node.cpu_account.surely_foreign)
-        cpus = max(cpus, config.cpus - foreign_cpus - sum(member.cpus for member in staying))
-        taken = node.memory_account.surely_foreign + sum(member.memory for member in staying)
-        memory = max(memory, config.memory - taken)
-    given_up = {port for held in node.allocations for port in held.member.ports}
-    given_up -= {port for member in staying for port in member.ports}
-    free_gpus = [
-        within_compute_mode(
-            _vacated_gpu(gpu, free_gpu, leaving, config.idle_below), readings[gpu.uuid].compute_mode
-        )
-        if _is_usable(gpu, free_gpu, status)
-        else free_gpu
-        for gpu, free_gpu in zip(config.spec.gpus, node.gpus, strict=True)
+    def stays(lease: Lease) -> bool:
+        return lease.live and lease.id not in leaving
+
+    config, status, node = cluster.table.configs[row], cluster.statuses[row], cluster.nodes[row]
+    staying = [held for held in node.allocations if stays(held.lease)]
+    if status.sample is None or len(staying) == len(node.allocations):
+        return node
+    sample = _expected_sample(config.spec.gpus, status.sample, node, staying)
+    later = free(config, replace(status, sample=sample), staying, cluster.gpu_drains)
+    # The real sample tells more about a GPU that no lease leaves.
+    gpus = [
+        now if all(stays(held.lease) for held in now.holds) else then
+        for now, then in zip(node.gpus, later.gpus, strict=True)
     ]
-    ports, by_user = node.ports_taken - given_up, count_ports(allocations)
-    return replace(node, cpus=cpus, memory=memory, gpus=free_gpus, ports_taken=ports, ports_by_user=by_user)
+    return replace(later, gpus=gpus)
 
 
-def withheld(
-    config: NodeConfig, status: NodeStatus, node: FreeNode, members: Sequence[Member], starts_by: float | None
+def _expected_sample(
+    gpus: Sequence[GpuSpec], sample: NodeSample, node: FreeNode, staying: Sequence[Allocation]
+) -> NodeSample:
+    """Returns the sample with only the use that is surely no lease's, or is tagged as a staying lease's."""
+    ids = {held.lease.id for held in staying}
+    uses = tuple(use for use in sample.uses if use.lease in ids)
+    return replace(
+        sample,
+        taken_at=-inf,  # before every grant, so that none of the untagged use is put down to a lease
+        cpus_used=node.cpu_account.surely_foreign + sum(use.cpus or 0 for use in uses),
+        memory_used=node.memory_account.surely_foreign + sum(use.memory or 0 for use in uses),
+        gpus={
+            gpu.uuid: _foreign_reading(gpu, sample.gpus[gpu.uuid], free_gpu)
+            for gpu, free_gpu in zip(gpus, node.gpus, strict=True)
+            if gpu.uuid in sample.gpus
+        },
+        uses=uses,
+        listening=sample.listening.difference(*(held.member.ports for held in node.allocations)),
+    )
+
+
+def _foreign_reading(gpu: GpuSpec, reading: GpuSample, free_gpu: FreeGpu) -> GpuSample:
+    """Returns a GPU's reading without the use that may be a lease's. What is unknown stays unknown."""
+    by_leases = job_memory(gpu, reading) - free_gpu.memory.surely_foreign
+    return replace(
+        reading,
+        used=None if reading.used is None else reading.used - by_leases,
+        processes=None if reading.processes is None else int(free_gpu.in_foreign_use),
+        uses=(),
+    )
+
+
+def free_beside_hold(
+    cluster: ClusterState, row: int, members: Sequence[Member], starts_by: float | None
 ) -> FreeNode:
-    """Others get what is free now and will still be spare when the members start."""
+    """Returns what is free on a node now and will still be spare when the held members start."""
+    node, specs = cluster.nodes[row], cluster.table.specs[row].gpus
     whole = {gpu.uuid for member in members for gpu in member.gpus if gpu.share == MILLI}
     leaving = {
         held.lease.id
         for held in node.allocations
         if held.lease.runs_until <= (starts_by or 0) or any(gpu.uuid in whole for gpu in held.member.gpus)
     }
-    later, free_gpus = vacated(config, status, node, leaving), list(node.gpus)
-    pool_of = {gpu.uuid: gpu.memory_pool or gpu.uuid for gpu in config.spec.gpus}
-    for at, gpu in enumerate(config.spec.gpus):
+    later, free_gpus = free_after(cluster, row, leaving), list(node.gpus)
+    pool_of = {gpu.uuid: gpu.memory_pool or gpu.uuid for gpu in specs}
+    for at, gpu in enumerate(specs):
         pool = pool_of[gpu.uuid]
         if grants := [each for member in members for each in member.gpus if pool_of.get(each.uuid) == pool]:
             free_gpu, then = free_gpus[at], later.gpus[at]
@@ -79,25 +109,3 @@ def withheld(
 
 def _spare(now: int, later: int, needed: int) -> int:
     return max(0, min(now, later - needed))
-
-
-def _is_usable(gpu: GpuSpec, free_gpu: FreeGpu, status: NodeStatus) -> bool:
-    """A leased GPU hides that it is unknown or disputed too."""
-    reading = status.sample.gpus.get(gpu.uuid) if status.sample else None
-    known = reading is not None and bool(reading.healthy) and gpu.uuid not in status.disputed_gpus
-    return known and free_gpu.state in _HELD_BY_LEASES
-
-
-def _vacated_gpu(gpu: GpuSpec, free_gpu: FreeGpu, leaving: Container[str], idle_below: int) -> FreeGpu:
-    staying = [hold for hold in free_gpu.holds if hold.lease.live and hold.lease.id not in leaving]
-    if len(staying) == len(free_gpu.holds):
-        return free_gpu
-    usable, foreign = gpu.usable or 0, free_gpu.memory.surely_foreign
-    unleased = MILLI - sum(hold.grant.share for hold in staying)
-    vram = max(0, usable - foreign - sum(hold.grant.vram for hold in staying))
-    clean = foreign < idle_below
-    share = unleased if clean else min(unleased, vram * MILLI // max(1, usable))
-    state = GpuState.SHARED if staying else GpuState.FREE if clean else GpuState.FOREIGN
-    return FreeGpu(
-        state, share, min(vram, unleased * usable // MILLI), free_gpu.memory, staying, unleased, not clean
-    )

@@ -72,7 +72,7 @@ class Candidates:
 
     def by_model(self, distances: Numbers | None = None) -> list["ModelCandidates"]:
         """One offer for each model, unless models cannot or may be mixed."""
-        group, models = self.group, self.capacity.table.gpus_by_model
+        group, models = self.group, self.capacity.table.gpus_by_model()
         several = group.request.gpu_count * group.members > 1 or (
             group.request.gpu_count and self.job.portions
         )
@@ -198,8 +198,8 @@ class ModelCandidates:
         (nodes, gpus), table, least = self._feasible, self._initial_capacity.table, self.group.least_gpus
         if self.gpus is gpus or not least:
             return nodes
-        if self.model in table.rows_by_model and self._all_of_its_model:
-            return nodes & table.rows_by_model[self.model]
+        if self.model in table.rows_by_model() and self._all_of_its_model:
+            return nodes & table.rows_by_model()[self.model]
         return nodes & (table.count(self.gpus) >= least)
 
     def _room_on(self, capacity: Capacity) -> Counts:

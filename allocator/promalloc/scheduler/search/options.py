@@ -18,7 +18,7 @@ def domains_of(table: NodeTable, labels: Sequence[str]) -> Positions:
     """A number for each node, shared by those that agree in all these labels."""
     domains = np.zeros(len(table), dtype=np.intp)
     for key in labels:
-        combined = domains * (len(table) + 1) + table.label(key).classes + 1
+        combined = domains * (len(table) + 1) + table.label(key).classes() + 1
         domains = combined if len(labels) == 1 else np.unique(combined, return_inverse=True)[1]
     return domains
 

@@ -45,7 +45,7 @@ class _Search:
         self._job, self._budget, self._table = job, budget, context.cluster.table
         self._capacity = context.capacity(job)
         self._candidates = [Candidates(context, self._capacity, job, group) for group in job.groups]
-        self._spread = self._table.label(job.request.spread).classes if job.request.spread else None
+        self._spread = self._table.label(job.request.spread).classes() if job.request.spread else None
         self._dead_end = 200 + (len(self._table) + len(self._table.gpus)) // 100
         self._cut_short = False
 
@@ -173,7 +173,7 @@ class _Search:
 
 def sites(table: NodeTable) -> Numbers:
     """Latitude and longitude for each node, or NaN."""
-    places = np.column_stack([table.label(key).numbers for key in ("latitude", "longitude")])
+    places = np.column_stack([table.label(key).numbers() for key in ("latitude", "longitude")])
     places[~(np.abs(places) <= (90, 360)).all(axis=1)] = np.nan
     return places
 
