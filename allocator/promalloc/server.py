@@ -11,9 +11,9 @@ from promalloc.rules.file import RulesFile
 from promalloc.service.clock import SteadyClock
 from promalloc.service.service import Service
 from promalloc.store.store import Store
-from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.direct import DirectSource
 from promalloc.telemetry.prometheus import PrometheusSource
+from promalloc.telemetry.prometheus_api import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.source import Source
 from promalloc.web.app import create_app
 from promalloc.web.auth.access_control import AccessControl

@@ -17,7 +17,7 @@ from promalloc.model.node import NodeState
 from promalloc.model.policy import Policy, SignalQuery
 from promalloc.store.rows import as_json
 from promalloc.telemetry import prometheus
-from promalloc.telemetry.connection import read_reply
+from promalloc.telemetry.prometheus_api import read_reply
 from promalloc.telemetry.scrape import GPU_INVENTORY, METRICS
 from promalloc.telemetry.source import TelemetryError
 from promalloc_exporter import names

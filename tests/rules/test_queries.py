@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from promalloc.cli.main import main
 from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile
-from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient, QueryRejected
+from promalloc.telemetry.prometheus_api import PrometheusAccess, PrometheusClient, QueryRejected
 from tests.rules.loading import load, problems
 from tests.support.victoria import victoria_metrics
 

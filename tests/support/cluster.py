@@ -81,9 +81,9 @@ class Cluster:
                 continue
             labels = {"job": "promalloc", "instance": f"{name}:10835"}
             target = self._targets.setdefault(name, Target(labels, was_up=False))
-            target.note_scrape(self.now, self.now, simulated.up)
+            target.record_scrape(self.now, self.now, simulated.up)
             if simulated.up:
-                target.take(parse_scrape(simulated.exposition()))
+                target.ingest(parse_scrape(simulated.exposition()))
         self.service.refresher.refresh()
         self.wait(0.001)
 

@@ -1,4 +1,4 @@
-"""An allocator and a node, joined by a cable that leads nowhere else. test_mdns.py runs this."""
+"""An allocator and a node, in two network namespaces that reach only each other. test_mdns.py runs this."""
 
 import queue
 import sys

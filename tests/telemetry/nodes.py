@@ -1,4 +1,4 @@
-"""Simulated nodes whose scrapes a test can bend."""
+"""Simulated nodes whose metrics a test can alter."""
 
 from contextlib import contextmanager
 
@@ -36,7 +36,7 @@ class TextNode:
 
 @contextmanager
 def scraped(directory, jobs, **options):
-    """One Prometheus for many tests, each with a job of its own: {job: [node or (node, target labels)]}."""
+    """Yields a Prometheus that scrapes `jobs`, given as {job: [node or (node, target labels)]}."""
     entries = [
         (job, *(each if isinstance(each, tuple) else (each, {})))
         for job, fleet in jobs.items()

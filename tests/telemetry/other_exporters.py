@@ -29,7 +29,7 @@ NEW_NAMES = {
 
 
 class Dcgm:
-    """`cards` has each GPU's fields by index, under the old names and without DCGM_FI_DEV_.
+    """`gpus` has each GPU's fields by index, under the old names and without DCGM_FI_DEV_.
 
     `slices` has MIG instances' numbers, and `labels` has more labels, both by index. `names` says whether it
     serves the old names, those of version 4.9, or both.
@@ -39,11 +39,11 @@ class Dcgm:
         self.machine, self.up, self.slices, self.labels, self.names = machine, True, {}, {}, names
         self.more = ""
         idle = {"FB_FREE": 81079, "FB_USED": 0, "FB_RESERVED": 480, "GPU_UTIL": 0, "GPU_TEMP": 31}
-        self.cards = {index: idle | {"XID_ERRORS": 0, "ROW_REMAP_FAILURE": 0} for index in range(count)}
+        self.gpus = {index: idle | {"XID_ERRORS": 0, "ROW_REMAP_FAILURE": 0} for index in range(count)}
 
     def exposition(self):
         text = "go_goroutines 9\n" + self.more
-        for index, fields in self.cards.items():
+        for index, fields in self.gpus.items():
             labels = {"gpu": index, "UUID": uuid_of(self.machine, index), "device": f"nvidia{index}"}
             labels |= {"modelName": "NVIDIA H100 80GB HBM3", "Hostname": "dcgm-exporter-x7k2p"}
             labels |= self.labels.get(index, {})
@@ -65,7 +65,7 @@ class NvidiaSmi:
         self.machine, self.up, self.old, self.exit_code, self.more = machine, True, old, 0, ""
         self.model = "NVIDIA GeForce RTX 4090"
         idle = {"memory_total_bytes": 24564 * MIB, "memory_free_bytes": 24200 * MIB, "memory_used_bytes": MIB}
-        self.cards = {
+        self.gpus = {
             index: idle | {"utilization_gpu_ratio": 0, "temperature_gpu": 40, "index": index}
             for index in range(count)
         }
@@ -76,8 +76,8 @@ class NvidiaSmi:
     def run(self, index, *programs, unlisted=0):
         """Start programs, each a command and its MiB, beside `unlisted` MiB that no compute process holds."""
         used = (sum(memory for _, memory in programs) + unlisted) * MIB
-        self.cards[index] |= {"memory_used_bytes": used, "memory_free_bytes": 24201 * MIB - used}
-        self.cards[index]["compute_apps"] = len(programs)
+        self.gpus[index] |= {"memory_used_bytes": used, "memory_free_bytes": 24201 * MIB - used}
+        self.gpus[index]["compute_apps"] = len(programs)
         for pid, (command, memory) in enumerate(programs, 100):
             labels = {"uuid": self.uuid(index), "pid": pid, "process_name": command}
             self.more += line("nvidia_smi_compute_app_info", 1, **labels)
@@ -86,7 +86,7 @@ class NvidiaSmi:
     def exposition(self):
         text = line("nvidia_smi_failed_scrapes_total", int(bool(self.exit_code))) + self.more
         text += line("nvidia_smi_command_exit_code", None if self.old else self.exit_code)
-        for index, fields in {} if self.exit_code else self.cards.items():
+        for index, fields in {} if self.exit_code else self.gpus.items():
             uuid, new = self.uuid(index), {} if self.old else {"index": index, "compute_cap": "8.9"}
             text += line("nvidia_smi_gpu_info", 1, uuid=uuid, name=self.model, **new)
             text += "".join(line(f"nvidia_smi_{name}", value, uuid=uuid) for name, value in fields.items())

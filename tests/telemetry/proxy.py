@@ -25,7 +25,7 @@ class Query:
         return "promalloc_" in self.text
 
     def forward(self):
-        """Prometheus's status and parsed reply."""
+        """Sends the query to Prometheus, and returns the status and the parsed reply."""
         with requests.Session() as http:
             http.trust_env = False
             reply = http.post(f"{self.upstream}/api/v1/query", data=self.form, timeout=30)
@@ -76,7 +76,7 @@ def error(status, message):
 
 
 def with_series(change):
-    """An answer in which `change` has rewritten the list of series."""
+    """Returns an answer in which `change` has rewritten the list of series."""
 
     def answer(query):
         status, reply = query.forward()
@@ -87,7 +87,7 @@ def with_series(change):
 
 
 def with_values(text, prefix=""):
-    """An answer in which each metric whose name starts with `prefix` has this value."""
+    """Returns an answer in which each metric whose name starts with `prefix` has this value."""
 
     def change(result):
         for series in result:

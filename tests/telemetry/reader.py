@@ -6,16 +6,16 @@ import time
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
-from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.direct import DirectSource
 from promalloc.telemetry.prometheus import PrometheusSource
+from promalloc.telemetry.prometheus_api import PrometheusAccess, PrometheusClient
 from promalloc.web.app import create_app
 from tests.support.exporter import Metrics
 from tests.support.waiting import wait_until
 
 
 def rules_for(job="promalloc", more="", **telemetry):
-    """No wait after an outage by default, since a busy machine misses a scrape now and then."""
+    """Returns rules with no wait after an outage, since a busy machine misses a scrape now and then."""
     settings = {"selector": f'job="{job}"', "steady_for": "0s", **telemetry}
     return f"version: 1\ntelemetry: {json.dumps(settings)}\n{more}"
 
@@ -46,7 +46,7 @@ class Reader:
         self.service.refresher.refresh()
 
     def until(self, condition):
-        """Reads until the condition holds, and then no more, so what it saw stays."""
+        """Reads until the condition holds. It then stops, so the state stays as the condition saw it."""
 
         def holds():
             self.refresh()
@@ -61,7 +61,7 @@ class Reader:
         self.until(lambda: self.states() == states)
 
     def until_newer_scrape(self, name):
-        """Until the node is ready on a scrape that began after this call."""
+        """Reads until the node is ready on a scrape that began after this call."""
         now = self.clock()
         self.until(lambda: (self.sampled_at(name) or 0) > now and self.states()[name] == "ready")
 
@@ -83,8 +83,8 @@ class Reader:
     def metric(self, name):
         return Metrics(self.http.get("/metrics").text).value(f"promalloc_allocator_{name}")
 
-    def try_out(self, **request):
-        """The reply to a dry run."""
+    def dry_run(self, **request):
+        """Returns the reply to a dry run."""
         return self.http.post("/allocate", json={**request, "dry_run": True}).json
 
     def _open(self):

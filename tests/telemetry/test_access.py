@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import trustme
 
-from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
+from promalloc.telemetry.prometheus_api import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.source import TelemetryError
 from tests.support.allocator import Allocator
 from tests.support.cluster import node
@@ -102,7 +102,7 @@ def test_a_wrong_url_is_named(guarded, tmp_path, wrong, cause):
         wait_for_cause(allocator, cause)
 
 
-def test_scenario_19_a_token_rotates_and_headers_are_sent(proxy, tmp_path):
+def test_a_token_rotates_and_headers_are_sent(proxy, tmp_path):
     token = tmp_path / "token"
     token.write_text(f"{TOKEN}\n")
     demanded = {"authorization": f"Bearer {TOKEN}", "x-scope-orgid": TENANT}

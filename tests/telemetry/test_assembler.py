@@ -50,11 +50,11 @@ def free_gpus(text):
         spec, node = free_of(text)
     except IncompleteScrape:
         return set()
-    return {gpu.uuid for gpu, card in zip(spec.gpus, node.gpus, strict=True) if card.state is GpuState.FREE}
+    return {gpu.uuid for gpu, left in zip(spec.gpus, node.gpus, strict=True) if left.state is GpuState.FREE}
 
 
 def with_values(values):
-    """None drops the line."""
+    """Returns the scrape with these values replaced. None drops the line."""
     lines = (
         f"{line.rpartition(' ')[0]} {values[at]}" if at in values else line for at, line in enumerate(LINES)
     )
@@ -83,7 +83,7 @@ def test_no_reading_makes_more_free_than_there_is(values):
         assert "promalloc_" in str(error) or "collector fails" in str(error) or "contradict" in str(error)
         return
     assert 0 <= node.cpus <= spec.cpus and 0 <= node.memory <= spec.memory < 2**63
-    assert all(0 <= card.vram <= (gpu.memory or 0) for gpu, card in zip(spec.gpus, node.gpus, strict=True))
+    assert all(0 <= left.vram <= (gpu.memory or 0) for gpu, left in zip(spec.gpus, node.gpus, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -106,12 +106,12 @@ def test_no_reading_makes_more_free_than_there_is(values):
         'promalloc_node_info{node="another"} 1',
     ],
 )
-def test_a_line_that_casts_doubt_keeps_the_gpu_out_wherever_it_stands(line):
+def test_a_contradicting_line_blocks_the_gpu_wherever_it_is_in_the_scrape(line):
     assert free_gpus(MINIMAL) == {"GPU-plain"}
     assert free_gpus(f"{line}\n{MINIMAL}") == free_gpus(f"{MINIMAL}{line}\n") == set()
 
 
-def test_a_slice_with_a_garbled_count_of_processes_is_not_free():
+def test_a_slice_with_an_invalid_count_of_processes_is_not_free():
     count = 'promalloc_mig_compute_processes{uuid="MIG-idle"}'
     (position,) = (at for at, line in enumerate(LINES) if line.startswith(count))
     assert free_gpus(with_values({position: "NaN"})) == {"GPU-idle"}
@@ -144,7 +144,7 @@ def test_untagged_processes_are_read_by_user():
         (2, True, ComputeMode.PROHIBITED),
     ],
 )
-def test_the_compute_mode_is_read_as_jobs_meet_it(number, mps, mode):
+def test_the_compute_mode_is_read_as_jobs_see_it(number, mps, mode):
     reading = sample_of(SimulatedGpu("GPU-a", compute_mode=number, mps=mps, helper_memory=MIB)).gpus["GPU-a"]
     assert (reading.compute_mode, reading.helper_memory, reading.healthy) == (mode, MIB, True)
 
@@ -167,7 +167,7 @@ def test_slices_of_one_gpu_instance_name_one_memory_pool(instances, pools):
 
 
 @pytest.mark.parametrize("health", ["", 'promalloc_gpu_healthy{uuid="GPU-gone"} 0\n'])
-def test_a_gpu_with_no_readings_costs_only_itself_even_if_another_has_its_index(health):
+def test_a_gpu_with_no_readings_affects_no_other_even_if_another_has_its_index(health):
     gone = 'promalloc_gpu_info{uuid="GPU-gone",index="0",model="NVIDIA L4"} 1\n'
     assert free_gpus(gone + health + MINIMAL) == {"GPU-plain"}
 
@@ -186,7 +186,7 @@ def test_memory_that_no_process_holds_is_free_only_where_linux_caches_files_in_i
     assert assembled(unsized)[1].gpus["GPU-busy"].used == 22 * GIB
 
 
-def bend(host, old, new):
+def alter(host, old, new):
     text = host.exposition()
     assert old in text
     host.exposition = lambda: text.replace(old, new)
@@ -202,7 +202,7 @@ CONTRADICTIONS = {
         lambda host: vars(host.gpus[1]).update(processes=[Process("ann", GIB)], unlisted_use=-GIB),
         "its processes hold 1GiB, but it reports only 0B used",
     ),
-    "one index": (lambda host: bend(host, 'index="1"', 'index="2"'), "also reported for another GPU"),
+    "one index": (lambda host: alter(host, 'index="1"', 'index="2"'), "also reported for another GPU"),
 }
 
 
@@ -231,7 +231,7 @@ def test_a_slice_that_is_larger_than_its_gpu_is_not_free():
     assert free_gpus(SimulatedNode("a", [SimulatedGpu("GPU-a", slices=slices)]).exposition()) == {"MIG-fine"}
 
 
-def test_more_free_than_there_is_is_no_reading_of_the_host():
+def test_more_free_than_there_is_makes_the_hosts_reading_invalid():
     with pytest.raises(IncompleteScrape, match="65GiB of RAM is available, and 64GiB is installed"):
         assembled(MINIMAL.replace("34359738368", str(65 * GIB)))
     assert sample_of(disk_free=2**50).disk_free is None

@@ -1,10 +1,10 @@
-"""An answer that is not whole and good teaches nothing: the last good reading stays, and ages."""
+"""A bad or incomplete answer is ignored: the last good reading stays until it is stale."""
 
 import time
 
 import pytest
 
-from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
+from promalloc.telemetry.prometheus_api import PrometheusAccess, PrometheusClient
 from tests.support.cluster import node
 from tests.support.waiting import wait_until
 from tests.telemetry.nodes import scraped
@@ -38,8 +38,8 @@ BAD_ANSWERS = {
     "500": (lambda _: error(500, "out of memory"), "answered 500: out of memory"),
     "503 as text": (lambda _: (503, b"Service Unavailable"), "starting or overloaded"),
     "422": (lambda _: error(422, "query timed out"), "answered 422: query timed out"),
-    "login page": (lambda _: (200, b"<html>Sign in</html>"), "not with a query's result"),
-    "cut short": (lambda _: (200, b'{"status":"success","data":{"resu'), "not with a query's result"),
+    "login page": (lambda _: (200, b"<html>Sign in</html>"), "not with a query result"),
+    "cut short": (lambda _: (200, b'{"status":"success","data":{"resu'), "not with a query result"),
     "redirect": (lambda _: (302, b""), "scheme and path prefix"),
     "empty": (with_series(lambda _: []), "telemetry.selector"),
     "warnings": (with_fields(warnings=["a store is away"]), "partial answer: a store is away"),
@@ -66,17 +66,17 @@ def test_grants_stop_once_the_last_good_reading_is_too_old(prometheus, reader, p
     reader.skew += 46
     reader.until(lambda: cause in reader.readiness().get("detail", ""))
     assert reader.sampled_at("a") == last_good
-    assert reader.try_out(gpus=1)["code"] == "telemetry_stale"
+    assert reader.dry_run(gpus=1)["code"] == "telemetry_stale"
 
     proxy.answer = Query.forward
-    reader.until(lambda: "members" in reader.try_out(gpus=2))
+    reader.until(lambda: "members" in reader.dry_run(gpus=2))
 
 
 def test_a_failed_read_is_only_a_warning_while_the_last_reading_is_fresh(reader, proxy):
     proxy.answer = lambda _: error(500, "out of memory")
     reader.refresh()
     assert "out of memory" in reader.readiness()["warnings"][0]
-    assert "members" in reader.try_out(gpus=2)
+    assert "members" in reader.dry_run(gpus=2)
 
 
 def test_a_scrape_that_arrives_in_pieces_does_not_remove_gpus(reader, proxy):

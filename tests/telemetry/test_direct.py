@@ -47,7 +47,7 @@ def test_bad_exporters_each_get_their_reason_and_hold_up_no_other(make_reader, m
         reader = make_reader([*causes, *good])
         reader.until(lambda: not unexplained(reader, causes))
         reader.until_states(plain="ready", **dict.fromkeys(causes, "provisioning"))
-    assert reader.try_out(gpus=1)["head"]["node"] == "plain"
+    assert reader.dry_run(gpus=1)["head"]["node"] == "plain"
 
 
 def test_an_https_exporter_is_read_only_if_its_certificate_is_trusted(make_reader, tmp_path, monkeypatch):
@@ -104,11 +104,11 @@ def test_an_exporter_that_dies_is_down_and_then_flapping(make_reader):
         reader.until_states(a="ready", b="ready")
         machine.up = False
         reader.until_states(a="down", b="ready")
-        assert reader.try_out(gpus=1)["code"] == "busy"
+        assert reader.dry_run(gpus=1)["code"] == "busy"
         machine.up = True
         reader.until_states(a="flapping", b="ready")
     reader.skew += 31
-    assert reader.try_out(gpus=1)["head"]["node"] == "a"
+    assert reader.dry_run(gpus=1)["head"]["node"] == "a"
 
 
 def test_a_known_node_whose_first_scrape_is_slow_is_stale_and_not_down(make_reader):
@@ -138,7 +138,7 @@ def test_a_signal_has_only_its_missing_value_and_readiness_says_why(make_reader,
     with simulated_exporters([node("a")]) as addresses:
         reader = make_reader(addresses, rules_for(more=rules))
         reader.until_states(a="ready")
-    assert ("members" in reader.try_out(cpus=1)) == fits
+    assert ("members" in reader.dry_run(cpus=1)) == fits
     assert reader.readiness()["warnings"] == ["signal flaps: PromQL needs --prometheus"]
 
 

@@ -1,4 +1,4 @@
-"""After a restart, a large fleet is granted from before all of it has been read."""
+"""After a restart, grants begin before all of a large fleet has been read."""
 
 import pytest
 
@@ -15,7 +15,7 @@ def cluster(make_cluster):
 
 
 def restart_and_read_only(cluster, *parts):
-    """Each part has the names of the targets that have been read by then. The read goes no further."""
+    """Restarts with a read that publishes these partial lists of targets, and then fails."""
     reports = cluster.read(None).reports
 
     def read(policy, on_part):
@@ -28,7 +28,7 @@ def restart_and_read_only(cluster, *parts):
     del cluster.read
 
 
-def test_what_fits_the_part_is_granted_and_the_rest_is_asked_to_retry(cluster):
+def test_a_request_that_fits_the_nodes_read_so_far_is_granted_and_others_must_retry(cluster):
     cluster.grant(gpus=1, select={"node": "a"})
     restart_and_read_only(cluster, ["a"])
     assert cluster.get("/nodes/c")["state"] == "stale"
@@ -44,7 +44,7 @@ def test_what_fits_the_part_is_granted_and_the_rest_is_asked_to_retry(cluster):
     assert cluster.get("/events")["events"] == []
 
 
-def test_nobody_passes_the_queue_and_its_hold_stays(cluster):
+def test_a_partial_read_lets_no_request_overtake_the_queue(cluster):
     cluster.grant(gpus=1, select={"node": "c"})
     waiting = cluster.queue(gpus=4)
     restart_and_read_only(cluster, ["a"])
@@ -76,9 +76,9 @@ def test_a_node_that_changed_waits_for_the_whole_read(cluster):
     [("c", "new", False), ("new", "c", False), ("new", "c", True), ("b", "c", False)],
     ids=["a name twice", "a GPU twice", "a GPU twice, as stored", "a GPU has moved"],
 )
-def test_nothing_is_granted_while_a_machine_may_have_an_unread_rival(cluster, name, gpus_of, was_seen):
-    rival, target = node(name), "b" if name == "b" else "new"
-    rival.gpus, cluster.nodes[target] = node(gpus_of, 2).gpus, rival
+def test_nothing_is_granted_while_a_machine_may_conflict_with_an_unread_one(cluster, name, gpus_of, was_seen):
+    machine, target = node(name), "b" if name == "b" else "new"
+    machine.gpus, cluster.nodes[target] = node(gpus_of, 2).gpus, machine
     if not was_seen:
         cluster.service.refresher.refresh = lambda: None
     cluster.scrape()
@@ -99,7 +99,7 @@ def test_prometheus_is_read_in_growing_parts_with_unknown_targets_first(tmp_path
         def look(part):
             take_part(part)
             ready.append(list(reader.states().values()).count("ready"))
-            assert reader.try_out(gpus=1)["candidates"] == ready[-1]
+            assert reader.dry_run(gpus=1)["candidates"] == ready[-1]
 
         refresher._take_part = look
         reader.refresh()

@@ -35,16 +35,16 @@ def prometheus(tmp_path_factory):
 def test_the_minimal_series_make_a_node_usable(prometheus, make_reader):
     reader = make_reader(prometheus.url, rules_for("minimal"))
     reader.until_states(plain="ready")
-    (member,) = reader.try_out(gpus=1, gpu_model="L4", cpus=6, memory="32GiB")["members"]
+    (member,) = reader.dry_run(gpus=1, gpu_model="L4", cpus=6, memory="32GiB")["members"]
     assert (member["address"], member["gpus"][0]["uuid"]) == ("127.0.2.7", "GPU-plain")
-    assert reader.try_out(cpus=7)["code"] == reader.try_out(memory="33GiB")["code"] == "busy"
+    assert reader.dry_run(cpus=7)["code"] == reader.dry_run(memory="33GiB")["code"] == "busy"
 
 
 def test_target_labels_do_not_hide_the_exporters_own(prometheus, make_reader):
     assert prometheus.query('promalloc_node_info{exported_node="shadowed",node="by-target"}')
     reader = make_reader(prometheus.url, rules_for("shadowed"))
     reader.until_states(shadowed="ready")
-    placed = reader.try_out(gpus=1, gpu_model="H100")
+    placed = reader.dry_run(gpus=1, gpu_model="H100")
     assert (placed["head"]["address"], indices(placed)) == (SHADOWED.address, [1])
     assert placed["members"][0]["gpus"][0]["uuid"] == "GPU-shadowed-1"
 
@@ -62,11 +62,11 @@ def test_signals_find_their_node_and_gpu_under_target_labels(prometheus, make_re
 signals:
   alive: {query: 'up{job="shadowed"}'}
   used: {query: 'promalloc_gpu_memory_used_bytes{job="shadowed"}'}
-rules: [{name: busy-cards-only, require: {signal.alive: {min: 1}, signal.used: {min: 1}}}]
+rules: [{name: busy-gpus-only, require: {signal.alive: {min: 1}, signal.used: {min: 1}}}]
 """
     reader = make_reader(prometheus.url, rules_for("shadowed", signals))
-    reader.until(lambda: "members" in reader.try_out(vram="1GiB"))
-    assert indices(reader.try_out(vram="1GiB")) == [0]
+    reader.until(lambda: "members" in reader.dry_run(vram="1GiB"))
+    assert indices(reader.dry_run(vram="1GiB")) == [0]
 
 
 def test_replicas_that_double_every_series_give_one_node(prometheus, make_reader):
@@ -96,10 +96,10 @@ def test_two_machines_with_one_name_get_no_work_until_one_is_renamed(prometheus,
     reader = make_reader(prometheus.url, rules_for("one-name"))
     reader.until_states(twin="stale")
     assert "give each its own --node" in reader.nodes()["twin"]["reason"]
-    assert reader.try_out(cpus=1)["code"] == "busy"
+    assert reader.dry_run(cpus=1)["code"] == "busy"
 
     NAMESAKE.name = "renamed"
-    reader.until(lambda: "members" in reader.try_out(workers=2, gpus=1))
+    reader.until(lambda: "members" in reader.dry_run(workers=2, gpus=1))
     assert [gpu["uuid"] for gpu in reader.nodes()["twin"]["gpus"]] == ["GPU-twin-0"]
 
 
@@ -108,7 +108,7 @@ def test_two_nodes_that_report_one_uuid_get_no_work(prometheus, make_reader):
     reader.until_states(a="stale", b="stale")
     assert "a and b, report the GPU GPU-cloned" in reader.nodes()["b"]["reason"]
     assert reader.gpus("a") == reader.gpus("b") == ["unknown", "unknown"]
-    assert "members" not in reader.try_out(cpus=1)
+    assert "members" not in reader.dry_run(cpus=1)
 
 
 def test_a_target_that_is_another_exporter_says_so(prometheus, make_reader):

@@ -11,10 +11,10 @@ from promalloc.model.units import GIB
 from promalloc.site.demo import Process, SimulatedGpu, simulated_exporters
 from promalloc.telemetry import prometheus, target
 from promalloc.telemetry.assembler import assemble
-from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient, Series
 from promalloc.telemetry.direct import parse_scrape
-from promalloc.telemetry.same_series import with_same_series
+from promalloc.telemetry.prometheus_api import PrometheusAccess, PrometheusClient, TimeSeries
 from promalloc.telemetry.scrape import GPU_INVENTORY, METRICS
+from promalloc.telemetry.shards import with_same_series
 from promalloc.telemetry.source import TelemetryError
 from tests.rules.loading import load
 from tests.support.cluster import node
@@ -44,7 +44,7 @@ CHANGES = {
 
 
 class Changing:
-    """Its free disk says which of its two forms a scrape saw."""
+    """Simulates a node that changes once. Its free disk is 0 before the change, and 1 after."""
 
     up = True
 
@@ -80,14 +80,14 @@ def test_each_scrape_reads_as_it_would_in_full(fleet, monkeypatch):
         prometheus.PrometheusSource(PrometheusClient(PrometheusAccess(url)), time.time, ()),
         load(rules_for()),
     )
-    read_briefly, take_readings = set(), target.Target.take_readings
+    read_without_inventory, ingest_readings = set(), target.Target.ingest_readings
 
     def noting(self, scrape):
-        take_readings(self, scrape)
+        ingest_readings(self, scrape)
         if not self.has_unread_scrape:
-            read_briefly.add((self.instance, self.report().sample.disk_free))
+            read_without_inventory.add((self.instance, self.report().sample.disk_free))
 
-    monkeypatch.setattr(target.Target, "take_readings", noting)
+    monkeypatch.setattr(target.Target, "ingest_readings", noting)
 
     def is_exact(report):
         name, sample = report.spec.instance, report.sample
@@ -96,16 +96,16 @@ def test_each_scrape_reads_as_it_would_in_full(fleet, monkeypatch):
             scrape, {"job": "promalloc", "instance": name}, sample.taken_at
         )
 
-    def all_read_briefly(form):
+    def all_read_without_inventory(form):
         with suppress(TelemetryError):
             wrong = [each for each in source.read(policy).reports if each.sample and not is_exact(each)]
             assert not (wrong and is_exact_at_once), wrong
-            return not wrong and read_briefly >= {(name, form) for name in nodes}
+            return not wrong and read_without_inventory >= {(name, form) for name in nodes}
 
-    wait_until(lambda: all_read_briefly(0), 90, interval=0.2)
+    wait_until(lambda: all_read_without_inventory(0), 90, interval=0.2)
     for each in nodes.values():
         each.changed = True
-    wait_until(lambda: all_read_briefly(1), 90, interval=0.2)
+    wait_until(lambda: all_read_without_inventory(1), 90, interval=0.2)
 
 
 @pytest.mark.parametrize(
@@ -122,16 +122,16 @@ def test_each_scrape_reads_as_it_would_in_full(fleet, monkeypatch):
         ("---", "---", False),
     ],
 )
-def test_series_are_the_same_only_if_every_scrape_since_says_so(added, counts, same):
+def test_series_are_unchanged_only_if_every_scrape_since_the_last_read_shows_it(added, counts, same):
     known = target.Target({"instance": "a"}, was_up=True)
-    known.sample_stamp, known.stamp = 0, 2
-    witnesses = [
-        Series(
+    known.sample_timestamp, known.timestamp = 0, 2
+    scrape_counts = [
+        TimeSeries(
             {"__name__": name, "instance": "a"}, None, [each for each in enumerate(texts) if each[1] != "-"]
         )
         for name, texts in (("scrape_series_added", added), ("scrape_samples_scraped", counts))
     ]
-    assert with_same_series([known], witnesses) == [known] * same
+    assert with_same_series([known], scrape_counts) == [known] * same
 
 
 @pytest.mark.parametrize(
@@ -144,20 +144,20 @@ def test_series_are_the_same_only_if_every_scrape_since_says_so(added, counts, s
 )
 def test_a_contradiction_is_found_without_the_inventory_too(change):
     known = target.Target({"instance": "a"}, was_up=True)
-    known.note_scrape(0, 0, up=True)
-    known.take(parse_scrape(node("a", 1, card={"reserved": 0}).exposition()))
-    known.note_scrape(15, 15, up=True)
-    known.take_readings(parse_scrape(node("a", 1, card=change).exposition(), METRICS - GPU_INVENTORY))
+    known.record_scrape(0, 0, up=True)
+    known.ingest(parse_scrape(node("a", 1, card={"reserved": 0}).exposition()))
+    known.record_scrape(15, 15, up=True)
+    known.ingest_readings(parse_scrape(node("a", 1, card=change).exposition(), METRICS - GPU_INVENTORY))
     assert known.has_unread_scrape or known.report().sample.gpus["GPU-a-0"].healthy is None
 
 
-def test_targets_take_turns_to_be_read_in_full_again():
+def test_inventories_expire_at_different_times():
     scrape, due = parse_scrape(node("a", 1).exposition()), Counter()
     for number in range(200):
         each = target.Target({"instance": f"host-{number}"}, was_up=True)
-        each.note_scrape(0, 0, up=True)
-        each.take(scrape)
-        while each.knows_its_gpus:
-            each.note_scrape(each.stamp + 15, 0, up=True)
-        due[each.stamp] += 1
+        each.record_scrape(0, 0, up=True)
+        each.ingest(scrape)
+        while each.has_current_inventory:
+            each.record_scrape(each.timestamp + 15, 0, up=True)
+        due[each.timestamp] += 1
     assert max(due) <= target.INVENTORY_PERIOD and max(due.values()) < 20

@@ -22,7 +22,7 @@ def test_an_exporter_is_heard_accepted_and_granted(tmp_path):
 @given(
     st.text(min_size=1, max_size=60).filter(str.isprintable), st.sampled_from(["192.0.2.7", "2001:db8::7"])
 )
-def test_any_name_arrives_whole(node, ip):
+def test_any_name_arrives_unchanged(node, ip):
     sent = service_info(node, ip, 10835)
     received = ServiceInfo(MDNS_SERVICE, sent.name, sent.port, properties=sent.text, parsed_addresses=[ip])
     assert exporter_of(received) == (node, ip, 10835)
@@ -43,7 +43,7 @@ def test_two_machines_with_one_name_are_two_services():
         {"parsed_addresses": ["127.0.0.1", "0.0.0.0", "224.0.0.9", "fe80::1", "::ffff:127.0.0.1"]},
     ],
 )
-def test_a_record_that_is_no_exporters_is_dropped(change):
+def test_a_record_that_is_not_an_exporters_is_dropped(change):
     fields = {"port": 10835, "properties": {"node": "ws"}, "parsed_addresses": ["192.0.2.7"]}
     assert exporter_of(ServiceInfo(MDNS_SERVICE, f"ws.{MDNS_SERVICE}", **fields))
     assert exporter_of(ServiceInfo(MDNS_SERVICE, f"ws.{MDNS_SERVICE}", **fields | change)) is None

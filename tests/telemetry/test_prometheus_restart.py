@@ -57,21 +57,21 @@ def test_a_removed_node_gets_no_work(restarted, reader):
     reader.until(lambda: [name for name, s in reader.states().items() if s == "ready"] == ["moved", "shrunk"])
     (gone,) = (each for each in reader.nodes().values() if each["state"] != "ready")
     assert "old" in gone["reason"]
-    assert "members" in reader.try_out(workers=2, gpus=1)
-    assert "members" not in reader.try_out(workers=3, gpus=1)
+    assert "members" in reader.dry_run(workers=2, gpus=1)
+    assert "members" not in reader.dry_run(workers=3, gpus=1)
 
 
 def test_a_relabelled_node_counts_once_with_its_new_label(restarted, reader):
     assert len(restarted.prometheus.query('promalloc_node_info{node="moved"}')) == 2
-    reader.until(lambda: "members" in reader.try_out(gpus=1, select={"rack": "new"}))
+    reader.until(lambda: "members" in reader.dry_run(gpus=1, select={"rack": "new"}))
     assert reader.gpus("moved") == ["free"]
-    assert reader.try_out(gpus=1, select={"rack": "old"})["code"] == "never_fits"
+    assert reader.dry_run(gpus=1, select={"rack": "old"})["code"] == "never_fits"
 
 
 def test_a_lost_gpu_is_not_offered_beside_a_fresh_up(restarted, reader):
     assert restarted.prometheus.query('promalloc_gpu_healthy{uuid="GPU-shrunk-1"} == 1')
     reader.until(lambda: reader.gpus("shrunk") == ["free"])
-    assert reader.try_out(gpus=2)["code"] == "never_fits"
+    assert reader.dry_run(gpus=2)["code"] == "never_fits"
 
 
 def test_a_known_node_is_lost_once_prometheus_no_longer_lists_it(restarted, make_reader):
@@ -87,4 +87,4 @@ def test_a_known_node_is_lost_once_prometheus_no_longer_lists_it(restarted, make
 
         proxy.answer = five_minutes_on
         reader.until_states(removed="lost", moved="ready", shrunk="ready")
-        assert reader.try_out(workers=3, gpus=1)["code"] == "busy"
+        assert reader.dry_run(workers=3, gpus=1)["code"] == "busy"

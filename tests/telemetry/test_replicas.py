@@ -58,7 +58,7 @@ def test_time_only_moves_on_when_replicas_answer_in_turn(replicas, proxy, make_r
         return query.forward()
 
     def has_seen_three_scrapes():
-        assert "members" not in reader.try_out(gpus=1)
+        assert "members" not in reader.dry_run(gpus=1)
         times.append(reader.sampled_at("a"))
         return len(set(times)) >= 3
 

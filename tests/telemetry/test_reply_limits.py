@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 import trustme
 
-from promalloc.telemetry import connection
-from promalloc.telemetry.connection import PrometheusAccess, PrometheusClient
+from promalloc.telemetry import prometheus_api
+from promalloc.telemetry.prometheus_api import PrometheusAccess, PrometheusClient
 from promalloc.telemetry.source import TelemetryError
 from tests.telemetry.raw_server import OK, SLOW_OR_LARGE, raw_server, sends
 
@@ -15,7 +15,7 @@ from tests.telemetry.raw_server import OK, SLOW_OR_LARGE, raw_server, sends
 @pytest.mark.parametrize(("respond", "cause"), SLOW_OR_LARGE.values(), ids=SLOW_OR_LARGE)
 def test_a_slow_or_large_reply_fails_the_read_and_is_named(make_reader, monkeypatch, respond, cause):
     if "in time" in cause or "503" in cause:
-        monkeypatch.setattr(connection, "TIMEOUT", 0.2)
+        monkeypatch.setattr(prometheus_api, "TIMEOUT", 0.2)
     with raw_server(respond) as address:
         reader = make_reader(f"http://{address}")
         tracemalloc.start()

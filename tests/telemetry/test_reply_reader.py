@@ -4,7 +4,8 @@ from contextlib import suppress
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promalloc.telemetry.connection import number, read_reply
+from promalloc.telemetry.prometheus_api import read_reply
+from promalloc.telemetry.scrape import number
 from promalloc.telemetry.source import TelemetryError
 
 FIELDS = ["status", "data", "resultType", "result", "metric", "value", "values", "warnings", "error"]

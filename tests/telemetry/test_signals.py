@@ -17,11 +17,11 @@ NODES = {"a": node("a", 5), "b": node("b"), "c": node("c")}
 
 
 def history():
-    """By series, its value so many minutes ago. GPU 4 has no history."""
-    card = '{{job="promalloc",instance="a:10835",uuid="GPU-a-{}"}}'.format
+    """Yields each series with a function from minutes ago to its value. GPU 4 has no history."""
+    gpu = '{{job="promalloc",instance="a:10835",uuid="GPU-a-{}"}}'.format
     for index, busy_at in enumerate([None, 15, 5, None]):
-        yield f"promalloc_gpu_memory_used_bytes{card(index)}", lambda ago, at=busy_at: 40 * GIB * (ago == at)
-    yield f"promalloc_gpu_utilization_ratio{card(3)}", lambda ago: 0.9 * (ago == 5)
+        yield f"promalloc_gpu_memory_used_bytes{gpu(index)}", lambda ago, at=busy_at: 40 * GIB * (ago == at)
+    yield f"promalloc_gpu_utilization_ratio{gpu(3)}", lambda ago: 0.9 * (ago == 5)
     yield 'up{job="promalloc",instance="a:10835"}', lambda ago: ago % 2
     yield 'up{job="promalloc",instance="b:10835"}', lambda _: 1
     yield 'up{job="promalloc",instance="c:10835"}', lambda ago: int(not 5 < ago < 16 or ago % 2 == 1)
@@ -62,34 +62,34 @@ def ready_reader(proxy, make_reader):
 
 def test_only_gpus_that_were_idle_for_ten_minutes_are_granted(ready_reader):
     reader = ready_reader(example("idle-ten-minutes.yaml"))
-    reader.until(lambda: "members" in reader.try_out(gpus=1))
+    reader.until(lambda: "members" in reader.dry_run(gpus=1))
     assert reader.gpus("a") == ["free"] * 5
-    assert indices(reader.try_out(gpus=2)) == [0, 1]
-    refusal = reader.try_out(gpus=3)
+    assert indices(reader.dry_run(gpus=2)) == [0, 1]
+    refusal = reader.dry_run(gpus=3)
     assert (refusal["code"], refusal["nearest"][0]["rule"]) == ("busy", "idle-for-ten-minutes")
 
 
 def test_nodes_that_flapped_come_last(ready_reader):
     reader = ready_reader(example("steady-nodes-first.yaml"))
-    assert nodes_of(reader.try_out(cpus=1)) == ["b"]
-    assert set(nodes_of(reader.try_out(cpus=1, workers=2))) == {"b", "c"}
-    assert len(nodes_of(reader.try_out(cpus=1, workers=3))) == 3
+    assert nodes_of(reader.dry_run(cpus=1)) == ["b"]
+    assert set(nodes_of(reader.dry_run(cpus=1, workers=2))) == {"b", "c"}
+    assert len(nodes_of(reader.dry_run(cpus=1, workers=3))) == 3
 
 
 def test_another_exporters_series_finds_its_node_by_host(ready_reader):
     reader = ready_reader(requiring("last_over_time(node_cooling[1h])", "{min: 7, max: 7}"))
-    assert nodes_of(reader.try_out(cpus=1)) == ["b"]
-    assert "members" not in reader.try_out(cpus=1, workers=2)
+    assert nodes_of(reader.dry_run(cpus=1)) == ["b"]
+    assert "members" not in reader.dry_run(cpus=1, workers=2)
 
 
 def test_a_node_with_no_value_gets_the_missing_value(ready_reader):
     reader = ready_reader(requiring("last_over_time(node_cooling[1h])", "{max: 1}", ", missing: 0"))
-    assert set(nodes_of(reader.try_out(cpus=1, workers=2))) == {"a", "c"}
+    assert set(nodes_of(reader.dry_run(cpus=1, workers=2))) == {"a", "c"}
 
 
 def test_nan_meets_no_requirement(ready_reader):
     reader = ready_reader(requiring("up * 0 / 0", "{max: 1}"))
-    assert reader.try_out(cpus=1)["code"] == "busy"
+    assert reader.dry_run(cpus=1)["code"] == "busy"
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_nan_meets_no_requirement(ready_reader):
 )
 def test_a_signal_that_cannot_be_used_is_unknown_and_named(ready_reader, query, cause):
     reader = ready_reader(requiring(query, missing=", missing: 1"))
-    assert reader.try_out(cpus=1)["code"] == "busy"
+    assert reader.dry_run(cpus=1)["code"] == "busy"
     (warning,) = reader.readiness()["warnings"]
     assert warning.startswith("signal mine: ") and cause in warning
 
@@ -116,31 +116,31 @@ HINTS = [
 
 
 @pytest.mark.parametrize("field", ["warnings", "infos"])
-def test_a_hint_about_the_query_is_no_partial_answer(ready_reader, proxy, field):
+def test_a_promql_annotation_is_not_a_partial_answer(ready_reader, proxy, field):
     proxy.answer = lambda query: (200, query.forward()[1] | {field: HINTS})
     reader = ready_reader(requiring("sum by (instance) (up)"))
-    assert "members" in reader.try_out(cpus=1)
+    assert "members" in reader.dry_run(cpus=1)
     assert reader.readiness()["warnings"] == []
 
 
-def test_a_query_that_the_server_remarks_on_gives_its_values(ready_reader, proxy):
+def test_a_query_with_a_promql_annotation_gives_its_values(ready_reader, proxy):
     query = "rate(up[1h]) or quantile_over_time(2, up[1h])"
     if PROGRAM == "prometheus3":
         assert {"infos", "warnings"} <= Query({"query": query}, {}, proxy.upstream).forward()[1].keys()
     reader = ready_reader(requiring(query, "{min: 0}"))
-    assert "members" in reader.try_out(cpus=1)
+    assert "members" in reader.dry_run(cpus=1)
     assert reader.readiness()["warnings"] == []
 
 
 def test_a_signal_that_starts_to_fail_loses_its_old_values(ready_reader, proxy):
     reader = ready_reader(requiring("sum by (instance) (up)"))
-    assert "members" in reader.try_out(cpus=1)
+    assert "members" in reader.dry_run(cpus=1)
     proxy.answer = lambda query: error(422, "timed out") if "sum by" in query.text else query.forward()
     reader.until(lambda: reader.readiness().get("warnings"))
-    assert "members" not in reader.try_out(cpus=1)
+    assert "members" not in reader.dry_run(cpus=1)
     assert reader.metric("failing_signals") == 1
     proxy.answer = Query.forward
-    reader.until(lambda: "members" in reader.try_out(cpus=1))
+    reader.until(lambda: "members" in reader.dry_run(cpus=1))
     assert reader.readiness()["warnings"] == []
 
 

@@ -32,12 +32,12 @@ class CountingNode:
         return f"{text}promalloc_disk_free_bytes {count}\n"
 
 
-BLINKING, COUNTING, GARBLED = node("blinking"), CountingNode(), TextNode(MINIMAL)
+BLINKING, COUNTING, INVALID = node("blinking"), CountingNode(), TextNode(MINIMAL)
 
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    jobs = {"promalloc": [node("a", 1)], "blinking": [BLINKING], "counting": [COUNTING], "garbled": [GARBLED]}
+    jobs = {"promalloc": [node("a", 1)], "blinking": [BLINKING], "counting": [COUNTING], "garbled": [INVALID]}
     with scraped(tmp_path_factory.mktemp("prometheus"), jobs) as server:
         yield server
 
@@ -51,10 +51,10 @@ def test_a_wrong_clock_makes_a_reading_neither_older_nor_younger(prometheus, mak
     reader = make_reader(prometheus.url, skew=skew)
     reader.until_newer_scrape("a")
     assert reader.sampled_at("a") <= last_scrape(prometheus, "promalloc") + skew + 0.01
-    assert reader.try_out(gpus=1)["head"]["node"] == "a"
+    assert reader.dry_run(gpus=1)["head"]["node"] == "a"
 
     reader.skew += 46
-    assert reader.try_out(gpus=1)["code"] == "telemetry_stale"
+    assert reader.dry_run(gpus=1)["code"] == "telemetry_stale"
 
 
 def test_reading_goes_on_after_the_servers_clock_is_set_back(prometheus, proxy, make_reader):
@@ -73,7 +73,7 @@ def test_reading_goes_on_after_the_servers_clock_is_set_back(prometheus, proxy, 
 
     proxy.answer = Query.forward
     reader.until_newer_scrape("a")
-    assert reader.try_out(gpus=1)["head"]["node"] == "a"
+    assert reader.dry_run(gpus=1)["head"]["node"] == "a"
 
 
 def test_a_scrape_that_lands_between_two_queries_is_not_mixed_in(prometheus, proxy, make_reader):
@@ -116,7 +116,7 @@ def test_an_outage_between_two_reads_makes_a_node_flapping(prometheus, make_read
     prometheus.wait_for('up{job="blinking"} == 1')
 
     reader.until_states(blinking="flapping")
-    assert reader.try_out(cpus=1)["code"] == "busy"
+    assert reader.dry_run(cpus=1)["code"] == "busy"
     reader.restart()
     reader.until_states(blinking="flapping")
     reader.skew += 601
@@ -125,26 +125,26 @@ def test_an_outage_between_two_reads_makes_a_node_flapping(prometheus, make_read
 
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1"])
 def test_an_impossible_reading_makes_a_gpu_unknown(prometheus, make_reader, value):
-    GARBLED.text = MINIMAL
+    INVALID.text = MINIMAL
     reader = make_reader(prometheus.url, rules_for("garbled"))
     reader.until(lambda: reader.gpus("plain") == ["free"])
 
-    GARBLED.text = MINIMAL.replace(
+    INVALID.text = MINIMAL.replace(
         'used_bytes{uuid="GPU-plain"} 0', f'used_bytes{{uuid="GPU-plain"}} {value}'
     )
     reader.until(lambda: reader.gpus("plain") == ["unknown"] and reader.states() == {"plain": "ready"})
-    assert reader.try_out(gpus=1)["code"] == "busy"
-    assert reader.try_out(memory="1GiB")["members"][0]["memory_bytes"] == GIB
+    assert reader.dry_run(gpus=1)["code"] == "busy"
+    assert reader.dry_run(memory="1GiB")["members"][0]["memory_bytes"] == GIB
 
 
 def test_a_reading_with_an_old_time_of_its_own_does_not_count(prometheus, make_reader):
     """As from a cache or a federating server, which is up while the node behind it is not."""
-    GARBLED.text = MINIMAL
+    INVALID.text = MINIMAL
     reader = make_reader(prometheus.url, rules_for("garbled"))
     reader.until_newer_scrape("plain")
 
-    GARBLED.text = MINIMAL.replace("\n", f" {round(time.time() * 1000)}\n")
+    INVALID.text = MINIMAL.replace("\n", f" {round(time.time() * 1000)}\n")
     reader.until(lambda: "none of the exporter's series" in (reader.nodes()["plain"]["reason"] or ""))
     reader.skew += 46
     reader.until_states(plain="stale")
-    assert reader.try_out(gpus=1)["code"] == "telemetry_stale"
+    assert reader.dry_run(gpus=1)["code"] == "telemetry_stale"

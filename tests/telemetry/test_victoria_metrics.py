@@ -13,14 +13,14 @@ from tests.telemetry.reader import rules_for
 from tests.telemetry.test_shards import AWKWARD
 
 STEADY, FAILING, SILENT = node("steady", 2), node("failing", 1), TextNode(MINIMAL)
-HALVES = {"127.0.0.2:9100": NodeExporter("joined"), "127.0.0.2:9400": Dcgm("joined", 1)}
+THIRD_PARTY = {"127.0.0.2:9100": NodeExporter("joined"), "127.0.0.2:9400": Dcgm("joined", 1)}
 LARGE = {
     instance: TextNode(MINIMAL.replace("plain", f"n{at}"))
     for at, instance in enumerate([*AWKWARD, *(f"host-{each}:10835" for each in range(SHARD_TARGETS))])
 }
 JOBS = {
     "promalloc": {"steady": STEADY, "failing": FAILING, "silent": SILENT},
-    "large": LARGE | HALVES,
+    "large": LARGE | THIRD_PARTY,
 }
 
 
@@ -56,6 +56,6 @@ def test_a_grant_a_lost_gpu_a_dead_node_and_old_data(url, make_reader):
             and reader.gpus("steady") == ["leased"]
         )
     )
-    assert reader.try_out(gpus=1)["code"] == "busy"
+    assert reader.dry_run(gpus=1)["code"] == "busy"
     reader.skew = 60
-    assert reader.try_out(cpus=1)["code"] == "telemetry_stale"
+    assert reader.dry_run(cpus=1)["code"] == "telemetry_stale"

@@ -38,7 +38,7 @@ from promalloc.store.backends.opening import shown
 from promalloc.store.errors import StoreError
 from promalloc.store.private_files import make_private_folder
 from promalloc.store.store import Store
-from promalloc.telemetry.connection import PrometheusAccess
+from promalloc.telemetry.prometheus_api import PrometheusAccess
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.tokens import Role
 from promalloc.web.connections import prepare_process_limits

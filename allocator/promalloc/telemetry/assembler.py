@@ -1,4 +1,4 @@
-"""From the series of one scrape to a node's hardware and sample."""
+"""Turns one scrape of promalloc-exporter into a node's hardware and sample."""
 
 import re
 from collections.abc import Mapping
@@ -8,22 +8,23 @@ from typing import Any
 
 from promalloc.model.hardware import GpuSpec, NodeSpec
 from promalloc.model.snapshot import NodeSample, UntaggedUse, Use
-from promalloc.model.units import MILLI, counted, format_size
+from promalloc.model.units import MILLI, counted
 from promalloc.telemetry.gpus import gpu_samples, gpu_specs, misnumbered_gpus
-from promalloc.telemetry.scrape import MAX_TEXT, IncompleteScrape, Labels, Scrape
+from promalloc.telemetry.plausibility import check_host_memory, free_disk
+from promalloc.telemetry.scrape import MAX_TEXT, IncompleteScrape, LabelSet, Scrape, host_of
 from promalloc_exporter import names
 
 _MAX_CORES = 1e6
-_NONE: frozenset[Any] = frozenset()  # shared, since an empty set is as large as a sample
+_NONE: frozenset[Any] = frozenset()  # shared, because an empty set takes as much memory as a sample
 _NOTHING: Mapping[str, Any] = {}
 
 
 def assemble(
-    scrape: Scrape, target: Labels, taken_at: float, known_gpus: tuple[GpuSpec, ...] = ()
+    scrape: Scrape, target: LabelSet, taken_at: float, known_gpus: tuple[GpuSpec, ...] = ()
 ) -> tuple[NodeSpec, NodeSample]:
-    """Raises IncompleteScrape if the series that make a node usable are not all there.
+    """Returns a node's hardware and sample. Raises IncompleteScrape if a required series is missing.
 
-    `known_gpus` is for a scrape that was read without CARD_INVENTORY.
+    Pass `known_gpus` if the scrape was read without the GPU_INVENTORY metrics.
     """
     info = _node_info(scrape)
     for collector in ("cpu", "memory"):
@@ -60,7 +61,7 @@ def assemble(
         cpus=round(min(cores, _MAX_CORES) * MILLI),
         cpu_model=next((labels.get("model") for labels, _ in scrape.series(names.CPU_INFO)), None),
         memory=int(memory),
-        disk=scrape.whole(names.DISK_TOTAL),
+        disk=scrape.integer(names.DISK_TOTAL),
         gpus=gpus,
         withdrawn=any(on for _, on in scrape.series(names.NODE_WITHDRAWN)),
     )
@@ -71,7 +72,7 @@ def assemble(
         gpus=readings,
         all_gpus_listed=driver_answers,
         load=scrape.value(names.CPU_LOAD),
-        disk_free=free_disk(spec.disk, scrape.whole(names.DISK_FREE)),
+        disk_free=free_disk(spec.disk, scrape.integer(names.DISK_FREE)),
         uses=uses.get("", ()),
         resident=frozenset(resident) or _NONE,
         listening=_listening(scrape),
@@ -89,25 +90,7 @@ def assemble(
     return spec, sample
 
 
-def check_host_memory(total: float, available: float) -> None:
-    if not total or available > total:
-        raise IncompleteScrape(
-            f"its readings contradict each other: {format_size(available)} of RAM is available, "
-            f"and {format_size(total)} is installed"
-        )
-
-
-def free_disk(size: int | None, free: int | None) -> int | None:
-    """Return the free space, or None if it is more than the disk's size."""
-    return None if size is not None and free is not None and free > size else free
-
-
-def host_of(instance: str) -> str:
-    host, colon, port = instance.rpartition(":")
-    return (host if colon and port.isdigit() else instance).strip("[]")
-
-
-def _node_info(scrape: Scrape) -> Labels:
+def _node_info(scrape: Scrape) -> LabelSet:
     infos = [labels for labels, _ in scrape.series(names.NODE_INFO)]
     node_names = {labels.get("node", "") for labels in infos}
     if not infos:
@@ -133,12 +116,13 @@ def _unreadable_note(vendor: str, count: int) -> str:
 
 
 def _untagged(scrape: Scrape) -> dict[str, UntaggedUse]:
+    """Returns each user's use of the host by processes that name no lease."""
     memory, cpus, gpu_job_cpus, ages = (
         {labels.get("user", ""): value for labels, value in scrape.series(name) if not labels.get("lease")}
         for name in (names.USAGE_MEMORY, names.USAGE_CPU, names.USAGE_GPU_JOB_CPU, names.USAGE_WORK_AGE)
     )
     return {
-        intern(user): UntaggedUse(  # every node has much the same users
+        intern(user): UntaggedUse(  # interned, because the same users are on many nodes
             int(memory[user]) if user in memory else None,
             round(cpus[user] * MILLI) if user in cpus else None,
             round(gpu_job_cpus.get(user, 0) * MILLI),
@@ -149,6 +133,7 @@ def _untagged(scrape: Scrape) -> dict[str, UntaggedUse]:
 
 
 def _listening(scrape: Scrape) -> frozenset[int]:
+    """Returns the job ports that are in use, from a label such as "29500-29502,29510"."""
     ports: set[int] = set()
     for labels, _ in scrape.series(names.LISTENING_PORTS_INFO)[:1]:
         for first, last in re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", labels.get("ports", "")[:4096]):
@@ -161,7 +146,7 @@ def _listening(scrape: Scrape) -> frozenset[int]:
 
 
 def _uses(scrape: Scrape) -> dict[str, tuple[Use, ...]]:
-    """By GPU UUID, with the host's under the empty one."""
+    """Returns the use by each user and lease, keyed by GPU UUID. The host's is under the empty string."""
     if not scrape.series(names.USAGE_PROCESSES) and not scrape.series(names.USAGE_GPU_PROCESSES):
         return {}
 

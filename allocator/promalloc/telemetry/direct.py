@@ -1,4 +1,4 @@
-"""Reads the exporters themselves, for a few machines with no Prometheus."""
+"""Scrapes the exporters directly, for a few machines with no Prometheus."""
 
 import os
 import ssl
@@ -11,13 +11,21 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from promalloc.model.policy import Policy
 from promalloc.model.snapshot import Signal, Snapshot
-from promalloc.telemetry.connection import bearer, check_ca_file, failure_of, read_secret
-from promalloc.telemetry.limited_http import CONNECT_TIMEOUT, BadReply, LimitedSession, read_body
+from promalloc.telemetry.limited_http import (
+    CONNECT_TIMEOUT,
+    BadReply,
+    LimitedSession,
+    bearer,
+    check_ca_file,
+    describe_failure,
+    read_body,
+    read_secret,
+)
 from promalloc.telemetry.scrape import METRICS, Scrape
 from promalloc.telemetry.source import Clock, OnPart, TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.telemetry.third_party.join import Joiner
-from promalloc.telemetry.wanted import all_metrics
+from promalloc.telemetry.third_party.registry import all_metrics
 
 INTERVAL = 2.0
 TIMEOUT = 8
@@ -31,6 +39,8 @@ _WRONG_TOKEN = (
 
 
 class DirectSource:
+    """Reads snapshots by scraping each exporter in a thread of its own."""
+
     def __init__(
         self,
         addresses: Sequence[str],
@@ -55,7 +65,7 @@ class DirectSource:
         self._sources: Sequence[str] = ()
 
     def read(self, policy: Policy, on_part: OnPart | None = None) -> Snapshot:
-        """A slow exporter is left running and picked up by a later read, so it holds up no other."""
+        """Scrapes the exporters. A slow scrape is collected by a later read, so it delays no other."""
         self.pause = min(INTERVAL, policy.telemetry.max_age(None) / 4)
         self.signal_problems = dict.fromkeys(policy.signals, "PromQL needs --prometheus")
         if self._sources != policy.telemetry.sources:
@@ -74,7 +84,7 @@ class DirectSource:
         wait([result for _, result in self._running.values()], timeout=self.pause / 2)
         self._collect()
         reports = self._joiner.reports(self._targets.values(), policy.telemetry)
-        # With no Prometheus nothing has a value, which is the case that `missing` is for.
+        # Without Prometheus no signal has values, so each gets its `missing` value.
         signals = {name: Signal({}, default=signal.missing) for name, signal in policy.signals.items()}
         return Snapshot(
             reports if any(report.scraped_at > 0 for report in reports) else (), signals, not self._targets
@@ -88,6 +98,7 @@ class DirectSource:
         return Target({"job": "promalloc", "instance": instance}, instance in self._known_instances)
 
     def _collect(self) -> None:
+        """Gives the results of the finished scrapes to their targets."""
         for address, (started, result) in list(self._running.items()):
             if result.done():
                 del self._running[address]
@@ -95,10 +106,10 @@ class DirectSource:
                 if target is None:
                     continue
                 if isinstance(scrape, str):
-                    target.note_scrape(started, started, False, f"its exporter at {address} {scrape}")
+                    target.record_scrape(started, started, False, f"its exporter at {address} {scrape}")
                 else:
-                    target.note_scrape(started, started, True)
-                    target.take(scrape)
+                    target.record_scrape(started, started, True)
+                    target.ingest(scrape)
 
 
 def _scrape_into(
@@ -107,7 +118,7 @@ def _scrape_into(
     try:
         result.set_result(_scrape(address, wanted, token))
     except OSError as error:
-        result.set_result(failure_of(error, ca_option="the variable SSL_CERT_FILE"))
+        result.set_result(describe_failure(error, ca_option="the variable SSL_CERT_FILE"))
     except TelemetryError as error:
         result.set_result(f"cannot be verified, since SSL_CERT_FILE is wrong: {error}")
     except BadReply as error:
@@ -133,7 +144,7 @@ def _scrape(address: str, wanted: Collection[str], token: str | None) -> Scrape 
 
 
 def _trust_store() -> str | bool:
-    """The system's, where an operator installs a site's CA. `requests` would use a list of its own."""
+    """Returns the system's CA store, where a site installs its own CA. `requests` would use certifi's."""
     if named := os.environ.get("SSL_CERT_FILE"):
         check_ca_file(Path(named))
     paths = ssl.get_default_verify_paths()
@@ -141,6 +152,7 @@ def _trust_store() -> str | bool:
 
 
 def parse_scrape(text: str, wanted: Collection[str] = METRICS) -> Scrape:
+    """Parses the wanted metrics out of the Prometheus text format."""
     lines = (line for line in text.split("\n") if line.partition("{")[0].partition(" ")[0] in wanted)
     scrape = Scrape()
     for family in text_string_to_metric_families("\n".join(lines)):

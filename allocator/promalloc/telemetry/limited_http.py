@@ -1,9 +1,11 @@
-"""HTTP for telemetry, with a limit on the time and the size of every reply."""
+"""Makes HTTP requests with a limit on the time and size of each reply, and reads their credentials."""
 
 import http.client
 import io
 import socket
+import ssl
 import time
+from pathlib import Path
 from typing import Any
 
 import requests
@@ -13,19 +15,20 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import DecodeError, HTTPError, ReadTimeoutError
 
 from promalloc.model.units import format_size
+from promalloc.telemetry.source import TelemetryError
 
 CONNECT_TIMEOUT = 5.0
 _READ_BYTES = 256 * 1024
 
 
 class BadReply(Exception):
-    """A reply's body could not be read. The message continues a sentence that names the server."""
+    """Means that a reply's body could not be read. The message completes "The server ..."."""
 
 
 class LimitedSession(requests.Session):
-    """A session in which the read timeout limits the whole reply, from its first header to its last byte.
+    """Makes requests whose read timeout covers the whole reply, from its first header to its last byte.
 
-    It follows no redirect, proxy variable or `.netrc`. Give each reply to `read_body`.
+    It ignores redirects, proxy variables and `.netrc`. Read each reply with `read_body`.
     """
 
     def __init__(self) -> None:
@@ -34,7 +37,7 @@ class LimitedSession(requests.Session):
         self.stream = True
         self.headers["Accept-Encoding"] = "gzip"
         adapter = HTTPAdapter()
-        adapter.poolmanager.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}
+        adapter.poolmanager.pool_classes_by_scheme = {"http": _DeadlinePool, "https": _DeadlineTlsPool}
         self.mount("http://", adapter)
         self.mount("https://", adapter)
 
@@ -82,7 +85,7 @@ class _DeadlineReader(io.RawIOBase):
         super().close()
 
 
-class _Response(http.client.HTTPResponse):
+class _DeadlineResponse(http.client.HTTPResponse):
     def __init__(self, sock: socket.socket, *arguments: Any, **options: Any) -> None:
         super().__init__(sock, *arguments, **options)
         self.fp.close()
@@ -90,17 +93,61 @@ class _Response(http.client.HTTPResponse):
         self.fp = io.BufferedReader(_DeadlineReader(sock, sock.gettimeout() or CONNECT_TIMEOUT))
 
 
-class _Connection(HTTPConnection):
-    response_class = _Response
+class _DeadlineConnection(HTTPConnection):
+    response_class = _DeadlineResponse
 
 
-class _TlsConnection(HTTPSConnection):
-    response_class = _Response
+class _DeadlineTlsConnection(HTTPSConnection):
+    response_class = _DeadlineResponse
 
 
-class _Pool(HTTPConnectionPool):
-    ConnectionCls = _Connection
+class _DeadlinePool(HTTPConnectionPool):
+    ConnectionCls = _DeadlineConnection
 
 
-class _TlsPool(HTTPSConnectionPool):
-    ConnectionCls = _TlsConnection
+class _DeadlineTlsPool(HTTPSConnectionPool):
+    ConnectionCls = _DeadlineTlsConnection
+
+
+def describe_failure(error: Exception, ca_option: str = "--prometheus-ca-file") -> str:
+    """Describes a failed request, in words that complete "The server ...".
+
+    The library's own message is not used, because it can quote a header that holds a secret.
+    """
+    if isinstance(error, requests.exceptions.SSLError):
+        if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+            return "fails the TLS handshake: is it an http URL?"
+        return f"has a TLS certificate that is not trusted for that name: give its CA with {ca_option}"
+    if isinstance(error, requests.Timeout):
+        return "does not answer in time"
+    if isinstance(error, requests.ConnectionError):
+        if "NameResolutionError" in str(error):
+            return "has a host name that does not resolve"
+        return "cannot be reached: connection " + ("refused" if "refused" in str(error) else "failed")
+    return f"cannot be queried ({type(error).__name__}): check its address and files"
+
+
+def check_ca_file(path: Path) -> None:
+    """Raises TelemetryError unless the file holds a certificate."""
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError:
+        raise TelemetryError(f"{path} holds no certificate in PEM format") from None
+    except OSError as error:
+        raise TelemetryError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def bearer(token: str) -> str:
+    """Returns the value of an Authorization header, in which the token is sent as UTF-8."""
+    return f"Bearer {token}".encode().decode("latin-1")
+
+
+def read_secret(path: Path) -> str:
+    """Returns the password or token in a file. Raises TelemetryError if the file holds none."""
+    try:
+        secret = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise TelemetryError(f"{path} cannot be read: {error.strerror}") from None
+    if not secret or not secret.isprintable() or "\ufffd" in secret:
+        raise TelemetryError(f"{path} must hold the secret alone, on one line of UTF-8 text")
+    return secret

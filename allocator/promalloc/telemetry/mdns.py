@@ -22,11 +22,11 @@ ANSWER_MILLISECONDS = 3000
 MAX_SERVICES = 10_000
 MAX_NAME = 253
 
-Found = Callable[[str, str, int], None]
+OnDiscovery = Callable[[str, str, int], None]
 
 
 @contextmanager
-def browsing(found: Found) -> Iterator[None]:
+def browsing(found: OnDiscovery) -> Iterator[None]:
     """Calls `found(node, ip, port)` for each exporter heard, and about every minute while it is there.
 
     The calls come from other threads, one at a time. Raises OSError if mDNS cannot be listened to.
@@ -45,8 +45,13 @@ def browsing(found: Found) -> Iterator[None]:
             follower.join()
 
 
-def _follow_network(session: ExitStack, addresses: set[str], found: Found, stop: threading.Event) -> None:
-    """zeroconf listens only on the interfaces that it finds at its start, which at boot may be none."""
+def _follow_network(
+    session: ExitStack, addresses: set[str], found: OnDiscovery, stop: threading.Event
+) -> None:
+    """Restarts the listener whenever this machine's addresses change.
+
+    zeroconf listens only on the interfaces that it finds when it starts, and at boot there may be none.
+    """
     while not stop.wait(NETWORK_CHECK_SECONDS):
         try:
             if (current := _own_addresses()) != addresses:
@@ -63,7 +68,7 @@ def _own_addresses() -> set[str]:
 
 
 @contextmanager
-def _listening(found: Found) -> Iterator[None]:
+def _listening(found: OnDiscovery) -> Iterator[None]:
     try:
         zeroconf = Zeroconf()
     except RuntimeError as error:  # no interface has an address
@@ -79,9 +84,9 @@ def _listening(found: Found) -> Iterator[None]:
 
 
 class _Browser:
-    """Runs on zeroconf's event loop, with a task for each service, so a silent one delays no other."""
+    """Follows each service in its own task on zeroconf's event loop, so a silent one delays no other."""
 
-    def __init__(self, zeroconf: Zeroconf, found: Found) -> None:
+    def __init__(self, zeroconf: Zeroconf, found: OnDiscovery) -> None:
         self._zeroconf = zeroconf
         self._found = found
         self._followers: dict[str, asyncio.Task[None]] = {}
@@ -107,7 +112,7 @@ class _Browser:
 
     async def _follow(self, name: str) -> None:
         while True:
-            # A new one each time: an old one would answer from what it last heard.
+            # Make a new object each time, because an old one would answer from its cache.
             info = AsyncServiceInfo(MDNS_SERVICE, name)
             if await info.async_request(self._zeroconf, ANSWER_MILLISECONDS) and (heard := exporter_of(info)):
                 await asyncio.to_thread(self._report, *heard)
@@ -123,17 +128,20 @@ class _Browser:
 
 
 def exporter_of(info: ServiceInfo) -> tuple[str, str, int] | None:
-    """Anyone on the LAN can advertise anything, so all that is not a plausible exporter is dropped."""
+    """Returns the node name, address and port of an advertised exporter, or None if they are implausible.
+
+    Anyone on the LAN can advertise anything, so nothing in the record is trusted.
+    """
     try:
         node = (info.properties.get(MDNS_NODE_KEY.encode()) or b"").decode()
     except UnicodeDecodeError:
         return None
-    addresses = [text for text in info.parsed_addresses() if _is_another_machines(text)]
+    addresses = [text for text in info.parsed_addresses() if _is_remote(text)]
     if 0 < len(node) <= MAX_NAME and node.isprintable() and addresses and info.port:
         return node, addresses[0], info.port
     return None
 
 
-def _is_another_machines(text: str) -> bool:
+def _is_remote(text: str) -> bool:
     ip = unmapped_ip(text)
     return not (ip.is_loopback or ip.is_link_local or ip.is_multicast or ip.is_unspecified or ip.is_reserved)

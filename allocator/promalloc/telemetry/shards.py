@@ -1,38 +1,45 @@
-"""Splits targets over queries whose text and answer are bounded, whatever the fleet's size."""
+"""Splits a large fleet into shards, so that the size of each query and reply is bounded."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from math import ceil
 from typing import NamedTuple
 
 import msgspec
 
-from promalloc.telemetry.target import Target
+from promalloc.telemetry.prometheus_api import TimeSeries
+from promalloc.telemetry.scrape import number
+from promalloc.telemetry.target import Target, target_key
 
 SHARD_TARGETS = 100
+# The scraper records these beside `up`: how many series of a scrape were new, and how many it had.
+_ADDED, _COUNT = SCRAPE_COUNTS = ("scrape_series_added", "scrape_samples_scraped")
 _SHARD_BYTES = 8000  # VictoriaMetrics refuses a query over 16 KiB
-# Only these: with any other escape, Prometheus tries the pattern on every instance and uses no index.
+# Escape only these. Any other escape makes Prometheus test every instance instead of using its index.
 _ESCAPES = str.maketrans({mark: "\\" + mark for mark in r"\.+*?()|[]{}^$"})
 
 
 class Shard(NamedTuple):
+    """Holds some targets, and a label selector that matches only their instances."""
+
     targets: list[Target]
     selector: str
     at: float  # when to evaluate its queries, on the server's clock
 
     def window(self, since: float | None = None) -> int:
-        """A range in seconds that reaches back to `since`, or to each target's newest scrape."""
-        since = min(target.stamp for target in self.targets) if since is None else since
+        """Returns a range in seconds that reaches back to `since`, by default each target's newest scrape."""
+        since = min(target.timestamp for target in self.targets) if since is None else since
         return ceil(max(0, self.at - since)) + 1
 
 
 def shards(targets: list[Target], selector: str, server_now: float) -> Iterator[Shard]:
-    """Targets that were scraped at about the same time go together, so that windows are short."""
-    for run in _runs(sorted(targets, key=lambda target: target.stamp)):
+    """Yields shards of targets that were scraped at about the same time, which keeps ranges short."""
+    for run in _batches(sorted(targets, key=lambda target: target.timestamp)):
         matcher = f"instance=~{_quoted('|'.join(map(_pattern, run)))}"
-        yield Shard(run, f"{selector},{matcher}", min(server_now, run[-1].stamp + 1))
+        yield Shard(run, f"{selector},{matcher}", min(server_now, run[-1].timestamp + 1))
 
 
-def _runs(targets: list[Target]) -> Iterator[list[Target]]:
+def _batches(targets: list[Target]) -> Iterator[list[Target]]:
     run: list[Target] = []
     size = 0
     for target in targets:
@@ -51,3 +58,28 @@ def _pattern(target: Target) -> str:
 
 def _quoted(text: str) -> str:
     return msgspec.json.encode(text).decode()
+
+
+def with_same_series(targets: Iterable[Target], scrape_counts: Iterable[TimeSeries]) -> list[Target]:
+    """Returns the targets that serve exactly the same series as when they were last read.
+
+    If no scrape since then added a series or changed their number, none has come, gone or changed a label.
+    `scrape_counts` has the SCRAPE_COUNTS series since that read. A target that it omits counts as changed.
+    """
+    points: dict[bytes, dict[str, list[tuple[float, str]]]] = defaultdict(dict)
+    for series in scrape_counts:
+        name = series.metric.get("__name__", "")
+        points[target_key(series.metric)][name] = series.values
+    same = []
+    for target in targets:
+        found, first, last = points[target_key(target.labels)], target.sample_timestamp, target.timestamp
+        counts = {
+            timestamp: number(text) for timestamp, text in found.get(_COUNT, ()) if first <= timestamp <= last
+        }
+        added = {timestamp: number(text) for timestamp, text in found.get(_ADDED, ())}
+        # The last read scrape must have added none either, because VictoriaMetrics shows new series late.
+        if last in counts and all(
+            count == counts.get(first) and added.get(timestamp) == 0 for timestamp, count in counts.items()
+        ):
+            same.append(target)
+    return same

@@ -1,4 +1,4 @@
-"""The operators' own PromQL, with each result given to a node or a GPU."""
+"""Runs the PromQL queries under `signals` in the rules, and matches the results to nodes or GPUs."""
 
 import logging
 import re
@@ -12,41 +12,43 @@ from msgspec.structs import replace
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.policy import SignalQuery
 from promalloc.model.snapshot import Report, Signal
-from promalloc.telemetry.assembler import host_of
-from promalloc.telemetry.connection import PrometheusClient, Series, number
+from promalloc.telemetry.prometheus_api import PrometheusClient, TimeSeries
+from promalloc.telemetry.scrape import host_of, number
 from promalloc.telemetry.source import Clock, TelemetryError
 
 log = logging.getLogger(__name__)
 TIMEOUT = 10.0
-_TIME_PER_READ = 2.0  # after this no further query starts, so that slow signals cannot starve the readings
-_OWNERS = {"exported_uuid", "uuid", "UUID", "exported_node", "node", "instance"}
+_MAX_SECONDS_PER_READ = 2.0  # no query starts after this, so that slow signals cannot delay node readings
+_OWNER_LABELS = {"exported_uuid", "uuid", "UUID", "exported_node", "node", "instance"}
 _BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # as nvidia_gpu_exporter writes it
 
 
-class _Result(NamedTuple):
+class _SignalResult(NamedTuple):
     query: str
-    series: list[Series] | None  # None if the query failed
+    series: list[TimeSeries] | None  # None if the query failed
     started: float
     took: float
 
     def due_at(self, interval: float) -> float:
-        """A slow query is run less often."""
+        """Returns when to run the query again. A slow query runs less often."""
         return self.started + max(interval, 5 * self.took)
 
 
 class Signals:
-    def __init__(self, connection: PrometheusClient, clock: Clock) -> None:
+    """Caches each signal's last result, and runs its query again when it is due."""
+
+    def __init__(self, client: PrometheusClient, clock: Clock) -> None:
         self.problems: dict[str, str] = {}
-        self._connection = connection
+        self._client = client
         self._clock = clock
-        self._results: dict[str, _Result] = {}
+        self._results: dict[str, _SignalResult] = {}
         self._assigned: dict[str, Signal] = {}  # kept until the result or the targets change
         self._targets: list[tuple[NodeSpec, bool]] = []
 
     def read(
         self, queries: Mapping[str, SignalQuery], reports: Sequence[Report], interval: float
     ) -> dict[str, Signal]:
-        """A signal whose query fails is unknown: its `missing` value is for a query that worked."""
+        """Returns the signals by name. One whose query failed is left out, and gets no `missing` value."""
         for name, result in list(self._results.items()):
             if name not in queries or queries[name].query != result.query:
                 del self._results[name]
@@ -62,7 +64,7 @@ class Signals:
             node_at = _nodes_by_address(reports)
             target_uuids = {report.spec.labels.get("uuid") for report in reports}
             for name in unassigned:
-                self._assigned[name] = _assigned(self._results[name].series or [], node_at, target_uuids)
+                self._assigned[name] = _to_signal(self._results[name].series or [], node_at, target_uuids)
         return {
             name: replace(self._assigned[name], default=queries[name].missing)
             for name, result in self._results.items()
@@ -75,16 +77,16 @@ class Signals:
             name: each.due_at(interval) for name, each in self._results.items()
         }
         for name in sorted(queries, key=due_at.__getitem__):
-            if due_at[name] > started or self._clock() - started > _TIME_PER_READ:
+            if due_at[name] > started or self._clock() - started > _MAX_SECONDS_PER_READ:
                 break
             self._results[name] = self._run(name, queries[name].query)
             self._assigned.pop(name, None)
 
-    def _run(self, name: str, query: str) -> _Result:
+    def _run(self, name: str, query: str) -> _SignalResult:
         started, series = self._clock(), None
         try:
-            series = list(self._connection.query(query, timeout=TIMEOUT))
-            if any(each.value is None or not _OWNERS & each.metric.keys() for each in series):
+            series = list(self._client.query(query, timeout=TIMEOUT))
+            if any(each.value is None or not _OWNER_LABELS & each.metric.keys() for each in series):
                 series = None
                 raise TelemetryError("it must give one value for each uuid, node or instance")
             self.problems.pop(name, None)
@@ -92,20 +94,26 @@ class Signals:
             if self.problems.get(name) != str(error):
                 log.warning("Signal %s is unknown: %s", name, error)
             self.problems[name] = str(error)
-        return _Result(query, series, started, self._clock() - started)
+        return _SignalResult(query, series, started, self._clock() - started)
 
 
 def _nodes_by_address(reports: Sequence[Report]) -> dict[str, str]:
-    """By target, and by host alone where that is unambiguous: another exporter has another port."""
+    """Maps each instance to its node's name, and also each host that has only one node.
+
+    The host alone matches the series of other exporters on that machine, which have other ports.
+    """
     node_at = {report.spec.instance: report.spec.name for report in reports if report.sample}
     hosts = Counter(map(host_of, node_at))
     return {host_of(at): name for at, name in node_at.items() if hosts[host_of(at)] == 1} | node_at
 
 
-def _assigned(
-    series: list[Series], node_at: Mapping[str, str], target_uuids: Collection[str | None]
+def _to_signal(
+    series: list[TimeSeries], node_at: Mapping[str, str], target_uuids: Collection[str | None]
 ) -> Signal:
-    """`target_uuids` are values of a target label that is also called `uuid`, and name no GPU."""
+    """Returns a query's values by node name or by GPU UUID.
+
+    `target_uuids` are the values of any target label called `uuid`, which must not be mistaken for GPUs.
+    """
     uuids = [
         next(filter(None, map(each.metric.get, ("UUID", "exported_uuid", "uuid"))), "") for each in series
     ]
@@ -114,10 +122,10 @@ def _assigned(
     for each, uuid in zip(series, uuids, strict=True):
         labels, instance = each.metric, each.metric.get("instance", "")
         node = node_at.get(instance) or labels.get("exported_node") or labels.get("node")
-        card = f"GPU-{uuid}" if _BARE_UUID.fullmatch(uuid) else uuid
-        owner = card if per_gpu else node or node_at.get(host_of(instance))
+        gpu = f"GPU-{uuid}" if _BARE_UUID.fullmatch(uuid) else uuid
+        owner = gpu if per_gpu else node or node_at.get(host_of(instance))
         if owner and each.value:
-            # Replicas double every series; NaN stays NaN, which rules read as missing.
+            # Of duplicate series from replicas, the largest value wins. Rules treat NaN as missing.
             value, other = number(each.value[1]), values.get(owner)
             values[owner] = value if other is None or isnan(other) else max(other, value)
     return Signal(values, per_gpu)

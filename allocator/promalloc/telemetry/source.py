@@ -1,3 +1,5 @@
+"""Defines the interface through which the service reads telemetry."""
+
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -9,16 +11,22 @@ OnPart = Callable[[Snapshot], None]
 
 
 class TelemetryError(Exception):
-    """Nothing could be learnt. The message names the cause and holds no secret."""
+    """Means that a read failed. The message names the cause and contains no secret."""
 
 
 class Source(Protocol):
-    description: str
-    pause: float  # seconds until the next read is worth making
-    signal_problems: Mapping[str, str]
+    """Provides snapshots of all nodes. One thread calls `read` repeatedly."""
+
+    description: str  # for messages, such as "Prometheus at URL"
+    pause: float  # seconds to wait before the next read
+    signal_problems: Mapping[str, str]  # for each signal whose query fails, the reason
 
     def read(self, policy: Policy, on_part: OnPart | None = None) -> Snapshot:
-        """A long read may give `on_part` what it has so far, which lacks only targets of stored nodes."""
+        """Returns the newest known state of every target, or raises TelemetryError.
+
+        A long read may first call `on_part` with partial snapshots. These may lack only targets that belong
+        to nodes in the stored inventory.
+        """
 
     def start_over(self) -> None:
-        """Forgets all that was read, since the clock that dated it has been set."""
+        """Discards everything read so far. It is called after the system clock has been changed."""

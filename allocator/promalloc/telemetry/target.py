@@ -1,4 +1,4 @@
-"""What is remembered of one scrape target between reads."""
+"""Keeps the state of one scrape target between reads."""
 
 from contextlib import suppress
 from itertools import pairwise
@@ -11,41 +11,45 @@ import msgspec
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.snapshot import NodeSample, Report
 from promalloc.telemetry.assembler import assemble
-from promalloc.telemetry.gpus import still_fit
-from promalloc.telemetry.scrape import IncompleteScrape, Labels, Scrape
-from promalloc.telemetry.third_party.halves import Halves
+from promalloc.telemetry.gpus import matches_inventory
+from promalloc.telemetry.scrape import IncompleteScrape, LabelSet, Scrape
+from promalloc.telemetry.third_party.registry import PartialNode
 
-INVENTORY_PERIOD = 600  # seconds after which GPUs are read in full, though nothing says that they changed
+INVENTORY_PERIOD = 600  # seconds after which a GPU inventory is read again, even with no sign of change
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-def identity(labels: Labels) -> bytes:
-    """The same for a target's labels and for each series that the scraper itself makes of it."""
+def target_key(labels: LabelSet) -> bytes:
+    """Returns a key that is equal for a target's labels and for its `up` and `scrape_*` series."""
     own = dict(labels)
     own.pop("__name__", None)
     return _encode_sorted(own)
 
 
 class Target:
-    """A `stamp` is a scrape's time on the scraper's clock. It only identifies and orders scrapes."""
+    """Tracks one target's scrapes, and keeps the hardware and sample from the last complete one.
 
-    def __init__(self, labels: Labels, was_up: bool) -> None:
+    A `timestamp` is on the scraper's clock, and only identifies and orders scrapes. Times that end in `_at`
+    are on the allocator's clock.
+    """
+
+    def __init__(self, labels: LabelSet, was_up: bool) -> None:
         self.labels = labels
         self.instance = labels.get("instance", "")
-        self.is_ours = False
-        self.halves: Halves | None = None  # if it is another exporter
-        self.shows_nothing = False  # its newest scrape has no series of any source
+        self.is_promalloc = False
+        self.partial: PartialNode | None = None  # set if it is a third-party exporter
+        self.is_empty = False  # its newest scrape has no series of any source
         self.up = False
-        self.stamp = -inf
+        self.timestamp = -inf
         self.scraped_at = -inf
         self.interval: float | None = None
-        self.sample_stamp = -inf  # of the last scrape that was taken
-        self._stamps: tuple[float, ...] = ()
+        self.sample_timestamp = -inf  # of the last scrape that was ingested
+        self._timestamps: tuple[float, ...] = ()
         self._was_up = was_up
         self._last_down_at = -inf
         self._spec = NodeSpec(labels.get("node") or self.instance, self.instance)
         self._sample: NodeSample | None = None
-        self._inventory_stamp = -inf
+        self._inventory_timestamp = -inf
         self._readings_in_sample = 0
         self._series_in_sample = 0
         self._series_last_read = 0
@@ -53,24 +57,29 @@ class Target:
 
     @property
     def has_unread_scrape(self) -> bool:
-        return self.up and self.stamp > self.sample_stamp
+        return self.up and self.timestamp > self.sample_timestamp
 
     @property
-    def knows_its_gpus(self) -> bool:
-        """Targets take turns to forget, so that no read has to fetch the whole fleet's inventory."""
-        if self._inventory_stamp == -inf:
+    def has_current_inventory(self) -> bool:
+        """Tells whether the GPU inventory from the last full read may still be used.
+
+        It expires at a different moment for each target, so that no read fetches the whole fleet's.
+        """
+        if self._inventory_timestamp == -inf:
             return False
         turn = crc32(self.instance.encode()) % INVENTORY_PERIOD
-        return (self.stamp + turn) // INVENTORY_PERIOD == (self._inventory_stamp + turn) // INVENTORY_PERIOD
+        return (self.timestamp + turn) // INVENTORY_PERIOD == (
+            self._inventory_timestamp + turn
+        ) // INVENTORY_PERIOD
 
-    def note_scrape(self, stamp: float, at: float, up: bool, problem: str | None = None) -> None:
-        """A scrape's time is fixed when it is first seen, and an older scrape never replaces a newer one."""
-        if stamp <= self.stamp:
+    def record_scrape(self, timestamp: float, at: float, up: bool, problem: str | None = None) -> None:
+        """Records that a scrape succeeded or failed. One that is not newer than the last is ignored."""
+        if timestamp <= self.timestamp:
             return
-        self.up, self.stamp, self.scraped_at = up, stamp, max(at, self.scraped_at)
-        self._stamps = (*self._stamps[-3:], stamp)
-        if len(self._stamps) > 1:
-            self.interval = median_low(later - earlier for earlier, later in pairwise(self._stamps))
+        self.up, self.timestamp, self.scraped_at = up, timestamp, max(at, self.scraped_at)
+        self._timestamps = (*self._timestamps[-3:], timestamp)
+        if len(self._timestamps) > 1:
+            self.interval = median_low(later - earlier for earlier, later in pairwise(self._timestamps))
         if up:
             self._was_up = True
         else:
@@ -78,54 +87,58 @@ class Target:
             # A new target whose exporter started late was never in service, so it is not flapping.
             self._last_down_at = at if self._was_up else -inf
 
-    def take(self, scrape: Scrape, may_be_partial: bool = False) -> None:
-        """Takes the newest scrape's series. If they are not whole, the last whole scrape stays, and ages."""
+    def ingest(self, scrape: Scrape, may_be_partial: bool = False) -> None:
+        """Builds the node from the newest scrape. If that is incomplete, the previous sample is kept.
+
+        `may_be_partial` says that the storage may have received only some of the scrape's series so far.
+        """
         inventory, readings = scrape.count()
-        series, self._inventory_stamp = inventory + readings, -inf
-        self.shows_nothing = not series
-        if not series and (self.halves or (may_be_partial and self._sample)):
+        series, self._inventory_timestamp = inventory + readings, -inf
+        self.is_empty = not series
+        if not series and (self.partial or (may_be_partial and self._sample)):
             # Another replica answered, or remote storage has only `up` so far.
             self._problem = "its newest scrape shows none of the exporter's series"
             return
         is_repeat, self._series_last_read = series == self._series_last_read, series
-        # Remote storage can show a scrape before all of it has arrived: a smaller one must stop growing.
+        # A scrape with fewer series than before may still be arriving. Accept it once it stops growing.
         may_grow = may_be_partial and series < self._series_in_sample and not is_repeat
         try:
-            if scrape.others and not scrape.is_ours:
+            if scrape.third_party and not scrape.is_promalloc:
                 if not may_grow:
-                    self._take_halves(scrape)
+                    self._ingest_third_party(scrape)
             else:
-                self.is_ours = self.is_ours or scrape.is_ours
+                self.is_promalloc = self.is_promalloc or scrape.is_promalloc
                 spec, sample = assemble(scrape, self.labels, self.scraped_at)
                 if not may_grow:
-                    self._keep(spec, sample)
-                    self._inventory_stamp = self.stamp if _has_sound_gpus(spec, sample) else -inf
+                    self._accept(spec, sample)
+                    self._inventory_timestamp = self.timestamp if _all_gpus_are_known(spec, sample) else -inf
                     self._readings_in_sample = readings
         except IncompleteScrape as error:
             self._problem = str(error)
             return
         if not may_grow:
-            self._series_in_sample, self.sample_stamp, self._problem = series, self.stamp, None
+            self._series_in_sample, self.sample_timestamp, self._problem = series, self.timestamp, None
 
-    def take_readings(self, scrape: Scrape) -> None:
-        """Takes a scrape that was read without CARD_INVENTORY. At any sign of change it stays unread."""
+    def ingest_readings(self, scrape: Scrape) -> None:
+        """Builds the node from a scrape without GPU_INVENTORY. At any sign of change, it stays unread."""
         gpus, before = self._spec.gpus, self._sample
-        if before and scrape.count() == (0, self._readings_in_sample) and still_fit(gpus, scrape):
+        if before and scrape.count() == (0, self._readings_in_sample) and matches_inventory(gpus, scrape):
             with suppress(IncompleteScrape):
                 spec, sample = assemble(scrape, self.labels, self.scraped_at, gpus)
                 if sample.all_gpus_listed and sample.booted_at == before.booted_at:
-                    self._keep(spec, sample)
-                    self.sample_stamp, self._problem = self.stamp, None
+                    self._accept(spec, sample)
+                    self.sample_timestamp, self._problem = self.timestamp, None
 
-    def _keep(self, spec: NodeSpec, sample: NodeSample) -> None:
+    def _accept(self, spec: NodeSpec, sample: NodeSample) -> None:
         self._spec = self._spec if spec == self._spec else spec
-        self._sample, self.halves = sample, None
+        self._sample, self.partial = sample, None
 
-    def _take_halves(self, scrape: Scrape) -> None:
-        self.is_ours, self._sample, self.halves = False, None, self.halves or Halves()
-        self.halves.take(scrape, self.labels, self.stamp, self.scraped_at)
+    def _ingest_third_party(self, scrape: Scrape) -> None:
+        self.is_promalloc, self._sample, self.partial = False, None, self.partial or PartialNode()
+        self.partial.ingest(scrape, self.labels, self.timestamp, self.scraped_at)
 
     def skip_old_scrape(self) -> None:
+        """Notes that the newest scrape is too old to be worth reading."""
         if self._sample is None:
             self._problem = "its last scrape is too old: has Prometheus stopped scraping it?"
 
@@ -141,7 +154,7 @@ class Target:
         )
 
 
-def _has_sound_gpus(spec: NodeSpec, sample: NodeSample) -> bool:
+def _all_gpus_are_known(spec: NodeSpec, sample: NodeSample) -> bool:
     return bool(sample.gpus) and all(
         gpu.usable and sample.gpus[gpu.uuid].healthy is not None for gpu in spec.gpus
     )

@@ -133,7 +133,7 @@ def serve(
         )
 
     from promalloc.cli.running import run_serve
-    from promalloc.telemetry.connection import PrometheusAccess
+    from promalloc.telemetry.prometheus_api import PrometheusAccess
 
     access["headers"] = dict(access["headers"])
     telemetry = PrometheusAccess(prometheus, **access) if prometheus else exporters

@@ -19,7 +19,7 @@ from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.inventory import Inventory
 from promalloc.store.errors import StoreError
 from promalloc.telemetry.source import Source, TelemetryError
-from promalloc.telemetry.wanted import needs_node_exporter
+from promalloc.telemetry.third_party.registry import needs_node_exporter
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
-"""The Prometheus HTTP API. Every way in which a query can fail becomes a TelemetryError with its cause."""
+"""Queries the Prometheus HTTP API. Every failure becomes a TelemetryError that names its cause."""
 
 import re
-import ssl
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,50 +10,62 @@ import msgspec
 import requests
 from urllib3 import make_headers
 
-from promalloc.telemetry.limited_http import CONNECT_TIMEOUT, BadReply, LimitedSession, read_body
+from promalloc.telemetry.limited_http import (
+    CONNECT_TIMEOUT,
+    BadReply,
+    LimitedSession,
+    bearer,
+    check_ca_file,
+    describe_failure,
+    read_body,
+    read_secret,
+)
 from promalloc.telemetry.source import TelemetryError
 
 TIMEOUT = 30.0
 MAX_BYTES = 64 * 1024 * 1024
 _MAX_ERROR_BYTES = 256 * 1024
 _MAX_QUOTED = 20_000  # characters of a server's own message that are searched for secrets
-# The query engine's remarks on a query, and its count of those that it left out. Prometheus 2 lists them
-# all under `warnings`, and Prometheus 3 some. Neither means that a store's data is missing.
-_HINT = re.compile(r"(^|: )PromQL (info|warning): |^\d+ more (info |warning )?annotations omitted$")
+# PromQL annotations are advice about the query, and do not mean that data is missing. Prometheus 2 lists
+# all of them under `warnings`, and Prometheus 3 some.
+_ANNOTATION = re.compile(r"(^|: )PromQL (info|warning): |^\d+ more (info |warning )?annotations omitted$")
 
 
 class QueryRejected(TelemetryError):
-    """The server is there, but will not run this query."""
+    """Means that the server is reachable but refuses this query."""
 
 
-class Series(msgspec.Struct, gc=False):
-    """Values stay text, since "+Inf" and "NaN" are no JSON numbers."""
+class TimeSeries(msgspec.Struct, gc=False):
+    """Holds one series of a result: `value` for an instant query, `values` for a range selector.
+
+    Values stay text, because "+Inf" and "NaN" are not JSON numbers.
+    """
 
     metric: dict[str, str]
     value: tuple[float, str] | None = None
     values: list[tuple[float, str]] = []
 
 
-class _Data(msgspec.Struct):
+class _QueryData(msgspec.Struct):
     resultType: str = ""
     result: list[msgspec.Raw] = []
 
 
-class _Reply(msgspec.Struct):
+class _QueryResponse(msgspec.Struct):
     status: str
-    data: _Data | None = None
+    data: _QueryData | None = None
     error: str = ""
     warnings: list[str] | None = None
     isPartial: bool = False
 
 
-_decode_series = msgspec.json.Decoder(Series).decode
+_decode_series = msgspec.json.Decoder(TimeSeries).decode
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 @dataclass(frozen=True)
 class PrometheusAccess:
-    """How to reach a Prometheus. Files are read for every query, since secrets rotate."""
+    """Says how to reach a Prometheus. The files are read for every query, so that secrets can rotate."""
 
     url: str = field(repr=False)
     user: str | None = None
@@ -76,8 +87,11 @@ class PrometheusClient:
 
     def query(
         self, expression: str, at: float | None = None, timeout: float | None = None
-    ) -> Iterator[Series]:
-        """`at` must come from the server's own clock. A malformed series raises only when it is reached."""
+    ) -> Iterator[TimeSeries]:
+        """Runs a query and returns its series. `at` is the evaluation time, on the server's clock.
+
+        The series are decoded lazily, so a malformed one raises TelemetryError during the iteration.
+        """
         # nocache stops VictoriaMetrics from hiding the last 30 s; partial_response is for Thanos.
         form = {"query": expression, "nocache": "1", "partial_response": "false"}
         if at is not None:
@@ -100,7 +114,7 @@ class PrometheusClient:
         except (OSError, ValueError) as error:
             if access.ca_file:
                 check_ca_file(access.ca_file)
-            raise TelemetryError(f"Prometheus at {self.url} {failure_of(error)}") from None
+            raise TelemetryError(f"Prometheus at {self.url} {describe_failure(error)}") from None
         try:
             return read_reply(reply.status_code, body, f"Prometheus at {self.url}")
         except TelemetryError as error:
@@ -109,7 +123,7 @@ class PrometheusClient:
 
 
 def _body_of(reply: requests.Response) -> bytes | bytearray:
-    """Returns the body. That of an error is left out if it cannot be read, since the status says more."""
+    """Returns a reply's body. If an error's body cannot be read, it is dropped and the status remains."""
     if reply.status_code == 200:
         return read_body(reply, MAX_BYTES)
     try:
@@ -119,7 +133,7 @@ def _body_of(reply: requests.Response) -> bytes | bytearray:
 
 
 def _without_secrets(message: str, values: list[str]) -> str:
-    """A gateway's error may repeat a header, with or without the scheme before its credentials."""
+    """Masks secrets in a message. A gateway's error may quote a header, with or without its scheme."""
     secrets = {secret for value in values for secret in (value, value.partition(" ")[2]) if secret}
     for secret in sorted(secrets, key=len, reverse=True):
         # A short value, such as a tenant's number, is hidden only where it stands alone.
@@ -128,79 +142,35 @@ def _without_secrets(message: str, values: list[str]) -> str:
     return " ".join(message.split())
 
 
-def read_reply(status: int, body: bytes | bytearray, server: str = "Prometheus") -> Iterator[Series]:
-    """Decodes one series at a time, since a whole reply in one call would hold up every request."""
+def read_reply(status: int, body: bytes | bytearray, server: str = "Prometheus") -> Iterator[TimeSeries]:
+    """Checks a query's reply and returns its series.
+
+    They are decoded one at a time, because one long call would hold the GIL and delay API requests.
+    """
     if status in (401, 403):
         raise TelemetryError(f"answered {status}, unauthorised: check the token, password and headers")
     if status == 404 or 300 <= status < 400:
         raise TelemetryError(f"answered {status}: check the URL's scheme and path prefix")
     failure = QueryRejected if status in (400, 422) else TelemetryError
     try:
-        reply = msgspec.json.decode(body, type=_Reply)
+        reply = msgspec.json.decode(body, type=_QueryResponse)
         if status != 200 or reply.status != "success" or reply.data is None:
             raise failure(f"answered {status}: {reply.error or 'no result'}")
-        warnings = [each for each in reply.warnings or () if not _HINT.search(each)]
+        warnings = [each for each in reply.warnings or () if not _ANNOTATION.search(each)]
         if warnings or reply.isPartial:
             raise TelemetryError(f"gave a partial answer: {'; '.join(warnings or ['isPartial'])}")
         if reply.data.resultType not in ("vector", "matrix"):
             raise QueryRejected(f"gave a {reply.data.resultType[:20]} where series were needed")
         return _each_series(reply.data.result, server)
     except _UNDECODABLE:
-        what = {503: "it is starting or overloaded", 400: "is it an https URL?"}
+        hints = {503: "it is starting or overloaded", 400: "is it an https URL?"}
         raise failure(
-            f"answered {status}, and not with a query's result: {what.get(status, 'check it')}"
+            f"answered {status}, but not with a query result: {hints.get(status, 'check the URL')}"
         ) from None
 
 
-def _each_series(result: list[msgspec.Raw], server: str) -> Iterator[Series]:
+def _each_series(result: list[msgspec.Raw], server: str) -> Iterator[TimeSeries]:
     try:
         yield from map(_decode_series, result)
     except _UNDECODABLE:
-        raise TelemetryError(f"{server} answered 200, and not with a query's result: check it") from None
-
-
-def failure_of(error: Exception, ca_option: str = "--prometheus-ca-file") -> str:
-    """Our own words, because the library's can quote a header."""
-    if isinstance(error, requests.exceptions.SSLError):
-        if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-            return "fails the TLS handshake: is it an http URL?"
-        return f"has a TLS certificate that is not trusted for that name: give its CA with {ca_option}"
-    if isinstance(error, requests.Timeout):
-        return "does not answer in time"
-    if isinstance(error, requests.ConnectionError):
-        if "NameResolutionError" in str(error):
-            return "has a host name that does not resolve"
-        return "cannot be reached: connection " + ("refused" if "refused" in str(error) else "failed")
-    return f"cannot be queried ({type(error).__name__}): check its address and files"
-
-
-def check_ca_file(path: Path) -> None:
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-    except ssl.SSLError:
-        raise TelemetryError(f"{path} holds no certificate in PEM format") from None
-    except OSError as error:
-        raise TelemetryError(f"{path} cannot be read: {error.strerror}") from None
-
-
-def bearer(token: str) -> str:
-    """Returns the value of an Authorization header, in which the token is sent as UTF-8."""
-    return f"Bearer {token}".encode().decode("latin-1")
-
-
-def read_secret(path: Path) -> str:
-    """Returns the password or token in a file. Raises TelemetryError if the file holds none."""
-    try:
-        secret = path.read_text(encoding="utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise TelemetryError(f"{path} cannot be read: {error.strerror}") from None
-    if not secret or not secret.isprintable() or "\ufffd" in secret:
-        raise TelemetryError(f"{path} must hold the secret alone, on one line of UTF-8 text")
-    return secret
-
-
-def number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return float("nan")
+        raise TelemetryError(f"{server} answered 200, but not with a query result: check the URL") from None

@@ -1,4 +1,4 @@
-"""Other people's exporters, through a real Prometheus and by `--scrape`, with the real node_exporter."""
+"""Third-party exporters, through a real Prometheus and by `--scrape`, with the real node_exporter."""
 
 import re
 import socket
@@ -78,27 +78,27 @@ def test_three_kinds_of_node_make_one_fleet(prometheus, make_reader):
     real = reader.nodes()[REAL]
     assert (real["cpus"], real["memory_bytes"]) == (psutil.cpu_count(), psutil.virtual_memory().total)
     assert reader.service.status.node(REAL).sample.booted_at == pytest.approx(psutil.boot_time(), abs=2)
-    assert reader.try_out(gpus=2, gpu_model="H100")["head"]["node"] == REAL
-    assert reader.try_out(gpus=2, gpu_model="RTX 4090", disk="99GiB")["head"]["node"] == "desk"
-    assert len(reader.try_out(gpus=1, workers=3, mix_models=True)["members"]) == 3
+    assert reader.dry_run(gpus=2, gpu_model="H100")["head"]["node"] == REAL
+    assert reader.dry_run(gpus=2, gpu_model="RTX 4090", disk="99GiB")["head"]["node"] == "desk"
+    assert len(reader.dry_run(gpus=1, workers=3, mix_models=True)["members"]) == 3
 
     DCGM.up = False
     try:
         reader.until(lambda: reader.states()[REAL] == "down")
         assert "127.0.0.1:9400" in reader.nodes()[REAL]["reason"]
-        assert reader.try_out(gpus=2, gpu_model="H100")["code"] == "busy"
+        assert reader.dry_run(gpus=2, gpu_model="H100")["code"] == "busy"
     finally:
         DCGM.up = True
     reader.until(lambda: reader.gpus(REAL) == ["free", "free"])
 
 
 def test_signals_find_the_gpus_of_either_exporter(prometheus, make_reader):
-    DCGM.cards[0]["POWER_USAGE"], DCGM.cards[1]["POWER_USAGE"] = 300, 70
-    SMI.cards[0]["power_draw_watts"], SMI.cards[1]["power_draw_watts"] = 300, 20
+    DCGM.gpus[0]["POWER_USAGE"], DCGM.gpus[1]["POWER_USAGE"] = 300, 70
+    SMI.gpus[0]["power_draw_watts"], SMI.gpus[1]["power_draw_watts"] = 300, 20
     prometheus.wait_for("count(DCGM_FI_DEV_POWER_USAGE) and count(nvidia_smi_power_draw_watts)")
     reader = make_reader(prometheus.url, mixed(SIGNAL))
     request = {"gpus": 1, "workers": 2, "mix_models": True}
-    placed = reader.until(lambda: "members" in (reply := reader.try_out(**request)) and reply)
+    placed = reader.until(lambda: "members" in (reply := reader.dry_run(**request)) and reply)
     assert [indices(placed, member) for member in (0, 1)] == [[1], [1]]
 
 
@@ -131,7 +131,7 @@ def test_only_the_pod_that_the_exporter_names_is_a_sign_of_use(prometheus, make_
     reader.until(lambda: reader.gpus(REAL) == ["free", "free"])
 
 
-def test_they_can_be_scraped_with_no_prometheus(node_exporter, make_reader):
+def test_third_party_exporters_can_be_scraped_with_no_prometheus(node_exporter, make_reader):
     with serving_metrics(Dcgm("direct", 1)) as address:
         reader = make_reader([node_exporter, address], rules_for(sources=["dcgm"]))
         reader.until(lambda: reader.gpus(REAL) == ["free"])
