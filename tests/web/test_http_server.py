@@ -74,7 +74,7 @@ class Site:
         return client
 
     def stall(self):
-        """Silent, in mid-handshake, in mid-header and in mid-body."""
+        """Opens four clients that stall: before sending, in the handshake, in the headers and in the body."""
         early = [self.send(b"", raw=True), self.send(b"\x16\x03\x01" if self.client_tls else b"GE", raw=True)]
         return [*early, self.send(GET[:-6]), self.send(POST + b"Content-Length: 9\r\n\r\nabc")]
 
@@ -102,7 +102,7 @@ def reply(client, method="GET"):
 
 
 def rest(client):
-    """All that comes before the server hangs up."""
+    """Returns everything that arrives until the server closes the connection."""
     received = b""
     with suppress(ConnectionError, ssl.SSLError):
         while part := client.recv(1 << 20):

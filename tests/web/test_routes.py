@@ -1,11 +1,15 @@
 """Lists, totals, drains, health and metrics."""
 
 import subprocess
+from unittest.mock import Mock
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from promalloc.model.units import GIB
+from promalloc.service.errors import ApiError
 from promalloc.site.demo import Process
+from promalloc.store.errors import StoreError
 from tests.support.cluster import node
 from tests.support.tools import tool
 
@@ -96,3 +100,31 @@ def test_metrics_count_outcomes_and_pass_promtool(make_cluster):
     assert values["gpus", "leased"] == values["leases", "active"] == values["nodes", "ready"] == 1
     check = subprocess.run([tool("promtool"), "check", "metrics"], input=text, text=True, capture_output=True)
     assert check.returncode == 0, check.stderr
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "code"),
+    [
+        (ApiError("rate_limited", "Too many large requests."), 429, "rate_limited"),
+        (StoreError("the disk is full"), 503, "store_unavailable"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("method", "path", "body"),
+    [
+        ("allocate", "/allocate", {"gpus": 1}),
+        ("dry_run", "/allocate", {"gpus": 1, "dry_run": True}),
+        ("adopt", "/adopt", {"user": "u1"}),
+    ],
+)
+def test_a_temporary_failure_of_the_service_says_when_to_retry(
+    make_cluster, monkeypatch, method, path, body, error, status, code
+):
+    cluster = make_cluster(node("a", 1))
+    monkeypatch.setattr(cluster.service.allocator, method, Mock(side_effect=error))
+    reply = cluster.http.post(path, json=body)
+    assert (reply.status_code, reply.json["code"]) == (status, code)
+    assert 1 <= int(reply.headers["Retry-After"]) <= 5
+    assert (
+        code in cluster.get("/openapi.json")["paths"][path]["post"]["responses"][str(status)]["description"]
+    )

@@ -46,7 +46,7 @@ def test_revoking_takes_less_than_a_second(guarded, by, refused):
     [(None, 503), (b"", 401), (b"\n \n", 401), (b"{", 503), (b"\xff\0", 503), (b'{"x":' + b"[" * 9999, 503)],
     ids=["missing", "emptied", "blank", "cut short", "binary", "nested"],
 )
-def test_a_bad_file_lets_nobody_in_until_it_is_mended(guarded, caplog, content, expected):
+def test_a_bad_file_lets_nobody_in_until_it_is_fixed(guarded, caplog, content, expected):
     good = guarded.token_file.read_bytes()
     guarded.token_file.unlink()
     if content is not None:

@@ -56,7 +56,7 @@ def browser():
 
 @pytest.fixture
 def site(browser, make_cluster):
-    """It ends before the clusters do. Every test also shows that the page asks no other origin."""
+    """Stops serving before the clusters close, and checks that the page called no other origin."""
     with browser.new_page() as page:
         opened = Site(page)
         yield opened

@@ -3,7 +3,7 @@
 import pytest
 
 from promalloc.model.units import GIB
-from promalloc.service.views import status_page as board
+from promalloc.service.views import status_page
 from promalloc.site.demo import Process, mixed_fleet
 from promalloc.web.page.views import MAX_NAMED
 from tests.support.cluster import node
@@ -85,7 +85,7 @@ def test_words_and_states_narrow_each_other(make_cluster):
 
 
 def test_pages_hold_every_node_once(make_cluster, monkeypatch):
-    monkeypatch.setattr(board, "NODES_PER_PAGE", 2)
+    monkeypatch.setattr(status_page, "NODES_PER_PAGE", 2)
     cluster = make_cluster(*map(node, "abcde"))
     assert [list(matches(cluster, f"page={page}")) for page in (1, 2, 3)] == [["a", "b"], ["c", "d"], ["e"]]
     beyond = shown(cluster, f"page={10**30}")
