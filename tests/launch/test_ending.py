@@ -198,7 +198,7 @@ def test_a_job_whose_token_is_revoked_ends_by_its_limit_and_is_told_why(cluster,
         processes = family(job, workers=1)
         said = job.ends_with(125).err
     assert re.search(
-        "(?s)cannot be renewed: unauthenticated.*has had its max_runtime of 3 s.*not released", said
+        "(?s)cannot be renewed: unauthenticated.*reached its max_runtime of 3 s.*not released", said
     )
     assert living(processes) == []
 

@@ -177,7 +177,7 @@ def test_a_plain_http_site_loses_nothing_and_is_told_how_to_switch(tmp_path, mon
 
     output = init(tmp_path)
     assert contents(tmp_path).items() >= before.items()
-    assert "does not start as it is" in output and "add --plain-http" in output
+    assert "will not start" in output and "add --plain-http" in output
     assert (tmp_path / "data").stat().st_mode & 0o777 == 0o700
 
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

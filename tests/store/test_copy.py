@@ -178,7 +178,7 @@ def test_the_source_can_be_kept_open_or_reopened(open_store, location, tmp_path)
     assert "moved once before" in copy(location, tmp_path / "again.db")
     with pytest.raises(StoreError, match=r"again\.db"):
         add(store, lease("refused"))
-    assert "takes changes again" in promalloc("db", "reopen", "--db", location).output
+    assert "is open for writing again" in promalloc("db", "reopen", "--db", location).output
     add(store, lease("second"))
     assert {row.id for row in rows(location)["leases"]} == {"first", "second"}
 

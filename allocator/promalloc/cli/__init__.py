@@ -1,1 +1,1 @@
-"""The `promalloc` command. The server is imported only by the commands that run it."""
+"""The `promalloc` command. Commands import the server only when they need it, to start quickly."""

@@ -1,4 +1,4 @@
-"""What every client command shares: --url, --json, and how a failure is shown."""
+"""Shared parts of the commands that call the API: --url, --json, error output and waiting in the queue."""
 
 import json
 import signal
@@ -14,34 +14,32 @@ from promalloc.cli.output import say
 from promalloc.client import DEFAULT_URL, Client, Json, PromallocError, Refused
 from promalloc.model.units import printable
 
+_TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 url_option = click.option(
     "--url",
     metavar="URL",
-    help=f"The allocator, or several with commas between. [default: $PROMALLOC_URL, or {DEFAULT_URL}]",
+    help=f"The allocator's URL, or a comma-separated list. [default: $PROMALLOC_URL, or {DEFAULT_URL}]",
 )
 
 
 class CommandResult(NamedTuple):
+    """A command's output, both as JSON and as a function that prints it for people."""
+
     json: object
     show: Callable[[], None]
     failed: bool = False
 
 
 def client_command(command: Callable[..., CommandResult]) -> Callable[..., None]:
+    """Adds --url and --json to a command, passes it a `Client`, and prints its result or error."""
+
     @url_option
-    @click.option("--json", "as_json", is_flag=True, help="Print the API's JSON.")
+    @click.option("--json", "as_json", is_flag=True, help="Print the API's reply as JSON.")
     @wraps(command)
     def run(url: str | None, as_json: bool, **options: Any) -> None:
-        try:
+        with reporting_api_errors(as_json):
             result = command(Client(url), **options)
-        except Refused as refusal:
-            if as_json:
-                click.echo(json.dumps(refusal.problem, indent=2))
-            else:
-                show_problem(refusal.problem, refusal.retry_after)
-            raise SystemExit(1) from None
-        except PromallocError as error:
-            raise click.ClickException(printable(error)) from None
         if as_json:
             click.echo(json.dumps(result.json, indent=2))
         else:
@@ -52,19 +50,35 @@ def client_command(command: Callable[..., CommandResult]) -> Callable[..., None]
     return run
 
 
-_TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+@contextmanager
+def reporting_api_errors(as_json: bool = False) -> Iterator[None]:
+    """Prints a refusal or another error of the client, and exits with status 1."""
+    try:
+        yield
+    except Refused as refusal:
+        if as_json:
+            click.echo(json.dumps(refusal.problem, indent=2))
+        else:
+            show_problem(refusal.problem, refusal.retry_after)
+        raise SystemExit(1) from None
+    except PromallocError as error:
+        raise click.ClickException(printable(error)) from None
 
 
 @contextmanager
 def wait_arguments(request: Json, timeout: float | None) -> Iterator[dict[str, Any]]:
-    """Yields the arguments for the client. A signal then unwinds it, so that it cancels the lease."""
+    """Yields the keyword arguments for `Client.allocate` or `Client.lease`.
+
+    If the request waits in the queue, SIGINT, SIGTERM and SIGHUP raise SystemExit inside the block, so that
+    the client cancels the queued lease.
+    """
     if timeout is not None:
         if click.get_current_context().params.get("wait") is False:
             raise click.UsageError("--no-wait and --wait-timeout contradict each other: keep one.")
         request = {**request, "wait": True}
     with ExitStack() as stack:
         for number in _TERMINATING_SIGNALS if request.get("wait") else ():
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            if signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 stack.callback(signal.signal, number, signal.signal(number, _exit))
         yield {**request, "timeout": timeout, "progress": _QueueReporter()}
 
@@ -74,13 +88,15 @@ def _exit(number: int, _frame: object) -> None:
 
 
 class _QueueReporter:
+    """Prints a queued lease's position and what blocks it, whenever they change."""
+
     def __init__(self) -> None:
         self._shown: object = None
 
     def __call__(self, lease: Json) -> None:
         queue = lease["queue"] or {}
         hold = queue.get("hold") or {}
-        # Neither those who join behind nor the passing of time is news.
+        # The queue's length and the countdowns are left out, because they change all the time.
         status = queue.get("position"), queue.get("blocked_by"), hold.get("nodes"), hold.get("starts_by")
         if status != self._shown:
             self._shown = status

@@ -1,3 +1,5 @@
+"""Prints leases and refusals for people."""
+
 import shlex
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -16,6 +18,7 @@ _RESOURCES = {"vram": "GPU memory", "memory": "RAM", "cpus": "CPU", "gpus": "GPU
 
 
 def show_lease(lease: Json) -> None:
+    """Prints a lease or a dry run in full: its state, its members and their environment variables."""
     if lease["lease"] is None:
         rules = ", ".join(lease["rules"]) or "none"
         say(f"It would fit; nothing is held. Nodes that fit: {lease['candidates']}. Rules: {rules}.")
@@ -25,7 +28,7 @@ def show_lease(lease: Json) -> None:
         return
     say(f"Head: {lease['head']['node']} at {lease['head']['address']}:{lease['head']['port']}")
     if lease.get("search_exhausted"):
-        say("The search ran out of its budget, so a better placement may exist.")
+        say("The search reached its work limit, so a better placement may exist.")
     if use := _usage_summary(lease):
         say(f"Use: {use}")
     for warning in usage_warnings(lease).values():
@@ -44,6 +47,7 @@ def show_lease(lease: Json) -> None:
 
 
 def show_state(lease: Json) -> None:
+    """Prints a lease's state, its deadline and its place in the queue."""
     why = f": {lease['end_reason']}" if lease.get("end_reason") else ""
     ending = why if lease["ended_at"] else f"; its deadline is {from_now(lease['expires_at'])}"
     say(f"Lease {lease['lease']} is {lease['state']}{ending}.", "bold")
@@ -55,6 +59,7 @@ def show_state(lease: Json) -> None:
 
 
 def queue_lines(lease: Json) -> list[str]:
+    """Describes a queued lease: its position, what blocks it, and the nodes that are held for it."""
     if not (queue := lease.get("queue")):
         return []
     lines = [f"Place {queue['position']} of {queue['length']} in the queue."]
@@ -77,6 +82,7 @@ def show_leases(leases: list[Json]) -> None:
 
 
 def show_problem(problem: Json, retry_after: float | None) -> None:
+    """Prints a refusal, with the nodes that came closest and a request that would fit."""
     say(f"Refused ({problem['code']}): {describe_problem(problem)}", "red", err=True)
     if problem.get("nearest"):
         say(err=True)
@@ -96,7 +102,10 @@ def show_problem(problem: Json, retry_after: float | None) -> None:
 
 
 def usage_warnings(lease: Json) -> dict[tuple[object, ...], str]:
-    """Describes each intruder, trespass, overuse and lost member, under a key that stays while it lasts."""
+    """Returns warnings about intruders, use of others' GPUs, overuse and lost members.
+
+    A warning keeps its key while its cause lasts, so a caller can show each one only once.
+    """
     warnings: dict[tuple[object, ...], str] = {}
     for each in lease.get("intruders") or ():
         warnings["intruder", each["gpu"], each["user"], each["lease"]] = (
@@ -136,6 +145,7 @@ def _processes(use: Json) -> str:
 
 
 def _short_warnings(lease: Json) -> list[str]:
+    """Returns the warnings in a form that fits a table cell."""
     intruders = list(dict.fromkeys(each["user"] or "unknown" for each in lease.get("intruders") or ()))
     overuse = (lease.get("overuse") or {}).items()
     return [
@@ -149,7 +159,7 @@ def _short_warnings(lease: Json) -> list[str]:
 
 
 def _end_time(lease: Json) -> str | None:
-    """Returns when the lease ended, or will at the latest. The ttl is no end, since each renewal moves it."""
+    """Describes when the lease ended or reaches its max_runtime. The ttl is ignored: renewals extend it."""
     if lease["ended_at"] or not (lease["granted_at"] and lease["max_runtime_seconds"]):
         return from_now(lease["ended_at"])
     end = datetime.fromisoformat(lease["granted_at"]) + timedelta(seconds=lease["max_runtime_seconds"])
@@ -184,6 +194,7 @@ def _member_row(member: Json) -> tuple[object, ...]:
 
 
 def _usage_summary(lease: Json, limit: int = 4) -> str:
+    """Describes the measured use in at most `limit` figures, or says that the lease is idle or lost."""
     if lost := sum(member.get("state") == "lost" for member in lease["members"]):
         return f"{counted(lost, 'member')} lost in a reboot"
     if idle := lease.get("idle_seconds"):

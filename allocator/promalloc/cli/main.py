@@ -1,3 +1,5 @@
+"""The entry point of the `promalloc` command."""
+
 import io
 import sys
 
@@ -26,9 +28,9 @@ from promalloc_exporter import __version__
 )
 @click.version_option(__version__, prog_name="promalloc")
 def main() -> None:
-    """Share GPUs, CPUs and RAM, by what Prometheus measures to be free.
+    """Share the GPUs, CPUs and RAM of a cluster, based on what Prometheus measures.
 
     Start with `promalloc up`, or with `promalloc up --demo 20` if you have no GPU.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale's encoding

@@ -1,4 +1,4 @@
-"""Checks for option values. A message never repeats a value that may hold a secret."""
+"""Parses and checks option values. Error messages never repeat a value, since it may contain a secret."""
 
 import re
 import socket
@@ -24,6 +24,7 @@ def with_options(*options: CommandDecorator) -> CommandDecorator:
 
 
 def listen_address(text: str) -> tuple[str, int]:
+    """Parses HOST:PORT. An empty host means every IPv4 interface."""
     match = _ADDRESS.fullmatch(_LOOPBACK_WITH_ZONE.sub(r"[\1]", text.strip()))
     if not match or not match[3] or int(match[3]) > 65535:
         raise click.BadParameter("write HOST:PORT, such as 127.0.0.1:10836 or [::1]:10836")
@@ -35,7 +36,7 @@ def certificate_name(text: str) -> str:
 
 
 def _canonical_host(host: str) -> str:
-    """Gives each host one spelling, so that LOCALHOST, 127.1 and ::ffff:127.0.0.1 are seen to be loopback."""
+    """Normalizes a host, so that LOCALHOST, 127.1 and ::ffff:127.0.0.1 are recognized as loopback."""
     with suppress(ValueError):
         return str(unmapped_ip(host))
     if re.fullmatch(r"[0-9.]+", host):
@@ -45,6 +46,7 @@ def _canonical_host(host: str) -> str:
 
 
 def exporter_addresses(texts: tuple[str, ...]) -> list[str]:
+    """Parses the values of --scrape into distinct [https://]HOST:PORT[/PREFIX] addresses."""
     addresses = []
     for text in " ".join(texts).replace(",", " ").split():
         scheme = "https://" if text.startswith("https://") else ""
@@ -81,7 +83,7 @@ def host_name(text: str) -> str:
 
 
 def user_or_team_name(text: str) -> str:
-    """A user or a team, as a request may name them."""
+    """Checks a user or team name against the limits that the API sets."""
     if not 0 < len(text.strip()) <= 253 or not text.strip().isprintable():
         raise click.BadParameter("write 1 to 253 printable characters")
     return text.strip()

@@ -1,4 +1,4 @@
-"""Tables for people. Whatever comes from the allocator is shown as text, never as markup or escapes."""
+"""Prints text and tables. Escape codes and markup in the text are shown literally, never interpreted."""
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -26,6 +26,7 @@ def say(text: str = "", style: str = "", err: bool = False) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], err: bool = False) -> None:
+    """Prints a table: wrapped and coloured on a terminal, and plain in a pipe."""
     cells = [["-" if cell is None or cell == "" else printable(cell) for cell in row] for row in rows]
     console = Console(stderr=err)
     if not console.is_terminal:
@@ -41,12 +42,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], err: bool =
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    """In a pipe each row stays one line, for grep and awk."""
+    """Formats rows as plain columns with one line per row, so that grep and awk can read them."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def from_now(timestamp: str | None) -> str | None:
+    """Formats an ISO 8601 timestamp relative to now, such as "in 5m" or "2h ago"."""
     if timestamp is None:
         return None
     seconds = round((datetime.fromisoformat(timestamp) - datetime.now(UTC)).total_seconds())
@@ -56,6 +58,7 @@ def from_now(timestamp: str | None) -> str | None:
 
 
 def abbreviated(names: Sequence[str], limit: int = 4) -> str:
+    """Joins the first `limit` names, and counts the rest: "a, b and 3 more"."""
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 

@@ -1,6 +1,7 @@
-"""The lease of `promalloc run`, and the process that keeps it while Ctrl-Z has stopped the command.
+"""Keeps the lease of `promalloc run` alive, even while Ctrl-Z has suspended the command.
 
-That process is this module, run as a program.
+A suspended process can neither renew nor send heartbeats. So before it suspends itself, it starts this module
+as a subprocess that does both until the command resumes.
 """
 
 import json
@@ -19,7 +20,7 @@ from promalloc.launch.run.link import HEARTBEAT_SECONDS
 
 
 class RunLease:
-    """Answers the supervisor's questions about a held lease."""
+    """Adapts a `HeldLease` to the `SupervisedLease` protocol."""
 
     def __init__(self, client: Client, held: HeldLease, say: Callable[[str], None]) -> None:
         self._client = client
@@ -41,7 +42,7 @@ class RunLease:
             "seconds_left": self._held.seconds_left,
             "pipes": list(pipes.items()),
         }
-        # -P keeps the job's own directory off the import path. Its own session keeps Ctrl-Z from it.
+        # -P keeps the job's directory off the import path. A new session shields the child from Ctrl-Z.
         with subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
@@ -60,7 +61,7 @@ class RunLease:
 
 
 def _renew_until_resumed(state: Json) -> None:
-    """Renews and sends heartbeats until standard input closes, and prints why if the lease is lost."""
+    """Renews and sends heartbeats until stdin closes. If the lease is lost, it prints the reason."""
     logging.disable()
     ends_at = time.monotonic() + state["seconds_left"]
     held = HeldLease(Transport(state["urls"], None, 30), {**state["reply"], "max_runtime_seconds": None})
@@ -69,18 +70,23 @@ def _renew_until_resumed(state: Json) -> None:
     while any(pipes.values()) or not has_started:
         pipes = {pipe: is_awaited for pipe, is_awaited in pipes.items() if _send(pipe, b"beat\n")}
         if not reason and (held.lost_reason or time.monotonic() >= ends_at):
-            reason = held.lost_reason or "it has had its max_runtime."
+            reason = held.lost_reason or "it reached its max_runtime."
             print(reason, flush=True)
             for pipe in pipes:
                 _send(pipe, b"stop\n")
         if select.select([sys.stdin], [], [], HEARTBEAT_SECONDS)[0]:
-            os._exit(0)  # without releasing: the command has gone on, or was killed and its job is ending
-    for pipe in pipes:  # the job has ended, so what served it ends too, and the exit releases the lease
+            # The command has resumed, or was killed and its job is ending. Skip the release at exit.
+            os._exit(0)
+    # The job has ended, so stop its service tasks. The exit handler then releases the lease.
+    for pipe in pipes:
         _send(pipe, b"stop\n")
 
 
 def _send(pipe: int, line: bytes) -> bool:
-    """Returns whether the wrapper is still there. A link that is full must not hold up the others."""
+    """Writes a line to a wrapper, and returns False if the wrapper has exited.
+
+    A full pipe is skipped, so that it cannot block the heartbeats to the other wrappers.
+    """
     with suppress(BrokenPipeError):
         if select.select([], [pipe], [], 0)[1]:
             os.write(pipe, line)

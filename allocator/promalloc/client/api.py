@@ -1,3 +1,5 @@
+"""The Python client, with one method for each API route."""
+
 import getpass
 import os
 import time
@@ -15,10 +17,11 @@ from promalloc.client.waiting import SHORT_TTL, QueueWaiter
 
 
 class Client:
-    """`url` and `token` default to PROMALLOC_URL and PROMALLOC_TOKEN. Threads may share one client.
+    """A client for the allocator's HTTP API. It is thread-safe, and its methods return the API's JSON.
 
-    `url` may name several allocators that share a database, as a list or with commas between.
-    `ca_file` is the certificate of a private CA, for https. It defaults to PROMALLOC_CA_FILE.
+    `url` and `token` default to PROMALLOC_URL and PROMALLOC_TOKEN. `url` may name several allocators that
+    share a database, as a list or a comma-separated string. `ca_file` is the certificate of a private CA for
+    HTTPS, and defaults to PROMALLOC_CA_FILE.
     """
 
     def __init__(
@@ -32,7 +35,7 @@ class Client:
 
     @property
     def urls(self) -> tuple[str, ...]:
-        """The one that answered last comes first."""
+        """The allocators' URLs, starting with the one that answered most recently."""
         current = self._transport.current
         return (current, *(url for url in self._transport.urls if url != current))
 
@@ -45,31 +48,39 @@ class Client:
         progress: LeaseCallback | None = None,
         **request: Any,
     ) -> Json:
-        """Takes the fields of POST /allocate. With no token, `user` defaults to the login name.
+        """Requests a lease. The keyword arguments are the fields of POST /allocate.
 
-        With `wait=True` it returns only an active lease, and calls `progress` with the queued one meanwhile.
-        After `timeout` seconds it cancels the lease and raises Refused, with the code `wait_timeout`.
+        Without a token, `user` defaults to the login name.
+
+        With `wait=True` it blocks until the lease is active, and calls `progress` with the queued lease
+        meanwhile. After `timeout` seconds it cancels the lease and raises Refused with the code
+        `wait_timeout`.
         """
         deadline = inf if timeout is None else time.monotonic() + timeout
         lease = self._new_lease("/allocate", request, idempotency_key)
         if not request.get("wait") or lease["lease"] is None:
             return lease
-        # Whoever names a ttl or a key may mean to come back to the lease within that ttl.
+        # A caller who gives a ttl or a key may plan to come back later, so the ttl must stay as it is.
         may_shorten = request.get("ttl") is None and not idempotency_key
         return QueueWaiter(self._transport, lease, may_shorten).wait_until_active(deadline, progress)
 
     def adopt(self, /, *, idempotency_key: str | None = None, **request: Any) -> Json:
-        """Takes the fields of POST /adopt. `user` defaults to the login name."""
+        """Creates a lease for the GPUs that a user's processes already use.
+
+        The keyword arguments are the fields of POST /adopt. `user` defaults to the login name.
+        """
         return self._new_lease("/adopt", request, idempotency_key)
 
     def renew(self, lease: str, ttl: str | None = None) -> Json:
+        """Renews a lease. `ttl`, such as "30m", replaces its ttl."""
         return self._call("POST", f"/leases/{_segment(lease)}/renew", {"ttl": ttl})
 
     def release(self, lease: str, stopped: bool = False) -> Json:
-        """Ends the lease. `stopped` says that its processes have gone, so that its GPUs need not settle."""
+        """Ends a lease. Pass `stopped` if the job has exited, so that its GPUs can be reused at once."""
         return self._call("DELETE", f"/leases/{_segment(lease)}", query={"stopped": str(stopped).lower()})
 
     def release_member(self, lease: str, member: str, stopped: bool = False) -> Json:
+        """Releases one member of a lease, and returns the rest of the lease."""
         path = f"/leases/{_segment(lease)}/members/{_segment(member)}"
         return self._call("DELETE", path, query={"stopped": str(stopped).lower()})
 
@@ -86,6 +97,7 @@ class Client:
         return self._call("GET", f"/nodes/{_segment(name)}")
 
     def drain(self, node: str, reason: str | None = None, gpu: int | str | None = None) -> Json:
+        """Stops new placements on a node, or on one GPU given by index or UUID."""
         return self._call("POST", f"/nodes/{_segment(node)}/drain", {"reason": reason, "gpu": gpu})
 
     def undrain(self, node: str, gpu: int | str | None = None) -> Json:
@@ -94,12 +106,14 @@ class Client:
         )
 
     def forget(self, node: str) -> Json:
+        """Removes a lost node from the list of nodes."""
         return self._call("DELETE", f"/nodes/{_segment(node)}")
 
     def events(self, **filters: str | None) -> list[Json]:
         return self._all_pages("events", filters)
 
     def newcomers(self) -> list[Json]:
+        """Returns the exporters that have announced themselves."""
         return self._all_pages("newcomers", {})
 
     def accept(self, newcomer: str) -> Json:
@@ -109,19 +123,20 @@ class Client:
         return self._call("POST", f"/newcomers/{_segment(newcomer)}/reject")
 
     def usage(self, **query: str | None) -> Json:
-        """Takes the query of GET /usage."""
+        """Returns the GPU-hours report. The keyword arguments are the query of GET /usage."""
         return self._call("GET", "/usage", query=query)
 
     def ready(self) -> Json:
+        """Returns the allocator's readiness and warnings, or raises Refused if it is not ready."""
         return self._call("GET", "/-/ready")
 
     def lease(
         self, /, *, stopped: bool = False, renewed: LeaseCallback | None = None, **request: Any
     ) -> HeldLease:
-        """Allocates, and renews in the background until the lease is released or the interpreter exits.
+        """Allocates a lease, and renews it in the background until it is released or Python exits.
 
-        As a context manager, the lease is released with `stopped` when the block ends. `renewed` is called,
-        in another thread, with the lease's JSON after each renewal.
+        Used as a context manager, it releases the lease at the end of the block, passing on `stopped`.
+        Another thread calls `renewed` with the lease's JSON after each renewal.
         """
         reply = self.allocate(**{"ttl": f"{SHORT_TTL}s", **request})
         if reply["state"] != "active":
@@ -129,11 +144,11 @@ class Client:
         return HeldLease(self._transport, reply, stopped, renewed)
 
     def _new_lease(self, path: str, request: Json, key: str | None) -> Json:
-        # A token names its own user, but the processes to adopt are those of the login.
+        # A token identifies its user, but adoption finds processes by login name, so it always needs one.
         if request.get("user") is None and (path == "/adopt" or not self._transport.has_token):
             with suppress(OSError, KeyError):
                 request["user"] = getpass.getuser()
-        # With one key for every try, a lost reply cannot lead to a second grant.
+        # Every retry sends the same key, so a lost reply cannot cause a second grant.
         headers = {"Idempotency-Key": key or str(uuid.uuid4())}
         return self._transport.call("POST", path, request, headers=headers).body
 

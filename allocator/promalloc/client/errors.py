@@ -1,3 +1,5 @@
+"""The client's exceptions."""
+
 from typing import Any
 
 Json = dict[str, Any]
@@ -5,7 +7,7 @@ TOKEN_HINT = "Set PROMALLOC_TOKEN to a valid token: an admin makes one with `pro
 
 
 class PromallocError(Exception):
-    pass
+    """The base class of every error that the client raises."""
 
 
 class Unreachable(PromallocError):
@@ -13,7 +15,7 @@ class Unreachable(PromallocError):
 
 
 class Refused(PromallocError):
-    """The allocator answered with a problem. `code` is stable, and `problem` is the whole reply."""
+    """The allocator refused the request. `code` is a stable error code, and `problem` is the whole reply."""
 
     def __init__(self, problem: Json, retry_after: float | None = None) -> None:
         super().__init__(problem, retry_after)
@@ -26,6 +28,7 @@ class Refused(PromallocError):
 
 
 def describe_problem(problem: Json) -> str:
+    """Returns a refusal's message, with a hint about tokens if authentication failed."""
     detail = str(problem.get("detail"))
     needs_hint = problem["code"] == "unauthenticated" and "PROMALLOC_TOKEN" not in detail
     return f"{detail} {TOKEN_HINT}" if needs_hint else detail

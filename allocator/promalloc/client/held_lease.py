@@ -1,4 +1,4 @@
-"""Keeps a lease alive, through outages too, and knows when it is over."""
+"""Renews a lease in the background, retries during outages, and reports when the lease is lost."""
 
 import atexit
 import logging
@@ -16,6 +16,7 @@ from promalloc.client.transport import Transport
 log = logging.getLogger(__name__)
 RENEWALS_PER_TTL = 3
 _FATAL_CODES = ("lease_ended", "not_found", "denied")
+_RETRYABLE_CODES = ("store_unavailable", "rate_limited")
 
 LeaseCallback = Callable[[Json], object]
 
@@ -46,7 +47,7 @@ class HeldLease:
         self._max_runtime: float = reply["max_runtime_seconds"] or inf
         self._held_since = self._renewed_at = time.monotonic()
         self._ends_at = self._runtime_deadline(reply)
-        self._failure_code: str | None = None  # the code of the failure that was last logged
+        self._failure_code: str | None = None  # the last error that was logged
         self._refused_since = inf
         # The threads and the exit handler refer to this object, so garbage collection never ends the lease.
         atexit.register(self.release)
@@ -56,7 +57,7 @@ class HeldLease:
 
     @property
     def seconds_left(self) -> float:
-        """The time until its max_runtime is over, or infinity if it has none."""
+        """The seconds until the lease reaches its max_runtime, or infinity if it has none."""
         return max(0, self._ends_at - time.monotonic())
 
     def __enter__(self) -> Self:
@@ -66,10 +67,10 @@ class HeldLease:
         self.release(self._stopped)
 
     def release(self, stopped: bool = False, retry_for: float = 0) -> None:
-        """Stops renewing and ends the lease. `stopped` says that the job's processes have gone.
+        """Stops renewing and ends the lease. Pass `stopped` if the job's processes have exited.
 
-        It tries for `patience` seconds while the allocator is away. A failure is then logged and not raised,
-        because the lease expires by itself.
+        If the allocator is unavailable, it retries for `retry_for` seconds. A failure is logged and not
+        raised, because the lease expires by itself.
         """
         if self._done.is_set() or os.getpid() != self._pid:  # a forked child does not own the lease
             return
@@ -80,10 +81,7 @@ class HeldLease:
             try:
                 self._transport.call("DELETE", f"/leases/{self.id}", query={"stopped": str(stopped).lower()})
             except PromallocError as error:
-                retryable = not isinstance(error, Refused) or error.code in (
-                    "store_unavailable",
-                    "rate_limited",
-                )
+                retryable = not isinstance(error, Refused) or error.code in _RETRYABLE_CODES
                 if retryable and time.monotonic() < deadline:
                     time.sleep(0.5)
                     continue
@@ -117,13 +115,14 @@ class HeldLease:
             log.exception("The `renewed` callback of lease %s failed", self.id)
 
     def _handle_failure(self, error: PromallocError) -> None:
+        """Marks the lease as lost if the error is final. Otherwise it logs each new kind of error once."""
         code, now = error.code if isinstance(error, Refused) else "unreachable", time.monotonic()
         if code in _FATAL_CODES:
             self._mark_lost(str(error))
             return
         outlook = "The job can go on, and renewal keeps trying."
         if code == "unauthenticated":
-            # Unlike an outage, this will not pass, and it hides whether the lease has ended.
+            # Unlike an outage, this is not temporary, and it hides whether the lease has ended.
             self._refused_since = min(self._refused_since, now if self._failure_code else self._renewed_at)
             left = self._refused_since + self._ttl - now
             if left <= 0:
@@ -136,20 +135,20 @@ class HeldLease:
         self._failure_code = code
 
     def _runtime_deadline(self, reply: Json) -> float:
-        """Returns when max_runtime is over by our own clock, which may differ from the allocator's."""
+        """Returns when max_runtime ends on the local monotonic clock, ignoring the allocator's clock."""
         granted, expires = (datetime.fromisoformat(reply[name]) for name in ("granted_at", "expires_at"))
-        # The reply was made at most one ttl before its deadline. Its times are cut to whole seconds.
+        # The reply was sent at most one ttl before `expires_at`. Its times are truncated to seconds.
         min_age = (expires - granted).total_seconds() - self._ttl - 1
         return min(self._held_since, time.monotonic() - min_age) + self._max_runtime
 
     def _watch_max_runtime(self) -> None:
-        """Marks the lease as lost once its max_runtime is over.
+        """Marks the lease as lost when it reaches its max_runtime.
 
-        It runs beside the renewals, because one of those may hang past the limit.
+        This needs its own thread, because a renewal may hang past the limit.
         """
         while not self._done.wait(min(1, self.seconds_left)):
             if not self.seconds_left:
-                self._mark_lost(f"it has had its max_runtime of {self._max_runtime:.12g} s.")
+                self._mark_lost(f"it reached its max_runtime of {self._max_runtime:.12g} s.")
                 return
 
     def _mark_lost(self, reason: str) -> None:
@@ -161,10 +160,10 @@ class HeldLease:
 
 
 def attempt_timeout(transport: Transport, ttl: float) -> float:
-    """Returns the timeout of one try, so that an allocator that hangs leaves time for the next."""
+    """Returns the timeout for one attempt, short enough to try another allocator within the ttl."""
     return min(transport.timeout, max(1, ttl / 6))
 
 
 def retry_delay(ttl: float) -> float:
-    """Returns the pause after a failed renewal, which is well inside the grace that follows an outage."""
+    """Returns the delay after a failed renewal, well within the grace period that follows an outage."""
     return min(ttl / 10, 5)

@@ -1,4 +1,4 @@
-"""One call to whichever allocator answers. Every call of the client is safe to repeat."""
+"""Sends HTTP requests to the allocators, with retries and failover. Every request is safe to repeat."""
 
 import os
 import re
@@ -20,6 +20,7 @@ _CONNECT_TIMEOUT = 5.0
 _RATE_LIMIT_TIMEOUT = 5.0
 # How the allocator, nginx, Go and Apache answer plain HTTP on a TLS port.
 _NEEDS_TLS = re.compile(r"This port takes TLS|to HTTPS port|to an HTTPS server|SSL-enabled server port")
+# Every successful reply has one of these sets of keys. Anything else came from another kind of server.
 _REPLY_KEYS = (
     {"lease", "state"},
     {"name", "drained"},
@@ -37,9 +38,9 @@ class ApiReply(NamedTuple):
 
 
 class _FailedAttempt(NamedTuple):
-    """Of one allocator. Another may do better."""
+    """A failed request to one allocator, which another allocator may still answer."""
 
-    cause: str | Refused | None  # None if it was silent
+    cause: str | Refused | None  # None if there was no response
     retryable: bool = False
 
 
@@ -51,7 +52,7 @@ class _CaFile(NamedTuple):
 
 
 class Transport:
-    """Allocators that share a database. Calls go to the one that answered last."""
+    """Sends each request to one of several allocators, starting with the last that worked."""
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class Transport:
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
         self._ca_file = _find_ca_file(ca_file)
-        # Whoever names the allocator's CA expects TLS, so the token must not go out in the clear.
+        # A caller who gives the allocator's CA expects TLS, so the token must not be sent unencrypted.
         scheme = "https" if self._ca_file and self._ca_file.setting != "SSL_CERT_FILE" else "http"
         self.urls = (
             _split_urls(urls or "", scheme)
@@ -84,6 +85,10 @@ class Transport:
         headers: dict[str, str] | None = None,
         timeout: float | None = None,
     ) -> ApiReply:
+        """Returns the first reply, trying each allocator in turn for up to three rounds.
+
+        Raises Refused if an allocator refuses the request, and Unreachable if none answers.
+        """
         headers = (headers or {}) | self._authorization
         self._validate(headers)
         timeout = timeout or self.timeout
@@ -124,6 +129,7 @@ class Transport:
 def _attempt(
     method: str, url: str, path: str, options: dict[str, Any], ca_file: _CaFile | None
 ) -> ApiReply | Refused | _FailedAttempt:
+    """Sends a request to one allocator, and waits briefly if it is rate limited."""
     budget = _RATE_LIMIT_TIMEOUT
     try:
         while (reply := _send(method, url + path, options, ca_file)).status_code == 429:
@@ -133,7 +139,7 @@ def _attempt(
             time.sleep(delay)
             budget -= delay
     except requests.exceptions.InvalidJSONError:
-        raise PromallocError("a request cannot hold NaN or infinity") from None
+        raise PromallocError("a request cannot contain NaN or infinity") from None
     except requests.exceptions.SSLError as error:
         return _FailedAttempt(_describe_tls_error(url, error, ca_file), retryable=True)
     except requests.RequestException as error:
@@ -146,7 +152,7 @@ def _attempt(
 
 def _send(method: str, url: str, options: dict[str, Any], ca_file: _CaFile | None) -> requests.Response:
     with requests.Session() as http:
-        http.trust_env = False  # a proxy variable would get the token, and ~/.netrc would replace it
+        http.trust_env = False  # or a proxy would see the token, and ~/.netrc would replace it
         if ca_file and _is_https(url):
             _check_ca_file(ca_file)
             http.verify = ca_file.path
@@ -161,7 +167,7 @@ def _find_ca_file(argument: str | os.PathLike[str] | None) -> _CaFile | None:
     }
     for setting, path in settings.items():
         if path:
-            # Absolute, so that renewals go on after the program has changed its directory.
+            # The path is made absolute, so that renewals still work after a chdir.
             return _CaFile(setting, str(Path(os.path.expanduser(path)).absolute()))  # noqa: PTH111
     return None
 
@@ -192,6 +198,7 @@ def _parse_response(url: str, reply: requests.Response) -> ApiReply | Refused | 
 
 
 def _as_error(failures: dict[str, _FailedAttempt]) -> PromallocError:
+    """Returns the most informative error: an allocator's own refusal, or else every connection failure."""
     causes = [failure.cause for failure in failures.values() if failure.cause]
     for cause in causes:
         if isinstance(cause, Refused):
@@ -203,7 +210,7 @@ def _as_error(failures: dict[str, _FailedAttempt]) -> PromallocError:
 
 
 def _describe_tls_error(url: str, error: Exception, ca_file: _CaFile | None) -> str:
-    """Says why TLS failed, and how to mend it."""
+    """Explains why the TLS handshake failed, and how to fix it."""
     address = _redacted(url)
     found = re.search(r"certificate verify failed: ([^(]*)", str(error))
     if not found:
@@ -262,7 +269,7 @@ def _is_valid_url(url: str) -> bool:
 
 
 def _redacted(url: str) -> str:
-    """Without a password."""
+    """Returns the URL without its user name and password."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 

@@ -1,4 +1,4 @@
-"""Staying in the queue until a lease is granted."""
+"""Waits until a queued lease is granted."""
 
 import logging
 import time
@@ -9,13 +9,19 @@ from promalloc.client.held_lease import RENEWALS_PER_TTL, LeaseCallback, attempt
 from promalloc.client.transport import Transport
 
 log = logging.getLogger(__name__)
-SHORT_TTL = 120  # so that what a killed client had is soon free
-_MAX_POLL_SECONDS = 5  # a poll does not return for a change of place, so this paces the progress
+SHORT_TTL = 120  # seconds, so that a killed client's lease expires soon
+_MAX_POLL_SECONDS = 5  # a long poll ignores changes of position, so this sets how often they show
 _SHORT_DELAY_SECONDS = 0.25
 _TRANSIENT_CODES = ("store_unavailable", "telemetry_stale", "rate_limited", "internal_error")
 
 
 class QueueWaiter:
+    """Polls a queued lease, and renews it so that it keeps its place.
+
+    With `may_shorten`, it lowers the ttl to SHORT_TTL while the lease is queued, so that the place of a
+    killed client expires soon. The lease has its original ttl again once it is granted.
+    """
+
     def __init__(self, transport: Transport, lease: Json, may_shorten: bool) -> None:
         self._transport = transport
         self._lease = lease
@@ -26,8 +32,8 @@ class QueueWaiter:
         self._renew_at = -inf if self._shortened else time.monotonic() + self._ttl / RENEWALS_PER_TTL
 
     def wait_until_active(self, deadline: float, progress: LeaseCallback | None) -> Json:
-        """Whatever else ends the wait also ends the lease."""
-        was_queued = self._lease["state"] == "queued"  # a repeated key can give one whose job is running
+        """Returns the active lease. On a timeout or any other exception, it cancels the lease."""
+        was_queued = self._lease["state"] == "queued"  # a repeated key can return a running lease
         try:
             while self._lease["state"] != "active" or self._has_short_ttl():
                 if progress and self._lease["state"] == "queued":
@@ -56,12 +62,13 @@ class QueueWaiter:
             _sleep_until(min(time.monotonic() + retry_delay(self._ttl), deadline))
 
     def _has_short_ttl(self) -> bool:
-        """A short renewal that arrived just after the grant has replaced the lease's own ttl."""
+        """Returns whether the ttl is still shortened, because a renewal arrived just after the grant."""
         return bool(self._shortened and self._lease["ttl_seconds"] == SHORT_TTL)
 
     def _poll_until(self, until: float) -> None:
+        """Makes one long poll that ends by `until`, or renews the lease if that time is near."""
         started = time.monotonic()
-        if until - started < 1:  # a poll counts in whole seconds
+        if until - started < 1:  # the API takes whole seconds only
             _sleep_until(min(until, started + _SHORT_DELAY_SECONDS))
             self._renew_queued()
             return
@@ -69,7 +76,7 @@ class QueueWaiter:
         timeout = seconds + attempt_timeout(self._transport, self._ttl)
         reply = self._transport.call("GET", self._path, query={"wait": str(seconds)}, timeout=timeout)
         self._lease = reply.body
-        if self._lease["state"] == "queued":  # at once, if the allocator has too many waiters
+        if self._lease["state"] == "queued":  # an allocator with too many long polls replies at once
             _sleep_until(min(until, started + min(seconds, reply.retry_after or 1)))
 
     def _renew_queued(self) -> None:
@@ -78,7 +85,7 @@ class QueueWaiter:
         except Refused as refusal:
             if refusal.code != "denied" or not self._shortened:
                 raise
-            self._shortened, self._ttl = False, self._original_ttl  # a rule forbids the short one
+            self._shortened, self._ttl = False, self._original_ttl  # a rule forbids the short ttl
 
     def _renew(self, ttl: float | None) -> None:
         started, timeout = time.monotonic(), attempt_timeout(self._transport, self._ttl)
@@ -96,7 +103,7 @@ class QueueWaiter:
     def _timeout_error(self) -> Refused:
         queue = self._lease["queue"] or {}
         blocker = (queue.get("blocked_by") or {}).get("detail", "")
-        detail = f"Lease {self._lease['lease']} did not start in time, and is given up. {blocker}".strip()
+        detail = f"Lease {self._lease['lease']} did not start in time, and is cancelled. {blocker}".strip()
         return Refused({"code": "wait_timeout", "detail": detail, "lease": self._lease["lease"]})
 
 

@@ -1,1 +1,1 @@
-"""Starting jobs on a lease. The launchers are pure functions of its JSON; `run` carries them out."""
+"""Starts jobs on a lease. Each launcher module turns a lease into commands, and `run` executes them."""

@@ -1,11 +1,11 @@
-"""One container for each member, with its GPUs and limits."""
+"""The docker launcher: one container for each member, with its GPUs and its CPU and memory limits."""
 
 from promalloc.launch import env, torchrun
 from promalloc.launch.granted_lease import GrantedLease, GrantedMember
 from promalloc.launch.plan import LaunchPlan, LaunchStep, assignments, member_plan
 from promalloc.model.units import MIB
 
-# The least limits that an engine accepts.
+# The smallest limits that Docker accepts.
 _MIN_CPUS = 0.01
 _MIN_MEMORY = 6 * MIB
 
@@ -22,14 +22,14 @@ def plan(lease: GrantedLease) -> LaunchPlan:
 
 def _run(lease: GrantedLease, member: GrantedMember, name: str) -> list[str]:
     argv = ["docker", "run", "--rm", "--init", f"--name={name}", f"--label=promalloc.lease={lease.id}"]
-    argv += ["--network=host", "--ipc=host"]  # for the leased ports, and more than 64 MB of /dev/shm
+    argv += ["--network=host", "--ipc=host"]  # to use the leased ports, and a /dev/shm above 64 MB
     if member.cpus:
         argv.append(f"--cpus={max(member.cpus, _MIN_CPUS)}")
     if member.memory:
         argv.append(f"--memory={max(member.memory, _MIN_MEMORY)}")
     variables = torchrun.variables(lease, member)
     if member.gpus:
-        # Docker reads the value as CSV, hence the inner quotes. It numbers the GPUs anew from 0.
+        # Docker reads the value as CSV, hence the inner quotes. It renumbers the GPUs from 0.
         argv += ["--gpus", '"device={}"'.format(",".join(gpu["uuid"] for gpu in member.gpus))]
         del variables["CUDA_VISIBLE_DEVICES"]
     else:

@@ -1,9 +1,9 @@
-"""One process for each member, told by its environment who it is and where to meet the others."""
+"""The env launcher: one process for each member, with its rank and the rendezvous in its environment."""
 
 from promalloc.launch.granted_lease import GrantedLease, GrantedMember
 from promalloc.launch.plan import LaunchPlan, LaunchStep, member_plan
 
-NO_RENDEZVOUS_PORT = "Rank 0 has no port for the other workers to meet it on: ask for a new lease."
+NO_RENDEZVOUS_PORT = "Rank 0 has no port for the other workers to connect to: ask for a new lease."
 RANK_VARIABLES = ("RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
@@ -16,6 +16,7 @@ def plan(lease: GrantedLease) -> LaunchPlan:
 
 
 def variables(lease: GrantedLease, member: GrantedMember) -> dict[str, str]:
+    """Returns a member's environment, with the rank variables that PyTorch and similar frameworks read."""
     found = member_variables(lease, member) | rendezvous_variables(lease.workers[0])
     world = {"WORLD_SIZE": str(len(lease.workers))}
     if member.rank is None:
@@ -27,12 +28,13 @@ def variables(lease: GrantedLease, member: GrantedMember) -> dict[str, str]:
     if is_one_process or len(lease.workers) > 1:
         found |= {"RANK": str(member.rank), **world}
     if is_one_process:
-        # It sees only its own GPU, even on a shared node.
+        # The process sees only its own GPU, even on a shared node.
         found |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     return found
 
 
 def member_variables(lease: GrantedLease, member: GrantedMember) -> dict[str, str]:
+    """Returns the variables that every launcher sets: the granted GPUs, the ports and the head address."""
     return {
         **member.env,
         "PROMALLOC_MEMBER": member.id,
@@ -44,5 +46,8 @@ def member_variables(lease: GrantedLease, member: GrantedMember) -> dict[str, st
 
 
 def rendezvous_variables(first: GrantedMember) -> dict[str, str]:
-    """PyTorch's store is served by rank 0, so it cannot be on a head member."""
+    """Returns MASTER_ADDR and MASTER_PORT for the first worker, or nothing if it has no port.
+
+    They never name a head member, because rank 0 is what serves PyTorch's store.
+    """
     return {"MASTER_ADDR": first.address, "MASTER_PORT": str(first.ports[0])} if first.ports else {}

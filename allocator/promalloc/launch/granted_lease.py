@@ -1,4 +1,4 @@
-"""A lease's JSON as the launchers read it: numbered by position, and checked once for them all."""
+"""Parses an active lease's JSON for the launchers, and checks that its names are safe in commands."""
 
 import re
 from collections.abc import Mapping
@@ -8,20 +8,22 @@ from typing import Any
 from promalloc.model.addresses import as_ip, host_and_port, is_loopback
 from promalloc.model.units import quoted
 
-# Quoting cannot protect these: ssh, mpirun and Docker each parse them again, in their own way.
+# Addresses and GPU ids must match these. Quoting is not enough: ssh, mpirun and Docker parse them again.
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 _DEVICE = re.compile(r"\w[\w./:-]*", re.ASCII)
 
 
 class LaunchError(Exception):
-    """The message says what to ask for, or to put right."""
+    """The lease cannot be launched. The message tells the user what to change."""
 
 
 @dataclass(frozen=True)
 class GrantedMember:
+    """A worker, or the head, with the node and resources that it was granted."""
+
     id: str
     position: int
-    rank: int | None  # counts the workers that remain, so it has no gaps
+    rank: int | None  # None for the head. Ranks have no gaps, even after a worker is released.
     group: str | None
     node: str
     address: str
@@ -41,7 +43,7 @@ class GrantedMember:
 
 
 def is_host_name(text: str) -> bool:
-    """Tells whether ssh would read the text as nothing but a host's name."""
+    """Returns whether ssh would read the text as a plain host name."""
     return bool(_WORD.fullmatch(text) and re.search("[A-Za-z]", text))
 
 
@@ -53,6 +55,7 @@ class GrantedLease:
 
     @property
     def leader(self) -> GrantedMember:
+        """The member that coordinates the job: the head if there is one, and otherwise the first worker."""
         return self.members[0]
 
 
@@ -100,6 +103,7 @@ def _check_member(member: GrantedMember) -> None:
 
 
 def _check_reachable(members: list[GrantedMember]) -> None:
+    """Refuses a lease in which only some members have loopback addresses."""
     local = [member for member in members if is_loopback(member.address)]
     if 0 < len(local) < len(members):
         raise LaunchError(

@@ -1,4 +1,4 @@
-"""One Open MPI mpirun on the leading member, with a rank for each GPU."""
+"""The mpi launcher: Open MPI's mpirun on the leader, with one rank for each GPU."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -12,8 +12,8 @@ from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
 
 # Open MPI 4 and 5 would cut host names at their first dot.
 _SETTINGS = {"OMPI_MCA_orte_keep_fqdn_hostnames": "1", "PRTE_MCA_prte_keep_fqdn_hostnames": "1"}
-# Runs as mpirun's ssh, with an address and a command. If only the node's name can be logged in to, it uses
-# that, once the machine there has shown that it has the address.
+# mpirun runs this script in place of ssh. If a login by address fails, it logs in by the node's name, after
+# checking that the machine with that name has the address.
 _SSH_AGENT = """\
 ssh="ssh -x -T -o BatchMode=yes -o RemoteCommand=none"; \
 if [ -n "$name" ] && ! $ssh -n -o ConnectTimeout=10 -- "$host" true 2>/dev/null \
@@ -34,8 +34,8 @@ def plan(lease: GrantedLease) -> LaunchPlan:
             *(member_plan(member, env.member_variables(lease, member)) for member in lease.members[1:]),
         ],
         notes=[
-            "mpirun reaches the other nodes by ssh from the leading one: by address, or else by name.",
-            "A hostfile picks no GPUs: with your own mpirun line, give each rank its member's env.",
+            "mpirun reaches the other nodes by ssh from the leader's node, by address or else by name.",
+            "A hostfile does not select GPUs. With your own mpirun line, give each rank its member's env.",
         ],
     )
 
@@ -57,7 +57,7 @@ def variables(lease: GrantedLease, agent: str) -> dict[str, str]:
         **_SETTINGS,
         "OMPI_MCA_plm_rsh_agent": command,
         "PRTE_MCA_plm_ssh_agent": command,
-        "OMPI_MCA_plm_rsh_no_tree_spawn": "1",  # only the leading node has the script
+        "OMPI_MCA_plm_rsh_no_tree_spawn": "1",  # only the leader's node has the script
         "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
         "PROMALLOC_MPI_START": 'eval eval "$PROMALLOC_MPI_AGENT"',
         "PROMALLOC_MPI_AGENT": prelude + agent,
@@ -71,21 +71,28 @@ def _ssh_agent(lease: GrantedLease) -> str:
 
 
 def mpirun(lease: GrantedLease, command: Sequence[str] = (), exported: Iterable[str] = ()) -> list[str]:
-    """`command` goes inside the ranks' script, where mpirun cannot take `:` or `--mca` for its own."""
+    """Returns the mpirun command line.
+
+    `command` is embedded in the ranks' script, so that mpirun cannot mistake its `:` or `--mca` for its own
+    arguments.
+    """
     slots = _slots_by_host(lease)
     return [
         "mpirun",
         *("-np", str(sum(slots.values()))),
         *("--host", ",".join(f"{address}:{count}" for address, count in slots.items())),
         *("--map-by", "slot"),
-        *("--bind-to", "none"),  # or every job on a node would be bound to its first cores
+        *("--bind-to", "none"),  # otherwise all jobs would be bound to a node's first cores
         *(word for name in dict.fromkeys(["PATH", *exported]) for word in ("-x", name)),
         *("sh", "-c", _rank_script(lease, command), "promalloc", LEASE_ARGUMENT_PREFIX + lease.id),
     ]
 
 
 def _rank_script(lease: GrantedLease, command: Sequence[str]) -> str:
-    """Gives each rank its member's environment, then stays as its parent to carry the lease's tag."""
+    """Returns the shell script that sets each rank's environment and starts `command`.
+
+    The shell stays alive as the parent, because the exporter finds the lease id among its arguments.
+    """
     workers = [member for members in _workers_by_host(lease).values() for member in members]
     branches, first = [], 0
     for member in workers:
@@ -105,7 +112,7 @@ def _rank_script(lease: GrantedLease, command: Sequence[str]) -> str:
 
 
 def _workers_by_host(lease: GrantedLease) -> dict[str, list[GrantedMember]]:
-    """In the order of ranks. mpirun fills one host at a time, and may put its own first."""
+    """Groups the workers by address, in rank order. mpirun fills host by host, and may start with its own."""
     hosts: dict[str, list[GrantedMember]] = {lease.leader.address: []}
     for member in lease.workers:
         if ":" in member.address:
@@ -122,4 +129,5 @@ def _slots_by_host(lease: GrantedLease) -> dict[str, int]:
 
 
 def _slots(member: GrantedMember) -> int:
+    """Returns the number of ranks for a member: one for each GPU, or without GPUs one for each core."""
     return len(member.gpus) or max(1, int(member.cpus))

@@ -1,4 +1,4 @@
-"""What a launcher answers: commands, environment and files for each member."""
+"""A launcher's result: the commands, environment and files for each member."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -36,14 +36,17 @@ class LaunchReply(LaunchPlan):
 
 
 class LaunchStep(NamedTuple):
+    """A command to run on a member."""
+
     name: str
     argv: Sequence[str]
-    append: str | None = None  # what the caller adds at the end
+    append: str | None = None  # describes the arguments that the user must append
 
 
 def member_plan(
     member: GrantedMember, env: Mapping[str, str], *steps: LaunchStep, files: Mapping[str, str] | None = None
 ) -> LaunchMember:
+    """Returns one member's part of a plan, with each step both as argv and as a shell line."""
     prefix = ["env", *assignments(env)] if env else []
     return LaunchMember(
         id=member.id,

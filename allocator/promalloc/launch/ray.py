@@ -1,4 +1,4 @@
-"""A Ray cluster that offers what was granted, and shares no port or directory with another."""
+"""The ray launcher: a Ray cluster limited to the granted resources, with its own ports and directories."""
 
 from promalloc.launch import env
 from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError
@@ -13,10 +13,10 @@ _SERVICE_PORTS = (
     "dashboard-agent-listen-port",
     "metrics-export-port",
 )
-SERVICE_PORT_COUNT = 2 + len(_SERVICE_PORTS)  # the leader also serves the cluster's state, and clients
+SERVICE_PORT_COUNT = 2 + len(_SERVICE_PORTS)  # the leader also runs the GCS and the client server
 _MIN_MEMORY = 256 * MIB  # Ray refuses an object store below 75 MiB
 _MAX_OBJECT_STORE = 200 * 10**9
-# A Ray that has grpc always serves clients, by default on a fixed port. One without it refuses the flag.
+# With grpc installed, Ray runs a client server, on a fixed port by default. Without it, Ray refuses the flag.
 _ADD_FLAG_IF_GRPC = 'python3 -c "import grpc" >/dev/null 2>&1 && exec "$@" "$0"; exec "$@"'
 _WAIT_FOR_NODES = """\
 import sys, time, ray
@@ -39,7 +39,7 @@ def plan(lease: GrantedLease) -> LaunchPlan:
     ]
     if not all(_worker_ports(lease, member) for member in lease.members):
         wanted = SERVICE_PORT_COUNT + max(map(_max_processes, lease.members))
-        notes.append(f'Ray picks some ports itself. To keep it to leased ones, ask for "ports": {wanted}.')
+        notes.append(f'Ray picks some ports itself. To use only leased ports, ask for "ports": {wanted}.')
     if any(gpu["share"] < 1 for member in lease.workers for gpu in member.gpus):
         notes.append("Ray counts a share of a GPU as one GPU: keep tasks within the share.")
     return LaunchPlan(members=members, notes=notes)
@@ -50,6 +50,7 @@ def variables(lease: GrantedLease, member: GrantedMember) -> dict[str, str]:
 
 
 def start_command(lease: GrantedLease, member: GrantedMember) -> list[str]:
+    """Returns the `ray start` command for a member."""
     flags: dict[str, object] = {"address": _head_address(lease)}
     if member is lease.leader:
         flags = {"port": member.ports[0], "include-dashboard": "false"}
@@ -69,7 +70,7 @@ def start_command(lease: GrantedLease, member: GrantedMember) -> list[str]:
 
 
 def wait_command(lease: GrantedLease) -> list[str]:
-    """Ends once every member has joined."""
+    """Returns a command that exits once every member has joined the cluster."""
     return ["python3", "-c", _WAIT_FOR_NODES, str(len(lease.members))]
 
 
@@ -78,7 +79,10 @@ def _head_address(lease: GrantedLease) -> str:
 
 
 def _cpus(member: GrantedMember) -> int:
-    """Ray takes whole numbers, and runs no task without a CPU. A head's cores are for the driver."""
+    """Returns the CPUs that Ray may schedule on a member.
+
+    Ray takes whole numbers, and runs no task without a CPU. A head's cores are left for the driver.
+    """
     if member.rank is None:
         return 0
     return max(1, int(member.cpus or len(member.gpus)))
@@ -89,12 +93,12 @@ def _memory_flags(member: GrantedMember) -> dict[str, int]:
         return {}
     if member.memory < _MIN_MEMORY:
         raise LaunchError("Ray needs more memory: ask for at least 256MiB for each member.")
-    store = min(member.memory * 3 // 10, _MAX_OBJECT_STORE)  # Ray's own split
+    store = min(member.memory * 3 // 10, _MAX_OBJECT_STORE)  # Ray's default proportion
     return {"object-store-memory": store, "memory": 0 if member.rank is None else member.memory - store}
 
 
 def _port_flags(lease: GrantedLease, member: GrantedMember) -> dict[str, object]:
-    """0 asks for any free port, where Ray's default is one that every cluster would want."""
+    """Returns the port flags. Without a leased port, 0 picks a free one: Ray's defaults would collide."""
     flags: dict[str, object] = {"dashboard-agent-listen-port": 0}
     flags |= zip(_SERVICE_PORTS, _spare_ports(lease, member), strict=False)
     if ports := _worker_ports(lease, member):
@@ -107,11 +111,11 @@ def _spare_ports(lease: GrantedLease, member: GrantedMember) -> tuple[int, ...]:
 
 
 def _worker_ports(lease: GrantedLease, member: GrantedMember) -> tuple[int, ...]:
-    """None unless they are enough: a Ray process that finds no port in the list cannot start."""
+    """Returns the ports for Ray's worker processes, or none if there are too few for all to start."""
     ports = _spare_ports(lease, member)[len(_SERVICE_PORTS) :]
     return ports if len(ports) >= _max_processes(member) else ()
 
 
 def _max_processes(member: GrantedMember) -> int:
-    """One for each core, and room for drivers, actors and tasks that wait."""
+    """Estimates Ray's processes on a member: one per core, plus drivers, actors and blocked tasks."""
     return 2 * _cpus(member) + 8

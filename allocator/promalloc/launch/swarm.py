@@ -1,4 +1,4 @@
-"""A Docker Swarm of the lease's nodes, managed by the leading one."""
+"""The swarm launcher: a Docker Swarm of the lease's nodes, with the leader as its manager."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ def plan(lease: GrantedLease, node_named: Callable[[str], Mapping[str, Any]]) ->
 
 
 def _steps(lease: GrantedLease, member: GrantedMember) -> list[LaunchStep]:
-    # The flag takes no host name. Without it, the engine picks an address.
+    # The flag does not accept a host name. Without it, the engine picks an address.
     advertise = [f"--advertise-addr={member.address}"] if as_ip(member.address) else []
     if member is not lease.leader:
         join = [*_SWARM, "join", *advertise, lease.leader.endpoint(_MANAGER_PORT), "--token"]
@@ -47,7 +47,7 @@ def _steps(lease: GrantedLease, member: GrantedMember) -> list[LaunchStep]:
 
 
 def _check_whole_node(node: Mapping[str, Any], members: list[GrantedMember]) -> None:
-    """An engine joins one swarm, so no two leases may pass this on one node."""
+    """Refuses a lease that holds only part of a node, because a Docker engine can join only one swarm."""
     split = {gpu["parent"] for gpu in node["gpus"]}
     usable = [gpu["uuid"] for gpu in node["gpus"] if gpu["uuid"] not in split and gpu["state"] != "faulty"]
     held = {gpu["uuid"] for member in members for gpu in member.gpus if gpu["share"] == 1}

@@ -1,4 +1,4 @@
-"""One torchrun for each worker, with a process for each of its GPUs."""
+"""The torchrun launcher: one torchrun for each worker, with one process for each of its GPUs."""
 
 from promalloc.launch import env
 from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError
@@ -17,7 +17,7 @@ def plan(lease: GrantedLease) -> LaunchPlan:
 
 
 def variables(lease: GrantedLease, member: GrantedMember) -> dict[str, str]:
-    """Serves any command: torchrun reads PET_NAME as the default of its flag --name."""
+    """Returns the env launcher's variables, plus the PET_* variables that set torchrun's defaults."""
     settings = _settings(lease, member).items()
     defaults = {f"PET_{name.upper().replace('-', '_')}": value for name, value in settings}
     return env.variables(lease, member) | defaults

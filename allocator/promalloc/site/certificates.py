@@ -1,4 +1,4 @@
-"""A site's own certificate authority (CA), and the server certificates that it signs."""
+"""Creates a site's private certificate authority (CA), and the server certificates that it signs."""
 
 import secrets
 from collections.abc import Iterable
@@ -20,13 +20,15 @@ _CLOCK_SKEW = timedelta(days=1)  # a machine whose clock is behind must accept a
 
 
 class CertificateAuthority(NamedTuple):
+    """A CA's private key and self-signed certificate."""
+
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
     @classmethod
     def create(cls) -> Self:
         key = ec.generate_private_key(ec.SECP256R1())
-        name = _subject(f"promalloc site CA {secrets.token_hex(4)}")  # a user may trust those of two sites
+        name = _subject(f"promalloc site CA {secrets.token_hex(4)}")  # unique, as a user may trust two sites
         certificate = (
             _certificate_builder(name, key, datetime.now(UTC) + CA_LIFETIME, is_ca=True)
             .issuer_name(name)
@@ -36,7 +38,7 @@ class CertificateAuthority(NamedTuple):
 
     @classmethod
     def load(cls, pem: bytes) -> Self:
-        """Reads what `private_pem` wrote. Raises ValueError for anything else."""
+        """Parses the text of `private_pem`. Raises ValueError for anything else."""
         try:
             key = serialization.load_pem_private_key(pem, password=None)
         except TypeError:
@@ -70,7 +72,7 @@ class CertificateAuthority(NamedTuple):
 
 
 class Validity(NamedTuple):
-    """For which names, and until when, the first certificate of a file is good."""
+    """The names and expiry time of the first certificate in a PEM file."""
 
     path: Path
     names: frozenset[str]
@@ -78,7 +80,7 @@ class Validity(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Raises OSError, or ValueError if the file holds no certificate."""
+        """Reads a PEM file. Raises OSError, or ValueError if the file has no certificate."""
         certificate = x509.load_pem_x509_certificate(path.read_bytes())
         lists = (each.value for each in certificate.extensions)
         names = (name for each in lists if isinstance(each, x509.SubjectAlternativeName) for name in each)
@@ -87,7 +89,7 @@ class Validity(NamedTuple):
         )
 
     def warning(self) -> str | None:
-        """Says that the certificate has expired or soon will, if that is so."""
+        """Returns a warning if the certificate has expired or will soon, and otherwise None."""
         now = datetime.now(UTC)
         if now + WARNING_PERIOD < self.expires:
             return None
@@ -98,7 +100,7 @@ class Validity(NamedTuple):
 def _certificate_builder(
     subject: x509.Name, key: ec.EllipticCurvePrivateKey, expires: datetime, is_ca: bool
 ) -> x509.CertificateBuilder:
-    """Starts a certificate with the extensions that strict verification, as in Python 3.13, asks for."""
+    """Returns a builder with the extensions that strict verification requires, as in Python 3.13."""
     usage = x509.KeyUsage(
         digital_signature=not is_ca,
         key_cert_sign=is_ca,

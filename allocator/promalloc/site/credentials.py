@@ -1,4 +1,4 @@
-"""The tokens, password and certificates of a site's own programs. People's tokens are never written down."""
+"""Creates the tokens, password and certificates that a site's programs use. Users' tokens are not stored."""
 
 import os
 import secrets
@@ -14,6 +14,7 @@ from promalloc.site.layout import WEB_USER, Site, SiteError, own_names
 from promalloc.web.auth.token_file import TokenFileError, editing
 from promalloc.web.auth.tokens import Role, new_token
 
+_BCRYPT_ROUNDS = 4  # bcrypt's minimum, since a password of 192 random bits needs no slow hash
 _TOKEN_OWNERS = {
     layout.PROMETHEUS_TOKEN: (Role.VIEWER, "prometheus"),
     layout.NODE_TOKEN: (Role.NODE, "nodes"),
@@ -22,7 +23,7 @@ _CERTIFICATES = (layout.CA_CERTIFICATE, layout.ALLOCATOR_PEM, layout.NODE_PEM)
 
 
 def add_credentials(site: Site) -> Iterator[tuple[str, FileStatus]]:
-    """Creates the tokens, password and certificates that are missing, and yields each file's outcome."""
+    """Creates the missing tokens, password and certificates, and yields each file's name and status."""
     add_private_folder(site.directory / layout.SECRETS)
     yield from _add_tokens(site)
     yield from _add_web_password(site)
@@ -30,7 +31,7 @@ def add_credentials(site: Site) -> Iterator[tuple[str, FileStatus]]:
 
 
 def certificate_warnings(site: Site) -> Iterator[str]:
-    """Says what is wrong with certificates that an earlier run made, and how to replace them."""
+    """Yields what is wrong with the existing certificates, and how to replace them."""
     for name, wanted, then in (
         (layout.ALLOCATOR_PEM, (site.public_host, *site.names), "restart the allocator"),
         (layout.NODE_PEM, (layout.NODE_NAME,), "copy it to every node and restart the exporters"),
@@ -123,17 +124,14 @@ def _add_secret(site: Site, name: str, text: str) -> tuple[str, FileStatus]:
     return name, add_file(site.directory / name, text, secret=True)
 
 
-_BCRYPT_ROUNDS = 4  # the least that bcrypt allows: 192 random bits need no slow hash
-
-
 def new_secret() -> str:
-    """Returns a random text that is safe as a password and as a bearer token."""
+    """Returns a random string that is safe to use as a password or a bearer token."""
     return secrets.token_hex(24)
 
 
 def web_config(password: str) -> str:
-    """Returns the text of a `--web.config.file` that lets in only WEB_USER with this password."""
-    import bcrypt  # only now, as an allocator with no tokens has no use for it
+    """Returns a `--web.config.file` that requires basic auth as WEB_USER with this password."""
+    import bcrypt  # imported late, because an allocator without tokens never needs it
 
     hashed = bcrypt.hashpw(password.encode(), bcrypt.gensalt(_BCRYPT_ROUNDS)).decode()
     return yaml.safe_dump({"basic_auth_users": {WEB_USER: hashed}})

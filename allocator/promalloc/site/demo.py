@@ -1,4 +1,4 @@
-"""A made-up node, and the metrics that an exporter on it would serve."""
+"""Simulates nodes and their exporters, for `promalloc up --demo` and for the tests."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -15,17 +15,21 @@ _DemoSample = tuple[str, dict[str, str], float | None]
 
 @dataclass
 class Process:
+    """A simulated process, either on the host or on a GPU."""
+
     user: str
     memory: int
     lease: str = ""
     age: float = 3600
     cpus: float = 0
-    gpu_job: bool = False  # on the host: it holds a GPU, or its ancestor does
+    gpu_job: bool = False  # a host process that has a GPU open, or whose ancestor does
     idle_login: bool = False
 
 
 @dataclass
 class SimulatedGpu:
+    """A simulated GPU, or a MIG slice of one."""
+
     uuid: str
     model: str = "NVIDIA H100 80GB HBM3"
     memory: int = 81559 * MIB
@@ -38,9 +42,9 @@ class SimulatedGpu:
     links: tuple[int, ...] = ()
     unlisted_use: int = 0  # memory that belongs to no listed process
     processes: list[Process] = field(default_factory=list)
-    slices: list["SimulatedGpu"] = field(default_factory=list)  # each with its profile as `model`
-    gpu_instance: int | None = None  # of a slice; those with the same one share its memory
-    compute_mode: int = 0  # NVML's number
+    slices: list["SimulatedGpu"] = field(default_factory=list)  # a slice's `model` is its MIG profile
+    gpu_instance: int | None = None  # slices in the same GPU instance share its memory
+    compute_mode: int = 0  # NVML's numeric compute mode
     mps: bool = False
     helper_memory: int = 0
     coherent_memory: bool = False
@@ -53,6 +57,8 @@ class SimulatedGpu:
 
 @dataclass
 class SimulatedNode:
+    """A simulated machine. Its fields may be changed between scrapes."""
+
     name: str
     gpus: list[SimulatedGpu] = field(default_factory=list)
     cpus: int = 64
@@ -62,13 +68,14 @@ class SimulatedNode:
     address: str = "127.0.0.1"
     processes: list[Process] = field(default_factory=list)
     resident: list[str] = field(default_factory=list)
-    listening: str = ""  # as "29500,29510-29519"
+    listening: str = ""  # ports in use, such as "29500,29510-29519"
     booted_at: float = 1.7e9
     withdrawn: str | None = None
     up: bool = True
     unreadable_gpus: dict[str, int] = field(default_factory=dict)  # by vendor
 
     def exposition(self) -> str:
+        """Returns the metrics that the node's exporter would serve, in the Prometheus text format."""
         return "".join(
             f"{name}{{{','.join(map(_label, labels.items()))}}} {value}\n"
             for name, labels, value in self._series()
@@ -182,6 +189,7 @@ _SLICES = (("3g.20gb", 19968), ("2g.10gb", 9856), ("1g.5gb", 4864), ("1g.5gb", 4
 
 
 def mixed_fleet(count: int) -> list[SimulatedNode]:
+    """Returns the demo cluster: nodes of several kinds, some of them busy and one with a faulty GPU."""
     return [
         _node(number, _TEMPLATE_CYCLE[(number - 1) % len(_TEMPLATE_CYCLE)], len(str(count)))
         for number in range(1, count + 1)
@@ -231,7 +239,7 @@ class _DemoServer(ThreadingHTTPServer):
     nodes: dict[str, SimulatedNode]
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A scraper that hangs up is no fault."""
+        """Ignores errors, since a scraper may disconnect at any time."""
 
 
 class _DemoHandler(BaseHTTPRequestHandler):
@@ -250,12 +258,12 @@ class _DemoHandler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: object) -> None:
-        """Scrapes are not worth a line each."""
+        """Logs nothing, since every request is a routine scrape."""
 
 
 @contextmanager
 def simulated_exporters(nodes: Sequence[SimulatedNode]) -> Iterator[list[str]]:
-    """Yields each node's address as HOST:PORT/PATH. Changes to a node show in its next scrape."""
+    """Serves the nodes' metrics from one local server, and yields their HOST:PORT/PATH addresses."""
     with _DemoServer(("127.0.0.1", 0), _DemoHandler) as server:
         server.nodes = {f"/{number}/metrics": node for number, node in enumerate(nodes)}
         threading.Thread(target=server.serve_forever, args=(0.1,), name="demo", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The shipped rules, alerts, dashboards and settings, fitted to one site."""
+"""Adapts the packaged rules, alerts, dashboards and settings to a site, and writes its files."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ TARGETS_REFRESH = "10s"
 
 
 def configs(site: Site) -> dict[str, str]:
-    """Each file's text, by its path in the site's directory."""
+    """Returns the text of each configuration file, keyed by its path in the site's directory."""
     alerts = _read_shipped_files("rules/prometheus", "*.yml", layout.ALERTS)
     providers = _read_shipped_files(
         "grafana/provisioning/dashboards", "*", f"{layout.PROVISIONING}/dashboards"
@@ -41,11 +41,12 @@ def configs(site: Site) -> dict[str, str]:
 
 
 def _shipped_path(name: str) -> Path:
-    top, _, rest = name.partition("/")  # the package itself is a namespace, which has no one path
+    top, _, rest = name.partition("/")  # promalloc_data is a namespace package, so it has no single path
     return Path(str(files("promalloc_data") / top), rest)
 
 
 def _read_shipped_files(folder: str, pattern: str, destination: str) -> dict[str, str]:
+    """Returns the text of the packaged files that match, keyed by their paths under `destination`."""
     source = _shipped_path(folder)
     found = sorted(path for path in source.rglob(pattern) if path.is_file() and not path.name.startswith("."))
     return {f"{destination}/{path.relative_to(source)}": _read(path) for path in found}
@@ -56,7 +57,7 @@ def _read(path: Path) -> str:
 
 
 def _prometheus(shipped: str, site: Site) -> str:
-    """Starts from the shipped file, whose intervals and job names the alerts rely on."""
+    """Returns the site's prometheus.yml. It keeps the packaged intervals and job names, which alerts need."""
     config = yaml.safe_load(shipped)
     config["rule_files"] = [f"{layout.ALERTS}/*.yml"]
     config["alerting"] = {"alertmanagers": [{"static_configs": [{"targets": [layout.ALERTMANAGER_ADDRESS]}]}]}
@@ -77,7 +78,7 @@ def _add_credentials(
     for caller, token, expected in (
         (nodes_job["http_sd_configs"][0], layout.PROMETHEUS_TOKEN, {}),
         (allocator_job, layout.PROMETHEUS_TOKEN, {}),
-        # The token goes only to a server that has the nodes' key, and so has been given the token too.
+        # Checking the name means that the token is sent only to real nodes, which have it already.
         (nodes_job, layout.NODE_TOKEN, {"server_name": layout.NODE_NAME}),
     ):
         # In Prometheus 2.42, http_sd has no default for the type.
@@ -114,11 +115,12 @@ def _dump(config: object) -> str:
 
 class FileStatus(Enum):
     WRITTEN = "written"
-    SAME = "same"
-    KEPT = "kept"
+    SAME = "same"  # it already existed, and is what we would write
+    KEPT = "kept"  # it already existed with other content
 
 
 def add_file(path: Path, text: str, secret: bool = False) -> FileStatus:
+    """Creates a file unless it exists. An existing file is never changed."""
     content = text.encode(errors="surrogateescape")
     with _as_site_error(path, path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -132,6 +134,7 @@ def add_private_folder(path: Path) -> None:
 
 @contextmanager
 def _as_site_error(path: Path, folder: Path) -> Iterator[None]:
+    """Turns a failure to write into a SiteError with advice."""
     try:
         yield
     except (FileExistsError, NotADirectoryError):
@@ -140,7 +143,7 @@ def _as_site_error(path: Path, folder: Path) -> Iterator[None]:
         ) from None
     except OSError as error:
         raise SiteError(
-            f"cannot write {path}: {error.strerror}. Mend that and run this again, or choose another DIR"
+            f"cannot write {path}: {error.strerror}. Fix that and run this again, or choose another DIR"
         ) from None
 
 
@@ -153,7 +156,7 @@ def _create(path: Path, content: bytes, secret: bool) -> FileStatus:
         with file:
             file.write(content)
     except BaseException:
-        path.unlink()  # the next run would keep half a file as the user's own
+        path.unlink()  # or the next run would mistake the partial file for the user's edit
         raise
     return FileStatus.WRITTEN
 

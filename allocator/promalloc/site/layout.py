@@ -1,4 +1,4 @@
-"""Where a site's files lie, and where its programs listen."""
+"""Defines the paths of a site's files and the addresses of its programs."""
 
 import re
 import socket
@@ -43,17 +43,17 @@ PASSWORD_VARIABLE = "PROMETHEUS_PASSWORD"  # in Grafana's environment
 
 
 class SiteError(Exception):
-    pass
+    """The site cannot be set up. The message tells the operator what to change."""
 
 
 @dataclass(frozen=True)
 class Site:
-    directory: Path
-    """Absolute."""
+    """An installation that `promalloc init` sets up: its directory and the address of its allocator."""
+
+    directory: Path  # absolute
     host: str
     port: int
-    names: tuple[str, ...] = ()
-    """For the allocator's certificate, besides those that the machine knows of itself."""
+    names: tuple[str, ...] = ()  # extra names for the allocator's certificate
 
     def __post_init__(self) -> None:
         text = str(self.directory)
@@ -79,7 +79,7 @@ class Site:
 
     @property
     def local_address(self) -> str:
-        """The allocator's, for programs on its own machine."""
+        """The allocator's HOST:PORT for programs on the same machine."""
         return local_address(self.host, self.port)
 
     @property
@@ -88,7 +88,7 @@ class Site:
 
     @property
     def public_host(self) -> str:
-        """The allocator's address or name, for other machines."""
+        """The address or name at which other machines reach the allocator."""
         return public_host(self.host)
 
     @property
@@ -102,7 +102,7 @@ class Site:
 
     @property
     def lacks_network(self) -> bool:
-        """Whether the site is meant for other machines, although its address leads only to this one."""
+        """Whether the site is meant for other machines, but its address resolves only to loopback."""
         return not self.is_loopback and resolves_to_loopback(self.public_host)
 
 
@@ -129,7 +129,7 @@ def public_host(listen_host: str) -> str:
 
 
 def resolves_to_loopback(host: str) -> bool:
-    """Says whether a name or address stays on this machine, as a host name on Debian does (127.0.1.1)."""
+    """Returns whether a host has only loopback addresses, as a Debian machine's own name does."""
     try:
         found = socket.getaddrinfo(host, None, socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError):

@@ -1,4 +1,4 @@
-"""What an operator does after `promalloc init`."""
+"""Writes the instructions that `promalloc init` prints at the end."""
 
 from pathlib import Path
 from shlex import join, quote
@@ -7,7 +7,7 @@ from promalloc.site import layout
 from promalloc.site.layout import WEB_USER, Site
 from promalloc.site.units import ALLOCATOR_UNIT, existing_allocator_flags, exporter_flags
 
-# The files whose text depends on whether the site speaks TLS.
+# The files whose text depends on whether the site uses TLS.
 _SETTINGS = (layout.PROMETHEUS_CONFIG, layout.UNITS, layout.DATASOURCES)
 
 
@@ -23,7 +23,7 @@ def next_steps(site: Site) -> str:
      systemctl --user enable --now {quote(str(here / layout.UNITS))}/*.service
      loginctl enable-linger""",
         *(_joining_on_loopback(site) if site.is_loopback else _joining_with_tls(site)),
-        f"""Nobody is told of an alert until you name a receiver in:
+        f"""Alerts are not sent anywhere until you add a receiver in:
      {here / layout.ALERTMANAGER / "alertmanager.yml"}""",
         f"""For the dashboards, start Grafana with:
      {grafana}""",
@@ -33,11 +33,11 @@ def next_steps(site: Site) -> str:
 
 def _joining_on_loopback(site: Site) -> list[str]:
     return [
-        f"""See who is waiting, and accept this machine:
+        f"""List the newcomers, and accept this machine:
      promalloc newcomers --url {quote(site.url)}
      promalloc accept NODE --url {quote(site.url)}
    The allocator listens on loopback, so no other machine can join.
-   For more, run this again with --listen 0.0.0.0:{site.port}."""
+   To add machines, run this again with --listen 0.0.0.0:{site.port}."""
     ]
 
 
@@ -49,35 +49,35 @@ def _joining_with_tls(site: Site) -> list[str]:
     return [
         f"""Copy {layout.NODE_PEM} and {layout.NODE_TOKEN} to every other node. Install the exporter, and run:
      promalloc-exporter {flags}""",
-        f"""Make an admin's token for yourself, see who is waiting, and accept each node, this machine too:
+        f"""Create an admin token for yourself, list the newcomers, and accept each node, this machine too:
      export {url} PROMALLOC_CA_FILE={quote(str(here / layout.CA_CERTIFICATE))}
      export PROMALLOC_TOKEN=$({create} "$USER" --role admin)
      promalloc newcomers
      promalloc accept NODE
    Prometheus and Alertmanager ask for the user {WEB_USER}, with the password in {layout.WEB_PASSWORD}.""",
-        f"""Make a token for each user:
+        f"""Create a token for each user:
      {create} USER --team TEAM
-   Give them the token and a copy of {layout.CA_CERTIFICATE}, which is no secret. On their machine, they set:
+   Give them the token and a copy of {layout.CA_CERTIFICATE}, which is public. On their machine, they set:
      {url} PROMALLOC_TOKEN=TOKEN PROMALLOC_CA_FILE=/path/to/{layout.CA_CERTIFICATE}""",
     ]
 
 
 def _switching_to_tls(site: Site) -> str | None:
-    """Returns the steps for a site that is to serve other machines, but whose kept units have no TLS."""
+    """Returns the steps to switch to TLS, if a site for other machines has existing units without it."""
     flags = existing_allocator_flags(site.directory)
     if site.is_loopback or "--tls-cert" in flags:
         return None
     cannot_start = "--tokens" in flags and "--plain-http" not in flags
     names = "".join(f" --name {quote(name)}" for name in site.names)
     staying = f"""
-Beyond loopback, its allocator does not start as it is. To stay with plain HTTP, and have tokens cross the
-network unencrypted, add --plain-http to {ALLOCATOR_UNIT}."""
+The allocator will not start with them, because tokens would cross the network unencrypted. To accept that
+and keep plain HTTP, add --plain-http to {ALLOCATOR_UNIT}."""
     return f"""\
 This site's kept settings are for plain HTTP.{staying if cannot_start else ""}
 
 Switching to TLS keeps the leases, the tokens and the accepted nodes. Choose a time when no job is running,
 because one that was started with the http URL can no longer renew its lease.
-1. Put those settings aside, and write new ones:
+1. Move the old settings aside, and write new ones:
      cd {quote(str(site.directory))}
      mkdir before-tls
      mv {" ".join(_SETTINGS)} before-tls/

@@ -1,4 +1,4 @@
-"""This machine's exporter and Prometheus, both on loopback."""
+"""Runs the exporter and Prometheus as child processes on loopback, for `promalloc up`."""
 
 import ctypes
 import signal
@@ -26,10 +26,12 @@ _START_TIMEOUT = 60
 
 
 class ChildFailed(Exception):
-    pass
+    """A child process exited, or did not start listening in time."""
 
 
 class Child:
+    """A running child process that listens on a local port."""
+
     def __init__(self, name: str, process: subprocess.Popen[bytes], port: int, log_file: Path) -> None:
         self.name = name
         self.address = f"127.0.0.1:{port}"
@@ -38,6 +40,7 @@ class Child:
         self._log_file = log_file
 
     def check(self) -> None:
+        """Raises ChildFailed if the process has exited."""
         if self._process.poll() is not None:
             last_line = self._log_file.read_text(errors="replace").strip().rpartition("\n")[2]
             raise ChildFailed(f"{self.name} has stopped; {self._log_file} ends with: {last_line}")
@@ -49,13 +52,14 @@ class Child:
             with suppress(OSError), socket.create_connection(("127.0.0.1", self._port), timeout=1):
                 return
             time.sleep(0.05)
-        raise ChildFailed(f"{self.name} does not listen after {_START_TIMEOUT} s: see {self._log_file}")
+        raise ChildFailed(f"{self.name} is not listening after {_START_TIMEOUT} s: see {self._log_file}")
 
 
 @contextmanager
 def child(name: str, command: Sequence[str], port: int, log_file: Path) -> Iterator[Child]:
-    # Its own session keeps Ctrl-C from it, so that we choose the order of stopping. On Linux the kernel
-    # stops it if we are killed.
+    """Starts a process, yields it once it listens on `port`, and stops it when the block ends."""
+    # A new session shields the child from Ctrl-C, so that we control the order of shutdown. On Linux, the
+    # kernel also stops the child if we are killed.
     die_with_parent = (
         partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
         if sys.platform == "linux"
@@ -84,6 +88,7 @@ def child(name: str, command: Sequence[str], port: int, log_file: Path) -> Itera
 
 
 def free_port(preferred: int) -> int:
+    """Returns the preferred port if it is free, and otherwise any free port."""
     try:
         probe = socket.create_server(("127.0.0.1", preferred))
     except OSError:
@@ -93,7 +98,7 @@ def free_port(preferred: int) -> int:
 
 
 class Secrets(NamedTuple):
-    """With tokens, these keep the machine's other users from reading what the allocator would not show."""
+    """The credentials that keep other local users from reading metrics, when the allocator needs tokens."""
 
     allocator_token: str
     scrape_token_file: Path
@@ -124,7 +129,11 @@ def prometheus(
     secrets: Secrets | None = None,
     tls: bool = False,
 ) -> AbstractContextManager[Child]:
-    """Given the allocator's listener, it scrapes that too, as the dashboards need. `tls` is that one's."""
+    """Runs a Prometheus that scrapes `targets` for the length of the `with` block.
+
+    Given the allocator's listening socket, it scrapes the allocator too, for the dashboards. `tls` says
+    whether the allocator serves HTTPS.
+    """
     # At most about 100 scrapes a second, since this one machine serves them, stores them and reads them back.
     interval = "2s" if len(targets) <= 100 else f"{15 * ceil(len(targets) / 1250)}s"
     jobs: list[dict[str, Any]] = [
@@ -138,7 +147,7 @@ def prometheus(
         if secrets:
             write_secret(directory / "prometheus.token", secrets.allocator_token)
             jobs[-1]["authorization"] = {"credentials_file": "prometheus.token"}
-        if tls:  # this process holds that port, and its certificate need not name a local address
+        if tls:  # skipping verification is safe: we own that port, and the certificate may not name it
             jobs[-1] |= {"scheme": "https", "tls_config": {"insecure_skip_verify": True}}
     config = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
     config_file, port = directory / "prometheus.yml", free_port(PROMETHEUS_PORT if usual_port else 0)
@@ -157,7 +166,7 @@ def prometheus(
 
 
 def static_config(target: str) -> dict[str, Any]:
-    """`target` is HOST:PORT, with a path after it where several nodes share the port."""
+    """Returns the `static_configs` entry for HOST:PORT, or HOST:PORT/PATH if nodes share a port."""
     address, slash, path = target.partition("/")
     return {
         "targets": [address],

@@ -1,4 +1,4 @@
-"""systemd user units, which need no root."""
+"""Generates a site's systemd user units, which run without root."""
 
 import re
 import shutil
@@ -13,13 +13,13 @@ from promalloc_exporter.access import PRIVATE_SUBNETS
 from promalloc_exporter.names import DEFAULT_PORT
 
 ALLOCATOR_UNIT = f"{layout.UNITS}/promalloc.service"
-# Each program's own name first, then Debian's.
+# The upstream name of each program, then the name that Debian gives it.
 _PROMETHEUS = ("prometheus",)
 _ALERTMANAGER = ("alertmanager", "prometheus-alertmanager")
 
 
 def units(site: Site) -> dict[str, str]:
-    """Each unit's text, by its path in the site's directory."""
+    """Returns the text of each unit, keyed by its path in the site's directory."""
     here, data = site.directory, site.directory / layout.DATA
     python = [sys.executable, "-P", "-m"]  # -P keeps the home directory off the import path
     exporter = [*python, "promalloc_exporter"]
@@ -32,7 +32,7 @@ def units(site: Site) -> dict[str, str]:
     ]
     web = []
     if site.is_loopback:
-        # It announces from the address that it listens on, so that must be of the allocator's family.
+        # The exporter announces from its listening address, so it needs the allocator's IP version.
         own_host = "[::1]" if ":" in site.host else "127.0.0.1"
         exporter += [f"--announce={site.url}", f"--listen={own_host}:{DEFAULT_PORT}"]
     else:
@@ -57,7 +57,7 @@ def units(site: Site) -> dict[str, str]:
         f"--config.file={here / layout.ALERTMANAGER / 'alertmanager.yml'}",
         f"--storage.path={data / 'alertmanager'}",
         f"--web.listen-address={layout.ALERTMANAGER_ADDRESS}",
-        "--cluster.listen-address=",  # or it listens for peers on every interface
+        "--cluster.listen-address=",  # otherwise it listens for peers on every interface
         *web,
     ]
     return {
@@ -71,14 +71,14 @@ def units(site: Site) -> dict[str, str]:
 
 
 def exporter_flags(site: Site, pem: Path, token: Path) -> list[str]:
-    """Returns the flags with which a node joins a TLS site, given its copies of the two files."""
+    """Returns the exporter's flags for joining a TLS site, given the node's certificate and token files."""
     flags = [
         f"--announce={site.url}",
         *(f"--{flag}={token}" for flag in ("token-file", "scrape-token-file")),
         *(f"--{flag}={pem}" for flag in ("tls-cert", "tls-key", "ca-file")),
     ]
     if ip := as_ip(site.public_host):
-        if not any(ip in subnet for subnet in PRIVATE_SUBNETS):  # or a node on another subnet refuses scrapes
+        if not any(ip in subnet for subnet in PRIVATE_SUBNETS):  # exporters allow only those by default
             flags.append(f"--allow={ip}")
         if ip.version == 6:  # a node is scraped at the address that it announces from
             flags.append(f"--listen=[::]:{DEFAULT_PORT}")
@@ -86,7 +86,7 @@ def exporter_flags(site: Site, pem: Path, token: Path) -> list[str]:
 
 
 def existing_allocator_flags(directory: Path) -> dict[str, str]:
-    """Returns the flags in an existing allocator's unit, each with its value up to the first space."""
+    """Returns the flags in the site's existing allocator unit. A value is cut at its first space."""
     try:
         unit = (directory / ALLOCATOR_UNIT).read_text(errors="replace")
     except OSError:
@@ -96,6 +96,7 @@ def existing_allocator_flags(directory: Path) -> dict[str, str]:
 
 
 def missing_programs() -> list[str]:
+    """Returns the programs that the units need and that are not on the PATH."""
     return [names[0] for names in (_PROMETHEUS, _ALERTMANAGER) if not _find(names)]
 
 
@@ -121,6 +122,7 @@ WantedBy=default.target
 
 
 def command_line(command: Sequence[str]) -> str:
+    """Quotes a command for systemd's ExecStart."""
     # systemd refuses quotes in a program's path, and has other rules for a $ there.
     if not re.fullmatch(r"[\w/][\w/.+-]*", command[0], re.ASCII):
         command = ["/bin/sh", "-c", 'exec "$0" "$@"', *command]

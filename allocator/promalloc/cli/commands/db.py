@@ -1,4 +1,4 @@
-"""These work on the database itself, so they need no running allocator and no token."""
+"""The `db` commands. They open the database directly, so they need no running allocator and no token."""
 
 from pathlib import Path
 from shlex import quote
@@ -11,7 +11,7 @@ from promalloc.model.units import counted
 
 @click.group()
 def db() -> None:
-    """Look after the lease database."""
+    """Back up or move the lease database."""
 
 
 @db.command()
@@ -23,9 +23,9 @@ def db() -> None:
     help="The SQLite file to copy. [default: ~/.local/state/promalloc/leases.db]",
 )
 def backup(file: Path, location: str | None) -> None:
-    """Copy the lease database to the new FILE. Allocators may keep running."""
+    """Copy the lease database to FILE, which must not exist yet. Allocators may keep running."""
     from promalloc.cli.running import state_directory
-    from promalloc.store.backends.opening import shown
+    from promalloc.store.backends.locations import shown
     from promalloc.store.backup import back_up
     from promalloc.store.errors import StoreError
 
@@ -38,7 +38,13 @@ def backup(file: Path, location: str | None) -> None:
 
 
 @db.command()
-@click.option("--from", "source", required=True, metavar="PATH|URL", help="The allocator's present --db.")
+@click.option(
+    "--from",
+    "source",
+    required=True,
+    metavar="PATH|URL",
+    help="The database that the allocator uses now (its --db).",
+)
 @click.option(
     "--to",
     "target",
@@ -49,13 +55,13 @@ def backup(file: Path, location: str | None) -> None:
 @click.option(
     "--keep-source",
     is_flag=True,
-    help="Only read the source, and leave it open for writing. For a trial, or to copy a backup.",
+    help="Leave the source open for writing. Use this for a trial run, or to copy a backup.",
 )
 def copy(source: str, target: str, keep_source: bool) -> None:
     """Move everything to another database, such as from SQLite to PostgreSQL.
 
-    Allocators may be running. The source keeps its rows, but is closed for writing, so that no later change
-    is left behind in it and no GPU is granted from both. Afterwards, restart them with the new --db.
+    Allocators may be running. The source keeps its rows but is closed for writing, so that no later change
+    is lost and no GPU is granted from both databases. Afterwards, restart the allocators with the new --db.
     """
     from promalloc.store.backends.locations import shown, shown_in_full
     from promalloc.store.copying import copy_database
@@ -69,7 +75,7 @@ def copy(source: str, target: str, keep_source: bool) -> None:
     leases, nodes = counted(copied.rows["leases"], "lease"), counted(copied.rows["nodes"], "node")
     say(f"Copied {old} to {new}: {leases}, {nodes}, and all drains, newcomers and usage.")
     if copied.source_was_closed:
-        say("The source had been moved once before. This copy lacks whatever was written to that other one.")
+        say("The source had been moved once before. This copy lacks the changes made to that earlier copy.")
     if copied.source_closed:
         say(f"{old} is closed for writing: an allocator on it refuses grants and renewals with 503.")
         say(f"Next, restart every allocator with --db {quote(new)}. Do it now, as running jobs must renew.")
@@ -87,10 +93,10 @@ def copy(source: str, target: str, keep_source: bool) -> None:
 def reopen(location: str) -> None:
     """Let allocators write again to a database that `db copy` closed.
 
-    First stop every allocator on the copy. Leases that were granted there are unknown here: to keep them,
-    copy that database back to a new one instead.
+    First stop every allocator that uses the copy. The reopened database lacks the leases that were granted
+    from the copy. To keep those, run `db copy` from the copy to a new database instead.
     """
-    from promalloc.store.backends.opening import shown
+    from promalloc.store.backends.locations import shown
     from promalloc.store.copying import reopen_database
     from promalloc.store.errors import StoreError
 
@@ -99,6 +105,6 @@ def reopen(location: str) -> None:
     except StoreError as error:
         raise click.ClickException(f"cannot reopen the lease database. {error}") from None
     if was_closed:
-        say(f"{shown(location)} takes changes again. Start no allocator on its copy.")
+        say(f"{shown(location)} is open for writing again. Do not start an allocator on its copy.")
     else:
         say(f"{shown(location)} was not closed.")

@@ -1,3 +1,5 @@
+"""The `doctor` command, which checks the allocators and nodes through the API."""
+
 import shlex
 from collections.abc import Iterator
 from difflib import get_close_matches
@@ -11,14 +13,15 @@ from promalloc.client.errors import TOKEN_HINT
 
 MAX_DRY_RUNS = 100
 _NOT_READY_ADVICE = {
-    "telemetry_stale": "No job is placed until this is mended. Check --prometheus or --scrape, the "
+    "telemetry_stale": "No job is placed until this is fixed. Check --prometheus or --scrape, the "
     "credentials, and telemetry.selector in the rules.",
-    "store_unavailable": "No lease can change until this is mended. Check the disk and file of --db.",
+    "store_unavailable": "No lease can change until this is fixed. Check the --db database and its disk.",
 }
+# The keys are the first words of the warnings of /-/ready.
 _WARNING_ADVICE = {
-    "rules rejected": "The last good rules still apply. Mend the file, and run `promalloc rules check`.",
-    "signal": "Try its query in Prometheus. Until it works, the rules that test it may remove every node.",
-    "token file": "Mend or delete that line. The other tokens work meanwhile.",
+    "rules rejected": "The last good rules still apply. Fix the file, and run `promalloc rules check`.",
+    "signal": "Try its query in Prometheus. Until it works, the rules that test it may exclude every node.",
+    "token file": "Fix or delete that line. The other tokens still work.",
     "clock": "Check the time service (NTP) of the allocator's machine.",
     "unknown leases": "If --db was changed, stop the allocator and move the leases with `promalloc db copy`.",
     "": "Grants stop once the last readings are too old. Check Prometheus and the allocator's credentials.",
@@ -29,10 +32,10 @@ _WARNING_ADVICE = {
 @click.argument("node", required=False)
 @client_command
 def doctor(client: Client, node: str | None) -> CommandResult:
-    """Say why a node is missing or gets no work, and how to mend it. Exits 1 if something is wrong."""
+    """Explain why a node is missing or gets no work, and how to fix it. Exits 1 if there is a problem."""
     try:
         found = list(_check_node(client, node) if node else _check_all_nodes(client))
-        # Each by itself, since failing over would hide the one in trouble.
+        # Ask each allocator separately, because failover would hide a broken one.
         found[:0] = [finding for url in client.urls for finding in _allocator_findings(Client(url))]
     except Unreachable as error:
         found = [_unreachable(error)]
@@ -92,11 +95,12 @@ def _check_all_nodes(client: Client) -> Iterator[Finding]:
         yield from _dry_run_findings(client, node, detailed=False)
     if len(ready) > MAX_DRY_RUNS:
         detail = f"The rules were tried on only the first {MAX_DRY_RUNS} of {len(ready)} ready nodes."
-        yield Finding("note", "not_all_tried", detail, "For another: promalloc doctor NODE")
+        yield Finding("note", "not_all_tried", detail, "To try another node: promalloc doctor NODE")
     yield from _pending_newcomer_findings(client.newcomers())
 
 
 def _missing_node_findings(name: str, nodes: list[Json], newcomers: list[Json]) -> Iterator[Finding]:
+    """Explains why no node has this name: it is a newcomer, a misspelling, or has never been scraped."""
     announced = [
         each for each in newcomers if name in (each["node"], each["address"], _host(each["address"]))
     ]
@@ -113,7 +117,7 @@ def _missing_node_findings(name: str, nodes: list[Json], newcomers: list[Json]) 
             "telemetry.selector matches, or --scrape. Its name is its host name, or the exporter's --node."
         )
     yield Finding("problem", "unknown_node", f"No node is called {name}.", advice, name)
-    # A target that has never answered has told no name, so any of them may be this machine.
+    # A target that has never answered has no name yet, so it could be the missing node.
     for node in nodes:
         if node["state"] == "provisioning":
             for finding in node_findings(node):
@@ -137,7 +141,7 @@ def _newcomer_finding(newcomer: Json) -> Finding:
 
 
 def _similar_names(name: str, nodes: list[Json]) -> list[str]:
-    """By address, by first part, as in gpu-1.example.org, and else by spelling."""
+    """Returns the nodes that `name` may mean: by address, by short host name, or else by spelling."""
     wanted = name.casefold()
     same = [
         node["name"]
@@ -157,7 +161,10 @@ def _short(name: str) -> str:
 
 
 def _dry_run_findings(client: Client, node: Json, detailed: bool) -> Iterator[Finding]:
-    """`in_depth` adds what is normal: a node that is only busy, or a rule that removes some of its GPUs."""
+    """Tries a minimal request on a ready node, and explains a refusal.
+
+    `detailed` also reports normal conditions: the node is busy, or a rule excludes some of its GPUs.
+    """
     name = node["name"]
     asked, request = _smallest_request(node)
     problem = _refusal(client, node, request)
@@ -172,7 +179,7 @@ def _dry_run_findings(client: Client, node: Json, detailed: bool) -> Iterator[Fi
         detail = f"The rules were not tried on the nodes. {problem['detail']}"
         yield Finding("note", "not_all_tried", detail, "Use a token that may allocate a GPU.")
     elif problem["code"] == "denied":
-        advice = "The rules refuse this user's plain request, so they cannot be tried on a node."
+        advice = "The rules deny even a minimal request from this user, so no node could be checked."
         yield Finding("problem", "denied", problem["detail"], advice)
     elif rejection := _rejection(problem, name):
         detail = f"{name} cannot take a job of {asked}: {rejection['detail']}."
@@ -183,11 +190,12 @@ def _dry_run_findings(client: Client, node: Json, detailed: bool) -> Iterator[Fi
             yield Finding("problem", "never_fits", detail, advice, name)
         elif detailed:
             yield Finding(
-                "note", "busy", detail, f"See what holds it: promalloc nodes {shlex.quote(name)}", name
+                "note", "busy", detail, f"See what is using it: promalloc nodes {shlex.quote(name)}", name
             )
 
 
 def _smallest_request(node: Json) -> tuple[str, Json]:
+    """Returns a description and the fields of the smallest request that suits the node."""
     if any(not gpu["parent"] and gpu["state"] != "split" for gpu in node["gpus"]):
         return "one GPU", {"gpus": 1}
     if any(gpu["parent"] for gpu in node["gpus"]):
@@ -196,6 +204,7 @@ def _smallest_request(node: Json) -> tuple[str, Json]:
 
 
 def _refusal(client: Client, node: Json, request: Json) -> Json | None:
+    """Returns the refusal of a dry run on this node, or None if the request fits."""
     try:
         client.allocate(**request, select={"node": node["labels"].get("node", node["name"])}, dry_run=True)
     except Refused as refusal:
@@ -204,8 +213,11 @@ def _refusal(client: Client, node: Json, request: Json) -> Json | None:
 
 
 def _rejection(problem: Json, name: str) -> Json | None:
+    """Returns the refusal's entry for the named node, if it has one."""
     return next((rejection for rejection in problem.get("nearest", ()) if rejection["node"] == name), None)
 
 
 def _rule_advice(rejection: Json) -> str:
-    return f"If that is not meant, change the rule {rejection['rule']}, or what it tests on the node."
+    return (
+        f"If that is not intended, change the rule {rejection['rule']}, or the node attribute that it tests."
+    )

@@ -1,4 +1,4 @@
-"""What `promalloc doctor` found, and how it is shown."""
+"""Turns a node's JSON into the findings of `promalloc doctor`, and prints findings."""
 
 import shlex
 from collections import defaultdict
@@ -13,7 +13,7 @@ MAX_SHOWN = 10
 
 
 class Finding(NamedTuple):
-    """A note explains, but needs no repair."""
+    """One result of a check. A problem needs fixing, and a note only explains something."""
 
     severity: Literal["problem", "note"]
     code: str
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 
 
 def show_findings(findings: list[Finding], subject: str) -> None:
-    """Problems come first. A cause that many nodes share is cut short, so that it hides no other."""
+    """Prints problems, then notes. Each code is shown at most MAX_SHOWN times."""
     by_code = defaultdict(list)
     for finding in sorted(findings, key=lambda each: each.severity != "problem"):
         by_code[finding.severity, finding.code].append(finding)
@@ -45,25 +45,25 @@ def show_findings(findings: list[Finding], subject: str) -> None:
 
 _STATE_ADVICE = {
     "provisioning": "Check that the target can be scraped, and is of a kind in telemetry.sources. "
-    "If it is no node, take it out of the targets or of telemetry.selector.",
-    "lost": "Put it back among the scrape targets. If it is gone for good: promalloc forget {node}",
+    "If it is not a node, remove it from the targets, or exclude it with telemetry.selector.",
+    "lost": "Add it to the scrape targets again. If it is gone for good: promalloc forget {node}",
     "down": "Check that the machine is on, that its exporter runs, and that no firewall blocks the port.",
     "stale": "Check that Prometheus still scrapes it, and then its exporter's log.",
-    "unreachable": "Give its exporter an --address that other machines reach, or open the firewall. "
+    "unreachable": "Give its exporter an --address that other machines can reach, or open the firewall. "
     "If only the allocator cannot reach it, set telemetry.probe: disabled in the rules.",
     "flapping": "Wait. If it recurs, look at its network and the scrape timeout: promalloc events {node}",
 }
 _RESET_ADVICE = (
-    "On the machine, run `promalloc-exporter withdraw` so that the exporter lets go of the driver, "
+    "On the machine, run `promalloc-exporter withdraw` so that the exporter releases the driver, "
     "reset the GPU, and run `promalloc-exporter rejoin`."
 )
-# The driver reports these for as long as they last.
+# The driver stops reporting these faults once their cause is gone.
 _SELF_CLEARING_FAULT_ADVICE = {
     "needs_reboot": "Reboot the machine.",
     "needs_reset": _RESET_ADVICE,
     "needs_recovery": "Run `nvidia-smi -q` on the machine, and take the GPU recovery action that it shows.",
     "insufficient_power": "Check its power cables, and reboot the machine.",
-    "irq_issue": "See the kernel's log for the trouble with its interrupts, and reboot the machine.",
+    "irq_issue": "Check the kernel log for interrupt errors, and reboot the machine.",
 }
 _NAME_CONFLICT_ADVICE = {
     "two machines": "Give each its own name, with the exporter's --node or else a `node` target label.",
@@ -72,6 +72,7 @@ _NAME_CONFLICT_ADVICE = {
 
 
 def node_findings(node: Json) -> Iterator[Finding]:
+    """Yields what is wrong with a node's state and with its GPUs."""
     yield from _state_findings(node)
     yield from _gpu_findings(node)
 
@@ -95,7 +96,7 @@ def _state_findings(node: Json) -> Iterator[Finding]:
             )
         yield Finding("problem", "degraded", f"{name} is ready, but {reason}.", advice, name)
     if node["drained"]:
-        # A worse state hides the drain's reason, but the drain will outlast that state.
+        # A state such as down replaces the drain's reason, but the drain remains when the node recovers.
         shows_reason = state in ("draining", "maintenance")
         detail = (
             f"{name} is out of service ({state}): {reason}."
@@ -144,7 +145,7 @@ def _gpu_findings(node: Json) -> Iterator[Finding]:
         advice = f"If that is not intended, run as root on the machine: {command}"
         yield Finding("note", "gpu_prohibited", detail, advice, name)
     if unknown := by_state["unknown"]:
-        advice = "Run nvidia-smi on the machine, and see its exporter's log. Unknown is never free."
+        advice = "Run nvidia-smi on the machine, and see its exporter's log. Such a GPU is never granted."
         yield Finding(
             "problem", "gpu_unknown", f"{name} has no usable readings for {_gpu_list(unknown)}.", advice, name
         )
@@ -152,7 +153,7 @@ def _gpu_findings(node: Json) -> Iterator[Finding]:
         held = format_size(sum(gpu["foreign_bytes"] or 0 for gpu in foreign))
         advice = (
             "End those processes, or lease their GPUs with `promalloc adopt`. "
-            "If it is a program that only sits there, such as a desktop's, give its name to the exporter's "
+            "If it is an idle background program, such as a desktop, give its name to the exporter's "
             "--helper. For nvidia_gpu_exporter, add --collect.compute-apps and use telemetry.helpers in the "
             "rules. With dcgm-exporter, a GPU that is given to a Kubernetes pod counts as in use. "
             "If nvidia-smi shows memory in use but no process, raise idle_below in the rules."
@@ -162,7 +163,7 @@ def _gpu_findings(node: Json) -> Iterator[Finding]:
     parents = {gpu["parent"] for gpu in node["gpus"]}
     if unsliced := [gpu for gpu in by_state["split"] if gpu["uuid"] not in parents]:
         advice = (
-            "Turn MIG off, or make slices and run promalloc-exporter, which alone reports them. "
+            "Turn MIG off, or create slices and run promalloc-exporter, since other exporters omit them. "
             "Run `promalloc-exporter withdraw` before you change MIG, and `promalloc-exporter rejoin` after."
         )
         yield Finding(
@@ -183,7 +184,7 @@ def _fault_advice(gpu: Json) -> str:
         return f"{advice} The fault then clears by itself."
     clear = f"promalloc-exporter --clear-fault {shlex.quote(gpu['uuid'])}"
     return (
-        f"{advice or _RESET_ADVICE} If it is mended or replaced, run there: {clear} "
+        f"{advice or _RESET_ADVICE} Once it is repaired or replaced, run there: {clear} "
         "(with another exporter, reboot)"
     )
 
@@ -197,7 +198,7 @@ def _intruder_findings(gpu_name: str, gpu: Json, node: str) -> Iterator[Finding]
         )
         advice = (
             f"Ask {intruder['user']} to end them, and to start jobs with the `env` of their own lease. "
-            "If they are the holder's, name the holder's token after that login."
+            "If that login is the lease's owner, give the owner a token with the same name as the login."
         )
         yield Finding("problem", "gpu_intruder", detail, advice, node)
 

@@ -1,3 +1,5 @@
+"""The `init` command, which writes the configuration of a permanent installation (a site)."""
+
 from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
@@ -17,8 +19,9 @@ _DEFAULT_LISTEN = "127.0.0.1:10836"
     "--listen",
     type=listen_address,
     metavar="HOST:PORT",
-    help="Where the allocator will serve. Beyond loopback, the site gets tokens, its own CA and TLS. "
-    f"[default: that of the site in DIR, or {_DEFAULT_LISTEN}]",
+    help="The address that the allocator will listen on. Unless it is loopback, the site gets tokens, "
+    "its own CA and TLS. "
+    f"[default: the address of the existing site in DIR, or {_DEFAULT_LISTEN}]",
 )
 @click.option(
     "--name",
@@ -26,19 +29,19 @@ _DEFAULT_LISTEN = "127.0.0.1:10836"
     type=certificate_name,
     multiple=True,
     metavar="NAME|IP",
-    help="A further name or address for the allocator's certificate, such as a DNS alias. May be repeated.",
+    help="An extra name or address for the allocator's certificate, such as a DNS alias. May be repeated.",
 )
 def init(directory: str, listen: tuple[str, int] | None, names: tuple[str, ...]) -> None:
     """Write a site's rules, alerts, dashboards, settings, certificates and systemd units into DIR.
 
-    A file that is already there is never changed, except that new tokens are added to the token file.
+    Existing files are never changed, except that new tokens are added to the token file.
     """
     from promalloc.site.credentials import add_credentials
     from promalloc.site.files import FileStatus, add_file, add_private_folder, configs
     from promalloc.site.next_steps import next_steps
     from promalloc.site.units import ALLOCATOR_UNIT, existing_allocator_flags, units
 
-    if not directory:  # an unset shell variable
+    if not directory:  # usually an unset shell variable
         raise click.UsageError("DIR is empty: name a directory, or . for this one")
     listen = listen or listen_address(
         existing_allocator_flags(Path(directory)).get("--listen", _DEFAULT_LISTEN)
@@ -55,7 +58,9 @@ def init(directory: str, listen: tuple[str, int] | None, names: tuple[str, ...])
     except SiteError as error:
         raise click.ClickException(str(error)) from None
     if FileStatus.KEPT in statuses.values():
-        click.echo("\nA kept file differs from the new one. To get that, move yours away and run this again.")
+        click.echo(
+            "\nA kept file differs from the new version. To replace it, move it away and run this again."
+        )
     for text in (
         *_warnings(site, has_custom_unit=statuses[ALLOCATOR_UNIT] is FileStatus.KEPT),
         next_steps(site),
@@ -64,9 +69,9 @@ def init(directory: str, listen: tuple[str, int] | None, names: tuple[str, ...])
 
 
 def _warnings(site: Site, has_custom_unit: bool) -> Iterator[str]:
-    """Yields what the operator should mend or know before starting the site.
+    """Yields what the operator should fix or know before starting the site.
 
-    `own_unit` says that the existing allocator unit differs from ours, and so may have any --db.
+    `has_custom_unit` means that the operator edited the allocator's unit, which may then use another --db.
     """
     from promalloc.cli.running import state_directory
     from promalloc.site.credentials import certificate_warnings
@@ -85,6 +90,6 @@ def _warnings(site: Site, has_custom_unit: bool) -> Iterator[str]:
     if earlier.is_file() and not own.exists() and not has_custom_unit:
         yield (
             "`promalloc up` or `serve` has kept leases on this machine. "
-            "To bring them along, run this before you start the site:\n"
+            "To keep them, run this before you start the site:\n"
             f"     promalloc db copy --from {quote(str(earlier))} --to {quote(str(own))}"
         )

@@ -1,3 +1,5 @@
+"""The commands that create, renew, release and list leases."""
+
 import re
 from typing import Any, BinaryIO
 
@@ -12,13 +14,13 @@ from promalloc.client import Client
 @click.command()
 @click.argument("request", type=click.File("rb"), required=False, metavar="[FILE]")
 @request_options
-@click.option("--dry-run", is_flag=True, default=None, help="Decide and explain, but hold nothing.")
-@click.option("--idempotency-key", metavar="KEY", help="Repeating a key gives the same lease again.")
+@click.option("--dry-run", is_flag=True, default=None, help="Show the placement, but reserve nothing.")
+@click.option("--idempotency-key", metavar="KEY", help="A retry with the same key gets the same lease.")
 @client_command
 def allocate(
     client: Client, request: BinaryIO | None, wait_timeout: float | None, **flags: Any
 ) -> CommandResult:
-    """Ask for workers, all or nothing. Resources are per worker.
+    """Request a lease for one or more workers. Resources are per worker, and all are granted or none.
 
     FILE is a request in JSON or YAML, or - for standard input. Flags override its fields.
     """
@@ -31,38 +33,42 @@ def allocate(
 
 def _indices(text: str) -> list[int]:
     if not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", text.replace(" ", "")):
-        raise click.BadParameter("write indices with commas between, such as 0,1")
+        raise click.BadParameter("write comma-separated GPU indices, such as 0,1")
     return [int(index) for index in text.replace(" ", "").split(",")]
 
 
 @click.command()
-@click.option("--node", "nodes", multiple=True, metavar="NAME", help="Only here; may be repeated.")
-@click.option("--cards", type=_indices, metavar="INDICES", help="Only these, such as 0,1; needs --node.")
+@click.option(
+    "--node", "nodes", multiple=True, metavar="NAME", help="Adopt only on this node. May be repeated."
+)
+@click.option(
+    "--cards", type=_indices, metavar="INDICES", help="Adopt only these GPUs, such as 0,1. Needs --node."
+)
 @adopt_options
 @client_command
 def adopt(client: Client, nodes: tuple[str, ...], **flags: Any) -> CommandResult:
-    """Turn the GPUs that you took by hand into a lease."""
+    """Create a lease for the GPUs that your processes already use without one."""
     lease = client.adopt(nodes=nodes or None, **fields_from_flags(flags))
     return CommandResult(lease, lambda: show_lease(lease))
 
 
 @click.command()
 @click.argument("lease")
-@click.option("--ttl", metavar="TIME", help="Replaces the lease's ttl.")
+@click.option("--ttl", metavar="TIME", help="A new ttl for the lease.")
 @client_command
 def renew(client: Client, lease: str, ttl: str | None) -> CommandResult:
-    """Move a lease's deadline to one ttl from now."""
+    """Renew a lease, so that it expires one ttl from now."""
     reply = client.renew(lease, ttl)
     return CommandResult(reply, lambda: show_state(reply))
 
 
 @click.command()
 @click.argument("lease")
-@click.option("--member", metavar="ID", help="Give back only this member, such as worker-1.")
-@click.option("--stopped", is_flag=True, help="The job has ended, so its GPUs need not settle.")
+@click.option("--member", metavar="ID", help="Release only this member, such as worker-1.")
+@click.option("--stopped", is_flag=True, help="The job has exited, so its GPUs can be reused at once.")
 @client_command
 def release(client: Client, lease: str, member: str | None, stopped: bool) -> CommandResult:
-    """End a lease, cancel a queued one, or give back one member. This stops no process."""
+    """End a lease, cancel a queued one, or release one member. This does not stop the job's processes."""
     if member is not None:
         rest = client.release_member(lease, member, stopped)
         return CommandResult(rest, lambda: show_lease(rest))
@@ -72,11 +78,11 @@ def release(client: Client, lease: str, member: str | None, stopped: bool) -> Co
 
 @click.command()
 @click.argument("lease", required=False)
-@click.option("--state", metavar="STATES", help="With commas between, or all. [default: live]")
-@click.option("--user", metavar="NAME")
-@click.option("--team", metavar="NAME")
-@click.option("--job", metavar="NAME")
-@click.option("--node", metavar="NAME")
+@click.option("--state", metavar="STATES", help="Comma-separated states to list, or all. [default: live]")
+@click.option("--user", metavar="NAME", help="List only this user's leases.")
+@click.option("--team", metavar="NAME", help="List only this team's leases.")
+@click.option("--job", metavar="NAME", help="List only the leases with this job name.")
+@click.option("--node", metavar="NAME", help="List only the leases on this node.")
 @client_command
 def leases(client: Client, lease: str | None, **filters: str | None) -> CommandResult:
     """List leases, or show one."""

@@ -1,3 +1,5 @@
+"""The commands that list, drain, accept and forget nodes."""
+
 from collections import Counter
 
 import click
@@ -10,7 +12,7 @@ from promalloc.model.units import GIB, counted, format_size
 
 @click.command()
 @click.argument("node", required=False)
-@click.option("--state", metavar="STATES", help="With commas between, such as down,stale.")
+@click.option("--state", metavar="STATES", help="Comma-separated states to list, such as down,stale.")
 @client_command
 def nodes(client: Client, node: str | None, state: str | None) -> CommandResult:
     """List nodes, or show one with its GPUs."""
@@ -27,10 +29,10 @@ _gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its
 @click.command()
 @click.argument("node")
 @_gpu_option
-@click.option("--reason", metavar="TEXT", help="Shown wherever the node or GPU is.")
+@click.option("--reason", metavar="TEXT", help="A note that is shown with the node or GPU.")
 @client_command
 def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> CommandResult:
-    """Give a node, or one GPU, no new work. It keeps its leases."""
+    """Stop placing new jobs on a node, or on one GPU. Existing leases continue."""
     reply = client.drain(node, reason, gpu)
     return CommandResult(reply, lambda: show_node_state(reply) if gpu is None else show_node(reply))
 
@@ -49,7 +51,7 @@ def undrain(client: Client, node: str, gpu: str | None) -> CommandResult:
 @click.argument("node")
 @client_command
 def forget(client: Client, node: str) -> CommandResult:
-    """Forget a lost node: one that is no longer a scrape target."""
+    """Remove a lost node, which is no longer a scrape target, from the list of nodes."""
     return CommandResult(client.forget(node), lambda: say(f"Node {node} is forgotten."))
 
 
@@ -76,7 +78,7 @@ def newcomers(client: Client) -> CommandResult:
 @_names
 @client_command
 def accept(client: Client, names: tuple[str, ...]) -> CommandResult:
-    """Have newcomers scraped, so that they get work."""
+    """Accept newcomers as nodes, so that they are scraped and get jobs."""
     return _newcomers_result([client.accept(name) for name in names])
 
 
@@ -84,14 +86,14 @@ def accept(client: Client, names: tuple[str, ...]) -> CommandResult:
 @_names
 @client_command
 def reject(client: Client, names: tuple[str, ...]) -> CommandResult:
-    """Turn newcomers away, or stop scraping ones that were accepted."""
+    """Reject newcomers, or stop scraping ones that were accepted."""
     return _newcomers_result([client.reject(name) for name in names])
 
 
 def _newcomers_result(found: list[Json]) -> CommandResult:
     def show() -> None:
         if not found:
-            say("No newcomers. An exporter becomes one with --announce URL.")
+            say("No newcomers. To add one, start an exporter with --announce URL.")
             return
         rows = ((each["address"], each["node"], each["state"], from_now(each["since"])) for each in found)
         table(("ADDRESS", "NODE", "STATE", "SINCE"), rows)
@@ -101,7 +103,7 @@ def _newcomers_result(found: list[Json]) -> CommandResult:
 
 def show_nodes(nodes: list[Json]) -> None:
     if not nodes:
-        say("No nodes. If there should be some, /-/ready says why.")
+        say("No nodes. If you expected some, /-/ready says why.")
         return
     table(("NODE", "STATE", "MODEL", "GPUS", "CPUS", "RAM GiB", "NOTE"), map(_node_row, nodes))
     ready, free = sum(node["state"] == "ready" for node in nodes), sum(node["free_gpus"] for node in nodes)

@@ -1,3 +1,5 @@
+"""The `rules` commands."""
+
 from pathlib import Path
 
 import click
@@ -11,7 +13,7 @@ def rules() -> None:
 @rules.command()
 @click.argument("file", type=click.Path(path_type=Path))
 def check(file: Path) -> None:
-    """Exit 0 if FILE is valid, or 1 with FILE:LINE: message for each problem."""
+    """Check a rules file. Prints FILE:LINE: message for each problem, and exits 1 if there is any."""
     from promalloc.model.units import counted, printable, quoted
     from promalloc.rules.document import RulesError
     from promalloc.rules.file import RulesFile, problem_lines

@@ -1,3 +1,5 @@
+"""The `run` command, which gets a lease, runs a job on it, and releases it."""
+
 import logging
 import os
 import re
@@ -12,12 +14,12 @@ from urllib.parse import urlsplit
 
 import click
 
-from promalloc.cli.client_command import url_option, wait_arguments
-from promalloc.cli.lease_output import show_problem, usage_warnings
+from promalloc.cli.client_command import reporting_api_errors, url_option, wait_arguments
+from promalloc.cli.lease_output import usage_warnings
 from promalloc.cli.output import abbreviated
 from promalloc.cli.request.options import request_body, request_options
 from promalloc.cli.run_lease import RunLease
-from promalloc.client import Client, Json, PromallocError, Refused
+from promalloc.client import Client, Json
 from promalloc.launch.granted_lease import GrantedLease, LaunchError, parse_lease
 from promalloc.launch.ray import SERVICE_PORT_COUNT
 from promalloc.launch.run.link import RunSettings
@@ -29,12 +31,12 @@ from promalloc.launch.run.wrapper import RunTimeouts
 from promalloc.model.addresses import is_loopback
 from promalloc.model.units import parse_duration, printable, quoted
 
-_RELEASE_TIMEOUT = 15  # enough for an allocator to restart
+_RELEASE_TIMEOUT = 15  # seconds, long enough for an allocator to restart
 _MIN_LINK_TIMEOUT = 3
 
 
 class _RunCommand(click.Command):
-    """Splits at `--` itself: click drops it, and could not then tell FILE from COMMAND."""
+    """A command that splits its arguments at `--`, which click would drop, to tell FILE from COMMAND."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
@@ -78,12 +80,18 @@ def _parse_link_timeout(text: str) -> int:
 @click.option(
     "--launcher",
     type=click.Choice(list(LAUNCHERS)),
-    help="env runs COMMAND on each worker, and serves torchrun; ray runs it once, as a cluster's driver; "
-    "mpi runs it as each rank. [default: env]",
+    help="How to start COMMAND. env runs it on each worker, also for torchrun. ray starts a Ray cluster and "
+    "runs it once, as the driver. mpi runs it once per rank. [default: env]",
 )
-@click.option("--head-command", metavar="TEXT", help="A shell command for the head, with the env launcher.")
 @click.option(
-    "--env", type=_parse_variable, multiple=True, metavar="NAME[=VALUE]", help="For the job; may be repeated."
+    "--head-command", metavar="TEXT", help="A shell command to run on the head. Needs the env launcher."
+)
+@click.option(
+    "--env",
+    type=_parse_variable,
+    multiple=True,
+    metavar="NAME[=VALUE]",
+    help="Set a variable in the job's environment, or copy it from yours. May be repeated.",
 )
 @click.option(
     "--ssh",
@@ -91,22 +99,22 @@ def _parse_link_timeout(text: str) -> int:
     default="ssh",
     envvar="PROMALLOC_SSH",
     metavar="COMMAND",
-    help="ssh, with your options. [default: $PROMALLOC_SSH, or ssh]",
+    help="The ssh command, with any options. [default: $PROMALLOC_SSH, or ssh]",
 )
-@click.option("--always-ssh", is_flag=True, help="Use ssh for this machine too.")
+@click.option("--always-ssh", is_flag=True, help="Use ssh even for a worker on this machine.")
 @click.option(
     "--grace",
     type=_parse_seconds,
     default="30s",
     metavar="TIME",
-    help="Time for the job to end before SIGKILL. After Ctrl-C there is no limit. [default: 30s]",
+    help="Time for the job to exit before it is killed. After Ctrl-C there is no limit. [default: 30s]",
 )
 @click.option(
     "--link-timeout",
     type=_parse_link_timeout,
     default="60s",
     metavar="TIME",
-    help="Silence between here and a node that ends the job. [default: 60s]",
+    help="End the job if the connection to a node is silent for this long. [default: 60s]",
 )
 @url_option
 def run(
@@ -123,38 +131,35 @@ def run(
     wait_timeout: float | None,
     **flags: Any,
 ) -> None:
-    """Allocate, run COMMAND on the workers, and release. Exits with the job's code.
+    """Get a lease, run COMMAND on its workers, and release it. Exits with the job's status.
 
     FILE is a request in JSON or YAML. Flags override its fields.
     """
     job = JobSpec(command, head_command, _job_variables(env, launcher or "env"))
     body = _check_request(request_body(request, **flags), launcher, job)
     client, directory, output = Client(url), _working_directory(), JobOutput()
-    try:
-        with (
-            _showing_warnings(output) as warn,
-            wait_arguments(body, wait_timeout) as arguments,
-            client.lease(renewed=warn, **arguments) as held,
-        ):
+    with (
+        reporting_api_errors(),
+        _showing_warnings(output) as warn,
+        wait_arguments(body, wait_timeout) as arguments,
+        client.lease(renewed=warn, **arguments) as held,
+    ):
+        try:
             lease = parse_lease(held.reply)
             _check_loopback(lease, client.urls[0])
             tasks = LAUNCHERS[launcher or "env"](lease, job)
-            _show_grant(lease, output)
-            ssh_client, timeouts = SshClient(tuple(ssh), always_ssh), RunTimeouts(grace, link_timeout)
-            settings = RunSettings(
-                held.id, ssh_client, timeouts, directory, output, has_input=sys.stdin is not None
-            )
-            result = Supervisor(tasks, settings, RunLease(client, held, output.say)).run()
-            held.release(result.is_cleaned_up, retry_for=_RELEASE_TIMEOUT)
-    except Refused as refusal:
-        show_problem(refusal.problem, refusal.retry_after)
-        raise SystemExit(1) from None
-    except (PromallocError, LaunchError) as error:
-        raise click.ClickException(printable(error)) from None
+        except LaunchError as error:
+            raise click.ClickException(printable(error)) from None
+        _show_grant(lease, output)
+        ssh_client, timeouts = SshClient(tuple(ssh), always_ssh), RunTimeouts(grace, link_timeout)
+        settings = RunSettings(held.id, ssh_client, timeouts, directory, output, sys.stdin is not None)
+        result = Supervisor(tasks, settings, RunLease(client, held, output.say)).run()
+        held.release(result.is_cleaned_up, retry_for=_RELEASE_TIMEOUT)
     raise SystemExit(result.status)
 
 
 def _job_variables(given: Iterable[tuple[str, str | None]], launcher: str) -> dict[str, str]:
+    """Returns the variables that --env adds to the job, and refuses those that promalloc sets itself."""
     variables = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1")}
     for name, value in given:
         if reason := reserved_reason(name, launcher):
@@ -166,7 +171,7 @@ def _job_variables(given: Iterable[tuple[str, str | None]], launcher: str) -> di
 
 
 class _WarningHandler(logging.Handler):
-    """Shows the client's log, and each warning in the lease's replies once."""
+    """Prints the client's log messages, and each warning about the lease once."""
 
     def __init__(self, output: JobOutput) -> None:
         super().__init__()
@@ -199,6 +204,7 @@ def _showing_warnings(output: JobOutput) -> Iterator[Callable[[Json], None]]:
 
 
 def _check_request(body: Json, launcher: str | None, job: JobSpec) -> Json:
+    """Refuses options that conflict, and returns the request with the launcher's defaults added."""
     if launcher != "env" and Path(job.command[0]).name in ("mpirun", "mpiexec"):
         raise click.UsageError("run starts mpirun itself: write --launcher mpi -- PROGRAM")
     if body.pop("dry_run", False):
@@ -210,7 +216,7 @@ def _check_request(body: Json, launcher: str | None, job: JobSpec) -> Json:
 
 
 def _working_directory() -> str:
-    """As the shell names it, since a link may lead elsewhere on other nodes."""
+    """Returns the working directory with symlinks unresolved, since they may differ on other nodes."""
     try:
         named = Path(os.environ.get("PWD", ""))
         return str(named if named.is_absolute() and named.exists() and named.samefile(".") else Path.cwd())
@@ -219,6 +225,7 @@ def _working_directory() -> str:
 
 
 def _check_loopback(lease: GrantedLease, url: str) -> None:
+    """Refuses a node whose loopback address means the allocator's machine, unless that is this one."""
     host = urlsplit(url).hostname or ""
     if is_loopback(lease.leader.address) and not is_this_machine(host):
         raise LaunchError(

@@ -1,3 +1,5 @@
+"""The options of `serve` and `up`, the two commands that run an allocator."""
+
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,7 @@ _allocator_options = with_options(
         default="127.0.0.1:10836",
         show_default=True,
         metavar="HOST:PORT",
-        help="Where to serve the API. Beyond loopback it needs --tokens and --tls-cert.",
+        help="The address to serve the API on. Unless it is loopback, give --tokens and --tls-cert too.",
     ),
     click.option(
         "--db",
@@ -33,20 +35,22 @@ _allocator_options = with_options(
         "[default: ~/.local/state/promalloc/leases.db]",
     ),
     click.option(
-        "--rules", type=_FILE, help="The rules file; edits need no restart. [default: the shipped one]"
+        "--rules",
+        type=_FILE,
+        help="The rules file. It is reloaded when it changes. [default: the built-in rules]",
     ),
     click.option(
         "--tokens",
         type=click.Path(dir_okay=False, path_type=Path),
-        help="Let in only the tokens of this file: see `promalloc tokens`.",
+        help="Require a token from this file. See `promalloc tokens`.",
     ),
-    click.option("--no-auth", is_flag=True, help="Let everyone who reaches --listen do everything."),
+    click.option("--no-auth", is_flag=True, help="Give full access to anyone who can connect."),
     click.option(
         "--allow-host",
         type=host_name,
         multiple=True,
         metavar="NAME",
-        help="A further name that callers know this machine by. May be repeated.",
+        help="An extra host name that clients may use for this allocator. May be repeated.",
     ),
     click.option(
         "--rate-limit",
@@ -54,14 +58,14 @@ _allocator_options = with_options(
         default=DEFAULT_RATE,
         show_default=True,
         metavar="N",
-        help="Calls a second for each user, or each address without a token. 0 is no limit.",
+        help="Requests per second for each user, or for each address without a token. 0 means no limit.",
     ),
     click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM format."),
-    click.option("--tls-key", type=_FILE, help="The certificate's private key; may be the same file."),
+    click.option("--tls-key", type=_FILE, help="The certificate's private key. It may be the same file."),
     click.option(
         "--plain-http",
         is_flag=True,
-        help="Accept tokens beyond loopback with no certificate, as behind a TLS proxy or in a VPN.",
+        help="Accept tokens over plain HTTP from other machines, such as behind a TLS proxy or in a VPN.",
     ),
 )
 
@@ -74,26 +78,33 @@ _allocator_options = with_options(
     is_flag=False,
     flag_value="",
     metavar="[[https://]HOST:PORT...]",
-    help="Read these exporters, and accepted newcomers, with no Prometheus.",
+    help="Scrape these exporters and the accepted newcomers directly, without Prometheus.",
 )
 @click.option(
     "--scrape-token-file",
     type=_FILE,
-    help="With --scrape: send the exporters the token in this file, which is read at each scrape.",
+    help="With --scrape: a file with the bearer token for the exporters. It is reread at each scrape.",
 )
 @click.option("--mdns", is_flag=True, help="Listen on the LAN for exporters that were started with --mdns.")
 @_allocator_options
-@click.option("--prometheus-user", "user", metavar="NAME", help="For basic auth.")
-@click.option("--prometheus-password-file", "password_file", type=_FILE, help="For basic auth.")
-@click.option("--prometheus-token-file", "token_file", type=_FILE, help="A bearer token; it may rotate.")
-@click.option("--prometheus-ca-file", "ca_file", type=_FILE, help="The CA of its TLS certificate.")
+@click.option("--prometheus-user", "user", metavar="NAME", help="The user for basic auth with Prometheus.")
+@click.option("--prometheus-password-file", "password_file", type=_FILE, help="That user's password.")
+@click.option(
+    "--prometheus-token-file",
+    "token_file",
+    type=_FILE,
+    help="A bearer token for Prometheus. It is reread at each query.",
+)
+@click.option(
+    "--prometheus-ca-file", "ca_file", type=_FILE, help="The CA that signed Prometheus's certificate."
+)
 @click.option(
     "--prometheus-header",
     "headers",
     type=header,
     multiple=True,
     metavar="'NAME: VALUE'",
-    help="May be repeated.",
+    help="An HTTP header to send to Prometheus. May be repeated.",
 )
 @click.pass_context
 def serve(
@@ -141,7 +152,12 @@ def serve(
 
 
 @click.command()
-@click.option("--demo", type=click.IntRange(1, 1000), metavar="NODES", help="Simulate a mixed fleet instead.")
+@click.option(
+    "--demo",
+    type=click.IntRange(1, 1000),
+    metavar="NODES",
+    help="Simulate this many nodes, instead of using this machine.",
+)
 @_allocator_options
 def up(demo: int | None, rules: Path | None, db: str | None, listen: tuple[str, int], **guard: Any) -> None:
     """Run this machine's exporter, Prometheus if it is installed, and the allocator."""

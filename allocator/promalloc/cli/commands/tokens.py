@@ -1,4 +1,4 @@
-"""These work on the token file itself, so they need no running allocator and no token."""
+"""The `tokens` commands. They edit the token file directly, so they need no running allocator."""
 
 import json
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ _token_file = click.option(
     "path",
     type=click.Path(dir_okay=False, path_type=Path),
     required=True,
-    help="The file that the allocator's --tokens names.",
+    help="The token file, as given to the allocator's --tokens.",
 )
 
 
 @click.group()
 def tokens() -> None:
-    """Make, list and revoke tokens. A running allocator follows within a second."""
+    """Create, list and revoke tokens. A running allocator sees a change within a second."""
 
 
 @tokens.command()
@@ -34,12 +34,15 @@ def tokens() -> None:
     type=click.Choice([role.value for role in Role], case_sensitive=False),
     default=Role.USER.value,
     show_default=True,
-    help="A viewer reads, a user also holds leases, a node only announces itself, an admin does everything.",
+    help="A viewer can read, a user can also hold leases, a node can only announce itself, "
+    "and an admin can do everything.",
 )
-@click.option("--team", type=user_or_team_name, metavar="NAME", help="The team of its leases.")
+@click.option(
+    "--team", type=user_or_team_name, metavar="NAME", help="The team that the token's leases belong to."
+)
 @_token_file
 def create(user: str, role: str, team: str | None, path: Path) -> None:
-    """Print a new token for USER, best named as their login on the nodes. It is shown only this once."""
+    """Create a token for USER, and print it once. Use the user's login name on the nodes as USER."""
     if user == ANONYMOUS:
         raise click.UsageError(f"{ANONYMOUS} owns the leases that name no user: choose another name")
     token, secret = new_token(Role(role), user, team)
@@ -53,7 +56,7 @@ def create(user: str, role: str, team: str | None, path: Path) -> None:
 @_token_file
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_tokens(path: Path, as_json: bool) -> None:
-    """Show who has a token."""
+    """List the tokens, without their secrets."""
     fields = ("id", "role", "user", "team", "created_at")
     with _reporting_errors(path):
         rows = [[getattr(token, field) for field in fields] for token in read_tokens(path)]
@@ -71,10 +74,10 @@ def revoke(name: str, path: Path) -> None:
     name = name.strip()
     hashed = digest(name) if name.isascii() else None
     with _reporting_errors(path):
-        read_tokens(path)  # a mistyped path must leave nothing behind
+        read_tokens(path)  # fails on a mistyped path, where `editing` would create a file
         with editing(path) as entries:
             revoked = [token for token in entries if name in (token.id, token.user) or token.sha256 == hashed]
-            if not revoked:  # the name is not repeated, as it may be a secret
+            if not revoked:  # the message omits the name, which may be a token
                 raise click.ClickException(f"{path} has no such token or user: see `promalloc tokens list`")
             entries[:] = [token for token in entries if token not in revoked]
     for token in revoked:
@@ -83,7 +86,7 @@ def revoke(name: str, path: Path) -> None:
 
 @contextmanager
 def _reporting_errors(path: Path) -> Iterator[None]:
-    """Turns a token file's errors into the command's, and warns of damaged lines afterwards."""
+    """Reports an error in the token file as a command error, and warns about damaged lines."""
     try:
         yield
         if warning := read_token_file(path).warning:

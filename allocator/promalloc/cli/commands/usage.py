@@ -1,3 +1,5 @@
+"""The `usage` command, which reports GPU-hours."""
+
 import csv
 import io
 import re
@@ -10,17 +12,21 @@ from promalloc.client import Client, Json
 from promalloc.model.units import printable
 
 _FIGURES = ("granted_gpu_hours", "measured_gpu_hours", "used_gpu_hours", "utilization")
-# A cell may also begin after a semicolon: spreadsheets in many countries split there, and not at commas.
+# Matches where a formula could start. In many locales, spreadsheets also split cells at semicolons.
 _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 
 @click.command()
-@click.option("--by", metavar="NAMES", help="user, team or none. [default: user,team]")
-@click.option("--period", metavar="PERIOD", help="Rows for each day, week, month or year.")
+@click.option(
+    "--by",
+    metavar="NAMES",
+    help="Group by these comma-separated names: user, team, or none. [default: user,team]",
+)
+@click.option("--period", metavar="PERIOD", help="Also group them by day, week, month or year.")
 @click.option("--since", metavar="DAY", help="The first day, in UTC, such as 2027-01-01.")
 @click.option("--until", metavar="DAY", help="The last day, in UTC.")
-@click.option("--user", metavar="NAME")
-@click.option("--team", metavar="NAME")
+@click.option("--user", metavar="NAME", help="Count only this user's leases.")
+@click.option("--team", metavar="NAME", help="Count only this team's leases.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @client_command
 def usage(client: Client, as_csv: bool, **query: str | None) -> CommandResult:
@@ -49,6 +55,7 @@ def _figures(row: Json) -> list[str | None]:
 
 
 def _show_csv(report: Json) -> None:
+    """Prints the report as CSV. Names that a spreadsheet would run as formulas get a leading quote."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*report["by"], *_FIGURES])

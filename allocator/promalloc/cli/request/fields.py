@@ -12,13 +12,15 @@ from promalloc.cli.request import values
 
 
 class FieldType(Enum):
+    """How a field's value is written on the command line."""
+
     TEXT = auto()
     NUMBER = auto()
     INTEGER = auto()
     GPUS = auto()  # COUNT or MODEL:COUNT
     BOOLEAN = auto()
     LABELS = auto()  # KEY=VALUE
-    OBJECT = auto()  # further fields, as KEY=VALUE pairs with commas between
+    OBJECT = auto()  # nested fields, as comma-separated KEY=VALUE pairs
 
 
 class Alias(NamedTuple):
@@ -34,6 +36,8 @@ class Alias(NamedTuple):
 
 
 class RequestField(NamedTuple):
+    """A field of POST /allocate, and how the command line offers it."""
+
     name: str
     type: FieldType
     metavar: str = ""
@@ -41,7 +45,7 @@ class RequestField(NamedTuple):
     flags: tuple[str, ...] = ()  # the default is --name
     aliases: tuple[Alias, ...] = ()
     repeatable: bool = False
-    may_be_object: bool = False  # whatever its type, a file may give it as a mapping of further fields
+    may_be_object: bool = False  # whatever its type, a file may give it as a mapping of nested fields
     for_adopt: bool = False  # `adopt` takes it too
     implied: bool = False  # a token or the command may set it, so a suggestion shows it only if the user did
 

@@ -126,7 +126,7 @@ def _parse_label(text: str) -> tuple[str, str]:
 
 
 def _parse_object(text: str) -> Json:
-    """Parses KEY=VALUE pairs with commas between. A comma in a value has a backslash before it."""
+    """Parses comma-separated KEY=VALUE pairs. A backslash escapes a comma inside a value."""
     fields: Json = {}
     for pair in filter(str.strip, re.split(r"(?<!\\),", text)):
         name, equals, value = (part.strip() for part in pair.replace("\\,", ",").partition("="))

@@ -20,6 +20,8 @@ def translate(given: Json, spell: Callable[[str], str], from_file: Json | None =
 
 
 class _Translator:
+    """Applies the aliases of one request, and remembers which name set each field, to report conflicts."""
+
     def __init__(self, given: Json, spell: Callable[[str], str], from_file: Json) -> None:
         self._given, self._spell, self._from_file = given, spell, from_file
         self._fields = {name: value for name, value in given.items() if name not in ALIASES}
@@ -112,4 +114,5 @@ class _Translator:
         self._fields[field], self._set_by[field] = value, name
 
     def _current(self, field: str) -> Any:
+        """Returns the value that a field has so far, from the flags or else from the file."""
         return self._fields.get(field, self._from_file.get(field))

@@ -44,6 +44,7 @@ def suggestion_lines(suggested: Json, context: click.Context) -> list[str]:
 
 
 def _other_flags(context: click.Context, has_head: bool) -> Iterator[str]:
+    """Yields the options that the user typed and that are not request fields, without any password."""
     for name in _KEPT_OPTIONS:
         if context.get_parameter_source(name) is not ParameterSource.COMMANDLINE:
             continue

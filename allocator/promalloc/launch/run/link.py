@@ -1,4 +1,4 @@
-"""The connection to one task's wrapper: commands, input and a heartbeat out, output and reports in."""
+"""A link is the connection to one task's wrapper.sh, whose header describes the protocol."""
 
 import os
 import selectors
@@ -21,13 +21,15 @@ from promalloc.launch.run.streams import (
 )
 from promalloc.launch.run.tasks import Task
 
-_READ_SIZE = 1 << 20  # all that a pipe can hold
+_READ_SIZE = 1 << 20  # the largest size of a pipe buffer
 _POLL_SECONDS = 0.1
 HEARTBEAT_SECONDS = 0.5
-_ENDING_HEARTBEAT_SECONDS = 0.1  # a stopping wrapper looks for processes at each beat
+_ENDING_HEARTBEAT_SECONDS = 0.1  # a stopping wrapper checks for processes at each heartbeat
 
 
 class RunSettings(NamedTuple):
+    """The settings that all the links of one job share."""
+
     lease: str
     ssh_client: SshClient
     timeouts: wrapper.RunTimeouts
@@ -39,7 +41,7 @@ class RunSettings(NamedTuple):
 class Link:
     """Connects to the wrapper that runs one task, sends it commands, and relays its output.
 
-    It works in threads of its own. They call `changed` after they update `ready`, `status`, `launches` or
+    It works in its own threads, which call `on_change` after they update `ready`, `status`, `mpi_launches` or
     `closed`.
     """
 
@@ -64,13 +66,16 @@ class Link:
 
     @property
     def is_cleaned_up(self) -> bool:
+        """Whether it is certain that none of the task's processes is left."""
         return self._confirmed_gone or not self.started
 
     def open(self) -> None:
+        """Starts the wrapper in the background. `ready` is set once it answers."""
         self.opened = True
         threading.Thread(target=self._connect, daemon=True).start()
 
     def start(self) -> None:
+        """Tells the wrapper to start the task."""
         self.started = True
         self._send("go")
         if self.task.reads_input and self._settings.has_input:
@@ -86,10 +91,11 @@ class Link:
             self._send(f"signal {number.name.removeprefix('SIG')}")
 
     def request_exit(self, number: signal.Signals) -> None:
-        """Passes the signal on. Until `stop`, the task may take as long as it needs."""
+        """Sends a terminating signal to the task, which has no time limit until `stop` is called."""
         self._send(f"end {number.value}")
 
     def stop(self, at_once: bool = False) -> None:
+        """Ends the task with SIGTERM and the grace period, or with SIGKILL if `at_once` is set."""
         self._ending = True
         if not self.opened:
             self._close(None)
@@ -100,7 +106,7 @@ class Link:
 
     @contextmanager
     def borrow_pipe(self) -> Iterator[int | None]:
-        """Yields the descriptor that commands go to, if it can be used, and writes nothing meanwhile."""
+        """Pauses the link's own writes, and yields the command pipe's descriptor, or None if unusable."""
         if not self.ready or not self._write_lock.acquire(timeout=self._settings.timeouts.link_timeout / 3):
             yield None
             return
@@ -136,9 +142,9 @@ class Link:
         is_local, self._pipe = settings.ssh_client.is_local(member.address), shell.process.stdin
         first_line = wrapper.first_line(self.task, settings.directory, settings.timeouts, is_local)
         threading.Thread(target=self._write_commands, args=(self._pipe, first_line), daemon=True).start()
-        allow_background_writes()  # only now, so that the job does not inherit it
+        allow_background_writes()  # only now, so that the job does not inherit the signal mask
         code = self._relay_output(shell)
-        if code is None and not (is_local and self.started):  # a local wrapper must live to end its job
+        if code is None and not (is_local and self.started):  # a local wrapper still has to end its job
             with suppress(ProcessLookupError):
                 os.killpg(shell.process.pid, signal.SIGKILL)
         if code in (wrapper.CLEAN_EXIT + wrapper.KILLED, wrapper.TIMED_OUT + wrapper.KILLED):
@@ -147,6 +153,7 @@ class Link:
         self._close(self.error_message or self._describe_exit(code))
 
     def _write_commands(self, pipe: IO[bytes], line: bytes) -> None:
+        """Writes `line`, then each queued command. It sends a heartbeat whenever the queue is idle."""
         with suppress(OSError):
             while not self.closed:
                 with self._write_lock:
@@ -162,7 +169,7 @@ class Link:
             pipe.close()
 
     def _relay_output(self, shell: Shell) -> int | None:
-        """Returns the process's exit code, or None if it fell silent or was abandoned."""
+        """Relays output until the wrapper exits. Returns its exit code, or None if it did not exit."""
         process, output = shell.process, self._settings.output
         assert process.stdout and process.stderr
         lines, errors = LineBuffer(output.stdout, self._label), LineBuffer(output.stderr, self._label)
@@ -175,10 +182,10 @@ class Link:
                 process.stderr, selectors.EVENT_READ, lambda data: errors.feed(reports.remove_from(data))
             )
             while code is None and not self._abandoned and silence <= self._settings.timeouts.link_timeout:
-                # The exit, not the end of output: a shared ssh connection keeps the pipes open.
+                # Wait for the exit and not for EOF, because a multiplexed ssh keeps the pipes open.
                 code, before = process.poll(), time.monotonic()
                 readable = pipes.select(_POLL_SECONDS if code is None and pipes.get_map() else 0.01)
-                # Neither a slow reader of our output nor the time for which we were stopped is silence.
+                # Time spent suspended, or blocked on our own output, does not count as silence.
                 silence = 0 if readable else silence + min(time.monotonic() - before, 1)
                 for key, _ in readable:
                     if data := os.read(key.fd, _READ_SIZE):
@@ -208,6 +215,7 @@ class Link:
         self._on_change()
 
     def _describe_exit(self, code: int | None) -> str | None:
+        """Returns the error message for the wrapper's exit code, or None for a normal exit."""
         if self._abandoned or (code == wrapper.CLEAN_EXIT and self._ending):
             return None
         timeout = self._settings.timeouts.link_timeout

@@ -1,7 +1,8 @@
-"""Finds the ways to log in to a member's machine that the user's ssh configuration offers.
+"""Starts a shell on a member's machine, locally or through the user's own ssh configuration.
 
-A lease grants an address, but people set ssh up by name. A node chooses its own name, so a name is trusted
-only where it leads to the granted address. Otherwise the far end must show that it has that address.
+A lease grants an address, but people configure ssh by host name. A node chooses its own name, so a name
+cannot be trusted by itself: either the login must connect to the granted address, or the remote machine must
+show that it has that address.
 """
 
 import os
@@ -27,8 +28,8 @@ from promalloc.launch.granted_lease import GrantedMember, is_host_name
 from promalloc.launch.run import wrapper
 from promalloc.model.addresses import as_ip, is_loopback
 
-# Settings for logins by hand that would keep a command from running. Each is overridden only where it is
-# set, because an older ssh refuses an option that it does not know.
+# Overrides for interactive settings that would keep a command from running. Each is passed only if the user
+# has changed that setting, because an older ssh refuses an option that it does not know.
 _NON_INTERACTIVE_SETTINGS = {
     "remotecommand": "none",
     "sessiontype": "default",
@@ -40,14 +41,12 @@ _ROUTE_KEYS = ("port", "proxyjump", "proxycommand")
 _LOGIN_KEYS = (*_ROUTE_KEYS, "user", "identityfile", "identityagent", "hostkeyalias", "userknownhostsfile")
 _UNCONFIGURED_HOST = "promalloc.invalid"
 _CONNECT_TIMEOUT = 15
-_SHORT_CONNECT_TIMEOUT = (
-    5  # for the address, where the user has set up the name and so may not reach the address
-)
+_SHORT_CONNECT_TIMEOUT = 5  # used when only the name is configured, so the address may be unreachable
 _CONFIG_TIMEOUT = 20
 
 
 class _HostConfig(NamedTuple):
-    """What `ssh -G` says that ssh would do for a destination."""
+    """The settings that ssh would use for a destination, as `ssh -G` prints them."""
 
     destination: str
     settings: dict[str, str]
@@ -61,15 +60,19 @@ class _HostConfig(NamedTuple):
 
 
 class Login(NamedTuple):
+    """One way to log in to a machine, and what the machine must prove before it gets the job."""
+
     destination: str
     options: tuple[str, ...] = ()
-    endpoint: tuple[str | None, ...] = ()  # the same for logins that would make the same connection
+    endpoint: tuple[str | None, ...] = ()  # equal for logins that make the same network connection
     must_have_address: bool = False
     must_have_name: bool = False
-    is_plain: bool = True  # `ssh DESTINATION` does the same
+    is_plain: bool = True  # equivalent to `ssh DESTINATION`, so an error message can suggest that
 
 
 class SshClient(NamedTuple):
+    """The user's ssh command, and whether to use it for this machine too."""
+
     ssh: tuple[str, ...]
     always_ssh: bool
 
@@ -77,12 +80,12 @@ class SshClient(NamedTuple):
         return not self.always_ssh and is_this_machine(address)
 
     def argv(self, login: Login, command: Sequence[str]) -> list[str]:
-        # The user's options come first, and so win. A terminal would echo and mangle standard input.
+        # The user's options come first, and so take precedence. -T stops a terminal from altering stdin.
         options = [word for option in ("BatchMode=yes", *login.options) for word in ("-o", option)]
         return [*self.ssh, "-T", *options, "--", login.destination, f"exec {shlex.join(command)}"]
 
     def logins(self, member: GrantedMember) -> Iterator[Login]:
-        """Yields the logins to try in turn. Those that can only reach the granted address come first."""
+        """Yields the logins to try, in order. Those sure to reach the granted address come first."""
         address = _host_config(self.ssh, member.address)
         if address is None:  # the command is not OpenSSH, or cannot be run
             yield Login(member.address)
@@ -96,18 +99,18 @@ class SshClient(NamedTuple):
             yield _login(address, _SHORT_CONNECT_TIMEOUT)
         else:
             yield _login(address, _CONNECT_TIMEOUT if names else None)
-        # The first label of a longer name means nothing unless the user has set it up.
+        # Try the short form of a name only if the user has configured it.
         names = [each for each in names if each in configured or each.destination == member.host_name]
         for name in names:
             yield from _pinned_login(name, address, _CONNECT_TIMEOUT)
-        if is_loopback(member.address):  # every machine has that address
+        if is_loopback(member.address):  # every machine has that address, so it proves nothing
             return
         for name in names:
             yield _login(name, None)._replace(must_have_address=True)
         yield from self._logins_by_other_names(member)
 
     def _logins_by_other_names(self, member: GrantedMember) -> Iterator[Login]:
-        """Yields the logins by the address's names in DNS, and by the user's aliases for the machine."""
+        """Yields logins by the address's reverse DNS names, and by the user's aliases for the machine."""
         names = list(dict.fromkeys([*_names(member), *_names_in_dns(member.address)]))
         for name in names:
             if config := _host_config(self.ssh, name):
@@ -121,7 +124,7 @@ class SshClient(NamedTuple):
                 yield _login(alias, None)._replace(must_have_address=True, must_have_name=is_relayed)
 
     def _is_configured(self, config: _HostConfig) -> bool:
-        """Tells whether the destination has ssh settings of its own, and not only those of every host."""
+        """Returns whether the destination has its own ssh settings, beyond those of `Host *`."""
         default = _host_config(self.ssh, _UNCONFIGURED_HOST)
         if default is None or config.pick(_LOGIN_KEYS) != default.pick(_LOGIN_KEYS):
             return True
@@ -129,6 +132,7 @@ class SshClient(NamedTuple):
 
 
 def _names(member: GrantedMember) -> list[str]:
+    """Returns the node's name in full and in short form, if it is a valid host name."""
     name = member.host_name
     return list(dict.fromkeys([name, name.partition(".")[0]])) if name else []
 
@@ -153,12 +157,12 @@ def _login(config: _HostConfig, timeout: int | None) -> Login:
         if settings.get(key, value) != value
     ]
     if timeout and settings.get("connecttimeout", "none") == "none":
-        options.append(f"ConnectTimeout={timeout}")  # so that the next login gets its turn
+        options.append(f"ConnectTimeout={timeout}")  # so that the next login can be tried
     return Login(config.destination, tuple(options), (config.host, *config.pick(_ROUTE_KEYS)))
 
 
 def _pinned_login(name: _HostConfig, address: _HostConfig, timeout: int) -> Iterator[Login]:
-    """Yields a login with the name's user, key and jump host that connects to the granted address, if any."""
+    """Yields a login to the granted address with the user, key and jump host of `name`, if possible."""
     proxy = name.settings.get("proxycommand")
     same_endpoint = _login(name, None).endpoint == _login(address, None).endpoint
     if name.host == address.destination.lower() or (same_endpoint and (not proxy or "%n" not in proxy)):
@@ -168,7 +172,7 @@ def _pinned_login(name: _HostConfig, address: _HostConfig, timeout: int) -> Iter
         known_as = name.settings.get("hostkeyalias") or (
             name.host if port == "22" else f"[{name.host}]:{port}"
         )
-        # The machine must have the key that is known for the name. No key is learnt under that name.
+        # Require the name's known host key, and never record a new key under that name.
         pinned = (f"HostName={address.destination}", f"HostKeyAlias={known_as}", "StrictHostKeyChecking=yes")
         options = (*_login(name, timeout).options, *pinned, "ControlPath=none")
         endpoint = (address.destination.lower(), *name.pick(_ROUTE_KEYS))
@@ -186,7 +190,7 @@ def _host_config(ssh: tuple[str, ...], destination: str) -> _HostConfig | None:
 
 @cache
 def _aliases(ssh: tuple[str, ...]) -> list[_HostConfig]:
-    """Returns the settings of every host that is named in full in a file that ssh reads."""
+    """Returns the settings of every host that the user's ssh configuration names without a wildcard."""
     log, words = _query_ssh(*ssh, "-G", "-v", "--", _UNCONFIGURED_HOST).stderr, []
     for path in dict.fromkeys(re.findall(r"Reading configuration data ([^\r\n]+)", log)):
         with suppress(OSError):
@@ -212,14 +216,14 @@ def _query_ssh(*argv: str) -> subprocess.CompletedProcess[str]:
 
 
 def _child_environment() -> dict[str, str]:
-    """Returns what ssh or a local job inherits: not the token, nor the rank of a job that started us."""
+    """Returns our environment for ssh or a local job, without the token and any rank variables."""
     return {
         name: value for name, value in os.environ.items() if name not in ("PROMALLOC_TOKEN", *RANK_VARIABLES)
     }
 
 
 def _identity_script(login: Login, member: GrantedMember) -> str:
-    """Returns the shell commands whose output `is_the_member` judges."""
+    """Returns shell commands that print a machine's names and addresses, for `_is_granted_machine`."""
     if not login.must_have_address:
         return ":"
     lookup = "" if as_ip(member.address) else f"getent ahosts {shlex.quote(member.address)}"
@@ -232,7 +236,7 @@ def _identity_script(login: Login, member: GrantedMember) -> str:
 
 
 def _is_granted_machine(login: Login, member: GrantedMember, probe: str) -> bool:
-    """Tells whether the machine that gave this answer is the one that was granted."""
+    """Returns whether the output of `_identity_script` came from the machine that was granted."""
     facts: dict[str, set[str]] = {"name": set(), "own": set(), "own6": set(), "wanted": {member.address}}
     for line in probe.splitlines():
         kind, _, value = line.partition(" ")
@@ -281,9 +285,9 @@ class _ProbeResult(NamedTuple):
 def start_shell(
     ssh_client: SshClient, member: GrantedMember, lease: str, timeout: float, keep_going: Callable[[], bool]
 ) -> Shell:
-    """Starts a shell on the member's machine, or raises NoLogin with every login that failed.
+    """Starts a shell on the member's machine, or raises LoginError listing each login that failed.
 
-    Nothing of the job is sent until the far end has answered as the machine that was granted.
+    No part of the job is sent until the remote machine is known to be the granted one.
     """
     command = wrapper.command_line(lease)
     if ssh_client.is_local(member.address):
@@ -320,7 +324,7 @@ def start_shell(
 def _start(argv: list[str]) -> subprocess.Popen[bytes]:
     pipe = subprocess.PIPE
     try:
-        # In a session of its own, so that Ctrl-C reaches the job once, and through us.
+        # A new session keeps Ctrl-C from reaching the job directly, since we forward it.
         return subprocess.Popen(
             argv, stdin=pipe, stdout=pipe, stderr=pipe, env=_child_environment(), start_new_session=True
         )
@@ -331,9 +335,9 @@ def _start(argv: list[str]) -> subprocess.Popen[bytes]:
 def _probe(
     process: subprocess.Popen[bytes], script: str, timeout: float, keep_going: Callable[[], bool]
 ) -> _ProbeResult:
-    """Runs shell commands at the far end, which then waits for its next line."""
+    """Runs `script` in a newly started shell and returns its output. The shell then waits for the job."""
     assert process.stdin and process.stdout and process.stderr
-    mark = secrets.token_hex(8)  # sets the answer apart from what the login's own scripts print
+    mark = secrets.token_hex(8)  # separates our output from that of the login scripts
     with suppress(OSError):
         line = f"echo {mark}; {{ {script}; }} 2>/dev/null; echo {mark}; {wrapper.READ_AND_RUN}\n"
         os.write(process.stdin.fileno(), line.encode())

@@ -1,4 +1,4 @@
-"""Passes the tasks' output on to ours, under their labels and without the wrappers' reports."""
+"""Relays the tasks' output with a label on each line, and reads our standard input for the job."""
 
 import errno
 import os
@@ -20,23 +20,23 @@ _MAX_LINE_LENGTH = 1 << 16
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # progress bars end their lines with \r
 _LINE_ENDS = (b"\r", b"\n")
 _OWN_LABEL = b"promalloc: "
-# How long an unfinished line waits for its end, so that the lines of several members stay whole.
+# How long to wait for the rest of a line, so that the lines of different tasks do not get mixed.
 _LINE_WAIT_SECONDS = 0.2
-_BLOCK_WAIT_SECONDS = 1.0  # a program that flushes a full buffer cuts a line anywhere
+_BLOCK_WAIT_SECONDS = 1.0  # longer, because flushing a full buffer can split any line
 _BUFFER_SIZE = 4096
-_write_lock = threading.Lock()  # one for both streams, which often lead to one place
+_write_lock = threading.Lock()  # shared, since stdout and stderr are often the same file
 
 
 @dataclass
 class _LineState:
-    """The label of the last writer to a file or terminal, and the last byte that it wrote."""
+    """The label and the last byte of the latest write to a file or terminal."""
 
     label: bytes = b""
     last: bytes = b"\n"
 
 
 class OutputStream:
-    """Our standard output or error."""
+    """Our stdout or stderr. A write error is stored in `failure`, and later writes are dropped."""
 
     def __init__(self, descriptor: int, state: _LineState) -> None:
         self._descriptor = descriptor
@@ -44,7 +44,7 @@ class OutputStream:
         self.failure: OSError | None = None
 
     def write(self, label: bytes, data: bytes) -> None:
-        """Puts the label before each line. Another label's unfinished line is ended first."""
+        """Writes data with the label before each line, after ending any unfinished line of another task."""
         with _write_lock:
             data = self._labelled(label, data)
             while data and not self.failure:
@@ -61,7 +61,7 @@ class OutputStream:
 
     def _labelled(self, label: bytes, data: bytes) -> bytes:
         state, parts = self._state, []
-        if not label:  # the only task's output is passed on unchanged
+        if not label:  # a job with one task has no labels, and its output is unchanged
             state.label, state.last = label, data[-1:]
             return data
         if state.label != label and state.last not in _LINE_ENDS:
@@ -75,7 +75,7 @@ class OutputStream:
 
 
 class JobOutput:
-    """Gives access to our stdout and stderr, and writes promalloc's own messages between the job's lines."""
+    """Holds our stdout and stderr, and writes promalloc's own messages between the job's lines."""
 
     def __init__(self) -> None:
         state, shared = _LineState(), False
@@ -86,7 +86,7 @@ class JobOutput:
         threading.Thread(target=self._write_messages, daemon=True).start()
 
     def say(self, message: str) -> None:
-        """Returns at once, so that a reader that has stalled cannot keep the caller from ending the job."""
+        """Queues a message for stderr. It never blocks, so a stalled reader cannot stop the supervisor."""
         self._messages.put(message)
 
     def flush(self) -> None:
@@ -100,12 +100,12 @@ class JobOutput:
 
 
 def allow_background_writes() -> None:
-    """Keeps a terminal with `stty tostop` from stopping us, and so the heartbeat, when this thread writes."""
+    """Blocks SIGTTOU in this thread. Under `stty tostop` it would suspend us, and stop the heartbeats."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
 
 
 class LineBuffer:
-    """Holds one task's stdout or stderr back until a line is whole, then writes it with the task's label."""
+    """Buffers one task's stdout or stderr, and writes each complete line with the task's label."""
 
     def __init__(self, stream: OutputStream, label: str) -> None:
         self._stream = stream
@@ -126,7 +126,7 @@ class LineBuffer:
             self._stream.write(self._label, data[:end])
 
     def flush_overdue(self) -> None:
-        """Shows a prompt or progress bar whose line has not been finished in time."""
+        """Writes an unfinished line, such as a prompt or a progress bar, once it has waited long enough."""
         if self._unfinished and time.monotonic() >= self._due:
             self._stream.write(self._label, self._unfinished)
             self._unfinished = b""
@@ -139,7 +139,7 @@ class LineBuffer:
 
 
 class ReportFilter:
-    """Takes a wrapper's reports out of standard error. One may land inside a line, or be split by a read."""
+    """Extracts a wrapper's reports from its stderr, even from mid-line or split across two reads."""
 
     def __init__(self, marker: str, on_report: Callable[[str], None]) -> None:
         self._start = f"\x01{marker} ".encode()
@@ -148,6 +148,7 @@ class ReportFilter:
         self.held = b""  # what may be the start of a report
 
     def remove_from(self, data: bytes) -> bytes:
+        """Passes each complete report to `on_report`, and returns the data without the reports."""
         data = self.held + data
         for report in self._report.findall(data):
             self._on_report(os.fsdecode(report))
@@ -159,13 +160,13 @@ class ReportFilter:
         return before if self.held else data
 
 
-_INPUT_BLOCK_SIZE = 1 << 18  # small enough that a slow link still carries a heartbeat between two
+_INPUT_BLOCK_SIZE = 1 << 18  # small, so that heartbeats still get through on a slow link
 _POLL_SECONDS = 0.2
 
 
 def input_blocks(keep_going: Callable[[], bool]) -> Iterator[bytes]:
-    """Yields input as it comes, until its end or until it is no longer wanted."""
-    # In the background, reading a terminal then fails. It would otherwise stop us, and so the heartbeat.
+    """Yields blocks of standard input as they arrive, until EOF or until `keep_going` returns False."""
+    # With SIGTTIN blocked, a background read of a terminal fails instead of suspending us.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN})
     while keep_going():
         try:
@@ -173,7 +174,7 @@ def input_blocks(keep_going: Callable[[], bool]) -> Iterator[bytes]:
                 continue
             if not (block := os.read(0, _INPUT_BLOCK_SIZE)):
                 return
-            # A terminal gives its end of input only once, so it must not be read ahead.
+            # A terminal reports EOF only once, so do not read ahead on one.
             while len(block) < _INPUT_BLOCK_SIZE and not os.isatty(0) and _is_readable(0):
                 if not (more := os.read(0, _INPUT_BLOCK_SIZE - len(block))):
                     break
@@ -193,5 +194,5 @@ def _is_readable(timeout: float) -> bool:
 
 
 def _is_a_device() -> bool:
-    """Tells whether standard input is a terminal, even one that was hung up, which `isatty` misses."""
+    """Returns whether stdin is a character device. Unlike `isatty`, it detects a hung-up terminal."""
     return stat.S_ISCHR(os.fstat(0).st_mode)

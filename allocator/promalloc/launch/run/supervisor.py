@@ -1,4 +1,4 @@
-"""Starts a job's tasks together, and ends them together."""
+"""Starts a job's tasks together, watches them and the lease, and ends them together."""
 
 import signal
 import time
@@ -11,28 +11,32 @@ from typing import NamedTuple, Protocol
 from promalloc.launch.run.link import Link, RunSettings
 from promalloc.launch.run.tasks import Task
 
-ABORTED = 125  # the job was ended by something other than its own exit or a signal
+ABORTED = 125  # the exit status when promalloc ends the job, as after a lost lease or link
 _TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-_MAX_CONCURRENT_LOGINS = 8  # by default sshd drops some beyond 10, and all may pass one jump host
-_DUPLICATE_SIGNAL_SECONDS = (
-    0.025  # seconds: `timeout` and the like send one signal to us, and again to our process group
-)
-_RESUME_DELAY_SECONDS = 1  # seconds for the links to read what happened while we were stopped
+_MAX_CONCURRENT_LOGINS = 8  # sshd drops logins beyond 10 by default, and all may share a jump host
+# `timeout` and similar tools signal both us and our process group. Two signals this close count as one.
+_DUPLICATE_SIGNAL_SECONDS = 0.025
+_RESUME_DELAY_SECONDS = 1  # lets the links catch up after we were suspended
 
 
 class SupervisedLease(Protocol):
-    """What the supervisor needs of the lease that is being renewed."""
+    """The interface through which the supervisor watches the lease."""
 
     def is_lost(self) -> bool: ...
 
     def has_member(self, member: str) -> bool: ...
 
     def renew_in_subprocess(self, pipes: Mapping[int, bool]) -> AbstractContextManager[None]:
-        """Keeps the lease and the heartbeats going. `pipes` says which links the job waits for."""
+        """Renews the lease and sends heartbeats from a subprocess while the block runs.
+
+        `pipes` maps each link's command pipe to whether the job waits for that link's task.
+        """
 
 
 class JobResult(NamedTuple):
+    """The exit status of a job, and whether all of its processes are known to be gone."""
+
     status: int
     is_cleaned_up: bool
 
@@ -43,6 +47,8 @@ class _CaughtSignal(NamedTuple):
 
 
 class Supervisor:
+    """Runs the tasks of one job, forwards signals to them, and decides when and how the job ends."""
+
     def __init__(self, tasks: Sequence[Task], settings: RunSettings, lease: SupervisedLease) -> None:
         self._settings = settings
         self._say = settings.output.say
@@ -51,7 +57,7 @@ class Supervisor:
         self._links = [
             Link(task, settings, len(tasks) > 1, lambda: self._wakeups.put(None)) for task in tasks
         ]
-        self._active = list(self._links)  # those whose member has not been given back
+        self._active = list(self._links)  # the links whose member is still in the lease
         self._status: int | None = None  # set once the job is ending
         self._signalled: _CaughtSignal | None = None
         self._first_failed: Link | None = None
@@ -62,9 +68,11 @@ class Supervisor:
 
     @property
     def _awaited(self) -> list[Link]:
+        """The links whose tasks must exit before the job is finished."""
         return [link for link in self._active if not link.task.is_service]
 
     def run(self) -> JobResult:
+        """Runs the job until every link has closed. It must be called from the main thread."""
         with self._catching_signals():
             while not all(link.closed for link in self._links):
                 if self._status is None and not self._signalled:
@@ -77,7 +85,7 @@ class Supervisor:
                     self._check_job()
         self._check_job()
         self._report_failures()
-        # A wrapper that has lost us ends its own task, whose status then says nothing of the job.
+        # A wrapper that loses its link kills its task, so that task's status is not the job's.
         status = ABORTED if self._first_failed and self._first_failed.error_message else self._status or 0
         return JobResult(status, all(link.is_cleaned_up for link in self._links))
 
@@ -95,7 +103,7 @@ class Supervisor:
                 self._say(f"{_name(link)}: its processes were killed with SIGKILL, because {why}.")
 
     def _connect_and_start(self) -> None:
-        """Nothing starts until every node has answered."""
+        """Opens the links a few at a time, and starts the tasks once every node has answered."""
         for link in [link for link in self._active if not link.ready][:_MAX_CONCURRENT_LOGINS]:
             if not link.opened:
                 link.open()
@@ -104,7 +112,7 @@ class Supervisor:
                 link.start()
 
     def _start_mpi_daemons(self) -> None:
-        """Has the other nodes run the commands that mpirun would have sent them by ssh."""
+        """Sends each daemon command that mpirun wanted to run by ssh through the link to that node."""
         while not self._links[0].mpi_launches.empty():
             address, _, command = self._links[0].mpi_launches.get().partition(" ")
             hosts = [link for link in self._links[1:] if link.task.member.address.lower() == address.lower()]
@@ -145,11 +153,11 @@ class Supervisor:
             link.request_exit(number)
 
     def _signal_targets(self) -> list[Link]:
-        """Returns the links that get signals. Ray's nodes and a head stay up while the job saves work."""
+        """Returns the links that get signals. Services keep running, so that the job can checkpoint."""
         return [link for link in self._active if link.task.signal_filter or not link.task.is_service]
 
     def _suspend(self) -> None:
-        """Stops this process, as Ctrl-Z asks. Without heartbeats and renewals the job would be ended."""
+        """Suspends this process for Ctrl-Z, while a subprocess keeps the job and its lease alive."""
         self._say("The job goes on while this command is stopped. Its output waits for `fg` or `bg`.")
         with ExitStack() as stack:
             borrowed = {
@@ -171,18 +179,16 @@ class Supervisor:
             self._end(self._status)
 
     def _check_running_job(self) -> None:
+        """Ends the job if it has finished, a task or link has failed, or the lease was lost."""
         awaited, output = self._awaited, self._settings.output
         failed = [link for link in self._active if link.status]
-        if (
-            awaited
-            and all(link.status == 0 and not link.error_message for link in awaited)
-            and not self._signalled
-        ):
+        succeeded = all(link.status == 0 and not link.error_message for link in awaited)
+        if awaited and succeeded and not self._signalled:
             self._end(0)
         elif self._lease.is_lost() or not awaited:
             self._end_after_lost_lease()
         elif self._signalled:
-            # Whatever becomes of one worker, the others may still be saving their work.
+            # Even if one worker has failed, the others may still be checkpointing.
             if all(link.closed for link in awaited):
                 self._end(_first_failure(awaited))
         elif any(link.error_message for link in self._active):
@@ -202,7 +208,7 @@ class Supervisor:
             link.stop()
 
     def _end_after_lost_lease(self) -> None:
-        """Ends the job before what serves it, so that it can still save its work."""
+        """Stops the job's own tasks before its services, so that it can still checkpoint."""
         self._say("The lease was lost, ending the job.")
         self._status = ABORTED
         if not any(link.started for link in self._links):
@@ -223,6 +229,7 @@ class Supervisor:
             self._end(ABORTED)
 
     def _end(self, status: int) -> None:
+        """Sets the exit status, and stops every task with the grace period."""
         self._status = status
         if not self._all_stopped:
             self._all_stopped = True
@@ -230,7 +237,8 @@ class Supervisor:
                 link.stop()
 
     def _kill(self, status: int) -> None:
-        if self._status is None:  # the job may have exited, and only what it left behind is being killed
+        """Kills every task at once. `status` is used only if the job has no exit status of its own."""
+        if self._status is None:  # the job may have exited already, leaving only stray processes
             has_exited = all(link.status is not None for link in self._awaited)
             self._status = _first_failure(self._awaited) if has_exited else status
         self._kill_at, self._all_stopped = inf, True
@@ -245,7 +253,7 @@ class Supervisor:
         before = {
             number: signal.signal(number, enqueue)
             for number in (*_TERMINATING_SIGNALS, *_FORWARDED_SIGNALS, signal.SIGTSTP)
-            if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
+            if signal.getsignal(number) is not signal.SIG_IGN  # respect nohup
         }
         try:
             yield

@@ -1,4 +1,4 @@
-"""Which command runs where, for each launcher that `run` knows."""
+"""Splits a job into tasks, which are commands on members, for each launcher that `run` supports."""
 
 import re
 import secrets
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from promalloc.launch import env, mpi, ray, torchrun
 from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError
 
-# Runs the one command that mpirun has for its node, then stays. mpirun words it for the login shell.
+# Runs the daemon command from mpirun, which is written for the login shell, and then keeps the task alive.
 _MPI_DAEMON_SCRIPT = """\
 read -r command || exit
 case $SHELL in *csh) "$SHELL" -c "$command" ;; *) sh -c "$command" ;; esac </dev/null || exit
@@ -33,7 +33,7 @@ _LAUNCHER_PATTERNS = {
 
 
 def _new_tag() -> int:
-    """Ten digits, and small enough to be a resource limit."""
+    """Returns a random ten-digit number, small enough to be stored in a resource limit."""
     return 10**9 + secrets.randbelow(10**9)
 
 
@@ -42,7 +42,7 @@ def _new_marker() -> str:
 
 
 def reserved_reason(name: str, launcher: str) -> str | None:
-    """Says why a user may not set this variable, or returns None if they may."""
+    """Returns why --env may not set this variable, or None if it may."""
     if name in _GPU_VARIABLES:
         return (
             "the lease decides which GPUs the job sees, and any other may be someone else's. "
@@ -57,6 +57,8 @@ def reserved_reason(name: str, launcher: str) -> str | None:
 
 
 class JobSpec(NamedTuple):
+    """What the user asked to run: the command, the head's command, and the --env variables."""
+
     command: Sequence[str]
     head_command: str | None
     env: Mapping[str, str]
@@ -64,19 +66,22 @@ class JobSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
+    """One command on one member, run under its own wrapper."""
+
     label: str
     member: GrantedMember
     argv: Sequence[str]
     env: Mapping[str, str]
-    is_service: bool = False  # the job does not wait for it
+    is_service: bool = False  # it runs until the job ends, and the job does not wait for it
     reads_input: bool = False  # it gets our standard input
-    starts_mpi_daemon: bool = False  # its standard input brings a command from mpirun
+    starts_mpi_daemon: bool = False  # it reads mpirun's daemon command from its standard input
     signal_filter: str = ""  # if set, signals go to the processes that have this text in their environment
-    tag: int = field(default_factory=_new_tag)  # marks its processes
-    marker: str = field(default_factory=_new_marker)  # marks its wrapper's reports
+    tag: int = field(default_factory=_new_tag)  # identifies its processes on the node
+    marker: str = field(default_factory=_new_marker)  # prefixes its wrapper's reports
 
 
 def _env_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
+    """Returns a task for each worker, and one for the head's command if there is one."""
     if not env.rendezvous_variables(lease.workers[0]):
         raise LaunchError(env.NO_RENDEZVOUS_PORT)
     tasks = [
@@ -96,7 +101,8 @@ def _env_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
 
 
 def _ray_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
-    # Without a token Ray runs anyone's code, or, in later versions, does not start.
+    """Returns the driver's task, and a task that runs Ray on each member."""
+    # Without a token, older versions of Ray run anyone's code, and newer ones refuse to start.
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     no_draining = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}  # the nodes are ended after the driver
 

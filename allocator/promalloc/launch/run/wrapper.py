@@ -1,6 +1,7 @@
-"""How wrapper.sh gets to a node: a fixed command line reads it, and the job, from standard input.
+"""Delivers wrapper.sh and the task to a node.
 
-So a login shell sees none of the user's text, and its own rules for quoting do not matter.
+The command line is fixed, and reads both from standard input. The login shell never sees the user's text, so
+its quoting rules do not matter.
 """
 
 import os
@@ -14,25 +15,28 @@ from promalloc.launch.plan import assignments
 from promalloc.launch.run.tasks import Task
 from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
 
-# Exit codes that neither ssh nor a shell gives.
+# The wrapper's exit codes once no process is left. Neither ssh nor a shell uses them.
 CLEAN_EXIT = 90
-TIMED_OUT = 91
+TIMED_OUT = 91  # the heartbeats stopped
 KILLED = 2  # added to either if SIGKILL was needed
 
 READ_AND_RUN = 'read -r line && eval "$line"'
 
 
 class RunTimeouts(NamedTuple):
+    """The values of --grace and --link-timeout, in seconds."""
+
     grace: int
     link_timeout: int
 
 
 def command_line(lease: str) -> list[str]:
+    """Returns the shell command to start on a node. Its last argument tells the exporter the lease."""
     return ["/bin/sh", "-c", READ_AND_RUN, "promalloc", LEASE_ARGUMENT_PREFIX + lease]
 
 
 def first_line(task: Task, directory: str, timeouts: RunTimeouts, is_local: bool) -> bytes:
-    """Returns the line that defines the job and runs wrapper.sh."""
+    """Returns the one line of shell code that defines the task and runs wrapper.sh."""
     settings = {
         "tag": task.tag,
         "marker": task.marker,

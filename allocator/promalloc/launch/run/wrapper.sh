@@ -1,27 +1,33 @@
 # Runs "$@" on a node, and ends all of its processes when it exits or `promalloc run` goes away.
-# It needs a POSIX shell, /proc, dd, grep and sleep. wrapper.py sets the variables, and defines set_environment.
+# It needs a POSIX shell, /proc, dd, grep and sleep. wrapper.py defines the variables and set_environment.
 #
-# It reads these lines:
+# It reads these commands from standard input:
 #   go             Start the job.
-#   beat           The link is alive.
+#   beat           A heartbeat: the link is alive.
 #   input SIZE     The next SIZE bytes are for the job's standard input. "input end" closes that.
-#   signal NAME    Pass a signal on.
-#   end NUMBER     Pass on a signal that asks the job to end, and let it take its time.
+#   signal NAME    Forward a signal to the job.
+#   end NUMBER     Forward a terminating signal, and wait for the job with no time limit.
 #   stop           Send SIGTERM to every process, and SIGKILL after $grace seconds.
 #   kill           Send SIGKILL now.
-# It writes these on standard error, after byte 1 and $marker: ready, alive, taken, exited STATUS.
-# If no process is left, it exits with $clean_exit or $timed_out, plus $killed if that took SIGKILL.
+# It writes these reports on standard error, each after the byte 0x01 and $marker:
+#   ready          It is waiting for "go".
+#   alive          A heartbeat, once a second.
+#   taken          The job has accepted a block of input, so the next may be sent.
+#   exited STATUS  The job's command has exited.
+# Once no process is left, it exits with $clean_exit, or with $timed_out if the heartbeats had stopped.
+# It adds $killed to either if SIGKILL was needed.
 
-# The shell's own reports, such as "Killed", are not the job's output.
+# Move stdin, stdout and stderr to 3, 4 and 5, so that the shell's own messages, such as "Killed", stay out of
+# the job's output. Descriptor 7 is the event stream that `watch` reads.
 exec 3<&0 4>&1 5>&2 </dev/null >/dev/null 2>&1
 
 report() { printf '\001%s %s\n' "$marker" "$*" >&5; }
 
-# sleep must not keep the link open.
+# Sleeps for a second with the descriptors closed, so that it cannot keep the link open.
 pause() { sleep 1 </dev/null >/dev/null 3<&- 4>&- 5>&- 7>&-; }
 every_second() { while pause; do "$@"; done; }
 
-# Registers this subshell to be killed at the end, and not before. $1 may name another list than helpers.
+# Makes this subshell survive signals, and registers it to be killed at the end. $1 names the list to join.
 become_helper() {
     trap : HUP INT TERM PIPE
     read -r self _ </proc/self/stat
@@ -30,7 +36,7 @@ become_helper() {
 
 copy_bytes() { dd bs="$1" count=1 iflag=fullblock 3<&- 4>&- 5>&- 7>&-; }
 
-# Sends input to feed_input, and every other line to the events.
+# Sends input to feed_input, and every other command to the event stream.
 read_commands() {
     become_helper
     while read -r word value; do
@@ -48,14 +54,14 @@ read_commands() {
     echo stop >&7
 }
 
-# dd takes a whole block before it writes, and the next is sent only after "taken". So a job that does not
-# read blocks only this function, and never the commands.
+# Feeds the job's standard input. dd reads a whole block before it writes, and the next block is sent only
+# after "taken". So a job that does not read its input stalls only this function, and never the commands.
 feed_input() {
     become_helper feeder
     while read -r size; do
         if [ "$size" = end ]; then exec >/dev/null; else copy_bytes "$size" && report taken; fi
     done
-    # If the link broke, an end of file would pass part of the input off as the whole.
+    # Keep the pipe open. If the link broke, EOF would make truncated input look complete.
     while kill -0 $$; do pause; done
 }
 
@@ -65,8 +71,8 @@ start_job() (
     if ! cd "$directory" 2>/dev/null; then
         printf 'promalloc: no directory %s here, so the job starts in %s\n' "$directory" "$PWD" >&2
     fi
-    # Two marks that children inherit, whatever their parent, group or session. Some programs overwrite their
-    # environment; the limit on file locks outlasts that, and Linux does not enforce it.
+    # Tag the job in two ways that descendants inherit: a variable, and the limit on file locks. The limit
+    # survives in programs that overwrite their environment, and Linux does not enforce it.
     export PROMALLOC_RUN="$tag"
     { ulimit -S -x "$tag" || ulimit -S -w "$tag"; } 2>/dev/null
     set -- $(command -v setsid) /bin/sh -c 'echo "started $$" >&6 && exec "$@" 6>&-' promalloc "$@"
@@ -111,8 +117,8 @@ find_job() {
     [ -n "$pids" ]
 }
 
-# Sets $targets to the processes that signals are passed to: the job's process group or, if $signal_filter
-# is set, those that have it in their environment. $ending gets those that do not ignore signal number $1.
+# Sets $targets to the processes that get signals: the job's process group or, if $signal_filter is set, those
+# with that text in their environment. Sets $ending to the targets that do not ignore signal number $1.
 find_targets() {
     targets= ending= mask=$((1 << ($1 - 1)))
     find_job
@@ -137,7 +143,7 @@ forward_signal() {
     fi
 }
 
-# Passes on the signals that have come, once the job has started.
+# Forwards the pending signals, once the job has started.
 deliver_signals() {
     [ -n "$leader" ] || return
     for name in $signals; do
@@ -148,7 +154,7 @@ deliver_signals() {
     signals= end_signal=
 }
 
-# Whether a process that was asked to end is still doing so. It may outlive the shell that started it.
+# Succeeds if a process that was asked to exit is still running. It may outlive the shell that started it.
 is_ending() {
     for pid in $ending; do
         case "$pids " in *" $pid "*) return 0 ;; esac
@@ -156,7 +162,7 @@ is_ending() {
     return 1
 }
 
-# Returns when the job has gone, or its grace is over. It writes nothing, so a full link cannot block it.
+# Handles events until the job is gone or its grace period is over. It never writes, so it cannot block.
 watch() {
     silent=0 waited=0 stopping= exited= exit_requested= sent_term= leader= signals= end_signal= ending=
     while :; do
@@ -187,13 +193,14 @@ watch() {
     done
 }
 
+# Waits for the job, kills whatever is left of it, and returns the wrapper's exit code.
 supervise() {
     trap : HUP INT TERM
     helpers= feeder= outcome=$clean_exit
     watch
-    exec </dev/null # from here on no job can start, as it could not report its start
+    exec </dev/null # closes the event stream, so that the job can no longer start
     [ -z "$helpers" ] || kill -KILL $helpers
-    # A process may take long to leave a GPU driver.
+    # A killed process can stay inside a GPU driver call for a long time, so keep checking.
     tries=0
     while find_job; do
         kill -KILL $pids
@@ -201,8 +208,8 @@ supervise() {
         [ "$tries" -le 100 ] || return 1
         sleep 0.2 || sleep 1
     done
-    [ -z "$feeder" ] || kill -KILL "$feeder" # only now, as the job would see an end of file
-    grep -q -s "^Max file locks" /proc/[0-9]*/limits || return 1 # a search that cannot work proves nothing
+    [ -z "$feeder" ] || kill -KILL "$feeder" # only now, or the job would have seen EOF
+    grep -q -s "^Max file locks" /proc/[0-9]*/limits || return 1 # without /proc, find_job proved nothing
     [ "$tries" = 0 ] || outcome=$((outcome + killed))
     return "$outcome"
 }
