@@ -10,6 +10,7 @@ import pytest
 
 from promalloc import Client, PromallocError, Refused, Unreachable
 from promalloc.web.errors import HttpProblem
+from tests.cli.connections import hang_up
 from tests.support.waiting import wait_until
 
 
@@ -150,7 +151,7 @@ def test_a_retry_after_a_lost_reply_makes_no_second_grant(cluster):
     def lose_the_first_reply(response):
         statuses.append(response.status_code)
         if len(statuses) == 1:
-            threading.current_thread().hang_up()
+            hang_up()
         return response
 
     lease = Client().allocate(gpus=1)

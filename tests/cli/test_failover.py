@@ -2,7 +2,6 @@
 
 import json
 import socket
-import ssl
 import threading
 import time
 from contextlib import ExitStack, closing
@@ -20,7 +19,8 @@ from promalloc.web.app import create_app
 from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.errors import HttpProblem
-from promalloc.web.http_server import serving
+from promalloc.web.http_server import TlsFiles, serving
+from tests.cli.connections import hang_up
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 
@@ -85,7 +85,7 @@ def test_a_reply_lost_after_the_commit_makes_no_second_grant(cluster, allocator,
     @first.after_request
     def lose(response):
         if damage == "hang up":
-            threading.current_thread().hang_up()
+            hang_up()
         response.set_data(response.get_data()[:50])
         return flask.Response("<html>", 502) if damage == "bad gateway" else response
 
@@ -154,11 +154,11 @@ def test_the_doctor_finds_the_allocator_that_failover_hides(allocator, run):
 @pytest.fixture
 def private_ca(monkeypatch, tmp_path):
     """Returns a server's TLS settings, and the file of the CA that signed its certificate."""
-    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority, pem = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    return tls, tmp_path / "ca.pem"
+    return TlsFiles(pem, pem), tmp_path / "ca.pem"
 
 
 @pytest.mark.parametrize("variable", ["PROMALLOC_CA_FILE", "SSL_CERT_FILE"])
