@@ -2,9 +2,9 @@ import re
 import shlex
 
 from promalloc.rules.loader import load_policy
-from tests.support.tools import REPOSITORY
+from tests.support.manual import read_pages
 
-MANUAL = (REPOSITORY / "docs/how-to/take-a-node-out.md").read_text()
+MANUAL = read_pages("how-to/take-a-node-out", "reference/nodes")
 
 
 def test_the_manual_s_examples(cluster, run):

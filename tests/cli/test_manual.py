@@ -1,16 +1,16 @@
-"""The examples in docs/reference/cli.md."""
+"""Tests the reference pages of the commands and the Python client."""
 
 import re
 import shlex
 
 from promalloc.cli.main import main
-from tests.support.tools import REPOSITORY
+from tests.support.manual import code_blocks, read_pages
 
-MANUAL = (REPOSITORY / "docs/reference/cli.md").read_text(encoding="utf-8")
+MANUAL = read_pages("reference/cli", "reference/python")
 
 
 def examples(language):
-    return "".join(re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL))
+    return "".join(code_blocks(MANUAL, language))
 
 
 def test_the_commands_work_in_order(cluster, run, tmp_path, monkeypatch):

@@ -1,8 +1,7 @@
-"""Tests that docs/reference/exporter.md matches the exporter."""
+"""Tests that the exporter's reference pages match the exporter."""
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
@@ -12,8 +11,9 @@ from promalloc_exporter.gpu.model import DriverFault
 from promalloc_exporter.help_texts import HELP
 from promalloc_exporter.options import PROGRAM, parse_options
 from tests.exporter.pci_bus import MI300X, with_pci_devices
+from tests.support.manual import read_pages
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/exporter.md").read_text()
+MANUAL = read_pages("reference/exporter", "reference/exporter-metrics", "reference/gpu-faults")
 
 
 def rows(first_cell):

@@ -1,4 +1,4 @@
-"""The examples and tables in docs/reference/run.md and docs/reference/launchers/."""
+"""Tests the reference pages of `promalloc run` and the launchers."""
 
 import re
 import shlex
@@ -7,23 +7,10 @@ import pytest
 
 from promalloc.cli.commands.run import run as run_command
 from promalloc.cli.request.options import request_options
-from tests.support.tools import REPOSITORY
+from tests.support.manual import command_lines, read_pages
 
-PAGES = {
-    path.stem: path.read_text()
-    for path in [
-        REPOSITORY / "docs/reference/run.md",
-        *sorted(REPOSITORY.glob("docs/reference/launchers/*.md")),
-    ]
-}
-EXAMPLES = sorted(
-    {
-        line
-        for text in PAGES.values()
-        for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-        for line in block.splitlines()
-    }
-)
+RUN, LAUNCHERS = read_pages("reference/run"), read_pages("reference/launchers")
+EXAMPLES = sorted(set(command_lines(RUN + LAUNCHERS)))
 
 
 @pytest.mark.parametrize("line", [line for line in EXAMPLES if not line.startswith("curl")])
@@ -39,16 +26,17 @@ def test_a_recipe_example_has_the_commands_and_fields_that_are_described(cluster
         line.partition(":10836")[2].replace("LEASE", cluster.grant(workers=2, gpus=8)["lease"])
     )
     commands = [command for member in reply["members"] for command in member["commands"]]
-    assert all(f"`{field}`" in PAGES["env"] for field in [*reply, *reply["members"][0], *commands[0]])
-    assert all(f"`{command['name']}`" in PAGES[reply["kind"]] for command in commands)
+    assert all(f"`{field}`" in LAUNCHERS for field in [*reply, *reply["members"][0], *commands[0]])
+    (section,) = [each for each in LAUNCHERS.split("\n## ") if line in each]
+    assert all(f"`{command['name']}`" in section for command in commands)
 
 
 def test_every_variable_is_described(cluster):
     [member] = cluster.get(f"/leases/{cluster.grant(gpus=1)['lease']}/launch/env")["members"]
-    assert [name for name in member["env"] if f"`{name}`" not in PAGES["env"]] == []
+    assert [name for name in member["env"] if f"`{name}`" not in LAUNCHERS] == []
 
 
 def test_every_option_is_described():
     shared = {option.name for option in request_options(lambda: None).__click_params__} | {"request", "url"}
     own = [option.opts[0] for option in run_command.params if option.name not in shared]
-    assert [flag for flag in own if f"| `{flag}" not in PAGES["run"]] == []
+    assert [flag for flag in own if f"| `{flag}" not in RUN] == []

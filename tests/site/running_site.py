@@ -14,10 +14,11 @@ import requests
 
 from promalloc_exporter.cli import main as exporter_command
 from tests.site.unit_files import command_of
+from tests.support.manual import code_blocks, read_pages
 from tests.support.namespaces import second_host, shell, start_loopback
 from tests.support.nvml import nvml_environment, scenario_text
 from tests.support.sshd import Logins
-from tests.support.tools import REPOSITORY, tool
+from tests.support.tools import tool
 from tests.support.waiting import wait_until
 
 PROMETHEUS, ALERTMANAGER = (f"http://127.0.0.1:{port}" for port in (9090, 9093))
@@ -104,13 +105,17 @@ def connect_node(home):
     return holder, on_node
 
 
-def as_in_the_readme(home):
+def as_in_the_guide(home):
     """The head has no GPU. The node has only the files that `init` says to copy."""
-    section = (REPOSITORY / "README.md").read_text().partition("## More people")[2].partition("\n## ")[0]
-    operators_steps, users_steps = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+    guide = read_pages("operator-guide")
+
+    def step(command):
+        (block,) = [each for each in code_blocks(guide, "sh") if f"promalloc {command}" in each]
+        return block
+
     _holder, on_node = connect_node(home)
     site, node, laptop = home / "site", home / "node", Path(os.environ["HOME"])
-    printed = typed(operators_steps, home)
+    printed = typed(step("init") + step("tokens create ann"), home)
     (site / "alerts/firing.yml").write_text(
         "groups: [{name: a, interval: 1s, rules: [{alert: A, expr: up}]}]"
     )
@@ -127,16 +132,17 @@ def as_in_the_readme(home):
     as_admin = "\n".join(re.findall(r"(?m)^ +(export .*)", printed))
     viewer = {"Authorization": f"Bearer {(site / 'secrets/prometheus.token').read_text().strip()}"}
     wait_until(lambda: len(get(f"{allocator}/newcomers", headers=viewer)["newcomers"]) == 2, 60)
-    typed(f"{as_admin}\npromalloc accept head gpu-1", home)
+    typed(f"{as_admin}\n{step('accept')}", home)
     start_prometheus(site)
     wait_until(lambda: get(f"{allocator}/cluster", headers=viewer)["ready_nodes"] == 2, 60, interval=0.2)
+    assert "gpu-1" in typed(step('tokens create "$USER"') + "promalloc nodes", home)
 
     shutil.copy(site / "ca.pem", laptop)
     (laptop / "train.py").write_text("import os\nprint('on', os.environ['CUDA_VISIBLE_DEVICES'], 'by ssh')")
     logins = Logins(laptop)
     os.environ["PROMALLOC_SSH"] = str(logins.client)
     with logins.serving(NODE, on_node):
-        output = typed(users_steps.replace("=TOKEN", f"={printed.split()[-1]}"), laptop)
+        output = typed(step("run --wait").replace("=TOKEN", f"={printed.split()[-1]}"), laptop)
     assert "on 0,1,2,3,4,5,6,7 by ssh" in output and "vision" in output, output
     (lease,) = get(f"{allocator}/leases?state=all", headers=viewer)["leases"]
     assert (lease["user"], lease["state"], lease["members"][0]["address"]) == ("ann", "released", NODE)
@@ -158,7 +164,7 @@ def main(steps, home, laptop):
     laptop.mkdir()
     os.environ |= {"HOME": str(laptop), "USER": "ops", "XDG_STATE_HOME": str(home)}
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    {"on loopback": on_loopback, "as in the README": as_in_the_readme}[steps](home)
+    {"on loopback": on_loopback, "as in the guide": as_in_the_guide}[steps](home)
     assert {path.name for path in (home / "site/data").iterdir()} >= {
         "leases.db",
         "prometheus",

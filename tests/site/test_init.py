@@ -20,11 +20,12 @@ from promalloc.store.store import Store
 from promalloc_exporter.options import parse_options
 from tests.site.unit_files import command_of
 from tests.store.samples import add, lease
+from tests.support.manual import command_lines, read_pages
 from tests.support.namespaces import UNSHARE, run_isolated
-from tests.support.tools import REPOSITORY, tool
+from tests.support.tools import tool
 
 AWKWARD = """é %h $HOME ${USER} "a" 'b'; #c: d"""
-MANUAL = (REPOSITORY / "docs/reference/site.md").read_text()
+MANUAL = read_pages("operator-guide", "how-to/renew-certificates", "how-to/switch-a-site-to-tls")
 
 
 def promalloc(*arguments):
@@ -52,7 +53,7 @@ def site(tmp_path, monkeypatch):
     return tmp_path / AWKWARD
 
 
-@pytest.mark.parametrize("steps", ["on loopback", "as in the README"])
+@pytest.mark.parametrize("steps", ["on loopback", "as in the guide"])
 def test_the_units_run_a_site_that_grants(site, tmp_path, steps):
     """Beyond loopback it has a second host, speaks TLS, and runs a job."""
     shutil.rmtree(site)
@@ -240,9 +241,9 @@ def test_bad_input_writes_nothing_and_says_how_to_mend_it(tmp_path, monkeypatch,
 def test_the_manual_names_every_file_and_real_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    examples = re.findall(r"(?m)^promalloc init (.*)", MANUAL)
-    output = "".join(init(*shlex.split(each, comments=True)) for each in examples)
-    documented = re.findall(r"(?m)^\| `([^`]+)` \|", MANUAL)
+    examples = command_lines(MANUAL, "promalloc init")
+    output = "".join(init(*shlex.split(each, comments=True)[2:]) for each in examples)
+    documented = re.findall(r"(?m)^\| `([^`]+)` \|", read_pages("reference/site"))
     assert [name for name in contents(tmp_path / "site") if not name.startswith(tuple(documented))] == []
     for line in re.findall(r"(?m)^ *promalloc (?!init)([^#\n]*)", MANUAL + output):
         name, *arguments = shlex.split(line)

@@ -12,12 +12,12 @@ from click.testing import CliRunner
 from promalloc.cli.main import main
 from tests.store.samples import add, lease
 from tests.support.cluster import node
+from tests.support.manual import read_pages
 from tests.support.postgres import programs
-from tests.support.tools import REPOSITORY
 
 
 def run_from_manual(start, folder, **variables):
-    manual = (REPOSITORY / "docs/reference/storage.md").read_text(encoding="utf-8")
+    manual = read_pages("how-to/back-up-and-restore", "how-to/move-the-database")
     [commands] = re.findall(rf"```sh\n({start}.*?)```", manual, re.DOTALL)
     path = os.pathsep.join([str(Path(sys.executable).parent), str(programs()), os.environ["PATH"]])
     subprocess.run(

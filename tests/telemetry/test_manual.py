@@ -1,13 +1,14 @@
-"""The examples in docs/reference/telemetry.md."""
+"""Tests the manual's pages on Prometheus and on node states."""
 
 import re
 import subprocess
 
 from promalloc.cli.commands.serve import serve
 from promalloc.model.node import NodeState
-from tests.support.tools import REPOSITORY, tool
+from tests.support.manual import read_pages
+from tests.support.tools import tool
 
-PAGE = (REPOSITORY / "docs/reference/telemetry.md").read_text()
+PAGE = read_pages("how-to/use-your-prometheus", "reference/nodes")
 
 
 def test_promtool_accepts_the_scrape_config(tmp_path):

@@ -1,4 +1,4 @@
-"""The examples in docs/reference/access.md."""
+"""Tests the manual's examples of tokens and TLS."""
 
 import re
 import shlex
@@ -8,17 +8,18 @@ from promalloc.cli.main import main
 from promalloc.web.auth.rates import DEFAULT_RATE
 from promalloc.web.auth.token_file import read_tokens
 from promalloc_exporter.options import parse_options
-from tests.support.tools import REPOSITORY, tool
+from tests.support.manual import command_lines, read_pages
+from tests.support.tools import tool
 from tests.web.auth.guarded import promalloc, write_certificates
 
-MANUAL = (REPOSITORY / "docs/reference/access.md").read_text()
+MANUAL = read_pages("how-to/manage-tokens", "how-to/set-up-tls", "reference/access")
 
 
 def test_the_commands_and_the_prometheus_jobs_are_right(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_certificates(tmp_path)
     (tmp_path / "scrape.token").touch()
-    for line in re.findall(r"(?m)^promalloc.*", MANUAL):
+    for line in command_lines(MANUAL, "promalloc"):
         program, command, *arguments = shlex.split(line, comments=True)
         if program == "promalloc-exporter":
             parse_options([command, *arguments])
