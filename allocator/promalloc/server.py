@@ -45,11 +45,11 @@ def allocator(
     if isinstance(telemetry, PrometheusAccess):
         source = PrometheusSource(PrometheusClient(telemetry), clock, known)
     else:
-        source = DirectSource(telemetry, clock, known, store.accepted_targets, scrape_token_file)
+        source = DirectSource(
+            telemetry, clock, known, lambda: service.newcomers.accepted_targets(), scrape_token_file
+        )
     with ExitStack() as stack:
-        stack.enter_context(closing(store))
-        service = Service(store, rules, source, clock)
-        stack.callback(service.close)
+        service: Service = stack.enter_context(closing(Service(store, rules, source, clock)))
         gc.freeze()
         gc.set_threshold(50_000)
         stack.enter_context(service.running())

@@ -19,7 +19,7 @@ def cluster(make_cluster):
 def reported(cluster, after=15):
     """Returns the metric and the warnings."""
     cluster.scrape(after=after)
-    cluster.service.unknown_leases.check()
+    cluster.run_loops("unknown leases")
     count = Metrics(cluster.http.get("/metrics").text).value("promalloc_allocator_unknown_leases")
     return count, cluster.get("/-/ready")["warnings"]
 

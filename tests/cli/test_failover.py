@@ -31,8 +31,8 @@ def allocator(cluster):
     with ExitStack() as stack:
 
         def start(gate=None, tls=None):
-            store = stack.enter_context(closing(Store(cluster.database)))
-            service = Service(store, RulesFile(cluster.rules_file), cluster, lambda: cluster.now)
+            store, rules = Store(cluster.database), RulesFile(cluster.rules_file)
+            service = stack.enter_context(closing(Service(store, rules, cluster, lambda: cluster.now)))
             service.refresher.refresh()
             app, listener = create_app(service, gate), server.listen("127.0.0.1", 0)
             app.url = f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}"

@@ -17,7 +17,7 @@ def test_the_manual_shows_what_the_commands_print(cluster, run):
     cluster.frozen = {cluster.grant(gpus=0.5, user="bob", ttl="1d")["head"]["node"]}
     for _ in range(30):
         cluster.scrape(after=59.999)
-        cluster.service.meter.count()
+        cluster.run_loops("usage")
     [commands] = re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)
     printed = [run(*shlex.split(line)[1:]).stdout for line in commands.splitlines()]
     assert re.findall(r"```(?:text|csv)\n(.*?)```", MANUAL, re.DOTALL) == printed[:2]

@@ -69,10 +69,10 @@ def test_a_live_site_moves_to_postgres_and_back(postgres, make_cluster, tmp_path
     cluster.start(running)
     waiting = [cluster.queue(gpus=4, user=user) for user in ("c", "a", "b")]
     cluster.scrape(after=120)
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
 
     def seen():
-        cluster.service.dispatcher.dispatch()
+        cluster.run_loops("queue")
         return [cluster.get(path) for path in ("/leases?state=all", "/usage", "/newcomers", "/targets")]
 
     before = seen()
@@ -123,11 +123,9 @@ def test_an_allocator_that_already_runs_on_the_empty_target_sees_the_leases(
     old, new = make_cluster(node("a", 2)), cluster_on(location)
     taken = indices(old.grant(gpus=1))
     for _ in range(5):  # so that its revision is past that of the lease
-        with new.service.ledger.write() as transaction:
-            transaction.probe()
+        new.service.ledger.write(lambda write: write.transaction.probe())
     for _ in range(10):
-        with old.service.ledger.write() as transaction:
-            transaction.probe()
+        old.service.ledger.write(lambda write: write.transaction.probe())
     copy(old.database, location)
     new.nodes = old.nodes
     new.scrape()

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,7 @@ import pytest
 from promalloc.model.lease import Lease, LeaseState
 from promalloc.model.units import GIB
 from promalloc.site.demo import SimulatedGpu
-from promalloc.store import tables
+from promalloc.store import newcomers, tables
 from promalloc.store.errors import StoreError
 from promalloc.store.store import LeaseFilter, Store
 from tests.support.cluster import Cluster, indices, node
@@ -112,7 +113,7 @@ def test_the_newest_dump_s_rows_mean_the_same_in_each_database(open_store, locat
     everything = LeaseFilter(tuple(LeaseState))
     assert store.leases(everything) == dump.leases(everything)
     assert [member.node for member in store.lease("held").waiting.hold.members] == ["b", "a"]
-    assert [each.node for each in store.announcements(0)] == ["wait"]
+    assert [each.node for each in store.read(partial(newcomers.announcements, heard_after=0))] == ["wait"]
     with store.reading() as connection:
         assert (20833, "user-1", "", 100, 85, 42.5) in connection.execute(tables.usage.select()).all()
 

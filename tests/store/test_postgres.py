@@ -61,7 +61,8 @@ def test_an_allocator_outlasts_a_restart_of_the_server(postgres, cluster_on, ope
     assert unaware.lease("before")
     getattr(postgres, how)()
     try:
-        replies = [cluster.ask(gpus=1), cluster.http.get("/leases")]
+        replies = [cluster.ask(gpus=1), cluster.http.get("/leases?state=released")]
+        assert cluster.state_of(kept) == "active"  # live leases are read from memory
     finally:
         postgres.start()
     assert [reply.json["code"] for reply in replies] == ["store_unavailable"] * 2

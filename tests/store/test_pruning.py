@@ -23,7 +23,7 @@ def test_only_counted_leases_that_ended_thirty_days_ago_go(cluster_on, location,
 
     def left_once_counted_until(time):
         count_until(store, time)
-        cluster.service.pruner.prune()
+        cluster.run_loops("pruning")
         with store.reading() as connection:
             return set(connection.scalars(select(tables.leases.c.id)))
 
@@ -33,13 +33,13 @@ def test_only_counted_leases_that_ended_thirty_days_ago_go(cluster_on, location,
 
 def test_usage_totals_outlast_their_leases(cluster_on, location):
     cluster = cluster_on(location, node("a", 1))
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     held = cluster.grant(gpus=1)
     cluster.wait(1800)
     cluster.release(held)
-    cluster.wait(31 * DAY)
-    cluster.service.meter.count()
-    cluster.service.pruner.prune()
+    cluster.scrape(after=31 * DAY)
+    cluster.run_loops("usage")
+    cluster.run_loops("pruning")
     assert cluster.http.get(f"/leases/{held['lease']}").status_code == 404
     with cluster.service.store.reading() as connection:
         assert sum(connection.scalars(select(tables.usage.c.granted))) == pytest.approx(1800)

@@ -18,8 +18,8 @@ def test_a_lease_that_ended_and_was_pruned_unseen_holds_nothing(cluster_on, loca
     away, other = cluster_on(location, node("a", 1)), cluster_on(location, node("a", 1))
     other.release(away.grant(gpus=1, ttl="1h"))
     other.wait(31 * 86400)
-    other.service.meter.count()
-    other.service.pruner.prune()
+    other.run_loops("usage")
+    other.run_loops("pruning")
     away.scrape(after=31 * 86400)
     away.scrape(after=600)
     assert indices(away.grant(gpus=1)) == [0]

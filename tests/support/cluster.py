@@ -8,7 +8,10 @@ Nothing runs by itself: the allocator sees a change to a node only after `scrape
     cluster.scrape()
 """
 
+import threading
 import zlib
+from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 
 from promalloc.model.snapshot import Signal, Snapshot
@@ -45,6 +48,30 @@ def reasons(problem):
     return {each["reason"]: each["nodes"] for each in problem["reasons"]}
 
 
+def run_loops(service, *names):
+    loops = {loop.name: loop for loop in service.loops()}
+    for name in names:
+        loops[name].run()
+
+
+@contextmanager
+def writer_blocked(service):
+    """Keeps the writer inside a transaction until the block ends."""
+    entered, leave = threading.Event(), threading.Event()
+
+    def block(write):
+        write.ends_batch = True
+        entered.set()
+        leave.wait()
+
+    service.ledger.writer.submit(block, "", urgent=True, deadline=inf)
+    entered.wait()
+    try:
+        yield
+    finally:
+        leave.set()
+
+
 class Cluster:
     description = "simulated nodes"
     pause = INTERVAL
@@ -71,11 +98,21 @@ class Cluster:
         """A new allocator on the same database. It reads the scrapes that were already taken."""
         self.close()
         self._open()
-        self.service.refresher.refresh()
+        self.run_loops("telemetry")
+
+    def run_loops(self, *names):
+        """Runs these loops from the product's table, once each and in this order."""
+        run_loops(self.service, *names)
 
     def scrape(self, after=INTERVAL):
-        """Time passes, every node is scraped, and deadlines are checked."""
+        """Time passes, every node is scraped, and the allocator catches up."""
         self.now += after
+        self.take_samples()
+        self.run_loops("telemetry")
+        self.wait(0.001)
+
+    def take_samples(self):
+        """Scrapes every node. The allocator sees nothing of it until its telemetry loop runs."""
         for name, simulated in self.nodes.items():
             if name in self.frozen:
                 continue
@@ -84,21 +121,15 @@ class Cluster:
             target.record_scrape(self.now, self.now, simulated.up)
             if simulated.up:
                 target.ingest(parse_scrape(simulated.exposition()))
-        self.service.refresher.refresh()
-        self.wait(0.001)
 
     def wait(self, seconds):
         """Time passes with no scrape."""
         self.now += seconds
-        self.service.reaper.end_overdue()
-        self.service.reaper.follow_readings()
-        self.service.dispatcher.dispatch()
-        self.service.event_recorder.note_changes()
+        self.run_loops("database", "deadlines", "activity", "queue", "events")
 
     def set_rules(self, text):
         self.rules_file.write_text(text)
-        self.service.refresher.follow_rules()
-        self.service.refresher.follow_rules()
+        self.run_loops("rules", "rules")  # a changed file is loaded once it is the same at two looks
 
     def read(self, policy, on_part=None):
         if self.outage:

@@ -1,1 +1,1 @@
-"""The running allocator: it joins rules, telemetry and the store to the core's decisions."""
+"""The running allocator: one writer, the state that it publishes, background loops and read-only views."""

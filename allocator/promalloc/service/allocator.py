@@ -1,85 +1,125 @@
-"""What callers can ask of the allocator."""
+"""What callers can ask of the allocator: to grant, renew and release leases, and to drain nodes."""
 
 import hashlib
 import logging
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from promalloc.model.lease import Lease, granted, queued, released, renewed, without_member
 from promalloc.model.node import DrainTarget
+from promalloc.model.policy import Policy
 from promalloc.model.request import Request
 from promalloc.model.units import format_duration, quoted
 from promalloc.scheduler.adoption import Adoption, adopt
 from promalloc.scheduler.job import rules_of_lease
 from promalloc.scheduler.members import with_meeting_ports
 from promalloc.scheduler.outcome import Placement, Refusal
+from promalloc.scheduler.place import is_quick
 from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.summary import summarize
 from promalloc.scheduler.resolve import denial
 from promalloc.service.errors import ApiError, no_such_lease, no_such_node
-from promalloc.service.group_commit import GroupCommit
 from promalloc.service.ledger import Ledger
-from promalloc.service.queue.scheduler import Dispatcher
+from promalloc.service.queue.scheduler import QueueScheduler
+from promalloc.service.searches import SLOW_SEARCH, SearchLimiter
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
+from promalloc.service.writer import WRITE_TIMEOUT, Write
 from promalloc.store.errors import StoreError
 from promalloc.store.rows import as_json
-from promalloc.store.transaction import Idempotency, Transaction
+from promalloc.store.transaction import Idempotency
 
 log = logging.getLogger(__name__)
 _ID_LETTERS = (b"23456789abcdefghjkmnpqrstvwxyz" * 9)[:256]  # one for each value of a byte
+_MAX_SEARCHES = 3  # for one request
+_KEPT_CHANGING = Refusal(
+    "busy",
+    "Not now: each time that room was found for it, another job took some of it first. Ask again, or wait "
+    "in the queue.",
+    retry_after=1,
+)
 
 
 class AllocateResult(NamedTuple):
-    """Or queued, and then `blocked_by` says why."""
+    """A granted lease, or a queued one with the refusal that blocks it."""
 
     lease: Lease
-    repeated: bool = False
+    repeated: bool = False  # an earlier call with the same Idempotency-Key made it
     search_exhausted: bool = False
     blocked_by: Refusal | None = None
 
 
+class _Call(NamedTuple):
+    """One call that may make a lease."""
+
+    request: Request
+    idempotency: Idempotency | None
+    deadline: float
+
+
 class Allocator:
-    def __init__(self, ledger: Ledger, dispatcher: Dispatcher, learner: PackingTrainer) -> None:
+    def __init__(
+        self, ledger: Ledger, scheduler: QueueScheduler, searches: SearchLimiter, trainer: PackingTrainer
+    ) -> None:
         self._ledger = ledger
-        self._dispatcher = dispatcher
-        self._learner = learner
-        self._together = GroupCommit(ledger, _log_new)
+        self._scheduler = scheduler
+        self._searches = searches
+        self._trainer = trainer
 
     def dry_run(self, request: Request) -> Placement | Refusal:
-        self._dispatcher.serve_the_front()
-        with self._ledger.lock:
-            return self._ledger.admission().decide(request)
+        """Decides a request on the published state, and changes nothing."""
+        with self._searches.turn(request.user):
+            search = partial(self._decide, request)
+            return self._searches.search(request.user, search, not is_quick(request)).result
 
     def allocate(
         self, request: Request, key: str | None = None, wait: bool = False
     ) -> AllocateResult | Refusal:
-        def decide(admission: Admission) -> Placement | Refusal:
-            self._learner.note(request)
-            return admission.decide(request)
+        """Grants a request or refuses it. With `wait`, one that would fit later is queued instead.
 
-        self._dispatcher.serve_the_front()
-        outcome = self._grant(decide, request, _keyed(key, request), wait)
-        if isinstance(outcome, AllocateResult) and outcome.blocked_by:
-            with suppress(StoreError):  # it is queued all the same
-                self._dispatcher.serve_the_front()
+        The writer itself searches only for requests that are surely quick. Any other search, and the
+        explanation of every refusal, runs in the caller's thread.
+        """
+        call = _Call(request, _keyed(key, request), time.monotonic() + WRITE_TIMEOUT)
+
+        def first_try(admission: Admission) -> Placement | Refusal | None:
+            self._trainer.note(request)
+            return admission.decide(request, explained=False) if is_quick(request) else None
+
+        outcome = self._grant(call, first_try) or self._search_and_grant(call)
+        if wait and isinstance(outcome, Refusal) and outcome.code in ("busy", "over_quota"):
+            return self._enqueue(call, outcome)
         return outcome
 
     def adopt(self, adoption: Adoption, key: str | None = None) -> AllocateResult | Refusal:
+        """Makes a lease of the GPUs that a user is already using."""
+        user = adoption.request.user
+        call = _Call(adoption.request, _keyed(key, adoption), time.monotonic() + WRITE_TIMEOUT)
+
         def decide(admission: Admission) -> Placement | Refusal:
             for name in adoption.nodes:
                 if name not in admission.cluster.table.row_of:
                     raise no_such_node(name)
             return admission.within_quota(adopt(admission.cluster, adoption, admission.now))
 
-        return self._grant(decide, adoption.request, _keyed(key, adoption))
+        def try_out() -> Placement | Refusal:
+            return decide(self._ledger.admission(self._ledger.state))
+
+        if repeated := self._grant(call, lambda _: None):
+            return repeated
+        with self._searches.turn(user):
+            # A refusal can mean a look at every node, so it is found without the writer.
+            outcome = self._searches.search(user, try_out, is_large=False).result
+            return outcome if isinstance(outcome, Refusal) else self._grant(call, decide) or _KEPT_CHANGING
 
     def renew(self, lease_id: str, ttl: float | None = None) -> Lease:
-        with self._ledger.write() as transaction:
-            lease, now = self._find(transaction, lease_id), self._ledger.clock()
+        def change(write: Write, lease: Lease) -> Lease:
+            now = self._ledger.clock()
             if not lease.live:
                 why = f" ({lease.end_reason})" if lease.end_reason else ""
                 raise ApiError("lease_ended", f"Lease {lease.id} is {lease.state}{why}: ask for a new one.")
@@ -88,130 +128,177 @@ class Allocator:
                 raise ApiError("telemetry_stale", detail)
             if now >= lease.runs_until:
                 limit = format_duration(lease.request.max_runtime or 0)
-                raise ApiError(
-                    "denied", f"Lease {lease.id} has had its max_runtime of {limit}: ask for a new one."
-                )
+                detail = f"Lease {lease.id} has reached its max_runtime of {limit}: ask for a new one."
+                raise ApiError("denied", detail)
             if ttl:
-                self._check_ttl(lease, ttl)
-            lease = renewed(lease, now, ttl)
-            transaction.change(lease)
-        return lease
+                _check_ttl(write.state.policy, lease, ttl)
+            return renewed(lease, now, ttl)
+
+        return self._update(lease_id, change)
 
     def release(self, lease_id: str, stopped: bool = False) -> Lease:
-        with self._ledger.write() as transaction:
-            before = lease = self._find(transaction, lease_id)
-            if lease.live:
-                lease = released(lease, self._ledger.clock(), stopped)
-            elif stopped and lease.members:
-                lease = replace(lease, stopped=True)
-            if lease != before:
-                transaction.change(lease)
-        if before.live:
-            log.info("%s %s", lease.state.title(), lease.id)
-        return lease
+        """Ends a lease. `stopped` says that its job has ended too, so that its GPUs need not settle."""
+
+        def change(write: Write, lease: Lease) -> Lease:
+            if not lease.live:
+                return replace(lease, stopped=True) if stopped and lease.members else lease
+            lease = released(lease, self._ledger.clock(), stopped)
+            write.after_commit.append(partial(log.info, "%s %s", lease.state.title(), lease.id))
+            return lease
+
+        return self._update(lease_id, change)
 
     def release_member(self, lease_id: str, member_id: str, stopped: bool = False) -> Lease:
-        with self._ledger.write() as transaction:
-            before = self._find(transaction, lease_id)
+        def change(write: Write, before: Lease) -> Lease:
             if member_id not in [member.id for member in before.members_ever]:
                 detail = f"Lease {before.id} has no member {quoted(member_id)}: see /leases/{before.id}."
                 raise ApiError("not_found", detail)
             lease = without_member(before, member_id, self._ledger.clock(), stopped)
-            lease = replace(lease, members=with_meeting_ports(self._ledger.cluster, lease.members))
+            lease = replace(lease, members=with_meeting_ports(write.state.cluster, lease.members))
             if not (leader := lease.members[0]).ports:
                 detail = (
                     f"{leader.id} would lead, and its node has no free port: give that member back first."
                 )
                 raise ApiError("busy", detail)
             if lease != before:
-                transaction.change(lease)
-        if lease != before:
-            log.info("Released %s of %s", member_id, lease.id)
-        return lease
+                write.after_commit.append(partial(log.info, "Released %s of %s", member_id, lease.id))
+            return lease
+
+        return self._update(lease_id, change)
 
     def set_drain(self, node: str, reason: str | None, gpu: str | None = None) -> None:
-        """A reason, even an empty one, drains the node or its GPU of this index or UUID. None lifts it."""
-        with self._ledger.write() as transaction:
-            table = self._ledger.table
+        """Drains a node, or its GPU with this index or UUID. A reason of None puts it back in service."""
+
+        def command(write: Write) -> DrainTarget:
+            table = write.state.cluster.table
             if node not in table.row_of:
                 raise no_such_node(node)
-            subject = DrainTarget("node", node)
+            target = DrainTarget("node", node)
             if gpu is not None:
-                cards = [each for each in table.specs[table.row_of[node]].gpus if not each.parent]
-                named = [
-                    each.uuid for each in cards if gpu.casefold() in (str(each.index), each.uuid.casefold())
+                uuids = [
+                    each.uuid
+                    for each in table.specs[table.row_of[node]].gpus
+                    if not each.parent and gpu.casefold() in (str(each.index), each.uuid.casefold())
                 ]
-                if len(named) != 1:
-                    raise ApiError(
-                        "not_found", f"Node {quoted(node)} has no one GPU {quoted(gpu)}: give its UUID."
-                    )
-                subject = DrainTarget("gpu", named[0])
-            transaction.set_drain(subject, reason)
-        log.info("The %s %r is %s", *subject, "back in service" if reason is None else "drained")
+                if len(uuids) != 1:
+                    detail = f"{quoted(gpu)} does not name exactly one GPU of {quoted(node)}: give its UUID."
+                    raise ApiError("not_found", detail)
+                target = DrainTarget("gpu", uuids[0])
+            write.set_drain(target, reason)
+            return target
+
+        target = self._ledger.write(command)
+        log.info("The %s %r is %s", *target, "back in service" if reason is None else "drained")
+
+    def _decide(self, request: Request) -> Placement | Refusal:
+        return self._ledger.admission(self._ledger.state).decide(request)
+
+    def _search_and_grant(self, call: _Call) -> AllocateResult | Refusal:
+        """Searches on the published state, and has the writer confirm that the placement still fits."""
+        request = call.request
+        with self._searches.turn(request.user):
+            for _ in range(_MAX_SEARCHES):
+                search = partial(self._decide, request)
+                outcome, seconds = self._searches.search(request.user, search, not is_quick(request))
+                if isinstance(outcome, Refusal):
+                    return outcome
+                if result := self._grant(call, partial(_confirm, request, outcome, seconds)):
+                    return result
+        return _KEPT_CHANGING
 
     def _grant(
-        self,
-        decide: Callable[[Admission], Placement | Refusal],
-        asked: Request,
-        idempotency: Idempotency | None,
-        wait: bool = False,
-    ) -> AllocateResult | Refusal:
-        def step(transaction: Transaction) -> AllocateResult | Refusal:
-            if idempotency and (earlier := transaction.lease_with_key(asked.user, idempotency.key)):
-                lease, digest = earlier
-                if digest != idempotency.digest:
-                    detail = "This Idempotency-Key was used for a different request: use a new key."
-                    raise ApiError("idempotency_mismatch", detail)
-                return AllocateResult(lease, repeated=True)
-            admission = self._ledger.admission()
-            outcome = decide(admission)
-            if isinstance(outcome, Placement):
-                lease = granted(_new_id(), outcome.request, outcome.members, admission.now)
-                new = AllocateResult(lease, search_exhausted=outcome.search_exhausted)
-            elif wait and outcome.code in ("busy", "over_quota"):
-                new = AllocateResult(self._queued(asked, admission), blocked_by=outcome)
-            else:
-                return outcome
-            transaction.add(new.lease, idempotency)
-            return new
+        self, call: _Call, decide: Callable[[Admission], Placement | Refusal | None]
+    ) -> AllocateResult | None:
+        """Has the writer make a lease if `decide` gives it a placement. Waiting jobs are served first."""
 
-        return self._together.write(step)
+        def command(write: Write) -> AllocateResult | None:
+            if repeated := _earlier_result(write, call):
+                return repeated
+            admission = self._ledger.admission(write.state)
+            placement = decide(admission)
+            if not isinstance(placement, Placement):
+                return None
+            lease = granted(_new_id(), placement.request, placement.members, admission.now)
+            write.add(lease, call.idempotency)
+            return AllocateResult(lease, search_exhausted=placement.search_exhausted)
 
-    def _queued(self, asked: Request, admission: Admission) -> Lease:
-        line, table = self._ledger.line, admission.cluster.table
-        limits = table.policy.queue
-        for waiting, most, whose in (
-            (len(line), limits.max_length, ""),
-            (line.count_of(asked), limits.max_per_user, f" for user {quoted(asked.user)}"),
-        ):
-            if waiting >= most:
-                detail = (
-                    f"It does not fit now, and the queue takes at most {most} jobs{whose}: ask again later."
-                )
-                raise ApiError("queue_full", detail)
-        outline = summarize(table, asked)
-        assert not isinstance(outline, Refusal)
-        return queued(_new_id(), outline.request, line.next_since(admission.now), admission.now)
+        result = self._scheduler.after_queue_head(command, call.request.user, call.deadline)
+        if result and not result.repeated:
+            lease = result.lease
+            log.info("Granted %s to %r, led by %r", lease.id, lease.request.user, lease.members[0].node)
+        return result
 
-    def _find(self, transaction: Transaction, lease_id: str) -> Lease:
-        lease = self._ledger.lease(lease_id) or transaction.lease(lease_id)
-        if lease is None:
-            raise no_such_lease(lease_id)
-        return lease
+    def _enqueue(self, call: _Call, blocked_by: Refusal) -> AllocateResult | Refusal:
+        request = call.request
 
-    def _check_ttl(self, lease: Lease, ttl: float) -> None:
-        """A new ttl on renewal is no way round a rule that denies long ones."""
-        rules, request = self._ledger.table.policy.rules, replace(lease.request, ttl=ttl)
-        about_ttl = [rule for rule in rules if rule.deny and any(each.field == "ttl" for each in rule.when)]
-        for rule in rules_of_lease(about_ttl, replace(lease, request=request)):
-            raise ApiError("denied", denial(rule, request).detail)
+        def command(write: Write) -> AllocateResult | Refusal:
+            if repeated := _earlier_result(write, call):
+                return repeated
+            state, now = write.state, self._ledger.clock()
+            limits = state.policy.queue
+            for waiting, limit, whose in (
+                (len(state.queue), limits.max_length, ""),
+                (state.queue.count_of(request), limits.max_per_user, f" for user {quoted(request.user)}"),
+            ):
+                if waiting >= limit:
+                    detail = f"It does not fit now, and the queue takes at most {limit} jobs{whose}"
+                    raise ApiError("queue_full", f"{detail}: ask again later.")
+            summary = summarize(state.cluster.table, request)
+            if isinstance(summary, Refusal):
+                return summary  # the rules have changed since the search
+            lease = queued(_new_id(), summary.request, state.queue.next_since(now), now)
+            write.add(lease, call.idempotency)
+            write.after_commit.append(partial(log.info, "Queued %s for %r", lease.id, request.user))
+            return AllocateResult(lease, blocked_by=blocked_by)
+
+        result = self._ledger.write(command, request.user, deadline=call.deadline)
+        with suppress(StoreError):  # it is queued all the same; this lets the reply show its hold
+            self._scheduler.after_queue_head(lambda _: None, request.user, call.deadline)
+        return result
+
+    def _update(self, lease_id: str, change: Callable[[Write, Lease], Lease]) -> Lease:
+        """Has the writer store a lease as `change` returns it, ahead of any search."""
+
+        def command(write: Write) -> Lease:
+            before = write.state.lease(lease_id) or write.transaction.lease(lease_id)
+            if before is None:
+                raise no_such_lease(lease_id)
+            if (lease := change(write, before)) != before:
+                write.change(lease)
+            return lease
+
+        known = self._ledger.state.lease(lease_id)
+        return self._ledger.write(command, known.request.user if known else "", urgent=True)
 
 
-def _log_new(lease: Lease) -> None:
-    if lease.queued:
-        log.info("Queued %s for %r", lease.id, lease.request.user)
-    else:
-        log.info("Granted %s to %r, led by %r", lease.id, lease.request.user, lease.members[0].node)
+def _confirm(
+    request: Request, placement: Placement, search_seconds: float, admission: Admission
+) -> Placement | Refusal | None:
+    """Checks a placement that was found on an earlier state. If it is gone, a fast search is repeated."""
+    if confirmed := admission.confirm(placement):
+        return confirmed
+    return admission.decide(request, explained=False) if search_seconds < SLOW_SEARCH else None
+
+
+def _earlier_result(write: Write, call: _Call) -> AllocateResult | None:
+    """Returns the lease that an earlier call with the same Idempotency-Key made, if there is one."""
+    if call.idempotency is None:
+        return None
+    earlier = write.transaction.lease_with_key(call.request.user, call.idempotency.key)
+    if earlier and earlier[1] != call.idempotency.digest:
+        detail = "This Idempotency-Key was used for a different request: use a new key."
+        raise ApiError("idempotency_mismatch", detail)
+    return AllocateResult(earlier[0], repeated=True) if earlier else None
+
+
+def _check_ttl(policy: Policy, lease: Lease, ttl: float) -> None:
+    """Raises ApiError if a rule denies this ttl, so that a renewal is no way round the rule."""
+    request = replace(lease.request, ttl=ttl)
+    about_ttl = [
+        rule for rule in policy.rules if rule.deny and any(each.field == "ttl" for each in rule.when)
+    ]
+    for rule in rules_of_lease(about_ttl, replace(lease, request=request)):
+        raise ApiError("denied", denial(rule, request).detail)
 
 
 def _keyed(key: str | None, asked: Request | Adoption) -> Idempotency | None:

@@ -1,8 +1,10 @@
+"""The errors with which the service turns a call down."""
+
 from promalloc.model.units import quoted
 
 
 class ApiError(Exception):
-    """A call that cannot be carried out, with the API's code for why."""
+    """A call that cannot be carried out. `code` is the API's name for the reason."""
 
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(detail)

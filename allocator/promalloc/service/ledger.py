@@ -1,231 +1,148 @@
-"""The leases in memory, kept equal to the database, and the fleet that they are counted against."""
+"""Keeps the published state equal to the lease database.
+
+Readers take `Ledger.state` and need no lock. Leases change only through `Ledger.write`, in the writer's
+thread. Telemetry is published beside the writer, so that it stays fresh while the database is away.
+"""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
-from promalloc.cluster.allocations import AllocationIndex
-from promalloc.cluster.node_table import NodeTable
-from promalloc.cluster.state import ClusterState
-from promalloc.cluster.usage.expiry import has_settled
-from promalloc.model.clock_steps import with_ends_by
-from promalloc.model.lease import Lease, released
-from promalloc.model.node import DrainTarget, NodeStatus
-from promalloc.model.policy import MAX_STALE_AFTER, Policy
-from promalloc.model.snapshot import Signal
+from promalloc.model.policy import MAX_STALE_AFTER
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.scheduler.queue.pending import PendingQueue
-from promalloc.scheduler.quota import QuotaUsage
+from promalloc.service.loops import in_thread
+from promalloc.service.state import State, empty_cluster
+from promalloc.service.writer import WRITE_TIMEOUT, Write, Writer
+from promalloc.store.backends.database import MAX_CONNECTIONS
 from promalloc.store.errors import StoreError
 from promalloc.store.store import Store
-from promalloc.store.transaction import Changes, Transaction
 from promalloc.telemetry.source import Clock
+
+T = TypeVar("T")
+
+CATCH_UP_INTERVAL = 0.2
+_READ_TIMEOUT = 10.0
+_BRIEF_WAIT = 0.2  # for a read that can do without the database, or when that is known to be failing
+_PROBE_INTERVAL = 1.0  # an idle allocator takes the write lock this often, to learn whether it can
 
 
 class Ledger:
-    """Hold `lock` to read it. Then it holds just what is committed."""
+    """Holds the published state, and is the service's only way to write to the database."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self.store = store
         self.clock = clock
+        self.state = State.empty()
+        self.on_publish: list[Callable[[State], None]] = []
+        self.serials: dict[str, int] = {}  # each lease's place in lists; only the writer changes it
+        self.failures = 0  # counts the transactions that the database failed
+        self.packing: PackingModel | None = None  # set by the PackingTrainer
         # The Timekeeper sets these three.
         self.clock_in_doubt = False  # it may have been ahead since the start, so nothing may end by it yet
         self.clock_has_jumped = False  # the system clock differs, and may soon be followed
         self.doubted_leap = 0.0  # seconds that the clock has lately moved forward unwatched
-        self.lock = threading.RLock()
-        self._epoch, self._revision = "", 0
-        self.packing: PackingModel | None = None
-        self.openings = 0  # counts the changes that may let a waiting job start
-        self.room_version = 0  # counts the changes to what is free
-        self.on_opening: Callable[[], None] = lambda: None
-        self.on_leaving_line: list[Callable[[str], None]] = []
-        self._reset()
-        self.store_problem: str | None = None
-        self._missed: list[Changes] | None = None  # what a fleet that is being built has not seen
-        self._uncounted: list[Changes] = []
-        self._early: list[Lease] = []  # counted, and not yet committed
-        self._cluster = ClusterState(NodeTable([], Policy()), [], {}, self.allocations, self._drains)
-        with store.write() as transaction:
-            self._load(transaction)
+
+        self._epoch, self._revision = "", -1  # of the database, as far as `state` has followed it
+        self._failure: str | None = None
+        self._written_at = 0.0
+        self._publishing = threading.Lock()
+        self._read_slots = threading.BoundedSemaphore(MAX_CONNECTIONS - 1)
+        with self._transaction():
+            pass  # loads the leases
+        self.writer = Writer(self._transaction)
+        self.write = self.writer.run
 
     @property
-    def cluster(self) -> ClusterState:
-        """With every commit counted."""
-        self.recount()
-        return self._cluster
+    def store_problem(self) -> str | None:
+        """Says why the database cannot be written, or is None if it can."""
+        return self._failure or ("it does not answer, or is locked" if self.writer.is_stalled else None)
 
-    @property
-    def table(self) -> NodeTable:
-        return self._cluster.table
+    def admission(self, state: State) -> Admission:
+        """Returns what decides requests on this state, at the present time."""
+        return Admission(state.cluster, state.quota_usage, state.queue, self.clock(), self.packing)
 
-    def admission(self) -> Admission:
-        return Admission(self.cluster, self.quota_usage, self.line, self.clock(), self.packing)
+    def read(self, query: Callable[[], T], timeout: float = _READ_TIMEOUT) -> T:
+        """Runs a read of the database, and raises StoreError if it does not end in time.
 
-    def lease(self, lease_id: str) -> Lease | None:
-        """Every live one, and those that ended lately."""
-        return self.allocations.leases.get(lease_id) or self.line.leases.get(lease_id)
-
-    def recount(self) -> None:
-        """A commit leaves this to the next reader, so that its own reply need not wait for it."""
-        if not self._uncounted:
-            return
-        with self.lock:
-            cluster, rows = self._cluster, set[int]()
-            for leases, drains in self._uncounted:
-                rows.update(*map(cluster.rows_of, leases))
-                rows.update(*map(cluster.table.rows_drained_by, drains))
-            cluster.update(rows, self.allocations, self._drains)
-            self._uncounted = []
-
-    def recount_if_idle(self) -> None:
-        """Whoever holds the lock recounts anyway."""
-        if self._uncounted and self.lock.acquire(blocking=False):
-            try:
-                self.recount()
-            finally:
-                self.lock.release()
-
-    @contextmanager
-    def write(self) -> Iterator[Transaction]:
-        """Every write: take the lock, catch up on other writers, decide, commit. No network call inside."""
-        with self.lock:
-            try:
-                with self.store.write() as transaction:
-                    if not transaction.follows(self._epoch, self._revision):
-                        self._load(transaction)
-                    elif transaction.revision > self._revision:
-                        self._apply(transaction.changes_since(self._revision))
-                        self._revision = transaction.revision
-                    yield transaction
-            except StoreError as error:
-                self.store_problem = str(error)
-                raise
-            else:
-                early, self._early = len(self._early), []
-            finally:
-                self._take_back_early()
-            if transaction.revision != self._revision:
-                self.store_problem = None
-                self._apply(Changes(transaction.written.leases[early:], transaction.written.drains))
-                self._revision = transaction.revision
-
-    def count_early(self, transaction: Transaction) -> bool:
-        """Counts an open transaction's new grants, so that it can decide another request.
-
-        False if it has queued a lease, which could not be taken back.
+        The read has a thread of its own, because nothing can interrupt a call to a frozen server.
         """
-        grants = transaction.written.leases[len(self._early) :]
-        if any(lease.queued for lease in grants):
-            return False
-        self._early += grants
-        self._apply(Changes(grants, {}))
-        return True
+        deadline = time.monotonic() + (min(timeout, _BRIEF_WAIT) if self.store_problem else timeout)
+        if self._read_slots.acquire(timeout=deadline - time.monotonic()):
+            future = in_thread(query)
+            future.add_done_callback(lambda _: self._read_slots.release())
+            with suppress(TimeoutError):
+                return future.result(deadline - time.monotonic())
+        raise StoreError("it does not answer")
+
+    def latest_state(self) -> State:
+        """Returns the state, with what other allocators have just written if that can be had at once."""
+        if not self.store_problem:
+            with suppress(StoreError, TimeoutError):
+                if self.read(self.store.revision, _BRIEF_WAIT) != self._revision:
+                    deadline = time.monotonic() + WRITE_TIMEOUT
+                    self.writer.submit(lambda _: None, "", urgent=True, deadline=deadline).result(_BRIEF_WAIT)
+        return self.state
 
     def catch_up(self) -> None:
-        """Follows other writers. After a failure it tries a write, so that readiness comes back by itself."""
-        try:
-            behind = self.store.revision() != self._revision
-        except StoreError as error:
-            self.store_problem = str(error)
-            raise
-        if behind or self.store_problem:
-            with self.write() as transaction:
-                if self.store_problem:
-                    transaction.probe()
+        """Follows what other allocators wrote, and finds out whether the database can be written."""
+        is_due = self._failure or time.monotonic() > self._written_at + _PROBE_INTERVAL
+        with suppress(StoreError):  # the write below then reports it
+            if not is_due and self.read(self.store.revision, _BRIEF_WAIT) == self._revision:
+                return
+        self.write(lambda write: write.transaction.probe() if self._failure else None)
 
-    def rebuild(self, table: NodeTable, statuses: list[NodeStatus], signals: Mapping[str, Signal]) -> None:
-        """Builds the new fleet outside the lock, so that no request waits for it. One thread at a time."""
-        with self.lock:
-            allocations, drains, missed = self.allocations.copy(), dict(self._drains), list[Changes]()
-            self._missed = missed
-            cluster = self.cluster.copy() if self._cluster.table is table else None
-            ended = list(self._ended.values())
-        if cluster:
-            cluster.follow(statuses, signals, allocations, drains)
-        else:
-            cluster = ClusterState(table, statuses, signals, allocations, drains)
-        cluster.prepare()
-        now = self.clock()
-        settled = [lease for lease in ended if has_settled(lease, cluster, now)]
-        with self.lock:
-            self._uncounted, self._cluster, self._missed = missed, cluster, None
-            self.room_version += 1
-            self.allocations.remove({lease.id for lease in settled if self._ended.pop(lease.id, None)})
-            self._note_opening()
+    def publish_telemetry(self, built: State) -> None:
+        """Publishes a new cluster state. Leases that changed while it was being built are counted in."""
+        with self._publishing:
+            self._publish(self.state.with_telemetry_of(built))
 
     def start_over(self) -> None:
-        """Forgets all telemetry, and has the next write load every lease again. Hold the lock."""
-        self._revision, self._uncounted = -1, []
-        self._cluster = ClusterState(NodeTable([], self.table.policy), [], {}, self.allocations, self._drains)
+        """Forgets all telemetry, and has the next write load every lease again. Only for the writer."""
+        self._revision = -1
+        self.publish_telemetry(self.state.with_telemetry(empty_cluster(self.state.policy), False))
 
-    def _take_back_early(self) -> None:
-        """If the commit went through after all, the next write finds them by their revision."""
-        if grants := self._early:
-            self._early = []
-            for lease in grants:
-                self.quota_usage.follow(lease, released(lease, self.clock(), stopped=True))
-            self.allocations.remove({lease.id for lease in grants})
-            self._note_uncounted(Changes(grants, {}))
+    def close(self) -> None:
+        if self.writer.close():
+            self.store.close()
 
-    def _reset(self) -> None:
-        self.allocations, self.quota_usage = AllocationIndex(), QuotaUsage()
-        self.line = PendingQueue(self.quota_usage)
-        self._drains: dict[DrainTarget, str] = {}
-        self._ended: dict[str, Lease] = {}
-
-    def _load(self, transaction: Transaction) -> None:
-        current = transaction.current(ended_after=self.clock() - MAX_STALE_AFTER)
-        self._note_uncounted(Changes(list(self.allocations.leases.values()), dict(self._drains)))
-        self._reset()
-        self._apply(current)
+    @contextmanager
+    def _transaction(self) -> Iterator[Write]:
+        """Takes the database's write lock and catches up. At the end it commits, and then publishes."""
+        try:
+            with self.store.write() as transaction:
+                write = Write(transaction, self.state, self.clock)
+                self._follow_other_allocators(write)
+                yield write
+        except BaseException as error:
+            if isinstance(error, StoreError):
+                self._failure, self.failures = str(error), self.failures + 1
+            with self._publishing:  # the jobs that were started in it are waiting again
+                self._publish(self.state.with_queue_due())
+            raise
+        if transaction.revision != transaction.found_revision:
+            self._failure = None
+        self.serials.update(transaction.serials)
+        with self._publishing:
+            is_behind = write.state.telemetry_version != self.state.telemetry_version
+            self._publish(write.state.with_telemetry_of(self.state) if is_behind else write.state)
         self._epoch, self._revision = transaction.epoch, transaction.revision
-        self._note_opening()
+        self._written_at = time.monotonic()
+        if len(self.serials) > 2 * (len(self.state.allocations.leases) + len(self.state.queue)):
+            self.serials = {each.id: self.serials.get(each.id, 0) for each in self.state.leases()}
+        for action in write.after_commit:
+            action()
 
-    def _apply(self, changes: Changes) -> None:
-        opens = bool(changes.drains)  # a new drain may void the hold
-        now = self.clock()
-        for stored in changes.leases:
-            # GPUs are held until a sample is taken after a lease's end, so no end may be in the future.
-            before, lease = self.lease(stored.id), with_ends_by(stored, now)
-            opens = opens or _is_opening(before, lease, self.clock)
-            self._put(before, lease)
-        for subject, reason in changes.drains.items():
-            if reason is None:
-                self._drains.pop(subject, None)
-            else:
-                self._drains[subject] = reason
-        if changes.drains or any(lease.members for lease in changes.leases):
-            self._note_uncounted(changes)
-        if opens:
-            self._note_opening()
+    def _follow_other_allocators(self, write: Write) -> None:
+        transaction, now = write.transaction, self.clock()
+        if not transaction.follows(self._epoch, self._revision):
+            write.state = write.state.reloaded(transaction.current(ended_after=now - MAX_STALE_AFTER), now)
+        elif transaction.revision > self._revision:
+            write.apply(transaction.changes_since(self._revision))
 
-    def _put(self, before: Lease | None, lease: Lease) -> None:
-        self.quota_usage.follow(before, lease)
-        if lease.members:
-            self.allocations.put(lease)
-            if not lease.live:
-                self._ended[lease.id] = lease
-        if before and before.queued and lease.queued and before.granted_at != lease.granted_at:
-            self.line.follow(released(before, 0, stopped=False))  # the clock was set, so it is filed anew
-        if lease.waiting:
-            self.line.follow(lease)
-            for notify in self.on_leaving_line if before and before.queued and not lease.queued else ():
-                notify(lease.id)
-
-    def _note_opening(self) -> None:
-        self.openings += 1
-        if self.line:
-            self.on_opening()
-
-    def _note_uncounted(self, changes: Changes) -> None:
-        if self._missed is not None:
-            self._missed.append(changes)
-        self._uncounted.append(changes)
-        self.room_version += 1
-
-
-def _is_opening(before: Lease | None, after: Lease, clock: Clock) -> bool:
-    if after.queued:
-        return before is None or before.expires_at <= clock()  # one that was overdue was passed over
-    return not after.live or after.returned != (before.returned if before else ())
+    def _publish(self, state: State) -> None:
+        self.state = state
+        for listener in self.on_publish:
+            listener(state)

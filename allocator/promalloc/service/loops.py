@@ -1,44 +1,69 @@
+"""Runs work in background threads. `Service.loops` is the table of what is repeated."""
+
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
 
 from promalloc.store.errors import StoreError
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
-PeriodicTask = tuple[Callable[[], None], Callable[[], float]]  # some work, and the seconds to pause after it
 
 
-class PeriodicTasks:
-    """Repeats each task in a thread of its own, until `stop`."""
+class Loop(NamedTuple):
+    """Some work that is repeated for as long as the allocator runs."""
 
-    def __init__(self, tasks: Iterable[PeriodicTask]) -> None:
+    name: str
+    run: Callable[[], None]
+    pause: float | Callable[[], float]  # seconds between two runs
+    wake: threading.Event | None = None  # ends the pause early
+    reads_telemetry: bool = False  # such a loop is stopped while the clock is being set
+
+
+class LoopThreads:
+    """Repeats each loop in a thread of its own, so that one that hangs holds up no other."""
+
+    def __init__(self, loops: Iterable[Loop]) -> None:
         self._stop = threading.Event()
-        self._threads = [repeat(work, pause, self._stop) for work, pause in tasks]
+        self._threads = [
+            threading.Thread(target=self._repeat, args=[loop], name=loop.name, daemon=True) for loop in loops
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def stop(self, timeout: float | None = None) -> None:
-        """Waits for each thread to finish the work that it is doing, for at most `timeout` seconds."""
+        """Waits for each thread to finish its present run, for at most `timeout` seconds."""
         self._stop.set()
         for thread in self._threads:
             thread.join(timeout)
 
-
-def repeat(work: Callable[[], None], pause: Callable[[], float], stop: threading.Event) -> threading.Thread:
-    """Runs `work` in a thread until `stop`. No failure ends it, and one that repeats is logged once."""
-
-    def loop() -> None:
+    def _repeat(self, loop: Loop) -> None:
+        """Runs the loop until `stop`. No failure ends it, and one that repeats is logged once."""
         last_failure = None
-        while not stop.is_set():
+        while not self._stop.is_set():
+            if loop.wake:
+                loop.wake.clear()
             try:
-                work()
+                loop.run()
                 last_failure = None
             except Exception as error:
                 if repr(error) != last_failure:
-                    log.error(
-                        "%s failed: %s", work.__name__, error, exc_info=not isinstance(error, StoreError)
-                    )
+                    log.error("%s failed: %s", loop.name, error, exc_info=not isinstance(error, StoreError))
                 last_failure = repr(error)
-            stop.wait(pause())
+            (loop.wake or self._stop).wait(loop.pause() if callable(loop.pause) else loop.pause)
 
-    thread = threading.Thread(target=loop, name=work.__name__, daemon=True)
-    thread.start()
-    return thread
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """Starts `work` in a daemon thread. An executor's thread would keep the process alive if it hung."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

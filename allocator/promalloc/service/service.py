@@ -1,4 +1,4 @@
-"""Wires the parts together. Nothing runs until `running`."""
+"""Wires the parts of the allocator together, and lists its background loops."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +6,16 @@ from contextlib import contextmanager
 from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
 from promalloc.service.clock import SteadyClock
-from promalloc.service.ledger import Ledger
-from promalloc.service.loops import PeriodicTasks
+from promalloc.service.ledger import CATCH_UP_INTERVAL, Ledger
+from promalloc.service.loops import Loop, LoopThreads
 from promalloc.service.nodes.events import EventRecorder, Events
 from promalloc.service.nodes.newcomers import Newcomers
 from promalloc.service.nodes.prober import Prober
 from promalloc.service.nodes.refresher import Refresher
-from promalloc.service.queue.scheduler import Dispatcher
+from promalloc.service.queue.scheduler import POLL_INTERVAL, QueueScheduler
 from promalloc.service.queue.status import QueueStatus
+from promalloc.service.searches import SearchLimiter
+from promalloc.service.state import State
 from promalloc.service.upkeep.meter import METER_INTERVAL, Meter
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
 from promalloc.service.upkeep.pruner import PRUNE_INTERVAL, Pruner
@@ -25,40 +27,77 @@ from promalloc.service.views.status import Status
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
 
-POLL_INTERVAL = 0.5  # for the rules file and for deadlines
+_OFTEN = 0.5  # seconds
 
 
 class Service:
+    """The allocator without its HTTP API. The writer starts at once, and the loops only in `running`."""
+
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
-        self.ledger = ledger = Ledger(store, clock)
         self.store = store
+        self.ledger = ledger = Ledger(store, clock)
+        searches = SearchLimiter()
         self.timekeeper = Timekeeper(ledger, clock) if isinstance(clock, SteadyClock) else None
-        self.dispatcher = Dispatcher(ledger)
-        self.queue = QueueStatus(ledger)
+        self.scheduler = QueueScheduler(ledger, searches)
+        self.queue = QueueStatus(ledger, searches)
         self.leases = LeaseReader(ledger)
         self.trainer = PackingTrainer(ledger)
-        self.allocator = Allocator(ledger, self.dispatcher, self.trainer)
+        self.allocator = Allocator(ledger, self.scheduler, searches, self.trainer)
         self.reaper = LeaseReaper(ledger)
         self.events = Events(clock)
         self.newcomers = Newcomers(ledger, self.events)
         self.meter = Meter(ledger)
         self.pruner = Pruner(ledger)
         self.unknown_leases = UnknownLeases(ledger)
-        self._readers: PeriodicTasks | None = None
+        self._telemetry_threads: LoopThreads | None = None
         self._must_start_over = False
-        self._connect(rules, source)
+        self._make_telemetry_parts(rules, source)
+
+    def loops(self) -> list[Loop]:
+        """Returns the table of all background work. The loops may run in any order, and at the same time."""
+        refresher, reaper = self.refresher, self.reaper
+        return [
+            Loop("telemetry", refresher.refresh, lambda: refresher.source.pause, reads_telemetry=True),
+            Loop("rules", refresher.follow_rules, _OFTEN, reads_telemetry=True),
+            Loop("probes", self.prober.probe, _OFTEN, reads_telemetry=True),
+            Loop("events", self.event_recorder.note_changes, _OFTEN, reads_telemetry=True),
+            Loop("database", self.ledger.catch_up, CATCH_UP_INTERVAL),
+            Loop("deadlines", reaper.end_overdue, _OFTEN),
+            Loop("activity", reaper.follow_telemetry, lambda: _OFTEN + reaper.pause),
+            Loop("queue", self.scheduler.schedule_queue, POLL_INTERVAL, self.scheduler.wake),
+            Loop("packing", self.trainer.train, _OFTEN),
+            Loop("unknown leases", self.unknown_leases.check, CHECK_INTERVAL),
+            Loop("usage", self.meter.count, METER_INTERVAL),
+            Loop("pruning", self.pruner.prune, PRUNE_INTERVAL),
+            Loop("clock", self.keep_time, _OFTEN),
+        ]
 
     @property
-    def state(self) -> Ledger:
+    def state(self) -> State:
         """The last published state."""
-        return self.ledger
-
-    def close(self) -> None:
-        self.store.close()
+        return self.ledger.state
 
     @property
     def clock_warning(self) -> str | None:
         return self.timekeeper.warning if self.timekeeper else None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Runs the background loops until the block ends."""
+        self.reaper.expect_steady_calls()
+        self._telemetry_threads = self._start_loops(reads_telemetry=True)
+        others = self._start_loops(reads_telemetry=False)
+        try:
+            yield
+        finally:
+            telemetry_threads, self._telemetry_threads = self._telemetry_threads, None
+            self.leases.wake_all()
+            for threads in (others, telemetry_threads):
+                threads.stop(timeout=1)
+
+    def close(self) -> None:
+        """Stops the writer, and closes the database."""
+        self.ledger.close()
 
     def keep_time(self) -> None:
         """Checks the system clock. Once a change has lasted, follows it and reads all telemetry anew."""
@@ -67,57 +106,23 @@ class Service:
         self.timekeeper.check()
         if self.ledger.store_problem or not (self.timekeeper.step_is_due or self._must_start_over):
             return
-        if self._readers:
-            self._readers.stop()
-        try:
-            with self.ledger.lock:
-                self._must_start_over = True  # it stays so if the database fails half way
-                self.timekeeper.follow()
-                self.refresher.source.start_over()
-                self._connect(self.refresher.rules, self.refresher.source)
-                self._must_start_over = False
-        finally:
-            self._readers = self._readers and self._start_readers()
+        if self._telemetry_threads:
+            self._telemetry_threads.stop()
+        self._must_start_over = True  # if the database fails halfway, the next call does the rest
+        self.timekeeper.follow()
+        self.refresher.source.start_over()
+        self._make_telemetry_parts(self.refresher.rules, self.refresher.source)
+        self._must_start_over = False
+        self._telemetry_threads = self._telemetry_threads and self._start_loops(reads_telemetry=True)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Threads of their own, so that a Prometheus that hangs holds up neither rules nor deadlines."""
-        self._readers = self._start_readers()
-        others = PeriodicTasks(
-            [
-                (self.keep_time, lambda: POLL_INTERVAL),
-                (self.reaper.keep_deadlines, lambda: POLL_INTERVAL),
-                (self.dispatcher.await_and_dispatch, lambda: 0),
-                (self.reaper.follow_readings, lambda: POLL_INTERVAL + self.reaper.rest),
-                (self.trainer.learn, lambda: POLL_INTERVAL),
-                (self.unknown_leases.check, lambda: CHECK_INTERVAL),
-                (self.meter.count, lambda: METER_INTERVAL),
-                (self.pruner.prune, lambda: PRUNE_INTERVAL),
-            ]
-        )
-        try:
-            yield
-        finally:
-            readers, self._readers = self._readers, None
-            self.leases.wake_all()
-            for tasks in (others, readers):
-                tasks.stop(timeout=1)
-
-    def _connect(self, rules: RulesFile, source: Source) -> None:
+    def _make_telemetry_parts(self, rules: RulesFile, source: Source) -> None:
         """Makes the parts that remember the times of samples. They are made anew when the clock is set."""
         self.refresher = Refresher(self.ledger, rules, source)
         self.prober = Prober(self.ledger, self.refresher)
-        self.event_recorder = EventRecorder(self.ledger, self.refresher, self.events)
+        self.event_recorder = EventRecorder(self.ledger, self.events)
         self.status = Status(
             self.ledger, self.refresher, lambda: (self.clock_warning, self.unknown_leases.warning)
         )
 
-    def _start_readers(self) -> PeriodicTasks:
-        return PeriodicTasks(
-            [
-                (self.refresher.refresh, lambda: self.refresher.source.pause),
-                (self.refresher.follow_rules, lambda: POLL_INTERVAL),
-                (self.prober.probe, lambda: POLL_INTERVAL),
-                (self.event_recorder.note_changes, lambda: POLL_INTERVAL),
-            ]
-        )
+    def _start_loops(self, reads_telemetry: bool) -> LoopThreads:
+        return LoopThreads(loop for loop in self.loops() if loop.reads_telemetry == reads_telemetry)

@@ -21,7 +21,7 @@ def all_names(connection: Connection) -> set[str]:
     return set(connection.scalars(select(_name)))
 
 
-def stored_nodes(connection: Connection, names: Collection[str]) -> list[tuple[NodeSpec, float | None]]:
+def named(connection: Connection, names: Collection[str]) -> list[tuple[NodeSpec, float | None]]:
     rows = connection.execute(select(tables.nodes).where(_name.in_(names)))
     return [(spec_from(row), row.seen_at) for row in rows]
 

@@ -1,18 +1,20 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Connection, func, select
 
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease, LeaseState
-from promalloc.store import tables
+from promalloc.store import newcomers, tables
 from promalloc.store.backends.opening import open_database
 from promalloc.store.errors import as_store_error
 from promalloc.store.rows import LEASES, as_json, lease_from, spec_from
-from promalloc.store.transaction import Announcement, Decision, Transaction
+from promalloc.store.transaction import Transaction
 from promalloc.store.write_connection import WriteConnection
+
+T = TypeVar("T")
 
 _leases = tables.leases.c
 _LAST_SERIAL = 2**63 - 1
@@ -27,6 +29,21 @@ class LeaseFilter(NamedTuple):
     node: str | None = None
     after: int = 0
     limit: int = 1000
+
+    @property
+    def is_live_only(self) -> bool:
+        return all(state in LIVE_STATES for state in self.states)
+
+    def accepts(self, lease: Lease) -> bool:
+        """Tests a lease in memory as `Store.leases` tests a row, apart from the paging."""
+        request = lease.request
+        return (
+            lease.state in self.states
+            and self.user in (None, request.user)
+            and self.team in (None, request.team)
+            and self.job in (None, request.job)
+            and (self.node is None or any(member.node == self.node for member in lease.members))
+        )
 
 
 class Store:
@@ -57,6 +74,10 @@ class Store:
         with as_store_error(self._database.driver_error), self._database.engine.connect() as connection:
             yield connection
 
+    def read(self, query: Callable[[Connection], T]) -> T:
+        with self.reading() as connection:
+            return query(connection)
+
     def revision(self) -> int:
         with self.reading() as connection:
             return connection.scalar(select(tables.revision.c.number)) or 0
@@ -71,7 +92,7 @@ class Store:
         query = LEASES.add_columns(_leases.serial).where(
             _leases.serial > min(wanted.after, _LAST_SERIAL), _leases.state.in_(wanted.states)
         )
-        if set(wanted.states) <= set(LIVE_STATES):
+        if wanted.is_live_only:
             query = query.where(_leases.ended_at.is_(None))
         for column, value in (
             (_leases.user_name, wanted.user),
@@ -89,26 +110,9 @@ class Store:
         page = rows[: wanted.limit]
         return [lease_from(row) for row in page], page[-1].serial if len(rows) > len(page) else None
 
-    def overdue(self, now: float) -> list[str]:
-        with self.reading() as connection:
-            query = select(_leases.id).where(_leases.ended_at.is_(None), _leases.expires_at <= now)
-            return list(connection.scalars(query))
-
-    def targets(self, prefix: str = "") -> list[Decision]:
-        address = tables.targets.c.address
-        query = select(tables.targets).where(address.startswith(prefix, autoescape=True))
-        with self.reading() as connection:
-            return sorted(Decision(*row) for row in connection.execute(query))
-
-    def announcements(self, heard_after: float) -> list[Announcement]:
-        waiting = tables.newcomers.c
-        query = select(tables.newcomers).where(waiting.heard_at > heard_after)
-        with self.reading() as connection:
-            rows = connection.execute(query.order_by(waiting.since, waiting.address))
-            return [Announcement(*row) for row in rows]
-
     def accepted_targets(self) -> list[str]:
-        return [each.address for each in self.targets() if each.accepted]
+        with self.reading() as connection:
+            return [each.address for each in newcomers.decisions(connection) if each.accepted]
 
     def inventory(self) -> list[tuple[NodeSpec, float | None]]:
         """Each node ever seen whole, and when it was last seen if it has gone since."""

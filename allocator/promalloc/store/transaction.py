@@ -1,9 +1,9 @@
-"""What can be read and written while the write lock is held."""
+"""Reads and writes the database while its write lock is held."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Column, Connection, bindparam, delete, insert, or_, select, update
+from sqlalchemy import Column, Connection, Select, bindparam, delete, insert, or_, select, update
 
 from promalloc.model.batches import batches
 from promalloc.model.hardware import NodeSpec
@@ -15,15 +15,15 @@ from promalloc.store.rows import LEASES, all_columns, as_json, changing_columns,
 from promalloc.store.write_connection import WriteConnection
 
 _leases = tables.leases.c
-_newcomers = tables.newcomers.c
 _INSERT_LEASE = insert(tables.leases)
 _UPDATE_LEASE = update(tables.leases).where(_leases.id == bindparam("lease_id"))
 _LEASE_BY_ID = LEASES.where(_leases.id == bindparam("lease_id"))
 _LEASE_BY_KEY = LEASES.add_columns(_leases.request_digest).where(
     _leases.user_name == bindparam("user"), _leases.idempotency_key == bindparam("key")
 )
-_CHANGED = LEASES.where(_leases.revision > bindparam("since"))
-_CURRENT = LEASES.where(or_(_leases.ended_at.is_(None), _leases.ended_at > bindparam("ended_after")))
+_WITH_SERIAL = LEASES.add_columns(_leases.serial)
+_CHANGED = _WITH_SERIAL.where(_leases.revision > bindparam("since"))
+_CURRENT = _WITH_SERIAL.where(or_(_leases.ended_at.is_(None), _leases.ended_at > bindparam("ended_after")))
 _NODES_AT_ONCE = 250
 _DRAIN_KEYS: dict[Literal["node", "gpu"], Column[str]] = {
     "node": tables.drains.c.node,
@@ -33,24 +33,6 @@ _CHANGED_DRAINS = {
     kind: select(key, key.table.c.reason).where(key.table.c.revision > bindparam("since"))
     for kind, key in _DRAIN_KEYS.items()
 }
-
-
-class Decision(NamedTuple):
-    """About an exporter that announced itself."""
-
-    address: str
-    node: str
-    accepted: bool
-    decided_at: float
-
-
-class Announcement(NamedTuple):
-    """Of an exporter that waits for a decision."""
-
-    address: str
-    node: str
-    since: float
-    heard_at: float
 
 
 class Idempotency(NamedTuple):
@@ -68,7 +50,7 @@ class Transaction:
         self._writer = writer
         self.found_revision, self._pruned, self.epoch = writer.begin()
         self.revision: int = self.found_revision
-        self.written = Changes([], {})
+        self.serials: dict[str, int] = {}  # of the leases that it added, or returned as changes
 
     @property
     def connection(self) -> Connection:
@@ -85,13 +67,11 @@ class Transaction:
     def changes_since(self, revision: int) -> Changes:
         if not self.follows(self.epoch, revision):
             raise HistoryLost(f"it no longer has every change since revision {revision}")
-        rows = self._writer.run(_CHANGED, {"since": revision})
-        return Changes([lease_from(row) for row in rows], self._drains_since(revision))
+        return Changes(self._leases(_CHANGED, {"since": revision}), self._drains_since(revision))
 
     def current(self, ended_after: float) -> Changes:
         self._writer.database.allow_long_pause(self._writer.cursor)
-        rows = self._writer.run(_CURRENT, {"ended_after": ended_after})
-        return Changes([lease_from(row) for row in rows], self._drains_since(0))
+        return Changes(self._leases(_CURRENT, {"ended_after": ended_after}), self._drains_since(0))
 
     def lease(self, lease_id: str) -> Lease | None:
         rows = self._writer.run(_LEASE_BY_ID, {"lease_id": lease_id})
@@ -107,30 +87,17 @@ class Transaction:
         key, digest = idempotency or (None, None)
         extra = {"serial": revision, "revision": revision, "idempotency_key": key, "request_digest": digest}
         self._writer.run(_INSERT_LEASE, all_columns(lease) | extra)
-        self.written.leases.append(lease)
+        self.serials[lease.id] = revision
 
     def change(self, lease: Lease) -> None:
         extra = {"lease_id": lease.id, "revision": self._next_revision()}
         self._writer.run(_UPDATE_LEASE, changing_columns(lease) | extra)
-        self.written.leases.append(lease)
 
     def set_drain(self, subject: DrainTarget, reason: str | None) -> None:
         key = _DRAIN_KEYS[subject.kind]
         self.connection.execute(delete(key.table).where(key == subject.name))
         row = {key.name: subject.name, "reason": reason, "revision": self._next_revision()}
         self.connection.execute(insert(key.table), row)
-        self.written.drains[subject] = reason
-
-    def put_target(self, target: Decision) -> None:
-        self.connection.execute(delete(tables.targets).where(tables.targets.c.address == target.address))
-        self.connection.execute(insert(tables.targets), target._asdict())
-        self.connection.execute(delete(tables.newcomers).where(_newcomers.address == target.address))
-
-    def put_announcement(self, announcement: Announcement, silent_since: float) -> None:
-        """Also drops those that have not been heard since."""
-        dropped = or_(_newcomers.address == announcement.address, _newcomers.heard_at <= silent_since)
-        self.connection.execute(delete(tables.newcomers).where(dropped))
-        self.connection.execute(insert(tables.newcomers), announcement._asdict())
 
     def prune(self, ended_before: float, most: int) -> int:
         """Deletes the leases that ended first, if their usage has been counted. Returns how many."""
@@ -166,6 +133,11 @@ class Transaction:
     def _next_revision(self) -> int:
         self.revision += 1
         return self.revision
+
+    def _leases(self, query: Select[Any], parameters: dict[str, object]) -> list[Lease]:
+        rows = self._writer.run(query, parameters)
+        self.serials.update((row[0], row[-1]) for row in rows)
+        return [lease_from(row) for row in rows]
 
     def _drains_since(self, revision: int) -> dict[DrainTarget, str | None]:
         return {

@@ -24,9 +24,8 @@ def two_models(make_cluster, rules="version: 1"):
 def teach(cluster, times=20, **request):
     for _ in range(times):
         if (reply := cluster.ask(**request)).status_code == 201:
-            cluster.service.ledger.recount()
             cluster.release(reply.json, stopped=True)
-    cluster.service.trainer.learn()
+    cluster.run_loops("packing")
 
 
 def next_node(cluster, **request):
@@ -50,7 +49,7 @@ def test_refused_requests_count_and_dry_runs_and_repeats_do_not(make_cluster):
             "/allocate", json={"gpus": 0.1, "gpu_model": "T4"}, headers={"Idempotency-Key": "k"}
         )
     cluster.release(reply.json, stopped=True)
-    cluster.service.trainer.learn()
+    cluster.run_loops("packing")
     assert next_node(cluster) == "t4"
     teach(cluster, gpus=1, gpu_model="T4", workers=2)
     assert next_node(cluster) == "big"
@@ -66,14 +65,14 @@ def test_what_was_learnt_outlasts_new_hardware_and_a_restart(make_cluster):
     cluster = two_models(make_cluster)
     for _ in range(8):
         cluster.grant(gpus=0.1, gpu_model="T4")
-    cluster.service.trainer.learn()
+    cluster.run_loops("packing")
     cluster.nodes["new"] = node("new")
     cluster.scrape()
-    cluster.service.trainer.learn()
+    cluster.run_loops("packing")
     assert next_node(cluster) == "big"
     cluster.restart()
     assert next_node(cluster) == "t4"
-    cluster.service.trainer.learn()
+    cluster.run_loops("packing")
     assert next_node(cluster) == "big"
 
 
@@ -118,7 +117,7 @@ def test_a_node_is_kept_whole_before_any_lease_has_ended_or_any_job_has_asked_fo
     cluster = make_cluster(node("used", 8, cpus=80), node("whole", 8, cpus=128))
     for _ in range(8):
         cluster.grant(gpus=0.5, cpus=5)
-    cluster.service.trainer.learn()
+    cluster.run_loops("packing")
     assert next_node(cluster, cpus=13) == "used"
 
 
@@ -140,7 +139,6 @@ def test_a_model_that_had_run_out_is_still_kept_when_it_comes_free(make_cluster,
     teach(cluster, gpus=1, gpu_model="T4", workers=2)
     teach(cluster, gpus=1)
     cluster.release(lease, stopped=True)
-    cluster.service.ledger.recount()
     assert next_node(cluster) == "big"
 
 

@@ -21,7 +21,7 @@ def silent_host(monkeypatch):
 
 
 def probed(cluster, name="a"):
-    cluster.service.prober.probe()
+    cluster.run_loops("probes")
     return cluster.get(f"/nodes/{name}")
 
 

@@ -12,7 +12,7 @@ def restart(cluster, monkeypatch):
 
 
 def freeze(cluster, monkeypatch):
-    cluster.service.reaper.keep_deadlines()
+    cluster.service.reaper.expect_steady_calls()
     cluster.now += 3600
 
 
@@ -21,9 +21,9 @@ def lose_the_database(cluster, monkeypatch):
         raise StoreError("gone")
 
     with monkeypatch.context() as patch:
-        patch.setattr(cluster.service.store, "revision", fail)
-        with pytest.raises(StoreError):
-            cluster.wait(3600)
+        patch.setattr(cluster.service.store, "write", fail)
+        assert cluster.ask(cpus=1).status_code == 503
+        cluster.now += 3600
 
 
 def run_for(cluster, seconds):

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from promalloc.service.queue import scheduling_pass as sweep
+from promalloc.service.queue import scheduler, scheduling_pass
 from promalloc.service.views import leases as waiters
 from tests.support.cluster import indices, node
 from tests.support.waiting import wait_until
@@ -225,12 +225,12 @@ def test_long_polls_wake_at_the_start_and_are_capped(full, monkeypatch):
         wait_until(lambda: any(each.done() for each in polls))
         assert full.http.post(lease["renew_url"]).status_code == 200
         full.release(full.running, stopped=True)
-        full.service.dispatcher.await_and_dispatch()
+        full.run_loops("queue")
         assert sorted(each.result(30) for each in polls) == ["active", "active", "queued"]
 
 
 def test_churn_at_the_front_does_not_keep_the_back_from_being_looked_at(make_cluster, monkeypatch):
-    monkeypatch.setattr(sweep, "_JOBS_PER_STEP", 3)
+    monkeypatch.setattr(scheduling_pass, "_HEAD_LENGTH", 3)
     cluster = make_cluster(node("a", gpus=1), node("b", gpus=1))
     cluster.grant(gpus=1, select={"node": "a"})
     on_b = cluster.grant(gpus=1)
@@ -238,8 +238,13 @@ def test_churn_at_the_front_does_not_keep_the_back_from_being_looked_at(make_clu
         cluster.queue(gpus=1, select={"node": "a"})
     last = cluster.queue(gpus=1)
     cluster.release(on_b, stopped=True)
-    for _ in range(20):
-        cluster.service.ledger.openings += 1
+    monkeypatch.setattr(scheduler, "_SLICE_SECONDS", -1)  # one step in each slice
+
+    def release_and_take_four_steps(write):
+        write.state = write.state.with_queue_due()
         for _ in range(4):
-            cluster.service.dispatcher._step(front_only=False)
+            cluster.service.scheduler._run_slice(write, head_only=False)
+
+    for _ in range(20):
+        cluster.service.ledger.write(release_and_take_four_steps)
     assert cluster.state_of(last) == "active"

@@ -46,10 +46,10 @@ class Machine(Cluster):
         """Time passes, and the allocator does all of its periodic work."""
         for _ in range(max(1, seconds // step)):
             self.elapsed += min(seconds, step)
-            self.service.keep_time()
+            self.run_loops("clock")
             self.scrape(after=0)
-            self.service.meter.count()
-            self.service.pruner.prune()
+            self.run_loops("usage")
+            self.run_loops("pruning")
 
     def boot(self, error):
         self.error = error
@@ -207,7 +207,7 @@ def test_a_long_outage_only_delays_deadlines_by_a_minute(machine):
 
 def test_after_a_suspend_old_readings_are_stale_and_leases_get_time_to_renew(machine):
     lease = machine.grant(gpus=1, ttl="5m")
-    machine.service.reaper.keep_deadlines()
+    machine.service.reaper.expect_steady_calls()
     machine.elapsed += DAY
     machine.suspended += DAY
     machine.refusal("telemetry_stale", gpus=1)
@@ -221,7 +221,7 @@ def test_a_small_correction_is_made_gradually_with_no_warning(machine, error):
     machine.error, readings = error, []
     for _ in range(40):
         machine.elapsed += 1
-        machine.service.keep_time()
+        machine.run_loops("clock")
         readings.append(machine.now)
     assert readings == sorted(readings) and readings[-1] == approx(machine.true_time + error, abs=0.01)
     machine.run(1)
@@ -233,7 +233,7 @@ def test_two_allocators_that_see_one_change_move_each_lease_once(machine, lease,
     blocker = machine.grant(gpus=2, ttl="1h")
     first, second = (machine.queue(gpus=2, ttl="1h") for _ in range(2))
     other = machine.make_service(lambda: machine.error)
-    with closing(other.store):
+    with closing(other):
         machine.error = jump
         for _ in range(6):
             machine.run(15)

@@ -46,7 +46,7 @@ def stored_seconds(cluster):
 def minutes_pass(cluster, minutes):
     for _ in range(minutes):
         cluster.scrape(after=59.999)
-        cluster.service.meter.count()
+        cluster.run_loops("usage")
 
 
 def gpu_of(cluster, lease):
@@ -57,11 +57,11 @@ def gpu_of(cluster, lease):
 def second_allocator(cluster, behind=0):
     store = Store(cluster.database)
     service = Service(store, RulesFile(cluster.rules_file), cluster, lambda: cluster.now - behind)
-    return service, closing(store)
+    return service, closing(service)
 
 
 def test_shares_returned_members_and_short_leases_are_exact(cluster):
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     gang = cluster.grant(gpus=2, workers=2, user="gang", ttl="1d")
     cluster.grant(gpus=0.25, user="share", ttl="1d")
     cluster.grant(cpus=1, user="no GPU", ttl="1d")
@@ -73,11 +73,11 @@ def test_shares_returned_members_and_short_leases_are_exact(cluster):
     cluster.now += HOUR
     for _ in range(2):
         assert hours(cluster) == {"gang": 6, "share": 0.5, "short": 0.01}
-        cluster.service.meter.count()
+        cluster.run_loops("usage")
 
 
 def test_a_job_that_has_just_ended_shows(cluster):
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     lease = cluster.grant(gpus=4, user="ada")
     cluster.now += 9
     cluster.release(lease)
@@ -93,7 +93,7 @@ def test_time_in_the_queue_is_not_counted(cluster):
     cluster.scrape(after=0)
     assert cluster.state_of(queued[0]) == "active"
     cluster.now += HOUR
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     assert hours(cluster) == approx({"first": 8, "next": 1}, abs=1e-5)
 
 
@@ -101,7 +101,7 @@ def test_periods_split_at_midnight_in_utc(cluster):
     cluster.grant(gpus=1, user="ada", team="red", ttl="30d")  # on Friday 15 January 2027, at 08:00
     cluster.grant(gpus=2, user="bob", ttl="30d")
     cluster.now += 10 * DAY
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     cluster.now += 7 * DAY
     assert hours(cluster, "") == {"ada/red": 408, "bob/": 816}
     assert hours(cluster, "by=team&period=month&team=red") == {"2027-01/red": 400, "2027-02/red": 8}
@@ -119,11 +119,11 @@ def test_history_is_counted_at_the_first_start_and_outlasts_its_leases(cluster):
     cluster.release(lease)
     cluster.now += 3 * DAY
     cluster.restart()
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     with cluster.service.store.write() as transaction:
         transaction.connection.execute(delete(tables.leases))
     cluster.restart()
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     assert hours(cluster) == {"ada": 144}
 
 
@@ -140,7 +140,7 @@ def test_two_allocators_that_count_at_once_count_once(cluster, monkeypatch):
 
     with closed:
         monkeypatch.setattr(usage, "ended_after", let_the_other_in)
-        cluster.service.meter.count()
+        cluster.run_loops("usage")
     assert stored_seconds(cluster) == approx(HOUR - CLOCK_SKEW)
     assert hours(cluster) == {"ada": 1}
 
@@ -148,7 +148,7 @@ def test_two_allocators_that_count_at_once_count_once(cluster, monkeypatch):
 def test_an_end_dated_by_a_clock_that_is_behind_is_exact(cluster):
     lease = cluster.grant(gpus=1, user="ada", ttl="1d")
     cluster.now += HOUR + 5
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     other, closed = second_allocator(cluster, behind=5)
     with closed:
         other.allocator.release(lease["lease"])
@@ -189,7 +189,7 @@ def test_time_with_no_reading_is_not_zero_use(cluster):
     assert [row[name] for name in ("measured_gpu_hours", "used_gpu_hours", "utilization")] == [0, None, None]
     cluster.frozen = set()
     cluster.scrape(after=HOUR)  # as after an outage of the allocator
-    cluster.service.meter.count()
+    cluster.run_loops("usage")
     [row] = cluster.get("/usage")["usage"]
     assert (row["granted_gpu_hours"], row["utilization"]) == (approx(1.1), 1)
     assert row["measured_gpu_hours"] == approx(READING_SPAN / HOUR, abs=1e-6)

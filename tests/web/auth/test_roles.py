@@ -166,6 +166,6 @@ def test_readiness_gives_its_causes_to_readers_alone(guarded):
     guarded.cluster.outage = "prometheus.internal is down"
     guarded.cluster.scrape(after=600)
     assert told("prometheus.internal") == readers
-    guarded.cluster.service.ledger.store_problem = "db.internal is down"
+    guarded.cluster.service.ledger._failure = "db.internal is down"
     assert told("db.internal") == readers
     assert told("store_unavailable") == list(CALLERS)

@@ -12,7 +12,6 @@ from promalloc.cluster.state import ClusterState, Codes
 from promalloc.cluster.usage.expiry import has_rebooted
 from promalloc.model.node import DrainTarget, NodeState
 from promalloc.service.ledger import Ledger
-from promalloc.service.nodes.refresher import Refresher
 from promalloc.telemetry.source import Clock
 
 MAX_KEPT = 10_000
@@ -59,26 +58,25 @@ class Events:
 
 
 class EventRecorder:
-    """Compares the fleet with what it saw last."""
+    """Records an event for each difference between the cluster and the one that it saw last."""
 
-    def __init__(self, ledger: Ledger, refresher: Refresher, events: Events) -> None:
-        self._ledger, self._refresher, self._events = ledger, refresher, events
+    def __init__(self, ledger: Ledger, events: Events) -> None:
+        self._ledger, self._events = ledger, events
         self._cluster: ClusterState | None = None
         self._states: Codes = np.zeros(0, dtype=np.int8)
         self._booted_at: dict[str, float] = {}
         self._troubles: dict[tuple[str, str], str] = {}
 
     def note_changes(self) -> None:
-        if not self._refresher.has_read:
+        state, now = self._ledger.state, self._ledger.clock()
+        if not state.has_read_telemetry:
             return
-        with self._ledger.lock:
-            cluster, now = self._ledger.cluster, self._ledger.clock()
-            states, faulty = cluster.states(now), np.flatnonzero(cluster.gpu_state == GpuState.FAULTY.value)
-            drains = dict(cluster.gpu_drains)
-        if cluster is not self._cluster:
+        cluster = state.cluster
+        states, faulty = cluster.states(now), np.flatnonzero(cluster.gpu_state == GpuState.FAULTY.value)
+        if self._cluster is None or cluster.statuses is not self._cluster.statuses:
             self._note_reboots(cluster)
         self._note_states(cluster, states, now)
-        self._note_gpus(cluster, faulty.tolist(), drains)
+        self._note_gpus(cluster, faulty.tolist(), cluster.gpu_drains)
         self._cluster, self._states = cluster, states
 
     def _note_states(self, cluster: ClusterState, states: Codes, now: float) -> None:

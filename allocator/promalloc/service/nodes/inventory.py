@@ -3,7 +3,10 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
+
+from sqlalchemy import Connection
 
 from promalloc.cluster.gpu_history import with_faults_of
 from promalloc.cluster.node_status import TrackedNodes, is_same_machine, related_names
@@ -11,14 +14,13 @@ from promalloc.model.batches import batches
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.node import DrainTarget, NodeState
 from promalloc.service.ledger import Ledger
-from promalloc.store import nodes as node_names
-from promalloc.store import nodes as node_records
+from promalloc.service.writer import Write
+from promalloc.store import nodes as stored_nodes
 from promalloc.store.errors import StoreError
-from promalloc.store.transaction import Transaction
 
 log = logging.getLogger(__name__)
 
-_Stored = tuple[NodeSpec, float | None]  # with the time at which it was last seen
+_StoredNode = tuple[NodeSpec, float | None]  # with the time at which it was last seen
 _AT_ONCE = 100  # nodes in one transaction, for which every grant has to wait
 
 
@@ -29,7 +31,7 @@ class Inventory:
         self.specs: dict[str, NodeSpec] = {}
         self.sampled_at: dict[str, float] = {}
         self._ledger = ledger
-        self._saved: dict[str, _Stored] = {}
+        self._saved: dict[str, _StoredNode] = {}
         self._forgotten_at: dict[str, float] = {}  # while our own telemetry, which may lag, still shows it
         self._roll: str | None = None
         self._surveyed: list[NodeSpec] = []
@@ -47,16 +49,20 @@ class Inventory:
 
     def follow_store(self) -> bool:
         """True if another allocator has added or forgotten a node."""
-        with self._ledger.store.reading() as connection:
-            roll = node_names.roll(connection)
-            if roll == self._roll:
-                return False
-            names = node_names.all_names(connection)
-            new, gone = names - self._saved.keys(), self._saved.keys() - names
-            found = [
-                each for some in batches(new, _AT_ONCE) for each in node_names.stored_nodes(connection, some)
-            ]
-        self._roll = roll
+        saved, last_roll = set(self._saved), self._roll
+
+        def query(connection: Connection) -> tuple[str, list[_StoredNode], set[str]]:
+            if (roll := stored_nodes.roll(connection)) == last_roll:
+                return roll, [], set()
+            names = stored_nodes.all_names(connection)
+            new = batches(names - saved, _AT_ONCE)
+            return (
+                roll,
+                [each for some in new for each in stored_nodes.named(connection, some)],
+                saved - names,
+            )
+
+        self._roll, found, gone = self._ledger.read(partial(self._ledger.store.read, query))
         self._adopt(found)
         for name in gone:
             self.forget(name)
@@ -64,8 +70,9 @@ class Inventory:
 
     def follow_faults(self) -> bool:
         """Take over the GPU faults that other allocators have stored. Return whether any is new."""
-        with self._ledger.store.reading() as connection:
-            return self._take_faults(node_records.with_faults(connection))
+        return self._take_faults(
+            self._ledger.read(partial(self._ledger.store.read, stored_nodes.with_faults))
+        )
 
     def remember(self, found: TrackedNodes) -> dict[str, str]:
         """Store a node when its hardware changes or it goes away, not at every scrape.
@@ -96,8 +103,11 @@ class Inventory:
                 with_new_faults.add(name)  # the next survey will show them
         waiting = set(renamed)
         with suppress(StoreError):  # the ledger reports it, and the next refresh tries again
-            for some in batches(list(dict.fromkeys([*renamed, *unsaved])), _AT_ONCE):
-                self._save(some, renamed)
+            names = [] if self._ledger.store_problem else list(dict.fromkeys([*renamed, *unsaved]))
+            for some in batches(names, _AT_ONCE):
+                nodes = self._ledger.write(partial(self._save, some, renamed))
+                self._saved.update((each[0].name, each) for each in nodes)
+                self._roll = None  # another allocator could undo this, and leave the roll as it was
                 waiting.difference_update(some)
         return {name: renamed[name].name for name in waiting | with_new_faults}
 
@@ -122,32 +132,30 @@ class Inventory:
                     renamed[name] = former
         return renamed
 
-    def _save(self, names: Sequence[str], renamed: Mapping[str, NodeSpec]) -> None:
-        with self._ledger.write() as transaction:
-            once_stored = [name for name in names if name in self._saved]
-            # `follow_store` will find these gone.
-            forgotten = node_names.missing(transaction.connection, once_stored)
-            names = [name for name in names if name not in forgotten]
-            self._take_faults(node_records.with_faults(transaction.connection, names))
-            for name in renamed.keys() & names:
-                self._carry_drain(transaction, name, renamed[name])
-            nodes = [(self.specs[name], self.last_seen(name)) for name in names]
-            transaction.put_nodes(nodes)
-        self._saved.update((each[0].name, each) for each in nodes)
-        self._roll = None  # another allocator could undo this, and leave the roll as it was
+    def _save(self, names: Sequence[str], renamed: Mapping[str, NodeSpec], write: Write) -> list[_StoredNode]:
+        connection = write.transaction.connection
+        # Another allocator has forgotten these, as `follow_store` will find.
+        forgotten = stored_nodes.missing(connection, [name for name in names if name in self._saved])
+        names = [name for name in names if name not in forgotten]
+        self._take_faults(stored_nodes.with_faults(connection, names))
+        for name in renamed.keys() & names:
+            self._carry_drain(write, name, renamed[name])
+        nodes = [(self.specs[name], self.last_seen(name)) for name in names]
+        write.transaction.put_nodes(nodes)
+        return nodes
 
-    def _carry_drain(self, transaction: Transaction, name: str, former: NodeSpec) -> None:
+    def _carry_drain(self, write: Write, name: str, former: NodeSpec) -> None:
         """Give a machine's drain to its present name. The former keeps it too, for allocators that lag."""
         both = (name, former.name)
-        stored = {spec.name: spec for spec, _ in node_names.stored_nodes(transaction.connection, both)}
-        drains = node_records.drain_records(transaction.connection, both)
+        stored = {spec.name: spec for spec, _ in stored_nodes.named(write.transaction.connection, both)}
+        drains = stored_nodes.drain_records(write.transaction.connection, both)
         own, formers = drains[name], drains[former.name]
         if name in stored and is_same_machine(stored[name], former, name not in self._saved):
             follows = formers.revision > own.revision  # it has had both names, so the last order counts
         else:
             follows = own.reason is None
         if follows and former.name in stored and formers.reason != own.reason:
-            transaction.set_drain(DrainTarget("node", name), formers.reason)
+            write.set_drain(DrainTarget("node", name), formers.reason)
             state = "back in service" if formers.reason is None else "drained"
             log.info("Node %r is the machine that was %r, and so it is %s too", name, former.name, state)
 
@@ -161,7 +169,7 @@ class Inventory:
                 has_news = True
         return has_news
 
-    def _adopt(self, stored: Iterable[_Stored]) -> None:
+    def _adopt(self, stored: Iterable[_StoredNode]) -> None:
         for spec, seen_at in stored:
             self.specs.setdefault(spec.name, spec)
             self._saved[spec.name] = spec, seen_at

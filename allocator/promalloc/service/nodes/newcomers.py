@@ -1,22 +1,28 @@
-"""Exporters that announce themselves. None is scraped or probed until it is accepted."""
+"""Keeps track of exporters that announce themselves. None is scraped or probed until it is accepted."""
 
 import logging
-import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from sqlalchemy import Connection
 
 from promalloc.model.addresses import unmapped_ip
 from promalloc.model.units import quoted
 from promalloc.service.errors import ApiError
 from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.events import Events
+from promalloc.service.writer import Write
+from promalloc.store import newcomers as stored
 from promalloc.store.errors import StoreError
-from promalloc.store.transaction import Announcement, Decision
+from promalloc.store.newcomers import Announcement, TargetDecision
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 MAX_WAITING = 1000
 MAX_PER_HOST = 8  # so that one machine can fill neither the list nor the database
-SILENCE = 600.0  # after which one that waits is dropped
+SILENCE = 600.0  # a waiting newcomer that is not heard for this long is dropped
 RECORD_EVERY = 30.0  # so that announcing in a loop does not keep the write lock busy
 
 
@@ -29,86 +35,111 @@ class Newcomer(NamedTuple):
 
 
 class Newcomers:
-    """Those that wait are in the database too, so that any allocator can accept them."""
+    """Keeps the newcomers in the database, so that any allocator can accept them."""
 
     def __init__(self, ledger: Ledger, events: Events) -> None:
         self._ledger = ledger
         self._events = events
-        self._lock = threading.Lock()
+        self._accepted: list[str] | None = None  # as last read
 
     def announce(self, node: str, host: str, port: int) -> Newcomer:
+        """Records an exporter's announcement, and returns where that exporter stands."""
         ip = unmapped_ip(host)
         if ip.is_link_local or ip.is_multicast or ip.is_unspecified:
             raise ApiError("invalid_request", f"{ip} is no address for a node: announce from a routable one.")
         prefix = f"[{ip}]:" if ip.version == 6 else f"{ip}:"
         address, now = f"{prefix}{port}", self._ledger.clock()
-        with self._lock:
-            on_host = {each.address: _decided(each) for each in self._ledger.store.targets(prefix)}
+        in_subnet = any(ip in subnet for subnet in self._ledger.state.policy.accepted_subnets)
+
+        def before_and_after(connection: Connection) -> tuple[Newcomer | None, Newcomer]:
+            on_host = {each.address: _decided(each) for each in stored.decisions(connection, prefix)}
             if address in on_host:
-                return on_host[address]
-            in_subnet = any(ip in subnet for subnet in self._ledger.table.policy.accepted_subnets)
+                return on_host[address], on_host[address]
             if in_subnet and len(on_host) < MAX_PER_HOST:
-                return self._decide(Newcomer(address, node, "pending", now), True, "its subnet is accepted")
-            waiting = self._still_waiting()
+                return None, Newcomer(address, node, "accepted", now)
+            waiting = self._waiting(connection)
             if not (before := waiting.get(address)):
                 _check_room(waiting, prefix)
             elif before.node == node and now < (before.heard_at or 0) + RECORD_EVERY:
-                return before
-            announcement = Announcement(address, node, before.since if before else now, now)
-            with self._ledger.write() as transaction:
-                transaction.put_announcement(announcement, silent_since=now - SILENCE)
-            if not before:
-                self._events.add("newcomer", node, None, "pending", address)
-                log.info("%r at %s waits to be accepted", node, address)
-            return _pending(announcement)
+                return before, before
+            return before, Newcomer(address, node, "pending", before.since if before else now, now)
+
+        def command(write: Write) -> Newcomer:
+            connection = write.transaction.connection
+            before, after = before_and_after(connection)
+            if after.state == "pending":
+                stored.put_announcement(
+                    connection, Announcement(address, node, after.since, now), now - SILENCE
+                )
+                if not before:
+                    write.after_commit.append(partial(self._note_arrival, after))
+            elif not before:
+                self._decide(after._replace(state="pending"), True, "its subnet is accepted", write)
+            return after
+
+        # Most announcements are repeats, which need no write.
+        before, after = self._read(before_and_after)
+        return after if before == after else self._ledger.write(command, prefix)
 
     def overhear(self, node: str, host: str, port: int) -> None:
-        """An announcement that has nobody to be answered to."""
+        """Records an announcement that was heard by multicast, and so gets no answer."""
         if 0 < len(node) <= 253 and node.isprintable() and port:
             with suppress(ApiError, StoreError, ValueError):
                 self.announce(node, host, port)
 
     def decide(self, name: str, accept: bool) -> Newcomer:
-        """`name` is an address, or a node's name if only one newcomer gives it."""
+        """Accepts or rejects the newcomer at this address, or the only one with this node name."""
         everyone = self.all()
         found = [each for each in everyone if each.address == name] or [
             each for each in everyone if each.node == name
         ]
         if not found:
-            raise ApiError(
-                "not_found", f"No exporter has announced itself as {quoted(name)}: see /newcomers."
-            )
+            detail = f"No exporter has announced itself as {quoted(name)}: see /newcomers."
+            raise ApiError("not_found", detail)
         if found[1:]:
             addresses = ", ".join(each.address for each in found[:8])
-            raise ApiError(
-                "invalid_request", f"Several call themselves {quoted(name)}: give one of {addresses}."
-            )
-        with self._lock:
-            return self._decide(found[0], accept, "by an operator")
+            detail = f"Several call themselves {quoted(name)}: give one of {addresses}."
+            raise ApiError("invalid_request", detail)
+        return self._ledger.write(partial(self._decide, found[0], accept, "by an operator"))
 
     def all(self) -> list[Newcomer]:
-        with self._lock:
-            decided = {each.address: _decided(each) for each in self._ledger.store.targets()}
-            return list((self._still_waiting() | decided).values())
+        def query(connection: Connection) -> list[Newcomer]:
+            decided = {each.address: _decided(each) for each in stored.decisions(connection)}
+            return list((self._waiting(connection) | decided).values())
+
+        return self._read(query)
 
     def accepted_targets(self) -> list[str]:
-        return self._ledger.store.accepted_targets()
+        """Returns the accepted exporters' addresses. While the database is away, the last list stands."""
+        try:
+            self._accepted = self._ledger.read(self._ledger.store.accepted_targets)
+        except StoreError:
+            if self._accepted is None:
+                raise
+        return self._accepted
 
-    def _decide(self, newcomer: Newcomer, accept: bool, why: str) -> Newcomer:
-        decision = Decision(newcomer.address, newcomer.node, accept, self._ledger.clock())
+    def _decide(self, newcomer: Newcomer, accept: bool, why: str, write: Write) -> Newcomer:
+        decision = TargetDecision(newcomer.address, newcomer.node, accept, self._ledger.clock())
         if (decided := _decided(decision)).state == newcomer.state:
             return newcomer
-        with self._ledger.write() as transaction:
-            transaction.put_target(decision)
-        self._events.add(
-            "newcomer", newcomer.node, newcomer.state, decided.state, f"{newcomer.address}, {why}"
-        )
-        log.info("%r at %s is %s", newcomer.node, newcomer.address, decided.state)
+        stored.put_decision(write.transaction.connection, decision)
+        write.after_commit.append(partial(self._note_decision, newcomer.state, decided, why))
         return decided
 
-    def _still_waiting(self) -> dict[str, Newcomer]:
-        heard = self._ledger.store.announcements(heard_after=self._ledger.clock() - SILENCE)
+    def _note_arrival(self, newcomer: Newcomer) -> None:
+        self._events.add("newcomer", newcomer.node, None, "pending", newcomer.address)
+        log.info("%r at %s waits to be accepted", newcomer.node, newcomer.address)
+
+    def _note_decision(self, before: str, decided: Newcomer, why: str) -> None:
+        self._events.add("newcomer", decided.node, before, decided.state, f"{decided.address}, {why}")
+        log.info("%r at %s is %s", decided.node, decided.address, decided.state)
+
+    def _waiting(self, connection: Connection) -> dict[str, Newcomer]:
+        heard = stored.announcements(connection, heard_after=self._ledger.clock() - SILENCE)
         return {each.address: _pending(each) for each in heard}
+
+    def _read(self, query: Callable[[Connection], T]) -> T:
+        return self._ledger.read(partial(self._ledger.store.read, query))
 
 
 def _check_room(waiting: dict[str, Newcomer], prefix: str) -> None:
@@ -124,6 +155,6 @@ def _pending(announcement: Announcement) -> Newcomer:
     )
 
 
-def _decided(decision: Decision) -> Newcomer:
+def _decided(decision: TargetDecision) -> Newcomer:
     state = "accepted" if decision.accepted else "rejected"
     return Newcomer(decision.address, decision.node, state, decision.decided_at)

@@ -25,7 +25,7 @@ class Prober:
 
     def probe(self) -> None:
         """Probes the nodes that are being scraped, every INTERVAL, and at once when they change."""
-        cluster, now = self._ledger.cluster, self._ledger.clock()
+        cluster, now = self._ledger.state.cluster, self._ledger.clock()
         is_due = now >= self._probed[1] + INTERVAL
         if cluster.statuses is self._statuses and not is_due:
             return

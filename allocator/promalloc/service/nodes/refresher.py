@@ -17,6 +17,7 @@ from promalloc.rules.file import RulesFile
 from promalloc.service.errors import ApiError, no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.inventory import Inventory
+from promalloc.service.writer import Write
 from promalloc.store.errors import StoreError
 from promalloc.telemetry.source import Source, TelemetryError
 from promalloc.telemetry.third_party.registry import needs_node_exporter
@@ -68,11 +69,14 @@ class Refresher:
 
     def forget(self, node: str) -> None:
         """Its GPUs' drains stay, since they may turn up in another machine."""
+
+        def command(write: Write) -> None:
+            _check_forgettable(write.state.cluster, node)
+            write.transaction.remove_node(node)
+            write.set_drain(DrainTarget("node", node), None)
+
         with self._building:
-            with self._ledger.write() as transaction:
-                _check_forgettable(self._ledger.cluster, node)
-                transaction.remove_node(node)
-                transaction.set_drain(DrainTarget("node", node), None)
+            self._ledger.write(command)
             self._inventory.forget(node)
             self._rebuild()
         log.info("Node %r is forgotten", node)
@@ -93,6 +97,8 @@ class Refresher:
                 self._rebuild()
 
     def _follow_other_allocators(self) -> None:
+        if self._ledger.store_problem:
+            return
         with self._building, suppress(StoreError):  # telemetry is worth reading while the database is away
             has_news = self._inventory.follow_store()
             if needs_node_exporter(self.rules.policy.telemetry.sources):  # our exporter keeps faults itself
@@ -105,7 +111,7 @@ class Refresher:
             policy, snapshot = self.rules.policy, self._snapshot
             known, sampled_at = self._inventory.specs, self._inventory.sampled_at
             found = self._surveyor.survey(known, snapshot, policy.telemetry, sampled_at)
-            table = self._ledger.table
+            table = self._ledger.state.cluster.table
             if table.policy is not policy or table.specs != found.specs:
                 table = NodeTable(found.specs, policy)
             statuses = list(found.statuses)
@@ -118,7 +124,14 @@ class Refresher:
             for name in self._unreachable.keys() & table.row_of.keys():
                 row = table.row_of[name]
                 statuses[row] = replace(statuses[row], unreachable=self._unreachable[name])
-            self._ledger.rebuild(table, statuses, snapshot.signals)
+            state = self._ledger.state
+            if state.cluster.table is table:
+                cluster = state.cluster.copy()
+                cluster.follow(statuses, snapshot.signals, state.allocations, state.drains)
+            else:
+                cluster = ClusterState(table, statuses, snapshot.signals, state.allocations, state.drains)
+            cluster.prepare()
+            self._ledger.publish_telemetry(state.with_telemetry(cluster, snapshot.is_whole))
 
 
 def _check_forgettable(cluster: ClusterState, node: str) -> None:

@@ -1,16 +1,20 @@
-"""Where a waiting lease stands, and what blocks it."""
+"""Tells a caller where a waiting job stands in the queue, and what blocks it."""
 
 import time
 from typing import NamedTuple
 
 from promalloc.model.lease import Hold, Lease
 from promalloc.scheduler.outcome import Refusal
+from promalloc.scheduler.place import is_quick
 from promalloc.scheduler.queue.admission import hold_ends
 from promalloc.scheduler.queue.pending import enqueue_key
 from promalloc.service.ledger import Ledger
+from promalloc.service.searches import BackgroundSearches, PendingSearch, SearchLimiter
+from promalloc.service.state import State
 
-_SHORT_LINE = 100  # up to this length every reply's explanation is current
-_REST_PER_WORK = 10
+_SHORT_QUEUE = 100  # up to this length, every reply has a current explanation
+_PAUSE_PER_WORK = 10
+_MAX_WAIT = 0.2  # for a large job's explanation; a later reply carries it if it takes longer
 
 
 class Blocker(NamedTuple):
@@ -21,59 +25,77 @@ class Blocker(NamedTuple):
 class QueuePosition(NamedTuple):
     position: int
     length: int
-    blocked_by: Blocker | None  # None if it is about to start, or was not looked at yet
+    blocked_by: Blocker | None  # None if the job is about to start, or has not been explained yet
     hold: Hold | None = None
     hold_ends: float = 0
+
+
+class _Explanation(NamedTuple):
+    as_of: object = None
+    blocker: Blocker | None = None
 
 
 class QueueStatus:
     """An explanation costs several searches, so in a long queue a reply may carry an earlier one."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, limiter: SearchLimiter) -> None:
         self._ledger = ledger
-        self._explained: dict[str, tuple[object, Blocker | None]] = {}
-        self._rest_until = 0.0
-        ledger.on_leaving_line.append(self._forget)
+        self._searches = BackgroundSearches(limiter)
+        self._explanations: dict[str, _Explanation] = {}
+        self._paused_until = 0.0
 
     def on_joining(self, lease: Lease, refusal: Refusal) -> QueuePosition:
-        with self._ledger.lock:
-            if lease.id in self._ledger.line.leases:
-                self._explained[lease.id] = self._moment(), Blocker(refusal.code, refusal.detail)
-            return self.position(lease, anew=False)
+        """Returns the position of a job that was just queued because of this refusal."""
+        state = self._ledger.state
+        self._keep(state, lease, _Explanation(self._version(state), Blocker(refusal.code, refusal.detail)))
+        return self._position(state, lease)
 
     def position(self, lease: Lease, anew: bool) -> QueuePosition:
-        """`anew` asks for a current explanation, if there is time for it."""
-        if self._ledger.lease(lease.id) is None:
-            self._ledger.catch_up()  # another allocator has just queued it
-        with self._ledger.lock:
-            line, admission = self._ledger.line, self._ledger.admission()
-            if (waiting := line.leases.get(lease.id)) is None:
-                return QueuePosition(1, len(line) + 1, None)  # it has left since the caller read it
-            table, (as_of, blocker) = admission.cluster.table, self._explained.get(lease.id, (None, None))
-            rested = anew and (as_of is None or time.monotonic() >= self._rest_until)
-            if as_of != self._moment() and (rested or len(line) <= _SHORT_LINE):
+        """Returns a job's position. `anew` asks for a current explanation, if there is time for one."""
+        state = self._ledger.state
+        as_of = self._explanations.get(lease.id, _Explanation()).as_of
+        if (waiting := state.queue.leases.get(lease.id)) and as_of != self._version(state):
+            has_time = anew and (as_of is None or time.monotonic() >= self._paused_until)
+            if has_time or len(state.queue) <= _SHORT_QUEUE:
                 started = time.monotonic()
-                outcome = admission.decide(waiting.request, enqueue_key(waiting))
-                blocker = Blocker(outcome.code, outcome.detail) if isinstance(outcome, Refusal) else None
-                self._explained[lease.id] = self._moment(), blocker
-                self._rest_until = started + (time.monotonic() - started) * _REST_PER_WORK
-            return QueuePosition(
-                line.position(table, waiting),
-                len(line),
-                blocker,
-                waiting.hold if waiting is admission.holder else None,
-                hold_ends(waiting, table.policy.queue.hold_for, admission.now),
-            )
+                self._explain(state, waiting)
+                self._paused_until = started + (time.monotonic() - started) * _PAUSE_PER_WORK
+        return self._position(state, lease)
 
-    def _moment(self) -> object:
-        ledger = self._ledger
-        informed = ledger.clock() <= ledger.cluster.informed_until
-        return (
-            ledger.openings,
-            ledger.quota_usage.version,
-            ledger.line.holder and ledger.line.holder.id,
-            informed,
+    def _position(self, state: State, lease: Lease) -> QueuePosition:
+        if (waiting := state.queue.leases.get(lease.id)) is None:
+            return QueuePosition(1, len(state.queue) + 1, None)  # it has left since the caller read it
+        admission = self._ledger.admission(state)
+        return QueuePosition(
+            state.queue.position(state.cluster.table, waiting),
+            len(state.queue),
+            self._explanations.get(lease.id, _Explanation()).blocker,
+            waiting.hold if waiting is admission.holder else None,
+            hold_ends(waiting, state.policy.queue.hold_for, admission.now),
         )
 
-    def _forget(self, lease_id: str) -> None:
-        self._explained.pop(lease_id, None)
+    def _explain(self, state: State, lease: Lease) -> None:
+        def search() -> _Explanation:
+            outcome = self._ledger.admission(state).decide(lease.request, enqueue_key(lease))
+            blocker = Blocker(outcome.code, outcome.detail) if isinstance(outcome, Refusal) else None
+            return _Explanation(self._version(state), blocker)
+
+        if is_quick(lease.request):
+            self._keep(state, lease, search())
+            return
+        found = self._searches.result(lease.id, lease.request.user, search, _MAX_WAIT)
+        if isinstance(found, PendingSearch) and found.wait(until=found.expected_by):
+            found = self._searches.result(lease.id, lease.request.user, search, _MAX_WAIT)
+        if not isinstance(found, PendingSearch) and found.result:
+            self._keep(state, lease, found.result)
+
+    def _keep(self, state: State, lease: Lease, explanation: _Explanation) -> None:
+        self._explanations[lease.id] = explanation
+        if len(self._explanations) > 2 * len(state.queue) + _SHORT_QUEUE:
+            for gone in self._explanations.copy().keys() - self._ledger.state.queue.leases.keys():
+                self._explanations.pop(gone, None)
+
+    def _version(self, state: State) -> object:
+        """Returns a value that changes whenever an explanation may."""
+        holder, is_informed = state.queue.holder, self._ledger.clock() <= state.cluster.informed_until
+        return state.queue_version, state.quota_usage.version, holder and holder.id, is_informed

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.gpu_time import (
     DAY,
     GpuTime,
@@ -17,6 +17,8 @@ from promalloc.cluster.usage.gpu_time import (
 from promalloc.model.clock_steps import CLOCK_SKEW, ClockStep
 from promalloc.model.lease import Lease
 from promalloc.service.ledger import Ledger
+from promalloc.service.state import State
+from promalloc.service.writer import Write
 from promalloc.store import usage
 from promalloc.store.transaction import Transaction
 from promalloc.store.usage import UsageFilter
@@ -33,12 +35,6 @@ class Redated(NamedTuple):
     new: Lease
 
 
-class _Moment(NamedTuple):
-    now: float
-    leases: list[Lease]
-    cluster: ClusterState
-
-
 class Meter:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -47,31 +43,35 @@ class Meter:
         """The sums are made with no lock, and stored only if nobody else has counted meanwhile."""
         if self._ledger.clock_in_doubt or self._ledger.clock_has_jumped:
             return
-        with self._ledger.write() as transaction:  # so that nothing dated earlier is still uncommitted
-            start, moment = usage.counted_until(transaction.connection), self._moment()
+        # This is read in a write, so that nothing with an earlier date can still be uncommitted.
+        start, now, state = self._ledger.write(
+            lambda write: (
+                usage.counted_until(write.transaction.connection),
+                self._ledger.clock(),
+                write.state,
+            )
+        )
         # An allocator whose clock is behind dates a grant or an end earlier, so the latest seconds wait.
-        end = moment.now - CLOCK_SKEW
+        end = now - CLOCK_SKEW
         if end <= start:
             return
         days: dict[float, UsageTotals] = defaultdict(dict, {end: {}})
-        for account, time in self._quota_usage(moment, start, end).items():
+        for account, time in self._totals(state, now, start, end).items():
             days[min(end, (account.day + 1) * DAY)][account] = time
         for until in sorted(days):  # a day at a time, so that a long history holds up no request
-            rows = usage.as_rows(days[until])
-            with self._ledger.write() as transaction:
-                if not usage.add_window(transaction.connection, start, until, rows):
-                    return
+            if not self._ledger.write(partial(_add, start, until, usage.as_rows(days[until]))):
+                return
             start = until
 
     def report(self, wanted: UsageFilter, by_day: bool) -> tuple[UsageTotals, float]:
         """The stored totals and the time since, and the moment that they reach to. Nothing is written."""
-        start, totals = self._stored(wanted, by_day)
-        self._ledger.catch_up()
-        moment = self._moment()
-        for account, time in self._quota_usage(moment, start, moment.now).items():
+        ledger = self._ledger
+        start, totals = ledger.read(partial(self._stored, wanted, by_day))
+        state, now = ledger.latest_state(), ledger.clock()
+        for account, time in ledger.read(partial(self._totals, state, now, start, now)).items():
             if wanted.accepts(account):
                 totals.setdefault(account, GpuTime()).add(time)
-        return totals, moment.now
+        return totals, now
 
     def _stored(self, wanted: UsageFilter, by_day: bool) -> tuple[float, UsageTotals]:
         with self._ledger.store.reading() as connection:
@@ -85,17 +85,16 @@ class Meter:
             each: time for each, time in totals.items() if max(time.granted, time.measured) > _ROUNDING
         }
 
-    def _moment(self) -> _Moment:
-        ledger = self._ledger
-        with ledger.lock:
-            return _Moment(ledger.clock(), list(ledger.allocations.leases.values()), ledger.cluster)
-
-    def _quota_usage(self, moment: _Moment, start: float, end: float) -> UsageTotals:
-        live = {lease.id: lease for lease in moment.leases if lease.live}
-        readings = read_utilization(live.values(), moment.cluster, moment.now, moment.now - READING_SPAN)
+    def _totals(self, state: State, now: float, start: float, end: float) -> UsageTotals:
+        live = {lease.id: lease for lease in state.allocations.leases.values() if lease.live}
+        readings = read_utilization(live.values(), state.cluster, now, now - READING_SPAN)
         with self._ledger.store.reading() as connection:
             ended = (lease for lease in usage.ended_after(connection, start) if lease.id not in live)
             return sum_gpu_time(chain(live.values(), ended), start, end, readings)
+
+
+def _add(start: float, end: float, rows: list[tuple[object, ...]], write: Write) -> bool:
+    return usage.add_window(write.transaction.connection, start, end, rows)
 
 
 def count_across_step(transaction: Transaction, leases: Sequence[Redated], step: ClockStep) -> None:

@@ -4,6 +4,7 @@ import logging
 import time
 
 from promalloc.service.ledger import Ledger
+from promalloc.service.writer import Write
 
 log = logging.getLogger(__name__)
 PRUNE_INTERVAL = 600.0
@@ -17,12 +18,15 @@ class Pruner:
         self._ledger = ledger
 
     def prune(self) -> None:
-        with self._ledger.lock:  # so that the clock is not set between the two readings
-            now = self._ledger.clock() - self._ledger.doubted_leap
-        ended_before, pruned = now - KEPT_DAYS * 86400, 0
+        """Deletes the old leases a few at a time, so that no request waits long."""
+
+        def command(write: Write) -> int:
+            now = self._ledger.clock() - self._ledger.doubted_leap  # only the writer sets the clock
+            return write.transaction.prune(now - KEPT_DAYS * 86400, AT_ONCE)
+
+        pruned = 0
         while True:
-            with self._ledger.write() as transaction:
-                deleted = transaction.prune(ended_before, AT_ONCE)
+            deleted = self._ledger.write(command)
             pruned += deleted
             if deleted < AT_ONCE:
                 break

@@ -6,6 +6,7 @@ the leases' times and the usage count move with the clock, in one transaction.
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from math import inf
 
 from promalloc.model.clock_steps import CLOCK_SKEW, ClockStep, after_step, without_future_times
@@ -14,9 +15,10 @@ from promalloc.model.policy import MAX_STALE_AFTER
 from promalloc.model.units import format_duration
 from promalloc.service.clock import SteadyClock
 from promalloc.service.ledger import Ledger
+from promalloc.service.state import State
 from promalloc.service.upkeep.meter import METER_INTERVAL, Redated, count_across_step
+from promalloc.service.writer import Write
 from promalloc.store import usage
-from promalloc.store.transaction import Transaction
 
 log = logging.getLogger(__name__)
 TOLERANCE = 5.0  # a smaller difference is made up gradually, with no warning
@@ -50,7 +52,7 @@ class Timekeeper:
         ledger.clock_in_doubt = absence > _LONG_ABSENCE
         ledger.doubted_leap = max(0, absence)
         self._repair: tuple[float, float] | None = None  # when to look again, and the usage count's time
-        leases = (*ledger.allocations.leases.values(), *ending_later)
+        leases = (*ledger.state.allocations.leases.values(), *ending_later)
         if absence < -CLOCK_SKEW or any(without_future_times(each, clock()) is not each for each in leases):
             self._repair = self._started_at + _REPAIR_AFTER, self._last_run
             self._warn(
@@ -93,17 +95,24 @@ class Timekeeper:
 
     def follow(self) -> None:
         """Sets the allocator's clock to the system's. Nothing may be reading telemetry meanwhile."""
-        ledger, seconds = self._ledger, self._clock.difference()
+        seconds = self._clock.difference()
         if self._jump is None or abs(seconds - self._jump[0]) > TOLERANCE:
             return
-        with ledger.lock:
-            with ledger.write() as transaction:
-                step = self._step(seconds, usage.counted_until(transaction.connection))
-                _redate(transaction, step, lambda lease: self._after(lease, step))
-            self._clock.step(seconds)
-            ledger.clock_in_doubt, ledger.clock_has_jumped = False, False
-            ledger.doubted_leap = max(0, ledger.doubted_leap + seconds)
-            ledger.start_over()
+
+        def command(write: Write) -> None:
+            step = self._step(seconds, usage.counted_until(write.transaction.connection))
+            _redate(write, step, partial(_after_step, write.state, step))
+            write.ends_batch = True  # a later command would write times by the old clock
+            write.after_commit.append(partial(self._set_clock, seconds, step))
+
+        self._ledger.write(command)
+
+    def _set_clock(self, seconds: float, step: ClockStep) -> None:
+        ledger = self._ledger
+        self._clock.step(seconds)
+        ledger.clock_in_doubt, ledger.clock_has_jumped = False, False
+        ledger.doubted_leap = max(0, ledger.doubted_leap + seconds)
+        ledger.start_over()
         self._jump, self._repair, self._has_stepped = None, None, True
         self._started_at, self._leap_doubted_until = (
             step.moved(self._started_at),
@@ -146,24 +155,17 @@ class Timekeeper:
             return ClockStep(before, after, self._started_at)
         return ClockStep(before, after)
 
-    def _after(self, lease: Lease, step: ClockStep) -> Lease:
-        """Returns the lease with its times moved by the step.
-
-        A lease that has ended and settled is history, and changes only if its end alone was misdated.
-        """
-        is_history = not lease.live and self._ledger.lease(lease.id) is None
-        if is_history and step.applies_to(lease.granted_at):
-            return lease
-        return without_future_times(after_step(lease, step), step.after)
-
     def _repair_future_times(self, last_count: float) -> None:
-        with self._ledger.write() as transaction:
-            now, counted_until = self._clock(), usage.counted_until(transaction.connection)
+        def command(write: Write) -> tuple[float, float, bool]:
+            now, counted_until = self._clock(), usage.counted_until(write.transaction.connection)
             is_contested = counted_until != last_count and counted_until > now + CLOCK_SKEW
             if not is_contested:
                 # By the clock that was ahead, the count has been standing still since about this start.
                 step = ClockStep(counted_until + CLOCK_SKEW + now - self._started_at, now)
-                _redate(transaction, step, lambda lease: without_future_times(lease, now))
+                _redate(write, step, lambda lease: without_future_times(lease, now))
+            return now, counted_until, is_contested
+
+        now, counted_until, is_contested = self._ledger.write(command)
         self._repair = (now + _REPAIR_AFTER, counted_until) if is_contested else None
         if is_contested:
             self._warn(
@@ -179,14 +181,24 @@ class Timekeeper:
         self._warning = f"clock: {text}", inf if lasting else self._clock() + WARN_FOR
 
 
-def _redate(transaction: Transaction, step: ClockStep, change: Callable[[Lease], Lease]) -> None:
+def _after_step(state: State, step: ClockStep, lease: Lease) -> Lease:
+    """Returns the lease with its times moved by the step.
+
+    A lease that has ended and settled is history, and changes only if its end alone was misdated.
+    """
+    is_history = not lease.live and state.lease(lease.id) is None
+    if is_history and step.applies_to(lease.granted_at):
+        return lease
+    return without_future_times(after_step(lease, step), step.after)
+
+
+def _redate(write: Write, step: ClockStep, change: Callable[[Lease], Lease]) -> None:
     """Stores each lease as `change` returns it, and makes the usage count agree."""
+    transaction = write.transaction
     counted_until = usage.counted_until(transaction.connection)
     since = min(counted_until, step.before, step.after) - MAX_STALE_AFTER
     leases = [Redated(lease, change(lease)) for lease in transaction.current(ended_after=since).leases]
-    for old, new in leases:
-        if new != old:
-            transaction.change(new)
+    write.change(*(new for old, new in leases if new != old))
     count_across_step(transaction, leases, step)
 
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from promalloc.model.snapshot import NodeSample
 from promalloc.model.units import counted, quoted
@@ -35,7 +36,8 @@ class UnknownLeases:
         self._ended: set[str] = set()  # ids that only the database has
 
     def check(self) -> None:
-        cluster, now = self._ledger.cluster, self._ledger.clock()
+        state, now = self._ledger.state, self._ledger.clock()
+        cluster = state.cluster
         unknown, ended, lookups = dict[str, str](), set[str](), 0
         reported_nodes = set(self._unknown.values())
         for spec, status in zip(cluster.table.specs, cluster.statuses, strict=True):
@@ -45,14 +47,14 @@ class UnknownLeases:
             if seen_for > (REPORTED_FOR if spec.name in reported_nodes else SEARCHED_FOR):
                 continue
             for tag in _tags(status.sample):
-                if self._ledger.lease(tag) or tag in ended or len(unknown) == MAX_REPORTED:
+                if state.lease(tag) or tag in ended or len(unknown) == MAX_REPORTED:
                     continue
                 if tag in self._unknown:
                     unknown.setdefault(tag, spec.name)
                 elif tag in self._ended:
                     ended.add(tag)
                 elif seen_for <= SEARCHED_FOR and (lookups := lookups + 1) <= _MAX_LOOKUPS:
-                    if self._ledger.store.lease(tag):
+                    if self._ledger.read(partial(self._ledger.store.lease, tag)):
                         ended.add(tag)
                     else:
                         unknown.setdefault(tag, spec.name)

@@ -54,13 +54,13 @@ class HotGpu(NamedTuple):
 
 
 class NodeConditions:
-    """Make it under the ledger's lock. Its methods need none: what they read is replaced, never changed."""
+    """Finds the nodes and GPUs that have a problem at one moment."""
 
     def __init__(self, cluster: ClusterState, now: float) -> None:
         self.cluster = cluster
         self.now = now
         self._states = cluster.states(now)
-        self._gpu_states = cluster.gpu_state.copy()
+        self._gpu_states = cluster.gpu_state
         self.in_service = np.ones(len(cluster.table), dtype=np.bool_)
         self.in_service[list(cluster.drains)] = False
         self.heard = self.in_service & (self._states > NodeState.STALE)
@@ -239,9 +239,11 @@ class Conditions:
 
     def find(self) -> Findings:
         with self._looking:
-            with self._ledger.lock:
-                view = NodeConditions(self._ledger.cluster, self._ledger.clock())
-                leases = list(self._ledger.allocations.leases.values())
+            state = self._ledger.state
+            view, leases = (
+                NodeConditions(state.cluster, self._ledger.clock()),
+                state.allocations.leases.values(),
+            )
             if view.now >= self._slow_due:
                 started, live = time.thread_time(), [lease for lease in leases if lease.live]
                 self._slow = SlowFindings(

@@ -1,44 +1,57 @@
-"""Calls that sleep until a lease leaves the queue."""
+"""Reads leases: live ones from the published state, and older ones from the database."""
 
 import threading
+from heapq import nsmallest
 
 from promalloc.model.lease import Lease
 from promalloc.service.ledger import Ledger
+from promalloc.service.state import State
 from promalloc.store.store import LeaseFilter
 
-MAX_WAITERS = 128  # each takes one of the server's threads, and renewals need some too
+MAX_WAITERS = 128  # each ties up one of the HTTP server's threads, and renewals need some too
 
 
 class LeaseReader:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._asleep: dict[threading.Event, str] = {}  # guarded by the ledger's lock
-        ledger.on_leaving_line.append(self._wake)
+        self._waiters: dict[threading.Event, str] = {}  # the lease that each waits for
+        self._lock = threading.Lock()
+        ledger.on_publish.append(self._wake_waiters)
 
     def get(self, lease_id: str) -> Lease | None:
-        return self._ledger.store.lease(lease_id)
+        ledger = self._ledger
+        return ledger.latest_state().lease(lease_id) or ledger.read(lambda: ledger.store.lease(lease_id))
 
     def page(self, wanted: LeaseFilter) -> tuple[list[Lease], int | None]:
-        return self._ledger.store.leases(wanted)
+        """Returns one page of leases, oldest first, and the `after` of the next page if there is one."""
+        ledger = self._ledger
+        if not wanted.is_live_only:
+            return ledger.read(lambda: ledger.store.leases(wanted))
+        state, serials = ledger.latest_state(), ledger.serials
+        numbered = ((serials.get(lease.id, 0), lease) for lease in state.leases())
+        matching = (each for each in numbered if each[0] > wanted.after and wanted.accepts(each[1]))
+        found = nsmallest(wanted.limit + 1, matching, key=lambda each: each[0])
+        page = found[: wanted.limit]
+        return [lease for _, lease in page], page[-1][0] if len(found) > len(page) else None
 
     def wait(self, lease_id: str, seconds: float) -> None:
-        """Returns at once if too many wait already."""
-        if self._ledger.lease(lease_id) is None:
-            self._ledger.catch_up()  # another allocator has just queued it
+        """Waits until a lease leaves the queue. Returns at once if too many callers are waiting already."""
         event = threading.Event()
-        with self._ledger.lock:
-            if lease_id not in self._ledger.line.leases or len(self._asleep) >= MAX_WAITERS:
+        with self._lock:
+            if lease_id not in self._ledger.state.queue.leases or len(self._waiters) >= MAX_WAITERS:
                 return
-            self._asleep[event] = lease_id
+            self._waiters[event] = lease_id
         event.wait(seconds)
-        with self._ledger.lock:
-            del self._asleep[event]
+        with self._lock:
+            del self._waiters[event]
 
     def wake_all(self) -> None:
-        for event in list(self._asleep):
-            event.set()
-
-    def _wake(self, lease_id: str) -> None:
-        for event, awaited in self._asleep.items():
-            if awaited == lease_id:
+        with self._lock:
+            for event in self._waiters:
                 event.set()
+
+    def _wake_waiters(self, state: State) -> None:
+        with self._lock:
+            for event, lease_id in self._waiters.items():
+                if lease_id not in state.queue.leases:
+                    event.set()

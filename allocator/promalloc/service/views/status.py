@@ -9,6 +9,7 @@ import numpy as np
 
 from promalloc.cluster.free import FreeNode
 from promalloc.cluster.gpu_states import COUNTED_STATES, GpuState
+from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.measured import Usage, activity, idle_time, usage
 from promalloc.cluster.usage.running import is_attributed
 from promalloc.model.lease import Lease, LeaseState
@@ -61,39 +62,36 @@ class Status:
         self._refresher = refresher
 
     def node(self, name: str) -> NodeView:
-        with self._ledger.lock:
-            row = self._ledger.table.row_of.get(name)
-            if row is None:
-                raise no_such_node(name)
-            return self._statuses([row], self._ledger.clock())[0]
+        cluster = self._ledger.state.cluster
+        if name not in cluster.table.row_of:
+            raise no_such_node(name)
+        return _node_views(cluster, [cluster.table.row_of[name]], self._ledger.clock())[0]
 
     def nodes(
         self, states: Sequence[NodeState] | None, after: str, limit: int
     ) -> tuple[list[NodeView], str | None]:
-        """One page in order of name, and the `after` of the next."""
-        with self._ledger.lock:
-            cluster, now = self._ledger.cluster, self._ledger.clock()
-            first = bisect_right(cluster.table.specs, after, key=lambda spec: spec.name) if after else 0
-            rows = np.flatnonzero(np.isin(cluster.states(now)[first:], states or list(NodeState))) + first
-            page = self._statuses(rows[:limit].tolist(), now)
+        """Returns one page of nodes in order of name, and the `after` of the next page if there is one."""
+        cluster, now = self._ledger.state.cluster, self._ledger.clock()
+        first = bisect_right(cluster.table.specs, after, key=lambda spec: spec.name) if after else 0
+        rows = np.flatnonzero(np.isin(cluster.states(now)[first:], states or list(NodeState))) + first
+        page = _node_views(cluster, rows[:limit].tolist(), now)
         return page, page[-1].config.spec.name if len(rows) > limit else None
 
     def totals(self) -> ClusterTotals:
-        with self._ledger.lock:
-            cluster, now = self._ledger.cluster, self._ledger.clock()
-            states = cluster.states(now)
-            ready = states == NodeState.READY
-            cards = np.bincount(cluster.gpu_states(states), minlength=len(GpuState)).tolist()
-            free_cpus, free_memory = cluster.cpus[ready].tolist(), cluster.memory[ready].tolist()
-            leases, queued = list(self._ledger.allocations.leases.values()), len(self._ledger.line)
+        published, now = self._ledger.state, self._ledger.clock()
+        cluster, leases = published.cluster, published.allocations.leases.values()
+        states = cluster.states(now)
+        ready = states == NodeState.READY
+        gpus = np.bincount(cluster.gpu_states(states), minlength=len(GpuState)).tolist()
+        free_cpus, free_memory = cluster.cpus[ready].tolist(), cluster.memory[ready].tolist()
         nodes = np.bincount(states, minlength=len(NodeState)).tolist()
         by_state = Counter(lease.state for lease in leases)
         newest = max((each.sample.taken_at for each in cluster.statuses if each.sample), default=None)
         return ClusterTotals(
             {state: nodes[state] for state in NodeState},
-            {state: cards[state] for state in COUNTED_STATES},
+            {state: gpus[state] for state in COUNTED_STATES},
             {state: by_state[state] for state in (LeaseState.ACTIVE, LeaseState.ORPHANED)},
-            queued,
+            len(published.queue),
             sum(cluster.table.cpus.tolist()),
             sum(free_cpus),
             sum(cluster.table.memory.tolist()),
@@ -104,8 +102,7 @@ class Status:
     def measured(self, lease: Lease) -> MeasuredLease:
         if not (lease.live and lease.members):
             return MeasuredLease()
-        # No lock: the parts of a fleet that this reads are replaced whole, never changed.
-        cluster, now = self._ledger.cluster, self._ledger.clock()
+        cluster, now = self._ledger.state.cluster, self._ledger.clock()
         idle_for = idle_time(lease, activity(lease, cluster, now))
         return MeasuredLease(is_attributed(lease, cluster), usage(lease, cluster, now), idle_for)
 
@@ -113,14 +110,13 @@ class Status:
         return self._ledger.store_problem
 
     def telemetry_problem(self) -> str | None:
-        """Why nothing is known of any node, or None while something is."""
-        with self._ledger.lock:
-            cluster, now = self._ledger.cluster, self._ledger.clock()
-            if now <= cluster.informed_until:
-                return None
-            if self._refresher.problem or not len(cluster.table):
-                return self._refresher.problem or "no exporter has answered yet"
-            node = self._statuses([0], now)[0]
+        """Says why nothing is known of any node, or returns None if something is."""
+        cluster, now = self._ledger.state.cluster, self._ledger.clock()
+        if now <= cluster.informed_until:
+            return None
+        if self._refresher.problem or not len(cluster.table):
+            return self._refresher.problem or "no exporter has answered yet"
+        node = _node_views(cluster, [0], now)[0]
         example = f"{node.config.spec.name} is {node.state}: {node.reason}"
         return example if len(cluster.table) == 1 else f"for example, {example}"
 
@@ -133,31 +129,27 @@ class Status:
             *(f"signal {name}: {problem}" for name, problem in signals.items()),
         ]
 
-    def _statuses(self, rows: list[int], now: float) -> list[NodeView]:
-        cluster = self._ledger.cluster
-        states = cluster.states(now)
-        gpu_states, statuses = cluster.gpu_states(states), []
-        for row in rows:
-            state, sample, gpus = (
-                NodeState(states[row]),
-                cluster.statuses[row].sample,
-                cluster.table.specs[row].gpus,
+
+def _node_views(cluster: ClusterState, rows: list[int], now: float) -> list[NodeView]:
+    states, table = cluster.states(now), cluster.table
+    gpu_states, views = cluster.gpu_states(states), []
+    for row in rows:
+        state, spec = NodeState(states[row]), table.specs[row]
+        views.append(
+            NodeView(
+                table.configs[row],
+                state,
+                cluster.reason(row, state, now),
+                row in cluster.drains,
+                cluster.statuses[row].sample if state > NodeState.STALE else None,
+                cluster.nodes[row],
+                [GpuState(code) for code in gpu_states[table.slots(row)].tolist()],
+                spec.withdrawn,
+                {
+                    gpu.uuid: cluster.gpu_drains[gpu.uuid]
+                    for gpu in spec.gpus
+                    if gpu.uuid in cluster.gpu_drains
+                },
             )
-            statuses.append(
-                NodeView(
-                    cluster.table.configs[row],
-                    state,
-                    cluster.reason(row, state, now),
-                    row in cluster.drains,
-                    sample if state > NodeState.STALE else None,
-                    cluster.nodes[row],
-                    [GpuState(code) for code in gpu_states[cluster.table.slots(row)].tolist()],
-                    cluster.table.specs[row].withdrawn,
-                    {
-                        gpu.uuid: cluster.gpu_drains[gpu.uuid]
-                        for gpu in gpus
-                        if gpu.uuid in cluster.gpu_drains
-                    },
-                )
-            )
-        return statuses
+        )
+    return views

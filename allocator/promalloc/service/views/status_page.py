@@ -31,7 +31,7 @@ class PageFilter(NamedTuple):
 class PageView(NamedTuple):
     """The arrays have an entry for each of the fleet's rows or slots."""
 
-    cluster: ClusterState  # a copy, which nothing changes
+    cluster: ClusterState
     now: float
     node_states: Codes
     gpu_states: Codes  # positions in CARD_STATES
@@ -123,9 +123,8 @@ class StatusPage:
 
     def view(self, wanted: PageFilter, page: int) -> PageView:
         """Pages count from 1, and one past the end gives the last."""
-        with self._ledger.lock:  # grants wait on it, so it is held only to copy
-            cluster, now = self._ledger.cluster.copy(), self._ledger.clock()
-            leases = self._ledger.allocations.leases.copy()
+        published, now = self._ledger.state, self._ledger.clock()
+        cluster, leases = published.cluster, published.allocations.leases
         index, node_states = self._index_of(cluster.table), cluster.states(now)
         table, cards = cluster.table, cluster.gpu_states(node_states)
 

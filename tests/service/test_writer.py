@@ -1,16 +1,18 @@
-"""Requests that come together share a transaction."""
+"""The writer: commands that wait together share a transaction, take turns, and have deadlines."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from promalloc.service import group_commit
+from promalloc.model.node import DrainTarget
+from promalloc.service import writer
 from promalloc.store.errors import CommitUnknown, StoreError
 from promalloc.store.store import Store
 from promalloc.store.transaction import Transaction
 from promalloc.web.app import create_app
-from tests.support.cluster import indices, node
+from tests.support.cluster import indices, node, writer_blocked
 from tests.support.waiting import wait_until
 
 ONE = {"json": {"gpus": 1, "user": "ada"}}
@@ -18,28 +20,29 @@ ONE = {"json": {"gpus": 1, "user": "ada"}}
 
 @pytest.fixture
 def commits(monkeypatch):
-    """How many leases each commit wrote."""
+    """How many changes each commit wrote, leaving out those that wrote none."""
     sizes, commit = [], Transaction.commit
 
     def counted(transaction):
         commit(transaction)
-        sizes.append(len(transaction.written.leases))
+        if changes := transaction.revision - transaction.found_revision:
+            sizes.append(changes)
 
-    monkeypatch.setattr(group_commit, "_LONGEST", 600)
+    monkeypatch.setattr(writer, "_BATCH_SECONDS", 600)
     monkeypatch.setattr(Transaction, "commit", counted)
     return sizes
 
 
 def together(cluster, *calls):
-    """The replies to calls that all wait, in this order, before the first is decided."""
-    app, line = create_app(cluster.service), cluster.service.allocator._together._line
-    with ThreadPoolExecutor(len(calls)) as pool:
-        with cluster.service.ledger.lock:
-            replies = []
-            for call in calls:
-                replies.append(pool.submit(app.test_client().post, "/allocate", **call))
-                wait_until(lambda: len(line) == len(replies), interval=0.001)
-        return [reply.result() for reply in replies]
+    """Returns the replies to calls that all wait, in this order, before the first is decided."""
+    app, replies = create_app(cluster.service), []
+    with ThreadPoolExecutor(len(calls)) as pool, writer_blocked(cluster.service):
+        for call in calls:
+            replies.append(
+                pool.submit(app.test_client().open, **{"path": "/allocate", "method": "POST", **call})
+            )
+            wait_until(lambda: cluster.service.ledger.writer.waiting == len(replies), interval=0.001)
+    return [reply.result() for reply in replies]
 
 
 def codes(replies):
@@ -62,7 +65,7 @@ def test_a_quota_counts_each_grant_once(make_cluster, commits):
     assert codes(together(cluster, ONE, ONE)) == [201, "over_quota"]
 
 
-def test_a_key_holds_within_a_group_and_a_mismatch_fails_alone(make_cluster, commits):
+def test_a_key_holds_within_a_batch_and_a_mismatch_fails_alone(make_cluster, commits):
     cluster, key = make_cluster(node("a", 8)), {"headers": {"Idempotency-Key": "k"}}
     replies = together(cluster, ONE | key, ONE | key, {"json": {"gpus": 2, "user": "ada"}} | key, ONE)
     assert codes(replies) == [201, 200, "idempotency_mismatch", 201]
@@ -70,17 +73,45 @@ def test_a_key_holds_within_a_group_and_a_mismatch_fails_alone(make_cluster, com
     assert commits[-1] == 2
 
 
-def test_a_queued_lease_ends_the_group(make_cluster, commits):
+def test_callers_take_turns(make_cluster, commits):
     cluster = make_cluster(node("a", 2))
-    commits.clear()
-    replies = together(cluster, ONE, {"json": {"gpus": 2, "wait": True}}, {"json": {"cpus": 1}})
-    assert codes(replies) == [201, 202, 201]
-    assert commits[0] == 2
+    replies = together(cluster, ONE, ONE, ONE, {"json": {"gpus": 1, "user": "bo"}})
+    assert codes(replies) == [201, "busy", "busy", 201]
 
 
-def test_a_group_takes_no_more_once_its_time_is_up(make_cluster, commits, monkeypatch):
+def test_a_release_goes_ahead_of_requests(make_cluster, commits):
+    cluster = make_cluster(node("a", 1))
+    lease = cluster.grant(gpus=1)
+    release = {"path": f"/leases/{lease['lease']}?stopped=true", "method": "DELETE"}
+    assert codes(together(cluster, ONE, release)) == [201, 200]
+
+
+def test_a_command_past_its_deadline_is_never_run(make_cluster):
+    service, ran = make_cluster(node("a", 1)).service, []
+    with writer_blocked(service), pytest.raises(StoreError, match="not written within"):
+        service.ledger.write(ran.append, deadline=time.monotonic() + 0.01)
+    service.ledger.write(lambda _: None)
+    assert ran == []
+
+
+def test_a_command_that_ends_past_its_deadline_is_rolled_back(make_cluster):
+    cluster, failures = make_cluster(node("a", 1)), []
+
+    def slow(write):
+        write.set_drain(DrainTarget("node", "a"), "late")
+        wait_until(lambda: failures)
+
+    with pytest.raises(StoreError) as failure:
+        cluster.service.ledger.write(slow, deadline=time.monotonic() + 0.5)
+    failures.append(failure)
+    cluster.grant(gpus=1)
+    cluster.restart()
+    assert cluster.get("/nodes/a")["state"] == "ready"
+
+
+def test_a_batch_takes_no_more_once_its_time_is_up(make_cluster, commits, monkeypatch):
     cluster = make_cluster(node("a", 8))
-    monkeypatch.setattr(group_commit, "_LONGEST", -1)
+    monkeypatch.setattr(writer, "_BATCH_SECONDS", -1)
     assert codes(together(cluster, ONE, ONE, ONE)) == [201] * 3
     assert commits[-3:] == [1, 1, 1]
 

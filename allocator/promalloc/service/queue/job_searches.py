@@ -1,0 +1,158 @@
+"""Finds placements and holds for waiting jobs, without keeping the writer busy for long.
+
+Only a search that is known to be fast runs in the writer. Any other runs in the background, and the writer
+picks up its result later. Call everything here from the writer's thread.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from promalloc.cluster.node_table import NodeTable
+from promalloc.model.lease import Hold, Lease
+from promalloc.scheduler.outcome import Placement, Refusal
+from promalloc.scheduler.place import is_quick
+from promalloc.scheduler.queue.admission import Admission
+from promalloc.scheduler.queue.hold_planner import HoldPlanner
+from promalloc.scheduler.queue.pending import enqueue_key
+from promalloc.scheduler.queue.summary import RequestSummary, summarize
+from promalloc.service.ledger import Ledger
+from promalloc.service.searches import PAUSE_PER_WORK, BackgroundSearches, PendingSearch, SearchLimiter, timed
+from promalloc.service.state import State
+
+MAX_WAIT = 0.5  # seconds for which the jobs behind a job wait for its search
+_MAX_WAIT_AFTER_CONFLICT = 3.0
+_FAST = 0.01  # seconds of processor time
+# Seconds between two plans for one job. A plan takes several searches, and reads every lease.
+_MIN_PLAN_PAUSE, _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE = 0.25, 0.001, 2.0
+_PLAN_PAUSE_PER_WORK = 10
+_UNDECIDED = Refusal("busy", "The search for it failed.")
+
+
+class Retry(NamedTuple):
+    """A background search has ended with a result that is out of date, so the caller should ask again."""
+
+
+@dataclass
+class _JobRecord:
+    summary: RequestSummary | Refusal
+    is_fast: bool = False  # as its last search was
+    had_conflict: bool = False  # another job took part of the last placement that was found for it
+    refusal: Refusal = _UNDECIDED  # from its last background search
+    refused_in: int = -1  # the queue version that this refusal is for
+    paused_until: float = -inf
+
+
+class _HoldPlan(NamedTuple):
+    held_for: str | None  # None if nothing can be held
+    capacity_version: int
+    paused_until: float
+    is_fast: bool
+
+
+class JobSearches:
+    """Remembers what the searches found, from one pass over the queue to the next."""
+
+    def __init__(self, ledger: Ledger, limiter: SearchLimiter, on_done: Callable[[], None]) -> None:
+        self.due_at = inf  # when a search that was put off may be repeated
+        self._ledger = ledger
+        self._placements = BackgroundSearches(limiter, on_done)
+        self._holds = BackgroundSearches(limiter, on_done)
+        self._table: NodeTable | None = None
+        self._jobs: dict[str, _JobRecord] = {}
+        self._plans: dict[int, _HoldPlan] = {}  # by shape
+        self._planner: tuple[HoldPlanner, int, float] | None = None  # with its capacity version and time
+
+    def follow(self, state: State) -> None:
+        """Forgets jobs that have left the queue, and everything once the nodes or the rules change."""
+        if self._table is not state.cluster.table:
+            self._table, self._jobs, self._plans = state.cluster.table, {}, {}
+        elif len(self._jobs) > 2 * len(state.queue):
+            self._jobs = {each: job for each, job in self._jobs.items() if each in state.queue.leases}
+
+    def has_summary(self, lease: Lease) -> bool:
+        return lease.id in self._jobs
+
+    def summary(self, state: State, lease: Lease) -> RequestSummary | Refusal:
+        if lease.id not in self._jobs:
+            self._jobs[lease.id] = _JobRecord(summarize(state.cluster.table, lease.request))
+        return self._jobs[lease.id].summary
+
+    def placement(
+        self, state: State, admission: Admission, lease: Lease
+    ) -> Placement | Refusal | PendingSearch | Retry:
+        """Decides whether a waiting job can start in this state. Call `summary` for it first."""
+        job, user = self._jobs[lease.id], lease.request.user
+        if is_quick(lease.request):
+            return _decide(admission, lease)
+        if job.is_fast and not self._placements.is_slow(user):
+            outcome, seconds = timed(lambda: _decide(admission, lease))
+            job.is_fast = seconds < _FAST
+            self._placements.note_time(user, seconds)
+            return outcome
+        if job.refused_in == state.queue_version:
+            return job.refusal
+        if admission.now < job.paused_until and lease is not admission.holder:
+            self.due_at = min(self.due_at, job.paused_until)
+            return job.refusal
+        return self._search_in_background(state, admission, lease, job)
+
+    def hold(self, state: State, now: float, lease: Lease, shape: int) -> Hold | PendingSearch | None:
+        """Returns the placement to hold for a blocked job, or None if leases are not all that blocks it."""
+
+        def stands(plan: _HoldPlan) -> bool:
+            return plan.capacity_version == state.capacity_version or now < plan.paused_until
+
+        last, hold = self._plans.get(shape), lease.hold
+        if not (last and stands(last) and last.held_for == (lease.id if hold else None)):
+            if self._planner is None or self._planner[1:] != (state.capacity_version, int(now)):
+                planner = HoldPlanner(state.cluster, now, self._ledger.packing)
+                self._planner = planner, state.capacity_version, int(now)
+            planner, version, _ = self._planner
+            found = self._holds.result(
+                lease.id,
+                lease.request.user,
+                lambda: (planner.hold_for(lease.request, lease.hold), version),
+                wait=MAX_WAIT if last is None or last.is_fast else 0,
+            )
+            if isinstance(found, PendingSearch):
+                return found
+            hold, version = found.result or (None, version)
+            pause = min(
+                _MIN_PLAN_PAUSE + len(state.allocations.leases) * _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE
+            )
+            until = now + max(pause, found.seconds * _PLAN_PAUSE_PER_WORK)
+            self._plans = {each: plan for each, plan in self._plans.items() if now < plan.paused_until + 60}
+            last = _HoldPlan(lease.id if hold else None, version, until, found.seconds < _FAST)
+            self._plans[shape] = last
+        if last.capacity_version != state.capacity_version:
+            self.due_at = min(self.due_at, last.paused_until)
+        return hold
+
+    def _search_in_background(
+        self, state: State, admission: Admission, lease: Lease, job: _JobRecord
+    ) -> Placement | PendingSearch | Retry:
+        def search() -> tuple[Placement | Refusal, int]:
+            # The search may have had to wait for its turn, and so a newer state may be out by now.
+            newest = max(state, self._ledger.state, key=lambda each: each.capacity_version)
+            return _decide(self._ledger.admission(newest), lease), newest.queue_version
+
+        wait = _MAX_WAIT_AFTER_CONFLICT if job.had_conflict else MAX_WAIT
+        found = self._placements.result(lease.id, lease.request.user, search, wait, insist=job.had_conflict)
+        if isinstance(found, PendingSearch):
+            return found
+        outcome, version = found.result or (_UNDECIDED, state.queue_version)
+        job.is_fast, job.had_conflict = found.seconds < _FAST, isinstance(outcome, Placement)
+        if isinstance(outcome, Placement):
+            return admission.confirm(outcome, enqueue_key(lease)) or Retry()
+        job.refusal, job.refused_in = outcome, version
+        if not job.is_fast:
+            # The user's other waiting jobs get their searches before this one gets another.
+            others = state.queue.count_of(lease.request) - 1
+            job.paused_until = admission.now + found.seconds * (1 + PAUSE_PER_WORK) * others
+        return Retry()
+
+
+def _decide(admission: Admission, lease: Lease) -> Placement | Refusal:
+    return admission.decide(lease.request, enqueue_key(lease), explained=False)

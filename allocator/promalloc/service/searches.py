@@ -1,0 +1,161 @@
+"""Shares the processor among the searches that are too slow for the writer.
+
+Each user searches for one request at a time, and pauses after a slow search. So however many costly
+requests one user sends, they take a bounded part of the processor, and delay only that user's searches.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from promalloc.model.units import quoted
+from promalloc.service.errors import ApiError
+from promalloc.service.loops import in_thread
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+SLOW_SEARCH = 0.05  # seconds of processor time
+PAUSE_PER_WORK = 2
+TURN_TIMEOUT = 8.0
+_SLOW_USER_MEMORY = 600.0
+_MAX_LARGE_AT_ONCE = 2  # over all users
+_MAX_WAITING_PER_USER = 256  # each ties up one of the HTTP server's threads
+_MAX_IN_BACKGROUND, _MAX_IN_BACKGROUND_PER_USER = 32, 4
+_MAX_UNCLAIMED_RESULTS = 128
+
+
+class Timed(NamedTuple, Generic[T]):
+    result: T
+    seconds: float  # of processor time
+
+
+def timed(work: Callable[[], T]) -> Timed[T]:
+    started = time.thread_time()
+    return Timed(work(), time.thread_time() - started)
+
+
+@dataclass
+class _UserTurns:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    waiting: int = 0
+    paused_until: float = 0
+
+
+class SearchLimiter:
+    """Makes each user's searches take turns."""
+
+    def __init__(self, large_slots: threading.Semaphore | None = None) -> None:
+        self.large_slots = large_slots or threading.Semaphore(_MAX_LARGE_AT_ONCE)
+        self._users: dict[str, _UserTurns] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def turn(self, user: str, timeout: float = TURN_TIMEOUT) -> Iterator[None]:
+        """Waits until the user has no other search under way. Raises ApiError if that takes too long."""
+        with self._lock:
+            turns = self._users.setdefault(user.casefold(), _UserTurns())
+            turns.waiting += 1
+        try:
+            if turns.waiting > _MAX_WAITING_PER_USER or not turns.lock.acquire(timeout=timeout):
+                detail = f"User {quoted(user)} has too many large requests under way: send fewer at once."
+                raise ApiError("rate_limited", detail)
+            try:
+                yield
+            finally:
+                turns.lock.release()
+        finally:
+            with self._lock:
+                turns.waiting -= 1
+                if not turns.waiting and time.monotonic() >= turns.paused_until:
+                    del self._users[user.casefold()]
+
+    def search(self, user: str, search: Callable[[], T], is_large: bool) -> Timed[T]:
+        """Runs one search. Call it during the user's turn."""
+        turns = self._users[user.casefold()]
+        if (pause := turns.paused_until - time.monotonic()) > 0:
+            time.sleep(pause)
+        with self.large_slots if is_large else nullcontext():
+            found = timed(search)
+        if found.seconds > SLOW_SEARCH:
+            turns.paused_until = time.monotonic() + found.seconds * PAUSE_PER_WORK
+        return found
+
+
+class PendingSearch(NamedTuple):
+    user: str
+    future: Future[Timed[Any]]
+    expected_by: float  # nobody should wait for it beyond this time
+
+    def wait(self, until: float) -> bool:
+        """Waits for the search to end, and tells whether it did."""
+        return bool(wait([self.future], max(0, until - time.monotonic())).done)
+
+
+class BackgroundSearches:
+    """Searches for waiting jobs, each in a thread of its own and in its user's turn."""
+
+    def __init__(self, limiter: SearchLimiter, on_done: Callable[[], None] = lambda: None) -> None:
+        # The turns are separate, since a request may wait for these searches during its own turn.
+        self._limiter = SearchLimiter(limiter.large_slots)
+        self._on_done = on_done
+        self._searches: dict[Hashable, PendingSearch] = {}
+        self._was_slow_at: dict[str, float] = {}  # by user
+        self._lock = threading.Lock()
+
+    def is_slow(self, user: str) -> bool:
+        """Tells whether the user has lately had a slow search."""
+        slow_at = self._was_slow_at.get(user.casefold())
+        return slow_at is not None and time.monotonic() < slow_at + _SLOW_USER_MEMORY
+
+    def note_time(self, user: str, seconds: float) -> None:
+        if seconds > SLOW_SEARCH:
+            with self._lock:
+                recent = {who: at for who, at in self._was_slow_at.items() if self.is_slow(who)}
+                self._was_slow_at = recent | {user.casefold(): time.monotonic()}
+
+    def result(
+        self, key: Hashable, user: str, search: Callable[[], T], wait: float, insist: bool = False
+    ) -> Timed[T | None] | PendingSearch:
+        """Returns the result under `key` if it is ready, and otherwise the search, which it may just start.
+
+        The search is expected within `wait` seconds, but not at all if the user is slow and `insist` is
+        false. If too many searches are under way, one of those is returned: ask again once it has ended.
+        The result of a search that failed is None.
+        """
+        with self._lock:
+            if (pending := self._searches.get(key)) is None:
+                if in_the_way := self._search_in_the_way(user.casefold()):
+                    return in_the_way._replace(expected_by=0)
+                expected_by = 0 if self.is_slow(user) and not insist else time.monotonic() + wait
+                future = in_thread(lambda: self._run(user, search))
+                future.add_done_callback(lambda _: self._on_done())
+                pending = self._searches[key] = PendingSearch(user.casefold(), future, expected_by)
+            return self._searches.pop(key).future.result() if pending.future.done() else pending
+
+    def _run(self, user: str, search: Callable[[], T]) -> Timed[T | None]:
+        found: Timed[T | None]
+        try:
+            with self._limiter.turn(user, timeout=-1):
+                found = self._limiter.search(user, search, is_large=True)
+        except Exception:
+            log.exception("A search for a waiting job of %r failed", user)
+            found = Timed(None, 2 * SLOW_SEARCH)
+        self.note_time(user, found.seconds)
+        return found
+
+    def _search_in_the_way(self, user: str) -> PendingSearch | None:
+        """Returns a search that must end before the user may start another, if there is one."""
+        unclaimed = [key for key, each in self._searches.items() if each.future.done()]
+        for key in unclaimed[:-_MAX_UNCLAIMED_RESULTS]:
+            del self._searches[key]
+        running = [each for each in self._searches.values() if not each.future.done()]
+        own = [each for each in running if each.user == user]
+        if len(own) >= _MAX_IN_BACKGROUND_PER_USER:
+            return own[0]
+        return running[0] if len(running) >= _MAX_IN_BACKGROUND else None

@@ -1,0 +1,137 @@
+"""The allocator's state at one moment: its leases, its queue, and what is free in the cluster."""
+
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
+
+from msgspec import structs
+
+from promalloc.cluster.allocations import AllocationIndex
+from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.state import ClusterState
+from promalloc.model.clock_steps import with_ends_by
+from promalloc.model.lease import Lease, released
+from promalloc.model.node import Drains, DrainTarget
+from promalloc.model.policy import Policy
+from promalloc.scheduler.queue.pending import PendingQueue
+from promalloc.scheduler.quota import QuotaUsage
+from promalloc.store.transaction import Changes
+
+# No version is used twice, so a state that was rolled back cannot be mistaken for a later one.
+_new_version = count(1).__next__
+
+
+def empty_cluster(policy: Policy) -> ClusterState:
+    return ClusterState(NodeTable([], policy), [], {}, AllocationIndex(), {})
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """Nothing in a state ever changes, so any thread may read it. Its methods return new states."""
+
+    cluster: ClusterState
+    allocations: AllocationIndex  # the granted leases, including ended ones that are still settling
+    quota_usage: QuotaUsage
+    queue: PendingQueue
+    drains: Drains = field(default_factory=dict)
+    has_read_telemetry: bool = False  # true once the first read has covered every node
+    telemetry_version: int = 0  # changes with each new snapshot or set of rules
+    capacity_version: int = 0  # changes whenever what is free may have changed
+    queue_version: int = 0  # changes whenever a waiting job may have become able to start
+
+    @classmethod
+    def empty(cls) -> "State":
+        usage = QuotaUsage()
+        return cls(empty_cluster(Policy()), AllocationIndex(), usage, PendingQueue(usage))
+
+    @property
+    def policy(self) -> Policy:
+        return self.cluster.table.policy
+
+    def lease(self, lease_id: str) -> Lease | None:
+        """Returns a lease that is live or still settling. Older ones are only in the database."""
+        return self.allocations.leases.get(lease_id) or self.queue.leases.get(lease_id)
+
+    def leases(self) -> Iterator[Lease]:
+        return chain(self.allocations.leases.values(), self.queue.leases.values())
+
+    def with_changes(self, changes: Changes, now: float) -> "State":
+        """Returns the state after these leases and drains were written."""
+        # GPUs are held until a sample is taken after a lease's end, so no end may be in the future.
+        pairs = [(self.lease(lease.id), with_ends_by(lease, now)) for lease in changes.leases]
+        allocations = self.allocations.copy() if any(new.members for _, new in pairs) else self.allocations
+        usage = self.quota_usage.copy()
+        queue = self.queue.copy(usage)
+        for old, new in pairs:
+            usage.follow(old, new)
+            if new.members:
+                allocations.put(new)
+            if old and old.queued and new.queued and old.granted_at != new.granted_at:
+                queue.follow(released(old, now, stopped=False))  # the clock was set, so it is sorted anew
+            if new.waiting:
+                queue.follow(new)
+        drains = self.drains
+        if changes.drains:
+            drains = {each: why for each, why in {**drains, **changes.drains}.items() if why is not None}
+        state = replace(self, allocations=allocations, quota_usage=usage, queue=queue, drains=drains)
+        # A new drain counts too, because it may be on the nodes that are held for a job.
+        if changes.drains or any(_may_let_a_job_start(old, new, now) for old, new in pairs):
+            state = state.with_queue_due()
+        changed = [new for old, new in pairs if new.members and not _is_renewal(old, new)]
+        return state._recounted(changed, changes.drains)
+
+    def reloaded(self, everything: Changes, now: float) -> "State":
+        """Returns a state with the same telemetry, and with only these leases and drains."""
+        return State.empty().with_changes(everything, now).with_telemetry_of(self)
+
+    def with_telemetry(self, cluster: ClusterState, is_complete: bool) -> "State":
+        """Returns the state with a cluster that was built from this state's leases and drains."""
+        return replace(
+            self, cluster=cluster, has_read_telemetry=is_complete, telemetry_version=_new_version()
+        )
+
+    def with_telemetry_of(self, other: "State") -> "State":
+        """Returns this state's leases and drains on the other's nodes, samples and rules."""
+        ours, theirs = self.allocations.leases, other.allocations.leases
+        changed = [lease for lease in ours.values() if not _is_renewal(theirs.get(lease.id), lease)]
+        changed += [theirs[lease_id] for lease_id in theirs.keys() - ours.keys()]
+        state = replace(
+            self,
+            cluster=other.cluster,
+            has_read_telemetry=other.has_read_telemetry,
+            telemetry_version=other.telemetry_version,
+            capacity_version=_new_version(),
+            queue_version=_new_version(),
+        )
+        return state._recounted(changed, [each for each, _ in self.drains.items() ^ other.drains.items()])
+
+    def without_settled(self, lease_ids: Set[str]) -> "State":
+        """Returns the state without ended leases that no longer affect what is free."""
+        allocations = self.allocations.copy()
+        allocations.remove(lease_ids & allocations.leases.keys())
+        return replace(self, allocations=allocations)
+
+    def with_queue_due(self) -> "State":
+        """Returns the state marked so that the queue is scheduled again from its head."""
+        return replace(self, queue_version=_new_version())
+
+    def _recounted(self, leases: Iterable[Lease], drains: Iterable[DrainTarget]) -> "State":
+        """Counts again what is free on the nodes that these leases and drains concern."""
+        cluster = self.cluster
+        rows = set[int]().union(*map(cluster.rows_of, leases), *map(cluster.table.rows_drained_by, drains))
+        if not rows:
+            return self
+        cluster = cluster.copy()
+        cluster.update(rows, self.allocations, self.drains)
+        return replace(self, cluster=cluster, capacity_version=_new_version())
+
+
+def _is_renewal(old: Lease | None, new: Lease) -> bool:
+    """Tells whether at most the deadline differs, which has no effect on what is free."""
+    return old is new or (old is not None and structs.replace(old, expires_at=new.expires_at) == new)
+
+
+def _may_let_a_job_start(old: Lease | None, new: Lease, now: float) -> bool:
+    if new.queued:
+        return old is None or old.expires_at <= now  # an overdue job is passed over until it is renewed
+    return not new.live or new.returned != (old.returned if old else ())
