@@ -22,8 +22,10 @@ from promalloc.service.upkeep.pruner import PRUNE_INTERVAL, Pruner
 from promalloc.service.upkeep.reaper import LeaseReaper
 from promalloc.service.upkeep.timekeeper import Timekeeper
 from promalloc.service.upkeep.unknown_leases import CHECK_INTERVAL, UnknownLeases
+from promalloc.service.views.conditions import Conditions
 from promalloc.service.views.leases import LeaseReader
 from promalloc.service.views.status import Status
+from promalloc.service.views.status_page import StatusPage
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
 
@@ -120,6 +122,8 @@ class Service:
         self.refresher = Refresher(self.ledger, rules, source)
         self.prober = Prober(self.ledger, self.refresher)
         self.event_recorder = EventRecorder(self.ledger, self.events)
+        self.conditions = Conditions(self.ledger)
+        self.status_page = StatusPage(self.ledger)
         self.status = Status(
             self.ledger, self.refresher, lambda: (self.clock_warning, self.unknown_leases.warning)
         )

@@ -1,4 +1,4 @@
-"""A copy of a SQLite database, made while allocators write to it."""
+"""Backs up a SQLite database while allocators write to it."""
 
 import os
 import sqlite3
@@ -13,7 +13,7 @@ from promalloc.store.formats import check_format
 
 
 def back_up(location: str, target: Path) -> None:
-    """The source is only read, not even upgraded. `target` appears whole or not at all."""
+    """Copies the database to `target`, which appears whole or not at all. The source is never changed."""
     if postgres_url(location):
         raise StoreError("PostgreSQL has its own tool: run umask 077; pg_dump -Fc --file=FILE URL")
     source = existing_database_path(location)

@@ -1,3 +1,5 @@
+"""Defines the store's errors, and turns the database drivers' errors into them."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,7 +19,7 @@ class HistoryLost(StoreError):
 
 
 def reason(error: BaseException) -> str:
-    """The first line only, since PostgreSQL's next ones may quote a whole row."""
+    """Returns the first line of an error's text. PostgreSQL's further lines may quote a whole row."""
     return " ".join(str(error).strip().partition("\n")[0].split())
 
 

@@ -1,4 +1,4 @@
-"""Brings a database to today's format, or refuses it untouched."""
+"""Upgrades a database to the current format. One that is not promalloc's, or is newer, is refused."""
 
 from sqlalchemy import Connection, inspect, text
 
@@ -10,7 +10,7 @@ _VERSION = text("SELECT version_num FROM alembic_version")
 
 
 def check_format(connection: Connection) -> str | None:
-    """The format's version, or None if the database is empty."""
+    """Returns the format's version, or None if the database is empty."""
     contents = inspect(connection)
     names = {*contents.get_table_names(), *contents.get_view_names()}
     # Many programs use Alembic, and some also number their formats from 0001.
@@ -28,7 +28,7 @@ def check_format(connection: Connection) -> str | None:
 def upgrade(connection: Connection, to: str = FORMATS[-1]) -> None:
     if check_format(connection) == to:
         return
-    # Only now, since the import would add a tenth to every restart.
+    # Imported here, since it would make every restart a tenth slower.
     from alembic import command
     from alembic.config import Config
 

@@ -1,4 +1,4 @@
-"""Which nodes are stored, for an allocator that shares its database."""
+"""Reads the stored nodes and their drains, which other allocators may have changed."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,28 +9,25 @@ from promalloc.model.hardware import NodeSpec
 from promalloc.store import tables
 from promalloc.store.rows import spec_from
 
-_name = tables.nodes.c.name
+_nodes, _drains = tables.nodes.c, tables.drains.c
 
 
-def roll(connection: Connection) -> str:
-    """A text that changes when a node comes or goes. It is one row, so it is cheap to ask for often."""
-    return connection.scalar(select(func.aggregate_strings(_name, "\n"))) or ""
+def name_list(connection: Connection) -> str:
+    """Returns all node names as one text. That is a cheap way to notice when a node comes or goes."""
+    return connection.scalar(select(func.aggregate_strings(_nodes.name, "\n"))) or ""
 
 
 def all_names(connection: Connection) -> set[str]:
-    return set(connection.scalars(select(_name)))
+    return set(connection.scalars(select(_nodes.name)))
 
 
 def named(connection: Connection, names: Collection[str]) -> list[tuple[NodeSpec, float | None]]:
-    rows = connection.execute(select(tables.nodes).where(_name.in_(names)))
+    rows = connection.execute(select(tables.nodes).where(_nodes.name.in_(names)))
     return [(spec_from(row), row.seen_at) for row in rows]
 
 
 def missing(connection: Connection, names: Collection[str]) -> set[str]:
-    return set(names).difference(connection.scalars(select(_name).where(_name.in_(names))))
-
-
-_nodes, _drains = tables.nodes.c, tables.drains.c
+    return set(names).difference(connection.scalars(select(_nodes.name).where(_nodes.name.in_(names))))
 
 
 class DrainRecord(NamedTuple):
@@ -41,7 +38,7 @@ class DrainRecord(NamedTuple):
 
 
 def with_faults(connection: Connection, names: Collection[str] | None = None) -> list[NodeSpec]:
-    """Return the stored nodes that have a faulty GPU, out of all nodes or of those named."""
+    """Returns the stored nodes that have a faulty GPU, out of all nodes or of those named."""
     query = select(tables.nodes).where(_nodes.spec.contains('"faults":['))
     if names is not None:
         query = query.where(_nodes.name.in_(names))

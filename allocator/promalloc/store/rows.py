@@ -1,4 +1,4 @@
-"""Between values and rows."""
+"""Converts leases and nodes to database rows, and back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +52,7 @@ def all_columns(lease: Lease) -> dict[str, object]:
 
 
 def lease_from(row: Sequence[Any]) -> Lease:
-    """`row` starts with the columns of LEASES."""
+    """Returns the lease in a row that starts with the columns of LEASES."""
     name, state, request, members, granted_at, expires_at, ended_at, stopped, returned = row[:9]
     idle_since, idle_seen_at, end_reason, waiting = row[9:13]
     try:

@@ -1,3 +1,5 @@
+"""Opens the lease database, reads from it, and begins the transactions that write to it."""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,7 +49,7 @@ class LeaseFilter(NamedTuple):
 
 
 class Store:
-    """Every method raises StoreError when the database fails. Reads take no lock."""
+    """The lease database. Every method raises StoreError when it fails, and reads take no lock."""
 
     def __init__(self, location: Path | str) -> None:
         self._database = open_database(str(location))
@@ -59,7 +61,7 @@ class Store:
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
-        """Holds the database's write lock, and commits at the end. One thread at a time."""
+        """Holds the database's write lock, and commits at the end of the block. It is not thread-safe."""
         with as_store_error(self._database.driver_error):
             try:
                 transaction = Transaction(self._writer)
@@ -88,7 +90,7 @@ class Store:
         return lease_from(row) if row else None
 
     def leases(self, wanted: LeaseFilter) -> tuple[list[Lease], int | None]:
-        """One page, oldest first, and the `after` of the next page."""
+        """Returns one page of leases, oldest first, and the `after` of the next page if there is one."""
         query = LEASES.add_columns(_leases.serial).where(
             _leases.serial > min(wanted.after, _LAST_SERIAL), _leases.state.in_(wanted.states)
         )
@@ -102,7 +104,7 @@ class Store:
             if value is not None:
                 query = query.where(column == value)
         if wanted.node is not None:
-            # Not LIKE, which ignores letter case on SQLite.
+            # LIKE would ignore letter case on SQLite.
             without = func.replace(_leases.members, f'"node":{as_json(wanted.node)}', "")
             query = query.where(without != _leases.members)
         with self.reading() as connection:
@@ -115,7 +117,7 @@ class Store:
             return [each.address for each in newcomers.decisions(connection) if each.accepted]
 
     def inventory(self) -> list[tuple[NodeSpec, float | None]]:
-        """Each node ever seen whole, and when it was last seen if it has gone since."""
+        """Returns each node that has had a complete scrape, and for a silent one when it was last seen."""
         with self.reading() as connection:
             rows = connection.execute(select(tables.nodes)).all()
         return [(spec_from(row), row.seen_at) for row in rows]

@@ -1,4 +1,4 @@
-"""Today's tables. Any change here needs a migration. Times are Unix seconds."""
+"""Defines the current tables. Any change here needs a migration. Times are Unix seconds."""
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
 

@@ -54,13 +54,13 @@ class Transaction:
 
     @property
     def connection(self) -> Connection:
-        """For the tables that have a module of their own."""
+        """The transaction's connection, for the tables that have a module of their own."""
         return self._writer.connection
 
     def follows(self, epoch: str, revision: int) -> bool:
-        """Whether `changes_since` can bring one up to date who last saw this epoch and revision.
+        """Tells whether `changes_since` can update a reader that last saw this epoch and revision.
 
-        It cannot after a restore or a failover, nor once a change that one missed has been pruned.
+        It cannot after a restore or a failover, nor once a change that the reader missed has been pruned.
         """
         return epoch == self.epoch and self._pruned <= revision <= self.found_revision
 
@@ -70,6 +70,7 @@ class Transaction:
         return Changes(self._leases(_CHANGED, {"since": revision}), self._drains_since(revision))
 
     def current(self, ended_after: float) -> Changes:
+        """Returns all drains, all live leases, and the leases that ended after this time."""
         self._writer.database.allow_long_pause(self._writer.cursor)
         return Changes(self._leases(_CURRENT, {"ended_after": ended_after}), self._drains_since(0))
 
@@ -78,7 +79,7 @@ class Transaction:
         return lease_from(rows[0]) if rows else None
 
     def lease_with_key(self, user: str, key: str) -> tuple[Lease, str] | None:
-        """The lease, and the digest of the request that made it."""
+        """Returns the lease with this Idempotency-Key, and the digest of the request that made it."""
         rows = self._writer.run(_LEASE_BY_KEY, {"user": user, "key": key})
         return (lease_from(rows[0]), rows[0][-1]) if rows else None
 
@@ -93,19 +94,19 @@ class Transaction:
         extra = {"lease_id": lease.id, "revision": self._next_revision()}
         self._writer.run(_UPDATE_LEASE, changing_columns(lease) | extra)
 
-    def set_drain(self, subject: DrainTarget, reason: str | None) -> None:
-        key = _DRAIN_KEYS[subject.kind]
-        self.connection.execute(delete(key.table).where(key == subject.name))
-        row = {key.name: subject.name, "reason": reason, "revision": self._next_revision()}
+    def set_drain(self, target: DrainTarget, reason: str | None) -> None:
+        key = _DRAIN_KEYS[target.kind]
+        self.connection.execute(delete(key.table).where(key == target.name))
+        row = {key.name: target.name, "reason": reason, "revision": self._next_revision()}
         self.connection.execute(insert(key.table), row)
 
-    def prune(self, ended_before: float, most: int) -> int:
-        """Deletes the leases that ended first, if their usage has been counted. Returns how many."""
+    def prune(self, ended_before: float, limit: int) -> int:
+        """Deletes the oldest ended leases whose usage has been counted, and returns how many."""
         counted_until = select(tables.meter.c.counted_until).scalar_subquery()
         old = select(_leases.id, _leases.revision).where(
             _leases.ended_at < ended_before, _leases.ended_at < counted_until
         )
-        rows = self.connection.execute(old.order_by(_leases.ended_at).limit(most)).all()
+        rows = self.connection.execute(old.order_by(_leases.ended_at).limit(limit)).all()
         if rows:
             self._pruned = max(self._pruned, *(row.revision for row in rows))
             self.connection.execute(delete(tables.leases).where(_leases.id.in_([row.id for row in rows])))

@@ -1,4 +1,4 @@
-"""The usage totals, and the time up to which they have been counted."""
+"""Stores the usage totals, and the time up to which they have been counted."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from promalloc.store.rows import LEASES, lease_from
 
 _leases, _usage, _meter = tables.leases.c, tables.usage.c, tables.meter.c
 _LEASES_PER_READ = 500
-# For the driver itself: SQLAlchemy's work on each row would be most of the time under the write lock.
+# This goes straight to the driver, as SQLAlchemy's work on each row would keep the write lock much longer.
 _ADD = (
     "INSERT INTO usage (day, user_name, team, granted, measured, used)"
     " VALUES (?, ?, ?, ?, ?, ?)"
@@ -28,9 +28,9 @@ class UsageFilter(NamedTuple):
     user: str | None = None
     team: str | None = None
 
-    def accepts(self, account: UsageKey) -> bool:
-        in_time = self.first_day <= account.day <= self.last_day
-        return in_time and self.user in (None, account.user) and self.team in (None, account.team)
+    def accepts(self, key: UsageKey) -> bool:
+        in_time = self.first_day <= key.day <= self.last_day
+        return in_time and self.user in (None, key.user) and self.team in (None, key.team)
 
 
 def counted_until(connection: Connection) -> float:
@@ -38,11 +38,11 @@ def counted_until(connection: Connection) -> float:
 
 
 def as_rows(totals: UsageTotals) -> list[tuple[object, ...]]:
-    return [(*account, time.granted, time.measured, time.used) for account, time in totals.items()]
+    return [(*key, time.granted, time.measured, time.used) for key, time in totals.items()]
 
 
 def add_window(connection: Connection, start: float, end: float, rows: list[tuple[object, ...]]) -> bool:
-    """Under the write lock. False, with nothing added, if another has counted on from `start`."""
+    """Adds the usage from `start` to `end`. Returns False instead if another allocator has counted it."""
     advance = update(tables.meter).where(_meter.counted_until == start).values(counted_until=end)
     if not connection.execute(advance).rowcount:
         return False
@@ -53,7 +53,7 @@ def add_window(connection: Connection, start: float, end: float, rows: list[tupl
 
 
 def ended_after(connection: Connection, moment: float) -> Iterator[Lease]:
-    """A few at a time, since the first count on an old database reads its whole history."""
+    """Yields the leases that ended after a time. It reads in batches, since that may be the whole history."""
     ids = connection.scalars(select(_leases.id).where(_leases.ended_at > moment)).all()
     for some in batches(ids, _LEASES_PER_READ):
         query = LEASES.where(_leases.id.in_(some))
@@ -61,7 +61,7 @@ def ended_after(connection: Connection, moment: float) -> Iterator[Lease]:
 
 
 def stored_totals(connection: Connection, wanted: UsageFilter, by_day: bool) -> UsageTotals:
-    """Unless `by_day`, each user's days in a team are summed under the first."""
+    """Returns the totals by user and team. Unless `by_day`, all days are summed under the first one."""
     names = (_usage.user_name, _usage.team)
     sums = map(func.sum, (_usage.granted, _usage.measured, _usage.used))
     query = (

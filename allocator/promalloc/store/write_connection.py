@@ -1,4 +1,4 @@
-"""The one connection that writes. It comes back by itself."""
+"""Keeps the one connection that writes, and reconnects it after a failure."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -33,7 +33,7 @@ class WriteConnection:
         return self._connection
 
     def begin(self) -> Revision:
-        """Writes queue behind each other, so they must not each sit out the same timeout."""
+        """Takes the write lock. After a slow failure it fails at once, so that timeouts do not add up."""
         started = time.monotonic()
         if started < self._fails_until:
             raise StoreError(self._failure)
@@ -46,7 +46,7 @@ class WriteConnection:
             raise
 
     def run(self, statement: ClauseElement, parameters: Mapping[str, object]) -> list[Any]:
-        """For a constant statement whose every value is a parameter: SQLAlchemy costs more than its work."""
+        """Runs a constant statement on the driver's cursor, which is several times as fast as SQLAlchemy."""
         sql, in_order = self._compiled.get(statement) or self._compile(statement, parameters)
         self.cursor.execute(sql, in_order(parameters))
         return self.cursor.fetchall() if isinstance(statement, Select) else []

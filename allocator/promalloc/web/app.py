@@ -5,7 +5,6 @@ from functools import partial
 from flask import Flask, g, request
 
 from promalloc.service.service import Service
-from promalloc.service.views.status_page import StatusPage
 from promalloc.web.auth.access_control import AccessControl, Permission, check_lease_owner
 from promalloc.web.errors import error_response
 from promalloc.web.metrics import Metrics
@@ -21,7 +20,7 @@ _NOBODY = Permission(roles=())
 def create_app(service: Service, access: AccessControl | None = None) -> Flask:
     """Returns the WSGI app. Without `access`, it needs no tokens and limits no rates."""
     access = access or AccessControl()
-    context = RouteContext(service, access.keyring, Metrics(service), StatusPage(service.ledger), ROUTES)
+    context = RouteContext(service, access.keyring, Metrics(service), ROUTES)
     app = Flask("promalloc", static_folder=None)
     app.url_map.merge_slashes = False
     for route in ROUTES:

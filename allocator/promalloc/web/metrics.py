@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from promalloc.model.lease import Lease
 from promalloc.service.service import Service
-from promalloc.service.views.conditions import Conditions, Findings, NodeCondition, count_silent
+from promalloc.service.views.conditions import Findings, NodeCondition, count_silent
 
 PREFIX = "promalloc_allocator_"
 MAX_SERIES = 500
@@ -27,7 +27,6 @@ class Metrics(Collector):
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._conditions = service.refresher, _ConditionMetrics(service)
         self.registry = CollectorRegistry()
         self._requests = Counter(
             PREFIX + "requests", "Calls of POST /allocate, by outcome.", ["code"], registry=self.registry
@@ -76,9 +75,7 @@ class Metrics(Collector):
             "Edits of the rules that were rejected.",
             refresher.rules.failures,
         )
-        if self._conditions[0] is not refresher:  # the clock was set, so the remembered times are wrong
-            self._conditions = refresher, _ConditionMetrics(self._service)
-        yield from self._conditions[1].collect()
+        yield from _ConditionMetrics(self._service).collect()
 
 
 def _by_state(name: str, help_text: str, counts: Mapping[Any, int]) -> Metric:
@@ -99,7 +96,7 @@ class _ConditionMetrics:
     """The series that alerts use. Each metric keeps its MAX_SERIES most urgent ones."""
 
     def __init__(self, service: Service) -> None:
-        self._conditions = Conditions(service.ledger)
+        self._conditions = service.conditions
         self._last_seen = service.refresher.last_seen
 
     def collect(self) -> Iterator[Metric]:

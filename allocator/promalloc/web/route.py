@@ -20,7 +20,6 @@ import msgspec
 from flask import Response, g, request
 
 from promalloc.service.service import Service
-from promalloc.service.views.status_page import StatusPage
 from promalloc.web.auth.access_control import Permission
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.tokens import Token
@@ -38,7 +37,6 @@ class RouteContext:
     service: Service
     keyring: Keyring | None
     metrics: Metrics
-    status_page: StatusPage
     routes: "tuple[Route, ...]"
 
     @property

@@ -1,4 +1,4 @@
-"""The latest changes to nodes and GPUs. They are kept in memory, for people to read."""
+"""Records changes to nodes and GPUs as events. The latest are kept in memory, for people to read."""
 
 import threading
 from collections import deque
@@ -48,13 +48,13 @@ class Events:
             self._kept.append(Event(next(self._ids), self._clock(), kind, node, gpu, before, after, reason))
 
     def all(self) -> list[Event]:
-        """Oldest first."""
+        """Returns the events that are kept, oldest first."""
         with self._lock:
             return list(self._kept)
 
-    def newest(self, most: int) -> list[Event]:
+    def newest(self, limit: int) -> list[Event]:
         with self._lock:
-            return list(islice(reversed(self._kept), most))
+            return list(islice(reversed(self._kept), limit))
 
 
 class EventRecorder:
@@ -65,7 +65,7 @@ class EventRecorder:
         self._cluster: ClusterState | None = None
         self._states: Codes = np.zeros(0, dtype=np.int8)
         self._booted_at: dict[str, float] = {}
-        self._troubles: dict[tuple[str, str], str] = {}
+        self._gpu_problems: dict[tuple[str, str], str] = {}
 
     def note_changes(self) -> None:
         state, now = self._ledger.state, self._ledger.clock()
@@ -82,7 +82,7 @@ class EventRecorder:
     def _note_states(self, cluster: ClusterState, states: Codes, now: float) -> None:
         old, specs = self._cluster, cluster.table.specs
         if old is None:
-            before = np.full(len(states), NodeState.READY)  # a start is no news, except of what is wrong
+            before = np.full(len(states), NodeState.READY)  # at a start, only problems are reported
         elif old.table is cluster.table:
             before = self._states
         else:
@@ -109,28 +109,28 @@ class EventRecorder:
 
     def _note_gpus(self, cluster: ClusterState, faulty: list[int], drains: dict[str, str]) -> None:
         table = cluster.table
-        troubles = {
+        problems = {
             (table.specs[row].name, uuid): ("drained", reason)
             for uuid, reason in drains.items()
             for row in table.rows_drained_by(DrainTarget("gpu", uuid))
         }
         for slot in faulty:
             row, gpu = int(table.row_of_slot[slot]), table.gpus[slot]
-            troubles[table.specs[row].name, gpu.uuid] = (
+            problems[table.specs[row].name, gpu.uuid] = (
                 "faulty",
                 ", ".join(cluster.reading(row, gpu.uuid).faults),
             )
-        for name, uuid in sorted(troubles.keys() | self._troubles.keys()):
+        for name, uuid in sorted(problems.keys() | self._gpu_problems.keys()):
             before, (after, reason) = (
-                self._troubles.get((name, uuid), "usable"),
-                troubles.get((name, uuid), ("usable", "")),
+                self._gpu_problems.get((name, uuid), "usable"),
+                problems.get((name, uuid), ("usable", "")),
             )
             if name not in table.row_of:
-                self._troubles.pop((name, uuid))
+                self._gpu_problems.pop((name, uuid))
             elif before != after and (
                 before != "faulty" or cluster.reading(table.row_of[name], uuid).healthy
             ):
                 self._events.add("gpu", name, before, after, reason or None, uuid)
-                self._troubles[name, uuid] = after
+                self._gpu_problems[name, uuid] = after
                 if after == "usable":
-                    del self._troubles[name, uuid]
+                    del self._gpu_problems[name, uuid]

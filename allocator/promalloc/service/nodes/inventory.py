@@ -1,4 +1,4 @@
-"""Every node ever seen whole, kept in step with a database that other allocators write to as well."""
+"""Remembers every node that has had a complete scrape, in a database that other allocators share."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,20 +21,20 @@ from promalloc.store.errors import StoreError
 log = logging.getLogger(__name__)
 
 _StoredNode = tuple[NodeSpec, float | None]  # with the time at which it was last seen
-_AT_ONCE = 100  # nodes in one transaction, for which every grant has to wait
+_NODES_PER_WRITE = 100  # so that no request waits long for the writer
 
 
 class Inventory:
-    """One thread at a time."""
+    """Keeps the known nodes in memory equal to the stored ones. Use it from one thread at a time."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.specs: dict[str, NodeSpec] = {}
         self.sampled_at: dict[str, float] = {}
         self._ledger = ledger
         self._saved: dict[str, _StoredNode] = {}
-        self._forgotten_at: dict[str, float] = {}  # while our own telemetry, which may lag, still shows it
-        self._roll: str | None = None
-        self._surveyed: list[NodeSpec] = []
+        self._forgotten_at: dict[str, float] = {}  # kept while lagging telemetry still shows the node
+        self._name_list: str | None = None
+        self._compared_specs: list[NodeSpec] = []
         self._related: dict[str, set[str]] = {}
         self._adopt(ledger.store.inventory())
 
@@ -42,42 +42,42 @@ class Inventory:
         return self.sampled_at.get(node) or self._saved.get(node, (None, None))[1]
 
     def forget(self, node: str) -> None:
-        """In memory. Only a later scrape brings it back."""
+        """Drops a node from memory. Only a scrape taken after this brings it back."""
         for known in (self.specs, self.sampled_at, self._saved):
             known.pop(node, None)
-        self._forgotten_at[node], self._roll = self._ledger.clock(), None
+        self._forgotten_at[node], self._name_list = self._ledger.clock(), None
 
     def follow_store(self) -> bool:
-        """True if another allocator has added or forgotten a node."""
-        saved, last_roll = set(self._saved), self._roll
+        """Follows other allocators' adding and forgetting of nodes. Returns whether there was any."""
+        saved, last_list = set(self._saved), self._name_list
 
         def query(connection: Connection) -> tuple[str, list[_StoredNode], set[str]]:
-            if (roll := stored_nodes.roll(connection)) == last_roll:
-                return roll, [], set()
+            if (name_list := stored_nodes.name_list(connection)) == last_list:
+                return name_list, [], set()
             names = stored_nodes.all_names(connection)
-            new = batches(names - saved, _AT_ONCE)
+            new = batches(names - saved, _NODES_PER_WRITE)
             return (
-                roll,
+                name_list,
                 [each for some in new for each in stored_nodes.named(connection, some)],
                 saved - names,
             )
 
-        self._roll, found, gone = self._ledger.read(partial(self._ledger.store.read, query))
+        self._name_list, found, gone = self._ledger.read(partial(self._ledger.store.read, query))
         self._adopt(found)
         for name in gone:
             self.forget(name)
         return bool(found or gone)
 
     def follow_faults(self) -> bool:
-        """Take over the GPU faults that other allocators have stored. Return whether any is new."""
+        """Takes over the GPU faults that other allocators have stored. Returns whether any is new."""
         return self._take_faults(
             self._ledger.read(partial(self._ledger.store.read, stored_nodes.with_faults))
         )
 
     def remember(self, found: TrackedNodes) -> dict[str, str]:
-        """Store a node when its hardware changes or it goes away, not at every scrape.
+        """Stores each node whose hardware has changed or that has gone silent. Other scrapes write nothing.
 
-        Return the renamed nodes that must get no work yet, each with its former name.
+        Returns the renamed nodes that must get no work yet, each with its former name.
         """
         unsaved, forgotten_at = [], {}
         for spec, status in zip(found.specs, found.statuses, strict=True):
@@ -100,22 +100,22 @@ class Inventory:
             spec = self.specs[name]
             self.specs[name] = with_faults_of(spec, former)
             if self.specs[name] is not spec:
-                with_new_faults.add(name)  # the next survey will show them
+                with_new_faults.add(name)  # the next rebuild will show them
         waiting = set(renamed)
         with suppress(StoreError):  # the ledger reports it, and the next refresh tries again
             names = [] if self._ledger.store_problem else list(dict.fromkeys([*renamed, *unsaved]))
-            for some in batches(names, _AT_ONCE):
+            for some in batches(names, _NODES_PER_WRITE):
                 nodes = self._ledger.write(partial(self._save, some, renamed))
                 self._saved.update((each[0].name, each) for each in nodes)
-                self._roll = None  # another allocator could undo this, and leave the roll as it was
+                self._name_list = None  # another allocator could undo this, and so leave the list as it was
                 waiting.difference_update(some)
         return {name: renamed[name].name for name in waiting | with_new_faults}
 
     def _renamed(self, specs: list[NodeSpec]) -> dict[str, NodeSpec]:
-        """Return the nodes whose machine was last seen under another name, each with its spec from then."""
-        if specs != self._surveyed:
+        """Returns the nodes whose machine was last seen under another name, each with its spec from then."""
+        if specs != self._compared_specs:
             outdated = [spec for name, (spec, _) in self._saved.items() if spec != self.specs.get(name)]
-            self._surveyed, self._related = specs, related_names([*specs, *outdated])
+            self._compared_specs, self._related = specs, related_names([*specs, *outdated])
         renamed = {}
         for name in self._related.keys() & self.sampled_at.keys():
             spec, (saved, saved_at) = self.specs[name], self._saved.get(name, (None, None))
@@ -145,7 +145,7 @@ class Inventory:
         return nodes
 
     def _carry_drain(self, write: Write, name: str, former: NodeSpec) -> None:
-        """Give a machine's drain to its present name. The former keeps it too, for allocators that lag."""
+        """Copies a machine's drain to its present name. The old name keeps it, for allocators that lag."""
         both = (name, former.name)
         stored = {spec.name: spec for spec, _ in stored_nodes.named(write.transaction.connection, both)}
         drains = stored_nodes.drain_records(write.transaction.connection, both)

@@ -1,4 +1,4 @@
-"""Whether the allocator can reach each node's address, which is where a job's members must meet."""
+"""Tests whether each node's address can be reached, since a job's members connect to each other there."""
 
 import asyncio
 import socket
@@ -13,7 +13,7 @@ from promalloc_exporter.names import DEFAULT_PORT
 INTERVAL = 10.0
 TIMEOUT = 4.0  # time for a lost first packet to be sent again, twice
 MAX_NODES_FOR_AUTO = 50
-_AT_ONCE = 64  # the HTTP server may need 900 of the usual 1,024 open files
+_MAX_CONNECTIONS = 64  # the HTTP server may need 900 of the usual 1,024 open files
 
 
 class Prober:
@@ -42,7 +42,7 @@ class Prober:
 
 
 async def _failures(specs: list[NodeSpec]) -> dict[str, str]:
-    turns = asyncio.Semaphore(_AT_ONCE)
+    slots = asyncio.Semaphore(_MAX_CONNECTIONS)
 
     async def reason(spec: NodeSpec) -> str | None:
         digits = spec.instance.partition("/")[0].rpartition(":")[2]
@@ -51,7 +51,7 @@ async def _failures(specs: list[NodeSpec]) -> dict[str, str]:
             if digits.isdecimal() and len(digits) < 6 and 0 < int(digits) < 2**16
             else DEFAULT_PORT
         )
-        async with turns:
+        async with slots:
             failure = await _failure(spec.address, port)
         return failure and f"it is scraped, but its address {spec.address} {failure}"
 

@@ -1,4 +1,4 @@
-"""Turns each new snapshot or set of rules into a new fleet. Requests never wait for this."""
+"""Builds and publishes a new cluster state for each snapshot or set of rules. No request waits for this."""
 
 import logging
 import threading
@@ -34,12 +34,12 @@ class Refresher:
         self._snapshot = Snapshot()
         self._building = threading.RLock()
         self._inventory = Inventory(ledger)
-        self._surveyor = NodeTracker()
+        self._tracker = NodeTracker()
         self._unreachable: Mapping[str, str] = {}
         self._rebuild()
 
     def refresh(self) -> None:
-        """After a failure the last snapshot stays, and goes stale by its samples' own times."""
+        """Reads the telemetry once. After a failure the last snapshot stays, and goes stale as it ages."""
         self._follow_other_allocators()
         try:
             snapshot = self.source.read(self.rules.policy, None if self.has_read else self._take_part)
@@ -68,7 +68,7 @@ class Refresher:
             self._rebuild()
 
     def forget(self, node: str) -> None:
-        """Its GPUs' drains stay, since they may turn up in another machine."""
+        """Forgets a lost node. Its GPUs' drains stay, since the GPUs may turn up in another machine."""
 
         def command(write: Write) -> None:
             _check_forgettable(write.state.cluster, node)
@@ -89,9 +89,9 @@ class Refresher:
         return self._inventory.last_seen(node)
 
     def _take_part(self, part: Snapshot) -> None:
-        """So that after a restart, grants need not wait until a large fleet is read."""
+        """Publishes a partial first read, so that grants need not wait until a large fleet has been read."""
         with self._building:
-            trusted = self._surveyor.trusted_part(self._inventory.specs, part)
+            trusted = self._tracker.trusted_part(self._inventory.specs, part)
             if trusted != self._snapshot:
                 self._snapshot = trusted
                 self._rebuild()
@@ -99,7 +99,7 @@ class Refresher:
     def _follow_other_allocators(self) -> None:
         if self._ledger.store_problem:
             return
-        with self._building, suppress(StoreError):  # telemetry is worth reading while the database is away
+        with self._building, suppress(StoreError):  # telemetry is read even if the database fails
             has_news = self._inventory.follow_store()
             if needs_node_exporter(self.rules.policy.telemetry.sources):  # our exporter keeps faults itself
                 has_news |= self._inventory.follow_faults()
@@ -110,7 +110,7 @@ class Refresher:
         with self._building:
             policy, snapshot = self.rules.policy, self._snapshot
             known, sampled_at = self._inventory.specs, self._inventory.sampled_at
-            found = self._surveyor.survey(known, snapshot, policy.telemetry, sampled_at)
+            found = self._tracker.survey(known, snapshot, policy.telemetry, sampled_at)
             table = self._ledger.state.cluster.table
             if table.policy is not policy or table.specs != found.specs:
                 table = NodeTable(found.specs, policy)

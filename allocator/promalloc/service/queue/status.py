@@ -17,7 +17,7 @@ _PAUSE_PER_WORK = 10
 _MAX_WAIT = 0.2  # for a large job's explanation; a later reply carries it if it takes longer
 
 
-class Blocker(NamedTuple):
+class BlockReason(NamedTuple):
     code: str
     detail: str
 
@@ -25,14 +25,14 @@ class Blocker(NamedTuple):
 class QueuePosition(NamedTuple):
     position: int
     length: int
-    blocked_by: Blocker | None  # None if the job is about to start, or has not been explained yet
+    blocked_by: BlockReason | None  # None if the job is about to start, or has not been explained yet
     hold: Hold | None = None
     hold_ends: float = 0
 
 
 class _Explanation(NamedTuple):
     as_of: object = None
-    blocker: Blocker | None = None
+    blocker: BlockReason | None = None
 
 
 class QueueStatus:
@@ -47,15 +47,17 @@ class QueueStatus:
     def on_joining(self, lease: Lease, refusal: Refusal) -> QueuePosition:
         """Returns the position of a job that was just queued because of this refusal."""
         state = self._ledger.state
-        self._keep(state, lease, _Explanation(self._version(state), Blocker(refusal.code, refusal.detail)))
+        self._keep(
+            state, lease, _Explanation(self._version(state), BlockReason(refusal.code, refusal.detail))
+        )
         return self._position(state, lease)
 
-    def position(self, lease: Lease, anew: bool) -> QueuePosition:
-        """Returns a job's position. `anew` asks for a current explanation, if there is time for one."""
+    def position(self, lease: Lease, refresh: bool) -> QueuePosition:
+        """Returns a job's position. `refresh` asks for a current explanation, if there is time for one."""
         state = self._ledger.state
         as_of = self._explanations.get(lease.id, _Explanation()).as_of
         if (waiting := state.queue.leases.get(lease.id)) and as_of != self._version(state):
-            has_time = anew and (as_of is None or time.monotonic() >= self._paused_until)
+            has_time = refresh and (as_of is None or time.monotonic() >= self._paused_until)
             if has_time or len(state.queue) <= _SHORT_QUEUE:
                 started = time.monotonic()
                 self._explain(state, waiting)
@@ -77,7 +79,7 @@ class QueueStatus:
     def _explain(self, state: State, lease: Lease) -> None:
         def search() -> _Explanation:
             outcome = self._ledger.admission(state).decide(lease.request, enqueue_key(lease))
-            blocker = Blocker(outcome.code, outcome.detail) if isinstance(outcome, Refusal) else None
+            blocker = BlockReason(outcome.code, outcome.detail) if isinstance(outcome, Refusal) else None
             return _Explanation(self._version(state), blocker)
 
         if is_quick(lease.request):

@@ -1,4 +1,4 @@
-"""Counts GPU time into totals that outlast the leases: each second once, whichever allocator does it."""
+"""Adds up GPU time in totals that outlast the leases. Each second is counted once, by one allocator."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class Meter:
         self._ledger = ledger
 
     def count(self) -> None:
-        """The sums are made with no lock, and stored only if nobody else has counted meanwhile."""
+        """Adds the GPU time since the last count to the totals, unless another allocator does so first."""
         if self._ledger.clock_in_doubt or self._ledger.clock_has_jumped:
             return
         # This is read in a write, so that nothing with an earlier date can still be uncommitted.
@@ -56,21 +56,21 @@ class Meter:
         if end <= start:
             return
         days: dict[float, UsageTotals] = defaultdict(dict, {end: {}})
-        for account, time in self._totals(state, now, start, end).items():
-            days[min(end, (account.day + 1) * DAY)][account] = time
+        for key, time in self._totals(state, now, start, end).items():
+            days[min(end, (key.day + 1) * DAY)][key] = time
         for until in sorted(days):  # a day at a time, so that a long history holds up no request
             if not self._ledger.write(partial(_add, start, until, usage.as_rows(days[until]))):
                 return
             start = until
 
     def report(self, wanted: UsageFilter, by_day: bool) -> tuple[UsageTotals, float]:
-        """The stored totals and the time since, and the moment that they reach to. Nothing is written."""
+        """Returns the stored totals plus the GPU time since the last count, and the time that they reach."""
         ledger = self._ledger
         start, totals = ledger.read(partial(self._stored, wanted, by_day))
         state, now = ledger.latest_state(), ledger.clock()
-        for account, time in ledger.read(partial(self._totals, state, now, start, now)).items():
-            if wanted.accepts(account):
-                totals.setdefault(account, GpuTime()).add(time)
+        for key, time in ledger.read(partial(self._totals, state, now, start, now)).items():
+            if wanted.accepts(key):
+                totals.setdefault(key, GpuTime()).add(time)
         return totals, now
 
     def _stored(self, wanted: UsageFilter, by_day: bool) -> tuple[float, UsageTotals]:
@@ -112,7 +112,7 @@ def count_across_step(transaction: Transaction, leases: Sequence[Redated], step:
         (1, sum_gpu_time(others, 0, step.after, unmeasured)),
         (-1, sum_gpu_time((old for old, _ in leases), 0, counted_until, unmeasured)),
     ):
-        for account, time in totals.items():
-            changes[account].granted += sign * time.granted
+        for key, time in totals.items():
+            changes[key].granted += sign * time.granted
     rows = usage.as_rows({each: time for each, time in changes.items() if abs(time.granted) > _ROUNDING})
     usage.add_window(transaction.connection, counted_until, step.after, rows)

@@ -9,7 +9,7 @@ from promalloc.service.writer import Write
 log = logging.getLogger(__name__)
 PRUNE_INTERVAL = 600.0
 KEPT_DAYS = 30  # an Idempotency-Key lasts as long as its lease's row, and is promised for a day
-AT_ONCE = 200
+LEASES_PER_WRITE = 200
 _PAUSE = 0.05  # longer than SQLite's first waits for a lock, so that other allocators get their turn
 
 
@@ -22,13 +22,13 @@ class Pruner:
 
         def command(write: Write) -> int:
             now = self._ledger.clock() - self._ledger.doubted_leap  # only the writer sets the clock
-            return write.transaction.prune(now - KEPT_DAYS * 86400, AT_ONCE)
+            return write.transaction.prune(now - KEPT_DAYS * 86400, LEASES_PER_WRITE)
 
         pruned = 0
         while True:
             deleted = self._ledger.write(command)
             pruned += deleted
-            if deleted < AT_ONCE:
+            if deleted < LEASES_PER_WRITE:
                 break
             time.sleep(_PAUSE)
         if pruned:

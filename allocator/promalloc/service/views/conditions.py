@@ -1,4 +1,7 @@
-"""Which nodes and GPUs need an operator. Each has one kind of trouble, and what is drained has none."""
+"""Finds the nodes, GPUs and leases that need an operator's attention, for the metrics and alerts.
+
+A node or GPU has at most one problem at a time, and none while it is drained.
+"""
 
 import threading
 import time
@@ -63,8 +66,8 @@ class NodeConditions:
         self._gpu_states = cluster.gpu_state
         self.in_service = np.ones(len(cluster.table), dtype=np.bool_)
         self.in_service[list(cluster.drains)] = False
-        self.heard = self.in_service & (self._states > NodeState.STALE)
-        self._watched_gpus = self.heard[cluster.table.row_of_slot] & ~cluster.table.is_slice
+        self.reporting = self.in_service & (self._states > NodeState.STALE)
+        self._watched_gpus = self.reporting[cluster.table.row_of_slot] & ~cluster.table.is_slice
         self._drained_gpus = frozenset(cluster.gpu_drains)
 
     def expected_nodes(self) -> int:
@@ -92,7 +95,7 @@ class NodeConditions:
         return found
 
     def hot_and_blank_gpus(self) -> tuple[list[HotGpu], list[GpuCondition]]:
-        """No column shows these, so it reads every GPU. Other exporters give a lost GPU no readings."""
+        """Returns the hot GPUs, and those with no readings, which is how other exporters show a lost GPU."""
         table, hot, blank = self.cluster.table, [], []
         watched = (self._watched_gpus & (self._gpu_states != GpuState.FAULTY)).tolist()
         for row, (spec, status) in enumerate(zip(table.specs, self.cluster.statuses, strict=True)):
@@ -123,7 +126,7 @@ def _problem(state: int, status: NodeStatus) -> str | None:
     return str(NodeState(state))
 
 
-class Idle(NamedTuple):
+class IdleLease(NamedTuple):
     lease: Lease
     seconds: float
 
@@ -134,8 +137,8 @@ class Overuse(NamedTuple):
     ratio: float  # of use to grant, where it is highest
 
 
-def idle_leases(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[Idle]:
-    return [Idle(lease, seconds) for lease in leases if (seconds := idle_seconds(lease, cluster, now))]
+def idle_leases(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[IdleLease]:
+    return [IdleLease(lease, seconds) for lease in leases if (seconds := idle_seconds(lease, cluster, now))]
 
 
 def overuses(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[Overuse]:
@@ -162,12 +165,14 @@ REMEMBERED_FOR = 86_400.0
 
 
 class VanishedGpus:
+    """Remembers the GPUs that their nodes have stopped listing."""
+
     def __init__(self) -> None:
         self._before: ClusterState | None = None
         self._gone: dict[str, tuple[GpuCondition, float]] = {}  # by UUID, with the time it went
 
     def follow(self, view: NodeConditions) -> list[GpuCondition]:
-        """A GPU is forgotten when it is back anywhere, or its node is drained or forgotten."""
+        """Returns the missing GPUs. One is dropped when it reappears, or its node is drained or forgotten."""
         before, table = self._before, view.cluster.table
         self._before = view.cluster
         if before and before.table is not table:
@@ -182,7 +187,7 @@ class VanishedGpus:
             at = table.row_of.get(gpu.node)
             if at is None or not view.in_service[at] or view.now > since + REMEMBERED_FOR:
                 del self._gone[gpu.uuid]
-            elif view.heard[at]:
+            elif view.reporting[at]:
                 missing.append(gpu)
         return missing
 
@@ -191,15 +196,15 @@ def _gone_from(before: ClusterState, row: int, new: NodeSpec) -> list[GpuConditi
     old = before.table.specs[row]
     if old.gpus == new.gpus:
         return []
-    cards, kept = (
+    whole_gpus, kept = (
         [gpu for gpu in old.gpus if not gpu.parent],
         {gpu.uuid for gpu in new.gpus if not gpu.parent},
     )
-    if len(kept) >= len(cards):
+    if len(kept) >= len(whole_gpus):
         return []  # swapped, not lost
     return [
         GpuCondition(old.name, gpu.uuid, gpu.index, GpuProblem.MISSING, "unlisted")
-        for gpu in cards
+        for gpu in whole_gpus
         if gpu.uuid not in kept
         and gpu.uuid not in before.gpu_drains
         # Our exporter lists a lost GPU until an operator clears it.
@@ -207,16 +212,16 @@ def _gone_from(before: ClusterState, row: int, new: NodeSpec) -> list[GpuConditi
     ]
 
 
-_REST_PER_WORK = 100
-_MAX_REST = 60.0
+_PAUSE_PER_WORK = 100
+_MAX_PAUSE = 60.0
 
 
 class SlowFindings(NamedTuple):
-    """These cost a look at every GPU or lease, and no alert needs them at once."""
+    """The findings that need a look at every GPU or lease. They are cached, as no alert is urgent."""
 
     hot_gpus: list[HotGpu]
     blank_gpus: list[GpuCondition]
-    idle: list[Idle]
+    idle: list[IdleLease]
     overuse: list[Overuse]
     intrusions: list[Intrusion]
     gpus_by_user: dict[str, float]
@@ -232,13 +237,13 @@ class Findings(NamedTuple):
 class Conditions:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._looking = threading.Lock()
+        self._lock = threading.Lock()
         self._vanished = VanishedGpus()
         self._slow = SlowFindings([], [], [], [], [], {})
         self._slow_due = -inf
 
     def find(self) -> Findings:
-        with self._looking:
+        with self._lock:
             state = self._ledger.state
             view, leases = (
                 NodeConditions(state.cluster, self._ledger.clock()),
@@ -253,6 +258,6 @@ class Conditions:
                     intrusions(view.cluster, view.now),
                     gpus_by_user(live),
                 )
-                self._slow_due = view.now + min((time.thread_time() - started) * _REST_PER_WORK, _MAX_REST)
+                self._slow_due = view.now + min((time.thread_time() - started) * _PAUSE_PER_WORK, _MAX_PAUSE)
             gpus = view.gpus() + self._vanished.follow(view) + self._slow.blank_gpus
             return Findings(view.expected_nodes(), view.nodes(), gpus, self._slow)

@@ -1,4 +1,4 @@
-"""The allocator's state at one moment, for /nodes, /cluster, /metrics and /-/ready."""
+"""Describes the nodes, totals and health of the published state, for /nodes, /cluster and /metrics."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -34,7 +34,7 @@ class NodeView(NamedTuple):
 
 
 class MeasuredLease(NamedTuple):
-    """What telemetry shows of a lease."""
+    """A lease's use as telemetry measures it."""
 
     attributed: bool = False
     usage: Usage = Usage(None, None, None, None)
@@ -106,9 +106,6 @@ class Status:
         idle_for = idle_time(lease, activity(lease, cluster, now))
         return MeasuredLease(is_attributed(lease, cluster), usage(lease, cluster, now), idle_for)
 
-    def store_problem(self) -> str | None:
-        return self._ledger.store_problem
-
     def telemetry_problem(self) -> str | None:
         """Says why nothing is known of any node, or returns None if something is."""
         cluster, now = self._ledger.state.cluster, self._ledger.clock()
@@ -121,7 +118,7 @@ class Status:
         return example if len(cluster.table) == 1 else f"for example, {example}"
 
     def warnings(self) -> list[str]:
-        """What is wrong, but does not stop grants yet."""
+        """Returns the problems that do not stop grants yet."""
         rules, signals = self._refresher.rules, dict(self._refresher.source.signal_problems)
         return [
             *filter(None, [self._refresher.problem, *self._other_warnings()]),

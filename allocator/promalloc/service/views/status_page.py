@@ -1,4 +1,4 @@
-"""What the status page shows: every GPU counted, and one page of the nodes that match a filter."""
+"""Works out what the status page shows: counts of all GPUs, and one page of the nodes that match a filter."""
 
 from collections.abc import Collection, Iterator, Mapping
 from math import ceil
@@ -16,7 +16,7 @@ from promalloc.model.selectors import Mask
 from promalloc.service.ledger import Ledger
 
 NODES_PER_PAGE = 120
-_TRUST_VERDICT_FOR = 60.0
+_IDLE_CHECK_INTERVAL = 60.0
 # To people, a leased GPU that does nothing is a state of its own. To placement it is only leased.
 GPU_STATES = (*map(str, GpuState), "idle")
 _IDLE = len(GpuState)
@@ -29,12 +29,12 @@ class PageFilter(NamedTuple):
 
 
 class PageView(NamedTuple):
-    """The arrays have an entry for each of the fleet's rows or slots."""
+    """The data for one page. Each array has an entry for every node, or for every GPU, of the cluster."""
 
     cluster: ClusterState
     now: float
     node_states: Codes
-    gpu_states: Codes  # positions in CARD_STATES
+    gpu_states: Codes  # positions in GPU_STATES
     gpu_matches: Mask
     idle_for: Mapping[str, float]  # by lease
     simulated: int
@@ -49,14 +49,14 @@ class PageView(NamedTuple):
         return {state: counts[code] for code, state in enumerate(GPU_STATES) if code not in uncounted}
 
 
-class _Verdict(NamedTuple):
+class _IdleCheck(NamedTuple):
     lease: Lease
-    judged_at: float
+    checked_at: float
     idle: bool
 
 
 class SearchIndex:
-    """Holds the text that changes only with the catalog."""
+    """Searches nodes and GPUs by text. It keeps the text that changes only with the node table."""
 
     def __init__(self, table: NodeTable) -> None:
         self.table = table
@@ -70,24 +70,24 @@ class SearchIndex:
         return [slot_of[gpu.uuid] for member in lease.members for gpu in member.gpus if gpu.uuid in slot_of]
 
     def search(self, text: str, cluster: ClusterState, leases: Mapping[str, Lease]) -> tuple[Mask, Mask]:
-        """The nodes that have every word, and the GPUs that have each one themselves or on their node."""
-        nodes, cards = np.ones(len(self.table), np.bool_), np.ones(len(self.table.gpus), np.bool_)
+        """Returns the nodes that match every word, and the GPUs that do so together with their node."""
+        nodes, gpus = np.ones(len(self.table), np.bool_), np.ones(len(self.table.gpus), np.bool_)
         words = set(text.casefold().split())
         node_texts, gpu_texts = self._texts(cluster, leases) if words else ([], [])
         for word in words:
             on_node = np.array([word in each for each in node_texts], np.bool_)
             on_gpu = np.array([word in each for each in gpu_texts], np.bool_)
             nodes &= on_node
-            cards &= on_gpu | on_node[self.table.row_of_slot]
-        return nodes, cards
+            gpus &= on_gpu | on_node[self.table.row_of_slot]
+        return nodes, gpus
 
     def _texts(self, cluster: ClusterState, leases: Mapping[str, Lease]) -> tuple[list[str], list[str]]:
-        nodes, cards = self._node_texts.copy(), self._gpu_texts.copy()
+        nodes, gpus = self._node_texts.copy(), self._gpu_texts.copy()
         for row, reason in cluster.drains.items():
             nodes[row] += f" {reason.casefold()}"
         for uuid, text in _gpu_notes(cluster):
             if uuid in self._slot_of:
-                cards[self._slot_of[uuid]] += f" {text.casefold()}"
+                gpus[self._slot_of[uuid]] += f" {text.casefold()}"
         for lease in leases.values():
             if not lease.live:
                 continue
@@ -97,8 +97,8 @@ class SearchIndex:
                 if not member.gpus and member.node in self.table.row_of:
                     nodes[self.table.row_of[member.node]] += text
             for slot in self.slots_of(lease):
-                cards[slot] += text
-        return nodes, cards
+                gpus[slot] += text
+        return nodes, gpus
 
 
 def _describe(config: NodeConfig) -> str:
@@ -107,7 +107,7 @@ def _describe(config: NodeConfig) -> str:
 
 
 def _gpu_notes(cluster: ClusterState) -> Iterator[tuple[str, str]]:
-    """By UUID: the reasons of drains, faults, and the users who have processes there."""
+    """Yields GPUs' UUIDs with their drain reasons, their faults, and the users of their processes."""
     yield from cluster.gpu_drains.items()
     for status in cluster.statuses:
         for uuid, reading in status.sample.gpus.items() if status.sample else ():
@@ -119,25 +119,25 @@ class StatusPage:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._index: SearchIndex | None = None
-        self._verdicts: dict[str, _Verdict] = {}
+        self._idle_checks: dict[str, _IdleCheck] = {}
 
     def view(self, wanted: PageFilter, page: int) -> PageView:
-        """Pages count from 1, and one past the end gives the last."""
+        """Returns one page. Pages count from 1, and a number past the end gives the last page."""
         published, now = self._ledger.state, self._ledger.clock()
         cluster, leases = published.cluster, published.allocations.leases
         index, node_states = self._index_of(cluster.table), cluster.states(now)
-        table, cards = cluster.table, cluster.gpu_states(node_states)
+        table, gpus = cluster.table, cluster.gpu_states(node_states)
 
         idle_for = self._idle_times(leases.values(), cluster, now)
-        idle = np.zeros(len(cards), dtype=np.bool_)
+        idle = np.zeros(len(gpus), dtype=np.bool_)
         idle[[slot for lease_id in idle_for for slot in index.slots_of(leases[lease_id])]] = True
         is_fresh = (node_states > NodeState.STALE)[table.row_of_slot]
-        cards[idle & is_fresh & (cards == GpuState.LEASED)] = _IDLE
+        gpus[idle & is_fresh & (gpus == GpuState.LEASED)] = _IDLE
 
         node_matches, gpu_matches = index.search(wanted.text, cluster, leases)
         if wanted.gpu_states:
             codes = [code for code, state in enumerate(GPU_STATES) if state in wanted.gpu_states]
-            gpu_matches &= np.isin(cards, codes)
+            gpu_matches &= np.isin(gpus, codes)
             node_matches[:] = False
         node_matches |= table.count(gpu_matches) > 0
         if wanted.node_states:
@@ -153,7 +153,7 @@ class StatusPage:
             cluster,
             now,
             node_states,
-            cards,
+            gpus,
             gpu_matches,
             idle_for,
             index.simulated,
@@ -170,16 +170,16 @@ class StatusPage:
         return index
 
     def _idle_times(self, leases: Collection[Lease], cluster: ClusterState, now: float) -> dict[str, float]:
-        """Judging is slow, so a verdict is kept a while. A lease that gets busy is replaced at once."""
-        known, verdicts, times = self._verdicts, {}, {}
+        """Returns how long each idle lease has idled. A check is slow, so its result is kept a while."""
+        known, checks, times = self._idle_checks, {}, {}
         for lease in leases:
             if lease.idle_since is None or not may_be_idle(lease, cluster, now):
                 continue
-            verdict = known.get(lease.id)
-            if verdict is None or verdict.lease is not lease or now - verdict.judged_at > _TRUST_VERDICT_FOR:
-                verdict = _Verdict(lease, now, idle_seconds(lease, cluster, now) is not None)
-            verdicts[lease.id] = verdict
-            if verdict.idle:
+            check = known.get(lease.id)
+            if check is None or check.lease is not lease or now - check.checked_at > _IDLE_CHECK_INTERVAL:
+                check = _IdleCheck(lease, now, idle_seconds(lease, cluster, now) is not None)
+            checks[lease.id] = check
+            if check.idle:
                 times[lease.id] = now - lease.idle_since
-        self._verdicts = verdicts
+        self._idle_checks = checks
         return times

@@ -1,4 +1,4 @@
-"""The little that differs between SQLite and PostgreSQL."""
+"""Defines the interface that hides the differences between SQLite and PostgreSQL."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -18,7 +18,7 @@ def sql_text(text: str) -> str:
 
 
 class Revision(NamedTuple):
-    """The revision row."""
+    """How far a database's history has come, as its table `revision` records."""
 
     revision: int
     pruned: int  # the highest revision of any lease that was deleted
@@ -26,7 +26,7 @@ class Revision(NamedTuple):
 
 
 class Database(Protocol):
-    """Connections are in autocommit, since the drivers' own transactions take the lock too late."""
+    """One kind of database. It works in autocommit, as the drivers would take the lock too late."""
 
     engine: Engine
     dialect: Dialect  # with parameters by position
@@ -41,10 +41,10 @@ class Database(Protocol):
         """Takes the write lock."""
 
     def allow_long_pause(self, cursor: Any) -> None:
-        """For the rest of this transaction."""
+        """Lets this transaction sit idle for longer than usual before the server ends it."""
 
     def commit(self, cursor: Any, revision: int | None) -> None:
-        """With the new revision, if there is one. Raises CommitUnknown unless a failure is certain."""
+        """Stores the new revision, if any, and commits. Raises CommitUnknown if it may have gone through."""
 
     def snapshot(self) -> AbstractContextManager[Connection]:
         """Gives a read-only transaction that sees one moment, and takes no lock."""

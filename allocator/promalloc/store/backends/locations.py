@@ -1,4 +1,4 @@
-"""What `--db` may name: a file's path, a sqlite:/// URL or a postgresql:// URL."""
+"""Parses what `--db` may name: a file's path, a sqlite:/// URL or a postgresql:// URL."""
 
 import os
 import re
@@ -21,7 +21,7 @@ URL_FORM = (
 
 
 def postgres_url(location: str) -> str | None:
-    """As libpq takes it, or None if `location` is not meant for PostgreSQL."""
+    """Returns the URL in the form that libpq takes, or None if `location` is not meant for PostgreSQL."""
     is_mistyped = "://" not in location and _CREDENTIALS.search(location)
     if not (_POSTGRES.match(location) or _KEYWORDS.search(location) or is_mistyped):
         return None
@@ -55,7 +55,7 @@ def shown_in_full(location: str) -> str:
 
 
 def shown(location: Path | str) -> str:
-    """For logs and messages: without a password, or the query that may hold one."""
+    """Returns a location for logs and messages: with no password, and no query that may hold one."""
     text = str(location)
     if text.startswith("sqlite:///") or not (
         "://" in text or _POSTGRES.match(text) or _KEYWORDS.search(text) or _CREDENTIALS.search(text)

@@ -1,4 +1,4 @@
-"""Opens a database, in today's format."""
+"""Opens a database of either kind, and upgrades it to the current format."""
 
 from promalloc.store.backends.database import Database
 from promalloc.store.backends.locations import database_path, postgres_url, shown

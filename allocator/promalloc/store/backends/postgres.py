@@ -1,4 +1,4 @@
-"""A PostgreSQL database, for allocators on several machines."""
+"""Keeps the leases in PostgreSQL, which allocators on several machines can share."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -118,7 +118,7 @@ class Postgres:
 
 
 class _Text(Dumper):
-    """PostgreSQL's text cannot hold a NUL, so it gets the sign for one."""
+    """Writes a NUL character as its visible symbol, since PostgreSQL's text cannot hold one."""
 
     def dump(self, obj: str) -> bytes:
         return obj.replace("\0", "\N{SYMBOL FOR NULL}").encode(errors="backslashreplace")
@@ -126,7 +126,7 @@ class _Text(Dumper):
 
 class _Cursor(psycopg.Cursor[Any]):
     def executemany(self, query: Any, params_seq: Iterable[Any], *, returning: bool = False) -> None:
-        """With no pipeline: the server times no pause in one, so a frozen allocator would keep the lock."""
+        """Runs each statement in turn. In a pipeline a frozen allocator would never be timed out."""
         for parameters in params_seq:
             self.execute(query, parameters)
 

@@ -1,4 +1,4 @@
-"""A SQLite file, for the allocators of one machine."""
+"""Keeps the leases in a SQLite file, which the allocators of one machine can share."""
 
 import os
 import sqlite3
@@ -42,7 +42,6 @@ class Sqlite:
         event.listen(self.engine, "connect", _set_up)
         self._commits = 0
         self._checkpoints = ThreadPoolExecutor(1, "checkpoint")
-        self._checkpoints.submit(int)  # starts its thread, which must not inherit a request's one core
 
     def begin_migration(self, connection: Connection) -> None:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -67,7 +66,7 @@ class Sqlite:
         return Revision(revision, pruned, "")
 
     def allow_long_pause(self, cursor: sqlite3.Cursor) -> None:
-        """SQLite never takes a lock back."""
+        """Does nothing, since SQLite never takes a lock back."""
 
     def commit(self, cursor: sqlite3.Cursor, revision: int | None) -> None:
         if revision is not None:
@@ -108,10 +107,10 @@ class Sqlite:
         self.engine.dispose()
 
     def _checkpoint(self) -> None:
-        """One that fails loses nothing, and the next takes up its work.
+        """Copies the write-ahead log into the file. If that fails, nothing is lost and the next call does it.
 
-        It waits a little for a pause. With no commit beside it, it holds none up and the log starts anew,
-        and writing over the old log takes half as long as making it longer.
+        It first waits a little for a pause in the commits. Then it holds none up, and the log can start
+        again from its beginning, where a commit takes half as long as one that makes the log longer.
         """
         seen, latest = 0, self._commits + _COMMITS_PER_CHECKPOINT
         while seen != self._commits < latest:
@@ -155,7 +154,7 @@ def _set_up(connection: sqlite3.Connection, _record: object) -> None:
 
 
 def _check_after_crash(path: Path) -> None:
-    """Closing a connection that may write folds a leftover log into the file, so look read-only first."""
+    """Checks the format read-only, since a connection that may write would fold a leftover log into it."""
     if path.is_file() and Path(f"{path}-wal").exists():
         with read_only(path) as connection:
             check_format(connection)
