@@ -25,7 +25,7 @@ def create_app(service: Service, access: AccessControl | None = None) -> Flask:
     app.url_map.merge_slashes = False
     for route in ROUTES:
         app.add_url_rule(route.path, route.name, partial(route.respond, context), methods=[route.method])
-    app.before_request(partial(_check_access, service, access))
+    app.before_request(lambda: _check_access(service, access))
     app.register_error_handler(Exception, lambda error: error_response(error, request.environ))
     return app
 

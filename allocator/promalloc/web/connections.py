@@ -17,7 +17,7 @@ from typing import NamedTuple
 MAX_CONNECTIONS = 900
 KEEP_ALIVE_SECONDS = 75.0  # from one reply until the next request's headers have arrived
 REPLY_TIMEOUT_SECONDS = 150.0  # between two replies: longer than the above plus the longest long poll
-MIN_EVICTION_SECONDS = 1.0
+MIN_EVICTION_SECONDS = 1.0  # at the limit, a connection still gets this long for its next reply
 SWEEP_SECONDS = 0.5
 
 _WANTED_OPEN_FILES = 8192
@@ -72,7 +72,10 @@ class ConnectionReaper:
             _close(connection)
 
     def _sweep(self) -> bool:
-        """Returns whether the limit had been reached, in which case more clients may be waiting."""
+        """Closes stalled connections. At the limit, it also closes the quarter that is silent longest.
+
+        Returns whether the limit had been reached, in which case more clients may be waiting.
+        """
         connections = sorted(self._connections(), key=lambda each: each.silent_seconds, reverse=True)
         at_limit = len(connections) >= self._limit
         excess = len(connections) - self._limit * 3 // 4 if at_limit else 0
@@ -102,6 +105,7 @@ def _close(connection: _OpenConnection) -> None:
 
 @contextmanager
 def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    """Yields a socket object for a descriptor that stays open afterwards."""
     # Not a duplicate: closing a duplicate of SQLite's file would release this process's locks on it.
     borrowed = socket.socket(fileno=descriptor)
     try:
