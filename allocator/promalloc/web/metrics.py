@@ -1,6 +1,7 @@
 """The allocator's own Prometheus metrics. A metric that names nodes, GPUs, leases or users is capped."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -75,7 +76,7 @@ class Metrics(Collector):
             "Edits of the rules that were rejected.",
             refresher.rules.failures,
         )
-        yield from _ConditionMetrics(self._service).collect()
+        yield from _condition_metrics(self._service)
 
 
 def _by_state(name: str, help_text: str, counts: Mapping[Any, int]) -> Metric:
@@ -92,86 +93,80 @@ class _CappedMetric(NamedTuple):
     series: list[tuple[Sequence[str], float]]  # the most urgent first
 
 
-class _ConditionMetrics:
-    """The series that alerts use. Each metric keeps its MAX_SERIES most urgent ones."""
+def _condition_metrics(service: Service) -> Iterator[Metric]:
+    """Yields the metrics that alerts use. Each keeps its MAX_SERIES most urgent series."""
+    found = service.conditions.find()
+    yield GaugeMetricFamily(
+        PREFIX + "expected_nodes", "Nodes that are known and not drained.", found.expected_nodes
+    )
+    yield GaugeMetricFamily(
+        PREFIX + "silent_nodes", "Nodes that are lost, down or stale.", count_silent(found.nodes)
+    )
+    omitted = GaugeMetricFamily(PREFIX + "omitted_series", "Series left out by the cap.", labels=["metric"])
+    for name, help_text, labels, series in _capped_metrics(service, found):
+        family = GaugeMetricFamily(PREFIX + name, help_text, labels=labels)
+        for texts, value in series[:MAX_SERIES]:
+            family.add_metric([text[:_MAX_LABEL_LENGTH] for text in texts], value)
+        omitted.add_metric([PREFIX + name], len(series[MAX_SERIES:]))
+        yield family
+    yield omitted
 
-    def __init__(self, service: Service) -> None:
-        self._conditions = service.conditions
-        self._last_seen = service.refresher.last_seen
 
-    def collect(self) -> Iterator[Metric]:
-        found = self._conditions.find()
-        yield GaugeMetricFamily(
-            PREFIX + "expected_nodes", "Nodes that are known and not drained.", found.expected_nodes
-        )
-        yield GaugeMetricFamily(
-            PREFIX + "silent_nodes", "Nodes that are lost, down or stale.", count_silent(found.nodes)
-        )
-        omitted = GaugeMetricFamily(
-            PREFIX + "omitted_series", "Series left out by the cap.", labels=["metric"]
-        )
-        for name, help_text, labels, series in self._capped_metrics(found):
-            family = GaugeMetricFamily(PREFIX + name, help_text, labels=labels)
-            for texts, value in series[:MAX_SERIES]:
-                family.add_metric([text[:_MAX_LABEL_LENGTH] for text in texts], value)
-            omitted.add_metric([PREFIX + name], len(series[MAX_SERIES:]))
-            yield family
-        yield omitted
+def _capped_metrics(service: Service, found: Findings) -> Iterator[_CappedMetric]:
+    slow = found.slow
+    yield _CappedMetric(
+        "node_trouble",
+        "A node that needs an operator.",
+        ["node", "problem"],
+        [(node, 1) for node in sorted(found.nodes, key=partial(_newest_failure_first, service))],
+    )
+    yield _CappedMetric(
+        "gpu_trouble",
+        "A GPU that needs an operator.",
+        ["node", "uuid", "index", "problem", "reason"],
+        [((gpu.node, gpu.uuid, str(gpu.number), gpu.problem, gpu.reason), 1) for gpu in found.gpus],
+    )
+    yield _highest_first(
+        "hot_gpu_celsius",
+        "The temperature of a hot GPU.",
+        ["node", "uuid", "index"],
+        [((gpu.node, gpu.uuid, str(gpu.number)), gpu.celsius) for gpu in slow.hot_gpus],
+    )
+    yield _highest_first(
+        "lease_idle_seconds",
+        "How long a lease has been idle.",
+        ["lease", "user"],
+        [(_lease_and_user(each.lease), each.seconds) for each in slow.idle],
+    )
+    yield _highest_first(
+        "lease_overuse_ratio",
+        "Measured use divided by the grant, where that is above 1.",
+        ["lease", "user", "resource"],
+        [((*_lease_and_user(each.lease), each.resource), each.ratio) for each in slow.overuse],
+    )
+    yield _highest_first(
+        "gpu_intruder_processes",
+        "Processes on a leased GPU that belong to another user or lease.",
+        ["node", "uuid", "index", "lease", "user", "intruder", "intruder_lease"],
+        [
+            (
+                (node, gpu.uuid, str(gpu.index), *_lease_and_user(holder), use.user, use.lease),
+                use.processes,
+            )
+            for node, gpu, holder, use in slow.intrusions
+        ],
+    )
+    yield _highest_first(
+        "granted_gpus",
+        "GPUs in a user's live leases.",
+        ["user"],
+        [((user,), gpus) for user, gpus in slow.gpus_by_user.items()],
+    )
 
-    def _capped_metrics(self, found: Findings) -> Iterator[_CappedMetric]:
-        slow = found.slow
-        yield _CappedMetric(
-            "node_trouble",
-            "A node that needs an operator.",
-            ["node", "problem"],
-            [(node, 1) for node in sorted(found.nodes, key=self._newest_failure_first)],
-        )
-        yield _CappedMetric(
-            "gpu_trouble",
-            "A GPU that needs an operator.",
-            ["node", "uuid", "index", "problem", "reason"],
-            [((gpu.node, gpu.uuid, str(gpu.number), gpu.problem, gpu.reason), 1) for gpu in found.gpus],
-        )
-        yield _highest_first(
-            "hot_gpu_celsius",
-            "The temperature of a hot GPU.",
-            ["node", "uuid", "index"],
-            [((gpu.node, gpu.uuid, str(gpu.number)), gpu.celsius) for gpu in slow.hot_gpus],
-        )
-        yield _highest_first(
-            "lease_idle_seconds",
-            "How long a lease has been idle.",
-            ["lease", "user"],
-            [(_lease_and_user(each.lease), each.seconds) for each in slow.idle],
-        )
-        yield _highest_first(
-            "lease_overuse_ratio",
-            "Measured use divided by the grant, where that is above 1.",
-            ["lease", "user", "resource"],
-            [((*_lease_and_user(each.lease), each.resource), each.ratio) for each in slow.overuse],
-        )
-        yield _highest_first(
-            "gpu_intruder_processes",
-            "Processes on a leased GPU that belong to another user or lease.",
-            ["node", "uuid", "index", "lease", "user", "intruder", "intruder_lease"],
-            [
-                (
-                    (node, gpu.uuid, str(gpu.index), *_lease_and_user(holder), use.user, use.lease),
-                    use.processes,
-                )
-                for node, gpu, holder, use in slow.intrusions
-            ],
-        )
-        yield _highest_first(
-            "granted_gpus",
-            "GPUs in a user's live leases.",
-            ["user"],
-            [((user,), gpus) for user, gpus in slow.gpus_by_user.items()],
-        )
 
-    def _newest_failure_first(self, condition: NodeCondition) -> tuple[bool, float]:
-        """Sorts nodes so that those which failed long ago cannot crowd out a new failure."""
-        return condition.problem not in ("down", "lost"), -(self._last_seen(condition.node) or 0)
+def _newest_failure_first(service: Service, condition: NodeCondition) -> tuple[bool, float]:
+    """Sorts nodes so that those which failed long ago cannot crowd out a new failure."""
+    return condition.problem not in ("down", "lost"), -(service.refresher.last_seen(condition.node) or 0)
 
 
 def _highest_first(

@@ -56,7 +56,7 @@ def page_asset(context: RouteContext, name: str) -> Response:
 def page_data(context: RouteContext, query: _PageQuery) -> JsonReply:
     service = context.service
     wanted = PageFilter(query.q, _split_names(query.gpu_states), _split_names(query.node_states))
-    view = context.service.status_page.view(wanted, query.page)
+    view = service.status_page.view(wanted, query.page)
     summary = {
         "now": view.now,
         "cluster": cluster_view(service.status.totals()),
