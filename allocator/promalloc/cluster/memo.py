@@ -47,3 +47,20 @@ def memoized(max_size: int = 1) -> Callable[[F], F]:
         return cast(F, remembering)
 
     return decorate
+
+
+class lazy(Generic[T]):
+    """A property that is computed once, for an object that one thread owns.
+
+    Before Python 3.12, `functools.cached_property` has one lock for all instances, so that one caller's
+    costly search would make every other search wait.
+    """
+
+    def __init__(self, method: Callable[[Any], T]) -> None:
+        self._method = method
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            return cast(T, self)
+        value = instance.__dict__[self._method.__name__] = self._method(instance)
+        return value

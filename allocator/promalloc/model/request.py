@@ -82,4 +82,4 @@ class Request(Struct, frozen=True, omit_defaults=True):
     @property
     def gpu_count(self) -> int:
         """How many GPUs one worker touches."""
-        return self.whole_gpus or int(bool(self.gpus or self.vram))
+        return (self.gpus or 0) // MILLI or (1 if self.gpus or self.vram else 0)

@@ -65,12 +65,8 @@ def place(
         return jobs
     if now > cluster.informed_until and not cluster.read_in_part:
         return STALE
-    context, budget = (
-        SchedulingContext(
-            cluster, now, packing=packing if packing and packing.table is cluster.table else None
-        ),
-        Budget(),
-    )
+    usable_model = packing if packing and packing.table is cluster.table else None
+    context, budget = SchedulingContext(cluster, now, packing=usable_model), Budget()
     result = search(context, jobs, budget)
     if result is None and cluster.read_in_part:
         return STILL_READING

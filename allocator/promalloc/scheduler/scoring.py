@@ -1,12 +1,12 @@
 """Which of the nodes that fit are best: preferences, then what the request wishes, then the strategy."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from promalloc.cluster.memo import lazy
 from promalloc.cluster.node_table import Counts, Positions
 from promalloc.cluster.state import ClusterState
 from promalloc.model.policy import Strategy
@@ -100,7 +100,7 @@ class Scorer:
         ).tolist()
         return ranks
 
-    @cached_property
+    @lazy
     def _shares_are_disturbed(self) -> bool:
         return self._shape.is_share and bool((self._feasible.gpus & self.in_foreign_use).any())
 
@@ -112,7 +112,7 @@ class Scorer:
         has_no_other: Mask = (table.count(undisturbed) == 0)[table.row_of_slot]
         return undisturbed | (gpus & has_no_other)
 
-    @cached_property
+    @lazy
     def _scores(self) -> tuple[Numbers | None, Numbers | None]:
         """The sums of the preferences for nodes, and of those for GPUs."""
         sums: list[Numbers | None] = [None, None]
@@ -131,11 +131,11 @@ class Scorer:
             total[among] += score * preference.weight
         return sums[0], sums[1]
 
-    @cached_property
+    @lazy
     def _candidate_rows(self) -> Positions:
         return self._feasible.nodes.nonzero()[0]
 
-    @cached_property
+    @lazy
     def _candidate_slots(self) -> Positions:
         slots = self._feasible.gpus.nonzero()[0]
         return slots[self._feasible.nodes[self._cluster.table.row_of_slot[slots]]]

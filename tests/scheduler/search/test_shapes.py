@@ -232,7 +232,7 @@ def test_a_total_that_may_not_be_on_the_fewest_nodes_says_so(make_cluster, monke
     )
     request = {"total": {"cpus": 13, "memory": "7GiB"}}
     assert "search_exhausted" not in cluster.grant(**request, dry_run=True)
-    monkeypatch.setattr(budget, "FULL", 0)
+    monkeypatch.setattr(budget, "SEARCH_BUDGET", 0)
     assert cluster.grant(total={"cpus": 12, "memory": "9GiB"})["search_exhausted"] is True
 
 

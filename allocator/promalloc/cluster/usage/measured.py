@@ -1,5 +1,6 @@
 """A lease's measured use, how long it has been idle, and when a rule takes it back."""
 
+from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -60,9 +61,11 @@ def usage(lease: Lease, cluster: ClusterState, now: float) -> Usage:
     intruders = [each for each in intrusions if each.holder.id == lease.id]
     trespasses = [each for each in intrusions if each.holder.id != lease.id and is_caused_by(each, lease)]
     vram, loads = [], []
+    on_gpu: dict[str, list[Use]] = defaultdict(list)
+    for each in intruders:
+        on_gpu[each.gpu.uuid].append(each.use)
     for row, grant in grants.values():
-        on_gpu = [each.use for each in intruders if each.gpu.uuid == grant.uuid]
-        memory, load = _use_of_gpu(lease, grant, on_gpu, cluster, row, samples[row])
+        memory, load = _use_of_gpu(lease, grant, on_gpu[grant.uuid], cluster, row, samples[row])
         vram.append(memory)
         loads += [] if load is None else [load]
     return Usage(
@@ -128,10 +131,10 @@ def _gpu_memory_elsewhere(
 
 def activity(lease: Lease, cluster: ClusterState, now: float) -> Activity:
     """Idle means that every member is seen to be: its GPUs are empty, and it uses next to no CPU."""
-    answers, as_of = [], now
+    answers, as_of, has_gpus = [], now, any(member.gpus for member in lease.members)
     for member in lease.members:
         found = fresh_sample(member, cluster, now)
-        answers.append(_is_busy(lease, member, cluster, *found) if found else None)
+        answers.append(_is_busy(lease, member, cluster, *found, has_gpus) if found else None)
         as_of = min(as_of, found[1].taken_at) if found else as_of
     return Activity(any_of(answers), as_of)
 
@@ -172,7 +175,7 @@ def may_be_idle(lease: Lease, cluster: ClusterState, now: float) -> bool:
 
 
 def _is_busy(
-    lease: Lease, member: Member, cluster: ClusterState, row: int, sample: NodeSample
+    lease: Lease, member: Member, cluster: ClusterState, row: int, sample: NodeSample, lease_has_gpus: bool
 ) -> bool | None:
     cpus = total([use.cpus for use in host_uses(lease, sample)])
     on_gpus = uses_its_gpus(lease, member, cluster, row, sample, if_other_login=None)
@@ -183,7 +186,7 @@ def _is_busy(
     ):
         return None  # a job may have begun on a GPU that is no longer read
     busy = any_of([on_gpus, has_untagged_work(lease, sample)])
-    if busy is not False or cpus is not None or any(each.gpus for each in lease.members):
+    if busy is not False or cpus is not None or lease_has_gpus:
         return busy
     # With no GPU and no tagged process, any untagged work on the node may be this lease's.
     untagged = sample.cpus_used - sum(use.cpus or 0 for use in sample.uses)

@@ -16,7 +16,7 @@ from promalloc.scheduler.filters import Filter, apply_filters
 from promalloc.scheduler.job import ResolvedJob, WorkerGroup, jobs_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.scoring import best_rows
-from promalloc.scheduler.search.budget import FULL, Budget, effort
+from promalloc.scheduler.search.budget import SEARCH_BUDGET, Budget, effort
 from promalloc.scheduler.search.candidates import Candidates, SchedulingContext
 from promalloc.scheduler.search.search import search
 
@@ -33,7 +33,7 @@ _AMOUNT_FILTERS = {
 def suggest(context: SchedulingContext, asked: Request, found: Obstacle) -> Request | None:
     budget = Budget()
     for guess in islice((each for each in _guesses(context, asked, found) if each != asked), _MAX_GUESSES):
-        if search(context, [job for job in _jobs(context, guess) if effort(job) <= FULL], budget):
+        if search(context, [job for job in _jobs(context, guess) if effort(job) <= SEARCH_BUDGET], budget):
             return guess
     return None
 

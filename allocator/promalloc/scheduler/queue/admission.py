@@ -1,14 +1,13 @@
 """`place`, within the quotas and beside the hold. New requests and waiting ones both come through here."""
 
-from collections import defaultdict
 from collections.abc import Container
-from functools import cached_property
 from math import inf
 
 from msgspec.structs import replace
 
+from promalloc.cluster.memo import lazy
 from promalloc.cluster.state import ClusterState
-from promalloc.model.lease import Hold, Lease, Member
+from promalloc.model.lease import Hold, Lease
 from promalloc.model.request import Request
 from promalloc.model.units import counted, format_duration
 from promalloc.scheduler.outcome import Placement, Reason, Refusal
@@ -16,7 +15,7 @@ from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.place import STILL_READING, Proposal, place, recheck
 from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue, SortKey, enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
-from promalloc.scheduler.queue.what_if import free_beside_hold
+from promalloc.scheduler.queue.what_if import beside_hold
 from promalloc.scheduler.quota import RETRY_AFTER, QuotaUsage, quota_cost
 
 
@@ -100,28 +99,16 @@ class Admission:
             return True
         return self.now + (summary.max_runtime or inf) <= (self._hold.starts_by or -inf)
 
-    @cached_property
+    @lazy
     def cluster_beside_hold(self) -> ClusterState:
         """The cluster as the jobs behind the holder see it."""
         return self._without_hold(range(len(self.cluster.table)))
 
     def _without_hold(self, rows: Container[int]) -> ClusterState:
         """Returns the cluster less what is held on these rows."""
-        cluster, hold = self.cluster, self._hold
-        if hold is None:
-            return cluster
-        on_row: dict[int, list[Member]] = defaultdict(list)
-        for member in hold.members:
-            for row in cluster.table.rows_holding(member):
-                if row in rows:
-                    on_row[row].append(member)
-        if not on_row:
-            return cluster
-        return cluster.with_free(
-            {row: free_beside_hold(cluster, row, members, hold.starts_by) for row, members in on_row.items()}
-        )
+        return beside_hold(self.cluster, self._hold, rows) if self._hold else self.cluster
 
-    @cached_property
+    @lazy
     def _sort_key_of_holder(self) -> SortKey:
         assert self.holder
         return self._queue.rank(self.cluster.table, self.holder.request), enqueue_key(self.holder)

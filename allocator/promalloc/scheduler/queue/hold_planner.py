@@ -1,58 +1,70 @@
 """Finds the placement to hold for a blocked job: the one that the leases in its way leave soonest."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Container, Iterable, Sequence
-from functools import cache, cached_property
 from math import inf
 
 import numpy as np
 
 from promalloc.cluster.free import FreeNode
+from promalloc.cluster.memo import lazy
 from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.request import Request
-from promalloc.scheduler.outcome import Placement
+from promalloc.scheduler.job import jobs_for
+from promalloc.scheduler.members import members_for
+from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.packing.model import PackingModel
-from promalloc.scheduler.place import place
 from promalloc.scheduler.queue.what_if import free_after
+from promalloc.scheduler.search.budget import SEARCH_BUDGET, Budget, effort
+from promalloc.scheduler.search.candidates import SchedulingContext
+from promalloc.scheduler.search.search import search
 
-_FIRST_LOOK = 64  # nodes; a fleet up to this size is planned exactly
+_FIRST_LOOK = 64  # nodes; a cluster up to this size is planned exactly
+PLAN_BUDGET = 3 * SEARCH_BUDGET  # for bringing a plan's start forward, in the units of the search's budget
+_WORK_PER_VACATED_NODE = 150
 
 
 class HoldPlanner:
-    """On a fleet that does not change meanwhile."""
+    """Plans holds on one state of the cluster. One planner is for one thread."""
 
     def __init__(self, cluster: ClusterState, now: float, packing: PackingModel | None = None) -> None:
-        self._cluster, self._now, self._packing = cluster, now, packing
+        self._cluster, self._now = cluster, now
+        self._packing = packing if packing and packing.table is cluster.table else None
         self._emptied: dict[int, ClusterState] = {}  # by how many of `_busy_rows` are empty
         self._vacated_nodes: dict[tuple[int, frozenset[str]], FreeNode] = {}  # by row and leaving leases
+        self._work = 0
 
     def hold_for(self, request: Request, before: Hold | None) -> Hold | None:
-        """None if more than leases is in the way: a hand-started job, a fault, a node that is not ready."""
-        rows = self._enough_rows(request)
-        if rows is None:
+        """Returns the placement that the fewest leases must leave, taken in the order in which they end.
+
+        Returns None if more than leases is in the way: a hand-started job, a fault or a node that is not
+        ready. The work is bounded, so a very large job may get a later start than it could have.
+        """
+        found = self._enough_rows(request)
+        if found is None:
             return None
-        # The old hold's nodes are always looked at, so that a new plan never starts later.
+        rows, members = found
+        # The old hold's nodes and its start are always tried, so that a new plan never starts later.
         old = (self._cluster.table.row_of.get(member.node) for member in (before.members if before else ()))
         rows = list(dict.fromkeys((*rows, *(row for row in old if row is not None))))
         leases = self._by_end(rows)
+        # Fewer than `low` leases are too few to leave, and `high` of them are enough.
+        low, high, count, self._work = 0, len(leases), 1, 0
+        if before and before.starts_by:
+            count = bisect_right(leases, before.starts_by, key=self._end_of)
+        while low < high and self._work < PLAN_BUDGET:
+            count = min(count, high - 1)
+            leaving = {lease.id for lease in leases[:count]}
+            if fitting := self._members(self._vacated(rows, leaving), request):
+                high, members = count, fitting
+            else:
+                low = count + 1
+            count = min(max(1, 4 * low), (low + high) // 2)  # small steps first, since they cost less
+        return Hold(members, before.since if before else self._now, self._starts_by(leases[:high], members))
 
-        @cache
-        def without(count: int) -> tuple[Member, ...] | None:
-            return self._members(self._vacated(rows, {lease.id for lease in leases[:count]}), request)
-
-        most = 1  # from below, since a try costs as much as the nodes that it vacates
-        while most < len(leases) and without(most) is None:
-            most *= 2
-        count = bisect_left(
-            range(min(most, len(leases))), True, most // 2, key=lambda few: bool(without(few))
-        )
-        if (members := without(count)) is None:
-            return None
-        return Hold(members, before.since if before else self._now, self._starts_by(leases[:count], members))
-
-    def _enough_rows(self, request: Request) -> list[int] | None:
-        """Looks at the nodes that empty soonest, and at more of them until the job would fit."""
+    def _enough_rows(self, request: Request) -> tuple[list[int], tuple[Member, ...]] | None:
+        """Empties more and more of the nodes that empty soonest, and returns them once the job fits."""
         rows, count = self._busy_rows, _FIRST_LOOK
         if (whole := self._emptied.get(len(rows))) and self._members(whole, request) is None:
             return None
@@ -60,13 +72,13 @@ class HoldPlanner:
             some = rows[:count]
             if len(some) not in self._emptied:
                 self._emptied[len(some)] = self._vacated(some, {each.id for each in self._leases_on(some)})
-            if self._members(self._emptied[len(some)], request) is not None:
-                return some
+            if members := self._members(self._emptied[len(some)], request):
+                return some, members
             if len(some) == len(rows):
                 return None
             count *= 4
 
-    @cached_property
+    @lazy
     def _busy_rows(self) -> list[int]:
         nodes = self._cluster.nodes
         ready = np.flatnonzero(self._cluster.ready(self._now)).tolist()
@@ -118,10 +130,16 @@ class HoldPlanner:
             gone = frozenset(lease.id for lease in self._leases_on([row]) if lease.id in leaving)
             if (row, gone) not in self._vacated_nodes:
                 self._vacated_nodes[row, gone] = free_after(cluster, row, gone)
+                self._work += _WORK_PER_VACATED_NODE
             if (node := self._vacated_nodes[row, gone]) is not cluster.nodes[row]:
                 nodes[row] = node
         return cluster.with_free(nodes)
 
     def _members(self, cluster: ClusterState, request: Request) -> tuple[Member, ...] | None:
-        outcome = place(cluster, request, self._now, explained=False, packing=self._packing)
-        return outcome.members if isinstance(outcome, Placement) else None
+        """Returns the members that the job would get on this cluster, and counts the search's work."""
+        jobs, budget = jobs_for(cluster.table.policy, request, len(cluster.table)), Budget()
+        if isinstance(jobs, Refusal) or self._now > cluster.informed_until:
+            return None
+        result = search(SchedulingContext(cluster, self._now, packing=self._packing), jobs, budget)
+        self._work += budget.spent + (effort(result.job) if result else 0)
+        return members_for(cluster, result.assignments) if result else None

@@ -4,19 +4,33 @@ The first is used only for planning, and the second only ever takes away. So nei
 the real state would not allow.
 """
 
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from math import inf
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from promalloc.cluster.allocations import Allocation
 from promalloc.cluster.free import MIN_FREE_MEMORY, FreeNode, free
 from promalloc.cluster.gpu_states import FreeGpu, GpuState, job_memory
+from promalloc.cluster.memo import Memo
 from promalloc.cluster.state import ClusterState
 from promalloc.model.hardware import GpuSpec
-from promalloc.model.lease import Lease, Member
+from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.snapshot import GpuSample, NodeSample
 from promalloc.model.units import MILLI
+
+_MAX_HOLDS_KEPT = 2
+
+
+class _HeldRows(NamedTuple):
+    hold: Hold  # kept alive, so that its id stays its own
+    members: Mapping[int, list[Member]]
+    results: dict[int, tuple[FreeNode, FreeNode]]  # by row: what was free, and what that left beside the hold
+
+
+_held_rows = Memo[_HeldRows]()
 
 
 def free_after(cluster: ClusterState, row: int, leaving: Container[str]) -> FreeNode:
@@ -71,7 +85,28 @@ def _foreign_reading(gpu: GpuSpec, reading: GpuSample, free_gpu: FreeGpu) -> Gpu
     )
 
 
-def free_beside_hold(
+def beside_hold(cluster: ClusterState, hold: Hold, rows: Container[int]) -> ClusterState:
+    """Returns the cluster less what the hold keeps on these rows.
+
+    A hold can cover every node and lasts for many requests, so a node is worked out again only if it changed.
+    """
+    table, nodes = cluster.table, {}
+    by_hold = _held_rows.results_of(table, _MAX_HOLDS_KEPT)
+    if (known := by_hold.get(id(hold))) is None:
+        members: dict[int, list[Member]] = defaultdict(list)
+        for member in hold.members:
+            for row in table.rows_holding(member):
+                members[row].append(member)
+        known = by_hold[id(hold)] = _HeldRows(hold, members, {})
+    for row in filter(rows.__contains__, known.members):
+        node, result = cluster.nodes[row], known.results.get(row)
+        if result is None or result[0] is not node:
+            result = known.results[row] = node, _free_beside(cluster, row, known.members[row], hold.starts_by)
+        nodes[row] = result[1]
+    return cluster.with_free(nodes) if nodes else cluster
+
+
+def _free_beside(
     cluster: ClusterState, row: int, members: Sequence[Member], starts_by: float | None
 ) -> FreeNode:
     """Returns what is free on a node now and will still be spare when the held members start."""

@@ -7,7 +7,7 @@ from promalloc.model.selectors import Mask
 from promalloc.scheduler.capacity import Capacity
 from promalloc.scheduler.job import ResolvedJob
 
-FULL = 200_000  # in units of roughly a microsecond
+SEARCH_BUDGET = 200_000  # in units of roughly a microsecond
 
 
 def effort(job: ResolvedJob) -> int:
@@ -21,17 +21,18 @@ class OutOfBudget(Exception):
 
 
 class Budget:
-    """Only dead ends are paid for, so a job that fits at the first try is placed whatever its size."""
+    """Counts the work spent on dead ends. A job that fits at the first try is placed whatever its size."""
 
     def __init__(self) -> None:
-        self._left = FULL
+        self.spent = 0
 
     @property
     def exhausted(self) -> bool:
-        return self._left < 0
+        return self.spent > SEARCH_BUDGET
 
     def spend(self, work: int) -> None:
-        self._left -= work
+        """Adds to the work done, and raises OutOfBudget if it is now too much."""
+        self.spent += work
         if self.exhausted:
             raise OutOfBudget
 

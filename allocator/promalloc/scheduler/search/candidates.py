@@ -1,12 +1,12 @@
 """Where the members of one part could go."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
+from promalloc.cluster.memo import lazy
 from promalloc.cluster.node_table import Counts, Positions
 from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
@@ -94,17 +94,17 @@ class ModelCandidates:
         request = candidates.job.request
         self._most_on_a_node = self.group.members if request.colocate and not request.spread else 1
 
-    @cached_property
+    @lazy
     def initial_room(self) -> Counts:
         if self._filters_decide(self._initial_capacity):
             return self._with_gpus.astype(np.int64)
         return self._room_on(self._initial_capacity)
 
-    @cached_property
+    @lazy
     def leading_keys(self) -> Keys:
         return self.last_resort_keys(self._initial_capacity) + self.preferences
 
-    @cached_property
+    @lazy
     def preferences(self) -> Keys:
         return self.scorer.leading_keys(self.gpus, self._distances)
 
@@ -112,7 +112,7 @@ class ModelCandidates:
         """Marks the nodes that come after all others, whatever the rules prefer."""
         return self.scorer.last_resort_keys(capacity, self.gpus)
 
-    @cached_property
+    @lazy
     def packing_keys(self) -> Keys:
         return self.scorer.packing_keys(self._with_gpus, self.gpus)
 
@@ -192,7 +192,7 @@ class ModelCandidates:
             capacity.can_serve(request, (self.gpus & ~capacity.idle).nonzero()[0]).all()
         )
 
-    @cached_property
+    @lazy
     def _with_gpus(self) -> Mask:
         """The nodes that passed the sieve, and still do with only this offer's GPUs."""
         (nodes, gpus), table, least = self._feasible, self._initial_capacity.table, self.group.least_gpus

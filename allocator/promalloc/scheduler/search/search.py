@@ -13,7 +13,7 @@ from promalloc.model.selectors import Mask, Numbers
 from promalloc.scheduler.capacity import Assignment
 from promalloc.scheduler.job import ResolvedJob
 from promalloc.scheduler.scoring import best_rows
-from promalloc.scheduler.search.budget import FULL, Attempt, Budget, OutOfBudget, effort
+from promalloc.scheduler.search.budget import SEARCH_BUDGET, Attempt, Budget, OutOfBudget, effort
 from promalloc.scheduler.search.candidates import Candidates, ModelCandidates, SchedulingContext
 from promalloc.scheduler.search.options import options
 from promalloc.scheduler.search.totals import assign_total
@@ -72,7 +72,7 @@ class _Search:
         origins = np.unique(origins[~np.isnan(origins[:, 0])], axis=0)
         best = first
         for at in np.argsort(kilometres(origins, tuple(places[first[-1].row])))[
-            : min(_MAX_HEAD_SITES, FULL // effort(self._job))
+            : min(_MAX_HEAD_SITES, SEARCH_BUDGET // effort(self._job))
         ]:
             if penalty(best)[1]:
                 best = min(best, self._assign(kilometres(places, tuple(origins[at]))) or best, key=penalty)

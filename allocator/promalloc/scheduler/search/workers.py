@@ -12,6 +12,7 @@ from promalloc.scheduler.search.budget import Attempt
 from promalloc.scheduler.search.candidates import ModelCandidates, gpu_kind, hardest_first
 
 _DEAD_END = 100
+_ROWS_RANKED_AT_ONCE = 64
 
 
 def assign_apart(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list[Assignment] | None:
@@ -73,35 +74,40 @@ def _row_by_domain(attempt: Attempt, candidates: ModelCandidates, workers: int) 
 
 def assign_colocated(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list[Assignment] | None:
     packing = _BinPacking(attempt, hardest_first(per_group))
-    return packing.solve() if packing.has_enough_in_all() else None
+    return packing.solve() if packing.has_enough_in_total() else None
 
 
 class _BinPacking:
     def __init__(self, attempt: Attempt, per_group: list[ModelCandidates]) -> None:
-        self._offers = per_group
+        self._per_group = per_group
         self._budget = attempt.budget
         self._room = np.array(
             [candidates.room(attempt.capacity) * attempt.within for candidates in per_group]
         )
         self._capacity = attempt.capacity.less(())
+        self._total_room = self._room.sum(axis=1)  # kept in step, so that no worker has to read every node
+        self._most_room = self._room.max(axis=1, initial=0)
         self._unassigned = np.array([candidates.group.members for candidates in per_group])
+        self._next_rows: list[int] = []  # the rest of the last ranking, best last
         self._assigned_on = np.zeros(len(attempt.within), dtype=np.int64)
         self._assignments: list[Assignment] = []
 
-    def has_enough_in_all(self) -> bool:
+    def has_enough_in_total(self) -> bool:
         capacity, nodes = self._capacity, self._room.sum(axis=0) > 0
-        gpus = np.logical_or.reduce([each.gpus for each in self._offers]) & nodes[capacity.table.row_of_slot]
-        groups = [each.group for each in self._offers]
+        gpus = (
+            np.logical_or.reduce([each.gpus for each in self._per_group]) & nodes[capacity.table.row_of_slot]
+        )
+        groups = [each.group for each in self._per_group]
         if sum(group.request.gpu_count * group.members for group in groups) > gpus.sum():
             return False
         shares = np.where(capacity.idle, MILLI, capacity.share)
-        free = shares[gpus], capacity.cpus[nodes], capacity.memory[nodes], capacity.vram[gpus]
+        cpus, memory = (sum(column[nodes].tolist()) for column in (capacity.cpus, capacity.memory))
         needed = sum((group.request.resources * group.members for group in groups), NO_RESOURCES)
-        return Resources(*(sum(each.tolist()) for each in free)).covers(needed)
+        return Resources(int(shares[gpus].sum()), cpus, memory, needed.vram).covers(needed)
 
     def solve(self) -> list[Assignment] | None:
         """With a stack of its own, since a job may have more workers than Python has frames."""
-        indices = np.repeat(np.arange(len(self._offers)), self._unassigned).tolist()
+        indices = np.repeat(np.arange(len(self._per_group)), self._unassigned).tolist()
         stack = [self._tries(indices[0])]
         while stack:
             if not next(stack[-1], False):
@@ -114,32 +120,37 @@ class _BinPacking:
 
     def _tries(self, index: int) -> Iterator[bool]:
         """Seats one worker in each way that could matter, and undoes each before the next."""
-        room, candidates = self._room[index], self._offers[index]
+        room, candidates = self._room[index], self._per_group[index]
         closed: dict[int, int] = {}
         failed: set[tuple[object, ...]] = set()
-        while (self._room.sum(axis=1) >= self._unassigned).all():
+        while (self._total_room >= self._unassigned).all():
             row = self._next_row(index)
             if not failed or self._node_kind(row) not in failed:
                 for assignment in candidates.alternatives(
-                    self._capacity, row, self._offers[index:], self._budget
+                    self._capacity, row, self._per_group[index:], self._budget
                 ):
                     yield from self._while_assigned(index, assignment)
                 failed.add(self._node_kind(row))
             # A group's workers are alike, so if this one cannot go there, no later one can.
             closed[row], room[row] = room[row], 0
+            self._total_room[index] -= closed[row]
+            self._next_rows.clear()
             self._budget.spend(_DEAD_END + self._room.size // 100)
         room[list(closed)] = list(closed.values())
+        self._total_room[index] += sum(closed.values())
 
     def _while_assigned(self, index: int, assignment: Assignment) -> Iterator[bool]:
         row = assignment.row
         state, room = self._capacity.state_of(row), self._room[:, row].copy()
         self._capacity.take(assignment)
         self._capacity.close(assignment.slots)  # NCCL refuses two ranks on one GPU
-        for later, candidates in enumerate(self._offers[index:], start=index):
+        for later, candidates in enumerate(self._per_group[index:], start=index):
             if room[later]:
                 self._room[later, row] = min(
                     room[later], self._capacity.room(candidates.group, candidates.gpus, row)[0]
                 )
+        lost_room = room - self._room[:, row]
+        self._total_room -= lost_room
         self._assignments.append(assignment)
         self._unassigned[index] -= 1
         self._assigned_on[row] += 1
@@ -148,22 +159,31 @@ class _BinPacking:
         self._unassigned[index] += 1
         self._assignments.pop()
         self._room[:, row] = room
+        self._total_room += lost_room
+        self._next_rows.clear()
         self._capacity.restore(row, state)
         self._budget.spend(_DEAD_END)
 
     def _next_row(self, index: int) -> int:
         """Fills a node before it opens another, and opens the one that can take the most."""
-        room, candidates = self._room[index], self._offers[index]
+        room, candidates = self._room[index], self._per_group[index]
         if self._assignments and self._assignments[-1].group is candidates.group:
             row = self._assignments[-1].row
             if room[row] and candidates.has_undisturbed_gpu(self._capacity, row):
                 return row
+            # The ranking of the nodes that are still untouched stands until the group's last few workers.
+            if self._next_rows and self._unassigned[index] >= self._most_room[index]:
+                row = self._next_rows.pop()
+                if candidates.has_undisturbed_gpu(self._capacity, row):
+                    return row
         takes = np.minimum(self._room, self._unassigned[:, None])
         keys = [*candidates.last_resort_keys(self._capacity), *candidates.preferences, self._assigned_on == 0]
         keys += [-takes[index], -takes.sum(axis=0), *candidates.packing_keys]
-        return int(best_rows(keys, np.flatnonzero(room), 1)[0])
+        count = min(_ROWS_RANKED_AT_ONCE, self._unassigned[index] // self._most_room[index] + 1)
+        self._next_rows[:] = best_rows(keys, np.flatnonzero(room), count)[::-1].tolist()
+        return self._next_rows.pop()
 
     def _node_kind(self, row: int) -> tuple[object, ...]:
         capacity, slots = self._capacity, self._capacity.table.slots(row)
-        gpus = sorted(gpu_kind(capacity, slot, self._offers) for slot in range(slots.start, slots.stop))
+        gpus = sorted(gpu_kind(capacity, slot, self._per_group) for slot in range(slots.start, slots.stop))
         return capacity.cpus[row], capacity.memory[row], capacity.ports[row], *self._room[:, row], *gpus
