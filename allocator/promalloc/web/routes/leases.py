@@ -91,7 +91,7 @@ def get_lease(context: RouteContext, lease_id: str, query: LeaseQuery) -> JsonRe
     if lease.queued and query.wait:
         service.leases.wait(lease_id, query.wait)
         lease = _find_lease(service, lease_id)
-    return _lease_reply(_current_view(service, lease, anew=True))
+    return _lease_reply(_current_view(service, lease, recheck=True))
 
 
 @routes.add(
@@ -155,12 +155,12 @@ def _find_lease(service: Service, lease_id: str) -> Lease:
     return lease
 
 
-def _current_view(service: Service, lease: Lease, anew: bool = False) -> LeaseReply:
+def _current_view(service: Service, lease: Lease, recheck: bool = False) -> LeaseReply:
     """Renders a lease with its measured use, its place in the queue and its GPUs' present indices.
 
-    With `anew`, what blocks a queued lease is worked out again.
+    With `recheck`, what blocks a queued lease is worked out again.
     """
-    position = service.queue.position(lease, anew) if lease.queued else None
+    position = service.queue.position(lease, recheck) if lease.queued else None
     measured = service.status.measured(lease)
     return lease_view(with_current_indices(lease, service.state.cluster), measured, position)
 
