@@ -32,9 +32,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A missed target fails the whole, but only after the rest has run.
+# Runs every benchmark, and fails at the end if any of them missed a target.
 bench: .venv/installed-dev
-	@failed=0; for each in speed queue $(if $(TRACES),'packing $(TRACES)') page_load exporter_cost; do \
+	@failed=0; for each in isolation revision speed scale telemetry $(if $(TRACES),'packing $(TRACES)') page_load exporter_cost; do \
 		$(BIN)/python -m benchmarks.$$each || failed=1; \
 	done; exit $$failed
 

@@ -47,7 +47,7 @@ class Cost:
 
 @contextmanager
 def child(command: list[str], lease: str) -> Iterator[subprocess.Popen[bytes]]:
-    """The command must end when its input does, so that none outlives the benchmark."""
+    """Runs a command under a lease. It must exit when its input closes, so that none is left behind."""
     environment = {**os.environ, names.LEASE_VARIABLE: lease}
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield process
@@ -93,7 +93,7 @@ def measure(load: Load, scrapes: int, interval: float) -> Cost:
         cpu_share = (sum(process.cpu_times()[:2]) - cpu_before) / (time.monotonic() - began)
         peak_kib = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{exporter.pid}/status").read_text())[0]
         metrics = exporter.scrape()
-        check_whole(metrics, exporter.log)
+        check_complete(metrics, exporter.log)
         return Cost(
             processes=int(sum(value for _, value in metrics.series(names.USAGE_PROCESSES))),
             series=len(metrics.samples),
@@ -103,8 +103,8 @@ def measure(load: Load, scrapes: int, interval: float) -> Cost:
         )
 
 
-def check_whole(metrics: Metrics, log: str) -> None:
-    """An exporter that reads nothing would be cheap."""
+def check_complete(metrics: Metrics, log: str) -> None:
+    """Exits unless the exporter read every GPU, since one that fails to would look cheap."""
     if "fails" in log or len(metrics.series(names.GPU_MEMORY_USED)) != 8:
         raise SystemExit(f"The exporter did not read everything:\n{log}")
 

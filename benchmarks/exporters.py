@@ -1,4 +1,4 @@
-"""Simulated nodes that cost the cores next to nothing, in a process of their own."""
+"""Serves the metrics of simulated nodes from a separate process, with very little CPU time."""
 
 import asyncio
 import multiprocessing
@@ -12,7 +12,7 @@ from promalloc.model.units import GIB, MIB
 from promalloc.site.demo import SimulatedGpu, SimulatedNode
 from promalloc_exporter import names
 
-# These move at every scrape, by up to so much, as on a real node at rest. The rest is rendered once.
+# These metrics change by up to this much at every scrape, as on an idle node. The others are rendered once.
 _DRIFT = {
     names.GPU_TEMPERATURE: 5,
     names.CPU_USED: 0.2,

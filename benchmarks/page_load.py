@@ -1,6 +1,6 @@
 """Times the status page on 5,000 nodes of 8 GPUs, in a real Chromium.
 
-Run as `python -m benchmarks.page_load`. The fleet is made in memory, so no scrape takes the cores.
+Run as `python -m benchmarks.page_load`. The fleet is simulated in memory, so no CPU time goes to scrapes.
 """
 
 import time
@@ -36,7 +36,7 @@ NEXT_FRAME = "() => new Promise((done) => requestAnimationFrame(() => setTimeout
 
 
 class _StillFleet:
-    """A source of unused nodes, and a clock that moves only when told."""
+    """A telemetry source of idle nodes. Its `now` is also the service's clock."""
 
     description = "nodes in memory"
     pause = 15.0
@@ -55,7 +55,7 @@ class _StillFleet:
         return Snapshot(tuple(Report(spec, sample, True, self.now, self.pause) for spec, sample in pairs))
 
     def start_over(self) -> None:
-        """It remembers nothing between reads."""
+        """Does nothing, since it keeps nothing between reads."""
 
 
 def _spec(number: int) -> NodeSpec:

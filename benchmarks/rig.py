@@ -1,4 +1,4 @@
-"""What the benchmarks share: one HTTP client, a pace, and the programs that they run."""
+"""Helpers that the benchmarks share: an HTTP client, child processes, pacing and formatting."""
 
 import http.client
 import json
@@ -14,25 +14,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import psutil
 
-from tests.support.tools import TOOLS
+from tests.support.tools import REPOSITORY, TOOLS
 from tests.support.waiting import wait_until
 
 Json = dict[str, Any]
 TIMEOUT = 300
+_MAX_IDLE_SECONDS = 20
 
 
 class WrongReply(Exception):
-    pass
+    """A server answered with a status that the benchmark did not expect."""
 
 
 class Reply(NamedTuple):
     status: int
     content: bytes
     milliseconds: float
-    ended_at: float  # by perf_counter
+    ended_at: float  # a time of `time.perf_counter`
 
     @property
     def json(self) -> Any:
@@ -40,19 +42,26 @@ class Reply(NamedTuple):
 
 
 class Caller:
-    """The thinnest client, so that its own time hides little. Each thread keeps one connection."""
+    """A minimal HTTP client, which adds little to the times. Each thread keeps its own connection."""
 
-    def __init__(self, address: str, tls: ssl.SSLContext | None = None, token: str | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        tls: ssl.SSLContext | None = None,
+        token: str | None = None,
+        timeout: float = TIMEOUT,
+    ) -> None:
         self._address, self._tls, self._kept = address, tls, threading.local()
+        self._timeout = timeout
         self._headers = {"Content-Type": "application/json"}
         if token:
             self._headers["Authorization"] = f"Bearer {token}"
 
     def call(self, method: str, path: str, body: object = None, expect: Sequence[int] = (200, 201)) -> Reply:
-        """Timed until the last byte of the reply."""
+        """Makes a call, and times it until the last byte of the reply."""
         content = None if body is None else json.dumps(body).encode()
         connection, used_at = vars(self._kept).pop("last", (None, -math.inf))
-        if time.perf_counter() > used_at + 60:  # a server may have closed it by now
+        if time.perf_counter() > used_at + _MAX_IDLE_SECONDS:  # a server may have closed it by now
             connection = self._connect()
         started = time.perf_counter()
         connection.request(method, path, content, self._headers)
@@ -73,12 +82,12 @@ class Caller:
 
     def _connect(self) -> http.client.HTTPConnection:
         if self._tls:
-            return http.client.HTTPSConnection(self._address, timeout=TIMEOUT, context=self._tls)
-        return http.client.HTTPConnection(self._address, timeout=TIMEOUT)
+            return http.client.HTTPSConnection(self._address, timeout=self._timeout, context=self._tls)
+        return http.client.HTTPConnection(self._address, timeout=self._timeout)
 
 
 class Program:
-    """Runs inside `with`, with no environment but a home, so that no proxy or credential reaches it."""
+    """A child process that runs inside `with`. It gets only HOME, so no proxy or credential reaches it."""
 
     def __init__(self, directory: Path, program: Path, *arguments: str) -> None:
         self._log_file = directory / f"{program.name}.log"
@@ -107,7 +116,7 @@ class Program:
 
 
 def paced(rounds: int, seconds: float) -> Iterator[int]:
-    """Each round starts at least `seconds` after the one before."""
+    """Yields the numbers of the rounds, each at least `seconds` after the one before."""
     for number in range(rounds):
         end = time.monotonic() + seconds
         yield number
@@ -119,17 +128,26 @@ def percentile(values: Sequence[float], percent: int) -> float:
 
 
 def resident_mib(*pids: int) -> float:
-    """With every child process."""
+    """Returns the resident memory of these processes and all their children."""
     parents = [psutil.Process(pid) for pid in pids]
     children = [child for parent in parents for child in parent.children(recursive=True)]
     return float(sum(each.memory_info().rss for each in parents + children) / 2**20)
 
 
 def stolen_since(before: Any) -> float:
-    """Of the time that the cores wanted to run since these `cpu_times`, the part that a hypervisor took."""
+    """Returns the share of busy CPU time that the hypervisor took since `before`, a `psutil.cpu_times()`."""
     now = psutil.cpu_times()
     steal, user, system = (getattr(now, name) - getattr(before, name) for name in ("steal", "user", "system"))
     return float(steal / max(steal + user + system, 0.01))
+
+
+def rounded(value: float, digits: int = 3) -> str:
+    """Formats a figure with this many significant digits, or as a whole number if it is larger."""
+    return f"{value:,.0f}" if value >= 10**digits - 1 else f"{value:.{digits}g}"
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
 
 
 def machine() -> str:
@@ -138,7 +156,28 @@ def machine() -> str:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """In the checkout, since a commit costs nothing where /tmp is in RAM."""
+    """Yields a temporary folder in the checkout. /tmp may be in RAM, where a commit would cost nothing."""
     TOOLS.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=TOOLS) as directory:
         yield Path(directory)
+
+
+@contextmanager
+def checked_out(revision: str) -> Iterator[Path]:
+    """Yields a temporary folder with the files of a git revision."""
+    with scratch() as directory:
+        archive = subprocess.run(["git", "archive", revision], cwd=REPOSITORY, capture_output=True)
+        if archive.returncode:
+            raise SystemExit(f"Cannot read the revision {revision}: {archive.stderr.decode().strip()}")
+        subprocess.run(["tar", "-x"], cwd=directory, input=archive.stdout, check=True)
+        yield directory
+
+
+@contextmanager
+def running_from(source: Path) -> Iterator[None]:
+    """Makes the allocators that start inside the block import promalloc from this checkout."""
+    if not (source / "allocator" / "promalloc").is_dir():
+        raise SystemExit("That revision has no allocator/promalloc, so the installed one would be measured.")
+    path = os.pathsep.join(str(source / package) for package in ("allocator", "exporter"))
+    with patch.dict(os.environ, PYTHONPATH=path):
+        yield

@@ -1,1 +1,1 @@
-"""Times promalloc beside Kubernetes and Nomad, and as its fleet grows and fills."""
+"""Compares the speed of promalloc with that of Kubernetes and Nomad."""

@@ -1,4 +1,4 @@
-"""Run as `python -m benchmarks.speed [PART]...`. It exits with 1 if a must is missed or a part fails."""
+"""Run as `python -m benchmarks.speed`."""
 
 import gc
 import json
@@ -6,10 +6,8 @@ import os
 import subprocess
 import sys
 import time
-import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from functools import cache
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import click
@@ -17,103 +15,110 @@ import psutil
 
 from benchmarks.exporters import equal_nodes
 from benchmarks.rig import Json, machine, resident_mib, stolen_since
-from benchmarks.scraped import Site, scraped
+from benchmarks.scraped import scraped
 from benchmarks.speed import peers
-from benchmarks.speed.full import mixed_nodes, with_a_full_fleet
-from benchmarks.speed.growth import with_leases, with_nodes
 from benchmarks.speed.kubernetes import kubernetes
 from benchmarks.speed.nomad import nomad
-from benchmarks.speed.ours import promalloc
+from benchmarks.speed.ours import DATABASES, promalloc
 from benchmarks.speed.plot import draw
 from benchmarks.speed.report import show
 from benchmarks.speed.timing import System, measure
 from tests.support.tools import TOOLS, tool
 
-PARTS = ("promalloc", "leases", "kubernetes", "nomad", "nodes", "full")
-_ON_THE_SAME_SITE = ("promalloc", "leases")
-# In there only loopback exists, and no process outlives the run.
-_ISOLATED = (
-    *("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"),
+_PEERS: dict[str, Callable[[int], AbstractContextManager[System]]] = {
+    "Kubernetes": kubernetes,
+    "Nomad": nomad,
+}
+# These namespaces have no network but loopback, and no process in them outlives the run.
+_IN_NAMESPACES = (
+    *("unshare", "--net", "--pid", "--mount-proc", "--kill-child"),
+    *(("--map-current-user", "--keep-caps") if os.geteuid() else ()),
     *("sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"),
 )
+Setup = tuple[int, str]  # the scrape interval and the database
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("--nodes", type=click.IntRange(200, 20_000), default=5000, show_default=True)
 @click.option(
-    "--interval", type=click.IntRange(2, 60), default=60, show_default=True, help="Of scrapes, in s."
+    "--setup",
+    "setups",
+    type=(click.IntRange(2, 60), click.Choice(list(DATABASES))),
+    multiple=True,
+    default=[(15, "sqlite"), (60, "sqlite"), (15, "postgres")],
+    metavar="SECONDS DATABASE",
+    help="A scrape interval and a database. Repeatable. Default: 15 sqlite, 60 sqlite, 15 postgres.",
 )
-@click.option("--out", type=Path, default=TOOLS / "speed.json", help="The results; the plot goes beside it.")
+@click.option("--runs", type=click.IntRange(1), default=3, show_default=True, help="Of each setup and peer.")
+@click.option("--nodes", type=click.IntRange(200, 20_000), default=5000, show_default=True)
+@click.option("--no-peers", is_flag=True, help="Measure only promalloc.")
+@click.option("--out", type=Path, default=TOOLS / "speed.json", help="The results. The plot goes beside it.")
 @click.option("--again", is_flag=True, help="Only print and draw the results that are in --out.")
 @click.option("--isolated", is_flag=True, hidden=True)
-def main(parts: tuple[str, ...], nodes: int, interval: int, out: Path, again: bool, isolated: bool) -> None:
-    """Measures the named parts, or all of them, one system at a time."""
-    wanted = [part for part in PARTS if part in parts or not parts]
+def main(
+    setups: tuple[Setup, ...], runs: int, nodes: int, no_peers: bool, out: Path, again: bool, isolated: bool
+) -> None:
+    """Times the same jobs on promalloc, Kubernetes and Nomad, and prints the range of several runs."""
     if isolated:
         gc.disable()  # a pause of the client would count against the system
-        _run(wanted, nodes, interval, out)
+        _Runner(nodes, out).run(setups, runs, 0 if no_peers else runs)
         return
     if not again:
-        tool("prometheus")
-        if {"kubernetes", "nomad"} & set(wanted):
+        for program in {"prometheus"} | {database for _, database in setups} - {"sqlite"}:
+            tool(program)  # nothing can be fetched inside the namespaces
+        if not no_peers:
             peers.install()
         out.parent.mkdir(parents=True, exist_ok=True)
-        if subprocess.call(
-            [*_ISOLATED, sys.executable, "-m", "benchmarks.speed", "--isolated", *sys.argv[1:]]
-        ):
-            raise SystemExit(
-                "The run did not finish. It needs Linux, `ip`, and `unshare` with user namespaces."
-            )
+        command = [sys.executable, "-m", "benchmarks.speed", "--isolated", *sys.argv[1:]]
+        if subprocess.call([*_IN_NAMESPACES, *command]):
+            raise SystemExit("The run did not finish. It needs Linux, `ip` and `unshare`.")
     results = json.loads(out.read_text())
-    met = show(results)
+    show(results)
     draw(results, out.with_suffix(".svg"))
     print(f"Written: {out} and {out.with_suffix('.svg')}")
-    raise SystemExit(not met)
 
 
-def _run(parts: list[str], size: int, interval: int, out: Path) -> None:
-    """A part that fails loses nothing of the others."""
-    results: Json = {"machine": machine(), "size": size, "interval": interval, "failed": {}, "stolen": {}}
-    results["load_before"] = os.getloadavg()[0]
-    with ExitStack() as shared:
-        site = cache(lambda: shared.enter_context(scraped(equal_nodes(size), interval)))
-        for part in parts:
-            if part not in _ON_THE_SAME_SITE:
-                shared.close()
-            started, before = time.monotonic(), psutil.cpu_times()
-            try:
-                results[part] = _measure(part, site, size, interval)
-            except Exception as error:
-                traceback.print_exc()
-                results["failed"][part] = repr(error)
-            results["stolen"][part] = stolen_since(before)
-            print(f"{part}, in {time.monotonic() - started:.0f} s: {results.get(part)}", file=sys.stderr)
-            out.write_text(json.dumps(results, indent=2) + "\n")
+class _Runner:
+    """Measures one system at a time, and saves the results after each."""
 
+    def __init__(self, nodes: int, out: Path) -> None:
+        self._nodes, self._out = nodes, out
+        self._results: Json = {"machine": machine(), "nodes": nodes, "promalloc": {}, "peers": {}}
 
-def _measure(part: str, site: Callable[[], Site], size: int, interval: int) -> Json:
-    def timed(running: AbstractContextManager[System]) -> Json:
+    def run(self, setups: tuple[Setup, ...], runs: int, peer_runs: int) -> None:
+        """Setups with the same interval share a Prometheus, because filling one takes a whole interval.
+
+        The peers run only while no Prometheus does: before, between and after those setups.
+        """
+        for interval in dict.fromkeys(interval for interval, _ in setups):
+            if peer_runs:
+                self._measure_peers()
+                peer_runs -= 1
+            self._measure_promalloc(interval, [name for each, name in setups if each == interval] * runs)
+        for _ in range(peer_runs):
+            self._measure_peers()
+
+    def _measure_peers(self) -> None:
+        for name, start in _PEERS.items():
+            self._measure("peers", name, start(self._nodes))
+
+    def _measure_promalloc(self, interval: int, databases: list[str]) -> None:
+        with scraped(equal_nodes(self._nodes), interval) as site:
+            for database in databases:
+                name = f"{DATABASES[database]}, {interval} s scrape"
+                self._measure("promalloc", name, promalloc(site, database), site.prometheus.pid)
+
+    def _measure(
+        self, side: str, name: str, running: AbstractContextManager[System], prometheus_pid: int = 0
+    ) -> None:
+        started, cpu_times = time.monotonic(), psutil.cpu_times()
         with running as system:
-            return measure(system, size, interval)
-
-    def of_size(nodes: int) -> Json:
-        with scraped(equal_nodes(nodes), interval) as own:
-            return with_nodes(own)
-
-    match part:
-        case "promalloc":
-            return timed(promalloc(site())) | {"prometheus_mib": resident_mib(site().prometheus.pid)}
-        case "leases":
-            return with_leases(site())
-        case "kubernetes":
-            return timed(kubernetes(size))
-        case "nomad":
-            return timed(nomad(size))
-        case "nodes":
-            return {"small": of_size(size // 5), "large": of_size(2 * size)}
-    with scraped(mixed_nodes(size), interval) as mixed:
-        return with_a_full_fleet(mixed)
+            figures = measure(system, self._nodes)
+        figures["stolen"] = stolen_since(cpu_times)
+        if prometheus_pid:
+            figures["prometheus_mib"] = resident_mib(prometheus_pid)
+        print(f"{name}, in {time.monotonic() - started:.0f} s: {figures}", file=sys.stderr)
+        self._results[side].setdefault(name, []).append(figures)
+        self._out.write_text(json.dumps(self._results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""etcd, kube-apiserver and kube-scheduler, tuned for speed, with made-up nodes.
+"""Runs etcd, kube-apiserver and kube-scheduler, tuned for speed, with simulated nodes.
 
-A job is placed when a watch shows its pod bound, which is after etcd has the binding on disk.
+A job counts as placed when a watch shows its pod bound, which is after etcd has the binding on disk.
 """
 
 import json
@@ -101,7 +101,7 @@ def _scheduler(directory: Path, address: str, token: str) -> Program:
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
         "leaderElection": {"leaderElect": False},
-        "percentageOfNodesToScore": 1,  # its fastest
+        "percentageOfNodesToScore": 1,  # the fastest setting
         "clientConnection": {"kubeconfig": str(directory / "kubeconfig"), "qps": 10_000, "burst": 10_000},
     }
     (directory / "kubeconfig").write_text(json.dumps(access))
@@ -131,7 +131,7 @@ def _submit(caller: Caller, job: Job) -> None:
 
 def _watch(caller: Caller, since: str, placements: Placements) -> None:
     with suppress(OSError, ValueError, HTTPException):  # the server was stopped
-        while True:  # it drops a watcher that lags in a burst
+        while True:  # the server drops a watch that falls behind in a burst
             for line in caller.stream(
                 f"{_PODS}?watch=1&fieldSelector=spec.nodeName!%3D&resourceVersion={since}"
             ):

@@ -1,6 +1,6 @@
-"""One Nomad server with Raft on disk, no client, and made-up nodes.
+"""Runs one Nomad server with Raft on disk, and registers simulated nodes with it.
 
-A job is placed when the event stream shows its allocations, which is after Raft has the plan on disk.
+A job counts as placed when the event stream shows its allocations, which is after Raft has the plan on disk.
 """
 
 import json
@@ -51,7 +51,7 @@ def nomad(nodes: int) -> Iterator[System]:
         (directory / "nomad.hcl").write_text(_CONFIG.format(directory=directory, **ports))
         caller, placements = Caller(f"127.0.0.1:{ports['http']}"), Placements()
         with Program(directory, BIN / "nomad", "agent", "-config=nomad.hcl") as server:
-            # A leader, and the key that signs identities.
+            # It can place jobs once it has a leader, and the key that signs workload identities.
             server.wait_for(
                 lambda: caller.get("/v1/status/leader") and caller.get("/.well-known/jwks.json")["keys"]
             )
@@ -64,7 +64,7 @@ def nomad(nodes: int) -> Iterator[System]:
 
 
 def _add_node(port: int, number: int) -> None:
-    """By the RPC that a Nomad client sends, since the HTTP API has no such call."""
+    """Registers a node by the RPC that a Nomad client sends, since the HTTP API has no such call."""
     gpus = [{"ID": f"n{number}-gpu{index}", "Healthy": True} for index in range(8)]
     network = [{"Mode": "host", "Device": "lo"}]
     node = {
@@ -99,7 +99,7 @@ def _submit(caller: Caller, job: Job) -> None:
     size = {"CPU": job.cpus * _MHZ, "MemoryMB": job.memory_gib * 1024, "Devices": gpus}
     task = {"Name": "job", "Driver": "exec", "Config": {"command": "none"}, "Resources": size}
     groups = [{"Name": "workers", "Count": job.workers, "Tasks": [task]}]
-    # Its batch scheduler is the faster one.
+    # Nomad's batch scheduler is faster than its service scheduler.
     described = {"ID": job.name, "Type": "batch", "AllAtOnce": job.workers > 1, "TaskGroups": groups}
     caller.call("POST", "/v1/jobs", {"Job": described})
 

@@ -1,12 +1,15 @@
-"""promalloc as one of the three systems. A job is placed when its reply has arrived."""
+"""Runs promalloc for the comparison. A job counts as placed when its reply has arrived."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 
 from benchmarks.rig import Caller, Json
 from benchmarks.scraped import Site
 from benchmarks.speed.timing import Job, Placements, System
+from tests.support.postgres import Postgres
+
+DATABASES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
 
 
 def request_for(job: Job) -> Json:
@@ -15,8 +18,15 @@ def request_for(job: Job) -> Json:
 
 
 @contextmanager
-def promalloc(site: Site) -> Iterator[System]:
-    with site.allocator() as allocator:
+def promalloc(site: Site, database: str) -> Iterator[System]:
+    """Yields an allocator on a new database, once it has read every node."""
+    with ExitStack() as stack:
+        allocator, processes = site.allocator(), []
+        if database == "postgres":
+            server = stack.enter_context(Postgres(site.directory / "postgres"))
+            allocator.database = server.new_database()
+            processes.append(server.process)
+        processes.append(stack.enter_context(allocator).process)
         site.wait_until_read(allocator)
         caller, placements = Caller(allocator.address), Placements()
 
@@ -24,5 +34,4 @@ def promalloc(site: Site) -> Iterator[System]:
             reply = caller.call("POST", "/allocate", request_for(job), [201])
             placements.note(job.name, [each["id"] for each in reply.json["members"]], reply.ended_at)
 
-        assert allocator.process
-        yield System(version("promalloc"), submit, placements, [allocator.process.pid])
+        yield System(version("promalloc"), submit, placements, [each.pid for each in processes if each])

@@ -7,7 +7,7 @@ from tests.support.tools import TOOLS
 
 PREFIX = TOOLS / "peers"
 BIN = PREFIX / "bin"
-# Their flags and Nomad's node registration change between versions.
+# The versions are pinned because their flags, and Nomad's registration of nodes, change between releases.
 _PACKAGES = ("kubernetes-server=1.34", "etcd", "nomad=1.11")
 
 
@@ -15,7 +15,7 @@ def install() -> None:
     if all((BIN / name).exists() for name in ("etcd", "kube-apiserver", "kube-scheduler", "nomad")):
         return
     if not shutil.which("micromamba"):
-        raise SystemExit("The peers come from conda-forge: install micromamba, or name only the other parts.")
+        raise SystemExit("The peers come from conda-forge: install micromamba, or give --no-peers.")
     shutil.rmtree(PREFIX, ignore_errors=True)
     create = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(PREFIX)]
     subprocess.run([*create, "--override-channels", "--channel", "conda-forge", *_PACKAGES], check=True)

@@ -1,52 +1,33 @@
-"""Draws a run's figures as SVG."""
+"""Draws the results as SVG: a bar for the median of each system's runs, and a line for their range."""
 
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import matplotlib
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 
-from benchmarks.rig import Json
-from benchmarks.speed.report import CONTESTS, SYSTEMS, Bound, bounds, short
+from benchmarks.rig import Json, rounded
+from benchmarks.speed.report import METRICS
 
-_OURS, _PEER, _MISSED = "#1f6fb2", "#a6adb5", "#c8502b"
+_OUR_COLOR, _PEER_COLOR = "#1f6fb2", "#a6adb5"
 _STYLE: Any = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "speed"}
 
 
 def draw(results: Json, path: Path) -> None:
+    systems = {f"promalloc: {name}": runs for name, runs in results["promalloc"].items()} | results["peers"]
+    colors = [_OUR_COLOR] * len(results["promalloc"]) + [_PEER_COLOR] * len(results["peers"])
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(10, 5.5), layout="constrained")
-        figure.suptitle(f"{results['size']:,} nodes x 8 GPUs; {results['machine']}")
-        rows = figure.add_gridspec(2, 1)
-        if SYSTEMS.keys() & results.keys():
-            _contests(figure.add_subfigure(rows[0]), results)
-        if found := list(bounds(results)):
-            _bounds(figure.add_subfigure(rows[1]), found)
+        figure = Figure(figsize=(11, 3), layout="constrained")
+        figure.suptitle(f"{results['nodes']:,} nodes of 8 GPUs; {results['machine']}")
+        for axes, metric in zip(figure.subplots(1, len(METRICS), sharey=True), METRICS, strict=True):
+            values = [metric.values(runs) for runs in systems.values()]
+            below, above = zip(*((median(v) - min(v), max(v) - median(v)) for v in values), strict=True)
+            bars = axes.barh(list(systems), list(map(median, values)), xerr=[below, above], color=colors)
+            axes.bar_label(bars, fmt=rounded, padding=3)
+            better = "more" if metric.more_is_better else "less"
+            axes.set_title(f"{metric.title}\n{metric.unit}, {better} is better", fontsize=9)
+            axes.set_xticks([])
+            axes.margins(x=0.35)
+        axes.invert_yaxis()
         figure.savefig(path, metadata={"Date": None})
-
-
-def _contests(figure: SubFigure, results: Json) -> None:
-    for column, contest in enumerate(CONTESTS, 1):
-        axes, figures = figure.add_subplot(1, len(CONTESTS), column), contest.figures(results)
-        colors = [_OURS if name == "promalloc" else _PEER for name in figures]
-        axes.bar_label(axes.bar(list(figures), list(figures.values()), color=colors), fmt=short)
-        axes.set_title(
-            f"{contest.title}\n{contest.unit}, {'more' if contest.more_is_better else 'less'} is better"
-        )
-        axes.tick_params(axis="x", labelsize=7.5)
-        axes.set_yticks([])
-        axes.margins(y=0.12)
-
-
-def _bounds(figure: SubFigure, found: list[Bound]) -> None:
-    axes = figure.add_subplot()
-    shares = [100 * each.value / each.most for each in found]
-    colors = [_OURS if share <= 100 else _MISSED for share in shares]
-    bars = axes.barh([each.title for each in found], shares, color=colors)
-    axes.bar_label(
-        bars, [f"{short(each.value)}{each.unit}, limit {each.most}{each.unit}" for each in found], padding=4
-    )
-    axes.axvline(100, color=_PEER, linestyle="--", zorder=0)
-    axes.set_xlim(0, 1.25 * max(100, *shares))
-    axes.set_xlabel("% of the limit")
-    axes.invert_yaxis()

@@ -1,4 +1,4 @@
-"""The one loop that times every system: the same jobs, counts, pace and client."""
+"""Times a system. Every system gets the same jobs, at the same pace, from the same client."""
 
 import itertools
 import threading
@@ -13,8 +13,9 @@ from benchmarks.rig import TIMEOUT, Json, paced, percentile, resident_mib
 
 CLIENTS = 16
 GANG_WORKERS = 64
-JOBS_A_ROUND = 20
-_FULL_SIZE, _GANGS, _BURSTS, _JOBS_A_BURST = 5000, 15, 4, 500
+JOBS_PER_ROUND = 20
+_ROUNDS, _BURSTS = 15, 3
+_FULL_SIZE, _GANGS, _JOBS_PER_BURST = 5000, 9, 500  # a smaller fleet gets fewer, in proportion
 
 
 class Job(NamedTuple):
@@ -32,7 +33,7 @@ class Job(NamedTuple):
 
 
 class Placements:
-    """When each worker's placement was first seen to be on disk."""
+    """Records when the client first learned that each worker's placement is on disk."""
 
     def __init__(self) -> None:
         self._seen: dict[str, dict[str, float]] = defaultdict(dict)
@@ -51,20 +52,22 @@ class Placements:
 
 
 class System(NamedTuple):
+    """A running scheduler."""
+
     version: str
     submit: Callable[[Job], object]
     placements: Placements
     pids: list[int]
-    has_gangs: bool = True
+    has_gangs: bool = True  # if not, each worker of a job is submitted as a job of its own
 
 
-def measure(system: System, nodes: int, seconds: int) -> Json:
-    """Single jobs go on for `seconds`. Nothing is released."""
+def measure(system: System, nodes: int) -> Json:
+    """Times large jobs, then single jobs, then bursts from many clients. Nothing is released."""
     scale, numbers = nodes / _FULL_SIZE, itertools.count()
     with ThreadPoolExecutor(CLIENTS) as clients:
 
         def place(count: int, gpus: int = 1, workers: int = 1) -> float:
-            """Milliseconds from the first submission until the last placement."""
+            """Submits `count` jobs, and returns the milliseconds until the last one is placed."""
             if not system.has_gangs:
                 count, workers = count * workers, 1
             jobs = [Job(f"job-{next(numbers)}", gpus, workers) for _ in range(count)]
@@ -75,16 +78,16 @@ def measure(system: System, nodes: int, seconds: int) -> Json:
         place(2 * CLIENTS)  # opens the connections
         place(1)
         # Gangs go first, since Kubernetes spreads small jobs and leaves few nodes whole.
-        gangs = [place(1, 8, GANG_WORKERS) for _ in paced(max(1, round(_GANGS * scale)), 0.5)]
-        singles = [place(1) for _ in paced(seconds, 1) for _ in range(JOBS_A_ROUND)]
-        burst = max(2 * CLIENTS, round(_JOBS_A_BURST * scale))
-        bursts = [place(burst) for _ in paced(_BURSTS, 2)]
+        gangs = [place(1, 8, GANG_WORKERS) for _ in paced(max(1, round(_GANGS * scale)), 0.3)]
+        singles = [place(1) for _ in paced(_ROUNDS, 1) for _ in range(JOBS_PER_ROUND)]
+        burst = max(2 * CLIENTS, round(_JOBS_PER_BURST * scale))
+        bursts = [place(burst) for _ in paced(_BURSTS, 1.5)]
     return {
         "version": system.version,
         "median_ms": median(singles),
         "p99_ms": percentile(singles, 99),
         "slowest_ms": max(singles),
-        "jobs_a_second": _BURSTS * burst / sum(bursts) * 1000,
+        "jobs_per_second": _BURSTS * burst / sum(bursts) * 1000,
         "gang_ms": median(gangs),
         "memory_mib": resident_mib(*system.pids),
         "counts": {"singles": len(singles), "gangs": len(gangs), "in_bursts": _BURSTS * burst},

@@ -1,4 +1,4 @@
-"""How a grant's time grows with the nodes and with the live leases."""
+"""Times grants on fleets of different sizes, and with few and many live leases."""
 
 import random
 import time
@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.rig import TIMEOUT, Caller, Json, Reply, paced, resident_mib
 from benchmarks.scraped import Site, release
 from benchmarks.speed.ours import request_for
-from benchmarks.speed.timing import JOBS_A_ROUND, Job
+from benchmarks.speed.timing import JOBS_PER_ROUND, Job
 from promalloc.model.lease import GpuGrant, Member, granted
 from promalloc.model.request import Request
 from promalloc.model.units import GIB, MILLI
@@ -19,19 +19,19 @@ from promalloc.store.store import Store
 from tests.support.allocator import Allocator
 from tests.support.waiting import wait_until
 
-FEW_LEASES, LEASES_A_NODE = 100, 10
+FEW_LEASES, LEASES_PER_NODE = 100, 10
 _ONE_GPU = request_for(Job("one"))
-_NODES_ASKED_A_ROUND = 30
+_NODES_CHECKED_PER_ROUND = 30
 
 
 def rounds_for(site: Site) -> int:
-    """A median needs fewer than a p99."""
+    """Returns how many rounds of a second to time: about a quarter of a scrape interval."""
     return max(3, site.interval // 4)
 
 
 def one_round(caller: Caller, request: Callable[[], Json], expect: Sequence[int] = (201,)) -> list[Reply]:
-    """Releases its grants afterwards, so that the fleet stays as full as it was."""
-    replies = [caller.call("POST", "/allocate", request(), expect) for _ in range(JOBS_A_ROUND)]
+    """Sends a round of requests. It then releases the grants, so that the fleet stays as full as it was."""
+    replies = [caller.call("POST", "/allocate", request(), expect) for _ in range(JOBS_PER_ROUND)]
     for reply in replies:
         if reply.status == 201:
             release(caller, reply.json["lease"])
@@ -40,17 +40,17 @@ def one_round(caller: Caller, request: Callable[[], Json], expect: Sequence[int]
 
 def with_nodes(site: Site) -> Json:
     with site.allocator() as allocator:
-        whole_read = site.wait_until_read(allocator)
+        first_read = site.wait_until_read(allocator)
         caller, times, ages = Caller(allocator.address), [], []
         for _ in paced(2 * rounds_for(site), 1):
             times += [reply.milliseconds for reply in one_round(caller, _ONE_GPU.copy)]
-            ages += [_age(caller, node) for node in random.choices(site.nodes, k=_NODES_ASKED_A_ROUND)]
+            ages += [_age(caller, node) for node in random.choices(site.nodes, k=_NODES_CHECKED_PER_ROUND)]
         assert allocator.process
         return {
             "nodes": len(site.nodes),
             "median_ms": median(times),
-            "whole_read_s": whole_read,
-            # A reading that is older than the interval has a successor in Prometheus, by that long.
+            "first_read_s": first_read,
+            # Once a reading is older than the interval, a newer one is waiting in Prometheus.
             "lag_s": max(0, max(ages) - site.interval),
             "memory_mib": resident_mib(allocator.process.pid),
             "prometheus_mib": resident_mib(site.prometheus.pid),
@@ -58,7 +58,7 @@ def with_nodes(site: Site) -> Json:
 
 
 def with_leases(site: Site) -> Json:
-    allocator, many = site.allocator(), LEASES_A_NODE * len(site.nodes)
+    allocator, many = site.allocator(), LEASES_PER_NODE * len(site.nodes)
     _load(allocator, site.nodes, range(FEW_LEASES))
     with allocator:
         few_ms = _median_with(FEW_LEASES, site, allocator)
@@ -92,20 +92,20 @@ def _restart(allocator: Allocator) -> Json:
 
     grant = wait_until(ask, TIMEOUT, what="a grant", interval=0.1)
     release(caller, grant.json["lease"])
-    return {"first_renewal_s": renewal.ended_at - started, "first_grant_s": grant.ended_at - started}
+    return {"renewal_s": renewal.ended_at - started, "grant_s": grant.ended_at - started}
 
 
 def _load(allocator: Allocator, nodes: Sequence[SimulatedNode], numbers: range) -> None:
-    """Leases of half a GPU, dealt out over all the nodes, straight into the database."""
+    """Writes leases of half a GPU straight to the database, spread evenly over the nodes."""
     now, half = time.time(), MILLI // 2
     with closing(Store(allocator.database)) as store, store.write() as transaction:
         for number in numbers:
             slot, row = divmod(number, len(nodes))
             node, index = nodes[row], slot // 2
             gpu = node.gpus[index]
-            card = GpuGrant(gpu.uuid, index, gpu.model, half, (gpu.memory - gpu.reserved) // 2)
+            grant = GpuGrant(gpu.uuid, index, gpu.model, half, (gpu.memory - gpu.reserved) // 2)
             cpus, memory, ports = 4 * MILLI, 32 * GIB, (29500 + slot,)
-            member = Member("worker-0", "worker", 0, node.name, node.address, cpus, memory, (card,), ports)
+            member = Member("worker-0", "worker", 0, node.name, node.address, cpus, memory, (grant,), ports)
             request = Request(half, None, cpus, memory, job=f"job-{number}", user=f"user-{number % 200}")
             transaction.add(granted(_lease_id(number), request, (member,), now), None)
 

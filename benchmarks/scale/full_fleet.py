@@ -1,4 +1,4 @@
-"""Varied requests on mixed nodes under ten rules, with the fleet empty and then 90% full."""
+"""Times varied requests on mixed nodes under ten rules, with the fleet empty and then 90% full."""
 
 import random
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from statistics import median
 
 import yaml
 
-from benchmarks.rig import Caller, Json, Reply, paced, percentile
+from benchmarks.rig import Caller, Json, Reply, paced
+from benchmarks.scale.growth import one_round, rounds_for
 from benchmarks.scraped import Site
-from benchmarks.speed.growth import one_round, rounds_for
 from promalloc.site.demo import SimulatedNode, mixed_fleet
 
 _FULL = 0.9
@@ -20,7 +20,7 @@ _TEAMS = ("vision", "speech", "serving", "robots", "students")
 
 
 def mixed_nodes(count: int) -> list[SimulatedNode]:
-    """The demo's, in larger racks."""
+    """Returns the demo's mix of nodes, in racks of 40."""
     nodes = mixed_fleet(count)
     for number, node in enumerate(nodes):
         node.labels["rack"] = f"r{number // 40}"
@@ -35,36 +35,31 @@ def with_a_full_fleet(site: Site) -> Json:
         empty = _replies(caller, site)
         _fill(caller, lambda: site.wait_until_read(allocator))
         taken, full = _taken(caller), _replies(caller, site)
-        result = {"taken": taken, "leases": caller.get("/cluster")["leases"]}
+    result = {"taken": taken}
     for name, replies, status in (("empty", empty, 201), ("grant", full, 201), ("refusal", full, 409)):
-        times = [reply.milliseconds for reply in replies if reply.status == status]
-        result |= {
-            f"{name}_ms": median(times),
-            f"{name}_p90_ms": percentile(times, 90),
-            f"{name}_count": len(times),
-        }
+        result[f"{name}_ms"] = median(reply.milliseconds for reply in replies if reply.status == status)
     return result
 
 
 def _replies(caller: Caller, site: Site) -> list[Reply]:
-    """The same requests each time."""
-    chance, replies = random.Random(1), []
+    """Sends the timed requests, which are the same at every call."""
+    rng, replies = random.Random(1), []
     for _ in paced(rounds_for(site), 1):
-        replies += one_round(caller, lambda: _request(_shape(chance), chance), _GRANTED_OR_BUSY)
+        replies += one_round(caller, lambda: _request(_shape(rng), rng), _GRANTED_OR_BUSY)
     return replies
 
 
 def _fill(caller: Caller, catch_up: Callable[[], object]) -> None:
-    """H100s are the most wanted, so they run out first, and later requests for them are refused."""
-    chance, refused, gpus = random.Random(2), set[str](), caller.get("/cluster")["gpus"]
+    """Fills the fleet to 90%. H100s are the most wanted, so later requests for them are refused."""
+    rng, refused, gpus = random.Random(2), set[str](), caller.get("/cluster")["gpus"]
     for _ in range(_MAX_BATCHES):
         catch_up()  # a stale node's GPUs would count as taken
         if (missing := (_FULL - _taken(caller)) * gpus) <= 0:
             return
-        drawn = (_shape(chance) for _ in range(_MAX_DRAWS))
+        drawn = (_shape(rng) for _ in range(_MAX_DRAWS))
         shapes = (shape for shape in drawn if str(shape) not in refused)
         for shape in islice(shapes, min(int(missing / 10) + 1, 500)):
-            status = caller.call("POST", "/allocate", _request(shape, chance), [201, 409, 503]).status
+            status = caller.call("POST", "/allocate", _request(shape, rng), [201, 409, 503]).status
             if status == 409:
                 refused.add(str(shape))
             elif status == 503:
@@ -77,8 +72,8 @@ def _taken(caller: Caller) -> float:
     return float(1 - totals["free_gpus"] / totals["gpus"])
 
 
-def _shape(chance: random.Random) -> Json:
-    pick = chance.choice
+def _shape(rng: random.Random) -> Json:
+    pick = rng.choice
     model = pick([{"gpu_model": "H100"}, {"gpu_model": "H100"}, {"gpu_model": "A100"}, {}])
     shapes: list[tuple[int, Json]] = [
         (8, {"gpus": pick([1, 1, 2, 4, 8]), **model}),
@@ -92,12 +87,12 @@ def _shape(chance: random.Random) -> Json:
         (5, {"gpus": 1, "gpu_model": "MIG"}),
         (1, {"workers": pick([1, 4])}),
     ]
-    return chance.choices([shape for _, shape in shapes], [weight for weight, _ in shapes])[0]
+    return rng.choices([shape for _, shape in shapes], [weight for weight, _ in shapes])[0]
 
 
-def _request(shape: Json, chance: random.Random) -> Json:
-    cards, user = max(1, shape.get("gpus", 1)), chance.randrange(100)
-    size = {"cpus": cards * chance.randint(1, 6), "memory": f"{cards * chance.randint(4, 32)}GiB"}
+def _request(shape: Json, rng: random.Random) -> Json:
+    gpus, user = max(1, shape.get("gpus", 1)), rng.randrange(100)
+    size = {"cpus": gpus * rng.randint(1, 6), "memory": f"{gpus * rng.randint(4, 32)}GiB"}
     return (
         shape
         | ({} if "total" in shape else size)

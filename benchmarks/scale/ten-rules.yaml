@@ -6,7 +6,7 @@ nodes:
     head_eligible: false
     reserve: {cpus: 2, memory: 8GiB}
 rules:
-  - name: no-overheating-cards
+  - name: no-overheating-gpus
     require: {gpu.temperature: {max: 90, missing: allow}}
   - name: room-on-disk
     require: {disk.free: {min: 50GiB}}
@@ -15,7 +15,7 @@ rules:
   - name: gangs-on-infiniband
     when: {workers: {min: 2}, gpus: {min: 1}}
     require: {label.fabric: infiniband}
-  - name: serving-needs-recent-cards
+  - name: serving-needs-recent-gpus
     when: {team: serving, gpus: {min: 1}}
     require: {gpu.compute_capability: {min: 8}}
   - name: steady-nodes-first

@@ -1,0 +1,1 @@
+"""Measures how grants slow down as the fleet grows and fills."""
