@@ -24,10 +24,10 @@ url_option = click.option(
 
 
 class CommandResult(NamedTuple):
-    """A command's output, both as JSON and as a function that prints it for people."""
+    """A command's output as JSON, and the function that prints that JSON for people."""
 
-    json: object
-    show: Callable[[], None]
+    json: Json
+    show: Callable[[Json], None]
     failed: bool = False
 
 
@@ -43,7 +43,7 @@ def client_command(command: Callable[..., CommandResult]) -> Callable[..., None]
         if as_json:
             click.echo(json.dumps(result.json, indent=2))
         else:
-            result.show()
+            result.show(result.json)
         if result.failed:
             raise SystemExit(1)
 

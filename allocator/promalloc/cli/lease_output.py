@@ -40,10 +40,8 @@ def show_lease(lease: Json) -> None:
         for member in lease["members"]:
             job = member["id"] if lease["members"][1:] else "the job"
             say(f"On {member['node']}, before you start {job}:")
-            say(
-                "  export "
-                + " ".join(f"{name}={shlex.quote(value)}" for name, value in member["env"].items())
-            )
+            variables = (f"{name}={shlex.quote(value)}" for name, value in member["env"].items())
+            say(f"  export {' '.join(variables)}")
 
 
 def show_state(lease: Json) -> None:
@@ -73,8 +71,8 @@ def queue_lines(lease: Json) -> list[str]:
     return lines
 
 
-def show_leases(leases: list[Json]) -> None:
-    if not leases:
+def show_leases(page: Json) -> None:
+    if not (leases := page["leases"]):
         say("No leases.")
         return
     headings = ("LEASE", "STATE", "USER", "JOB", "NODES", "GPUS", "CPUS", "RAM", "ENDS", "USE")

@@ -12,6 +12,7 @@ import click
 from promalloc.model.addresses import unmapped_ip
 from promalloc_exporter.names import DEFAULT_PORT
 
+DEFAULT_LISTEN = "127.0.0.1:10836"
 CommandDecorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*))(?::([0-9]{1,5}))?", re.ASCII)

@@ -18,8 +18,8 @@ DEFAULT_URL = "http://127.0.0.1:10836"
 _ROUND_DELAYS = (0, 0.2, 0.8)
 _CONNECT_TIMEOUT = 5.0
 _RATE_LIMIT_TIMEOUT = 5.0
-# How the allocator, nginx, Go and Apache answer plain HTTP on a TLS port.
-_NEEDS_TLS = re.compile(r"This port takes TLS|to HTTPS port|to an HTTPS server|SSL-enabled server port")
+# How proxies such as nginx, Go's server and Apache answer plain HTTP on a TLS port.
+_NEEDS_TLS = re.compile(r"to HTTPS port|to an HTTPS server|SSL-enabled server port")
 # Every successful reply has one of these sets of keys. Anything else came from another kind of server.
 _REPLY_KEYS = (
     {"lease", "state"},

@@ -89,7 +89,10 @@ class Site:
     @property
     def public_host(self) -> str:
         """The address or name at which other machines reach the allocator."""
-        return public_host(self.host)
+        if self.host != "::":
+            return default_address(self.host)
+        # The allocator's listener on :: takes no IPv4 connections.
+        return next((each for each in _interface_addresses() if ":" in each), "::1")
 
     @property
     def url(self) -> str:
@@ -118,14 +121,6 @@ def own_names() -> list[str]:
 
 def is_certificate_name(name: str) -> bool:
     return bool(as_ip(name) or (len(name) <= 253 and _DNS_NAME.fullmatch(name)))
-
-
-def public_host(listen_host: str) -> str:
-    """Returns the address or name at which other machines reach a listener."""
-    if listen_host != "::":
-        return default_address(listen_host)
-    # The allocator's listener on :: takes no IPv4 connections.
-    return next((each for each in _interface_addresses() if ":" in each), "::1")
 
 
 def resolves_to_loopback(host: str) -> bool:

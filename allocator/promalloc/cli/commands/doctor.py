@@ -45,11 +45,8 @@ def doctor(client: Client, node: str | None) -> CommandResult:
         found = [Finding("problem", refusal.code, refusal.problem["detail"], TOKEN_HINT)]
     findings = list(dict.fromkeys(found))
     failed = any(finding.severity == "problem" for finding in findings)
-    return CommandResult(
-        {"ok": not failed, "findings": [finding.to_json() for finding in findings]},
-        lambda: show_findings(findings, node or "the cluster"),
-        failed,
-    )
+    report = {"ok": not failed, "findings": [finding.to_json() for finding in findings]}
+    return CommandResult(report, lambda _: show_findings(findings, node or "the cluster"), failed)
 
 
 def _unreachable(error: Unreachable) -> Finding:
@@ -113,8 +110,8 @@ def _missing_node_findings(name: str, nodes: list[Json], newcomers: list[Json]) 
         advice = f"Did you mean {' or '.join(close)}?"
     else:
         advice = (
-            "Start an exporter on it, and add it to the scrape targets: those of Prometheus that "
-            "telemetry.selector matches, or --scrape. Its name is its host name, or the exporter's --node."
+            "Start an exporter on it, and add it to --scrape, or to a Prometheus job that telemetry.selector "
+            "matches. A node is named after its host name, unless its exporter has --node."
         )
     yield Finding("problem", "unknown_node", f"No node is called {name}.", advice, name)
     # A target that has never answered has no name yet, so it could be the missing node.
@@ -135,7 +132,7 @@ def _newcomer_finding(newcomer: Json) -> Finding:
         detail = f"{who} is accepted, but no scrape has shown it yet."
         advice = "Wait for a scrape. Prometheus must read the allocator's /targets by http_sd."
     else:
-        detail = f"{who} " + ("was rejected." if state == "rejected" else "waits to be accepted.")
+        detail = f"{who} " + ("was rejected." if state == "rejected" else "is waiting to be accepted.")
         advice = f"If it is yours: promalloc accept {shlex.quote(newcomer['address'])}"
     return Finding("note", f"newcomer_{state}", detail, advice, newcomer["node"])
 
@@ -189,9 +186,8 @@ def _dry_run_findings(client: Client, node: Json, detailed: bool) -> Iterator[Fi
             advice = "Check its `reserve` and labels, and the rules' `defaults` and `same`."
             yield Finding("problem", "never_fits", detail, advice, name)
         elif detailed:
-            yield Finding(
-                "note", "busy", detail, f"See what is using it: promalloc nodes {shlex.quote(name)}", name
-            )
+            advice = f"See what is using it: promalloc nodes {shlex.quote(name)}"
+            yield Finding("note", "busy", detail, advice, name)
 
 
 def _smallest_request(node: Json) -> tuple[str, Json]:
@@ -218,6 +214,4 @@ def _rejection(problem: Json, name: str) -> Json | None:
 
 
 def _rule_advice(rejection: Json) -> str:
-    return (
-        f"If that is not intended, change the rule {rejection['rule']}, or the node attribute that it tests."
-    )
+    return f"If that is not intended, change the rule {rejection['rule']}, or the attribute that it tests."

@@ -22,6 +22,7 @@ class Finding(NamedTuple):
     node: str | None = None
 
     def to_json(self) -> Json:
+        """Returns the finding as --json prints it, where the advice has the key `mend`."""
         return {"mend" if name == "advice" else name: value for name, value in self._asdict().items()}
 
 
@@ -53,6 +54,8 @@ _STATE_ADVICE = {
     "If only the allocator cannot reach it, set telemetry.probe: disabled in the rules.",
     "flapping": "Wait. If it recurs, look at its network and the scrape timeout: promalloc events {node}",
 }
+_CHECK_DRIVER_ADVICE = "Run nvidia-smi on the machine, and see its exporter's log."
+_NO_DRIVER_ADVICE = "promalloc reads only NVIDIA GPUs, and needs their driver. The node still takes CPU jobs."
 _RESET_ADVICE = (
     "On the machine, run `promalloc-exporter withdraw` so that the exporter releases the driver, "
     "reset the GPU, and run `promalloc-exporter rejoin`."
@@ -73,84 +76,76 @@ _NAME_CONFLICT_ADVICE = {
 
 def node_findings(node: Json) -> Iterator[Finding]:
     """Yields what is wrong with a node's state and with its GPUs."""
-    yield from _state_findings(node)
-    yield from _gpu_findings(node)
+    checks = [_state_findings, _drain_findings, _gpu_findings]
+    checks += [_unusable_gpu_findings] if node["state"] == "ready" else []
+    return (finding._replace(node=node["name"]) for check in checks for finding in check(node))
 
 
 def _state_findings(node: Json) -> Iterator[Finding]:
     name, state, reason = node["name"], node["state"], node["reason"] or ""
     if state in _STATE_ADVICE:
+        code, advice = state, _STATE_ADVICE[state].format(node=shlex.quote(name))
+        for start, conflict_advice in _NAME_CONFLICT_ADVICE.items():
+            if reason.startswith(start):
+                code, advice = "disputed", conflict_advice
         seen = f" Last seen {from_now(node['last_seen'])}." if node["last_seen"] else ""
-        conflict = next(
-            (advice for start, advice in _NAME_CONFLICT_ADVICE.items() if reason.startswith(start)), None
-        )
-        advice = conflict or _STATE_ADVICE[state].format(node=shlex.quote(name))
-        yield Finding(
-            "problem", "disputed" if conflict else state, f"{name} is {state}: {reason}.{seen}", advice, name
-        )
+        yield Finding("problem", code, f"{name} is {state}: {reason}.{seen}", advice)
     elif state == "ready" and reason:
-        advice = "Run nvidia-smi on the machine, and see its exporter's log."
-        if "cannot read" in reason:
-            advice = (
-                "promalloc reads only NVIDIA GPUs, and needs their driver. The node still takes CPU jobs."
-            )
-        yield Finding("problem", "degraded", f"{name} is ready, but {reason}.", advice, name)
-    if node["drained"]:
-        # A state such as down replaces the drain's reason, but the drain remains when the node recovers.
-        shows_reason = state in ("draining", "maintenance")
-        detail = (
-            f"{name} is out of service ({state}): {reason}."
-            if shows_reason
-            else f"{name} is also out of service."
-        )
-        if node["withdrawn"]:
-            also = ", and undrain it" if reason.startswith("drained") else ""
-            yield Finding(
-                "problem",
-                "withdrawn",
-                detail,
-                f"On the machine, run `promalloc-exporter rejoin`{also}.",
-                name,
-            )
-        else:
-            advice = f"When the work on it is done: promalloc undrain {shlex.quote(name)}"
-            yield Finding("problem", "drained", detail, advice, name)
+        advice = _NO_DRIVER_ADVICE if "cannot read" in reason else _CHECK_DRIVER_ADVICE
+        yield Finding("problem", "degraded", f"{name} is ready, but {reason}.", advice)
+
+
+def _drain_findings(node: Json) -> Iterator[Finding]:
+    name, state, reason = node["name"], node["state"], node["reason"] or ""
+    detail = f"{name} is out of service ({state}): {reason}."
+    if state not in ("draining", "maintenance"):  # the reason is that of a worse state, such as down
+        detail = f"{name} is also out of service."
+    if node["drained"] and node["withdrawn"]:
+        also = ", and undrain it" if reason.startswith("drained") else ""
+        advice = f"On the machine, run `promalloc-exporter rejoin`{also}."
+        yield Finding("problem", "withdrawn", detail, advice)
+    elif node["drained"]:
+        yield Finding("problem", "drained", detail, _undrain_advice(name))
+
+
+def _undrain_advice(node: str) -> str:
+    return f"When the work on it is done: promalloc undrain {shlex.quote(node)}"
 
 
 def _gpu_findings(node: Json) -> Iterator[Finding]:
-    name, by_state = node["name"], defaultdict(list)
     for gpu in node["gpus"]:
-        by_state[gpu["state"]].append(gpu)
-        gpu_name = f"GPU {gpu['index']} of {name} ({gpu['uuid']})"
+        name = f"GPU {gpu['index']} of {node['name']} ({gpu['uuid']})"
         if gpu["state"] == "faulty" and not gpu["parent"]:
-            advice = _fault_advice(gpu)
-            detail = f"{gpu_name} is faulty: {', '.join(gpu['faults']) or 'no cause is given'}."
-            yield Finding("problem", "gpu_faulty", detail, advice, name)
+            detail = f"{name} is faulty: {', '.join(gpu['faults']) or 'no cause is given'}."
+            yield Finding("problem", "gpu_faulty", detail, _fault_advice(gpu))
         if gpu["drain_reason"] is not None and not gpu["parent"]:
-            detail = f"{gpu_name} is drained: {gpu['drain_reason'] or 'no reason is given'}."
+            detail = f"{name} is drained: {gpu['drain_reason'] or 'no reason is given'}."
+            advice = f"{_undrain_advice(node['name'])} --gpu {gpu['index']}"
+            yield Finding("note", "gpu_drained", detail, advice)
+        for intruder in gpu["intruders"]:
+            owner = intruder["user"] + (f" (lease {intruder['lease']})" if intruder["lease"] else "")
+            memory = f", holding {format_size(intruder['vram_bytes'])}" if intruder["vram_bytes"] else ""
+            detail = f"{name} is leased to {', '.join(gpu['leases'])}, but {owner} has processes on it"
             advice = (
-                f"When the work on it is done: promalloc undrain {shlex.quote(name)} --gpu {gpu['index']}"
+                f"Ask {intruder['user']} to end them, and to start jobs with the `env` of their own lease. "
+                "If that login is the lease's owner, give the owner a token with the same name as the login."
             )
-            yield Finding("note", "gpu_drained", detail, advice, name)
-        yield from _intruder_findings(gpu_name, gpu, name)
-    if node["state"] != "ready":
-        return
-    if prohibited := [
-        gpu for gpu in node["gpus"] if gpu["compute_mode"] == "prohibited" and not gpu["parent"]
-    ]:
-        detail = (
-            f"{name} has {_gpu_list(prohibited)} in the prohibited compute mode, in which no job can run."
-        )
-        command = f"nvidia-smi -i {prohibited[0]['index']} -c DEFAULT"
+            yield Finding("problem", "gpu_intruder", f"{detail}{memory}.", advice)
+
+
+def _unusable_gpu_findings(node: Json) -> Iterator[Finding]:
+    """Yields one finding for each reason that GPUs of a ready node cannot be granted."""
+    name, gpus = node["name"], node["gpus"]
+    if found := [gpu for gpu in gpus if gpu["compute_mode"] == "prohibited" and not gpu["parent"]]:
+        detail = f"{name} has {_gpu_list(found)} in the prohibited compute mode, in which no job can run."
+        command = f"nvidia-smi -i {found[0]['index']} -c DEFAULT"
         advice = f"If that is not intended, run as root on the machine: {command}"
-        yield Finding("note", "gpu_prohibited", detail, advice, name)
-    if unknown := by_state["unknown"]:
-        advice = "Run nvidia-smi on the machine, and see its exporter's log. Such a GPU is never granted."
-        yield Finding(
-            "problem", "gpu_unknown", f"{name} has no usable readings for {_gpu_list(unknown)}.", advice, name
-        )
-    if foreign := by_state["foreign"]:
-        held = format_size(sum(gpu["foreign_bytes"] or 0 for gpu in foreign))
+        yield Finding("note", "gpu_prohibited", detail, advice)
+    if found := [gpu for gpu in gpus if gpu["state"] == "unknown"]:
+        detail = f"{name} has no usable readings for {_gpu_list(found)}."
+        yield Finding("problem", "gpu_unknown", detail, f"{_CHECK_DRIVER_ADVICE} Such GPUs are not granted.")
+    if found := [gpu for gpu in gpus if gpu["state"] == "foreign"]:
+        held = format_size(sum(gpu["foreign_bytes"] or 0 for gpu in found))
         advice = (
             "End those processes, or lease their GPUs with `promalloc adopt`. "
             "If it is an idle background program, such as a desktop, give its name to the exporter's "
@@ -158,28 +153,21 @@ def _gpu_findings(node: Json) -> Iterator[Finding]:
             "rules. With dcgm-exporter, a GPU that is given to a Kubernetes pod counts as in use. "
             "If nvidia-smi shows memory in use but no process, raise idle_below in the rules."
         )
-        detail = f"{name} has {_gpu_list(foreign)} in use with no lease, holding {held}."
-        yield Finding("note", "gpu_foreign", detail, advice, name)
-    parents = {gpu["parent"] for gpu in node["gpus"]}
-    if unsliced := [gpu for gpu in by_state["split"] if gpu["uuid"] not in parents]:
+        detail = f"{name} has {_gpu_list(found)} in use with no lease, holding {held}."
+        yield Finding("note", "gpu_foreign", detail, advice)
+    parents = {gpu["parent"] for gpu in gpus}
+    if found := [gpu for gpu in gpus if gpu["state"] == "split" and gpu["uuid"] not in parents]:
         advice = (
             "Turn MIG off, or create slices and run promalloc-exporter, since other exporters omit them. "
             "Run `promalloc-exporter withdraw` before you change MIG, and `promalloc-exporter rejoin` after."
         )
-        yield Finding(
-            "problem",
-            "gpu_split",
-            f"{name} has {_gpu_list(unsliced)} in MIG mode, with no slice to grant.",
-            advice,
-            name,
-        )
+        detail = f"{name} has {_gpu_list(found)} in MIG mode, with no slice to grant."
+        yield Finding("problem", "gpu_split", detail, advice)
 
 
 def _fault_advice(gpu: Json) -> str:
     persistent = [fault for fault in gpu["faults"] if fault not in _SELF_CLEARING_FAULT_ADVICE]
-    advice = next(
-        (advice for fault, advice in _SELF_CLEARING_FAULT_ADVICE.items() if fault in gpu["faults"]), None
-    )
+    advice = next((text for fault, text in _SELF_CLEARING_FAULT_ADVICE.items() if fault in gpu["faults"]), "")
     if advice and not persistent:
         return f"{advice} The fault then clears by itself."
     clear = f"promalloc-exporter --clear-fault {shlex.quote(gpu['uuid'])}"
@@ -187,20 +175,6 @@ def _fault_advice(gpu: Json) -> str:
         f"{advice or _RESET_ADVICE} Once it is repaired or replaced, run there: {clear} "
         "(with another exporter, reboot)"
     )
-
-
-def _intruder_findings(gpu_name: str, gpu: Json, node: str) -> Iterator[Finding]:
-    for intruder in gpu["intruders"]:
-        owner = intruder["user"] + (f" (lease {intruder['lease']})" if intruder["lease"] else "")
-        memory = f", holding {format_size(intruder['vram_bytes'])}" if intruder["vram_bytes"] else ""
-        detail = (
-            f"{gpu_name} is leased to {', '.join(gpu['leases'])}, but {owner} has processes on it{memory}."
-        )
-        advice = (
-            f"Ask {intruder['user']} to end them, and to start jobs with the `env` of their own lease. "
-            "If that login is the lease's owner, give the owner a token with the same name as the login."
-        )
-        yield Finding("problem", "gpu_intruder", detail, advice, node)
 
 
 def _gpu_list(gpus: list[Json]) -> str:

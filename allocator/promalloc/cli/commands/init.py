@@ -6,11 +6,9 @@ from shlex import quote
 
 import click
 
-from promalloc.cli.option_types import certificate_name, listen_address
+from promalloc.cli.option_types import DEFAULT_LISTEN, certificate_name, listen_address
 from promalloc.site import layout
 from promalloc.site.layout import Site, SiteError
-
-_DEFAULT_LISTEN = "127.0.0.1:10836"
 
 
 @click.command()
@@ -21,7 +19,7 @@ _DEFAULT_LISTEN = "127.0.0.1:10836"
     metavar="HOST:PORT",
     help="The address that the allocator will listen on. Unless it is loopback, the site gets tokens, "
     "its own CA and TLS. "
-    f"[default: the address of the existing site in DIR, or {_DEFAULT_LISTEN}]",
+    f"[default: the address of the existing site in DIR, or {DEFAULT_LISTEN}]",
 )
 @click.option(
     "--name",
@@ -44,7 +42,7 @@ def init(directory: str, listen: tuple[str, int] | None, names: tuple[str, ...])
     if not directory:  # usually an unset shell variable
         raise click.UsageError("DIR is empty: name a directory, or . for this one")
     listen = listen or listen_address(
-        existing_allocator_flags(Path(directory)).get("--listen", _DEFAULT_LISTEN)
+        existing_allocator_flags(Path(directory)).get("--listen", DEFAULT_LISTEN)
     )
     statuses = {}
     try:

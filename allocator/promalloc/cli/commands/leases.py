@@ -28,7 +28,7 @@ def allocate(
         lease = client.allocate(**arguments)
     # A repeated key can give a lease that is queued or has ended, and a script must not start work on that.
     failed = bool(lease.get("ended_at")) or lease["state"] == "queued"
-    return CommandResult(lease, lambda: show_lease(lease), failed)
+    return CommandResult(lease, show_lease, failed)
 
 
 def _indices(text: str) -> list[int]:
@@ -38,18 +38,13 @@ def _indices(text: str) -> list[int]:
 
 
 @click.command()
-@click.option(
-    "--node", "nodes", multiple=True, metavar="NAME", help="Adopt only on this node. May be repeated."
-)
-@click.option(
-    "--cards", type=_indices, metavar="INDICES", help="Adopt only these GPUs, such as 0,1. Needs --node."
-)
+@click.option("--node", "nodes", multiple=True, metavar="NAME", help="Only on this node. May be repeated.")
+@click.option("--cards", type=_indices, metavar="INDICES", help="Only these GPUs of --node, such as 0,1.")
 @adopt_options
 @client_command
 def adopt(client: Client, nodes: tuple[str, ...], **flags: Any) -> CommandResult:
     """Create a lease for the GPUs that your processes already use without one."""
-    lease = client.adopt(nodes=nodes or None, **fields_from_flags(flags))
-    return CommandResult(lease, lambda: show_lease(lease))
+    return CommandResult(client.adopt(nodes=nodes or None, **fields_from_flags(flags)), show_lease)
 
 
 @click.command()
@@ -58,8 +53,7 @@ def adopt(client: Client, nodes: tuple[str, ...], **flags: Any) -> CommandResult
 @client_command
 def renew(client: Client, lease: str, ttl: str | None) -> CommandResult:
     """Renew a lease, so that it expires one ttl from now."""
-    reply = client.renew(lease, ttl)
-    return CommandResult(reply, lambda: show_state(reply))
+    return CommandResult(client.renew(lease, ttl), show_state)
 
 
 @click.command()
@@ -70,10 +64,8 @@ def renew(client: Client, lease: str, ttl: str | None) -> CommandResult:
 def release(client: Client, lease: str, member: str | None, stopped: bool) -> CommandResult:
     """End a lease, cancel a queued one, or release one member. This does not stop the job's processes."""
     if member is not None:
-        rest = client.release_member(lease, member, stopped)
-        return CommandResult(rest, lambda: show_lease(rest))
-    reply = client.release(lease, stopped)
-    return CommandResult(reply, lambda: show_state(reply))
+        return CommandResult(client.release_member(lease, member, stopped), show_lease)
+    return CommandResult(client.release(lease, stopped), show_state)
 
 
 @click.command()
@@ -87,7 +79,5 @@ def release(client: Client, lease: str, member: str | None, stopped: bool) -> Co
 def leases(client: Client, lease: str | None, **filters: str | None) -> CommandResult:
     """List leases, or show one."""
     if lease:
-        reply = client.get_lease(lease)
-        return CommandResult(reply, lambda: show_lease(reply))
-    found = client.leases(**filters)
-    return CommandResult({"leases": found}, lambda: show_leases(found))
+        return CommandResult(client.get_lease(lease), show_lease)
+    return CommandResult({"leases": client.leases(**filters)}, show_leases)

@@ -17,10 +17,8 @@ from promalloc.model.units import GIB, counted, format_size
 def nodes(client: Client, node: str | None, state: str | None) -> CommandResult:
     """List nodes, or show one with its GPUs."""
     if node:
-        reply = client.get_node(node)
-        return CommandResult(reply, lambda: show_node(reply))
-    found = client.nodes(state=state)
-    return CommandResult({"nodes": found}, lambda: show_nodes(found))
+        return CommandResult(client.get_node(node), show_node)
+    return CommandResult({"nodes": client.nodes(state=state)}, show_nodes)
 
 
 _gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its index or UUID.")
@@ -33,8 +31,7 @@ _gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its
 @client_command
 def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> CommandResult:
     """Stop placing new jobs on a node, or on one GPU. Existing leases continue."""
-    reply = client.drain(node, reason, gpu)
-    return CommandResult(reply, lambda: show_node_state(reply) if gpu is None else show_node(reply))
+    return CommandResult(client.drain(node, reason, gpu), show_node_state if gpu is None else show_node)
 
 
 @click.command()
@@ -43,8 +40,7 @@ def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> Com
 @client_command
 def undrain(client: Client, node: str, gpu: str | None) -> CommandResult:
     """Put a drained node, or GPU, back in service."""
-    reply = client.undrain(node, gpu)
-    return CommandResult(reply, lambda: show_node_state(reply) if gpu is None else show_node(reply))
+    return CommandResult(client.undrain(node, gpu), show_node_state if gpu is None else show_node)
 
 
 @click.command()
@@ -52,7 +48,7 @@ def undrain(client: Client, node: str, gpu: str | None) -> CommandResult:
 @client_command
 def forget(client: Client, node: str) -> CommandResult:
     """Remove a lost node, which is no longer a scrape target, from the list of nodes."""
-    return CommandResult(client.forget(node), lambda: say(f"Node {node} is forgotten."))
+    return CommandResult(client.forget(node), lambda _: say(f"Node {node} is forgotten."))
 
 
 @click.command()
@@ -60,8 +56,7 @@ def forget(client: Client, node: str) -> CommandResult:
 @client_command
 def events(client: Client, node: str | None) -> CommandResult:
     """List the latest changes to nodes and GPUs."""
-    found = client.events(node=node)
-    return CommandResult({"events": found}, lambda: show_events(found))
+    return CommandResult({"events": client.events(node=node)}, show_events)
 
 
 _names = click.argument("names", nargs=-1, required=True, metavar="ADDRESS_OR_NODE...")
@@ -71,7 +66,7 @@ _names = click.argument("names", nargs=-1, required=True, metavar="ADDRESS_OR_NO
 @client_command
 def newcomers(client: Client) -> CommandResult:
     """List the exporters that have announced themselves."""
-    return _newcomers_result(client.newcomers())
+    return CommandResult({"newcomers": client.newcomers()}, show_newcomers)
 
 
 @click.command()
@@ -79,7 +74,7 @@ def newcomers(client: Client) -> CommandResult:
 @client_command
 def accept(client: Client, names: tuple[str, ...]) -> CommandResult:
     """Accept newcomers as nodes, so that they are scraped and get jobs."""
-    return _newcomers_result([client.accept(name) for name in names])
+    return CommandResult({"newcomers": [client.accept(name) for name in names]}, show_newcomers)
 
 
 @click.command()
@@ -87,22 +82,19 @@ def accept(client: Client, names: tuple[str, ...]) -> CommandResult:
 @client_command
 def reject(client: Client, names: tuple[str, ...]) -> CommandResult:
     """Reject newcomers, or stop scraping ones that were accepted."""
-    return _newcomers_result([client.reject(name) for name in names])
+    return CommandResult({"newcomers": [client.reject(name) for name in names]}, show_newcomers)
 
 
-def _newcomers_result(found: list[Json]) -> CommandResult:
-    def show() -> None:
-        if not found:
-            say("No newcomers. To add one, start an exporter with --announce URL.")
-            return
-        rows = ((each["address"], each["node"], each["state"], from_now(each["since"])) for each in found)
-        table(("ADDRESS", "NODE", "STATE", "SINCE"), rows)
-
-    return CommandResult({"newcomers": found}, show)
+def show_newcomers(page: Json) -> None:
+    if not (newcomers := page["newcomers"]):
+        say("No newcomers. To add one, start an exporter with --announce URL.")
+        return
+    rows = ((each["address"], each["node"], each["state"], from_now(each["since"])) for each in newcomers)
+    table(("ADDRESS", "NODE", "STATE", "SINCE"), rows)
 
 
-def show_nodes(nodes: list[Json]) -> None:
-    if not nodes:
+def show_nodes(page: Json) -> None:
+    if not (nodes := page["nodes"]):
         say("No nodes. If you expected some, /-/ready says why.")
         return
     table(("NODE", "STATE", "MODEL", "GPUS", "CPUS", "RAM GiB", "NOTE"), map(_node_row, nodes))
@@ -123,14 +115,12 @@ def show_node(node: Json) -> None:
 
 
 def show_node_state(node: Json) -> None:
-    say(
-        f"Node {node['name']} is {node['state']}" + (f" ({node['reason']})." if node["reason"] else "."),
-        "bold",
-    )
+    reason = f" ({node['reason']})" if node["reason"] else ""
+    say(f"Node {node['name']} is {node['state']}{reason}.", "bold")
 
 
-def show_events(events: list[Json]) -> None:
-    if not events:
+def show_events(page: Json) -> None:
+    if not (events := page["events"]):
         say("No changes since the allocator started.")
         return
     rows = (

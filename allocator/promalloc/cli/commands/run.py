@@ -5,11 +5,10 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from math import ceil
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 from urllib.parse import urlsplit
 
 import click
@@ -83,9 +82,7 @@ def _parse_link_timeout(text: str) -> int:
     help="How to start COMMAND. env runs it on each worker, also for torchrun. ray starts a Ray cluster and "
     "runs it once, as the driver. mpi runs it once per rank. [default: env]",
 )
-@click.option(
-    "--head-command", metavar="TEXT", help="A shell command to run on the head. Needs the env launcher."
-)
+@click.option("--head-command", metavar="TEXT", help="With the env launcher: a shell command for the head.")
 @click.option(
     "--env",
     type=_parse_variable,
@@ -140,9 +137,9 @@ def run(
     client, directory, output = Client(url), _working_directory(), JobOutput()
     with (
         reporting_api_errors(),
-        _showing_warnings(output) as warn,
+        _WarningPrinter(output) as warnings,
         wait_arguments(body, wait_timeout) as arguments,
-        client.lease(renewed=warn, **arguments) as held,
+        client.lease(renewed=warnings.show_new, **arguments) as held,
     ):
         try:
             lease = parse_lease(held.reply)
@@ -170,37 +167,31 @@ def _job_variables(given: Iterable[tuple[str, str | None]], launcher: str) -> di
     return variables
 
 
-class _WarningHandler(logging.Handler):
-    """Prints the client's log messages, and each warning about the lease once."""
+class _WarningPrinter(logging.Handler):
+    """Prints the client's log messages beside the job's output, inside a `with` block."""
 
     def __init__(self, output: JobOutput) -> None:
         super().__init__()
         self._output = output
         self._shown: set[object] = set()
 
+    def __enter__(self) -> Self:
+        logging.getLogger("promalloc.client").addHandler(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        logging.getLogger("promalloc.client").removeHandler(self)
+        self._output.flush()
+
     def emit(self, record: logging.LogRecord) -> None:
         self._output.say(record.getMessage())
 
     def show_new(self, lease: Json) -> None:
+        """Prints the warnings about a renewed lease that have not been printed yet."""
         for key, warning in usage_warnings(lease).items():
             if key not in self._shown:
                 self._shown.add(key)
                 self._output.say(warning)
-
-
-@contextmanager
-def _showing_warnings(output: JobOutput) -> Iterator[Callable[[Json], None]]:
-    """Shows the client's log messages beside the job's output while the block runs.
-
-    It yields a callback that takes a lease's reply, and shows the warnings in it that are new.
-    """
-    warnings, log = _WarningHandler(output), logging.getLogger("promalloc.client")
-    log.addHandler(warnings)
-    try:
-        yield warnings.show_new
-    finally:
-        log.removeHandler(warnings)
-        output.flush()
 
 
 def _check_request(body: Json, launcher: str | None, job: JobSpec) -> Json:

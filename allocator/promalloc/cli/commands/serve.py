@@ -6,24 +6,17 @@ from typing import Any
 
 import click
 
-from promalloc.cli.option_types import (
-    exporter_addresses,
-    header,
-    host_name,
-    listen_address,
-    prometheus_url,
-    with_options,
-)
+from promalloc.cli import option_types
 from promalloc.web.auth.rates import DEFAULT_RATE
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-_allocator_options = with_options(
+_allocator_options = option_types.with_options(
     click.option(
         "--listen",
-        type=listen_address,
-        default="127.0.0.1:10836",
+        type=option_types.listen_address,
+        default=option_types.DEFAULT_LISTEN,
         show_default=True,
         metavar="HOST:PORT",
         help="The address to serve the API on. Unless it is loopback, give --tokens and --tls-cert too.",
@@ -47,7 +40,7 @@ _allocator_options = with_options(
     click.option("--no-auth", is_flag=True, help="Give full access to anyone who can connect."),
     click.option(
         "--allow-host",
-        type=host_name,
+        type=option_types.host_name,
         multiple=True,
         metavar="NAME",
         help="An extra host name that clients may use for this allocator. May be repeated.",
@@ -71,7 +64,12 @@ _allocator_options = with_options(
 
 
 @click.command(context_settings={"allow_extra_args": True})
-@click.option("--prometheus", type=prometheus_url, metavar="URL", help="Read the nodes from this Prometheus.")
+@click.option(
+    "--prometheus",
+    type=option_types.prometheus_url,
+    metavar="URL",
+    help="Read the nodes from this Prometheus.",
+)
 @click.option(
     "--scrape",
     multiple=True,
@@ -101,7 +99,7 @@ _allocator_options = with_options(
 @click.option(
     "--prometheus-header",
     "headers",
-    type=header,
+    type=option_types.header,
     multiple=True,
     metavar="'NAME: VALUE'",
     help="An HTTP header to send to Prometheus. May be repeated.",
@@ -125,7 +123,7 @@ def serve(
     guard = GuardOptions(*map(access.pop, GuardOptions._fields))
     if context.args and not scrape:
         raise click.UsageError("there is a value with no option before it")
-    exporters = exporter_addresses((*scrape, *context.args))
+    exporters = option_types.exporter_addresses((*scrape, *context.args))
     if bool(prometheus) == bool(scrape):
         raise click.UsageError("give either --prometheus URL or --scrape HOST:PORT")
     if scrape and any(access.values()):

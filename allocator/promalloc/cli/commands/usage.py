@@ -33,8 +33,7 @@ def usage(client: Client, as_csv: bool, **query: str | None) -> CommandResult:
     """Show GPU-hours granted and used."""
     if as_csv and click.get_current_context().params["as_json"]:
         raise click.UsageError("Give --csv or --json, not both.")
-    report = client.usage(**query)
-    return CommandResult(report, lambda: _show_csv(report) if as_csv else _show_table(report))
+    return CommandResult(client.usage(**query), _show_csv if as_csv else _show_table)
 
 
 def _show_table(report: Json) -> None:

@@ -58,172 +58,77 @@ def flag_for(name: str) -> str:
 
 TEXT, NUMBER, INTEGER, GPUS, BOOLEAN, LABELS, OBJECT = FieldType
 
+# fmt: off
 _ROWS = (
-    RequestField(
-        "gpus",
-        GPUS,
-        "[MODEL:]N",
-        "GPUs for each worker, such as 2 or a100:2. A number below 1 is a share of one GPU.",
-        flags=("--gpus", "-G"),
-        aliases=(
-            Alias("gres", values.gres, metavar="gpu[:MODEL]:N"),
-            Alias("gpus_per_node", values.model_and_count, metavar="[MODEL:]N"),
-            Alias("gpus_per_task", values.model_and_count),
-        ),
-    ),
-    RequestField(
-        "vram", TEXT, "SIZE", "Instead of --gpus: memory to reserve on a shared GPU, such as 20GiB."
-    ),
-    RequestField(
-        "cpus",
-        NUMBER,
-        "N",
-        "CPU cores for each worker.",
-        aliases=(
-            Alias("cpus_per_task", values.number, "-c", "N"),
-            Alias("cpus_per_gpu", values.number, per="gpus"),
-        ),
-    ),
-    RequestField(
-        "memory",
-        TEXT,
-        "SIZE",
-        "RAM for each worker, such as 64GiB.",
-        aliases=(
-            Alias("mem", values.slurm_size, metavar="SIZE"),
-            Alias("mem_per_cpu", values.slurm_size, per="cpus"),
-            Alias("mem_per_gpu", values.slurm_size, per="gpus"),
-        ),
-    ),
-    RequestField(
-        "disk",
-        TEXT,
-        "SIZE",
-        "Free disk space that each node must have. It is not reserved.",
-        aliases=(Alias("tmp", values.slurm_size),),
-    ),
+    RequestField("gpus", GPUS, "[MODEL:]N",
+                 "GPUs for each worker, such as 2 or a100:2. A number below 1 is a share of one GPU.",
+                 flags=("--gpus", "-G"),
+                 aliases=(Alias("gres", values.gres, metavar="gpu[:MODEL]:N"),
+                          Alias("gpus_per_node", values.model_and_count, metavar="[MODEL:]N"),
+                          Alias("gpus_per_task", values.model_and_count))),
+    RequestField("vram", TEXT, "SIZE", "Instead of --gpus: memory on a shared GPU, such as 20GiB."),
+    RequestField("cpus", NUMBER, "N", "CPU cores for each worker.",
+                 aliases=(Alias("cpus_per_task", values.number, "-c", "N"),
+                          Alias("cpus_per_gpu", values.number, per="gpus"))),
+    RequestField("memory", TEXT, "SIZE", "RAM for each worker, such as 64GiB.",
+                 aliases=(Alias("mem", values.slurm_size, metavar="SIZE"),
+                          Alias("mem_per_cpu", values.slurm_size, per="cpus"),
+                          Alias("mem_per_gpu", values.slurm_size, per="gpus"))),
+    RequestField("disk", TEXT, "SIZE", "Free disk space that each node must have. It is not reserved.",
+                 aliases=(Alias("tmp", values.slurm_size),)),
     RequestField("gpu_model", TEXT, "MODEL", "A GPU model to accept, such as H100.", repeatable=True),
     RequestField("min_gpu_memory", TEXT, "SIZE", "Accept only GPUs with at least this much memory."),
-    RequestField(
-        "workers",
-        INTEGER,
-        "N",
-        "The number of workers. Each gets its own node, unless you give --colocate. [default: 1]",
-        aliases=(Alias("nodes", values.count, "-N", "N"),),
-    ),
-    RequestField(
-        "select",
-        LABELS,
-        "KEY=VALUE",
-        "Use only nodes with this label, such as pool=training.",
-        repeatable=True,
-        aliases=(
-            Alias(
-                "node",
-                values.node_names,
-                metavar="NAMES",
-                help="Use only these nodes, such as gpu-1 or gpu-[1-4].",
-                repeatable=True,
-            ),
-            Alias("nodelist", values.node_names, "-w", "NAMES", help="Slurm's name for --node."),
-        ),
-    ),
-    RequestField(
-        "total",
-        OBJECT,
-        "FIELDS",
-        "Resources for the whole job, placed on as few nodes as possible, such as gpus=16,memory=1TiB.",
-    ),
+    RequestField("workers", INTEGER, "N",
+                 "The number of workers. Each gets its own node, unless you give --colocate. [default: 1]",
+                 aliases=(Alias("nodes", values.count, "-N", "N"),)),
+    RequestField("select", LABELS, "KEY=VALUE", "Use only nodes with this label, such as pool=training.",
+                 repeatable=True,
+                 aliases=(Alias("node", values.node_names, metavar="NAMES", repeatable=True,
+                                help="Use only these nodes, such as gpu-1 or gpu-[1-4]."),
+                          Alias("nodelist", values.node_names, "-w", "NAMES",
+                                help="Slurm's name for --node."))),
+    RequestField("total", OBJECT, "FIELDS",
+                 "Resources for the whole job, on as few nodes as possible, such as gpus=16,memory=1TiB."),
     RequestField("uneven", BOOLEAN, help="With --total: let the workers get different numbers of GPUs."),
-    RequestField(
-        "groups",
-        OBJECT,
-        "FIELDS",
-        "A group of identical workers, such as name=train,workers=2,gpus=8.",
-        flags=("--group",),
-        repeatable=True,
-    ),
-    RequestField(
-        "head",
-        BOOLEAN,
-        help="Add a head: an extra member that coordinates the workers, with 1 core and 2GiB.",
-        may_be_object=True,
-    ),
+    RequestField("groups", OBJECT, "FIELDS", "Identical workers, such as name=train,workers=2,gpus=8.",
+                 flags=("--group",), repeatable=True),
+    RequestField("head", BOOLEAN, may_be_object=True,
+                 help="Add a head: an extra member that coordinates the workers, with 1 core and 2GiB."),
     RequestField("colocate", BOOLEAN, help="Let workers share a node."),
     RequestField("mix_models", BOOLEAN, help="Let the job's GPUs be of different models."),
-    RequestField(
-        "same", TEXT, "LABEL", "Use nodes with the same value of this label, such as rack.", repeatable=True
-    ),
+    RequestField("same", TEXT, "LABEL", "Use nodes with the same value of this label, such as rack.",
+                 repeatable=True),
     RequestField("spread", TEXT, "LABEL", "Give each worker a node with a different value of this label."),
-    RequestField(
-        "near",
-        TEXT,
-        "PLACE",
-        "Prefer nodes close to LATITUDE,LONGITUDE, or write head for nodes close to the job's head.",
-        may_be_object=True,
-    ),
+    RequestField("near", TEXT, "PLACE", "Prefer nodes close to PLACE: LATITUDE,LONGITUDE, or the word head.",
+                 may_be_object=True),
     RequestField("resident", TEXT, "MODEL", "Prefer nodes that already have this ML model loaded."),
     RequestField("ports", INTEGER, "N", "Network ports to reserve for each member.", implied=True),
-    RequestField(
-        "wait", BOOLEAN, help="Wait in the queue if the job does not fit now.", flags=("--wait/--no-wait",)
-    ),
-    RequestField(
-        "job",
-        TEXT,
-        "NAME",
-        "A name for the job.",
-        aliases=(Alias("job_name", str, "-J", "NAME"),),
-        for_adopt=True,
-    ),
-    RequestField(
-        "user",
-        TEXT,
-        "NAME",
-        "The lease's owner. A user's token overrides it. [default: your login name]",
-        for_adopt=True,
-        implied=True,
-    ),
-    RequestField(
-        "team",
-        TEXT,
-        "NAME",
-        "The team that rules and quotas apply to. With a user's token, it must be the token's team.",
-        for_adopt=True,
-        implied=True,
-    ),
-    RequestField(
-        "priority", INTEGER, "N", "A job with a higher number goes first in the queue.", for_adopt=True
-    ),
-    RequestField(
-        "ttl",
-        TEXT,
-        "TIME",
-        "The lease expires unless it is renewed within this time. [default: 1h; for run, 2m]",
-        for_adopt=True,
-        implied=True,
-    ),
-    RequestField(
-        "max_runtime",
-        TEXT,
-        "TIME",
-        "A time limit, such as 12h. After it the lease cannot be renewed, and run ends the job.",
-        aliases=(
-            Alias(
-                "time",
-                values.time_limit,
-                "-t",
-                "TIME",
-                help="Slurm's name for --max-runtime, such as 2:00:00 or 1-12:00:00.",
-            ),
-        ),
-        for_adopt=True,
-    ),
+    RequestField("wait", BOOLEAN, help="Wait in the queue if the job does not fit now.",
+                 flags=("--wait/--no-wait",)),
+    RequestField("job", TEXT, "NAME", "A name for the job.",
+                 for_adopt=True, aliases=(Alias("job_name", str, "-J", "NAME"),)),
+    RequestField("user", TEXT, "NAME",
+                 "The lease's owner. A user's token overrides it. [default: your login name]",
+                 for_adopt=True, implied=True),
+    RequestField("team", TEXT, "NAME",
+                 "The team that rules and quotas apply to. With a user's token, it must be the token's team.",
+                 for_adopt=True, implied=True),
+    RequestField("priority", INTEGER, "N", "A higher number goes first in the queue.", for_adopt=True),
+    RequestField("ttl", TEXT, "TIME",
+                 "The lease expires unless it is renewed within this time. [default: 1h; for run, 2m]",
+                 for_adopt=True, implied=True),
+    RequestField("max_runtime", TEXT, "TIME",
+                 "A time limit, such as 12h. After it the lease cannot be renewed, and run ends the job.",
+                 for_adopt=True,
+                 aliases=(Alias("time", values.time_limit, "-t", "TIME",
+                                help="Slurm's name for --max-runtime, such as 2:00:00 or 1-12:00:00."),)),
     RequestField("dry_run", BOOLEAN),  # only `allocate` has a flag for it
     RequestField("name", TEXT),  # inside each of `groups`
     RequestField("own_node", BOOLEAN),  # inside `head`
     RequestField("latitude", NUMBER),  # inside `near`
     RequestField("longitude", NUMBER),
 )
+# fmt: on
 FIELDS = {field.name: field for field in _ROWS}
 
 # These options of Slurm's set no field. They are accepted where they mean one task on each node.
@@ -241,7 +146,5 @@ UNSUPPORTED = {
     Alias("output"): "redirect the output with your shell, as in > job.log",
     Alias("error"): "redirect the errors with your shell, as in 2> job.log",
 }
-ALIASES = {
-    alias.name: alias
-    for alias in (*(alias for field in _ROWS for alias in field.aliases), *TASK_COUNTS, *UNSUPPORTED)
-}
+SLURM_ONLY = (*TASK_COUNTS, *UNSUPPORTED)
+ALIASES = {alias.name for aliases in (*(row.aliases for row in _ROWS), SLURM_ONLY) for alias in aliases}

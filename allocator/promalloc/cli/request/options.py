@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import click
@@ -10,16 +10,7 @@ import yaml
 
 from promalloc.cli.option_types import CommandDecorator, with_options
 from promalloc.cli.request import values
-from promalloc.cli.request.fields import (
-    ALIASES,
-    FIELDS,
-    TASK_COUNTS,
-    UNSUPPORTED,
-    Alias,
-    FieldType,
-    RequestField,
-    flag_for,
-)
+from promalloc.cli.request.fields import ALIASES, FIELDS, SLURM_ONLY, Alias, FieldType, RequestField, flag_for
 from promalloc.cli.request.slurm import translate
 from promalloc.cli.request.suggestion import SENT_REQUEST
 from promalloc.client import Json
@@ -94,11 +85,8 @@ def _read_field(reader: Reader, key: str, node: yaml.Node) -> Any:
         groups = reader.entries(node, key).items()
         return {name: _read_fields(reader, "a group", group) for name, (_, group) in groups}
     field = FIELDS.get(key)
-    if (
-        field
-        and (field.type is FieldType.OBJECT or field.may_be_object)
-        and isinstance(node, yaml.MappingNode)
-    ):
+    is_object = field and (field.type is FieldType.OBJECT or field.may_be_object)
+    if is_object and isinstance(node, yaml.MappingNode):
         return _read_fields(reader, key, node)
     parse = _text_parser(key)
     return _read_as_text(reader, key, node) if parse is str else reader.value(node, key, parse)
@@ -158,10 +146,7 @@ _COMPANION_FLAGS = {
         help="Add a head with these resources, such as cpus=4,own_node=true.",
     ),
     "wait": click.option(
-        "--wait-timeout",
-        type=parse_duration,
-        metavar="TIME",
-        help="Like --wait, but give up after this long.",
+        "--wait-timeout", type=parse_duration, metavar="TIME", help="Like --wait, but with a time limit."
     ),
 }
 
@@ -189,18 +174,16 @@ def _alias_option(alias: Alias, field: str = "") -> CommandDecorator:
     )
 
 
-def _options(
-    fields: Sequence[RequestField], other_aliases: Iterable[Alias] = ()
-) -> Iterator[CommandDecorator]:
+def _options(fields: Sequence[RequestField]) -> Iterator[CommandDecorator]:
     for field in fields:
         yield _field_option(field)
         if field.name in _COMPANION_FLAGS:
             yield _COMPANION_FLAGS[field.name]
     yield from (_alias_option(alias, field.name) for field in fields for alias in field.aliases)
-    yield from map(_alias_option, other_aliases)
 
 
 request_options = with_options(
-    *_options([field for field in FIELDS.values() if field.help], (*TASK_COUNTS, *UNSUPPORTED))
+    *_options([field for field in FIELDS.values() if field.help]),
+    *map(_alias_option, SLURM_ONLY),
 )
 adopt_options = with_options(*_options([field for field in FIELDS.values() if field.for_adopt]))

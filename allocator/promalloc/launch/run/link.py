@@ -10,15 +10,9 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import IO, NamedTuple
 
-from promalloc.launch.run import wrapper
+from promalloc.launch.run import streams, wrapper
 from promalloc.launch.run.ssh import LoginError, Shell, SshClient, start_shell
-from promalloc.launch.run.streams import (
-    JobOutput,
-    LineBuffer,
-    ReportFilter,
-    allow_background_writes,
-    input_blocks,
-)
+from promalloc.launch.run.streams import JobOutput, LineBuffer, ReportFilter
 from promalloc.launch.run.tasks import Task
 
 _READ_SIZE = 1 << 20  # the largest size of a pipe buffer
@@ -120,7 +114,7 @@ class Link:
 
     def _forward_input(self) -> None:
         try:
-            for block in input_blocks(lambda: not self.closed):
+            for block in streams.input_blocks(lambda: not self.closed):
                 self.send_input(block)
                 self._input_acknowledged.acquire()
         except OSError as error:
@@ -142,7 +136,7 @@ class Link:
         is_local, self._pipe = settings.ssh_client.is_local(member.address), shell.process.stdin
         first_line = wrapper.first_line(self.task, settings.directory, settings.timeouts, is_local)
         threading.Thread(target=self._write_commands, args=(self._pipe, first_line), daemon=True).start()
-        allow_background_writes()  # only now, so that the job does not inherit the signal mask
+        streams.allow_background_writes()  # only now, so that the job does not inherit the signal mask
         code = self._relay_output(shell)
         if code is None and not (is_local and self.started):  # a local wrapper still has to end its job
             with suppress(ProcessLookupError):
@@ -159,10 +153,9 @@ class Link:
                 with self._write_lock:
                     pipe.write(line)
                     pipe.flush()
+                interval = _ENDING_HEARTBEAT_SECONDS if self._ending else HEARTBEAT_SECONDS
                 try:
-                    line = self._commands.get(
-                        timeout=_ENDING_HEARTBEAT_SECONDS if self._ending else HEARTBEAT_SECONDS
-                    )
+                    line = self._commands.get(timeout=interval)
                 except Empty:
                     line = b"beat\n"
         with self._write_lock, suppress(OSError):
