@@ -45,7 +45,7 @@ def test_lost_is_set_at_max_runtime(cluster):
         assert held.lost.wait(30)
 
 
-def test_renewal_outlasts_an_allocator_in_trouble(cluster):
+def test_renewal_outlasts_a_failing_allocator(cluster):
     failures = [HttpProblem("store_unavailable", "The disk is full.") for _ in range(3)]
 
     @cluster.app.before_request

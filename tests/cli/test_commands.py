@@ -117,8 +117,8 @@ def test_nodes_are_listed_filtered_and_shown(cluster, run):
     assert ["gpu-1", "ready", "H100 80GB HBM3", "2/4", "60/64", "500/512", "1 leased, 1 faulty"] in listed
     assert listed[-1] == ["Shown as free/total. 1 of 3 nodes ready, 2 GPUs free."]
     assert [row[0] for row in rows(run("nodes", "--state", "down"))[1:-2]] == ["gpu-2"]
-    cards = [(row[2], row[-1]) for row in rows(run("nodes", "gpu-1"))[-4:]]
-    assert cards == [("leased", lease), ("free", "-"), ("free", "-"), ("faulty", "xid_79")]
+    gpus = [(row[2], row[-1]) for row in rows(run("nodes", "gpu-1"))[-4:]]
+    assert gpus == [("leased", lease), ("free", "-"), ("free", "-"), ("faulty", "xid_79")]
     nodes = json.loads(run("nodes", "--json").stdout)["nodes"]
     assert nodes == cluster.get("/nodes")["nodes"]
     for each in nodes:

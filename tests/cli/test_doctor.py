@@ -105,7 +105,7 @@ def test_every_node_state_has_its_finding(make_cluster, serve, findings, run):
     assert "provisioning:10835" in findings("provisioning")["unknown_node"]["mend"]
 
 
-def test_a_withdrawn_node_is_mended_on_the_machine(cluster, findings, run):
+def test_a_withdrawn_node_is_rejoined_on_the_machine(cluster, findings, run):
     cluster.nodes["gpu-1"].withdrawn = "\x1b[31m[bold]mine today"
     cluster.scrape()
     assert "promalloc-exporter rejoin" in findings("gpu-1")["withdrawn"]["mend"]
@@ -215,5 +215,5 @@ def test_an_intruder_and_a_prohibited_gpu(cluster, findings):
 def test_a_fault_that_the_driver_reports_needs_no_clearing(cluster, findings):
     cluster.nodes["gpu-2"].gpus[0].fault = "needs_reset"
     cluster.scrape()
-    mend = findings("gpu-2")["gpu_faulty"]["mend"]
-    assert "promalloc-exporter withdraw" in mend and "--clear-fault" not in mend
+    advice = findings("gpu-2")["gpu_faulty"]["mend"]
+    assert "promalloc-exporter withdraw" in advice and "--clear-fault" not in advice

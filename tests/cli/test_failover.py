@@ -30,11 +30,11 @@ def allocator(cluster):
     """Starts another allocator on the cluster's database."""
     with ExitStack() as stack:
 
-        def start(gate=None, tls=None):
+        def start(access_control=None, tls=None):
             store, rules = Store(cluster.database), RulesFile(cluster.rules_file)
             service = stack.enter_context(closing(Service(store, rules, cluster, lambda: cluster.now)))
             service.refresher.refresh()
-            app, listener = create_app(service, gate), server.listen("127.0.0.1", 0)
+            app, listener = create_app(service, access_control), server.listen("127.0.0.1", 0)
             app.url = f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}"
             app.keys = []
             app.before_request(lambda: app.keys.append(flask.request.headers.get("Idempotency-Key")))

@@ -1,4 +1,4 @@
-"""Asking for a recipe, and following one of mpirun."""
+"""Fetches a launcher's commands from the API, and imitates mpirun on them."""
 
 
 def ask(cluster, lease, kind):

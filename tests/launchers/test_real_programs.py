@@ -30,7 +30,7 @@ RAY_REPORT = {
         "memory": 2 * (GIB - GIB * 3 // 10),
         "object_store_memory": 2 * (GIB * 3 // 10),
     },
-    "cards": [["gpu-1", "1"], ["gpu-1", "2"], ["gpu-2", "0"], ["gpu-2", "1"]],
+    "gpus": [["gpu-1", "1"], ["gpu-1", "2"], ["gpu-2", "0"], ["gpu-2", "1"]],
 }
 
 
@@ -131,7 +131,7 @@ def test_ray_from_the_recipe_has_only_leased_ports_beside_another_cluster(cluste
 def test_rays_head_offers_nothing_to_tasks(run):
     flags = "--workers 2 --gpus 2 --cpus 2 --memory 1GiB --head --launcher ray"
     report = ray_report(run(flags, "python", JOBS / "ray_report.py").ends_with(0).out)
-    assert report["cards"] == RAY_REPORT["cards"]
+    assert report["gpus"] == RAY_REPORT["gpus"]
     assert all(
         report["resources"][name] == RAY_REPORT["resources"][name] for name in ("CPU", "GPU", "memory")
     )

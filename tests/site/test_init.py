@@ -230,7 +230,7 @@ def test_missing_programs_are_named(tmp_path, monkeypatch):
         (["site", "--listen", "[1::2::3]:1"], "give a host name"),
     ],
 )
-def test_bad_input_writes_nothing_and_says_how_to_mend_it(tmp_path, monkeypatch, arguments, hint):
+def test_bad_input_writes_nothing_and_says_how_to_fix_it(tmp_path, monkeypatch, arguments, hint):
     monkeypatch.chdir(tmp_path)
     Path("file").write_text("mine")
     result = promalloc("init", *arguments)

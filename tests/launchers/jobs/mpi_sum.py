@@ -4,5 +4,5 @@ from mpi4py import MPI
 
 rank = MPI.COMM_WORLD.rank
 assert rank == int(os.environ["RANK"])
-total, cards = MPI.COMM_WORLD.allreduce(rank + 1), os.environ["CUDA_VISIBLE_DEVICES"]
-os.write(1, f"rank {rank} on {os.uname().nodename} [{cards}] sum {total}\n".encode())
+total, gpus = MPI.COMM_WORLD.allreduce(rank + 1), os.environ["CUDA_VISIBLE_DEVICES"]
+os.write(1, f"rank {rank} on {os.uname().nodename} [{gpus}] sum {total}\n".encode())
