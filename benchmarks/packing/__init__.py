@@ -1,1 +1,1 @@
-"""How much of a fleet's GPU `pack` gives out, on production traces. docs/packing.md has the method."""
+"""Measures how much GPU `pack` grants on production traces. docs/packing.md has the method."""

@@ -73,7 +73,7 @@ def main(folder: Path, seeds: int, replay_seeds: int, shrink: float, processes: 
 
 
 def _means(results: Results) -> dict[str, dict[str, list[float]]]:
-    """By trace and placer."""
+    """Returns the mean figures by trace and placer."""
     return {
         trace: dict(zip(PLACERS, figures.mean(axis=1).round(3).tolist(), strict=True))
         for trace, figures in results.items()

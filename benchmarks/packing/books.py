@@ -1,4 +1,4 @@
-"""The benchmark's own accounting, which shares no code with the allocator's."""
+"""Checks every decision with the benchmark's own accounting, which shares no code with the allocator's."""
 
 from typing import NamedTuple
 
@@ -63,5 +63,5 @@ class Books:
 
 
 def gpus_of(job: Job) -> tuple[int, int]:
-    """How many GPUs, and what share of each."""
+    """Returns how many GPUs a job uses, and its share of each."""
     return -(-job.gpus // MILLI), min(job.gpus, MILLI)

@@ -35,7 +35,7 @@ class Placer(Protocol):
 
 
 class BestFit:
-    """The node with least left, cores and GPU counting alike, and there the fullest GPU."""
+    """Picks the node with the least left, weighing cores and GPUs equally, and then its fullest GPU."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -52,11 +52,11 @@ class BestFit:
         return Grant(node, tuple(at for _, at in gpus[:count]))
 
     def end(self, number: int) -> None:
-        """It reads the books, so it has nothing of its own to give back."""
+        """Does nothing, since this placer keeps no state beside the benchmark's accounting."""
 
 
 class Pack:
-    """The allocator's core, called as the service calls it. Of the books it reads only the list of nodes."""
+    """Calls the scheduler as the service does. It takes only the list of nodes from the benchmark."""
 
     def __init__(self, books: Books) -> None:
         specs = [_spec(f"node-{row:06}", node) for row, node in enumerate(books.nodes)]

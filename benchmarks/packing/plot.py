@@ -10,7 +10,7 @@ _FROM = 60  # per cent asked
 
 
 def draw(curves: Mapping[str, Mapping[str, Sequence[float]]], path: Path) -> None:
-    """`curves` has, by trace and policy, the per cent granted at each per cent asked."""
+    """Writes the plot. `curves` has, by trace and placer, the per cent granted at each per cent asked."""
     figure = Figure(figsize=(2.4 * len(curves), 3.2), layout="constrained")
     panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
     for panel, (trace, by_placer) in zip(panels, curves.items(), strict=True):

@@ -15,7 +15,7 @@ SHRUNK_TO = 0.75  # of the most GPU that the trace's jobs hold at once
 
 
 def fill(placer_type: type[Placer], nodes: list[Node], jobs: list[Job], seed: int) -> list[float]:
-    """The per cent of the fleet's GPU that is granted when 0, 1, ... 130 per cent have been asked for."""
+    """Returns the per cent of all GPU that is granted when 0, 1, ... 130 per cent has been asked for."""
     random, books, in_all = Random(seed), Books(nodes), capacity(nodes)
     placer, shuffled = placer_type(books), random.sample(jobs, len(jobs))
     asked, given = [0], [0]
@@ -31,7 +31,7 @@ def fill(placer_type: type[Placer], nodes: list[Node], jobs: list[Job], seed: in
 def replay(
     placer_type: type[Placer], nodes: list[Node], jobs: list[Job], seed: int, shrunk_to: float = SHRUNK_TO
 ) -> list[float]:
-    """The per cent that is granted of the GPU asked for, of the GPU time asked for, and of the jobs."""
+    """Returns the per cent that is granted of the GPU, the GPU time and the jobs that were asked for."""
     events = _events(jobs)
     peak = max(accumulate(jobs[number].gpus * (1 if arrives else -1) for _, arrives, number in events))
     books = Books(_some_nodes(nodes, shrunk_to * peak, seed))
@@ -58,7 +58,7 @@ def _span(job: Job) -> tuple[int, int]:
 
 
 def _events(jobs: list[Job]) -> list[tuple[int, bool, int]]:
-    """Within one second, departures come first."""
+    """Returns arrivals and departures in order of time. Within one second, departures come first."""
     return sorted(
         (time, arrives, number)
         for number, job in enumerate(jobs)

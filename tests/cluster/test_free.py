@@ -38,7 +38,7 @@ def test_gpus_filled_by_hand_at_no_load_are_not_free(make_cluster):
     ("used", "processes", "state"),
     [(511 * MIB, [], "free"), (512 * MIB, [], "foreign"), (0, [Process("u1", MIB)], "foreign")],
 )
-def test_a_gpu_is_idle_below_the_limit_with_no_process(make_cluster, used, processes, state):
+def test_a_gpu_is_free_below_the_limit_with_no_process(make_cluster, used, processes, state):
     cluster = make_cluster(node("a", 1, card={"unlisted_use": used, "processes": processes}))
     assert cluster.gpus("a") == [state]
     assert cluster.ask(gpus=1).status_code == (201 if state == "free" else 409)

@@ -91,7 +91,7 @@ def test_a_prohibited_gpu_is_never_granted(make_cluster):
 @pytest.mark.parametrize(
     ("helper_memory", "state"), [(25 * MIB, "free"), (2 * GIB, "free"), (8 * GIB, "foreign")]
 )
-def test_helper_programs_leave_a_gpu_idle_unless_they_fill_it(make_cluster, helper_memory, state):
+def test_helper_programs_leave_a_gpu_free_unless_they_fill_it(make_cluster, helper_memory, state):
     cluster = make_cluster(node("a", 1, card={"memory": 16 * GIB, "helper_memory": helper_memory}))
     assert cluster.gpus("a") == [state]
     assert cluster.get("/nodes/a")["gpus"][0]["free_vram_bytes"] == 16 * GIB - 480 * MIB - helper_memory

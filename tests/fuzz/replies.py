@@ -168,7 +168,7 @@ def check(data):
 
 
 def _free_gpus(snapshot):
-    found, uuids = NodeTracker().survey({}, snapshot, POLICY.telemetry, {}), []
+    found, uuids = NodeTracker().update({}, snapshot, POLICY.telemetry, {}), []
     for spec, standing in zip(found.specs, found.statuses, strict=True):
         as_json(spec).encode()
         node = free(configured(spec, POLICY), standing, (), ())

@@ -72,7 +72,7 @@ def test_nothing_is_adopted_on_a_drained_node_or_from_old_readings(make_cluster)
     ("rule", "status"),
     [("deny: not here", 403), ("require: {name: b}", 403), ("require: {gpu.free_memory: {min: 75GiB}}", 201)],
 )
-def test_starting_by_hand_is_no_way_round_a_rule(make_cluster, rule, status):
+def test_starting_by_hand_is_no_way_around_a_rule(make_cluster, rule, status):
     rules = f"version: 1\nrules: [{{max_runtime: 2h, {rule}}}]"
     reply = adopt(make_cluster(used_by("a", "me"), rules=rules), status)
     assert reply.get("max_runtime_seconds", 7200) == 7200

@@ -86,6 +86,6 @@ def test_only_the_nodes_that_changed_are_worked_out_again_beside_a_hold(monkeypa
     allocations.put(lease := released(allocations.leases["n0007-1"], NOW, stopped=True))
     cluster.update(cluster.rows_of(lease), allocations, {})
     nodes = count_calls(monkeypatch, what_if, "free_after")
-    assert cluster.idle.sum() == 1
-    assert what_if.beside_hold(cluster, hold, rows).idle.sum() == 0
+    assert cluster.is_free.sum() == 1
+    assert what_if.beside_hold(cluster, hold, rows).is_free.sum() == 0
     assert nodes.call_count == 1

@@ -60,7 +60,7 @@ def test_the_nearest_misses_come_first(make_cluster):
     assert nearest[:4] == ["50-used", "60-used", "70-used", "cpu-0"]
 
 
-def test_a_refusal_does_not_grow_with_the_fleet(make_cluster):
+def test_a_refusal_does_not_grow_with_the_cluster(make_cluster):
     few, many = (make_cluster(*mixed_fleet(count)).ask(gpus=8, workers=500) for count in (30, 300))
     assert sum(reasons(many.json).values()) > 100
     assert len(many.data) < 1.1 * len(few.data)

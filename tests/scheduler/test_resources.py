@@ -28,7 +28,7 @@ def test_a_grant_has_all_that_a_launcher_needs(make_cluster):
     assert reply.json["expires_at"] == "2027-01-15T09:00:00Z"
     assert reply.json["renew_url"] == f"/leases/{lease}/renew"
     assert reply.json["head"] == {"node": "dgx-1", "address": "10.0.0.1", "port": 29500}
-    card = {"model": "NVIDIA H100 80GB HBM3", "share": 1, "vram_bytes": USABLE}
+    gpu = {"model": "NVIDIA H100 80GB HBM3", "share": 1, "vram_bytes": USABLE}
     expected = {
         "id": "worker-0",
         "rank": 0,
@@ -37,7 +37,7 @@ def test_a_grant_has_all_that_a_launcher_needs(make_cluster):
         "address": "10.0.0.1",
         "cpus": 8,
         "memory_bytes": 64 * GIB,
-        "gpus": [{"uuid": "GPU-dgx-1-0", "index": 0, **card}, {"uuid": "GPU-dgx-1-1", "index": 1, **card}],
+        "gpus": [{"uuid": "GPU-dgx-1-0", "index": 0, **gpu}, {"uuid": "GPU-dgx-1-1", "index": 1, **gpu}],
         "env": {"CUDA_VISIBLE_DEVICES": "0,1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "PROMALLOC_LEASE": lease},
     }
     (member,) = reply.json["members"]

@@ -129,12 +129,12 @@ def test_the_lowest_max_runtime_holds(make_cluster):
     assert limits == [7200, 3600, 7200]
 
 
-def test_a_renewal_is_no_way_round_a_limit_on_ttl(make_cluster):
+def test_a_renewal_is_no_way_around_a_limit_on_ttl(make_cluster):
     cluster = make_cluster(node("a"), rules=rules("when: {ttl: {min: 2h}}, deny: Renew more often."))
     assert cluster.http.post(cluster.grant(ttl="1h")["renew_url"], json={"ttl": "1d"}).status_code == 403
 
 
-def test_node_entries_label_reserve_and_keep_the_lead_away(make_cluster):
+def test_node_entries_label_reserve_and_keep_the_leader_away(make_cluster):
     desks = """version: 1
 nodes:
   - match: {name: "a-ws*"}

@@ -50,15 +50,15 @@ class World:
 
     def drain_or_lift(self):
         table = self.cluster.table
-        card, node = self.random.choice(table.gpus).uuid, self.random.choice(table.specs).name
-        target = self.random.choice([DrainTarget("gpu", card), DrainTarget("node", node), *self.drains])
+        gpu, node = self.random.choice(table.gpus).uuid, self.random.choice(table.specs).name
+        target = self.random.choice([DrainTarget("gpu", gpu), DrainTarget("node", node), *self.drains])
         if self.drains.pop(target, None) is None:
             self.drains[target] = ""
         self.cluster.update(table.rows_drained_by(target), self.allocations, self.drains)
 
-    def decide_on_a_twin(self):
+    def decide_on_a_what_if_copy(self):
         row = self.random.randrange(len(self.cluster.table))
-        supposed, request = {row: replace(self.cluster.nodes[row], cpus=5000)}, some_request(self.random)
-        twins = (cluster.with_free(supposed) for cluster in (self.cluster, self.built_afresh()))
-        kept, fresh = (self.place(twin, request) for twin in twins)
+        what_if, request = {row: replace(self.cluster.nodes[row], cpus=5000)}, some_request(self.random)
+        copies = (cluster.with_free(what_if) for cluster in (self.cluster, self.built_afresh()))
+        kept, fresh = (self.place(copy, request) for copy in copies)
         assert kept == fresh

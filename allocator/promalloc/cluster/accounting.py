@@ -18,14 +18,18 @@ from promalloc.model.snapshot import NodeSample
 
 
 class Claim(Struct, frozen=True, gc=False):
+    """One lease's part in the use of one resource."""
+
     granted: int
-    measured: int | None  # None where none of the lease's use can be told apart
+    measured: int | None  # None if none of the use can be attributed to this lease
     warm: bool  # past its warm-up when the sample was taken
     foreign_at_grant: int
     holds: bool = True  # False for a job known to have stopped since the sample
 
 
 class Account(Struct, frozen=True, gc=False):
+    """How the use of one resource divides into foreign use, which is no lease's, and what leases hold."""
+
     foreign: int
     held: int
     surely_foreign: int  # even if every unattributed lease uses all of its grant
@@ -34,7 +38,7 @@ class Account(Struct, frozen=True, gc=False):
 def account(measured: int, claims: Iterable[Claim], explainable: int | None = None) -> Account:
     """Splits `measured` between the claims and foreign use.
 
-    A lease whose use cannot be told apart is assumed to cause measured use up to its grant. Where the
+    A lease whose use cannot be attributed is assumed to cause measured use up to its grant. Where the
     exporter shows whose the processes are, `explainable` is the most that such leases can have caused.
     """
     uncredited, held, unattributed, explained, floor = measured, 0, 0, 0, 0
@@ -58,23 +62,28 @@ T = TypeVar("T")
 
 
 def ended_since(lease: Lease, sample: NodeSample | None) -> bool:
-    """The lease has ended, and no sample shows what it left behind."""
+    """Tells whether the lease ended after the sample, so that no scrape shows yet what it left behind."""
     return lease.ended_at is not None and (sample is None or sample.taken_at <= lease.ended_at)
 
 
 def still_holds(lease: Lease, sample: NodeSample | None) -> bool:
-    # Ending a lease stops no process, so its GPUs and ports stay held until a later sample has been taken.
+    """Tells whether a lease's GPUs and ports are still taken.
+
+    Ending a lease stops no process, so they stay taken until the next scrape, unless the job is known to have
+    stopped.
+    """
     return lease.ended_at is None or (ended_since(lease, sample) and not lease.stopped)
 
 
 def is_warm(lease: Lease, config: NodeConfig, sample: NodeSample) -> bool:
+    """Tells whether the lease's job had had time to show in the readings when the sample was taken."""
     return sample.taken_at >= lease.granted_at + config.warm_up
 
 
 def relevant_allocations(
     allocations: Sequence[Allocation], sample: NodeSample | None
 ) -> Sequence[Allocation]:
-    """Leaves out jobs that came and went unseen since the sample, of which there can be any number."""
+    """Leaves out the jobs that began and stopped after the sample, of which there can be any number."""
     if sample is None or not any(held.lease.stopped for held in allocations):
         return allocations
     seen = {use.lease for use in sample.uses} | {
@@ -93,7 +102,10 @@ def relevant_allocations(
 def by_lease(
     holding: Sequence[tuple[Lease, T]], stopped: Sequence[tuple[Lease, T]]
 ) -> Iterable[tuple[Lease, list[T], bool]]:
-    """Use is measured per lease, so its members in one place make one claim. True if it still holds."""
+    """Yields each lease with its grants, and whether it still holds them.
+
+    Use is measured per lease, so all of a lease's members on one node or GPU make one claim.
+    """
     claims: dict[str, tuple[Lease, list[T], bool]] = {}
     for holds, pairs in ((True, holding), (False, stopped)):
         for lease, granted in pairs:

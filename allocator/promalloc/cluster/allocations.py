@@ -1,4 +1,4 @@
-"""An index of the leases that still matter to placement: live ones, and ended ones that may be settling."""
+"""Indexes the leases that matter to placement: live ones, and ended ones whose jobs may still be there."""
 
 from collections import defaultdict
 from collections.abc import Set
@@ -13,11 +13,15 @@ _MemberKey = tuple[str, str]  # the ids of a lease and its member
 
 
 class Allocation(Struct, frozen=True, gc=False):
+    """One member of a lease, on its node."""
+
     lease: Lease  # shown as ended if this member was given back
     member: Member
 
 
 class AllocationIndex:
+    """Finds leases by id, and their members by node."""
+
     def __init__(self) -> None:
         self.leases: dict[str, Lease] = {}
         # The inner values are replaced, never changed, so that a copy can share them.
@@ -33,7 +37,7 @@ class AllocationIndex:
         return other
 
     def put(self, lease: Lease) -> None:
-        """A lease never gains or moves a member, so this overwrites every entry that it had."""
+        """Adds or replaces a lease. Members are never added or moved, so no old entry can be left behind."""
         if lease.id not in self.leases:
             self._note_names(lease)
         self.leases[lease.id] = lease
@@ -47,7 +51,7 @@ class AllocationIndex:
             self._on_node[node] = self._on_node.get(node, {}) | entries
 
     def remove(self, ids: Set[str]) -> None:
-        """All at once: each node's entries are copied, and after a restart thousands settle together."""
+        """Removes leases. It takes many at once, since each call copies the entries of their nodes."""
         leases = [self.leases.pop(lease_id) for lease_id in ids]
         for node in {member.node for lease in leases for member in lease.members_ever}:
             if rest := {key: held for key, held in self._on_node[node].items() if key[0] not in ids}:
@@ -56,7 +60,7 @@ class AllocationIndex:
                 del self._on_node[node]
 
     def on(self, spec: NodeSpec) -> list[Allocation]:
-        """Found by GPU as well as by name, so that renaming a machine frees nothing."""
+        """Returns a node's allocations. They are also found by GPU, so renaming a machine frees nothing."""
         found = list(self._on_node.get(spec.name, {}).values())
         names: set[str] = set()
         own = (spec.name,)

@@ -31,6 +31,7 @@ def gpu_uses(lease: Lease, grant: GpuGrant, sample: NodeSample) -> list[Use]:
 
 
 def _is_credited(lease: Lease, grant: GpuGrant, use: Use, sample: NodeSample) -> bool:
+    """Tells whether processes without the lease's id count as the lease's."""
     if not is_holder(lease, use.user):
         return False
     if lease.request.adopted:
@@ -42,7 +43,9 @@ def _is_credited(lease: Lease, grant: GpuGrant, use: Use, sample: NodeSample) ->
     return use.processes > grant.earlier_processes or began_after_grant(lease, use.oldest_age, sample)
 
 
-def gpu_memory_by_lease(holds: Sequence[tuple[Lease, GpuGrant]], sample: NodeSample) -> dict[str, int | None]:
+def gpu_memory_by_lease(
+    allocations: Sequence[tuple[Lease, GpuGrant]], sample: NodeSample
+) -> dict[str, int | None]:
     """Returns the GPU memory that each lease is seen to hold. Leases with no process there are left out.
 
     One user's untagged processes on a GPU are measured together, so their memory is divided among that
@@ -50,7 +53,7 @@ def gpu_memory_by_lease(holds: Sequence[tuple[Lease, GpuGrant]], sample: NodeSam
     """
     claimants: dict[tuple[str, Use], dict[str, int]] = defaultdict(dict)
     earlier: dict[tuple[str, Use], int] = {}
-    for lease, grant in holds:
+    for lease, grant in allocations:
         for use in gpu_uses(lease, grant, sample):
             grants = claimants[grant.uuid, use]
             grants[lease.id] = grants.get(lease.id, 0) + max(1, grant.vram)
@@ -89,6 +92,7 @@ def belongs_to_another(lease: Lease, use: Use) -> bool:
 
 
 def began_after_grant(lease: Lease, age: float | None, sample: NodeSample) -> bool:
+    """Tells whether a process of this age was started after the lease was granted."""
     return age is not None and age <= sample.taken_at - lease.granted_at + _SCRAPE_SECONDS
 
 

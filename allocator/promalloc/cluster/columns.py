@@ -88,6 +88,12 @@ def column_of(kind: ValueKind, values: Iterable[Any], per_gpu: bool) -> Column:
 
 
 class GpuLayout:
+    """Sums a value per GPU into a value per node.
+
+    It reads eight booleans as one 64-bit word, which is several times as fast as `np.add.reduceat`. A node
+    with more than eight GPUs takes further words, which come after those of all the nodes.
+    """
+
     def __init__(self, starts: NDArray[np.intp]) -> None:
         """`starts` has each node's first slot, and then the number of slots."""
         sizes = np.diff(starts)
@@ -105,20 +111,20 @@ class GpuLayout:
         self._aligned = bool((sizes == 8).all())
 
     def count(self, marked: Mask) -> NDArray[np.int64]:
-        """How many of each node's GPUs are marked."""
+        """Returns how many of each node's GPUs are marked."""
         sums = self._words(marked) * _ONE_IN_EACH_BYTE  # the product's top byte is the sum of the bytes
         sums >>= _TOP_BYTE
         return self._summed(sums)
 
     def pattern(self, marked: Mask) -> NDArray[np.int64]:
-        """A hash for each node of which of its GPUs are marked."""
+        """Returns, for each node, a hash of which of its GPUs are marked."""
         words = self._words(marked) * _HASH_FACTOR
         if len(words) > self._nodes:
             words[self._nodes :] *= self._further_factors
         return self._summed(words)
 
     def grid(self, rows: NDArray[np.intp]) -> tuple[NDArray[np.intp], Mask]:
-        """A column of slots for each of these nodes, and which slots are its own and no padding."""
+        """Returns a column of slots for each of these nodes, and a mask that is false for the padding."""
         own = self._skipped < self._sizes[rows]
         return (self._starts[rows] + self._skipped) * own, own
 

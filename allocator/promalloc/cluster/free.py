@@ -1,4 +1,4 @@
-"""The one definition of "free". Unknown is never free."""
+"""Defines what is free on a node. Anything that is unknown is not free."""
 
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -29,6 +29,8 @@ MIN_FREE_MEMORY = GIB
 
 
 class FreeNode(Struct, frozen=True, gc=False):
+    """What is free on one node, and the accounts behind it."""
+
     cpus: int
     memory: int
     cpu_account: Account
@@ -47,7 +49,10 @@ def free(
     drained_gpus: Container[str],
     before: FreeNode | None = None,
 ) -> FreeNode:
-    """`before` is the node as counted when all but the holdings were as they are now. It only saves work."""
+    """Returns what is free on a node, given its last sample and its allocations.
+
+    `before` only saves work. It is an earlier result for which everything but the allocations was the same.
+    """
     sample = status.sample
     allocations = relevant_allocations(allocations, sample)
     gpus = free_gpus(config, status, allocations, (before.allocations, before.gpus) if before else None)
@@ -97,6 +102,7 @@ def can_be_opened(reading: GpuSample | None) -> bool:
 def _host_accounts(
     config: NodeConfig, sample: NodeSample, allocations: Sequence[Allocation]
 ) -> tuple[Account, Account]:
+    """Returns the node's accounts of CPU and of RAM."""
     cpu_claims, memory_claims, cpus_granted = [], [], 0
     live, stopped, unattributed = [], [], []
     for held in allocations:

@@ -1,4 +1,4 @@
-"""What other exporters forget of a machine's GPUs, though it holds until the machine reboots.
+"""Remembers, until a machine reboots, the GPU faults that third-party exporters forget.
 
 DCGM shows only the last Xid, and neither exporter lists a GPU that has fallen off the bus. So faults and
 vanished GPUs are kept in the stored inventory. Their times are on the node's own clock, which makes them mean
@@ -14,14 +14,14 @@ from promalloc.model.hardware import Fault, GpuSpec, NodeSpec, gpu_order, larges
 from promalloc.model.snapshot import GpuSample, NodeSample, unknown_gpu
 from promalloc.model.units import GIB, MIB, format_size
 
-# The driver keeps this verdict itself, and withdraws it once the GPU has recovered.
+# The driver keeps this flag itself, and clears it once the GPU has recovered.
 NEEDS_RESET = "needs_reset"
 _ROUNDING = 4 * MIB
 _NO_READINGS = GpuSample()
 
 
 def with_history(known: NodeSpec | None, seen: NodeSpec, sample: NodeSample) -> tuple[NodeSpec, NodeSample]:
-    """Return the inventory after a scrape, and the sample with all that is remembered added to it."""
+    """Returns the inventory record after a scrape, and the sample with the remembered faults added."""
     read_at, booted_at = sample.gpus_read_at, sample.booted_at or -inf
     if read_at is None:
         return updated_spec(known, seen, sample.all_gpus_listed, sample.misnumbered_gpus), sample
@@ -55,7 +55,7 @@ def with_history(known: NodeSpec | None, seen: NodeSpec, sample: NodeSample) -> 
 
 
 def with_faults_of(spec: NodeSpec, other: NodeSpec) -> NodeSpec:
-    """Add the faults that another record has for the same GPUs."""
+    """Returns the record with the faults that another record has for the same GPUs."""
     faults = {gpu.uuid: gpu.faults for gpu in other.gpus if gpu.faults}
     gpus = tuple(
         replace(gpu, faults=tuple(sorted({*gpu.faults, *faults[gpu.uuid]}))) if gpu.uuid in faults else gpu
@@ -65,7 +65,7 @@ def with_faults_of(spec: NodeSpec, other: NodeSpec) -> NodeSpec:
 
 
 def _vanished(before: dict[str, GpuSpec], seen: NodeSpec, sample: NodeSample) -> list[GpuSpec]:
-    """Return the GPUs that are no longer listed. One whose index another GPU has taken gets a spare one."""
+    """Returns the GPUs that are no longer listed. One whose index has been reused gets a spare index."""
     uuids = {gpu.uuid for gpu in seen.gpus}
     taken = {gpu.index for gpu in seen.gpus if gpu.uuid not in sample.misnumbered_gpus}
     gone = [gpu for gpu in before.values() if gpu.uuid not in uuids]
@@ -76,9 +76,10 @@ def _vanished(before: dict[str, GpuSpec], seen: NodeSpec, sample: NodeSample) ->
 def _with_steady_sizes(
     before: dict[str, GpuSpec], seen: NodeSpec, sample: NodeSample
 ) -> tuple[NodeSpec, NodeSample]:
-    """Compare each GPU's size with its known one, since older DCGM gives only used and free memory.
+    """Keeps each GPU's known size unless the new reading is more reliable.
 
-    The two are read a moment apart, so their sum is exact only on an idle GPU.
+    Older DCGM gives only used and free memory. The two are read a moment apart, so their sum is exact only on
+    an idle GPU.
     """
     gpus = []
     for gpu in seen.gpus:

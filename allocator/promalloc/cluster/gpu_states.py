@@ -1,4 +1,4 @@
-"""The part of "free" that is about a node's GPUs."""
+"""Works out the state of each of a node's GPUs, and how much of it is free."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -20,14 +20,14 @@ class GpuState(IntEnum):
     FREE = 0
     LEASED = 1
     SHARED = 2
-    SETTLING = 3
-    FOREIGN = 4
+    SETTLING = 3  # its lease has ended, but no scrape shows yet that the job has gone
+    FOREIGN = 4  # used by a job that has no lease
     FAULTY = 5
     UNKNOWN = 6
-    UNAVAILABLE = 7  # idle, but on a node that gets no work, or in the prohibited compute mode
-    SPLIT = 8
+    UNAVAILABLE = 7  # unused, but on a node that gets no work, or in the prohibited compute mode
+    SPLIT = 8  # in MIG mode
     DRAINED = 9
-    HELD = 10  # idle, and kept for a waiting job; only the jobs behind it see this
+    HELD = 10  # unused, and held for a waiting job; only the jobs behind it see this
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -43,13 +43,13 @@ class GpuAllocation(Struct, frozen=True, gc=False):
 
 
 class FreeGpu(Struct, frozen=True, gc=False):
-    """Only a FREE GPU can be granted whole."""
+    """What is free of one GPU. Only a GPU whose state is FREE can be granted whole."""
 
     state: GpuState
     share: int = 0  # the largest share that fits, in thousandths
     vram: int = 0  # the largest `vram` that fits
     memory: Account = Account(0, 0, 0)
-    holds: Sequence[GpuAllocation] = ()
+    allocations: Sequence[GpuAllocation] = ()
     unleased: int = 0  # the share that no lease holds, whether or not its memory is free
     in_foreign_use: bool = False  # by a job that is no lease's
     exclusive: bool = False  # its compute mode lets only one process run
@@ -61,6 +61,11 @@ _Counted = tuple[Sequence[Allocation], Sequence[FreeGpu]]
 def free_gpus(
     config: NodeConfig, status: NodeStatus, allocations: Sequence[Allocation], before: _Counted | None = None
 ) -> list[FreeGpu]:
+    """Returns what is free of each of a node's GPUs.
+
+    `before` has earlier allocations and the result for them, so that only the GPUs that changed are worked
+    out again.
+    """
     on_gpu: dict[str, list[GpuAllocation]] = {}
     for held in allocations:
         for grant in held.member.gpus:
@@ -89,17 +94,19 @@ def job_memory(gpu: GpuSpec, reading: GpuSample) -> int:
     return max(0, (reading.used or 0) - min(reading.helper_memory, (gpu.usable or 0) // 4))
 
 
-def pairs(holds: Sequence[GpuAllocation]) -> list[tuple[Lease, GpuGrant]]:
-    return [(allocation.lease, allocation.grant) for allocation in holds] if holds else []
+def pairs(allocations: Sequence[GpuAllocation]) -> list[tuple[Lease, GpuGrant]]:
+    """Returns each allocation as a pair of its lease and its grant."""
+    return [(allocation.lease, allocation.grant) for allocation in allocations] if allocations else []
 
 
 def drained(free_gpu: FreeGpu) -> FreeGpu:
+    """Returns the GPU with nothing free. One that is leased or faulty keeps that state."""
     state = GpuState.DRAINED if free_gpu.state in (GpuState.FREE, GpuState.FOREIGN) else free_gpu.state
     return replace(free_gpu, state=state, share=0, vram=0, unleased=0)
 
 
 def _touched(before: Sequence[Allocation], now: Sequence[Allocation]) -> set[str]:
-    """The GPUs of the holdings that came, went or changed."""
+    """Returns the UUIDs of the GPUs whose allocations were added, removed or changed."""
     differing = {id(held): held for held in before}
     for held in now:
         if differing.pop(id(held), None) is None:
@@ -113,7 +120,7 @@ def _each_gpu(
     on_gpu: dict[str, list[GpuAllocation]],
     unchanged: dict[int, FreeGpu],
 ) -> list[FreeGpu]:
-    """A node's GPUs are mostly alike and held alike, so each case is worked out once."""
+    """Works out each GPU but the `unchanged` ones. GPUs with equal readings and leases share the work."""
     readings = status.sample.gpus if status.sample else {}
     counted: list[FreeGpu] = []
     cases: dict[object, FreeGpu] = {}
@@ -124,13 +131,13 @@ def _each_gpu(
         if gpu.memory_pool:
             counted.append(_free_in_pool(gpu, config, status, on_gpu))
             continue
-        holds, reading = on_gpu.get(gpu.uuid, ()), readings.get(gpu.uuid)
+        allocations, reading = on_gpu.get(gpu.uuid, ()), readings.get(gpu.uuid)
         if reading is None or reading.uses or status.disputed_gpus:
-            counted.append(_free_gpu(gpu, reading, config, status, holds))
+            counted.append(_free_gpu(gpu, reading, config, status, allocations))
             continue
         case: object = gpu.usable, gpu.split, gpu.unified, reading.healthy, reading.used, reading.processes
         case = case, reading.helper_memory, reading.compute_mode
-        for allocation in holds:
+        for allocation in allocations:
             case = (
                 case,
                 id(allocation.lease),
@@ -140,16 +147,24 @@ def _each_gpu(
             )
         free_gpu = cases.get(case)
         if free_gpu is None:
-            free_gpu = cases[case] = _free_gpu(gpu, reading, config, status, holds)
-        elif free_gpu.holds:
-            own = holds if len(holds) == len(free_gpu.holds) else _holding(holds, status.sample)
-            free_gpu = replace(free_gpu, holds=own)
+            free_gpu = cases[case] = _free_gpu(gpu, reading, config, status, allocations)
+        elif free_gpu.allocations:
+            own = (
+                allocations
+                if len(allocations) == len(free_gpu.allocations)
+                else _holding(allocations, status.sample)
+            )
+            free_gpu = replace(free_gpu, allocations=own)
         counted.append(free_gpu)
     return counted
 
 
-def _holding(holds: Sequence[GpuAllocation], sample: NodeSample | None) -> Sequence[GpuAllocation]:
-    return [allocation for allocation in holds if still_holds(allocation.lease, sample)] if holds else ()
+def _holding(allocations: Sequence[GpuAllocation], sample: NodeSample | None) -> Sequence[GpuAllocation]:
+    return (
+        [allocation for allocation in allocations if still_holds(allocation.lease, sample)]
+        if allocations
+        else ()
+    )
 
 
 def _free_in_pool(
@@ -157,7 +172,7 @@ def _free_in_pool(
 ) -> FreeGpu:
     """Counts MIG slices that share one GPU instance's memory as one GPU, with the leases on all of them."""
     pool = [each.uuid for each in config.spec.gpus if each.memory_pool == gpu.memory_pool]
-    holds = [allocation for uuid in pool for allocation in on_gpu.get(uuid, ())]
+    allocations = [allocation for uuid in pool for allocation in on_gpu.get(uuid, ())]
     known = status.sample.gpus if status.sample else {}
     readings = [known.get(uuid, GpuSample()) for uuid in pool]
     used = [each.used for each in readings if each.used is not None]
@@ -167,7 +182,7 @@ def _free_in_pool(
         processes=total([each.processes for each in readings]),
         uses=tuple(use for each in readings for use in each.uses),
     )
-    return _free_gpu(gpu, reading, config, status, holds)
+    return _free_gpu(gpu, reading, config, status, allocations)
 
 
 def _free_gpu(
@@ -175,22 +190,23 @@ def _free_gpu(
     reading: GpuSample | None,
     config: NodeConfig,
     status: NodeStatus,
-    holds: Sequence[GpuAllocation],
+    allocations: Sequence[GpuAllocation],
 ) -> FreeGpu:
+    """Returns what is free of one GPU, given its reading and its allocations."""
     sample = status.sample
-    holding = _holding(holds, sample)
+    holding = _holding(allocations, sample)
     if gpu.split:
         return FreeGpu(GpuState.SPLIT)
     if reading and reading.healthy is False:
-        return FreeGpu(GpuState.FAULTY, holds=holding)
+        return FreeGpu(GpuState.FAULTY, allocations=holding)
     if sample is None or reading is None or not _is_known(gpu, reading) or gpu.uuid in status.disputed_gpus:
-        return FreeGpu(_held_state(holding) or GpuState.UNKNOWN, holds=holding)
+        return FreeGpu(_held_state(holding) or GpuState.UNKNOWN, allocations=holding)
 
     stopped = []
-    if len(holding) < len(holds):
+    if len(holding) < len(allocations):
         stopped = [
             allocation
-            for allocation in holds
+            for allocation in allocations
             if allocation.lease.stopped and ended_since(allocation.lease, sample)
         ]
     usable, by_jobs = gpu.usable or 0, job_memory(gpu, reading)
@@ -208,14 +224,16 @@ def _free_gpu(
         state = GpuState.FREE
     elif any(
         use.lease == allocation.lease.id
-        for allocation in holds
+        for allocation in allocations
         for use in reading.uses
         if allocation not in stopped
     ):
         state = GpuState.SETTLING
     else:
         state = GpuState.FOREIGN
-    foreign = _has_foreign_job(reading, memory, holds, config) if holding else state is not GpuState.FREE
+    foreign = (
+        _has_foreign_job(reading, memory, allocations, config) if holding else state is not GpuState.FREE
+    )
     free_gpu = FreeGpu(state, max(0, share), max(0, vram), memory, holding, share_left, foreign)
     return _within_compute_mode(free_gpu, reading.compute_mode)
 
@@ -232,11 +250,11 @@ def _within_compute_mode(free_gpu: FreeGpu, mode: ComputeMode) -> FreeGpu:
 
 
 def _has_foreign_job(
-    reading: GpuSample, memory: Account, holds: Sequence[GpuAllocation], config: NodeConfig
+    reading: GpuSample, memory: Account, allocations: Sequence[GpuAllocation], config: NodeConfig
 ) -> bool:
     """Tells whether a leased GPU has use that is surely no lease's."""
     return memory.surely_foreign >= config.idle_below or any(
-        all(belongs_to_another(allocation.lease, use) for allocation in holds) for use in reading.uses
+        all(belongs_to_another(allocation.lease, use) for allocation in allocations) for use in reading.uses
     )
 
 
@@ -246,8 +264,8 @@ def _is_known(gpu: GpuSpec, reading: GpuSample) -> bool:
     return bool(reading.healthy and gpu.usable) and reading.used is not None
 
 
-def _held_state(holds: Sequence[GpuAllocation]) -> GpuState | None:
-    shares = [allocation.grant.share for allocation in holds if allocation.lease.live]
+def _held_state(allocations: Sequence[GpuAllocation]) -> GpuState | None:
+    shares = [allocation.grant.share for allocation in allocations if allocation.lease.live]
     if not shares:
         return None
     return GpuState.LEASED if shares == [MILLI] else GpuState.SHARED
@@ -261,15 +279,16 @@ def _memory_account(
     config: NodeConfig,
     sample: NodeSample,
 ) -> Account:
+    """Splits a GPU's used memory between its leases and foreign use."""
     if not holding and not stopped:
         return account(used, ())
     credited = gpu_memory_by_lease(pairs((*holding, *stopped)), sample) if reading.uses else {}
     claims, unattributed = [], []
-    for lease, grants, holds in by_lease(pairs(holding), pairs(stopped)):
+    for lease, grants, is_held in by_lease(pairs(holding), pairs(stopped)):
         # Seen on the host but not on the GPU: whatever is on the GPU is someone else's.
         measured = credited.get(lease.id, 0 if host_uses(lease, sample) else None)
         vram, warm = sum(grant.vram for grant in grants), is_warm(lease, config, sample)
-        claims.append(Claim(vram, measured, warm, grants[0].foreign_at_grant, holds))
+        claims.append(Claim(vram, measured, warm, grants[0].foreign_at_grant, is_held))
         unattributed += [lease] if measured is None else []
     others = (use for use in reading.uses if all(belongs_to_another(lease, use) for lease in unattributed))
     return account(used, claims, max(0, used - sum(use.memory or 0 for use in others)))
@@ -278,7 +297,7 @@ def _memory_account(
 def _other_processes(
     reading: GpuSample, stopped: Sequence[GpuAllocation], config: NodeConfig, sample: NodeSample
 ) -> bool:
-    """Whether the GPU has a compute process that is not known to have stopped since the sample."""
+    """Tells whether the GPU has a compute process that is not known to have stopped since the sample."""
     if reading.uses:
         gone = {use for lease, grant in pairs(stopped) for use in gpu_uses(lease, grant, sample)}
         listed = sum(use.processes for use in reading.uses)
@@ -295,10 +314,14 @@ def _block_repartitioned(
     on_gone_gpus: Sequence[Sequence[GpuAllocation]],
     sample: NodeSample | None,
 ) -> None:
-    """After a GPU was split, joined or cut anew under a lease, none of it is free until that lease ends."""
+    """Marks as taken every GPU whose MIG layout changed under a lease, until that lease ends."""
     for on_gpu in on_gone_gpus:
-        holds, uuid = _holding(on_gpu, sample), on_gpu[0].grant.uuid
+        allocations, uuid = _holding(on_gpu, sample), on_gpu[0].grant.uuid
         for position, gpu in enumerate(gpus):
-            if holds and not gpu.split and (gpu.parent or gpu.uuid) == (holds[0].grant.parent or uuid):
-                state = _held_state(holds) or GpuState.SETTLING
-                counted[position] = FreeGpu(state, holds=[*counted[position].holds, *holds])
+            if (
+                allocations
+                and not gpu.split
+                and (gpu.parent or gpu.uuid) == (allocations[0].grant.parent or uuid)
+            ):
+                state = _held_state(allocations) or GpuState.SETTLING
+                counted[position] = FreeGpu(state, allocations=[*counted[position].allocations, *allocations])

@@ -1,4 +1,4 @@
-"""From scrape targets to nodes: who is who, what each has, and how each stands."""
+"""Turns scrape targets into nodes, and decides each node's hardware and status."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ from promalloc.model.snapshot import Report, Snapshot
 
 
 class TrackedNodes(Struct, frozen=True):
-    """Both lists are in order of name."""
+    """The hardware and the status of every node, both in order of name."""
 
     specs: list[NodeSpec]
     statuses: list[NodeStatus]
@@ -25,11 +25,11 @@ class TrackedNodes(Struct, frozen=True):
 class _CachedStatus(Struct, frozen=True, gc=False):
     spec: NodeSpec
     status: NodeStatus
-    reports: tuple[Report, ...]  # on which it rests
+    reports: tuple[Report, ...]  # that it was worked out from
 
 
 class NodeTracker:
-    """Judges a node again only when there is news of it."""
+    """Follows the nodes from one snapshot to the next, and skips those whose reports have not changed."""
 
     def __init__(self) -> None:
         self._settings = TelemetrySettings()
@@ -37,14 +37,18 @@ class NodeTracker:
         self._specs: list[NodeSpec] = []
         self._shared_gpus: frozenset[str] = frozenset()
 
-    def survey(
+    def update(
         self,
         inventory: Mapping[str, NodeSpec],
         snapshot: Snapshot,
         settings: TelemetrySettings,
         sampled_at: Mapping[str, float],
     ) -> TrackedNodes:
-        """`sampled_at` has the time of each node's newest sample so far: a node's time never goes back."""
+        """Returns every node in the inventory or the snapshot.
+
+        `sampled_at` has the time of each node's newest sample so far. A node whose sample is older than that
+        is stale.
+        """
         if settings != self._settings:
             self._settings, self._cache = settings, {}
         targets = _targets_by_node(inventory, snapshot)
@@ -72,9 +76,10 @@ class NodeTracker:
         return TrackedNodes(specs, _with_disputed_gpus(specs, statuses, self._shared_gpus))
 
     def trusted_part(self, inventory: Mapping[str, NodeSpec], part: Snapshot) -> Snapshot:
-        """The nodes that are just as they were stored.
+        """Returns the reports of an unfinished first read that are safe to grant from.
 
-        None at all if a machine is new or has moved, or shares a GPU: its rival may be among the unread.
+        Those are the nodes that match their stored records. If a machine is new, has moved or shares a GPU,
+        it returns none, since a conflicting node may be among those not yet read.
         """
         unchanged = []
         for report in part.reports:
@@ -98,6 +103,7 @@ class NodeTracker:
 
 
 def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> dict[str, tuple[Report, ...]]:
+    """Groups reports by node. A target with no sample takes the name that was last seen at its address."""
     name_at = {}
     if not all(report.sample for report in snapshot.reports):
         name_at = {spec.instance: spec.name for spec in inventory.values()}
@@ -113,6 +119,7 @@ def _targets_by_node(inventory: Mapping[str, NodeSpec], snapshot: Snapshot) -> d
 def _status_of(
     known: NodeSpec | None, reports: Sequence[Report], settings: TelemetrySettings
 ) -> tuple[NodeSpec, NodeStatus]:
+    """Returns one node's hardware and status, from the reports of all its targets."""
     # Replicas, relabelling and a changed address all give one node several targets: the newest counts.
     best = max(reports, key=lambda report: (_sampled_at(report), report.scraped_at))
     copies = [report for report in reports if report.spec.instance == best.spec.instance]
@@ -126,13 +133,13 @@ def _status_of(
         state = NodeState.STALE if spec else NodeState.PROVISIONING
         return spec or best.spec, NodeStatus(state, "its first scrape has not ended yet")
     if spec is None:
-        reason = last_scrape.problem or ("no whole scrape yet" if last_scrape.up else failure)
+        reason = last_scrape.problem or ("no complete scrape yet" if last_scrape.up else failure)
         return best.spec, NodeStatus(NodeState.PROVISIONING, reason)
     if not last_scrape.up:
         reason = last_scrape.problem or failure
         return spec, NodeStatus(NodeState.DOWN, reason, sample, last_scrape.scraped_at + max_age)
     if sample is None:
-        return spec, NodeStatus(NodeState.STALE, last_scrape.problem or "no whole scrape yet")
+        return spec, NodeStatus(NodeState.STALE, last_scrape.problem or "no complete scrape yet")
     if rival := next((report for report in reports if _is_rival(report, best)), None):
         addresses = " and ".join(sorted((best.spec.instance, rival.spec.instance)))
         reason = f"two machines, {addresses}, report this name: give each its own --node or node label"
@@ -159,7 +166,7 @@ def _is_current(other: Report, best: Report) -> bool:
 
 
 def _agreed(best: Report, reports: Sequence[Report]) -> NodeSpec:
-    """Leaves out labels on which a node's targets differ, or they would change with every scrape."""
+    """Returns the node's record without the labels on which its targets differ, since those would flap."""
     specs = [report.spec for report in reports if _is_current(report, best)]
     if len(specs) == 1:
         return best.spec
@@ -168,7 +175,7 @@ def _agreed(best: Report, reports: Sequence[Report]) -> NodeSpec:
 
 
 def _is_rival(other: Report, best: Report) -> bool:
-    """Another machine that is being scraped under the same name right now."""
+    """Tells whether `other` is a different machine that is being scraped under the same name now."""
     return (
         other.up
         and other.spec.instance != best.spec.instance
@@ -180,9 +187,10 @@ def _is_rival(other: Report, best: Report) -> bool:
 def _with_disputed_gpus(
     specs: list[NodeSpec], statuses: list[NodeStatus], shared: frozenset[str]
 ) -> list[NodeStatus]:
-    """Two nodes with one GPU may well be one machine, so their cores and RAM are in doubt too.
+    """Marks as stale the nodes that report the same GPU.
 
-    `shared` has the UUIDs that are in two specs. One is disputed only while both nodes can read it.
+    They may well be one machine, so their cores and RAM are in doubt too. `shared` has the UUIDs that are in
+    two records, and one is disputed only while both nodes can read it.
     """
     if not shared:
         return statuses
@@ -215,7 +223,7 @@ _MEMORY_DRIFT = 0.02  # another kernel keeps a little more or less of the RAM fo
 
 
 def related_names(specs: Iterable[NodeSpec]) -> dict[str, set[str]]:
-    """Return, for each node that shares a GPU or a scrape target with others, the names of them all."""
+    """Returns, for each node that shares a GPU or a scrape target with others, the names of them all."""
     first: dict[str, str] = {}
     groups: dict[str, set[str]] = defaultdict(set)
     for spec in specs:
@@ -230,7 +238,7 @@ def related_names(specs: Iterable[NodeSpec]) -> dict[str, set[str]]:
 
 
 def is_same_machine(spec: NodeSpec, other: NodeSpec, has_new_name: bool) -> bool:
-    """Return whether `spec` is the machine that was `other`, and has not only been given one of its GPUs."""
+    """Tells whether `spec` is the machine that `other` was, and has not just been given one of its GPUs."""
     own, others = ({gpu.uuid for gpu in each.gpus if not gpu.parent} for each in (spec, other))
     shared = len(own & others)
     same_host = (spec.arch, spec.cpus, spec.cpu_model) == (other.arch, other.cpus, other.cpu_model) and (

@@ -1,4 +1,4 @@
-"""The fleet's fixed facts as columns. A node is a row, and its GPUs are a run of slots."""
+"""Holds the fixed facts about all nodes as arrays."""
 
 from collections import defaultdict
 from typing import Any, cast
@@ -26,6 +26,12 @@ _MAX_COLUMNS_KEPT = 128  # a request can name any label
 
 
 class NodeTable:
+    """The hardware and settings of all nodes. It is immutable, and is rebuilt when they or the rules change.
+
+    A node's position in the per-node arrays is its row. A GPU's position in the per-GPU arrays is its slot,
+    and each node's slots are consecutive.
+    """
+
     def __init__(self, specs: list[NodeSpec], policy: Policy) -> None:
         self.specs = specs
         self.policy = policy
@@ -96,9 +102,11 @@ class NodeTable:
         return cast(TextColumn, self.column(LABEL_PREFIX + key))
 
     def slots(self, row: int) -> slice:
+        """Returns the slots of a node's GPUs."""
         return slice(self._starts[row], self._starts[row + 1])
 
     def rows_holding(self, member: Member) -> set[int]:
+        """Returns the rows that have a member's node name or GPUs. A renamed machine has two."""
         rows = {self.row_of[member.node]} if member.node in self.row_of else set()
         for gpu in member.gpus:
             rows.update(self._rows_of_gpu.get(gpu.parent or gpu.uuid, ()))
@@ -110,7 +118,7 @@ class NodeTable:
         return [self.row_of[target.name]] if target.name in self.row_of else []
 
     def per_node(self, combine: np.ufunc, per_gpu: NDArray[Any]) -> NDArray[Any]:
-        """Combines the values of each node's GPUs. A node with no GPU gets 0."""
+        """Reduces each node's per-GPU values with `combine`. A node with no GPU gets 0."""
         result = np.zeros(len(self), dtype=per_gpu.dtype)
         if self.gpus:
             result[self._gpu_rows] = combine.reduceat(per_gpu, self._gpu_row_starts)

@@ -1,4 +1,4 @@
-"""What is free across the fleet, as columns, so that a decision is no Python loop over nodes or leases."""
+"""Holds what is free across the cluster as arrays, so that a decision needs no Python loop over nodes."""
 
 from collections.abc import Iterable, Mapping
 from copy import copy
@@ -32,17 +32,17 @@ from promalloc_exporter.names import JOB_PORTS
 
 Codes = NDArray[np.int8]
 
-# Free cores and RAM count in these steps, so that a scrape's small changes leave a node's worth as it is.
+# Packing counts free cores and RAM in these steps, so that small changes in use leave its costs as they are.
 CPU_STEP = 100
 MEMORY_STEP = GIB
-_GPUS_REMEMBERED = 128
+_FREEING_WINDOW = 128  # GPUs
 MAX_PORTS_PER_USER = len(JOB_PORTS) // 2  # on one node
-_PORTS_FOR_ANYONE = 16
+_PORTS_FOR_ANYONE = 16  # a user may hold this many on a node, however few that leaves
 _MAX_COLUMNS_KEPT = 256
 _NO_READING = GpuSample()
 _MUTABLE_FIELDS = (
     *("nodes", "drains", "gpu_drains", "_states", "_is_ready", "cpus", "memory", "ports", "free_gpus"),
-    *("fingerprints", "gpu_state", "idle", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
+    *("fingerprints", "gpu_state", "is_free", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
 )
 
 
@@ -78,7 +78,10 @@ class _Readings:
 
 
 class ClusterState:
-    """Each refresh makes a new one. After that only `update` changes it, a row at a time."""
+    """What is free on every node and GPU, by the rows and slots of a NodeTable.
+
+    Only `update` and `follow` change it, so call them on a copy while other threads read the original.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class ClusterState:
         self._set_telemetry(statuses, signals)
         rows, slots = len(table), len(table.gpus)
         self.nodes: dict[int, FreeNode] = {}
-        self.drains: dict[int, str] = {}  # worded, for nodes that are drained or withdrawn
+        self.drains: dict[int, str] = {}  # the reason, by row, for nodes that are drained or withdrawn
         self.gpu_drains: dict[str, str] = {}  # reasons by UUID
         self._states = np.zeros(rows, dtype=np.int8)
         self._is_ready = np.zeros(rows, dtype=np.bool_)
@@ -101,17 +104,17 @@ class ClusterState:
         self.ports = np.zeros(rows, dtype=np.int64)
         self.free_gpus = np.zeros(rows, dtype=np.int64)
         self.gpu_state = np.zeros(slots, dtype=np.int8)
-        self.idle = np.zeros(slots, dtype=np.bool_)  # can be granted whole
+        self.is_free = np.zeros(slots, dtype=np.bool_)  # can be granted whole
         self.share = np.zeros(slots, dtype=np.int16)
         self.vram = np.zeros(slots, dtype=np.int64)
         self.unleased = np.zeros(slots, dtype=np.int16)
         self.in_foreign_use = np.zeros(slots, dtype=np.bool_)
         self.exclusive = np.zeros(slots, dtype=np.bool_)
         self.fingerprints = np.zeros(rows, dtype=np.int64)  # hashes of all that packing costs depend on
-        self._overridden: frozenset[int] = frozenset()
-        self.freeing = 0.0  # of the latest GPUs to be taken or to come free, the part that came free
+        self._overridden: frozenset[int] = frozenset()  # the rows that `with_free` replaced
+        self.freeing = 0.0  # among the latest GPUs to be taken or freed, the fraction that were freed
         self._count(range(rows), allocations, drains, same_statuses=False)
-        self.freeing = 0.0  # the first count is no such change
+        self.freeing = 0.0  # the first count frees nothing
 
     def copy(self) -> "ClusterState":
         """Returns an independent state. The table and the samples never change, so they are shared."""
@@ -127,19 +130,21 @@ class ClusterState:
         allocations: AllocationIndex,
         drains: Drains,
     ) -> None:
-        """Brings a copy up to date, and counts again only the nodes that have news."""
+        """Takes in new telemetry, and works out again only the nodes whose status changed."""
         changed = [row for row, before in enumerate(self.statuses) if statuses[row] != before]
         self._set_telemetry(statuses, signals)
         self._count(changed, allocations, drains, same_statuses=False)
 
     def rows_of(self, lease: Lease) -> set[int]:
+        """Returns the rows on which a lease has, or had, a member."""
         return {row for member in lease.members_ever for row in self.table.rows_holding(member)}
 
     def update(self, changed: Iterable[int], allocations: AllocationIndex, drains: Drains) -> None:
+        """Works out these rows again, after their leases or drains have changed."""
         self._count(changed, allocations, drains, same_statuses=True)
 
     def with_free(self, nodes: Mapping[int, FreeNode]) -> "ClusterState":
-        """A twin in which this is what is free on these rows. The queue plans with it."""
+        """Returns a copy in which these rows have these amounts free, for what-if planning."""
         other = self.copy()
         other._overridden = self._overridden.union(nodes)
         other._put(nodes)
@@ -163,24 +168,24 @@ class ClusterState:
         self._put(nodes)
 
     def _put(self, by_row: Mapping[int, FreeNode]) -> None:
-        """Through memory views, which write one value several times as fast as NumPy does."""
+        """Writes nodes into the arrays. Memory views set one value several times as fast as NumPy does."""
         cpus, memory, ports = self.cpus.data, self.memory.data, self.ports.data
-        free_gpus, state, idle = self.free_gpus.data, self.gpu_state.data, self.idle.data
+        free_gpus, state, is_free = self.free_gpus.data, self.gpu_state.data, self.is_free.data
         share, vram, unleased = self.share.data, self.vram.data, self.unleased.data
         in_foreign_use, exclusive = self.in_foreign_use.data, self.exclusive.data
-        fingerprints, is_free = self.fingerprints.data, GpuState.FREE
+        fingerprints, free_state = self.fingerprints.data, GpuState.FREE
         for row, node in by_row.items():
             count, amounts = 0, [node.cpus // CPU_STEP, node.memory // MEMORY_STEP]
             for slot, free_gpu in enumerate(node.gpus, self.table.slots(row).start):
                 state[slot], share[slot], vram[slot] = free_gpu.state, free_gpu.share, free_gpu.vram
                 unleased[slot], exclusive[slot] = free_gpu.unleased, free_gpu.exclusive
                 in_foreign_use[slot] = free_gpu.in_foreign_use
-                idle[slot] = whole = free_gpu.state is is_free
+                is_free[slot] = whole = free_gpu.state is free_state
                 count += whole
                 amounts += free_gpu.share, free_gpu.vram, whole
             fingerprints[row] = hash(tuple(amounts))
             if freed := count - free_gpus[row]:
-                self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _GPUS_REMEMBERED)
+                self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _FREEING_WINDOW)
             cpus[row], memory[row], free_gpus[row] = node.cpus, node.memory, count
             ports[row] = len(JOB_PORTS) - len(node.ports_taken)
         self.nodes.update(by_row)
@@ -205,7 +210,7 @@ class ClusterState:
         return self._is_ready & (now <= self.fresh_until) & (now >= self.steady_at)
 
     def gpu_states(self, node_states: Codes) -> Codes:
-        """As shown to people: what an old sample called free or foreign is unknown now."""
+        """Returns each GPU's state as people see it, which also depends on its node's state."""
         of_node, states = node_states[self.table.row_of_slot], self.gpu_state.copy()
         measured = (states == GpuState.FREE) | (states == GpuState.FOREIGN)
         states[(of_node != NodeState.READY) & (states == GpuState.FREE)] = GpuState.UNAVAILABLE
@@ -213,6 +218,7 @@ class ClusterState:
         return states
 
     def reason(self, row: int, state: NodeState, now: float) -> str | None:
+        """Returns the text that explains a node's state, if there is one."""
         status = self.statuses[row]
         if state is NodeState.STALE and status.state is NodeState.READY and status.sample:
             taken_at = status.sample.taken_at
@@ -221,10 +227,10 @@ class ClusterState:
                 format_duration(status.fresh_until - taken_at),
             )
             cause = f": {status.reason}" if status.reason else ""
-            return f"its last whole scrape is {age} old, and the limit is {limit}{cause}"
+            return f"its last complete scrape is {age} old, and the limit is {limit}{cause}"
         if state is NodeState.FLAPPING:
             wait = format_duration(max(1, round(status.steady_at - now)))
-            return f"it was down lately, and gets work again in {wait} if it stays up"
+            return f"it was down recently, and gets work again in {wait} if it stays up"
         if state in (NodeState.DRAINING, NodeState.MAINTENANCE):
             return self.drains.get(row)
         if state is NodeState.UNREACHABLE:
@@ -264,6 +270,7 @@ class ClusterState:
         return FreeGpu(GpuState.UNKNOWN)
 
     def reading(self, row: int, uuid: str) -> GpuSample:
+        """Returns a GPU's last reading, in which everything is unknown if there is none."""
         sample = self.statuses[row].sample
         return (sample and sample.gpus.get(uuid)) or _NO_READING
 
@@ -289,9 +296,9 @@ class ClusterState:
         self.fresh_until = np.array([status.fresh_until for status in statuses], dtype=np.float64)
         self.steady_at = np.array([status.steady_at for status in statuses], dtype=np.float64)
         newest, unread = float(self.fresh_until.max(initial=-inf)), any(each.unread for each in statuses)
-        # A part is enough to grant from. Nothing else, such as ending a lease, may go by it.
+        # A partial first read is enough to grant from, but not for anything else, such as ending a lease.
         self.read_in_part = unread and newest > -inf
-        self.informed_until = -inf if unread else newest
+        self.informed_until = -inf if unread else newest  # after this, no node has a fresh sample
         self._readings = _Readings(self.table, statuses, signals)
         self.rows_with_model: dict[str, list[int]] = {}
         for row, status in enumerate(statuses):

@@ -1,18 +1,20 @@
-"""Network addresses as text."""
+"""Parses and formats network addresses."""
 
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 
 def host_and_port(host: str, port: int) -> str:
+    """Returns HOST:PORT, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def local_address(listen_host: str, port: int) -> str:
-    """Where a program on the same machine reaches this listener."""
+    """Returns the address at which a program on the same machine reaches this listener."""
     return host_and_port({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen_host, listen_host), port)
 
 
 def as_ip(address: str) -> IPv4Address | IPv6Address | None:
+    """Returns the address as an IP address, or None if it is a name."""
     try:
         return None if "%" in address else ip_address(address)  # a zone may be any text
     except ValueError:
@@ -25,6 +27,6 @@ def is_loopback(address: str) -> bool:
 
 
 def unmapped_ip(text: str) -> IPv4Address | IPv6Address:
-    """An IPv4 address is one, even if it is written as IPv6."""
+    """Parses an IP address, and converts an IPv4-mapped IPv6 address to IPv4."""
     ip = ip_address(text)
     return (ip.ipv4_mapped if isinstance(ip, IPv6Address) else None) or ip

@@ -1,4 +1,4 @@
-"""How the times in a lease change when the clock is set, so that it keeps its age and its remaining time."""
+"""Corrects a lease's times when the clock is set, so that it keeps its age and its remaining time."""
 
 from math import inf
 from typing import NamedTuple
@@ -12,16 +12,18 @@ CLOCK_SKEW = 10.0  # by which the clocks of allocators that share a database may
 
 
 class ClockStep(NamedTuple):
-    """The clock goes from `before` to `after`, though no time passes."""
+    """A jump of the clock from `before` to `after`, during which no real time passes."""
 
     before: float
     after: float
     wrong_since: float = -inf  # stored times before this one were already written by the right clock
 
     def applies_to(self, time: float) -> bool:
+        """Tells whether a stored time was written by the clock as it was before the jump."""
         return self.wrong_since <= time <= self.before + CLOCK_SKEW
 
     def moved(self, time: float) -> float:
+        """Returns a stored time as the new clock would have written it."""
         return time + (self.after - self.before) if self.applies_to(time) else time
 
 

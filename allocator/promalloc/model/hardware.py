@@ -1,4 +1,4 @@
-"""What a node has. This is the stored inventory, so field names are part of the database's format."""
+"""Describes a node's hardware. The inventory is stored as JSON, so field names are part of the format."""
 
 from collections.abc import Container
 
@@ -32,10 +32,12 @@ class GpuSpec(Struct, frozen=True, omit_defaults=True):
     # MIG slices with the same value are parts of one GPU instance, and each reports all of its memory.
     memory_pool: str | None = None
     faults: tuple[Fault, ...] = ()
-    size_in_doubt: bool = False  # with other exporters: the next reading of it idle may correct its size
+    size_in_doubt: bool = False  # with third-party exporters: its next idle reading may correct its size
 
 
 class NodeSpec(Struct, frozen=True, omit_defaults=True):
+    """A node's identity and hardware, as its exporter reports them."""
+
     name: str
     instance: str = ""  # its scrape target, by which it is recognised while it is down
     address: str = ""
@@ -46,7 +48,7 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
     memory: int = 0
     disk: int | None = None
     gpus: tuple[GpuSpec, ...] = ()
-    # With other exporters: when its GPUs were first listed after the last boot, on the node's own clock.
+    # With third-party exporters: when its GPUs were first listed since it booted, on the node's own clock.
     gpus_listed_at: float | None = None
     withdrawn: bool = False  # at its last scrape; stored, since such a machine is often switched off
 
@@ -54,10 +56,10 @@ class NodeSpec(Struct, frozen=True, omit_defaults=True):
 def updated_spec(
     known: NodeSpec | None, seen: NodeSpec, all_gpus_listed: bool, misnumbered: Container[str]
 ) -> NodeSpec:
-    """Return the inventory after a scrape.
+    """Returns a node's inventory record after a scrape.
 
-    A failing driver hides GPUs and their sizes; it does not remove them. Readings that contradict each other
-    change nothing.
+    A failing driver hides GPUs and their sizes, so those are kept from the known record. So are GPUs whose
+    readings contradict each other.
     """
     if known is None:
         return seen
@@ -79,9 +81,10 @@ def updated_spec(
 
 
 def largest_reserve(memory: int) -> float:
-    """Return the most that a driver may keep for itself. On a virtual GPU it keeps far more than usual."""
+    """Returns the most memory that a driver may keep for itself, which on a virtual GPU is a lot."""
     return GIB + memory / 10
 
 
 def gpu_order(gpu: GpuSpec) -> tuple[int, bool, str]:
+    """Returns the sort key that orders GPUs by index, each before its MIG slices."""
     return gpu.index, gpu.parent is not None, gpu.uuid

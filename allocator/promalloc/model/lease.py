@@ -1,4 +1,4 @@
-"""Leases and their life cycle. Members are stored as JSON, so their field names are part of the format.
+"""Defines leases and their life cycle. They are stored as JSON, so field names are part of the format.
 
     queued --its turn, and it fits--> active
     queued --release--> cancelled
@@ -30,13 +30,15 @@ class LeaseState(StrEnum):
 
 
 class GpuGrant(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One GPU, or a share of one, that was granted to a member."""
+
     uuid: str
     index: int | None  # None once its node no longer lists it
     model: str
     share: int  # thousandths
     vram: int
     parent: str | None = None
-    foreign_at_grant: int = 0  # use that this grant can never explain
+    foreign_at_grant: int = 0  # bytes in foreign use at the grant, which are never put down to this lease
     beside_foreign_use: bool = False  # a job with no lease was on the GPU at the grant
     # The processes that the lease's own user already had on it, and their memory.
     earlier_processes: int = 0
@@ -44,6 +46,8 @@ class GpuGrant(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Member(Struct, frozen=True, omit_defaults=True):
+    """One worker, or the head, of a granted job, with the resources that it has on its node."""
+
     id: str
     role: str
     rank: int | None
@@ -62,7 +66,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
 
 
 class Returned(Struct, frozen=True, omit_defaults=True):
-    """A member that was given back. It settles as a lease does."""
+    """A member that was released before the rest of its lease."""
 
     member: Member
     ended_at: float
@@ -70,7 +74,7 @@ class Returned(Struct, frozen=True, omit_defaults=True):
 
 
 class Hold(Struct, frozen=True, omit_defaults=True):
-    """The placement that is kept for a waiting job, as the leases on it end."""
+    """The placement that is reserved for a waiting job while the leases in its way end."""
 
     members: tuple[Member, ...]
     since: float
@@ -78,23 +82,27 @@ class Hold(Struct, frozen=True, omit_defaults=True):
 
 
 class Waiting(Struct, frozen=True, omit_defaults=True):
-    since: float  # unique, and rising in the order of the commits
+    """A lease's record of its time in the queue."""
+
+    since: float  # when it was queued; unique, and ascending in the order of the commits
     hold: Hold | None = None
-    held_for: float = 0  # by its earlier holds
+    held_for: float = 0  # the seconds that its earlier holds lasted
 
 
 class Lease(Struct, frozen=True):
+    """A job's claim on resources, from when it is queued or granted until it ends."""
+
     id: str
     state: LeaseState
     request: Request  # with the rules' defaults and caps applied
-    members: tuple[Member, ...]  # the first one leads; none unless it was granted
+    members: tuple[Member, ...]  # the first is the leader; empty unless it was granted
     granted_at: float  # until it is granted, when it was queued
     expires_at: float
     ended_at: float | None = None
     stopped: bool = False  # its holder said that the job had ended by `ended_at`
     returned: tuple[Returned, ...] = ()
     idle_since: float | None = None
-    idle_seen_at: float | None = None  # a late sample that still showed it idle
+    idle_seen_at: float | None = None  # a recent sample that still showed it idle
     end_reason: str | None = None
     waiting: Waiting | None = None  # if it ever was queued
 
@@ -112,40 +120,47 @@ class Lease(Struct, frozen=True):
 
     @property
     def members_ever(self) -> tuple[Member, ...]:
+        """Returns the current members and those that were released early."""
         return (*self.members, *(each.member for each in self.returned))
 
     @property
     def workers(self) -> int:
-        """How many workers it was granted or, while it is queued, asks for at least."""
+        """Returns how many workers it was granted or, while it is queued, the fewest that it asks for."""
         granted = sum(member.role == "worker" for member in self.members_ever)
         return granted or sum(group.workers for group in self.request.groups) or self.request.workers
 
     @property
     def runs_until(self) -> float:
+        """Returns when its max_runtime ends, or infinity if it has none or is still queued."""
         return self.granted_at + (self.request.max_runtime or inf) if self.members else inf
 
 
 def queued(lease_id: str, request: Request, since: float, now: float) -> Lease:
+    """Returns a new lease that waits in the queue."""
     return renewed(Lease(lease_id, LeaseState.QUEUED, request, (), since, now, waiting=Waiting(since)), now)
 
 
 def with_hold(lease: Lease, hold: Hold | None, now: float) -> Lease:
+    """Returns the queued lease with this hold. Removing a hold records how long it lasted."""
     waiting = lease.waiting or Waiting(now)
     used = max(0, now - waiting.hold.since) if waiting.hold and not hold else 0
     return replace(lease, waiting=replace(waiting, hold=hold, held_for=waiting.held_for + used))
 
 
 def started(lease: Lease, request: Request, members: tuple[Member, ...], now: float) -> Lease:
+    """Returns the queued lease as an active one with these members."""
     return replace(granted(lease.id, request, members, now), waiting=with_hold(lease, None, now).waiting)
 
 
 def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: float) -> Lease:
+    """Returns a new active lease. Unless it adopts a running job, it starts out idle."""
     idle = None if request.adopted else now
     lease = Lease(lease_id, LeaseState.ACTIVE, request, members, now, now, idle_since=idle, idle_seen_at=idle)
     return renewed(lease, now)
 
 
 def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
+    """Returns the lease with its deadline one `ttl` from now, but not beyond its max_runtime."""
     if lease.queued:  # it will be placed as it was asked for, so `ttl` sets only this deadline
         return replace(lease, expires_at=now + (ttl or lease.request.ttl or DEFAULT_TTL))
     request = replace(lease.request, ttl=ttl) if ttl else lease.request
@@ -154,12 +169,16 @@ def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
 
 
 def released(lease: Lease, now: float, stopped: bool) -> Lease:
+    """Returns the lease as ended by its holder. `stopped` says that its job is known to have exited."""
     state = LeaseState.CANCELLED if lease.queued else LeaseState.RELEASED
     return replace(lease, state=state, ended_at=now, stopped=stopped)
 
 
 def without_member(lease: Lease, member_id: str, now: float, stopped: bool) -> Lease:
-    """A repeat changes nothing, unless it brings the news that the member has stopped."""
+    """Returns the lease with one member released. Releasing the last one releases the lease.
+
+    Repeating this changes nothing, except that it can record that the member has stopped.
+    """
     member = next((each for each in lease.members if each.id == member_id), None)
     if member is None:
         news = (

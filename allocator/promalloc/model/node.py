@@ -1,4 +1,4 @@
-"""One node as placement sees it: its hardware, the operators' settings and its standing."""
+"""Describes one node as placement sees it: its hardware, the operators' settings and its status."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -14,7 +14,7 @@ LABEL_PREFIX = "label."
 
 
 class NodeState(IntEnum):
-    """The first that applies is a node's state, so the lowest number wins."""
+    """A node's state. Where several apply, the one with the lowest number is shown."""
 
     PROVISIONING = 0
     LOST = 1
@@ -31,7 +31,7 @@ class NodeState(IntEnum):
 
 
 class DrainTarget(NamedTuple):
-    """What a drain is about: a node by its name, or a GPU by its UUID."""
+    """Names what is drained: a node by its name, or a GPU by its UUID."""
 
     kind: Literal["node", "gpu"]
     name: str
@@ -41,7 +41,7 @@ Drains = Mapping[DrainTarget, str]  # the reason may be empty
 
 
 class NodeConfig(Struct, frozen=True):
-    """What changes only with the hardware or the rules."""
+    """A node's hardware and settings, which change only with the inventory or the rules."""
 
     spec: NodeSpec
     labels: Mapping[str, str]
@@ -65,22 +65,22 @@ class NodeConfig(Struct, frozen=True):
 
 
 class NodeStatus(Struct, frozen=True):
-    """What telemetry says of a node. Time turns READY into STALE after `fresh_until`."""
+    """What telemetry says of a node. A READY node counts as STALE once `fresh_until` has passed."""
 
     state: NodeState
     reason: str | None = None
     sample: NodeSample | None = None
     fresh_until: float = -inf
-    steady_at: float = -inf
-    interval: float | None = None
+    steady_at: float = -inf  # a node that was down is FLAPPING until this time
+    interval: float | None = None  # between its scrapes
     disputed_name: bool = False  # also reported by another machine
     disputed_gpus: frozenset[str] = frozenset()  # also reported by another node
     unreachable: str | None = None  # why the allocator's probe fails
-    unread: bool = False  # the first read has not come to it
+    unread: bool = False  # the first read of telemetry has not reached it yet
 
 
 def label_key(text: str) -> str:
-    """A label as `same` and `spread` name it: `rack`, or `label.rack` as elsewhere in the rules."""
+    """Parses a label's name for `same` or `spread`. Both `rack` and `label.rack` give `rack`."""
     key = text.casefold().removeprefix(LABEL_PREFIX)
     if not key or "=" in key or "," in key:
         raise ValueError("must be the name of one label, such as rack")

@@ -1,4 +1,4 @@
-"""The operators' rules, as values."""
+"""Holds the contents of the operators' rules file as immutable values."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -31,6 +31,7 @@ class TelemetrySettings(Struct, frozen=True):
     helpers: tuple[str, ...] = ()  # helper programs beside the built-in ones, for nvidia_gpu_exporter
 
     def max_age(self, scrape_interval: float | None) -> float:
+        """Returns how old a node's last scrape may be before the node is stale."""
         return self.stale_after or min(max(45.0, 3 * (scrape_interval or 0)), MAX_STALE_AFTER)
 
 
@@ -40,12 +41,14 @@ class SignalQuery(Struct, frozen=True):
 
 
 class Condition(Struct, frozen=True):
+    """A test of one attribute, which `field` names."""
+
     field: str
     selector: Selector
 
 
 class NodeEntry(Struct, frozen=True):
-    """Settings for the nodes that `match`. None leaves a setting as it is."""
+    """Settings for the nodes that pass `match`. None leaves a setting as it is."""
 
     match: tuple[Condition, ...] = ()
     labels: Mapping[str, str] = {}
@@ -56,7 +59,7 @@ class NodeEntry(Struct, frozen=True):
 
 
 class Preference(Struct, frozen=True):
-    """Likes high values of `field`, or low ones, or those that `selector` accepts."""
+    """Favors high values of `field`, or low ones, or those that `selector` accepts."""
 
     field: str
     weight: float = 1.0
@@ -65,6 +68,8 @@ class Preference(Struct, frozen=True):
 
 
 class Rule(Struct, frozen=True):
+    """One entry of `rules`. It applies to every request that passes all of `when`."""
+
     name: str
     when: tuple[Condition, ...] = ()
     require: tuple[Condition, ...] = ()
@@ -78,7 +83,7 @@ class Rule(Struct, frozen=True):
 
 
 class QueueSettings(Struct, frozen=True):
-    hold_for: float = 3600.0  # 0 holds nothing
+    hold_for: float = 3600.0  # seconds; 0 turns holds off
     max_length: int = 50_000
     max_per_user: int = 20_000
 
@@ -92,6 +97,8 @@ class Quota(Struct, frozen=True):
 
 
 class Policy(Struct, frozen=True):
+    """A whole rules file."""
+
     telemetry: TelemetrySettings = TelemetrySettings()
     signals: Mapping[str, SignalQuery] = {}
     nodes: tuple[NodeEntry, ...] = ()

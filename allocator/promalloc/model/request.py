@@ -1,3 +1,5 @@
+"""Describes what a job asks for."""
+
 from typing import Literal
 
 from msgspec import Struct
@@ -21,7 +23,7 @@ WORKER_FIELDS = (*RESOURCE_NAMES, "disk", "gpu_model", "min_gpu_memory")
 
 
 class Group(Struct, frozen=True, omit_defaults=True):
-    """Like workers, or the head. The fields mean what they do in a Request."""
+    """A group of identical workers, or the head. The fields mean the same as in a Request."""
 
     name: str | None = None
     workers: int = 1
@@ -37,9 +39,9 @@ class Group(Struct, frozen=True, omit_defaults=True):
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    """What was asked for, per worker. None means left out.
+    """What a job asks for. Amounts are per worker, and None means that a field was left out.
 
-    It is stored under these names, and hashed for idempotency in this order: add fields only at the end.
+    It is stored under these names, and hashed for idempotency in this order, so add fields only at the end.
     """
 
     gpus: int | None = None  # thousandths
@@ -81,5 +83,5 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     @property
     def gpu_count(self) -> int:
-        """How many GPUs one worker touches."""
+        """Returns how many GPUs one worker uses, counting a share as one."""
         return (self.gpus or 0) // MILLI or (1 if self.gpus or self.vram else 0)

@@ -1,4 +1,4 @@
-"""The tests that rules and requests make of a value. Text is compared in any letter case."""
+"""Tests values for rules and requests. Text is compared without regard to letter case."""
 
 import re
 from contextlib import suppress
@@ -18,6 +18,8 @@ Value = str | float | None
 
 
 class ValueKind(StrEnum):
+    """Says how an attribute's values are written, compared and shown."""
+
     TEXT = "text"  # a glob; min and max read it as a number
     LITERAL = "literal"  # text with no wildcards
     MODEL = "model"  # whole words, or a glob
@@ -41,6 +43,8 @@ class ValueKind(StrEnum):
 
 
 class Selector(Struct, frozen=True):
+    """A test of one value: a list of allowed or forbidden values, a range, or both."""
+
     kind: ValueKind
     any_of: tuple[str | float, ...] = ()
     none_of: tuple[str | float, ...] = ()
@@ -58,6 +62,7 @@ class Selector(Struct, frozen=True):
         return (self.least, self.most) == (-inf, inf) or self.least <= as_number(value) <= self.most
 
     def accepts_each(self, values: Numbers) -> Mask:
+        """Applies `accepts` to a whole array of numbers."""
         passed = (values >= self.least) & (values <= self.most)
         if self.any_of:
             passed &= np.isin(values, self.any_of)
@@ -66,6 +71,7 @@ class Selector(Struct, frozen=True):
         return passed | np.isnan(values) if self.allow_missing else passed
 
     def describe(self) -> str:
+        """Returns the test in words, such as "at least 2 and not 3"."""
         parts = []
         if self.any_of:
             parts.append(self._listed(self.any_of))
@@ -90,6 +96,7 @@ class Selector(Struct, frozen=True):
 
 
 def as_number(value: Value) -> float:
+    """Returns the value as a number, or NaN if it is not one."""
     with suppress(ValueError):
         if value is not None:
             return parse_number(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""What telemetry knows at one moment. None means unknown; times are on the allocator's clock."""
+"""Holds what telemetry knows at one moment. None means unknown, and times are on the allocator's clock."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -38,6 +38,8 @@ class ComputeMode(Enum):
 
 
 class GpuSample(Struct, frozen=True, gc=False):
+    """One GPU's readings in one scrape."""
+
     healthy: bool | None = None
     used: int | None = None
     processes: int | None = None
@@ -50,7 +52,7 @@ class GpuSample(Struct, frozen=True, gc=False):
 
 
 class NodeSample(Struct, frozen=True, gc=False):
-    """One whole scrape. `taken_at` is its start: no reading in it is older."""
+    """One complete scrape of a node. `taken_at` is when the scrape began, so no reading in it is older."""
 
     taken_at: float
     cpus_used: int
@@ -74,12 +76,12 @@ class NodeSample(Struct, frozen=True, gc=False):
 
 
 def unknown_gpu(index: int, why: str) -> str:
-    """Return a line for `NodeSample.notes`."""
+    """Returns the line for `NodeSample.notes` that says why a GPU is unknown."""
     return f"GPU {index} is unknown, because {why}"
 
 
 class Report(Struct, frozen=True, gc=False):
-    """One scrape target. Without a whole scrape so far, `sample` is None and `spec` has only names."""
+    """The state of one scrape target. Until its first complete scrape, it has no sample and no hardware."""
 
     spec: NodeSpec
     sample: NodeSample | None
@@ -87,7 +89,7 @@ class Report(Struct, frozen=True, gc=False):
     scraped_at: float
     interval: float | None = None
     last_down_at: float = -inf
-    problem: str | None = None  # why the newest scrape is of no use
+    problem: str | None = None  # why the newest scrape cannot be used
 
 
 class Signal(Struct, frozen=True):
@@ -99,13 +101,17 @@ class Signal(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """No reports means that nothing is known, unless `has_no_targets` says that there is nothing to know."""
+    """The reports of all scrape targets, and the values of the operators' signals.
+
+    Having no reports means that nothing is known yet, unless `has_no_targets` is set.
+    """
 
     reports: tuple[Report, ...] = ()
     signals: Mapping[str, Signal] = {}  # a query that failed is left out
     has_no_targets: bool = False
-    is_part: bool = False  # the first read is under way, and the nodes that it lacks are yet to come
+    is_part: bool = False  # the first read is still under way, so some nodes are missing
 
     @property
     def is_whole(self) -> bool:
+        """Tells whether every scrape target is accounted for."""
         return not self.is_part and (bool(self.reports) or self.has_no_targets)

@@ -1,4 +1,4 @@
-"""Sizes, durations and thousandths as people write them. Every parser raises ValueError with a remedy."""
+"""Parses and formats sizes, durations and thousandths. Parsers raise a ValueError that says what to write."""
 
 import re
 from decimal import Decimal
@@ -16,22 +16,23 @@ _SECONDS: dict[str, Decimal | int]
 _SECONDS = {"ms": Decimal("0.001"), "min": 60, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS)})\s*")
 _DURATION = re.compile(rf"(?:{_SPAN.pattern}){{1,6}}")
-# Slurm's forms that have one reading: DAYS-HOURS[:MINUTES[:SECONDS]] and HOURS:MINUTES:SECONDS.
+# Slurm's forms that are unambiguous: DAYS-HOURS[:MINUTES[:SECONDS]] and HOURS:MINUTES:SECONDS.
 _CLOCK = re.compile(r"(?:([0-9]{1,9})-|(?=.*:.*:))([0-9]{1,9})(?::([0-9]{1,2})(?::([0-9]{1,2}))?)?")
 
 
 def quoted(text: str) -> str:
-    """Someone's text for a message: escaped, and cut so that the message stays small."""
+    """Returns a user's text in quotes for a message, escaped and cut to a safe length."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def printable(value: object) -> str:
-    """Someone's text on one line, with nothing in it that a terminal would obey."""
+    """Returns a user's text on one line, with control characters escaped."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(value))
 
 
 @lru_cache(maxsize=64)
 def parse_size(text: str) -> int:
+    """Returns the bytes in a size such as 1.5GiB or 80GB."""
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         raise ValueError(f"{quoted(text)} is not a size: write a number and a unit, such as 1.5GiB or 80GB")
@@ -44,6 +45,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
+    """Returns the seconds in a duration such as 1h30m, or in a Slurm time such as 1-12:00:00."""
     clean = text.strip().lower()
     if clock := _CLOCK.fullmatch(clean):
         spans = list(zip(clock.groups("0"), "dhms", strict=True))
@@ -76,6 +78,7 @@ def parse_number(text: str) -> float:
 
 
 def to_thousandths(amount: float) -> int:
+    """Converts an amount with at most three decimals to exact thousandths."""
     if 0 <= amount < 2**53 and amount % 1 == 0:
         return int(amount) * MILLI
     exact = Decimal(repr(amount)) * MILLI
@@ -85,6 +88,7 @@ def to_thousandths(amount: float) -> int:
 
 
 def to_gpu_thousandths(amount: float) -> int:
+    """Converts a whole number of GPUs, or a share of one, to thousandths."""
     thousandths = to_thousandths(amount)
     if thousandths > MILLI and thousandths % MILLI:
         raise ValueError(f"{amount} is neither a whole number of GPUs nor a share of one below 1")
@@ -92,17 +96,17 @@ def to_gpu_thousandths(amount: float) -> int:
 
 
 def from_thousandths(thousandths: int) -> float:
-    """An int where it is whole, so that JSON shows 8 and not 8.0."""
+    """Converts thousandths to a number. A whole number is an int, so that JSON shows 8 and not 8.0."""
     return thousandths / MILLI if thousandths % MILLI else thousandths // MILLI
 
 
 def format_number(number: float) -> str:
-    """Twelve digits: enough for a count of bytes, and too few to show a float's noise."""
+    """Formats a number with 12 digits, which is enough for bytes and hides floating-point noise."""
     return f"{number:.12g}"
 
 
 def format_size(size: float) -> str:
-    """Rounded down for reading, so that a shortfall never looks like enough."""
+    """Formats a size for people. It rounds down, so that a shortfall never looks like enough."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if size >= 2**power:
             return f"{format_number(int(size) * 100 // 2**power / 100)}{unit}"
@@ -110,7 +114,7 @@ def format_size(size: float) -> str:
 
 
 def exact_size(size: int) -> str:
-    """The shortest text that parses back to this size."""
+    """Returns the shortest text that parses back to exactly this size."""
     units = {"GiB": GIB, "MiB": MIB, "GB": 10**9, "MB": 10**6, "B": 1}
     return min((f"{size // factor}{unit}" for unit, factor in units.items() if size % factor == 0), key=len)
 
@@ -125,4 +129,5 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(count: float, noun: str) -> str:
+    """Returns a count with its noun, such as "1 node" or "2 nodes"."""
     return f"{format_number(count)} {noun}{'' if count == 1 else 's'}"

@@ -1,1 +1,1 @@
-"""From the operators' YAML file to a Policy."""
+"""Loads the operators' YAML rules file into a Policy."""

@@ -17,6 +17,7 @@ Fields = Mapping[str, ValueKind]
 def read_conditions(
     reader: Reader, node: yaml.Node | None, what: str, fields: Fields
 ) -> tuple[Condition, ...]:
+    """Reads a mapping of attribute names to tests. `fields` has the names that are allowed."""
     return tuple(
         Condition(field, _read_selector(reader, entry.value, field, kind))
         for field, entry in reader.entries(node, what).items()
@@ -25,6 +26,7 @@ def read_conditions(
 
 
 def read_preferences(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple[Preference, ...]:
+    """Reads the list under `prefer`."""
     preferences = []
     for item in reader.items(node, "prefer"):
         known_problems = len(reader.problems)
@@ -46,6 +48,7 @@ def read_preferences(reader: Reader, node: yaml.Node | None, fields: Fields) -> 
 
 
 def _kind_of(reader: Reader, node: yaml.Node, field: str, fields: Fields) -> ValueKind | None:
+    """Returns an attribute's kind, or reports its name as unknown and returns None."""
     prefix, _, key = field.partition(".")
     kind = fields.get(field) or (fields.get(f"{prefix}.KEY") if key else None)
     if kind is None and prefix == "signal" and "cpu.free" in fields:
@@ -59,6 +62,7 @@ def _kind_of(reader: Reader, node: yaml.Node, field: str, fields: Fields) -> Val
 
 
 def _read_selector(reader: Reader, node: yaml.Node, field: str, kind: ValueKind) -> Selector:
+    """Reads one test: a value, a list of values, or a mapping of min, max, not and missing."""
     number = _number_parser(kind)
 
     def values(node: yaml.Node) -> tuple[str | float, ...]:
@@ -101,7 +105,5 @@ def _ratio(text: str) -> float:
 def _weight(text: str) -> float:
     weight = parse_number(text)
     if not 0 < weight <= 1e6:
-        raise ValueError(
-            "it must be above 0 and at most 1000000; to turn a preference round, swap low and high"
-        )
+        raise ValueError("it must be above 0 and at most 1000000; to reverse a preference, swap low and high")
     return weight

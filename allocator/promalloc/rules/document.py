@@ -1,4 +1,4 @@
-"""YAML as nodes with line numbers. Every scalar stays text, so `no`, `1.10` and `010` mean what they say."""
+"""Parses YAML into nodes with line numbers. Scalars such as `no`, `1.10` and `010` stay text."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class RulesError(Exception):
 
 
 def compose(content: bytes, example: str) -> yaml.Node:
-    """`example` is a least document, to show to someone whose file is empty."""
+    """Parses a file, or raises RulesError. `example` is the minimal content to suggest for an empty file."""
     if len(content) > MAX_BYTES:
         raise RulesError([RulesProblem(1, "the file is larger than 1MiB: use globs in place of long lists")])
     try:
@@ -39,6 +39,7 @@ def compose(content: bytes, example: str) -> yaml.Node:
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError) -> RulesProblem:
+    """Turns a YAML error into a problem, with advice for the common mistakes."""
     mark = error.problem_mark or error.context_mark
     line = mark.line + 1 if mark else 1
     message = ", ".join(filter(None, (error.context, error.problem)))[:300]
@@ -60,7 +61,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError) -> RulesProblem:
 
 
 class _BoundedLoader(yaml.BaseLoader):
-    """Counts values and depth as if aliases were written out, without writing them out."""
+    """Limits a document's size and depth as if its aliases were expanded, without expanding them."""
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
@@ -70,7 +71,7 @@ class _BoundedLoader(yaml.BaseLoader):
         self._extent: dict[int, tuple[int, int]] = {}
 
     def scan_to_next_token(self) -> None:
-        """Also skips the tabs that YAML allows and PyYAML does not: all but those that indent a block."""
+        """Skips white space, including the tabs that YAML allows but PyYAML rejects."""
         super().scan_to_next_token()
         while self.peek() == "\t":
             ahead = 1
@@ -96,7 +97,7 @@ class _BoundedLoader(yaml.BaseLoader):
             raise RulesError([RulesProblem(self.line + 1, "this % line is not valid: remove it")]) from None
 
     def fetch_tag(self) -> None:
-        """YAML drops a tag without a word, so `! H100` would mean H100."""
+        """Rejects tags, which YAML would drop silently, so that `! H100` meant H100."""
         message = "! starts a YAML tag: to negate a test write {not: VALUE}; if it is text, quote it"
         raise RulesError([RulesProblem(self.line + 1, message)])
 

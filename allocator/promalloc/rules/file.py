@@ -1,4 +1,4 @@
-"""A rules file that follows edits. A bad edit leaves the last good rules serving."""
+"""Reloads the rules file when it is edited. After a bad edit, the last good rules stay in force."""
 
 import logging
 from pathlib import Path
@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 
 class RulesFile:
-    """Raises RulesError if the file is bad from the start. With no path, there are no rules."""
+    """Holds the policy that is in force. With no path, there are no rules.
+
+    Raises RulesError if the file is invalid from the start.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
@@ -21,7 +24,10 @@ class RulesFile:
         self.policy = _load(self._loaded)
 
     def poll(self) -> bool:
-        """True if the policy changed. Half a file can be valid, so two polls must see the same content."""
+        """Reloads the file if it was edited, and tells whether the policy changed.
+
+        A half-written file can be valid, so new content is loaded only once two polls in a row have seen it.
+        """
         previous, content = self._last_seen, self._read()
         self._last_seen = content
         if content != previous or content == self._loaded:
@@ -50,6 +56,7 @@ class RulesFile:
 
 
 def problem_lines(path: Path | None, problems: list[RulesProblem]) -> list[str]:
+    """Formats each problem as PATH:LINE: MESSAGE."""
     return [f"{path}:{line}: {message}" for line, message in problems]
 
 

@@ -1,4 +1,4 @@
-"""The layout of a rules file, version 1. The checker and the running allocator share this loader."""
+"""Reads version 1 of the rules file. `promalloc rules check` and the running allocator share this loader."""
 
 import re
 from collections.abc import Callable
@@ -53,7 +53,7 @@ _KINDS: tuple[Literal["team", "user"], ...] = ("team", "user")
 
 
 def load_policy(content: bytes) -> Policy:
-    """Raises RulesError with every problem found."""
+    """Returns the policy in a file's content, or raises RulesError with every problem found."""
     root, reader = compose(content, "version: 1"), Reader()
     top = reader.section(
         root,
@@ -151,7 +151,7 @@ def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple
 
 
 def _each(reader: Reader, section: Section, key: str, parse: Callable[[str], T]) -> tuple[T, ...]:
-    """One value or a list of them, without repeats."""
+    """Reads one value or a list of values, and drops repeats."""
     items = reader.one_or_many(section.nodes[key]) if key in section.nodes else ()
     return tuple(dict.fromkeys(value for item in items if (value := reader.value(item, key, parse))))
 

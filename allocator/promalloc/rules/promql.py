@@ -73,6 +73,7 @@ def _without_backticks(found: re.Match[str]) -> str:
 
 
 def _mistake(query: str, objection: str) -> str | None:
+    """Returns the known mistake that a rejected query has, or None if a server might still accept it."""
     if objection.startswith(_BAD_PATTERN):
         return _pattern_mistake(objection.removeprefix(_BAD_PATTERN))
     if objection.startswith("unknown escape sequence"):
@@ -90,7 +91,7 @@ def _mistake(query: str, objection: str) -> str | None:
 
 
 def _pattern_mistake(pattern: str) -> str | None:
-    """Asks Python for a second opinion, since the parser rejects some patterns that the servers take."""
+    """Checks a regular expression with Python's `re`, since the parser rejects some valid ones."""
     fault = None
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""Reads typed values from YAML nodes. It notes each problem and goes on, so one check reports them all."""
+"""Reads typed values from YAML nodes."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
@@ -19,6 +19,8 @@ class Entry(NamedTuple):
 
 
 class Reader:
+    """Records each problem and carries on, so that one check reports them all."""
+
     def __init__(self) -> None:
         self.problems: list[RulesProblem] = []
 
@@ -30,7 +32,7 @@ class Reader:
             raise RulesError(sorted(self.problems))
 
     def entries(self, node: yaml.Node | None, what: str) -> dict[str, Entry]:
-        """A mapping whose keys the operator chooses. Keys are trimmed and lower-cased."""
+        """Reads a mapping whose keys the operator chooses. Keys are trimmed and lower-cased."""
         if node is None or is_blank(node):
             return {}
         if not isinstance(node, yaml.MappingNode):
@@ -51,7 +53,7 @@ class Reader:
         return merged | own
 
     def section(self, node: yaml.Node | None, what: str, known: Collection[str]) -> "Section":
-        """A mapping whose keys are ours."""
+        """Reads a mapping that may have only the `known` keys, and reports any other."""
         values = {}
         for key, entry in self.entries(node, what).items():
             if key in known:
@@ -61,6 +63,7 @@ class Reader:
         return Section(self, values)
 
     def items(self, node: yaml.Node | None, what: str) -> list[yaml.Node]:
+        """Reads a list, and leaves out its blank items."""
         if isinstance(node, yaml.SequenceNode):
             return [item for item in node.value if not is_blank(item)]
         if node is not None and not is_blank(node):
@@ -71,6 +74,7 @@ class Reader:
         yield from node.value if isinstance(node, yaml.SequenceNode) else [node]
 
     def value(self, node: yaml.Node, what: str, parse: Callable[[str], T]) -> T | None:
+        """Parses one scalar, or reports the problem and returns None."""
         if not isinstance(node, yaml.ScalarNode):
             self.report(node, f"{what} must be one value, not a list or mapping; if it is text, quote it")
         elif is_blank(node) or not node.value.strip():
@@ -87,6 +91,8 @@ class Reader:
 
 
 class Section(NamedTuple):
+    """A mapping whose keys have been checked."""
+
     reader: Reader
     nodes: Mapping[str, yaml.Node]
 
@@ -94,16 +100,19 @@ class Section(NamedTuple):
         return self.reader.value(self.nodes[key], key, parse) if key in self.nodes else None
 
     def values(self, parsers: Mapping[str, Callable[[str], T]]) -> dict[str, T]:
-        """Of the keys that are set, and set well."""
+        """Parses each key with its parser, and returns those that are present and valid."""
         return {key: value for key, parse in parsers.items() if (value := self.get(key, parse)) is not None}
 
 
 def hint(word: str, known: Collection[str]) -> str:
+    """Suggests the known word that is closest to a misspelled one, or lists them all."""
     close = get_close_matches(word[:100], known, n=1)
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(list(known)[:30])}"
 
 
 def choice(options: Mapping[str, T]) -> Callable[[str], T]:
+    """Returns a parser that accepts only the keys of `options`."""
+
     def parse(text: str) -> T:
         word = text.casefold()
         if word not in options:

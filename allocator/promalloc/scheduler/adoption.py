@@ -21,6 +21,8 @@ from promalloc.scheduler.resolve import resolve_request
 
 
 class Adoption(Struct, frozen=True):
+    """A request to make a lease for the GPUs that a user's processes already run on."""
+
     request: Request  # who, and for how long
     nodes: tuple[str, ...] = ()  # all, if none is named
     # With none, all that only the user has processes on. Stored idempotency digests have the encoded name.
@@ -28,7 +30,10 @@ class Adoption(Struct, frozen=True):
 
 
 def adopt(cluster: ClusterState, asked: Adoption, now: float) -> Placement | Refusal:
-    """Whole GPUs only: on a shared one, untagged use cannot be credited to a lease."""
+    """Returns the members for an adoption, or why there are none.
+
+    Only whole GPUs are adopted, since untagged use of a shared one cannot be credited to a lease.
+    """
     if now > cluster.informed_until:
         return STALE
     table, user, states = cluster.table, asked.request.user, cluster.states(now)
@@ -58,7 +63,7 @@ def adopt(cluster: ClusterState, asked: Adoption, now: float) -> Placement | Ref
 def _obstacles(
     cluster: ClusterState, row: int, state: NodeState, asked: Adoption
 ) -> Iterator[tuple[int, str | None]]:
-    """For each GPU in question, why it cannot be adopted."""
+    """Yields the slot of each GPU in question, with why it cannot be adopted, or None if it can."""
     first, user = cluster.table.slots(row).start, asked.request.user
     for at, (gpu, free_gpu) in enumerate(
         zip(cluster.table.specs[row].gpus, cluster.nodes[row].gpus, strict=True)
@@ -69,7 +74,7 @@ def _obstacles(
             continue
         if state is not NodeState.READY:
             yield first + at, f"is on a node that is {state}"
-        elif free_gpu.holds or free_gpu.state not in (GpuState.FOREIGN, GpuState.SETTLING):
+        elif free_gpu.allocations or free_gpu.state not in (GpuState.FOREIGN, GpuState.SETTLING):
             yield first + at, f"is {free_gpu.state}"
         elif own < max(reading.processes or 0, sum(use.processes for use in reading.uses), 1):
             yield first + at, "has use that is not known to be theirs"
@@ -85,7 +90,10 @@ def _nothing(user: str, obstacles: list[str]) -> Refusal:
 def _placed(
     cluster: ClusterState, asked: Request, places: list[tuple[int, tuple[int, ...]]], now: float
 ) -> Placement | Refusal:
-    """Starting by hand is no way round a rule. Only tests of readings are waived: the job sets those."""
+    """Applies the rules to the adopted GPUs, so that starting a job by hand is no way around them.
+
+    Only requirements on readings are waived, since the job itself causes those readings.
+    """
     assignments, total_gpus = [], sum(len(slots) for _, slots in places)
     for row, slots in places:
         request = replace(asked, gpus=len(slots) * MILLI, workers=len(places), adopted=True)

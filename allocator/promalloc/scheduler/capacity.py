@@ -1,4 +1,4 @@
-"""What is left to give while one job is being placed."""
+"""Tracks what is still free while the members of one job are being placed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,10 +20,10 @@ _EVERYWHERE = slice(None)
 
 
 class Assignment(NamedTuple):
-    """One member's place."""
+    """The node and the GPUs that were chosen for one member."""
 
     group: WorkerGroup
-    request: Request  # its own amounts, which differ from the part's only in a total
+    request: Request  # its own amounts, which differ from the group's only in a total
     row: int
     slots: tuple[int, ...]
 
@@ -37,7 +37,7 @@ def by_group(assignments: Iterable[Assignment]) -> Iterator[tuple[WorkerGroup, P
 
 
 def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
-    """The share and the memory that the request takes of one GPU."""
+    """Returns the share and the memory that the request takes of one GPU."""
     usable = gpu.usable or 0
     if request.vram:
         return -(-request.vram * MILLI // usable), request.vram
@@ -46,13 +46,17 @@ def granted_amounts(request: Request, gpu: GpuSpec) -> tuple[int, int]:
 
 
 class Capacity(NamedTuple):
-    """It may share its arrays with the fleet, so only a copy may be changed."""
+    """What is free on every node and GPU.
+
+    It may share its arrays with a ClusterState, so call the methods that change it only on a result of
+    `less`.
+    """
 
     table: NodeTable
     cpus: Counts
     memory: Counts
     ports: Counts
-    idle: Mask  # this and the rest are per GPU
+    is_free: Mask  # can be granted whole; this and the rest are per GPU
     share: NDArray[np.int16]
     vram: Counts
     unleased: NDArray[np.int16]
@@ -60,22 +64,26 @@ class Capacity(NamedTuple):
 
     @classmethod
     def free_in(cls, cluster: ClusterState, request: Request) -> "Capacity":
-        of_gpus = cluster.idle, cluster.share, cluster.vram, cluster.unleased, cluster.exclusive
+        """Returns what is free now for this request's user."""
+        of_gpus = cluster.is_free, cluster.share, cluster.vram, cluster.unleased, cluster.exclusive
         return cls(cluster.table, cluster.cpus, cluster.memory, cluster.ports_open_to(request), *of_gpus)
 
     @classmethod
     def installed_in(cls, table: NodeTable) -> "Capacity":
+        """Returns what would be free if nothing at all were running."""
         ports, whole = np.full(len(table), MAX_PORTS_PER_USER), np.full(len(table.gpus), MILLI, np.int16)
         usable = np.fmax(table.usable, 0).astype(np.int64)
         return cls(table, table.cpus, table.memory, ports, whole > 0, whole, usable, whole, whole < 0)
 
     def less(self, assignments: Iterable[Assignment]) -> "Capacity":
+        """Returns a copy with these assignments taken out."""
         copy = Capacity(self.table, *(column.copy() for column in self[1:]))  # type: ignore[arg-type]
         for assignment in assignments:
             copy.take(assignment)
         return copy
 
     def take(self, assignment: Assignment) -> None:
+        """Takes one assignment out, in place."""
         request, row = assignment.request, assignment.row
         self.cpus[row] -= request.cpus or 0
         self.memory[row] -= request.memory or 0
@@ -83,7 +91,7 @@ class Capacity(NamedTuple):
         for slot in assignment.slots:
             share, vram = granted_amounts(request, self.table.gpus[slot])
             for each in self.table.pools.get(slot, (slot,)):
-                self.idle[each] = False
+                self.is_free[each] = False
                 self.share[each] = max(0, self.share[each] - share)
                 self.vram[each] = max(0, self.vram[each] - vram)
                 self.unleased[each] = max(0, self.unleased[each] - share)
@@ -139,6 +147,7 @@ class Capacity(NamedTuple):
             self.share[slot] = self.vram[slot] = self.unleased[slot] = 0
 
     def state_of(self, row: int) -> list[NDArray[Any]]:
+        """Returns a copy of one node's values, for `restore`."""
         return [view.copy() for view in self._views(row)]
 
     def restore(self, row: int, state: list[NDArray[Any]]) -> None:
@@ -148,7 +157,7 @@ class Capacity(NamedTuple):
     def can_serve(self, request: Request, slots: slice | Positions = _EVERYWHERE) -> Mask:
         """Tells for each GPU whether it has room for one such worker."""
         if request.whole_gpus:
-            return self.idle[slots]
+            return self.is_free[slots]
         if not request.vram:
             return self.share[slots] >= (request.gpus or 1)
         share = np.ceil(request.vram / np.fmax(self.table.usable[slots], 1) * MILLI - 1e-9).clip(min=1)
@@ -156,7 +165,10 @@ class Capacity(NamedTuple):
         return fits
 
     def room(self, group: WorkerGroup, gpus: Mask, row: int | None = None) -> Counts:
-        """How many of the part's members each node can take on `cards`; or one node, as an array of one."""
+        """Returns how many of the group's members each node can take, using only these GPUs.
+
+        With `row`, the result is an array with only that node's count.
+        """
         request = group.request
         rows = _EVERYWHERE if row is None else slice(row, row + 1)
         room = self.ports[rows] // max(1, request.ports)
@@ -173,4 +185,4 @@ class Capacity(NamedTuple):
     def _views(self, row: int) -> list[NDArray[Any]]:
         slots = self.table.slots(row)
         of_node = [column[row : row + 1] for column in (self.cpus, self.memory, self.ports)]
-        return [*of_node, self.idle[slots], self.share[slots], self.vram[slots], self.unleased[slots]]
+        return [*of_node, self.is_free[slots], self.share[slots], self.vram[slots], self.unleased[slots]]

@@ -1,4 +1,4 @@
-"""The steps that remove nodes and GPUs from a search. The decision and its explanation share them."""
+"""Filters out the nodes and GPUs that a worker cannot use, both for a decision and for its explanation."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -25,22 +25,24 @@ _MAX_CONSTRAINTS_KEPT = 32
 
 
 class Filter(Struct, frozen=True, gc=False):
+    """One test of all nodes or all GPUs, with the words that explain a failure."""
+
     reason: str
     keeps: Mask
-    summary: Callable[[], str]  # what the removed nodes have in common, worded only for a refusal
-    # The same for one row, with its numbers. The mask has the GPUs that passed the earlier steps.
+    summary: Callable[[], str]  # says what the removed nodes have in common; called only for a refusal
+    # Says why one row fails, with its numbers. The mask has the GPUs that passed the earlier filters.
     why: Callable[[int, Mask], str]
     waiting_helps: bool = False
     on_gpus: bool = False
     rule: str | None = None
-    have: NDArray[Any] | None = None  # per node, where the step is about an amount
+    have: NDArray[Any] | None = None  # per node, if the filter is about an amount
     need: int | None = None
     unit: int = 1
-    room: NDArray[Any] | None = None  # per GPU: of two nodes that miss alike, the roomier is nearer
+    room: NDArray[Any] | None = None  # per GPU: breaks ties between near misses
 
 
 class Feasible(NamedTuple):
-    """Callers must not change these."""
+    """Marks the nodes and GPUs that pass the filters. Callers must not change the masks."""
 
     nodes: Mask
     gpus: Mask
@@ -50,7 +52,7 @@ _suitable = Memo[Feasible]()
 
 
 def filters_for(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
-    """First the steps that the inventory decides, so that "never" is told apart from "not now"."""
+    """Returns all filters for a group. The fixed ones come first, to tell "never" apart from "not now"."""
     filters = [
         _provisioning_filter(cluster, now),
         *_kind_filters(cluster, group),
@@ -66,9 +68,8 @@ def feasible_for(cluster: ClusterState, group: WorkerGroup, now: float, ignore_u
     request, filters = group.request, []
     if ignore_usage:
         filters.append(_provisioning_filter(cluster, now))
-    if (
-        ignore_usage or request.disk
-    ):  # otherwise they remove nothing more: no node has more free than installed
+    # The filters on free cores and RAM imply those on installed ones, so these are often needless.
+    if ignore_usage or request.disk:
         filters += _host_size_filters(cluster, group)
     if not ignore_usage:
         filters += _live_filters(cluster, group, now)
@@ -76,6 +77,7 @@ def feasible_for(cluster: ClusterState, group: WorkerGroup, now: float, ignore_u
 
 
 def apply_filters(cluster: ClusterState, filters: Iterable[Filter], gpus_needed: int) -> Feasible:
+    """Returns the GPUs that pass these filters, and the nodes that pass them and have enough such GPUs."""
     return _counted(cluster, _narrowed(_everything(cluster), filters), gpus_needed)
 
 
@@ -100,7 +102,7 @@ def _counted(cluster: ClusterState, left: Feasible, gpus_needed: int) -> Feasibl
 
 
 def constraints_of(group: WorkerGroup) -> Hashable:
-    """Parts that agree in this suit the same nodes and GPUs, but for their amounts."""
+    """Returns a key that is equal for groups that suit the same nodes and GPUs, apart from their amounts."""
     request = group.request
     return (
         (
@@ -116,7 +118,10 @@ def constraints_of(group: WorkerGroup) -> Hashable:
 
 
 def suitable(cluster: ClusterState, group: WorkerGroup) -> Feasible:
-    """Few requests differ in the kind of node and GPU that they demand, so the catalog keeps the answer."""
+    """Returns the nodes and GPUs of the kind that a group needs, whatever their size and use.
+
+    Few requests differ in this, so the result is memoized.
+    """
     known, constraints = _suitable.results_of(cluster.table, _MAX_CONSTRAINTS_KEPT), constraints_of(group)
     if (found := known.get(constraints)) is None:
         filters = (*_kind_filters(cluster, group), *_rule_filters(cluster, group, fixed=True))
@@ -127,7 +132,10 @@ def suitable(cluster: ClusterState, group: WorkerGroup) -> Feasible:
 def _provisioning_filter(cluster: ClusterState, now: float) -> Filter:
     seen = cluster.states(now) != NodeState.PROVISIONING.value
     return Filter(
-        "provisioning", seen, lambda: "never seen whole", lambda row, _: _why_not_ready(cluster, row, now)
+        "provisioning",
+        seen,
+        lambda: "no complete scrape yet",
+        lambda row, _: _why_not_ready(cluster, row, now),
     )
 
 
@@ -136,7 +144,7 @@ def _why_not_ready(cluster: ClusterState, row: int, now: float) -> str:
 
 
 def _kind_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
-    """Whatever these read of the part must be in `demands_of`."""
+    """Yields the filters on labels, role and kind of GPU. Whatever they read must be in `constraints_of`."""
     for key, values in group.request.select:
         yield _label_filter(cluster, key, values)
     yield from _role_filters(cluster, group)
@@ -145,6 +153,7 @@ def _kind_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]
 
 
 def _live_filters(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
+    """Returns the filters whose results change with telemetry and leases."""
     ready = cluster.ready(now)
     return [
         Filter(NOT_READY, ready, lambda: "not ready", lambda row, _: _why_not_ready(cluster, row, now), True),
@@ -195,6 +204,7 @@ def _condition_filter(
 
 
 def _host_size_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
+    """Yields the filters on the cores, RAM and disk that a node has installed."""
     table, request = cluster.table, group.request
     if cpus := request.cpus:
         yield _amount_filter(
@@ -267,10 +277,11 @@ def _slots_left(cluster: ClusterState, row: int, left: Mask) -> NDArray[np.intp]
 
 
 def _free_filters(cluster: ClusterState, group: WorkerGroup) -> Iterator[Filter]:
+    """Yields the filters on the GPUs, cores, RAM, disk and ports that are free."""
     request = group.request
     if request.gpu_count:
         room = cluster.vram if request.vram else cluster.share
-        fits = cluster.idle if request.whole_gpus else room >= (request.vram or request.gpus or 0)
+        fits = cluster.is_free if request.whole_gpus else room >= (request.vram or request.gpus or 0)
         yield Filter(
             "gpus_busy",
             fits,
@@ -314,6 +325,8 @@ _AMOUNTS = {
 def _amount_filter(
     reason: str, have: NDArray[Any], need: int, unit: int, waiting_helps: bool, what: Callable[[int], str]
 ) -> Filter:
+    """Returns a filter that keeps the nodes that have at least `need`."""
+
     def needed() -> str:
         return f"{need / MILLI:g}" if unit == MILLI else exact_size(need)
 

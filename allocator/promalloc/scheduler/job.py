@@ -1,4 +1,4 @@
-"""A request as parts to place, each under the rules that fit it."""
+"""Splits a request into groups of identical members, and applies the rules to each group."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import ceil, floor, isfinite
@@ -23,7 +23,10 @@ from promalloc.scheduler.resolve import (
 
 
 class WorkerGroup(NamedTuple):
-    """Like members: the workers, one group of them, or the head. `request.workers` is the whole job's."""
+    """Identical members of a job: all its workers, one group of them, or the head.
+
+    `members` is the size of this group, while `request.workers` counts the workers of the whole job.
+    """
 
     resolved: ResolvedRequest
     members: int
@@ -42,7 +45,7 @@ class WorkerGroup(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """One resource of a total, and how much of it one worker may have. GPUs are in GPUs."""
+    """One resource of a `total`, and the range that one worker may have of it. GPUs are counted whole."""
 
     resource: str
     total: int
@@ -56,11 +59,13 @@ class Portion(NamedTuple):
 
 
 class ResolvedJob(NamedTuple):
+    """A request as groups that are ready to be placed."""
+
     request: Request  # to be stored: with the rules' defaults and caps applied
     workers: tuple[WorkerGroup, ...]
     head: WorkerGroup | None
     same: tuple[str, ...]
-    # For a total, the one part has the fewest workers and the least that each may have.
+    # For a total, the only group has the fewest workers, each with the least that it may have.
     portions: tuple[Portion, ...] = ()
     most_workers: int = 0
 
@@ -74,8 +79,12 @@ class ResolvedJob(NamedTuple):
 
 
 def jobs_for(policy: Policy, asked: Request, nodes: int) -> list[ResolvedJob] | Refusal:
-    """One job or, for a total, one for each run of worker counts that the rules treat alike, fewest first."""
-    if asked.workers == 1 and not (asked.total or asked.groups or asked.head):  # the commonest, and simplest
+    """Resolves a request into the jobs to try, or refuses it.
+
+    There is only one job, unless the request has a `total`. That gives a job for each range of worker counts
+    that the rules treat alike, with the fewest workers first.
+    """
+    if asked.workers == 1 and not (asked.total or asked.groups or asked.head):  # the usual case
         resolved = resolve_request(policy, asked)
         return (
             resolved
@@ -91,7 +100,7 @@ def jobs_for(policy: Policy, asked: Request, nodes: int) -> list[ResolvedJob] | 
 
 
 def rules_of_lease(rules: Sequence[Rule], lease: Lease) -> Iterator[Rule]:
-    """Yields the rules that fit some worker of a lease."""
+    """Yields the rules that match any worker of a lease."""
     request = lease.request
     wanted = _wanted(request, lease.workers)
     # The stored request lacks the GPUs that a rule's defaults gave to its groups.
@@ -103,7 +112,7 @@ def rules_of_lease(rules: Sequence[Rule], lease: Lease) -> Iterator[Rule]:
 
 
 def _worker_requests(asked: Request, workers: int) -> list[Request]:
-    """What the rules see of each group. Of a total they see the mean worker, rounded up."""
+    """Returns the request that the rules see for each group. For a total, it is the mean worker's."""
     if total := asked.total:
         means = {name: -(-amount // workers) * _unit(name) for name, amount in _amounts(total).items()}
         return [replace(asked, workers=workers, **means)]
@@ -111,6 +120,7 @@ def _worker_requests(asked: Request, workers: int) -> list[Request]:
 
 
 def _as_request(job: Request, group: Group) -> Request:
+    """Returns the job's request with the fields that the group sets."""
     own = {name: value for name in WORKER_FIELDS if (value := getattr(group, name)) is not None}
     if not (group.gpus or group.vram):
         job = replace(job, gpu_model=None, min_gpu_memory=None)  # these are for the groups that have GPUs
@@ -161,7 +171,7 @@ def _job(policy: Policy, asked: Request, workers: int) -> ResolvedJob | Refusal:
 
 
 def with_caps(request: Request, groups: list[Request]) -> Request:
-    """A lease has one deadline, so the strictest part's holds."""
+    """Returns the request with the shortest ttl and max_runtime of any group, for the whole lease."""
     return replace(
         request,
         ttl=min(filter(None, (group.ttl for group in groups)), default=None),
@@ -173,6 +183,7 @@ def with_caps(request: Request, groups: list[Request]) -> Request:
 def _totalled_jobs(
     policy: Policy, asked: Request, total: Resources, nodes: int
 ) -> Iterator[ResolvedJob | Refusal]:
+    """Yields a job, or a refusal, for each range of worker counts that the rules treat alike."""
     amounts = _amounts(total)
     counts = np.arange(1, max(1, min(nodes, MAX_WORKERS)) + 1)
     thresholds_passed = [np.searchsorted(_thresholds(policy.rules, "workers"), counts, side="right")]
@@ -204,7 +215,11 @@ def _with_portions(job: ResolvedJob, portions: tuple[Portion, ...], most_workers
 
 
 def _portion(policy: Policy, asked: Request, name: str, amounts: dict[str, int], workers: int) -> Portion:
-    """Workers may differ, but not so far that a rule would deny or require more of one than of the mean."""
+    """Returns the range of one resource that a worker of a total may have.
+
+    Workers may differ from the mean, but not so far that a rule which denies, requires or caps would treat
+    them differently.
+    """
     total, mean = amounts[name], -(-amounts[name] // workers)
     if name == "gpus" and not asked.uneven:
         return Portion(name, total, mean, mean)
@@ -214,7 +229,7 @@ def _portion(policy: Policy, asked: Request, name: str, amounts: dict[str, int],
 
 
 def _thresholds(rules: Iterable[Rule], field: str) -> list[int]:
-    """The amounts at which some `when` begins or ceases to fit."""
+    """Returns the amounts at which some rule's `when` starts or stops matching."""
     cuts, scale = set(), MILLI if field == "cpus" else 1
     for selector in (each.selector for rule in rules for each in rule.when if each.field == field):
         listed = [float(value) for value in (*selector.any_of, *selector.none_of)]

@@ -1,4 +1,4 @@
-"""From seats to members, with their ids, grants and ports."""
+"""Turns assignments into the members of a lease."""
 
 from collections.abc import Sequence, Set
 from itertools import islice
@@ -16,6 +16,7 @@ from promalloc_exporter.names import JOB_PORTS
 
 
 def members_for(cluster: ClusterState, assignments: Sequence[Assignment]) -> tuple[Member, ...]:
+    """Returns a member for each assignment, with its id, GPU grants and ports."""
     members: list[Member] = []
     taken: dict[int, set[int]] = {}
     for position, (group, request, row, slots) in enumerate(assignments):
@@ -61,7 +62,7 @@ def members_for(cluster: ClusterState, assignments: Sequence[Assignment]) -> tup
 
 def _unleased_use(user: str, reading: GpuSample, free_gpu: FreeGpu) -> tuple[int, int]:
     """Returns how many untagged processes of no lease the user has on the GPU, and their memory."""
-    for allocation in free_gpu.holds:
+    for allocation in free_gpu.allocations:
         if is_holder(allocation.lease, user):  # whatever came after that grant is credited to it
             return allocation.grant.earlier_processes, allocation.grant.earlier_memory
     own = [use for use in reading.uses if not use.lease and use.user.casefold() == user.casefold()]
@@ -69,7 +70,7 @@ def _unleased_use(user: str, reading: GpuSample, free_gpu: FreeGpu) -> tuple[int
 
 
 def with_meeting_ports(cluster: ClusterState, members: tuple[Member, ...]) -> tuple[Member, ...]:
-    """After one was given back, the leader and the first worker need a port. Only one can lack it."""
+    """Gives the leader and the first worker a rendezvous port, after another member was released."""
     meeting = 2 if members[0].rank is None else 1
     return (*(_with_a_port(cluster, each) for each in members[:meeting]), *members[meeting:])
 
@@ -82,7 +83,7 @@ def _with_a_port(cluster: ClusterState, member: Member) -> Member:
 
 
 def free_ports(taken: Set[int], count: int) -> tuple[int, ...]:
-    """The lowest unbroken run or, if there is none, the lowest that are free."""
+    """Returns the lowest run of consecutive free ports or, if there is no such run, the lowest free ports."""
     start = JOB_PORTS.start
     for port in (*sorted(taken), JOB_PORTS.stop):
         if port - start >= count:

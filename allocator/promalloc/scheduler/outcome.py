@@ -1,4 +1,4 @@
-"""What a decision can be. Not fitting is an ordinary result, not an error."""
+"""Defines the results of a decision. A request that does not fit is an ordinary result, not an error."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,12 +16,12 @@ class Placement:
     request: Request  # with the rules' defaults and caps applied
     members: tuple[Member, ...]
     rules: tuple[str, ...]
-    candidates: int
+    candidates: int  # how many nodes passed the filters
     search_exhausted: bool = False  # so a `total` might have fitted on fewer nodes
 
 
 class Reason(Struct, frozen=True):
-    """One step of the search, and how many nodes it removed."""
+    """One filter, and how many nodes it removed."""
 
     reason: str
     nodes: int
@@ -31,6 +31,8 @@ class Reason(Struct, frozen=True):
 
 
 class NearMiss(Struct, frozen=True):
+    """A node that almost fits, and what it lacks."""
+
     node: str
     reason: str
     waiting_helps: bool
@@ -41,6 +43,8 @@ class NearMiss(Struct, frozen=True):
 
 
 class Refusal(Struct, frozen=True):
+    """Why a request cannot be granted now."""
+
     code: Literal[
         "busy", "over_quota", "never_fits", "denied", "telemetry_stale", "invalid_request", "nothing_to_adopt"
     ]

@@ -1,4 +1,4 @@
-"""The decision. A grant, a dry run and a refusal all come from `place`."""
+"""Decides where a request goes. Grants, dry runs and refusals all come from `place`."""
 
 from dataclasses import dataclass, field, replace
 
@@ -59,7 +59,12 @@ def place(
     explained: bool = True,
     packing: PackingModel | None = None,
 ) -> Placement | Refusal:
-    """Places every member or none, under the rules that the fleet was built with."""
+    """Returns a placement for every member of the request, or a refusal.
+
+    It uses the rules that the cluster's node table was built with. It changes none of its arguments, so many
+    threads may call it on one state. With `explained` off, a refusal for lack of room gives no reasons, which
+    is much cheaper.
+    """
     jobs = jobs_for(cluster.table.policy, asked, len(cluster.table))
     if isinstance(jobs, Refusal):
         return jobs

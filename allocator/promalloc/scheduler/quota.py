@@ -1,4 +1,4 @@
-"""What each team and user holds, against what they may hold. Names are compared in any letter case."""
+"""Checks what each team and user holds against their quotas. Names are compared without regard to case."""
 
 from collections.abc import Callable, Iterable
 from copy import copy
@@ -20,6 +20,7 @@ MIN_COUNTED_SHARE = MILLI // 10
 
 
 def quota_cost(members: Iterable[Member]) -> Resources:
+    """Returns what these members count for against a quota."""
     gpus = cpus = memory = 0
     for member in members:
         for gpu in member.gpus:
@@ -45,6 +46,8 @@ def leaves_memory_uncounted(quotas: tuple[Quota, ...], request: Request) -> bool
 
 
 class QuotaUsage:
+    """What each team and user holds. `version` rises with every change."""
+
     def __init__(self) -> None:
         self.version = 0
         self._held: dict[QuotaOwner, Resources] = {}
@@ -60,6 +63,7 @@ class QuotaUsage:
         return other
 
     def follow(self, before: Lease | None, after: Lease) -> None:
+        """Updates the totals for a lease that has changed from `before` to `after`."""
         if before and before.live and after.live and before.members is after.members:
             return
         old = quota_cost(before.members) if before and before.live else NO_RESOURCES
@@ -74,7 +78,10 @@ class QuotaUsage:
                 del self._held[owner]
 
     def dominant_share(self, quotas: tuple[Quota, ...], team: QuotaOwner, cluster: Resources) -> float:
-        """The largest part of any limit that the team holds. With no quota, its limit is the fleet."""
+        """Returns the largest fraction of any limit that the team holds.
+
+        The limit of a team with no quota is the whole cluster.
+        """
         if (held := self._held.get(team)) is None:
             return 0
         limits = self._limits_of(quotas, team) or cluster.amounts()
@@ -84,7 +91,10 @@ class QuotaUsage:
         return not quotas or not self._excesses(quotas, request, wanted)
 
     def refusal(self, quotas: tuple[Quota, ...], request: Request, wanted: Resources) -> Refusal | None:
-        """`denied` if the request is more than a whole quota, since then waiting does not help."""
+        """Returns the refusal for a request that would exceed a quota, or None.
+
+        The code is `denied` if the request alone exceeds the quota, since waiting would not help.
+        """
         if not quotas or not (excesses := self._excesses(quotas, request, wanted)):
             return None
         kind, name, held, need, limit = max(excesses, key=lambda each: each.need > each.limit)
@@ -102,7 +112,7 @@ class QuotaUsage:
     def crowds_out(
         self, quotas: tuple[Quota, ...], request: Request, wanted: Resources, other: Request, kept: Resources
     ) -> bool:
-        """Whether it would leave too little for `other` in a quota that both come under."""
+        """Tells whether granting `wanted` would leave `other` less than `kept` in a quota that they share."""
         both = Resources(**{name: mine + getattr(kept, name) for name, mine in wanted.amounts().items()})
         shared = {kind for kind, _ in {team_of(request), user_of(request)} & {team_of(other), user_of(other)}}
         return any(each.kind in shared for each in self._excesses(quotas, request, both))
@@ -135,7 +145,7 @@ class _QuotaExcess(NamedTuple):
 
 
 def _limits(quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, int]:
-    """For each resource, a quota that names the owner beats a glob, and a later glob an earlier one."""
+    """Returns an owner's limits. An exact name beats a glob, and a later glob beats an earlier one."""
     kind, name = owner
     patterns = [(quota.pattern.casefold(), quota) for quota in quotas if quota.kind == kind]
     matching = [quota for pattern, quota in patterns if fnmatchcase(name, pattern)]

@@ -1,4 +1,4 @@
-"""Which rules apply to a request, and what they come to."""
+"""Finds the rules that match a request, and applies their defaults, caps and denials."""
 
 from collections.abc import Iterable
 from math import inf
@@ -17,6 +17,8 @@ _NO_DEFAULTS = Request()
 
 
 class ResolvedRequest(Struct, frozen=True):
+    """A request with the rules that match it."""
+
     request: Request  # with defaults and caps applied
     rules: tuple[Rule, ...]
     spares_memory: bool = False  # it must leave enough RAM on a node for others to use the GPUs there
@@ -49,7 +51,7 @@ def resolve_request(
 
 
 def with_defaults(policy: Policy, asked: Request, total_gpus: int | None) -> tuple[Request, tuple[Rule, ...]]:
-    """Fills in what the request leaves out, and returns it with the rules that fit it then."""
+    """Fills in what the request leaves out, and returns it with the rules that then match it."""
     rules = matching_rules(policy.rules, asked, total_gpus)
     request = _filled_in(asked, rules)
     if request != asked:
@@ -64,6 +66,7 @@ def with_defaults(policy: Policy, asked: Request, total_gpus: int | None) -> tup
 
 
 def matching_rules(rules: Iterable[Rule], request: Request, total_gpus: int | None) -> tuple[Rule, ...]:
+    """Returns the rules whose `when` the request passes."""
     if total_gpus is None:
         total_gpus = count_gpus([(request, request.workers)])
     return tuple([rule for rule in rules if all(_matches(each, request, total_gpus) for each in rule.when)])
@@ -84,6 +87,7 @@ def _capped(request: Request, rules: tuple[Rule, ...]) -> Request:
 
 
 def denial(rule: Rule, request: Request) -> Refusal:
+    """Returns the refusal for a request that a rule denies."""
     detail = f"Rule {rule.name} denies this request: {rule.deny}"
     if request.max_runtime is None and any(each.field == "max_runtime" for each in rule.when):
         detail += " (It has no max_runtime, so it counts as endless.)"

@@ -1,4 +1,4 @@
-"""Which of the nodes that fit are best: preferences, then what the request wishes, then the strategy."""
+"""Ranks the feasible nodes: by the rules' preferences, then by the request's own, then by the strategy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +22,8 @@ Keys = list[NDArray[Any]]  # each has a value per node; lower is better, and an 
 
 
 class Scorer:
+    """Computes the sort keys of nodes and GPUs for one group of workers."""
+
     def __init__(
         self,
         cluster: ClusterState,
@@ -30,7 +32,7 @@ class Scorer:
         feasibility_only: bool,
         packing: PackingModel | None,
     ) -> None:
-        """`indifferent` is for a search that only asks whether there is a placement."""
+        """`feasibility_only` skips all scoring, for a search that only asks whether a placement exists."""
         self.packs = resolved.strategy is not Strategy.BALANCE
         self._cluster = cluster
         self._request = resolved.request
@@ -43,6 +45,7 @@ class Scorer:
 
     @property
     def gpu_scores(self) -> Numbers | None:
+        """Returns each GPU's preference score, or None if no preference is about GPUs."""
         return self._scores[1] if self._preferences else None
 
     def last_resort_keys(self, capacity: Capacity, gpus: Mask) -> Keys:
@@ -55,13 +58,17 @@ class Scorer:
         return keys if self._request.cpus else [*keys, self._cluster.cpus < MILLI]
 
     def undisturbed_gpus(self, capacity: Capacity, gpus: Mask) -> Counts | None:
-        """Counts each node's GPUs that fit a share and are not in foreign use. None means that none is."""
+        """Counts each node's GPUs that fit the share and have no hand-started job.
+
+        Returns None if that makes no difference, because the request is not for a share or no GPU has such a
+        job.
+        """
         if not self._shares_are_disturbed:
             return None
         return self._cluster.table.count(capacity.can_serve(self._request) & gpus & ~self.in_foreign_use)
 
     def leading_keys(self, gpus: Mask, distances: Numbers | None) -> Keys:
-        """What comes before the shape of the job and the filling of nodes."""
+        """Returns the preference keys, which count before the job's shape and the bin-packing keys."""
         table = self._cluster.table
         keys: Keys = []
         if self.feasibility_only:
@@ -77,6 +84,7 @@ class Scorer:
         return keys if distances is None else [*keys, distances]
 
     def packing_keys(self, nodes: Mask, gpus: Mask) -> Keys:
+        """Returns the bin-packing keys, which put the fullest node first or, for `balance`, the emptiest."""
         cluster, table, request = self._cluster, self._cluster.table, self._request
         keys: Keys = []
         if self.feasibility_only:
@@ -94,7 +102,7 @@ class Scorer:
         return [*keys, memory, cpus] if request.memory and not request.cpus else [*keys, cpus, memory]
 
     def gpu_ranks(self, capacity: Capacity, slots: list[int]) -> list[int]:
-        """Of the GPUs that can take a share, the lowest is best."""
+        """Ranks the GPUs that can take a share. The lowest rank is best."""
         ranks: list[int] = self._shape.gpu_ranks(
             (capacity.vram if self._request.vram else capacity.share)[slots]
         ).tolist()
@@ -114,7 +122,7 @@ class Scorer:
 
     @lazy
     def _scores(self) -> tuple[Numbers | None, Numbers | None]:
-        """The sums of the preferences for nodes, and of those for GPUs."""
+        """Returns the weighted sums of the preferences, for nodes and for GPUs."""
         sums: list[Numbers | None] = [None, None]
         for preference in self._preferences:
             column = self._cluster.column(preference.field)
@@ -141,7 +149,7 @@ class Scorer:
         return slots[self._feasible.nodes[self._cluster.table.row_of_slot[slots]]]
 
     def _node_scores(self, gpus: Mask) -> Numbers | None:
-        """A node is liked for itself, and for the mean of the best GPUs that a worker could get there."""
+        """Returns each node's own score plus the mean score of the best GPUs for a worker there."""
         of_nodes, of_gpus = self._scores
         if of_gpus is None:
             return of_nodes
@@ -161,7 +169,7 @@ class Scorer:
 
 
 def _scaled(values: Numbers) -> Numbers:
-    """From 0 to 1 over the candidates, so that a weight means the same for bytes as for load."""
+    """Scales values to the range 0 to 1, so that a weight means the same for bytes as for load."""
     known = np.isfinite(values)
     if not len(readings := values[known]):
         return np.zeros(len(values))
@@ -172,7 +180,10 @@ def _scaled(values: Numbers) -> Numbers:
 
 
 def best_rows(keys: Sequence[NDArray[Any]], rows: Positions, count: int) -> Positions:
-    """The first `count` of `rows` in the order of `keys`, then of name, without sorting them all."""
+    """Returns the best `count` of `rows`, by `keys` and then by name, without sorting them all.
+
+    `rows` must be in ascending order.
+    """
     tied, taken = rows, []
     for key in keys:
         if len(tied) <= count:
@@ -188,7 +199,7 @@ def best_rows(keys: Sequence[NDArray[Any]], rows: Positions, count: int) -> Posi
 
 
 def in_order(keys: Sequence[NDArray[Any]], rows: Positions) -> Positions:
-    """`rows` rise, as they do for `best_rows`."""
+    """Sorts `rows`, which must be in ascending order, by `keys` and then by name."""
     if len(rows) < 2:
         return rows
     telling = [values for key in reversed(keys) if ((values := key[rows]) != values[0]).any()]

@@ -1,4 +1,4 @@
-"""Words and numbers for what one node lacks."""
+"""Writes the phrases with which a refusal says what one node lacks."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ _MAX_LISTED = 4
 def failed_condition(
     cluster: ClusterState, row: int, condition: Condition, column: Column, keeps: Mask, suitable: Mask
 ) -> str:
+    """Says which values of a node, or of its GPUs, fail a condition."""
     slots = cluster.table.slots(row)
     positions = np.flatnonzero(~keeps[slots] & suitable[slots]) + slots.start if column.per_gpu else [row]
     found = _listed(condition.selector.kind.show(column.value(position)) for position in positions)
@@ -29,6 +30,7 @@ def failed_condition(
 
 
 def installed(cluster: ClusterState, row: int) -> str:
+    """Says which GPUs a node has, and why a request may not be able to use them."""
     gpus = cluster.table.specs[row].gpus
     models = Counter(
         "MIG " + gpu.model.rpartition("MIG ")[2] if gpu.parent else gpu.model for gpu in gpus if not gpu.split
@@ -43,6 +45,7 @@ def installed(cluster: ClusterState, row: int) -> str:
 
 
 def gpu_too_small(sizes: Numbers, least: int) -> str:
+    """Gives the size of a node's largest GPU in both MiB and GB, which people often mix up."""
     smaller = sizes[sizes < least]
     if not smaller.size:
         return "the size of its GPUs is unknown"
@@ -138,12 +141,16 @@ def _describe_state(state: GpuState, free_gpus: list[FreeGpu], readings: list[Gp
     if state is GpuState.UNKNOWN:
         return "unknown, with no usable reading"
     leases = (
-        allocation.lease for free_gpu in free_gpus for allocation in free_gpu.holds if allocation.lease.live
+        allocation.lease
+        for free_gpu in free_gpus
+        for allocation in free_gpu.allocations
+        if allocation.lease.live
     )
     return f"{state} by " + _listed(f"{lease.id} of {lease.request.user}" for lease in leases)
 
 
 def _listed(texts: Iterable[str], most: int = _MAX_LISTED) -> str:
+    """Joins the first few distinct texts, and says how many more there are."""
     distinct = list(dict.fromkeys(texts))
     shown = ", ".join(text[:100] for text in distinct[:most])
     return f"{shown} and {len(distinct) - most} more" if len(distinct) > most else shown

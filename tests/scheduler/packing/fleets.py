@@ -1,4 +1,4 @@
-"""Random fleets and requests for the core alone."""
+"""Random fleets and requests for tests of the scheduler alone."""
 
 from msgspec.structs import replace
 

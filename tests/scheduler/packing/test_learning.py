@@ -61,7 +61,7 @@ def test_an_operator_s_preference_comes_first(make_cluster):
     assert next_node(cluster) == "t4"
 
 
-def test_what_was_learnt_outlasts_new_hardware_and_a_restart(make_cluster):
+def test_what_was_learned_outlasts_new_hardware_and_a_restart(make_cluster):
     cluster = two_models(make_cluster)
     for _ in range(8):
         cluster.grant(gpus=0.1, gpu_model="T4")
@@ -100,7 +100,7 @@ def test_a_share_leaves_a_gap_that_others_can_use(make_cluster):
 
 
 @pytest.mark.parametrize(("leases_end", "chosen"), [(False, "roomy"), (True, "full")])
-def test_free_gpus_are_gathered_for_large_jobs_only_where_leases_end(make_cluster, leases_end, chosen):
+def test_free_gpus_are_consolidated_for_large_jobs_only_where_leases_end(make_cluster, leases_end, chosen):
     """On `full` the job takes cores that the other free GPU needs, but `roomy` is nearly whole again."""
     cluster = make_cluster(node("full", 8, cpus=64), node("roomy", 8, cpus=96), node("spare", 8, cpus=64))
     cluster.grant(gpus=6, cpus=40, select={"node": "full"})
@@ -121,19 +121,19 @@ def test_a_node_is_kept_whole_before_any_lease_has_ended_or_any_job_has_asked_fo
     assert next_node(cluster, cpus=13) == "used"
 
 
-@pytest.mark.parametrize(("leases_end", "card"), [(False, 1), (True, 0)])
-def test_a_share_spoils_a_gap_to_keep_a_gpu_whole_only_where_leases_end(make_cluster, leases_end, card):
+@pytest.mark.parametrize(("leases_end", "gpu"), [(False, 1), (True, 0)])
+def test_a_share_spoils_a_gap_to_keep_a_gpu_whole_only_where_leases_end(make_cluster, leases_end, gpu):
     cluster = make_cluster(node("a", 2), node("t4", 8, card=T4))
     cluster.grant(gpus=0.5, select={"node": "a"})
     if not leases_end:
         cluster.grant(gpus=8)
     for share in (0.5, 0.2):
         teach(cluster, times=64, gpus=share, gpu_model="T4")
-    assert indices(cluster.grant(gpus=0.4, select={"node": "a"})) == [card]
+    assert indices(cluster.grant(gpus=0.4, select={"node": "a"})) == [gpu]
 
 
 def test_a_model_that_had_run_out_is_still_kept_when_it_comes_free(make_cluster, monkeypatch):
-    monkeypatch.setattr(demand, "_SPARE_GPUS", 1e-4)  # as scarce as on a vast fleet
+    monkeypatch.setattr(demand, "_SPARE_GPUS", 1e-4)  # as scarce as on a huge cluster
     cluster = two_models(make_cluster)
     lease = cluster.grant(gpus=2)
     teach(cluster, gpus=1, gpu_model="T4", workers=2)
@@ -150,8 +150,8 @@ def test_requests_that_say_nothing_of_use_change_nothing(make_cluster, asked):
 
 
 def test_a_share_that_nothing_completes_is_priced_as_a_whole_gpu():
-    worth = share_values({800: 10, 500: 10})
-    assert worth[[499, 500, 799, 800]] == pytest.approx([0, 0.5, 0.5, 0.98], abs=1e-5)
+    values = share_values({800: 10, 500: 10})
+    assert values[[499, 500, 799, 800]] == pytest.approx([0, 0.5, 0.5, 0.98], abs=1e-5)
 
 
 def some_workload(seed):
@@ -172,7 +172,7 @@ def some_workload(seed):
     return sorts * 30, jobs
 
 
-def test_it_fills_a_fleet_further_than_best_fit():
+def test_it_fills_a_cluster_further_than_best_fit():
     ours, theirs = (fill(placer, *some_workload(1), seed=1) for placer in (Pack, BestFit))
     assert ours[100] > theirs[100] + 2
 

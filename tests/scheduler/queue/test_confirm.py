@@ -23,7 +23,7 @@ from tests.scheduler.world import World
 QUOTA = 6 * MILLI
 
 
-class Books(World):
+class Site(World):
     def __init__(self, seed, nodes):
         super().__init__(seed, nodes, replace(POLICY, quotas=(Quota("user", "even", {"gpus": QUOTA}),)))
         self.usage = QuotaUsage()
@@ -47,15 +47,15 @@ class Books(World):
         return [lease for lease in self.allocations.leases.values() if lease.live]
 
 
-def check_usable(books, placement):
+def check_usable(site, placement):
     """Goes by the samples and by what was free of each node, and not by the scheduler's columns."""
-    cluster = books.cluster
-    held = books.queue.holder.hold.members if books.queue.holder else ()
+    cluster = site.cluster
+    held = site.queue.holder.hold.members if site.queue.holder else ()
     held_whole = {gpu.uuid for member in held for gpu in member.gpus if gpu.share == MILLI}
     for name in {member.node for member in placement.members}:
         row, members = cluster.table.row_of[name], [each for each in placement.members if each.node == name]
         node, status = cluster.nodes[row], cluster.statuses[row]
-        assert status.steady_at <= books.now <= status.fresh_until
+        assert status.steady_at <= site.now <= status.fresh_until
         assert row not in cluster.drains
         assert sum(each.cpus for each in members) <= node.cpus
         assert sum(each.memory for each in members) <= node.memory
@@ -69,28 +69,28 @@ def check_usable(books, placement):
 
 @pytest.mark.parametrize(("seed", "nodes"), [(1, 4), (2, 6), (3, 10), (4, 25)])
 def test_old_placements_never_grant_twice(seed, nodes):
-    books, waiting, results = Books(seed, nodes), [], Counter()
-    random = books.random
+    site, waiting, results = Site(seed, nodes), [], Counter()
+    random = site.random
     for number in range(300):
-        books.now += random.choice((0, 0, 0.5))
-        random.choice([*[books.release] * 6, books.scrape, books.drain_or_lift])()
+        site.now += random.choice((0, 0, 0.5))
+        random.choice([*[site.release] * 6, site.scrape, site.drain_or_lift])()
         for _ in range(2):
             request = some_request(random)
             if random.random() < 0.15:
                 request = replace(request, head=Group(gpus=random.choice((250, 600))))
-            if isinstance(placement := books.admission().decide(request, explained=False), Placement):
-                assert books.admission().confirm(placement) == placement
+            if isinstance(placement := site.admission().decide(request, explained=False), Placement):
+                assert site.admission().confirm(placement) == placement
                 waiting.append(placement)
         if waiting and number % 50 == 25:
-            books.hold(waiting[-1])
+            site.hold(waiting[-1])
         while len(waiting) > 3:
-            confirmed = books.admission().confirm(waiting.pop(random.randrange(len(waiting))))
+            confirmed = site.admission().confirm(waiting.pop(random.randrange(len(waiting))))
             results[bool(confirmed)] += 1
             if confirmed:
-                check_usable(books, confirmed)
-                books.grant(f"{number}-{len(waiting)}", confirmed)
+                check_usable(site, confirmed)
+                site.grant(f"{number}-{len(waiting)}", confirmed)
         shares, of_user = Counter(), Counter()
-        for lease in books.live():
+        for lease in site.live():
             for grant in (grant for member in lease.members for grant in member.gpus):
                 shares[grant.uuid] += grant.share
                 of_user[lease.request.user] += grant.share
@@ -100,50 +100,50 @@ def test_old_placements_never_grant_twice(seed, nodes):
 
 
 def test_a_head_and_a_worker_on_one_gpu_must_both_still_fit():
-    books = Books(4, 25)
-    both = books.admission().decide(Request(gpus=400, head=Group(gpus=400)))
-    one = books.admission().decide(Request(gpus=400))
+    site = Site(4, 25)
+    both = site.admission().decide(Request(gpus=400, head=Group(gpus=400)))
+    one = site.admission().decide(Request(gpus=400))
     assert len({member.gpus[0].uuid for member in (*both.members, *one.members)}) == 1
-    books.grant("one", one)
-    assert books.admission().confirm(both) is None
-    assert books.admission().confirm(one).members[0].ports != one.members[0].ports
+    site.grant("one", one)
+    assert site.admission().confirm(both) is None
+    assert site.admission().confirm(one).members[0].ports != one.members[0].ports
 
 
 def test_only_the_holder_and_those_ahead_of_it_may_have_what_is_held():
-    books = Books(4, 25)
-    placement = books.admission().decide(Request(gpus=MILLI, priority=1))
-    books.hold(placement)
-    assert books.admission().confirm(placement) is None
-    assert books.admission().confirm(placement, enqueue_key(books.queue.holder)) == placement
+    site = Site(4, 25)
+    placement = site.admission().decide(Request(gpus=MILLI, priority=1))
+    site.hold(placement)
+    assert site.admission().confirm(placement) is None
+    assert site.admission().confirm(placement, enqueue_key(site.queue.holder)) == placement
 
 
 def test_new_hardware_or_rules_void_a_placement():
-    books = Books(4, 25)
-    placement, table = books.admission().decide(Request(gpus=MILLI)), books.cluster.table
-    books.cluster = ClusterState(
-        NodeTable(table.specs, POLICY), books.cluster.statuses, {}, books.allocations, {}
+    site = Site(4, 25)
+    placement, table = site.admission().decide(Request(gpus=MILLI)), site.cluster.table
+    site.cluster = ClusterState(
+        NodeTable(table.specs, POLICY), site.cluster.statuses, {}, site.allocations, {}
     )
-    assert books.admission().confirm(placement) is None
+    assert site.admission().confirm(placement) is None
 
 
 def test_changes_to_a_copy_never_show_in_the_original():
-    books = Books(4, 25)
+    site = Site(4, 25)
     first, second = (queued(name, Request(gpus=MILLI, team=name), 1, 1) for name in "ab")
-    books.queue.follow(first)
-    books.queue.follow(second)
-    original, cluster, allocations = books.admission(), books.cluster, books.allocations
-    queue, request = books.queue, Request(gpus=4 * MILLI, user="even", team="a")
+    site.queue.follow(first)
+    site.queue.follow(second)
+    original, cluster, allocations = site.admission(), site.cluster, site.allocations
+    queue, request = site.queue, Request(gpus=4 * MILLI, user="even", team="a")
     placement = original.decide(request)
 
-    books.cluster, books.allocations, books.usage = cluster.copy(), allocations.copy(), books.usage.copy()
-    books.queue = queue.copy(books.usage)
-    books.grant("x", placement)
-    assert [lease.id for _, lease in books.queue.after(cluster.table, FRONT)] == ["b", "a"]
-    books.queue.follow(released(second, 2, stopped=False))
-    assert books.admission().decide(request).code == "over_quota"
+    site.cluster, site.allocations, site.usage = cluster.copy(), allocations.copy(), site.usage.copy()
+    site.queue = queue.copy(site.usage)
+    site.grant("x", placement)
+    assert [lease.id for _, lease in site.queue.after(cluster.table, FRONT)] == ["b", "a"]
+    site.queue.follow(released(second, 2, stopped=False))
+    assert site.admission().decide(request).code == "over_quota"
 
     assert [lease.id for _, lease in queue.after(cluster.table, FRONT)] == ["a", "b"]
-    assert (queue.count_of(first.request), books.queue.count_of(first.request)) == (2, 1)
+    assert (queue.count_of(first.request), site.queue.count_of(first.request)) == (2, 1)
     assert original.decide(request) == placement
     assert not any(map(allocations.on, cluster.table.specs))
 

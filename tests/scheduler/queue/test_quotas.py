@@ -62,7 +62,7 @@ def test_a_glob_limits_each_and_a_name_beats_it(under):
     cluster.refusal("denied", cpus=3, user="ann")
 
 
-def test_more_than_a_whole_quota_or_the_fleet_never_waits(under):
+def test_more_than_a_whole_quota_or_the_cluster_never_waits(under):
     cluster = under("{user: ann, gpus: 10}")
     cluster.grant(gpus=8, user="ann")
     assert "quota of 10 GPUs" in cluster.refusal("denied", gpus=6, workers=2, user="ann", wait=True)["detail"]
@@ -107,7 +107,7 @@ def test_lowering_a_quota_ends_nothing_and_stops_only_that_resource(under):
     cluster.grant(cpus=1, user="ann")
 
 
-def test_adopting_is_no_way_round(under):
+def test_adopting_is_no_way_around(under):
     cluster = under("{user: ann, gpus: 1}")
     cluster.grant(gpus=1, user="ann", select={"node": "a"})
     cluster.nodes["b"].gpus[0].processes.append(Process("ann", 10 * GIB))
@@ -124,7 +124,7 @@ def test_no_user_can_take_all_of_a_node_s_ports(under):
     assert len(cluster.grant(user="u1", gpus=8, workers=2, ports=500)["members"]) == 2
 
 
-def test_a_user_with_too_many_ports_holds_up_no_like_job_in_the_queue(make_cluster):
+def test_a_user_with_too_many_ports_holds_up_no_identical_job_in_the_queue(make_cluster):
     cluster = make_cluster(node("a", gpus=1), rules="version: 1\nqueue: {hold_for: 0s}")
     running = cluster.grant(gpus=1)
     for ports in (1000, 633):
@@ -135,7 +135,7 @@ def test_a_user_with_too_many_ports_holds_up_no_like_job_in_the_queue(make_clust
     assert [cluster.state_of(each) for each in waiting] == ["queued", "active"]
 
 
-def test_tiny_shares_cannot_spread_a_quota_over_the_fleet(under):
+def test_tiny_shares_cannot_spread_a_quota_over_the_cluster(under):
     cluster = under("{user: '*', gpus: 1}")
     cluster.refusal("denied", gpus=0.001, workers=11, colocate=True, wait=True)
     cluster.grant(gpus=0.001, workers=10, colocate=True)

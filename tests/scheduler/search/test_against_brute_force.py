@@ -1,4 +1,4 @@
-"""On small random fleets: a placement that exists is found, and a total is on the fewest nodes."""
+"""On small random clusters: a placement that exists is found, and a total is on the fewest nodes."""
 
 import os
 from collections import Counter
@@ -30,8 +30,8 @@ def random_cluster(make_cluster, random, most_nodes):
         if random.random() < 0.1:
             del labels[random.choice(["rack", "row"])]
         sizes = {"cpus": random.choice([4, 6, 8, 12]), "memory": random.choice([8, 12, 16]) * GIB}
-        card = {"model": random.choice([MODELS[0], *MODELS])}
-        nodes.append(node(f"n{number}", random.choice([0, 1, 2, 3, 4, 4]), card=card, labels=labels, **sizes))
+        gpu = {"model": random.choice([MODELS[0], *MODELS])}
+        nodes.append(node(f"n{number}", random.choice([0, 1, 2, 3, 4, 4]), card=gpu, labels=labels, **sizes))
         for gpu in nodes[-1].gpus:
             gpu.model = random.choice(MODELS) if random.random() < 0.1 else gpu.model
             gpu.processes = [Process("someone", 70 * GIB)] if random.random() < 0.15 else []
@@ -66,7 +66,7 @@ def random_shape(random):
     return shape
 
 
-def seats_of(wants, reply):
+def assignments_of(wants, reply):
     members = zip(wants, reply["members"], strict=True)
     return [(want, member["node"], [gpu["index"] for gpu in member["gpus"]]) for want, member in members]
 
@@ -95,7 +95,7 @@ def test_groups_and_heads(make_cluster, seed):
             check_refusal(cluster, request, reply.json, fits(request, as_installed(nodes)))
             continue
         wants = wants_of(request)
-        assert list(faults(request, seats_of(wants, reply.json), nodes)) == [], (request, reply.json)
+        assert list(faults(request, assignments_of(wants, reply.json), nodes)) == [], (request, reply.json)
         for want, member in zip(wants, reply.json["members"], strict=True):
             assert (member["group"] or "head", member["cpus"]) == (want["name"], want["cpus"])
             assert sum(gpu["share"] for gpu in member["gpus"]) == want.get("gpus", 0)
@@ -126,7 +126,7 @@ def test_totals(make_cluster, seed):
         assert request.get("uneven") or len({len(each["gpus"]) for each in workers}) == 1
         wants = [request["head"] | {"name": "head"}] if "head" in request else []
         wants += [each | {"name": None, "gpus": len(each["gpus"])} for each in workers]
-        assert list(faults(request, seats_of(wants, reply.json), nodes)) == [], (request, reply.json)
+        assert list(faults(request, assignments_of(wants, reply.json), nodes)) == [], (request, reply.json)
 
 
 @pytest.mark.parametrize("seed", range(6))

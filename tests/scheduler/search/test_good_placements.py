@@ -40,8 +40,8 @@ def test_a_pair_is_linked_and_single_gpus_break_one_pair_only(make_cluster):
     cluster = make_cluster(two_domains([(0, 2), (1, 3), (4, 7), (5, 6)]))
     assert [indices(cluster.grant(gpus=1)) for _ in range(2)] == [[0], [2]]
     assert [indices(cluster.grant(gpus=2)) for _ in range(3)] == [[1, 3], [4, 7], [5, 6]]
-    card = cluster.get("/nodes/a")["gpus"][4]
-    assert (card["numa"], card["nvlink_peers"]) == (1, [7])
+    gpu = cluster.get("/nodes/a")["gpus"][4]
+    assert (gpu["numa"], gpu["nvlink_peers"]) == (1, [7])
 
 
 def test_unlinked_gpus_are_granted_when_no_others_are_free(make_cluster):
@@ -71,7 +71,7 @@ def test_near_takes_the_closest_nodes(make_cluster, near, order):
     assert nodes_of(cluster.grant(workers=2, gpus=8, near=near)) == order
 
 
-def test_a_node_with_no_place_comes_last_but_is_used(make_cluster):
+def test_a_node_with_no_coordinates_comes_last_but_is_used(make_cluster):
     cluster = make_cluster(node("a-nowhere", 8, labels={"latitude": "north"}), at("apia"))
     assert nodes_of(cluster.grant(workers=2, gpus=1, near="52,5")) == ["apia", "a-nowhere"]
 
@@ -103,7 +103,7 @@ def test_resident_prefers_a_node_that_has_the_model_and_follows_it(make_cluster)
     assert [nodes_of(cluster.grant(gpus=1, resident="Org/Model-7B")) for _ in range(2)] == [["c"], ["a"]]
 
 
-def test_an_operator_s_preference_comes_before_a_request_s_wish(make_cluster):
+def test_an_operator_s_preference_comes_before_a_request_s_preference(make_cluster):
     rules = "version: 1\nrules: [{prefer: [{match: {name: a}}]}]"
     cluster = make_cluster(node("a", 1), node("b", 1, resident=["m"]), rules=rules)
     assert nodes_of(cluster.grant(gpus=1, resident="m")) == ["a"]

@@ -35,7 +35,7 @@ def test_small_jobs_share_a_node_so_that_a_gang_fits(make_cluster):
     assert gpu_counts(cluster.grant(workers=2, gpus=8)) == [8, 8]
 
 
-def test_a_fragmented_fleet_refuses_a_gang_holds_nothing_and_says_so(make_cluster):
+def test_a_fragmented_cluster_refuses_a_gang_holds_nothing_and_says_so(make_cluster):
     cluster = make_cluster(with_free("a", 7), with_free("b", 7), with_free("c", 8))
     problem = cluster.refusal("busy", workers=2, gpus=8)
     assert "fragmentation" in problem["detail"]

@@ -1,1 +1,1 @@
-"""What telemetry shows of each lease: whether it runs, what it uses, and when it may end."""
+"""Works out from telemetry whether each lease runs, what it uses, and when it may end."""

@@ -1,4 +1,4 @@
-"""What becomes of a lease after its deadline, and after its end."""
+"""Decides what happens to a lease after its deadline, and when an ended one can be forgotten."""
 
 from msgspec.structs import replace
 
@@ -14,7 +14,10 @@ SILENT_NODE_GRACE = 900.0
 
 
 def after_deadline(lease: Lease, cluster: ClusterState, now: float) -> Lease:
-    """Expired only if telemetry shows that nothing of it runs: stale telemetry never ends a lease."""
+    """Returns an overdue lease as expired or orphaned.
+
+    It expires only if telemetry shows that none of it runs, so stale telemetry never ends a lease.
+    """
     if lease.queued:
         return expired(lease, now, "it was not renewed while it waited")
     if now > cluster.informed_until:
@@ -26,14 +29,14 @@ def after_deadline(lease: Lease, cluster: ClusterState, now: float) -> Lease:
 
 
 def has_settled(lease: Lease, cluster: ClusterState, now: float) -> bool:
-    """Whether an ended lease no longer bears on what is free."""
+    """Tells whether an ended lease no longer affects what is free."""
     if lease.ended_at is None:
         return False
     if now > lease.ended_at + MAX_STALE_AFTER:
         return True
     first = cluster.table.row_of.get(lease.members[0].node)
     if first is not None and ended_since(lease, cluster.statuses[first].sample):
-        return False  # without looking at every node of a large job
+        return False  # a shortcut, so that a large job's other nodes need not be read
     rows = cluster.rows_of(lease)
     samples = [cluster.statuses[row].sample for row in rows]
     return bool(rows) and not any(
@@ -46,11 +49,12 @@ _CLOCK_STEP = 30.0
 
 
 def has_rebooted(before: float | None, now: float | None) -> bool:
+    """Tells whether two boot times are far enough apart to mean a reboot."""
     return before is not None and now is not None and now > before + _CLOCK_STEP
 
 
 def with_lost_members(lease: Lease, cluster: ClusterState) -> Lease:
-    """The same lease, unless one is newly lost."""
+    """Marks the members whose nodes have rebooted. Returns the same object if there is no new one."""
     lost = {member.id for member in lease.members if not member.lost and _is_lost(member, cluster)}
     if not lost:
         return lease

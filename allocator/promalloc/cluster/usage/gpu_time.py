@@ -1,4 +1,4 @@
-"""The GPU time that leases were granted in a window, and how much of it they were seen to use."""
+"""Adds up the GPU time that leases were granted in a window, and how much of it they were seen to use."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,7 +24,7 @@ class UsageKey(NamedTuple):
 
 
 class GpuTime(Struct, gc=False):
-    """In GPU-seconds."""
+    """Granted and used time, in GPU-seconds."""
 
     granted: float = 0
     measured: float = 0  # the part of `granted` that had a reading
@@ -40,7 +40,7 @@ UsageTotals = dict[UsageKey, GpuTime]
 
 
 class UtilizationReadings(NamedTuple):
-    """What the GPUs show now, taken to hold from `since` on."""
+    """The utilization that GPUs show now, which is assumed to have held from `since` on."""
 
     since: float
     busy: Mapping[tuple[str, str], float]  # by lease and GPU: work done, over the share that is held
@@ -55,6 +55,7 @@ class _GpuHolder(NamedTuple):
 def sum_gpu_time(
     leases: Iterable[Lease], start: float, end: float, readings: UtilizationReadings
 ) -> UsageTotals:
+    """Returns the leases' GPU time between `start` and `end`, by day, user and team."""
     totals: UsageTotals = defaultdict(GpuTime)
     for lease in leases:
         for member, held_until in _gpu_members(lease):
@@ -119,13 +120,14 @@ def _working(holders: list[_GpuHolder]) -> set[str] | None:
 
 
 def _gpu_members(lease: Lease) -> Iterator[tuple[Member, float]]:
-    """The members that had GPUs, and until when. A lease that was never granted has none."""
+    """Yields each member that had GPUs, with the time until which it had them."""
     ended_at = inf if lease.ended_at is None else lease.ended_at
     yield from ((member, ended_at) for member in lease.members if member.gpus)
     yield from ((each.member, each.ended_at) for each in lease.returned if each.member.gpus)
 
 
 def _days(start: float, end: float) -> Iterator[tuple[int, float, float]]:
+    """Splits a span of time at midnights UTC, and yields each day with its part of the span."""
     while start < end:
         day = int(start // DAY)
         yield day, start, min(end, (day + 1) * DAY)

@@ -1,4 +1,4 @@
-"""A lease's measured use, how long it has been idle, and when a rule takes it back."""
+"""Measures what a lease uses, and how long it has been idle."""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
@@ -24,11 +24,11 @@ from promalloc.model.snapshot import NodeSample, Use
 from promalloc.model.units import MILLI
 
 MAX_GAP = 900.0  # the job may have worked during a longer gap in the readings
-_NOTE_EVERY = MAX_GAP / 3
+_NOTE_EVERY = MAX_GAP / 3  # how often it is stored that a lease is still idle
 
 
 class Usage(NamedTuple):
-    """Sums over the members that have a fresh sample. None where nothing can be told apart."""
+    """A lease's use, summed over the members with a fresh sample. None means that it cannot be measured."""
 
     cpus: int | None
     memory: int | None
@@ -40,13 +40,15 @@ class Usage(NamedTuple):
 
 
 class Activity(NamedTuple):
+    """Whether a lease was busy at the time of its oldest sample. None means unknown."""
+
     busy: bool | None
     as_of: float
 
 
 def usage(lease: Lease, cluster: ClusterState, now: float) -> Usage:
     """Measures what the lease's own processes use, and leaves out those of intruders."""
-    # Nodes and GPUs are keyed, since members can share both.
+    # Members can share nodes and GPUs, so these are keyed to count each only once.
     samples: dict[int, NodeSample] = {}
     grants: dict[str, tuple[int, GpuGrant]] = {}
     for member in lease.members:
@@ -130,7 +132,7 @@ def _gpu_memory_elsewhere(
 
 
 def activity(lease: Lease, cluster: ClusterState, now: float) -> Activity:
-    """Idle means that every member is seen to be: its GPUs are empty, and it uses next to no CPU."""
+    """Tells whether a lease is busy. It is idle only if its GPUs are empty and it uses almost no CPU."""
     answers, as_of, has_gpus = [], now, any(member.gpus for member in lease.members)
     for member in lease.members:
         found = fresh_sample(member, cluster, now)
@@ -140,7 +142,7 @@ def activity(lease: Lease, cluster: ClusterState, now: float) -> Activity:
 
 
 def with_activity(lease: Lease, seen: Activity) -> Lease:
-    """The same lease, unless there is something to store."""
+    """Records in the lease when it became idle. Returns the same object if there is nothing new to store."""
     if seen.busy is None:
         return lease
     if seen.busy:
@@ -151,6 +153,7 @@ def with_activity(lease: Lease, seen: Activity) -> Lease:
 
 
 def idle_time(lease: Lease, seen: Activity) -> float | None:
+    """Returns the seconds since the lease was last busy, however few, or None if that is unknown."""
     if seen.busy is None:
         return None
     since = with_activity(lease, seen).idle_since
@@ -177,6 +180,7 @@ def may_be_idle(lease: Lease, cluster: ClusterState, now: float) -> bool:
 def _is_busy(
     lease: Lease, member: Member, cluster: ClusterState, row: int, sample: NodeSample, lease_has_gpus: bool
 ) -> bool | None:
+    """Tells whether one member is busy, or returns None if that is unknown."""
     cpus = total([use.cpus for use in host_uses(lease, sample)])
     on_gpus = uses_its_gpus(lease, member, cluster, row, sample, if_other_login=None)
     if (cpus or 0) >= IDLE_CPUS:

@@ -36,12 +36,12 @@ def intrusions_on_gpu(node: str, gpu: GpuSpec, free_gpu: FreeGpu, sample: NodeSa
     reading = sample.gpus.get(gpu.uuid)
     if reading is None or not reading.uses:
         return []
-    holds = [allocation for allocation in free_gpu.holds if allocation.grant.uuid == gpu.uuid]
+    allocations = [allocation for allocation in free_gpu.allocations if allocation.grant.uuid == gpu.uuid]
     return [
         Intrusion(node, gpu, allocation.lease, use)
         for use in reading.uses
-        if not any(_may_own(allocation, use, sample) for allocation in holds)
-        for allocation in holds
+        if not any(_may_own(allocation, use, sample) for allocation in allocations)
+        for allocation in allocations
         if allocation.lease.live and allocation.lease.granted_at < sample.taken_at
         # A share may be granted beside a job that was there first, and that job is no intruder.
         if allocation.grant.share == MILLI
@@ -51,6 +51,7 @@ def intrusions_on_gpu(node: str, gpu: GpuSpec, free_gpu: FreeGpu, sample: NodeSa
 
 
 def _may_own(allocation: GpuAllocation, use: Use, sample: NodeSample) -> bool:
+    """Tells whether the processes may be those of the lease that has this allocation."""
     own = gpu_uses(allocation.lease, allocation.grant, sample)
     if use in own or belongs_to_another(allocation.lease, use):
         return use in own
@@ -59,9 +60,10 @@ def _may_own(allocation: GpuAllocation, use: Use, sample: NodeSample) -> bool:
 
 
 def intrusions_on_node(cluster: ClusterState, row: int, sample: NodeSample) -> Iterator[Intrusion]:
+    """Yields the intrusions on each of a node's leased GPUs."""
     spec = cluster.table.specs[row]
     for gpu, free_gpu in zip(spec.gpus, cluster.nodes[row].gpus, strict=True):
-        if free_gpu.holds:
+        if free_gpu.allocations:
             yield from intrusions_on_gpu(spec.name, gpu, free_gpu, sample)
 
 
@@ -110,5 +112,5 @@ def _uses_on_node(
 
 def gpu_memory_of(lease: Lease, uuid: str, cluster: ClusterState, row: int, sample: NodeSample) -> int | None:
     """Returns the memory that the lease's processes hold on one of its GPUs, or None if none is seen."""
-    holds = [pair for pair in pairs(cluster.free_gpu(row, uuid).holds) if pair[1].uuid == uuid]
-    return gpu_memory_by_lease(holds, sample).get(lease.id)
+    allocations = [pair for pair in pairs(cluster.free_gpu(row, uuid).allocations) if pair[1].uuid == uuid]
+    return gpu_memory_by_lease(allocations, sample).get(lease.id)

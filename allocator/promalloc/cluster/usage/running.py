@@ -1,4 +1,4 @@
-"""What telemetry shows of a lease's processes. None means unknown."""
+"""Tells from telemetry whether a lease's processes are running. None means unknown."""
 
 from promalloc.cluster.attribution import (
     ROOT,
@@ -21,7 +21,7 @@ QUIET_NODE_CPUS = MILLI // 2
 
 
 def fresh_sample(member: Member, cluster: ClusterState, now: float) -> tuple[int, NodeSample] | None:
-    """The member's row, and its node's sample."""
+    """Returns the member's row and its node's sample, or None if the node has no fresh one."""
     for row in sorted(cluster.table.rows_holding(member)):
         status = cluster.statuses[row]
         if status.sample and status.state is NodeState.READY and now <= status.fresh_until:
@@ -30,6 +30,7 @@ def fresh_sample(member: Member, cluster: ClusterState, now: float) -> tuple[int
 
 
 def is_attributed(lease: Lease, cluster: ClusterState) -> bool:
+    """Tells whether telemetry shows any process that is surely the lease's."""
     return any(
         _has_processes(lease, member, sample)
         for member in lease.members
@@ -39,6 +40,7 @@ def is_attributed(lease: Lease, cluster: ClusterState) -> bool:
 
 
 def is_running(lease: Lease, member: Member, cluster: ClusterState, now: float) -> bool | None:
+    """Tells whether a member's job may still be running."""
     found = fresh_sample(member, cluster, now)
     if found is None:
         return None
@@ -71,6 +73,7 @@ def has_untagged_work(lease: Lease, sample: NodeSample) -> bool | None:
 
 
 def _has_started_work(lease: Lease, sample: NodeSample) -> bool:
+    """Tells whether the lease's user has started an untagged process since the grant."""
     return any(began_after_grant(lease, use.newest_work_age, sample) for use in _untagged(lease, sample))
 
 
@@ -100,6 +103,7 @@ def uses_its_gpus(
 
 
 def any_of(answers: list[bool | None]) -> bool | None:
+    """Returns the logical OR of answers that may be unknown."""
     return True if True in answers else None if None in answers else False
 
 
@@ -120,7 +124,7 @@ def _is_in_use(
     if reading is None:
         return False if sample.all_gpus_listed else None
     free_gpu = cluster.free_gpu(row, grant.uuid)
-    credited = {use for other, held in pairs(free_gpu.holds) for use in gpu_uses(other, held, sample)}
+    credited = {use for other, held in pairs(free_gpu.allocations) for use in gpu_uses(other, held, sample)}
     answers: list[bool | None] = []
     for use in (use for use in reading.uses if use not in credited):
         is_new = not grant.beside_foreign_use or began_after_grant(lease, use.oldest_age, sample)
@@ -139,7 +143,7 @@ def _is_in_use(
     unlisted = job_memory(gpu, reading) - sum(use.memory or 0 for use in reading.uses)
     others = (
         held
-        for other, held in pairs(free_gpu.holds)
+        for other, held in pairs(free_gpu.allocations)
         if other.id != lease.id and not gpu_uses(other, held, sample)
     )
     unexplained = unlisted - sum(held.vram for held in others) - grant.foreign_at_grant

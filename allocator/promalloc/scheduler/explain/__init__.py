@@ -1,1 +1,1 @@
-"""Why a request does not fit, and what would, in a size that does not grow with the fleet."""
+"""Explains why a request does not fit and suggests one that does, in a reply of bounded size."""

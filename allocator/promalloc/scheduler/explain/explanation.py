@@ -1,4 +1,4 @@
-"""Puts a refusal together: never or not now, what stands in the way, and what would fit."""
+"""Builds a refusal: whether waiting can help, what is in the way, and what would fit instead."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -30,7 +30,11 @@ MAX_NEAR_MISSES = 8
 
 
 def explain(context: SchedulingContext, asked: Request, jobs: list[ResolvedJob], exhausted: bool) -> Refusal:
-    """`never_fits` needs a finished search of the whole inventory."""
+    """Returns the refusal for a request whose search failed. `exhausted` says that it ran out of budget.
+
+    The code is `never_fits` only if a second search, of everything that is installed, finishes and finds
+    nothing.
+    """
     context = context._replace(feasibility_only=True)
     installed, budget = context._replace(ignore_usage=True), Budget()
     never = not exhausted and not search(installed, jobs, budget) and not budget.exhausted
@@ -58,7 +62,7 @@ def explain(context: SchedulingContext, asked: Request, jobs: list[ResolvedJob],
 
 
 def _gpu_notes(context: SchedulingContext, found: Obstacle, filters: list[Filter]) -> str:
-    """Names what keeps the suitable GPUs from this request, over the whole fleet."""
+    """Returns a sentence that counts the suitable GPUs of the whole cluster by state."""
     cluster = context.cluster
     if not found.group.request.gpu_count:
         return ""
@@ -67,19 +71,20 @@ def _gpu_notes(context: SchedulingContext, found: Obstacle, filters: list[Filter
     by_rules = apply_filters(
         cluster, [filter_ for filter_ in filters if filter_.rule and filter_.on_gpus], 0
     ).gpus
-    kept_out = np.count_nonzero(suitable & cluster.idle & ~by_rules)
-    suitable &= by_rules | ~cluster.idle
+    kept_out = np.count_nonzero(suitable & cluster.is_free & ~by_rules)
+    suitable &= by_rules | ~cluster.is_free
     counts = [np.count_nonzero(suitable & (cluster.gpu_state == state.value)) for state in GpuState]
     words = {GpuState.FOREIGN: "in unleased use"}
     parts = [f"{counts[state]} {words.get(state, state)}" for state in GpuState if counts[state]]
     parts += [f"{kept_out} unused but kept out by a rule"] if kept_out else []
     notes = f" Suitable GPUs on ready nodes: {', '.join(parts)}." if parts else ""
-    if _is_fragmented(found.group, cluster.table.count(suitable & cluster.idle)):
+    if _is_fragmented(found.group, cluster.table.count(suitable & cluster.is_free)):
         notes += " That is fragmentation: enough are free, but not in this shape."
     return notes
 
 
 def _is_fragmented(group: WorkerGroup, free_per_node: np.ndarray) -> bool:
+    """Tells whether enough GPUs are free in total, but too few of them on the same nodes."""
     gpus = group.request.whole_gpus
     if not gpus or free_per_node.sum() < gpus * group.members:
         return False
@@ -88,24 +93,27 @@ def _is_fragmented(group: WorkerGroup, free_per_node: np.ndarray) -> bool:
 
 
 def _retry_after(context: SchedulingContext, nearest: tuple[NearMiss, ...]) -> float:
-    """One scrape interval: measured use cannot change sooner."""
+    """Returns one scrape interval, since measured use cannot change sooner."""
     cluster = context.cluster
     intervals = (cluster.statuses[cluster.table.row_of[miss.node]].interval for miss in nearest)
     return next(filter(None, intervals), _USUAL_INTERVAL)
 
 
 class _Removal(NamedTuple):
+    """The nodes that one filter removed."""
+
     filter_: Filter
     rows: Positions
     nearest: Positions
     have: NDArray[Any] | None
     need: int | None
-    suitable: Mask  # the GPUs that passed the earlier steps
+    suitable: Mask  # the GPUs that passed the earlier filters
 
 
 def removals(
     cluster: ClusterState, gpus_needed: int, filters: list[Filter], now: float
 ) -> tuple[tuple[Reason, ...], tuple[NearMiss, ...]]:
+    """Returns how many nodes each filter removed, and the nodes that came closest to passing."""
     found = list(_removals(cluster, gpus_needed, filters, now))
     reasons = (
         Reason(filter_.reason, len(rows), filter_.waiting_helps, filter_.summary(), filter_.rule)
@@ -117,7 +125,7 @@ def removals(
 def _removals(
     cluster: ClusterState, gpus_needed: int, filters: list[Filter], now: float
 ) -> Iterator[_Removal]:
-    """Each node is put down to the first step that removes it."""
+    """Yields the nodes that each filter removes. A node counts only for the first filter that it fails."""
     left = np.ones(len(cluster.table), dtype=np.bool_)
     gpus = np.ones(len(cluster.table.gpus), dtype=np.bool_)
     for filter_ in filters:
@@ -156,22 +164,22 @@ def _nearest_rows(
     room: NDArray[Any] | None,
     suitable: Mask,
 ) -> Positions:
-    """Those that have most, and of these the ones with the roomiest GPU."""
+    """Returns the rows that have most of what is needed, and among equals those with the roomiest GPU."""
     if have is None:
         return rows
-    summary = -np.fmax(have, -1)
-    nearest = best_rows([summary], rows, MAX_NEAR_MISSES)
+    shortfall = -np.fmax(have, -1)
+    nearest = best_rows([shortfall], rows, MAX_NEAR_MISSES)
     if room is None:
         return nearest
-    rows = rows[summary[rows] <= summary[nearest[-1]]]
+    rows = rows[shortfall[rows] <= shortfall[nearest[-1]]]
     slots, own = cluster.table.layout.grid(rows)
-    roomiest = np.zeros(len(summary))
+    roomiest = np.zeros(len(shortfall))
     roomiest[rows] = np.fmax.reduce(room[slots] * (suitable[slots] & own), initial=0)
-    return best_rows([summary, -roomiest], rows, MAX_NEAR_MISSES)
+    return best_rows([shortfall, -roomiest], rows, MAX_NEAR_MISSES)
 
 
 def _nearest(cluster: ClusterState, removals: list[_Removal]) -> tuple[NearMiss, ...]:
-    """Nodes that got furthest come first, and every reason gets one before any gets two."""
+    """Picks the near misses. Later filters come first, and every filter gets one before any gets two."""
     spare, misses = max(0, MAX_NEAR_MISSES - len(removals)), []
     for removal in reversed(removals[-MAX_NEAR_MISSES:]):
         rows = removal.nearest[: spare + 1].tolist()
@@ -193,6 +201,7 @@ def _near_miss(cluster: ClusterState, removal: _Removal, row: int) -> NearMiss:
 
 
 def _plain(amount: float) -> float | None:
+    """Converts a NumPy number for JSON: NaN becomes None, and a whole number an int."""
     if np.isnan(amount):
         return None
     return int(amount) if float(amount).is_integer() else float(amount)

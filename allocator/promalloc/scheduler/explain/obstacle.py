@@ -1,4 +1,4 @@
-"""What stands in a job's way, with numbers."""
+"""Finds the constraint that keeps a job from being placed, and describes it with numbers."""
 
 from typing import NamedTuple
 
@@ -18,12 +18,12 @@ from promalloc.scheduler.search.totals import amounts
 
 class Obstacle(NamedTuple):
     group: WorkerGroup  # the one to explain node by node
-    reason: str | None  # None where the part has too few nodes, whatever the job's shape
+    reason: str | None  # None if the group has too few nodes, whatever the job's shape
     detail: str
 
 
 def obstacle(context: SchedulingContext, jobs: list[ResolvedJob]) -> Obstacle:
-    """Of the constraints that are enough to stop the job, the simplest."""
+    """Returns the simplest constraint that is enough by itself to stop the job."""
     job = with_smallest_workers(jobs[-1]) if jobs[-1].portions else jobs[0]
     capacity = context.capacity(job)
     candidates = [Candidates(context, capacity, job, group) for group in job.groups]
@@ -52,7 +52,7 @@ def obstacle(context: SchedulingContext, jobs: list[ResolvedJob]) -> Obstacle:
 
 
 def most_members(candidates: Candidates) -> int:
-    """How many of the part's members fit in one model and one domain, as if there were no other part."""
+    """Returns how many of a group's members fit in one model and one domain, ignoring the other groups."""
     job, table = candidates.job, candidates.capacity.table
     return max(
         (_in_best_domain(table, job, each, each.initial_room)[0] for each in candidates.by_model()),
@@ -61,7 +61,7 @@ def most_members(candidates: Candidates) -> int:
 
 
 def with_smallest_workers(job: ResolvedJob) -> ResolvedJob:
-    """A total with the smallest workers, so that every node that could bring something is counted."""
+    """Returns a total's job with minimal workers, so that every node with anything free counts."""
     (group,) = job.workers
     least = {each.resource: each.unit for each in job.portions}
     return job._replace(
@@ -85,6 +85,7 @@ def _limits(job: ResolvedJob) -> str:
 
 
 def _too_few(candidates: Candidates, context: SchedulingContext) -> Obstacle | None:
+    """Returns the obstacle if a group, taken alone, has too few places."""
     group, job, table = candidates.group, candidates.job, context.cluster.table
     who = "the head: " if group.is_head else f"group {group.name}: " if group.name else ""
     mixed, wanted = candidates.any_model(), counted(group.members, "worker")
@@ -127,6 +128,7 @@ def _too_few(candidates: Candidates, context: SchedulingContext) -> Obstacle | N
 
 
 def _too_little(candidates: Candidates, context: SchedulingContext) -> Obstacle | None:
+    """Returns the obstacle if the nodes have too little of some resource of a total."""
     job, table, mixed = candidates.job, context.cluster.table, candidates.any_model()
     anywhere = job._replace(same=(), request=replace(job.request, spread=None))
     for reason, limited, per_model, where in (
@@ -152,6 +154,7 @@ def _too_little(candidates: Candidates, context: SchedulingContext) -> Obstacle 
 def most_of(
     portion: Portion, candidates: Candidates, job: ResolvedJob, per_model: list[ModelCandidates]
 ) -> tuple[int, str]:
+    """Returns the most of one resource that any model and domain has, and that domain's description."""
     capacity = candidates.capacity
     brought = (
         (of_model, amounts(capacity, of_model, portion) * of_model.initial_room) for of_model in per_model
@@ -162,7 +165,10 @@ def most_of(
 def _in_best_domain(
     table: NodeTable, job: ResolvedJob, candidates: ModelCandidates, per_node: Counts
 ) -> tuple[int, str]:
-    """The largest sum within one value of `same`, from one node per value of `spread`; and where it is."""
+    """Returns the largest sum of `per_node` within one `same` domain, and that domain's description.
+
+    With `spread`, only the best node of each value counts.
+    """
     rows, domains = np.flatnonzero(per_node), domains_of(table, job.same)
     if not len(rows):
         return 0, ""

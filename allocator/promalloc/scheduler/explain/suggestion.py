@@ -1,4 +1,4 @@
-"""The closest request that fits now. A guess is offered only if the rules and the search pass it."""
+"""Suggests a similar request that fits now."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -31,6 +31,7 @@ _AMOUNT_FILTERS = {
 
 
 def suggest(context: SchedulingContext, asked: Request, found: Obstacle) -> Request | None:
+    """Returns the first guess that the rules allow and that a search can place, or None."""
     budget = Budget()
     for guess in islice((each for each in _guesses(context, asked, found) if each != asked), _MAX_GUESSES):
         if search(context, [job for job in _jobs(context, guess) if effort(job) <= SEARCH_BUDGET], budget):
@@ -45,9 +46,9 @@ def _jobs(context: SchedulingContext, asked: Request) -> list[ResolvedJob]:
 
 
 def _guesses(context: SchedulingContext, asked: Request, found: Obstacle) -> Iterator[Request]:
-    """If the shape is in the way, all of the resources in a freer shape are closest."""
+    """Yields requests to try, closest first. Relaxing the job's shape comes before asking for less."""
     if found.reason:
-        yield from _freer(asked)
+        yield from _relaxed_shapes(asked)
     group = found.group
     if group.is_head and asked.head:
         yield from _cut_down(context, asked.head, group, lambda head: replace(asked, head=head))
@@ -69,7 +70,8 @@ def _guesses(context: SchedulingContext, asked: Request, found: Obstacle) -> Ite
         yield from _cut_down(context, asked, group, lambda request: request)
 
 
-def _freer(asked: Request) -> Iterator[Request]:
+def _relaxed_shapes(asked: Request) -> Iterator[Request]:
+    """Yields the request with one constraint on its shape removed at a time."""
     if asked.total and asked.total.gpus:
         yield replace(asked, uneven=True)
     if asked.head:
@@ -84,6 +86,7 @@ def _freer(asked: Request) -> Iterator[Request]:
 def _cut_down(
     context: SchedulingContext, asked: Asked, group: WorkerGroup, whole: Callable[[Asked], Request]
 ) -> Iterator[Request]:
+    """Yields smaller versions of one group. `whole` puts a changed group back into the request."""
     for looser in loosened(context.cluster, asked):
         for job in _jobs(context, whole(looser))[:1]:
             same_group = next(
@@ -95,6 +98,7 @@ def _cut_down(
 
 
 def _smaller_totals(context: SchedulingContext, asked: Request) -> Iterator[Request]:
+    """Yields the request with its total cut to what is free, and then to half of that."""
     for job in map(with_smallest_workers, _jobs(context, asked)[-1:]):
         candidates = Candidates(context, context.capacity(job), job, job.workers[0])
         most = {
@@ -120,7 +124,7 @@ def _smaller_totals(context: SchedulingContext, asked: Request) -> Iterator[Requ
 
 
 def loosened(cluster: ClusterState, asked: Asked) -> Iterator[Asked]:
-    """Less of the same kind is closer than another kind, so the conditions go last."""
+    """Yields the request as it is, and then with fewer and fewer conditions on the kind of node and GPU."""
     yield asked
     if asked.min_gpu_memory:
         sizes = cluster.table.column("gpu.memory").numbers()[cluster.table.is_gpu & (cluster.share > 0)]
@@ -134,13 +138,14 @@ def loosened(cluster: ClusterState, asked: Asked) -> Iterator[Asked]:
         if any_gpu != asked:
             yield replace(any_gpu, select=())
     if asked.gpus:
-        slices = np.flatnonzero(cluster.table.is_slice & cluster.idle)
+        slices = np.flatnonzero(cluster.table.is_slice & cluster.is_free)
         if len(slices):
             largest = cluster.table.gpus[slices[np.argmax(cluster.table.usable[slices])]]
             yield replace(any_gpu, gpus=min(asked.gpus, MILLI), gpu_model=(largest.model,))
 
 
 def smaller(context: SchedulingContext, asked: Asked, candidates: Candidates) -> Iterator[Asked]:
+    """Yields the request with fewer or smaller workers, starting with the version that keeps the most."""
     group, fitting = candidates.group, most_members(candidates)
     if fitting >= group.members:
         yield asked
@@ -163,13 +168,13 @@ def smaller(context: SchedulingContext, asked: Asked, candidates: Candidates) ->
 
 
 def _room(cluster: ClusterState, request: Request, filters: list[Filter]) -> dict[str, np.ndarray]:
-    """How much of each requested amount is free on every node that suits in all other ways."""
+    """Returns how much of each requested amount is free on each node that passes the filters."""
     nodes, gpus = apply_filters(cluster, filters, min(request.gpu_count, 1))
     room = {"cpus": cluster.cpus, "memory": cluster.memory}
     if request.disk:
         room["disk"] = np.nan_to_num(cluster.column("disk.free").numbers()).astype(np.int64)
     if request.whole_gpus:
-        room["gpus"] = cluster.table.count(gpus & cluster.idle) * MILLI
+        room["gpus"] = cluster.table.count(gpus & cluster.is_free) * MILLI
     elif request.gpu_count:
         name, free = ("vram", cluster.vram) if request.vram else ("gpus", cluster.share)
         room[name] = cluster.table.per_node(np.maximum, free * gpus).astype(np.int64)
@@ -177,7 +182,7 @@ def _room(cluster: ClusterState, request: Request, filters: list[Filter]) -> dic
 
 
 def _reshaped(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> Iterator[Asked]:
-    """The same GPUs in all, on more and smaller workers."""
+    """Yields the request with the same number of GPUs in total, on more and smaller workers."""
     if request.whole_gpus < 2:
         return
     total = request.whole_gpus * request.workers
@@ -188,7 +193,7 @@ def _reshaped(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> It
 
 
 def _shrunk(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> tuple[list[Asked], float]:
-    """The request cut down to the roomiest nodes, and the part of it that is kept."""
+    """Returns the request cut down to fit the roomiest nodes, and the fraction of it that is kept."""
     if not room:
         return [], 0
     kept = np.prod([np.minimum(free / getattr(request, name), 1) for name, free in room.items()], axis=0)
@@ -205,6 +210,6 @@ def _shrunk(asked: Asked, request: Request, room: dict[str, np.ndarray]) -> tupl
 
 
 def rounded_down(name: str, amount: int) -> int:
-    """Round figures are easier to read, and still fit after the next scrape's small changes."""
+    """Rounds an amount down, so that it is easy to read and still fits after small changes in use."""
     steps = {"cpus": (MILLI, 100), "gpus": ()}.get(name, (GIB, MIB))
     return next((amount // step * step for step in steps if amount >= step), amount)

@@ -1,1 +1,1 @@
-"""How `pack` chooses: it learns what is asked for, and takes what such requests will miss least."""
+"""Implements the `pack` strategy: it learns what is asked for, and grants what will be missed least."""

@@ -1,4 +1,4 @@
-"""What one worker would cost on each node. A cost is kept until its node changes."""
+"""Computes how much value one worker would take from each node. A cost is memoized until its node changes."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -25,10 +25,10 @@ _SHARE_BITS = 10  # the low bits of a GPU's rank are its free share
 
 
 class Costs(NamedTuple):
-    """By row, and right only for the rows that were asked about. Never changed, so fleets can share it."""
+    """The cost of one worker by row. It is immutable, and valid only for the rows that were asked about."""
 
     fingerprints: NDArray[np.int64]  # of what was free when the cost was worked out
-    loss: NDArray[np.int32]  # of worth
+    loss: NDArray[np.int32]  # of value, in steps of 1 / _STEPS_PER_GPU
     gpu_rank: NDArray[np.int64]  # for a share: lower where the GPU that it would get is fuller
 
 
@@ -38,7 +38,7 @@ _costs_by_case = Memo[tuple[int, int]]()
 
 
 class RequestShape(NamedTuple):
-    """All that a cost depends on, but for the node."""
+    """Everything about a request that its cost depends on."""
 
     gpus: int
     by_vram: bool
@@ -49,7 +49,7 @@ class RequestShape(NamedTuple):
 
     @classmethod
     def of(cls, request: Request, packs: bool, model: PackingModel | None) -> "RequestShape":
-        """What `vram` comes to depends on the GPU, so it goes by the tightest fit alone."""
+        """Returns a request's shape. `vram` uses no model, since its share depends on the GPU."""
         if request.vram or not packs or model is None:
             return cls(
                 MILLI if request.whole_gpus else request.gpu_count, bool(request.vram), 0, 0, packs, None
@@ -61,7 +61,7 @@ class RequestShape(NamedTuple):
         return 0 < self.gpus < MILLI
 
     def gpu_ranks(self, free: NDArray[Any]) -> NDArray[np.int64]:
-        """For GPUs with this much share or `vram` free. The lowest is best: least loss, then the fullest."""
+        """Ranks GPUs with this much share or `vram` free. Lowest is best: least loss, then fullest."""
         ranks = free.astype(np.int64)
         if self.model:
             lost = self.model.share_values[ranks] - self.model.share_values[ranks - self.gpus]
@@ -70,7 +70,7 @@ class RequestShape(NamedTuple):
 
 
 def costs(cluster: ClusterState, shape: RequestShape, nodes: Mask, gpus: Mask) -> Costs:
-    """On `nodes`, with `cards` to choose from."""
+    """Returns the cost of one worker on each of `nodes`, if it may choose among `gpus`."""
     fingerprints = cluster.fingerprints
     if shape.is_share:
         fingerprints = fingerprints ^ cluster.table.layout.pattern(gpus)
@@ -97,7 +97,7 @@ def costs(cluster: ClusterState, shape: RequestShape, nodes: Mask, gpus: Mask) -
 def _of_one_node(
     cluster: ClusterState, shape: RequestShape, row: Positions, gpus: Mask, case: Hashable
 ) -> tuple[int, int]:
-    """Like jobs fill one node after another, and take each through the same states."""
+    """Returns one node's cost. It is memoized, since similar jobs take many nodes through the same states."""
     cases = _costs_by_case.results_of(cluster.table, _MAX_CASES_KEPT)
     if (cost := cases.get(case)) is None:
         loss, gpu_rank = _compute(cluster, shape, row, gpus)
@@ -112,7 +112,7 @@ def _unknown(rows: int) -> Costs:
 def _distinct(
     rows: Positions, fingerprints: NDArray[np.int64], model: PackingModel | None
 ) -> tuple[Positions, Positions | slice]:
-    """One row for each set of like nodes, and which of these stands for each row."""
+    """Returns one row for each set of identical nodes, and which of these stands for each of `rows`."""
     if len(rows) <= _FEW_ROWS:
         return rows, slice(None)
     cases = fingerprints[rows] + (model.node_classes[rows] if model else 0)
@@ -126,8 +126,9 @@ def _distinct(
 def _compute(
     cluster: ClusterState, shape: RequestShape, rows: Positions, gpus: Mask
 ) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """Returns, by row, the value that one worker would take and the rank of the GPU that it would get."""
     slots, own = cluster.table.layout.grid(rows)
-    shares = np.where(cluster.idle[slots], MILLI, cluster.share[slots]) * own
+    shares = np.where(cluster.is_free[slots], MILLI, cluster.share[slots]) * own
     best = np.zeros(len(rows), dtype=np.int64)
     if shape.is_share:
         ranks = shape.gpu_ranks(cluster.vram[slots] if shape.by_vram else shares)

@@ -1,4 +1,4 @@
-"""What the free part of a node is worth to the requests that are to be expected."""
+"""Estimates the value of a node's free resources to the requests that are expected."""
 
 from typing import NamedTuple
 
@@ -10,21 +10,22 @@ from promalloc.model.selectors import Numbers
 
 Floats = NDArray[np.float32]
 
-_UNFORESEEN = 0.5  # what a GPU is worth to requests unlike any that were seen
+_UNFORESEEN = 0.5  # the value of a GPU to requests unlike any that were seen
 
 
 class Shapes(NamedTuple):
-    """Kinds of worker. Each field has the dimensions (shapes, 1, 1)."""
+    """The common shapes of worker. Each field has the dimensions (shapes, 1, 1)."""
 
     whole_gpus: Floats  # 0 for a share
-    gpus_per_cpu: Floats  # how much GPU its cores, or its RAM, keep at work
+    gpus_per_cpu: Floats  # how much GPU it uses for each unit of CPU, and of RAM
     gpus_per_byte: Floats
-    min_supported: Floats  # a node whose cores and RAM feed less GPU than this is of no use to it
+    min_supported: Floats  # a node whose cores and RAM support less GPU than this is of no use to it
 
     def usable(self, left: Floats) -> Floats:
-        """How much GPU workers of each shape could use on each node: what is free, as far as it can be fed.
+        """Returns how much GPU each shape could use on each node, as far as the free cores and RAM allow.
 
-        `left` has four tables of what nodes have free: their GPUs' worth, whole GPUs, cores and RAM.
+        `left` has four tables of what the nodes have free: the value of their GPUs, whole GPUs, cores and
+        RAM.
         """
         gpu_value, whole_gpus, cpus, memory = left
         supported = np.minimum(self.gpus_per_cpu * cpus, self.gpus_per_byte * memory)
@@ -34,18 +35,18 @@ class Shapes(NamedTuple):
 
 
 class PackingModel(NamedTuple):
-    """Good only for the fleets of one catalog, which may share it between threads."""
+    """The fitted model. It is immutable, and valid only for the node table that it was fitted on."""
 
     table: NodeTable
     share_values: Numbers  # by a GPU's free share
     shapes: Shapes
-    weights: Floats  # by shape and sort of node: 0 where the shape may not go
-    consolidation: Floats  # by sort: what it is worth that free GPUs are on one node
-    node_classes: Positions  # of each node
-    number: int  # tells it from every other model
+    weights: Floats  # by shape and node class: 0 where the shape may not go
+    consolidation: Floats  # by node class: the value of having free GPUs on one node
+    node_classes: Positions  # by row; nodes that suit the same shapes are of one class
+    number: int  # unique, so that memoized costs of other models are not used
 
     def value(self, rows: Positions, left: Floats) -> Numbers:
-        """In GPUs. The tables of `left` have a column for each of `rows`."""
+        """Returns the value of what nodes have free, in GPUs. `left` has a column for each of `rows`."""
         node_classes, gpu_value, whole_gpus = self.node_classes[rows], left[0], left[1]
         to_shapes = np.add.reduce(
             self.shapes.usable(left) * self.weights[:, None, node_classes], dtype=np.float64

@@ -1,7 +1,8 @@
-"""What each free share of a GPU is worth, given the shares that are asked for.
+"""Prices each free share of a GPU, given the shares that are asked for.
 
-Packing those shares onto the fewest GPUs is a linear programme. Its duals price each size: a share of 0.8
-costs a whole GPU if nothing is asked for that fills the rest. A gap is worth the dearest sizes that fit in.
+Packing those shares onto the fewest GPUs is a linear program, and its dual values price each size. For
+example, a share of 0.8 costs a whole GPU if nothing is asked for that fills the rest. The value of a gap is
+that of the most valuable sizes that fit into it.
 """
 
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from promalloc.cluster.node_table import Counts
 from promalloc.model.selectors import Numbers
 from promalloc.model.units import MILLI
 
-GRAIN = 2**20  # a worth is a whole number of these parts of a GPU, so that sums of them are exact
+GRAIN = 2**20  # values are multiples of 1 / GRAIN, so that their sums are exact
 _MAX_SIZES = 24
 _MAX_PIVOTS = 150
 _PLAIN = 0.1  # how much of a price is the plain size, so that no size is free and no gap is worthless
@@ -21,7 +22,7 @@ _ROUNDING = 1e-9
 
 
 def share_values(asked: Mapping[int, float]) -> Numbers:
-    """In GPUs, for each free share from 0 to WHOLE. `asked` has how often each share was asked for."""
+    """Returns the value, in GPUs, of each free share from 0 to MILLI. `asked` counts requests by share."""
     values = np.arange(MILLI + 1) / MILLI
     if asked:
         sizes, counts = _in_classes(asked)
@@ -38,7 +39,10 @@ def _in_classes(asked: Mapping[int, float]) -> tuple[Counts, Numbers]:
 
 
 def _prices(sizes: Counts, counts: Numbers) -> Numbers:
-    """The simplex method, in which each column is one way to fill a GPU, found when it is needed."""
+    """Returns each size's dual value, by the simplex method with column generation.
+
+    A column is one way to fill a GPU.
+    """
     inverse = np.diag(1 / (MILLI // sizes))  # to start with, each GPU holds one size
     for _ in range(_MAX_PIVOTS):
         prices = inverse.sum(axis=0)
@@ -57,7 +61,7 @@ def _prices(sizes: Counts, counts: Numbers) -> Numbers:
 
 
 def _best_values(sizes: Counts, prices: Numbers) -> Numbers:
-    """For each free share, the most that any sizes which fit into it are worth together."""
+    """Returns, for each free share, the highest total price of sizes that fit into it together."""
     best = np.zeros(MILLI + 1)
     for size, price in zip(sizes.tolist(), prices.tolist(), strict=True):
         while size <= MILLI:
@@ -67,7 +71,7 @@ def _best_values(sizes: Counts, prices: Numbers) -> Numbers:
 
 
 def _best_combination(sizes: Counts, prices: Numbers, best: Numbers) -> Numbers:
-    """How many of each size make up the best filling of a whole GPU."""
+    """Returns how many of each size make up the most valuable filling of a whole GPU."""
     taken, left = np.zeros(len(sizes)), MILLI
     while best[left] > _ROUNDING:
         at = np.where(sizes <= left, prices + best[(left - sizes).clip(0)], -np.inf).argmax()

@@ -1,4 +1,4 @@
-"""Remembers the latest requests, and works out from them what is worth keeping free."""
+"""Fits the packing model to the latest requests."""
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -22,15 +22,15 @@ from promalloc.scheduler.packing.model import PackingModel, Shapes
 from promalloc.scheduler.packing.share_prices import GRAIN, share_values
 
 HISTORY_LENGTH = 4096
-_MIN_REQUESTS = 8  # requests, before anything is made of them
+_MIN_REQUESTS = 8  # before the first fit
 _REFIT_EVERY = 256  # requests
-_TOO_EARLY = 128  # requests, before it means anything that no lease has ended
-_MAX_WORKERS_COUNTED = 64  # so that one vast request does not drown all others
+_TOO_EARLY = 128  # until this many requests, it is assumed that leases end
+_MAX_WORKERS_COUNTED = 64  # so that one huge request does not outweigh all others
 _MAX_SHAPES_WEIGHED = 192
 _MAX_SHAPES_KEPT = 48
-_SPARE_GPUS = 8  # added to every supply, so that the last few GPUs of a sort are not beyond price
+_SPARE_GPUS = 8  # added to every supply, so that the value of the last few GPUs stays finite
 _MAX_SCARCITY = 1e4  # so that a loss fits 32 bits
-_SEVERAL_GPUS = 0.3  # where no lease ends, a whole node must be broken into sooner or later
+_SEVERAL_GPUS = 0.3  # the weight of multi-GPU shapes if no lease ends, since nodes fill up anyway
 _MIN_SUPPORTED = 0.5  # of a shape's mean cores and RAM: smaller workers of about that shape still fit
 _CONSOLIDATION, _MAX_CONSOLIDATION = 5.0, 0.06
 _BASE_CONSOLIDATION = 0.03  # the first request for several GPUs comes too late to clear a node for it
@@ -41,16 +41,16 @@ _numbers = count(1)
 
 
 class _Observation(NamedTuple):
-    """Like workers of one request."""
+    """One group of identical workers from a past request."""
 
     workers: int
     resources: Resources  # of one worker, with `vram` turned into a share
-    shape: int  # shared by the asks that have the same demands and are of about one size
-    example: WorkerGroup  # of those demands
+    shape: int  # equal for groups with the same constraints and about the same size
+    example: WorkerGroup  # a group with those constraints
 
 
 class Demand:
-    """One thread may `note` while another refits."""
+    """The history of requests. One thread may call `note` while another calls `refit`."""
 
     def __init__(self, earlier: Iterable[Request] = ()) -> None:
         self._unread = deque(earlier, maxlen=HISTORY_LENGTH)
@@ -60,14 +60,16 @@ class Demand:
         self._share_values = share_values({})
 
     def note(self, request: Request) -> None:
+        """Adds a request to the history."""
         self._unread.append(request)
         self._noted += 1
 
     def is_due(self) -> bool:
+        """Tells whether enough requests have come since the last fit to make another worthwhile."""
         return self._noted - self._fitted_at >= min(max(_MIN_REQUESTS, self._fitted_at // 2), _REFIT_EVERY)
 
     def refit(self, cluster: ClusterState, now: float) -> PackingModel | None:
-        """Only reads `cluster`, which must not change meanwhile. None while no GPU was asked for."""
+        """Returns a new model, or None if no GPU has been asked for. `cluster` must not change meanwhile."""
         self._fitted_at = noted = self._noted
         self._observations.extend(
             _observe(cluster.table, [self._unread.popleft() for _ in range(len(self._unread))])
@@ -87,7 +89,10 @@ class Demand:
 
 
 def _observe(table: NodeTable, requests: list[Request]) -> Iterator[_Observation]:
-    """A `total` is left out, since it takes whatever shape is free. `vram` is a share of a middling GPU."""
+    """Yields the groups that ask for GPUs, with `vram` as a share of the median GPU.
+
+    A `total` is left out, since it takes whatever shape is free.
+    """
     sizes = table.usable[table.is_gpu & (table.usable > 0)]
     median = float(np.median(sizes)) if len(sizes) else np.inf
     examples: dict[Hashable, WorkerGroup] = {}
@@ -103,7 +108,7 @@ def _observe(table: NodeTable, requests: list[Request]) -> Iterator[_Observation
 
 
 def _log_bucket(amount: int) -> int:
-    """In halves."""
+    """Buckets an amount on a log scale, with two buckets per doubling."""
     return round(2 * log2(amount + 1))
 
 
@@ -114,10 +119,11 @@ def _fit(
     share_values: Numbers,
     turnover: float,
 ) -> PackingModel:
-    """A shape weighs by its demand over its supply: a GPU is dear if those who need it have few others.
+    """Weighs each shape by its demand over its supply, so that scarce GPUs are worth more.
 
-    `turnover` goes from 0, where no lease ends, to 1. There gaps and cores come back by themselves, and jobs
-    are refused for want of something rare: a whole GPU, a whole node or a scarce model. So those count more.
+    `turnover` goes from 0, where no lease ever ends, to 1. With high turnover, gaps and cores come back by
+    themselves, and jobs are refused for lack of something rare: a whole GPU, a whole node or a scarce model.
+    So those count for more.
     """
     share_values = np.append(
         share_values[:MILLI], share_values[MILLI] + round(turnover * _KEPT_WHOLE * GRAIN) / GRAIN
@@ -159,7 +165,7 @@ def _fit(
 
 
 def _commonest_shapes(observations: list[_Observation]) -> tuple[list[WorkerGroup], Numbers, list[Numbers]]:
-    """For each shape: an example, the GPU asked for in all, and its mean worker's GPUs, cores and RAM."""
+    """Returns, by shape, an example, the total GPU asked for, and the mean GPUs, cores and RAM."""
     workers, resources, hashes, examples = zip(*observations, strict=True)
     amounts = ([getattr(each, name) for each in resources] for name in ("gpus", "cpus", "memory"))
     _, firsts, shape_of = np.unique(hashes, return_index=True, return_inverse=True)
@@ -180,7 +186,7 @@ def _nodes_for(
     cpus: float,
     memory: float,
 ) -> Mask:
-    """Where such a worker could ever go."""
+    """Marks the nodes on which such a worker could ever go."""
     table, constraints = cluster.table, constraints_of(example)
     if constraints not in seen:
         nodes, suitable_gpus = suitable(cluster, example)
@@ -191,8 +197,8 @@ def _nodes_for(
 def _supply(
     cluster: ClusterState, now: float, shapes: Shapes, may_go: Mask, share_values: Numbers
 ) -> Numbers:
-    """How much of the GPU that is free now each shape could use."""
-    gpus = cluster.table.per_node(np.add, share_values[np.where(cluster.idle, MILLI, cluster.share)])
+    """Returns how much of the GPU that is free now each shape could use."""
+    gpus = cluster.table.per_node(np.add, share_values[np.where(cluster.is_free, MILLI, cluster.share)])
     left = np.array([gpus, cluster.free_gpus, cluster.cpus, cluster.memory], dtype=np.float32)
     rows, supply = np.flatnonzero(cluster.ready(now) & (gpus > 0)), np.zeros(len(may_go))
     for some in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):

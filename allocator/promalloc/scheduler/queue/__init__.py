@@ -1,1 +1,1 @@
-"""Who may have what is free, when others wait for it too."""
+"""Decides who gets what is free when jobs are waiting: their order, their quotas, and the hold."""

@@ -1,4 +1,4 @@
-"""`place`, within the quotas and beside the hold. New requests and waiting ones both come through here."""
+"""Wraps `place` with the quotas and the hold. New requests and waiting ones both come through here."""
 
 from collections.abc import Container
 from math import inf
@@ -20,13 +20,13 @@ from promalloc.scheduler.quota import RETRY_AFTER, QuotaUsage, quota_cost
 
 
 def hold_ends(lease: Lease, hold_for: float, now: float) -> float:
-    """When the lease will have had all of `hold_for`, if it holds from now on."""
+    """Returns when the lease will have used up `hold_for`, if it has a hold from now on."""
     used = lease.waiting.held_for if lease.waiting else 0
     return (lease.hold.since if lease.hold else now) + hold_for - used
 
 
 class Admission:
-    """Good for one moment: until the next commit."""
+    """Decides on requests against one state of the cluster, the quotas and the queue, at one time."""
 
     def __init__(
         self,
@@ -45,9 +45,13 @@ class Admission:
     def decide(
         self, asked: Request, key: EnqueueKey = NEW_REQUEST, explained: bool = True
     ) -> Placement | Refusal:
+        """Returns a placement that keeps to the quotas and the hold, or a refusal.
+
+        `key` is the job's place in the queue. By default it comes after every waiting job of its rank.
+        """
         outcome = self._decide(asked, key, explained)
         if self.cluster.read_in_part and self._queue and isinstance(outcome, Placement):
-            return STILL_READING  # those who wait come first, and their order needs the whole fleet
+            return STILL_READING  # waiting jobs come first, and their order depends on all the nodes
         return outcome
 
     def confirm(self, placement: Placement, key: EnqueueKey = NEW_REQUEST) -> Placement | None:
@@ -86,6 +90,7 @@ class Admission:
         return self._beside_held_quota(self.within_quota(self._beside_hold(asked, explained)))
 
     def within_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
+        """Returns the outcome, or a refusal if it is a placement that would exceed a quota."""
         if isinstance(outcome, Refusal) or not self._policy.quotas:
             return outcome
         return (
@@ -94,14 +99,18 @@ class Admission:
         )
 
     def may_use_hold(self, summary: RequestSummary, sort_key: SortKey) -> bool:
-        """It comes no later than the job that is held for, or it is over before that one can start."""
+        """Tells whether a job may use held resources.
+
+        It may if it is not behind the job that has the hold, or if it will end before that job can start
+        (backfill).
+        """
         if self._hold is None or sort_key <= self._sort_key_of_holder:
             return True
         return self.now + (summary.max_runtime or inf) <= (self._hold.starts_by or -inf)
 
     @lazy
     def cluster_beside_hold(self) -> ClusterState:
-        """The cluster as the jobs behind the holder see it."""
+        """Returns the cluster as the jobs behind the holder see it."""
         return self._without_hold(range(len(self.cluster.table)))
 
     def _without_hold(self, rows: Container[int]) -> ClusterState:
@@ -114,6 +123,7 @@ class Admission:
         return self._queue.rank(self.cluster.table, self.holder.request), enqueue_key(self.holder)
 
     def _beside_held_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
+        """Refuses a placement that would take quota which the holder needs in order to start."""
         assert self.holder and self._hold
         if isinstance(outcome, Refusal) or not (quotas := self._policy.quotas):
             return outcome
@@ -124,6 +134,7 @@ class Admission:
         return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
 
     def _beside_hold(self, asked: Request, explained: bool) -> Placement | Refusal:
+        """Places a request on what is not held. A refusal says so if only the hold is in the way."""
         assert self.holder and self._hold
         ignoring_hold = place(self.cluster, asked, self.now, False, self.packing)
         if isinstance(ignoring_hold, Placement):

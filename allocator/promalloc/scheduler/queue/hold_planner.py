@@ -1,4 +1,4 @@
-"""Finds the placement to hold for a blocked job: the one that the leases in its way leave soonest."""
+"""Plans the hold for a blocked job: the placement that the leases in its way will leave soonest."""
 
 from bisect import bisect_right
 from collections.abc import Container, Iterable, Sequence
@@ -80,6 +80,7 @@ class HoldPlanner:
 
     @lazy
     def _busy_rows(self) -> list[int]:
+        """Returns the ready nodes that have leases, in the order in which they are expected to empty."""
         nodes = self._cluster.nodes
         ready = np.flatnonzero(self._cluster.ready(self._now)).tolist()
 
@@ -89,14 +90,15 @@ class HoldPlanner:
         return sorted((row for row in ready if nodes[row].allocations), key=emptiness)
 
     def _by_end(self, rows: Sequence[int]) -> list[Lease]:
-        """By max_runtime. Those with none follow, a node at a time from the emptiest."""
+        """Returns these nodes' leases by when they end. Those with no end come last, emptiest node first."""
         leases = {lease.id: lease for lease in self._leases_on(sorted(rows, key=self._load))}
         return sorted(leases.values(), key=self._end_of)
 
     def _starts_by(self, leaving: Sequence[Lease], members: Sequence[Member]) -> float | None:
+        """Returns the time before which backfilled jobs must end, or None if there is no such time."""
         if leaving and (last := self._end_of(leaving[-1])) < inf:
             return last
-        # The start is open, but it is not due before the leases on the job's own GPUs are.
+        # The start time is unknown, but it cannot be before the leases on the job's own GPUs end.
         uuids = {gpu.uuid for member in members for gpu in member.gpus}
         ends = (
             self._end_of(lease)
@@ -106,6 +108,7 @@ class HoldPlanner:
         return max((end for end in ends if end < inf), default=None)
 
     def _end_of(self, lease: Lease) -> float:
+        """Returns when a lease's max_runtime ends, or infinity if it has none or has overrun it."""
         return lease.runs_until if lease.runs_until > self._now else inf
 
     def _load(self, row: int) -> tuple[int, int, int]:
@@ -113,7 +116,7 @@ class HoldPlanner:
         shares = sum(
             allocation.grant.share
             for free_gpu in node.gpus
-            for allocation in free_gpu.holds
+            for allocation in free_gpu.allocations
             if allocation.lease.live
         )
         return shares, node.cpu_account.held, node.memory_account.held

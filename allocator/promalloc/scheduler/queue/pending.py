@@ -1,4 +1,4 @@
-"""The waiting leases in their order: priority, then the team that holds least against its quota, then age."""
+"""Keeps the waiting leases in order: by priority, then by their team's dominant share, then by age."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
@@ -29,11 +29,15 @@ class _QueueOrder(NamedTuple):
 
 
 class PendingQueue:
-    """A lane has one team's leases of one priority, so only lanes move when a team's share changes."""
+    """The queue of waiting leases.
+
+    Each lane holds one team's leases of one priority, so when a team's share changes only the lanes are
+    sorted again.
+    """
 
     def __init__(self, quota_usage: QuotaUsage) -> None:
         self.leases: dict[str, Lease] = {}
-        self.holder: Lease | None = None  # the one that has a hold, even if its time is up
+        self.holder: Lease | None = None  # the lease that has the hold, even if its time is up
         self._quota_usage = quota_usage
         self._lanes: dict[tuple[int, QuotaOwner], list[EnqueueKey]] = {}
         self._of_user: Counter[QuotaOwner] = Counter()
@@ -55,13 +59,15 @@ class PendingQueue:
         return len(self.leases)
 
     def count_of(self, request: Request) -> int:
+        """Returns how many leases the request's user has in the queue."""
         return self._of_user[user_of(request)]
 
     def next_since(self, now: float) -> float:
-        """After everyone who waits, even if another allocator's clock is ahead of this one."""
+        """Returns an enqueue time after all others, even if another allocator's clock is ahead."""
         return max(now, nextafter(self._last_since, inf))
 
     def follow(self, lease: Lease) -> None:
+        """Adds, updates or removes a lease, according to its new state."""
         if self._is_shared:
             self.leases, self._of_user = self.leases.copy(), self._of_user.copy()
             self._lanes = {key: lane.copy() for key, lane in self._lanes.items()}
@@ -78,18 +84,20 @@ class PendingQueue:
             self.holder = None
 
     def rank(self, table: NodeTable, request: Request) -> Rank:
+        """Returns the part of a request's sort key that comes before its age."""
         dominant_share = self._quota_usage.dominant_share(
             table.policy.quotas, team_of(request), table.installed
         )
         return -(request.priority or 0), dominant_share
 
     def position(self, table: NodeTable, lease: Lease) -> int:
+        """Returns a waiting lease's position, counted from 1."""
         order = self._ordered(table)
         at = bisect_left(order.ranks, self.rank(table, lease.request))
         return 1 + order.ahead[at] + sum(bisect_left(lane, enqueue_key(lease)) for lane in order.lanes[at])
 
     def after(self, table: NodeTable, sort_key: SortKey) -> Iterator[tuple[SortKey, Lease]]:
-        """Good until the line or the tally changes."""
+        """Yields the leases after `sort_key`, in order. The queue must not change meanwhile."""
         order = self._ordered(table)
         for at in range(bisect_left(order.ranks, sort_key[0]), len(order.ranks)):
             rank = order.ranks[at]

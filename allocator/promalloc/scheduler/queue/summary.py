@@ -1,4 +1,4 @@
-"""What can be told of a request without a search, so that a long queue needs few of them."""
+"""Sums up a request without a search, so that most jobs in a long queue can be skipped cheaply."""
 
 from typing import NamedTuple
 
@@ -18,14 +18,15 @@ _PERSONAL = dict.fromkeys(("job", "team", "priority", "ttl", "max_runtime")) | {
 
 
 class RequestSummary(NamedTuple):
-    request: Request  # to wait with: as asked, but for the rules' ttl and priority
-    shape: int  # of two requests with one shape, both fit or neither
-    least: Resources  # over the whole job
+    request: Request  # to store in the queue: as asked, with the rules' ttl and priority
+    shape: int  # requests with equal shapes either all fit or all do not
+    least: Resources  # the least that the whole job counts for against a quota
     need: Resources  # the most that one member needs of each resource
     max_runtime: float | None
 
 
 def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
+    """Returns a request's summary, or the refusal if the rules deny it."""
     jobs = jobs_for(table.policy, asked, len(table))
     if isinstance(jobs, Refusal):
         return jobs
@@ -50,6 +51,7 @@ def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
 
 
 def room_in(cluster: ClusterState, now: float) -> Resources:
+    """Returns the most of each resource that any one ready node has free. Each may be on another node."""
     ready = cluster.ready(now)
     on_ready = ready[cluster.table.row_of_slot]
     columns = ((cluster.free_gpus, ready), (cluster.share, on_ready), (cluster.vram, on_ready))

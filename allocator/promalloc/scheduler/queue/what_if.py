@@ -47,7 +47,7 @@ def free_after(cluster: ClusterState, row: int, leaving: Container[str]) -> Free
     later = free(config, replace(status, sample=sample), staying, cluster.gpu_drains)
     # The real sample tells more about a GPU that no lease leaves.
     gpus = [
-        now if all(stays(held.lease) for held in now.holds) else then
+        now if all(stays(held.lease) for held in now.allocations) else then
         for now, then in zip(node.gpus, later.gpus, strict=True)
     ]
     return replace(later, gpus=gpus)

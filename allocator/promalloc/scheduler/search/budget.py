@@ -1,4 +1,4 @@
-"""A search holds the write lock, so its work is bounded. Work is counted, since the core has no clock."""
+"""Bounds the work of a search. Work is counted and not timed, since the scheduler has no clock."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ SEARCH_BUDGET = 200_000  # in units of roughly a microsecond
 
 
 def effort(job: ResolvedJob) -> int:
-    """The work of seating the job once, with no dead end."""
+    """Estimates the work of placing the job once, with no dead ends."""
     per_worker = 100 * len(job.workers) if job.request.colocate else 20
     return per_worker * sum(group.members for group in job.workers)
 
@@ -38,7 +38,7 @@ class Budget:
 
 
 class Attempt(NamedTuple):
-    """Where one attempt to seat the workers takes place."""
+    """The resources and limits of one attempt to place a job's workers."""
 
     capacity: Capacity
     within: Mask  # the nodes that it may use

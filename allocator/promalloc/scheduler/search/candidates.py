@@ -1,4 +1,4 @@
-"""Where the members of one part could go."""
+"""Finds where the members of one group could go, and picks their GPUs on a node."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -21,12 +21,12 @@ from promalloc.scheduler.search.topology import GpuTopology, best_gpus
 
 
 class SchedulingContext(NamedTuple):
-    """What a search goes by: what is free now or, with `ignore_usage`, all that is installed."""
+    """The inputs of a search. With `ignore_usage`, everything that is installed counts as free."""
 
     cluster: ClusterState
     now: float
     ignore_usage: bool = False
-    feasibility_only: bool = False  # it is only asked whether there is a placement
+    feasibility_only: bool = False  # the caller asks only whether a placement exists
     packing: PackingModel | None = None
 
     def capacity(self, job: ResolvedJob) -> Capacity:
@@ -47,7 +47,7 @@ class SchedulingContext(NamedTuple):
 
 
 class Candidates:
-    """The nodes and GPUs that pass one part's sieve."""
+    """The nodes and GPUs that pass one group's filters."""
 
     def __init__(
         self, context: SchedulingContext, capacity: Capacity, job: ResolvedJob, group: WorkerGroup
@@ -57,7 +57,7 @@ class Candidates:
         if job.request.uneven and job.request.total and job.request.total.gpus and not group.is_head:
             gpus = gpus & capacity.table.is_gpu  # a worker could not use two slices
         self.nodes, self.gpus = nodes, gpus
-        # Where the search can backtrack, its order decides how far the budget goes.
+        # A search that can backtrack needs its scores even then, since a good order saves its budget.
         plain = not (job.head or job.portions or job.request.colocate or job.workers[1:])
         self.scorer = Scorer(
             context.cluster,
@@ -68,10 +68,11 @@ class Candidates:
         )
 
     def any_model(self, distances: Numbers | None = None) -> "ModelCandidates":
+        """Returns the candidates with GPUs of all models mixed."""
         return ModelCandidates(self, None, self.gpus, distances)
 
     def by_model(self, distances: Numbers | None = None) -> list["ModelCandidates"]:
-        """One offer for each model, unless models cannot or may be mixed."""
+        """Returns the candidates for each GPU model, or just one set if the model does not matter."""
         group, models = self.group, self.capacity.table.gpus_by_model()
         several = group.request.gpu_count * group.members > 1 or (
             group.request.gpu_count and self.job.portions
@@ -83,6 +84,8 @@ class Candidates:
 
 
 class ModelCandidates:
+    """One group's candidates, limited to one GPU model unless `model` is None."""
+
     def __init__(
         self, candidates: Candidates, model: str | None, gpus: Mask, distances: Numbers | None
     ) -> None:
@@ -96,6 +99,7 @@ class ModelCandidates:
 
     @lazy
     def initial_room(self) -> Counts:
+        """Returns how many members each node can take before any member of the job is placed."""
         if self._filters_decide(self._initial_capacity):
             return self._with_gpus.astype(np.int64)
         return self._room_on(self._initial_capacity)
@@ -121,16 +125,16 @@ class ModelCandidates:
         return (has_room & within).nonzero()[0]
 
     def room(self, capacity: Capacity) -> Counts:
-        """How many members each node can take. Callers must not change it."""
+        """Returns how many members each node can take. Callers must not change the result."""
         return self.initial_room if capacity is self._initial_capacity else self._room_on(capacity)
 
     def assign(self, capacity: Capacity, row: int, request: Request | None = None) -> Assignment:
-        """A member on the best GPUs of the node."""
+        """Returns an assignment of one member to the best GPUs of a node."""
         request = request or self.group.request
         if not request.gpu_count:
             return Assignment(self.group, request, row, ())
         on_node = capacity.table.slots(row)
-        if request.whole_gpus == on_node.stop - on_node.start:  # it fits, so it has them all
+        if request.whole_gpus == on_node.stop - on_node.start:  # it takes every GPU of the node
             return Assignment(self.group, request, row, tuple(range(on_node.start, on_node.stop)))
         slots, scores = self._fitting_slots(capacity, row, request), self.scorer.gpu_scores
         if self.scorer.feasibility_only:
@@ -157,7 +161,7 @@ class ModelCandidates:
     def alternatives(
         self, capacity: Capacity, row: int, rivals: Sequence["ModelCandidates"], budget: Budget
     ) -> Iterator[Assignment]:
-        """The best seat on the node, and then each other that would leave `rivals` something different."""
+        """Yields the best assignment on a node, then each that would leave `rivals` different GPUs."""
         best = self.assign(capacity, row)
         yield best
         if not best.slots or not any(rival.group.request.gpu_count for rival in rivals):
@@ -184,17 +188,20 @@ class ModelCandidates:
         return not self.scorer.in_foreign_use[self._fitting_slots(capacity, row, request)].all()
 
     def _filters_decide(self, capacity: Capacity) -> bool:
-        """It has seen to room for one member, but for the share of a used GPU that `vram` comes to."""
+        """Tells whether passing the filters already proves that a node has room for its one member.
+
+        The filters do not check the share that `vram` comes to on a GPU that is partly leased.
+        """
         if capacity is not self._initial_capacity or self._most_on_a_node > 1:
             return False
         request = self.group.request
         return not request.vram or bool(
-            capacity.can_serve(request, (self.gpus & ~capacity.idle).nonzero()[0]).all()
+            capacity.can_serve(request, (self.gpus & ~capacity.is_free).nonzero()[0]).all()
         )
 
     @lazy
     def _with_gpus(self) -> Mask:
-        """The nodes that passed the sieve, and still do with only this offer's GPUs."""
+        """Marks the feasible nodes that have enough GPUs of this model."""
         (nodes, gpus), table, least = self._feasible, self._initial_capacity.table, self.group.least_gpus
         if self.gpus is gpus or not least:
             return nodes
@@ -212,29 +219,16 @@ class ModelCandidates:
 
 
 def gpu_kind(capacity: Capacity, slot: int, per_group: Sequence[ModelCandidates]) -> tuple[int, ...]:
-    """GPUs of one kind can stand in for each other."""
+    """Returns a key that is equal for GPUs that are interchangeable to these groups."""
     pool = capacity.table.pools.get(slot, (-1,))[0]
-    left = (
-        capacity.idle[slot],
-        capacity.share[slot],
-        capacity.vram[slot],
-        capacity.unleased[slot],
-        capacity.exclusive[slot],
-        pool,
-    )
-    return tuple(
-        map(
-            int,
-            (
-                *left,
-                capacity.table.gpus[slot].usable or 0,
-                *(candidates.gpus[slot] for candidates in per_group),
-            ),
-        )
-    )
+    columns = capacity.is_free, capacity.share, capacity.vram, capacity.unleased, capacity.exclusive
+    suits = (candidates.gpus for candidates in per_group)
+    return pool, capacity.table.gpus[slot].usable or 0, *(int(each[slot]) for each in (*columns, *suits))
 
 
 def hardest_first(per_group: Sequence[ModelCandidates]) -> list[ModelCandidates]:
+    """Sorts groups by the size of their workers, largest first."""
+
     def size(candidates: ModelCandidates) -> tuple[int, ...]:
         request = candidates.group.request
         return request.gpus or 0, request.vram or 0, request.cpus or 0, request.memory or 0

@@ -1,4 +1,4 @@
-"""The choices that bind a whole job, best first: a GPU model for each group, and a value for `same`."""
+"""Lists the choices that bind a whole job: a GPU model for each group, and a value for the `same` labels."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -15,7 +15,7 @@ from promalloc.scheduler.search.totals import amounts
 
 
 def domains_of(table: NodeTable, labels: Sequence[str]) -> Positions:
-    """A number for each node, shared by those that agree in all these labels."""
+    """Numbers the nodes so that those with equal values of all these labels share a number, their domain."""
     domains = np.zeros(len(table), dtype=np.intp)
     for key in labels:
         combined = domains * (len(table) + 1) + table.label(key).classes() + 1
@@ -26,7 +26,10 @@ def domains_of(table: NodeTable, labels: Sequence[str]) -> Positions:
 def options(
     capacity: Capacity, job: ResolvedJob, choices: list[list[ModelCandidates]]
 ) -> Iterator[tuple[tuple[ModelCandidates, ...], Mask]]:
-    """`choices` has the offers for each of the job's parts. Yields one for each, and the nodes to use."""
+    """Yields, best first, one model's candidates for each group, with a mask of the nodes of one domain.
+
+    `choices` has each group's candidates by model.
+    """
     if not all(choices):
         return
     if not job.same and all(len(per_model) == 1 for per_model in choices):
@@ -57,7 +60,7 @@ def options(
 def _ranked(
     capacity: Capacity, job: ResolvedJob, per_model: list[ModelCandidates], domains: Positions
 ) -> list[tuple[ModelCandidates, int]]:
-    """Each offer and domain with room for the part, by the nodes that it would get there."""
+    """Returns each model and domain with room for a group, ranked by the nodes that it would get there."""
     pairs, scores = [], []
     for candidates in per_model:
         room, members = candidates.initial_room, candidates.group.members

@@ -1,4 +1,4 @@
-"""Seats a whole job: its workers and its head, under one of the options."""
+"""Searches for a placement of a whole job, trying each choice of GPU models and domain in turn."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -21,18 +21,18 @@ from promalloc.scheduler.search.workers import assign_apart, assign_colocated
 
 _MAX_HEAD_SITES = 16
 _FIRST_HEAD_ROWS = 3
-_EARTH_RADIUS = 6371.0
-UNKNOWN = 100_000.0  # further than any place on Earth
+_EARTH_RADIUS = 6371.0  # km
+_UNKNOWN_DISTANCE = 100_000.0  # further than any place on Earth
 
 
 class SearchResult(NamedTuple):
     job: ResolvedJob
-    assignments: list[Assignment]  # in the order of the members: the first one leads
+    assignments: list[Assignment]  # in the order of the members: the first is the leader
     candidates: int
 
 
 def search(context: SchedulingContext, jobs: Sequence[ResolvedJob], budget: Budget) -> SearchResult | None:
-    """The first job that fits. None proves that none does, unless the budget is then exhausted."""
+    """Places the first of the jobs that fits. None proves that none fits, unless the budget is exhausted."""
     most_gpus = context.cluster.table.most_gpus
     for job in jobs:
         if job.workers[0].least_gpus <= most_gpus and (found := _Search(context, job, budget).run()):
@@ -41,6 +41,8 @@ def search(context: SchedulingContext, jobs: Sequence[ResolvedJob], budget: Budg
 
 
 class _Search:
+    """The search for one job."""
+
     def __init__(self, context: SchedulingContext, job: ResolvedJob, budget: Budget) -> None:
         self._job, self._budget, self._table = job, budget, context.cluster.table
         self._capacity = context.capacity(job)
@@ -79,6 +81,7 @@ class _Search:
         return best
 
     def _assign(self, distances: Numbers | None) -> list[Assignment] | None:
+        """Returns the assignments for the best option that fits, or None."""
         job, best, most = self._job, None, self._job.most_workers
         choices = [each.by_model(distances) for each in self._candidates]
         with suppress(OutOfBudget):
@@ -95,7 +98,10 @@ class _Search:
     def _attempts(
         self, choices: list[list[ModelCandidates]]
     ) -> Iterator[tuple[int | None, Sequence[ModelCandidates], Mask]]:
-        """A short look at every option comes first, so that a hopeless one cannot use up the budget."""
+        """Yields each option, with the number of nodes to try for the head, or None for all of them.
+
+        Every option gets a short try first, so that a hopeless one cannot use up the budget.
+        """
         unfinished = []
         for option in options(self._capacity, self._job, choices):
             self._cut_short = False
@@ -107,7 +113,7 @@ class _Search:
     def _with_head(
         self, attempt: Attempt, per_group: Sequence[ModelCandidates], most: int, head_rows: int | None
     ) -> list[Assignment] | None:
-        """The workers choose first. Only if that leaves no room for the head does it choose before them."""
+        """Places the workers and then the head or, if that leaves the head no room, the head first."""
         if not self._job.request.head:
             return self._workers(attempt, per_group, most)
         *per_group, head = per_group
@@ -154,7 +160,7 @@ class _Search:
         return assign_colocated(attempt, per_group) if shares_nodes else assign_apart(attempt, per_group)
 
     def _in_order(self, assignments: list[Assignment]) -> list[Assignment]:
-        """The head, then each group. A node's workers are neighbours, and a head-eligible node leads."""
+        """Sorts the members: the head, then each group, node by node with head-eligible nodes first."""
         if len(assignments) == 1:
             return assignments
         group_at = {group.name: at for at, group in enumerate(self._job.workers)}
@@ -172,15 +178,16 @@ class _Search:
 
 
 def sites(table: NodeTable) -> Numbers:
-    """Latitude and longitude for each node, or NaN."""
+    """Returns each node's latitude and longitude, or NaN where they are unknown."""
     places = np.column_stack([table.label(key).numbers() for key in ("latitude", "longitude")])
     places[~(np.abs(places) <= (90, 360)).all(axis=1)] = np.nan
     return places
 
 
 def kilometres(places: Numbers, origin: Coordinates) -> Numbers:
+    """Returns the great-circle distance from `origin` to each place."""
     (latitude, longitude), (north, east) = np.radians(places).T, np.radians(origin)
     haversine = np.sin((latitude - north) / 2) ** 2
     haversine += np.cos(latitude) * np.cos(north) * np.sin((longitude - east) / 2) ** 2
     distances: Numbers = 2 * _EARTH_RADIUS * np.arcsin(np.sqrt(haversine.clip(0, 1)))
-    return np.nan_to_num(distances, nan=UNKNOWN).round(3)
+    return np.nan_to_num(distances, nan=_UNKNOWN_DISTANCE).round(3)

@@ -1,4 +1,4 @@
-"""Which of a node's free GPUs a worker gets, by NVLink and NUMA."""
+"""Chooses among a node's free GPUs by their NVLink and NUMA topology."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -18,7 +18,11 @@ class GpuTopology(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def best_gpus(free: tuple[GpuTopology, ...], count: int) -> tuple[int, ...]:
-    """Positions in `free`: a linked set in one domain, and of such sets the one that spoils the fewest."""
+    """Returns the positions in `free` of the best `count` GPUs.
+
+    It prefers GPUs that are linked and in one NUMA domain, and then the set that breaks up the fewest other
+    such sets.
+    """
     everything = range(len(free))
     peers = [{other for other in everything if free[other].position in gpu.links} for gpu in free]
 
@@ -30,7 +34,7 @@ def best_gpus(free: tuple[GpuTopology, ...], count: int) -> tuple[int, ...]:
             len(domains),
             -round(sum(free[each].score for each in chosen), 9),
             sum(len(peers[each]) for each in chosen) - inside,  # links cut to the GPUs that stay free
-            sum(gpu.numa in domains for gpu in free),  # the fullest domain that will do
+            sum(gpu.numa in domains for gpu in free),  # the fullest domain that is large enough
         )
 
     def grown_from(seed: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Seats the workers of a `total`: picks the fewest nodes, then shares the total out among them."""
+"""Places a request for a `total`: picks the fewest nodes, then divides the total among them."""
 
 from itertools import product
 
@@ -15,13 +15,14 @@ from promalloc.scheduler.search.budget import Attempt, Budget, OutOfBudget
 from promalloc.scheduler.search.candidates import ModelCandidates
 
 _ROUND_AMOUNTS = {"cpus": (MILLI, 1), "memory": (GIB, MIB, 1), "gpus": (1,)}
-_SLACK = 1e-9  # for rounding, always on the side of searching on
+_SLACK = 1e-9  # so that a rounding error never prunes a solution
 _MAX_SWAPS_TRIED = 200
 
 
 def assign_total(
     attempt: Attempt, job: ResolvedJob, candidates: ModelCandidates, most_workers: int
 ) -> list[Assignment] | None:
+    """Returns assignments that add up to the job's total, on at most `most_workers` nodes, or None."""
     rows = candidates.rows_with_room(attempt.capacity, attempt.within)
     rows = best_rows(candidates.leading_keys + candidates.packing_keys, rows, len(rows))
     have = np.column_stack([amounts(attempt.capacity, candidates, portion)[rows] for portion in job.portions])
@@ -47,14 +48,14 @@ def assign_total(
 
 
 def amounts(capacity: Capacity, candidates: ModelCandidates, portion: Portion) -> Counts:
-    """What each node could bring."""
+    """Returns how much of one resource each node could contribute."""
     if portion.resource == "gpus":
-        return np.minimum(capacity.table.count(capacity.idle & candidates.gpus), portion.most)
+        return np.minimum(capacity.table.count(capacity.is_free & candidates.gpus), portion.most)
     return np.minimum(capacity.cpus if portion.resource == "cpus" else capacity.memory, portion.most)
 
 
 def _divided(portion: Portion, most: list[int]) -> list[int]:
-    """As evenly as the nodes allow, and in round amounts where they do."""
+    """Divides a portion as evenly as the nodes' limits in `most` allow, in round amounts if possible."""
     for step in _ROUND_AMOUNTS[portion.resource]:
         given, left = [0] * len(most), portion.total // step
         # The smallest first, so that what they cannot take falls to the larger.
@@ -69,9 +70,10 @@ def _divided(portion: Portion, most: list[int]) -> list[int]:
 def fewest_nodes(
     have: Counts, need: Counts, domains: Positions, counts: range, budget: Budget
 ) -> list[int] | None:
-    """`have` has a row per node, best first, and no more than `need`. No two nodes may share a place.
+    """Returns the fewest rows of `have` that add up to `need`, or None if no number in `counts` does.
 
-    Returns rows. If the budget runs out, they are the best guess.
+    `have` has a row per node, best first, with no amount above `need`. No two chosen nodes may share a
+    domain. If the budget runs out, the result is the best found so far.
     """
     cover = _Cover(have, need, domains)
     counts = range(counts.start, min(counts.stop, len(np.unique(domains)) + 1))
@@ -95,32 +97,38 @@ def fewest_nodes(
 
 
 def _weightings(resources: int) -> Numbers:
+    """Returns the ways to weigh the resources against each other, in quarters."""
     quarters = [steps for steps in product(range(5), repeat=resources) if sum(steps) == 4]
     return np.array(quarters, dtype=np.float64) / 4
 
 
 class _Cover:
+    """Solves the covering problem of `fewest_nodes` by branch and bound."""
+
     def __init__(self, have: Counts, need: Counts, domains: Positions) -> None:
         self._have, self._need, self._domains = have, need, domains
         self._fractions = have / need
         self._domains_repeat = len(np.unique(domains)) < len(domains)
 
     def bound(self, weights: Numbers) -> int:
+        """Returns a lower bound on the number of nodes, from one weighting of the resources."""
         scores = self._fractions @ weights
         best = scores[self._one_per_domain(np.argsort(-scores))]
         return int(np.searchsorted(np.cumsum(best), 1 - _SLACK)) + 1
 
     def even(self, count: int) -> list[int] | None:
-        """The best nodes that could each take an equal part."""
+        """Returns the best `count` nodes that could each take an equal part, or None."""
         rows = self._one_per_domain(np.flatnonzero((self._have >= -(-self._need // count)).all(axis=1)))
         return rows[:count].tolist() if len(rows) >= count else None
 
     def guess(self, weights: Numbers) -> list[int] | None:
+        """Returns a greedy solution, which takes the largest nodes under this weighting."""
         rows = self._one_per_domain(np.argsort(-(self._fractions @ weights), kind="stable"))
         met = np.cumsum(self._have[rows], axis=0) >= self._need
         return rows[: met.argmax(axis=0).max() + 1].tolist() if met.any(axis=0).all() else None
 
     def search(self, count: int, weights: Numbers, budget: Budget) -> list[int] | None:
+        """Returns a solution with at most `count` nodes, or None if there is none."""
         budget.spend(len(self._have))
         scores = self._fractions @ weights
         order = np.lexsort((*self._have.T, -scores))
@@ -128,7 +136,7 @@ class _Cover:
         score_before = [0.0, *np.cumsum(scores[order]).tolist()]
         most_from = np.maximum.accumulate(self._have[order][::-1])[::-1].tolist()
         unit_scores, missing = (weights / self._need).tolist(), self._need.tolist()
-        chosen: dict[int, int] = {}  # by place
+        chosen: dict[int, int] = {}  # by domain
         at = 0
         while max(missing) > 0:
             budget.spend(8)
@@ -154,7 +162,7 @@ class _Cover:
         return rows
 
     def improved(self, chosen: list[int], least: int) -> list[int]:
-        """Brings in better-ranked nodes: to make up `least`, and for any that the total can do without."""
+        """Adds nodes until there are `least`, and swaps in better-ranked ones while the total is met."""
         rows = self._one_per_domain(np.concatenate((chosen, np.delete(np.arange(len(self._have)), chosen))))
         kept = sorted(rows[: max(least, len(chosen))].tolist())
         for row in rows[len(kept) :][:_MAX_SWAPS_TRIED].tolist():

@@ -1,4 +1,4 @@
-"""Seats each worker on a node, or a `spread` value, of its own. That is a matching, so it is exact."""
+"""Places a job's workers, either each on a node of its own or packed together."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,11 +11,15 @@ from promalloc.scheduler.scoring import best_rows
 from promalloc.scheduler.search.budget import Attempt
 from promalloc.scheduler.search.candidates import ModelCandidates, gpu_kind, hardest_first
 
-_DEAD_END = 100
+_DEAD_END = 100  # the work of undoing one step
 _ROWS_RANKED_AT_ONCE = 64
 
 
 def assign_apart(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list[Assignment] | None:
+    """Gives each worker a node, or a `spread` value, of its own. Returns None if that is impossible.
+
+    This is a bipartite matching, solved exactly with augmenting paths.
+    """
     if len(per_group) == 1:
         (only,) = per_group
         rows = _row_by_domain(attempt, only, only.group.members).values()
@@ -29,7 +33,7 @@ def assign_apart(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list
     taken: set[int] = set()
 
     def claim(index: int, asked: set[int]) -> bool:
-        """Takes the best free place, or one from a group that can find itself another."""
+        """Takes the best free domain for a group, or one from a group that can find itself another."""
         for domain in unseen[index]:
             if domain not in taken:
                 taken.add(domain)
@@ -60,7 +64,7 @@ def assign_apart(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list
 
 
 def _row_by_domain(attempt: Attempt, candidates: ModelCandidates, workers: int) -> dict[int, int]:
-    """Best first. No group needs more choices than the job has workers."""
+    """Returns the best row of each domain, best first. No group needs more than the job has workers."""
     rows = candidates.rows_with_room(attempt.capacity, attempt.within)
     if not len(rows):
         return {}
@@ -73,11 +77,14 @@ def _row_by_domain(attempt: Attempt, candidates: ModelCandidates, workers: int) 
 
 
 def assign_colocated(attempt: Attempt, per_group: Sequence[ModelCandidates]) -> list[Assignment] | None:
+    """Packs workers onto nodes that they may share. Returns None if they do not fit."""
     packing = _BinPacking(attempt, hardest_first(per_group))
     return packing.solve() if packing.has_enough_in_total() else None
 
 
 class _BinPacking:
+    """A depth-first search that places one worker at a time, largest first, and backtracks."""
+
     def __init__(self, attempt: Attempt, per_group: list[ModelCandidates]) -> None:
         self._per_group = per_group
         self._budget = attempt.budget
@@ -93,6 +100,7 @@ class _BinPacking:
         self._assignments: list[Assignment] = []
 
     def has_enough_in_total(self) -> bool:
+        """Tells whether the nodes have enough in total, however it is spread among them."""
         capacity, nodes = self._capacity, self._room.sum(axis=0) > 0
         gpus = (
             np.logical_or.reduce([each.gpus for each in self._per_group]) & nodes[capacity.table.row_of_slot]
@@ -100,13 +108,13 @@ class _BinPacking:
         groups = [each.group for each in self._per_group]
         if sum(group.request.gpu_count * group.members for group in groups) > gpus.sum():
             return False
-        shares = np.where(capacity.idle, MILLI, capacity.share)
+        shares = np.where(capacity.is_free, MILLI, capacity.share)
         cpus, memory = (sum(column[nodes].tolist()) for column in (capacity.cpus, capacity.memory))
         needed = sum((group.request.resources * group.members for group in groups), NO_RESOURCES)
         return Resources(int(shares[gpus].sum()), cpus, memory, needed.vram).covers(needed)
 
     def solve(self) -> list[Assignment] | None:
-        """With a stack of its own, since a job may have more workers than Python has frames."""
+        """Runs the search on a stack of its own, since recursion would overflow for a large job."""
         indices = np.repeat(np.arange(len(self._per_group)), self._unassigned).tolist()
         stack = [self._tries(indices[0])]
         while stack:
@@ -119,7 +127,7 @@ class _BinPacking:
         return None
 
     def _tries(self, index: int) -> Iterator[bool]:
-        """Seats one worker in each way that could matter, and undoes each before the next."""
+        """Places one worker of a group in each way that could matter, and undoes each before the next."""
         room, candidates = self._room[index], self._per_group[index]
         closed: dict[int, int] = {}
         failed: set[tuple[object, ...]] = set()
@@ -140,6 +148,7 @@ class _BinPacking:
         self._total_room[index] += sum(closed.values())
 
     def _while_assigned(self, index: int, assignment: Assignment) -> Iterator[bool]:
+        """Applies an assignment, yields once, and undoes it when the search comes back."""
         row = assignment.row
         state, room = self._capacity.state_of(row), self._room[:, row].copy()
         self._capacity.take(assignment)
@@ -165,7 +174,7 @@ class _BinPacking:
         self._budget.spend(_DEAD_END)
 
     def _next_row(self, index: int) -> int:
-        """Fills a node before it opens another, and opens the one that can take the most."""
+        """Returns the node to try next: the last one until it is full, then the one with most room."""
         room, candidates = self._room[index], self._per_group[index]
         if self._assignments and self._assignments[-1].group is candidates.group:
             row = self._assignments[-1].row
@@ -184,6 +193,7 @@ class _BinPacking:
         return self._next_rows.pop()
 
     def _node_kind(self, row: int) -> tuple[object, ...]:
+        """Returns a key that is equal for nodes that are interchangeable to this job."""
         capacity, slots = self._capacity, self._capacity.table.slots(row)
         gpus = sorted(gpu_kind(capacity, slot, self._per_group) for slot in range(slots.start, slots.stop))
         return capacity.cpus[row], capacity.memory[row], capacity.ports[row], *self._room[:, row], *gpus

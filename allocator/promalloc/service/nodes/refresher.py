@@ -110,7 +110,7 @@ class Refresher:
         with self._building:
             policy, snapshot = self.rules.policy, self._snapshot
             known, sampled_at = self._inventory.specs, self._inventory.sampled_at
-            found = self._tracker.survey(known, snapshot, policy.telemetry, sampled_at)
+            found = self._tracker.update(known, snapshot, policy.telemetry, sampled_at)
             table = self._ledger.state.cluster.table
             if table.policy is not policy or table.specs != found.specs:
                 table = NodeTable(found.specs, policy)

@@ -68,7 +68,7 @@ def _gpu(
         faults=", ".join(reading.faults) or None,
         drain=drains.get(gpu.uuid, drains.get(gpu.parent or "")),
         foreign_users=_foreign_users(free_gpu, reading, sample) if sample and not gpu.split else None,
-        **_holders((hold.lease for hold in free_gpu.holds), shown_leases),
+        **_holders((hold.lease for hold in free_gpu.allocations), shown_leases),
     )
 
 
@@ -89,7 +89,7 @@ def _foreign_users(free_gpu: FreeGpu, reading: GpuSample, sample: NodeSample) ->
     """Names the users whose processes on this GPU belong to none of its leases."""
     if not reading.uses:
         return None
-    credited = {use for hold in free_gpu.holds for use in gpu_uses(hold.lease, hold.grant, sample)}
+    credited = {use for hold in free_gpu.allocations for use in gpu_uses(hold.lease, hold.grant, sample)}
     users = sorted({use.user for use in reading.uses if use not in credited} - {""})
     rest = [f"{len(users) - MAX_NAMED} more"] if len(users) > MAX_NAMED else []
     return ", ".join(users[:MAX_NAMED] + rest) or None

@@ -1,4 +1,4 @@
-"""What a fleet keeps to save work never changes a decision."""
+"""Memoized results never change a decision."""
 
 import numpy as np
 import pytest
@@ -19,11 +19,11 @@ from tests.scheduler.world import World
 
 
 @pytest.mark.parametrize(("seed", "nodes"), [(1, 5), (2, 12), (3, 70)])
-def test_a_long_lived_fleet_decides_as_one_built_afresh(seed, nodes):
+def test_a_long_lived_cluster_decides_as_one_built_afresh(seed, nodes):
     world, grants = World(seed, nodes), 0
     for number in range(150):
         world.now += world.random.choice((0, 0.5, 2))
-        events = [*[world.release] * 5, world.scrape, world.drain_or_lift, world.decide_on_a_twin]
+        events = [*[world.release] * 5, world.scrape, world.drain_or_lift, world.decide_on_a_what_if_copy]
         world.random.choice(events)()
         request, fresh = some_request(world.random), world.built_afresh()
         assert world.cluster.nodes == fresh.nodes
@@ -39,18 +39,20 @@ def test_a_long_lived_fleet_decides_as_one_built_afresh(seed, nodes):
     assert 30 < grants < 150
 
 
-@pytest.mark.parametrize("ever", [False, True])
-def test_the_search_and_the_explanation_sift_alike(ever):
+@pytest.mark.parametrize("ignore_usage", [False, True])
+def test_the_search_and_the_explanation_filter_alike(ignore_usage):
     world = World(4, 40)
     for _ in range(200):
-        for part in jobs_for(POLICY, some_request(world.random), 40)[0].groups:
+        for group in jobs_for(POLICY, some_request(world.random), 40)[0].groups:
             explained = apply_filters(
-                world.cluster, SchedulingContext(world.cluster, 103, ever).filters(part), part.least_gpus
+                world.cluster,
+                SchedulingContext(world.cluster, 103, ignore_usage).filters(group),
+                group.least_gpus,
             )
-            assert all(map(np.array_equal, feasible_for(world.cluster, part, 103, ever), explained))
+            assert all(map(np.array_equal, feasible_for(world.cluster, group, 103, ignore_usage), explained))
 
 
-def test_what_is_kept_is_bounded(monkeypatch):
+def test_memoized_results_are_bounded(monkeypatch):
     monkeypatch.setattr(costs, "_MAX_ROWS_KEPT", 200)
     world = World(5, 20)
     packing = Demand([Request(gpus=500)]).refit(world.cluster, 106)
