@@ -1,27 +1,41 @@
-"""Writes each call to the history, and counts progress."""
+"""Writes each call to the history file, and counts the run's progress."""
 
 import json
 import threading
+from collections import Counter
 
-from tests.faults.checker.history import is_definite
+from tests.faults.checker.history import is_definite, is_operation
 
-_KEPT = ("code", "lease", "state", "job", "user", "team", "expires_at", "granted_at", "ended_at", "next")
-_KEPT_OF_MEMBER = ("id", "node", "cpus", "memory_bytes", "gpus", "ports")
+_LEASE_FIELDS = (
+    "code",
+    "lease",
+    "state",
+    "job",
+    "user",
+    "team",
+    "expires_at",
+    "granted_at",
+    "ended_at",
+    "next",
+)
+_MEMBER_FIELDS = ("id", "node", "cpus", "memory_bytes", "gpus", "ports")
 
 
-def essentials(reply):
-    kept = {key: reply[key] for key in _KEPT if key in reply}
-    if "members" in reply:
-        kept["members"] = [{key: member[key] for key in _KEPT_OF_MEMBER} for member in reply["members"]]
+def checked_fields(reply):
+    """Returns the part of a reply that the checker reads, which keeps the history small."""
+    kept = {key: reply[key] for key in _LEASE_FIELDS if key in reply}
+    if reply.get("lease"):
+        kept["members"] = [{key: member[key] for key in _MEMBER_FIELDS} for member in reply["members"]]
     if "leases" in reply:
-        kept["leases"] = [essentials(lease) for lease in reply["leases"]]
+        kept["leases"] = [checked_fields(lease) for lease in reply["leases"]]
     return kept
 
 
 class Recorder:
     def __init__(self, file):
-        self.operations = 0  # calls with a definite answer
+        self.operations = 0
         self.grants = 0
+        self.tagged = Counter()  # definite answers to the calls that have a `tag`
         self._file = file
         self._lock = threading.Lock()
 
@@ -29,5 +43,14 @@ class Recorder:
         line = json.dumps(call, separators=(",", ":")) + "\n"
         with self._lock:
             self._file.write(line)
-            self.operations += is_definite(call)
+            self.operations += is_operation(call)
             self.grants += call["status"] == 201
+            if "tag" in call and is_definite(call):
+                self.tagged[call["tag"]] += 1
+
+    def wait_for(self, operations, finished):
+        """Waits until the run has made this many operations. Returns False if it finishes first."""
+        while self.operations < operations:
+            if finished.wait(0.02):
+                return False
+        return not finished.is_set()

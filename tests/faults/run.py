@@ -1,113 +1,125 @@
-"""One fault run, from starting the servers to the verdict."""
+"""Carries out one fault run, from starting the servers to checking the history."""
 
 import json
 import threading
 import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
 from random import Random
 
-from tests.faults import mix, planted
-from tests.faults.caller import Caller
+from tests.faults import figures, planted
+from tests.faults.caller import Caller, read
 from tests.faults.checker import check
 from tests.faults.checker.history import Violation, read_calls
-from tests.faults.client import Client
-from tests.faults.outages import disrupt, rounds_for, servers_of
+from tests.faults.clients import COSTLY_REQUEST, QUEUE_RACE, CostlyClient, QueueRacer, RandomClient
+from tests.faults.outages import Outages
 from tests.faults.recorder import Recorder
-from tests.faults.rig import running, start_allocators
+from tests.faults.servers import running
 from tests.faults.site import SITE
 
-CLIENTS = 32
-_GRANTS_AFTER_OUTAGES = 50  # the run shows that the cluster recovered
-_TIMEOUT = 150  # seconds without progress
+RANDOM_CLIENTS = 32
+_GRANTS_AFTER_OUTAGES = 50  # these show that the cluster recovered
+_MIN_TAGGED_CALLS = 4  # of each tag; even a short run goes on until it has made them
+_STALL_TIMEOUT = 150  # seconds without progress
+
+
+@dataclass(frozen=True)
+class Settings:
+    operations: int
+    seed: int = 1
+    database: str = "postgres"  # or "sqlite"
+    restarts: bool = True
+    freezes: bool = True
+    plant: str | None = None
 
 
 @dataclass
 class Verdict:
     violations: list[Violation]
-    complaints: list[str]  # why the run proves too little, or met errors
+    problems: list[str]  # errors that the run met, and reasons why it proves too little
     figures: dict
 
 
-def fault_run(directory, operations, seed, plant=None, cut_short=lambda: False):
-    """With a planted fault there are no outages, so that what the checker finds has that one cause."""
+def fault_run(directory, settings, cut_short=lambda: False):
+    """Runs the clients and the outages, leaves their history in `directory`, and returns the verdict."""
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "site.json").write_text(json.dumps(SITE, indent=1))
-    history = directory / "history.jsonl"
-    with history.open("w") as file, running(directory) as rig:
-        with planted.in_the_allocators(plant, rig):
-            start_allocators(rig)
+    history, finished = directory / "history.jsonl", threading.Event()
+    with (
+        history.open("w") as file,
+        running(directory, settings.database) as servers,
+        planted.in_the_allocators(settings.plant, servers),
+    ):
+        servers.start_allocators()
         recorder, started = Recorder(file), time.time()
-        outages = _drive(rig, recorder, operations, seed, plant, cut_short)
+        outages = Outages(servers, settings, recorder, finished)
+        _drive(servers, settings, recorder, outages, finished, cut_short)
         seconds = round(time.time() - started)
-        exited = [each.log[-2000:] for each in rig.allocators if each.process.poll() is not None]
-        _list_everything(rig, recorder)
-    (directory / "outages.json").write_text(json.dumps(outages, indent=1))
+        exited = [each.log[-2000:] for each in servers.allocators if each.process.poll() is not None]
+        _list_all_leases(servers, recorder, finished)
+    (directory / "outages.json").write_text(json.dumps(outages.records, indent=1))
     calls = read_calls(history)
-    violations, peaks = check(calls, SITE)
-    figures = {
+    violations, peaks = check(calls, SITE, outages.records)
+    counts = {
         "seconds": seconds,
-        **mix.mix_of(calls),
-        "events": mix.events_of(calls),
-        "outages": mix.outage_counts(outages),
-        "most surely held, as a part of the limit": {kind: round(peak, 3) for kind, peak in peaks.items()},
+        **figures.summarize(calls, outages.records),
+        "peak use, as a fraction of the limit": {kind: round(peak, 3) for kind, peak in peaks.items()},
     }
-    complaints = [
-        *mix.shortfalls(figures, operations, 0 if plant else rounds_for(operations) * len(servers_of(rig))),
-        *(f"Unexpected answer: {answer}, {times} times" for answer, times in mix.surprises(calls).items()),
+    problems = [
+        *figures.shortfalls(counts, settings.operations, outages.planned, outages.planned_restarts),
+        *(f"Unexpected answer: {each}, {times} times" for each, times in figures.unexpected(calls).items()),
         *(f"An allocator exited by itself:\n{log}" for log in exited),
     ]
-    return Verdict(violations, complaints, figures)
+    return Verdict(violations, problems, counts)
 
 
-def _drive(rig, recorder, operations, seed, plant, cut_short):
-    finished, addresses = threading.Event(), [each.address for each in rig.allocators]
-    servers = {} if plant else servers_of(rig)
-    with ThreadPoolExecutor(CLIENTS + len(servers)) as pool:
+def _drive(servers, settings, recorder, outages, finished, cut_short):
+    """Runs the clients until the outages are over, the cluster has recovered, and enough calls are made."""
+    context = settings.seed, [each.address for each in servers.allocators], recorder, finished
+    clients = [RandomClient(number, *context) for number in range(RANDOM_CLIENTS)]
+    clients += [QueueRacer(*context), CostlyClient(*context)]
+    tasks = outages.tasks()
+    with ThreadPoolExecutor(len(clients) + len(tasks)) as pool:
         try:
-            clients = [
-                pool.submit(Client(n, seed, addresses, recorder, finished).run) for n in range(CLIENTS)
-            ]
-            disruptors = [
-                pool.submit(disrupt, name, server, seed, operations, recorder, finished)
-                for name, server in servers.items()
-            ]
+            outage_threads = [pool.submit(task) for task in tasks]
+            threads = [pool.submit(client.run) for client in clients] + outage_threads
 
-            def until(condition, progress):
-                _wait(lambda: condition() or cut_short(), progress, [*clients, *disruptors])
+            def until(condition, progress=lambda: recorder.operations):
+                _wait(lambda: condition() or cut_short(), progress, threads)
 
-            until(lambda: recorder.operations >= operations // 2, lambda: recorder.operations)
-            planted.in_the_database(plant, rig)
-            until(lambda: all(each.done() for each in disruptors), lambda: recorder.operations)
-            if disruptors:
+            def fewest_tagged():
+                return min(recorder.tagged[QUEUE_RACE], recorder.tagged[COSTLY_REQUEST])
+
+            until(lambda: recorder.operations >= settings.operations // 2)
+            planted.in_the_database(settings.plant, servers)
+            until(lambda: all(each.done() for each in outage_threads))
+            if outages.planned:
                 enough = recorder.grants + _GRANTS_AFTER_OUTAGES
                 until(lambda: recorder.grants >= enough, lambda: recorder.grants)
-            until(lambda: recorder.operations >= operations, lambda: recorder.operations)
+                until(lambda: fewest_tagged() >= _MIN_TAGGED_CALLS, fewest_tagged)
+            until(lambda: recorder.operations >= settings.operations)
         finally:
             finished.set()
-    for client in clients:
-        client.result()
-    return [outage for each in disruptors for outage in each.result()]
+    for thread in threads:
+        thread.result()
 
 
 def _wait(condition, progress, threads):
-    """A slow machine is no failure, but a stall is."""
+    """Waits for the condition as long as `progress` keeps changing, so that a slow machine is no failure."""
     mark, since = progress(), time.monotonic()
     while not condition():
         for ended in wait(threads, 0.1, FIRST_EXCEPTION).done:
             ended.result()
         if progress() != mark:
             mark, since = progress(), time.monotonic()
-        assert time.monotonic() - since < _TIMEOUT, f"The run has made no progress for {_TIMEOUT} s"
+        assert time.monotonic() - since < _STALL_TIMEOUT, f"The run made no progress for {_STALL_TIMEOUT} s"
 
 
-def _list_everything(rig, recorder):
-    no_retries = threading.Event()
-    no_retries.set()
-    caller = Caller("lister", [each.address for each in rig.allocators], recorder, Random(0), no_retries)
-    path = "/leases?state=all"
-    while path:
-        call = caller.call("GET", path, op="list")
-        assert call["status"] == 200, call
-        path = call["reply"]["next"]
-    caller.close()
+def _list_all_leases(servers, recorder, finished):
+    addresses, path = [each.address for each in servers.allocators], "/leases?state=all"
+    with closing(Caller("lister", addresses, recorder, Random(0), finished)) as caller:
+        while path:
+            answer = caller.call(read("list", path))
+            assert answer["status"] == 200, answer
+            path = answer["reply"]["next"]

@@ -1,20 +1,24 @@
-"""The fleet and quotas of a fault run: far less than its clients want."""
+"""The fleet and quotas of a fault run, which are far smaller than what its clients want."""
 
 import yaml
 
 GIB = 1 << 30
 TEAMS = [f"team-{number}" for number in range(4)]
-# Each user works for several teams, so that the two kinds of quota cut across each other.
+# Each user works for several teams, so that user quotas and team quotas overlap.
 USERS = [f"user-{number}" for number in range(5)]
+# The probes have a node of their own, so that they know what is free on it.
+SHARED_POOL, PROBE_POOL = {"pool": "shared"}, {"pool": "probe"}
+
+
+def _node(number, gpus, labels):
+    usable_memory = {f"GPU-{number}-{index}": 40 * GIB for index in range(gpus)}
+    return {"cpus": 16, "memory": 64 * GIB, "gpus": usable_memory, "labels": labels}
+
 
 SITE = {
     "nodes": {
-        f"node-{number}": {
-            "cpus": 16,
-            "memory": 64 * GIB,
-            "cards": {f"GPU-{number}-{index}": 40 * GIB for index in range(4)},  # usable memory
-        }
-        for number in range(6)
+        **{f"node-{number}": _node(number, 4, SHARED_POOL) for number in range(6)},
+        "probe-node": _node(6, 1, PROBE_POOL),
     },
     "quotas": [
         *({"team": team, "gpus": 8, "cpus": 32, "memory": 128 * GIB} for team in TEAMS),
@@ -24,6 +28,7 @@ SITE = {
 
 
 def rules(quotas):
+    """Returns the text of a rules file with these quotas."""
     return yaml.safe_dump(
         {
             "version": 1,

@@ -1,4 +1,4 @@
-"""The checker on small made-up histories: each wrong one has a right twin."""
+"""Tests the checker on small made-up histories. Most pair a faulty history with a similar, correct one."""
 
 import subprocess
 import sys
@@ -12,7 +12,7 @@ from tests.support.tools import REPOSITORY
 GIB = 1 << 30
 NODE = {"cpus": 8, "memory": 32 * GIB}
 SITE = {
-    "nodes": {name: NODE | {"cards": {f"{name}{index}": 40 * GIB for index in range(2)}} for name in "ab"},
+    "nodes": {name: NODE | {"gpus": {f"{name}{index}": 40 * GIB for index in range(2)}} for name in "ab"},
     "quotas": [
         {"team": "small", "gpus": 1, "cpus": 4, "memory": 8 * GIB},
         {"user": "small", "gpus": 1, "cpus": 4, "memory": 8 * GIB},
@@ -24,8 +24,8 @@ def timestamp(moment):
     return datetime.fromtimestamp(moment, UTC).isoformat().replace("+00:00", "Z")
 
 
-def member(node="a", card=None, share=1, vram=0, cpus=0, memory=0, ports=(), rank=0):
-    gpus = [{"uuid": card, "share": share, "vram_bytes": vram * GIB or None}] if card else []
+def member(node="a", gpu=None, share=1, vram=0, cpus=0, memory=0, ports=(), rank=0):
+    gpus = [{"uuid": gpu, "share": share, "vram_bytes": vram * GIB or None}] if gpu else []
     amounts = {"cpus": cpus, "memory_bytes": memory * GIB, "gpus": gpus, "ports": list(ports)}
     return {"id": f"worker-{rank}", "node": node, **amounts}
 
@@ -34,7 +34,7 @@ class History:
     """Each call lasts one second. A lease's key is its id, and its first deadline is 100."""
 
     def __init__(self):
-        self.calls, self.views, self.requests = [], {}, {}
+        self.calls, self.views, self.outages = [], {}, []
 
     def ask(self, at, lease, *members, status=201, user="anyone", team="any", key=None, **asked):
         key, first = key or lease, members[0] if members else member()
@@ -49,7 +49,7 @@ class History:
         self._add(at, lease, status, op="allocate", key=key, request=request | asked)
 
     def call(self, at, op, lease, status=200, member=None, **changes):
-        """`changes` happen to the lease, whether or not the answer comes."""
+        """Adds a call about a lease. `changes` are made to the lease even if the call fails."""
         self.views[lease] = self.views[lease] | changes
         self._add(at, lease, status, op=op, lease=lease, member=member)
 
@@ -61,12 +61,19 @@ class History:
 
     def kinds(self, at=50):
         self._add(at, None, 200, op="list")
-        return {violation.kind for violation in check(self.calls, SITE)[0]}
+        return {violation.kind for violation in check(self.calls, SITE, self.outages)[0]}
 
     def _add(self, at, about, status, **facts):
         reply = self.views[about] if about else {"leases": list(self.views.values())}
         reply = reply if status in (200, 201, 202) else {}
-        self.calls.append({"start": at, "end": at + 1, "status": status, "reply": reply, **facts})
+        self.add_call(at, status, reply=reply, **facts)
+
+    def add_call(self, at, status, seconds=1, **facts):
+        call = {"client": "c0", "server": 0, "start": at, "end": at + seconds, "status": status, "reply": {}}
+        self.calls.append(call | facts)
+
+    def freeze(self, start, end):
+        self.outages.append({"server": "postgres", "start": start, "end": end, "frozen": (start, end)})
 
 
 @pytest.fixture
@@ -77,14 +84,14 @@ def history():
 @pytest.mark.parametrize(
     ("first", "fits", "too_much"),
     [
-        (member(card="a0"), member(card="a1"), member(card="a0")),
-        (member(card="a0"), member(card="a1", share=0.1), member(card="a0", share=0.001)),
-        (member(card="a0", share=0.7), member(card="a0", share=0.3), member(card="a0", share=0.301)),
+        (member(gpu="a0"), member(gpu="a1"), member(gpu="a0")),
+        (member(gpu="a0"), member(gpu="a1", share=0.1), member(gpu="a0", share=0.001)),
+        (member(gpu="a0", share=0.7), member(gpu="a0", share=0.3), member(gpu="a0", share=0.301)),
         (member("a", "a0", 0.1, vram=30), member("a", "a0", 0.1, vram=10), member("a", "a0", 0.1, vram=11)),
         (member(cpus=7.5), member(cpus=0.5), member(cpus=0.501)),
         (member(memory=30), member(memory=2), member(memory=3)),
         (member(ports=[1, 2]), member("b", ports=[2]), member(ports=[2, 3])),
-        (member(), member(card="a0"), member(card="b0")),
+        (member(), member(gpu="a0"), member(gpu="b0")),
     ],
 )
 def test_nothing_is_held_beyond_capacity(first, fits, too_much):
@@ -111,7 +118,7 @@ def test_nothing_is_held_beyond_a_quota(owner, fits, too_much):
         (too_much, "small", {"over_quota"}),
     ):
         history = History()
-        history.ask(0, "x", member(card="a0", share=0.5, cpus=2, memory=4), **{owner: "small"})
+        history.ask(0, "x", member(gpu="a0", share=0.5, cpus=2, memory=4), **{owner: "small"})
         history.ask(10, "y", second, **{owner: name})
         assert history.kinds() == kinds
 
@@ -119,23 +126,23 @@ def test_nothing_is_held_beyond_a_quota(owner, fits, too_much):
 @pytest.mark.parametrize("status", [200, 503, None])
 @pytest.mark.parametrize(("released_at", "kinds"), [(10.9, set()), (11.1, {"over_capacity"})])
 def test_a_gpu_may_be_free_from_the_start_of_a_release(history, status, released_at, kinds):
-    history.ask(0, "x", member(card="a0"))
-    history.ask(10, "y", member(card="a0"))
+    history.ask(0, "x", member(gpu="a0"))
+    history.ask(10, "y", member(gpu="a0"))
     history.release(released_at, "x", status)
     assert history.kinds() == kinds
 
 
 def test_a_lease_that_is_seen_after_a_failed_release_was_held_all_along(history):
-    history.ask(0, "x", member(card="a0"))
+    history.ask(0, "x", member(gpu="a0"))
     history.call(5, "release", "x", None)
-    history.ask(10, "y", member(card="a0"))
+    history.ask(10, "y", member(gpu="a0"))
     assert history.kinds() == {"over_capacity"}
 
 
 @pytest.mark.parametrize(("granted_at", "kinds"), [(100, set()), (98, {"over_capacity"})])
 def test_an_abandoned_lease_is_held_until_its_deadline(history, granted_at, kinds):
-    history.ask(0, "x", member(card="a0"))
-    history.ask(granted_at, "y", member(card="a0"))
+    history.ask(0, "x", member(gpu="a0"))
+    history.ask(granted_at, "y", member(gpu="a0"))
     history.expire(110, "x")
     assert history.kinds(at=120) == kinds
 
@@ -149,11 +156,11 @@ def test_giving_a_member_back_frees_only_that_member(history, node, kinds):
     assert history.kinds() == kinds
 
 
-@pytest.mark.parametrize(("card", "kinds"), [("a1", set()), ("a0", {"over_capacity"})])
-def test_a_start_from_the_queue_counts_as_a_grant(history, card, kinds):
-    history.ask(0, "x", member(card="a0"))
+@pytest.mark.parametrize(("gpu", "kinds"), [("a1", set()), ("a0", {"over_capacity"})])
+def test_a_start_from_the_queue_counts_as_a_grant(history, gpu, kinds):
+    history.ask(0, "x", member(gpu="a0"))
     history.ask(2, "y", status=202, gpus=1)
-    history.call(10, "poll", "y", state="active", members=[member(card=card)])
+    history.call(10, "poll", "y", state="active", members=[member(gpu=gpu)])
     assert history.kinds() == kinds
 
 
@@ -199,7 +206,7 @@ def test_an_answered_lease_is_never_lost(history, members, status, how):
 
 
 def test_a_grant_is_what_was_asked_for(history):
-    history.ask(0, "x", member(card="a0", cpus=2), cpus=3)
+    history.ask(0, "x", member(gpu="a0", cpus=2), cpus=3)
     assert history.kinds() == {"not_as_asked"}
 
 
@@ -245,11 +252,23 @@ def test_only_its_holder_releases_a_lease(history, status, state, released_at, k
     assert history.kinds() == kinds
 
 
-@pytest.mark.parametrize(("read_at", "kinds"), [(10.5, set()), (12, {"came_back"})])
-def test_an_ended_lease_stays_ended(history, read_at, kinds):
+@pytest.mark.parametrize(
+    ("op", "at", "kinds"),
+    [("renew", 10.5, set()), ("renew", 12, {"came_back"}), ("read", 15, set()), ("read", 17, {"came_back"})],
+)
+def test_an_ended_lease_stays_ended_though_reads_may_lag(history, op, at, kinds):
     history.ask(0, "x", member())
-    history.call(read_at, "read", "x")
+    history.call(at, op, "x")
     history.release(10, "x")
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(("frozen_at", "kinds"), [(12, set()), (17, {"came_back"})])
+def test_reads_lag_for_as_long_as_the_database_is_away(history, frozen_at, kinds):
+    history.ask(0, "x", member())
+    history.call(30, "read", "x")
+    history.release(10, "x")
+    history.freeze(frozen_at, 40)
     assert history.kinds() == kinds
 
 
@@ -279,8 +298,127 @@ def test_a_granted_lease_does_not_go_back_to_the_queue(history):
     assert history.kinds() == {"came_back", "lost"}
 
 
+def waiting_job_and_newcomer(history, waiting=None, new=None, granted_at=10):
+    """Adds a job of priority 1 that waits from 1 until it is cancelled at 20, and a grant of one GPU."""
+    history.ask(0, "waiting", status=202, **{"gpus": 1, "priority": 1} | (waiting or {}))
+    history.ask(granted_at, "new", member(gpu="a0"), **new or {})
+    history.call(20, "release", "waiting", state="cancelled")
+
+
+@pytest.mark.parametrize(
+    ("waiting", "new", "kinds"),
+    [
+        ({}, {}, {"jumped_queue"}),
+        ({}, {"priority": 2}, set()),
+        ({}, {"priority": 1}, {"jumped_queue"}),
+        ({}, {"priority": 1, "team": "other"}, set()),
+        ({}, {"team": "other"}, {"jumped_queue"}),
+        ({"gpus": 2}, {}, set()),
+        ({"cpus": 1}, {}, set()),
+        ({"memory": "1GiB"}, {}, set()),
+        ({"workers": 2}, {}, set()),
+        ({"select": {"pool": "other"}}, {}, set()),
+        ({"team": "small"}, {}, set()),
+        ({"user": "small"}, {}, set()),
+        ({"team": "small"}, {"team": "small"}, {"jumped_queue"}),
+        ({"max_runtime": "1h"}, {"max_runtime": "10m"}, set()),
+        ({"max_runtime": "10m"}, {"max_runtime": "1h"}, {"jumped_queue"}),
+    ],
+)
+def test_a_new_request_passes_only_a_job_that_ranks_lower_or_may_not_fit(history, waiting, new, kinds):
+    waiting_job_and_newcomer(history, waiting, new)
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize("granted_at", [0.5, 19.5])
+def test_a_grant_that_overlaps_either_end_of_the_wait_is_in_order(history, granted_at):
+    waiting_job_and_newcomer(history, granted_at=granted_at)
+    assert history.kinds() == set()
+
+
+@pytest.mark.parametrize(("granted_at", "kinds"), [(90, {"jumped_queue"}), (101, set())])
+def test_a_job_that_is_overdue_for_renewal_may_be_passed(history, granted_at, kinds):
+    history.ask(0, "waiting", status=202, gpus=1, priority=1)
+    history.ask(granted_at, "new", member(gpu="a0"))
+    history.call(110, "renew", "waiting", expires_at=timestamp(200))
+    assert history.kinds(at=120) == kinds
+
+
+@pytest.mark.parametrize("op", ["metrics", "nodes", "dry_run"])
+@pytest.mark.parametrize(
+    ("status", "seconds", "kinds"),
+    [(200, 1, set()), (200, 9, {"read_failed"}), (503, 1, {"read_failed"}), (None, 1, {"read_failed"})],
+)
+def test_reads_are_answered_during_a_freeze(history, op, status, seconds, kinds):
+    history.freeze(10, 40)
+    history.add_call(12, status, seconds, op=op)
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(("stale_at", "kinds"), [(12, set()), (20, {"read_failed"})])
+def test_telemetry_does_not_stay_stale_during_a_freeze(history, stale_at, kinds):
+    history.freeze(10, 40)
+    for at in (12, 20):
+        status, reply = (503, {"code": "telemetry_stale"}) if at == stale_at else (200, {})
+        history.add_call(at, status, op="dry_run", reply=reply)
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(
+    ("at", "status", "kinds"), [(11, 200, set()), (19, 503, set()), (19, 200, {"still_ready"})]
+)
+def test_an_allocator_soon_says_that_it_is_not_ready_during_a_freeze(history, at, status, kinds):
+    history.freeze(10, 40)
+    history.add_call(at, status, op="ready", reply={"code": "store_unavailable"} if status == 503 else {})
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(("seconds", "kinds"), [(10.5, set()), (20, {"write_hung"}), (100, {"write_hung"})])
+def test_a_write_fails_by_its_deadline_during_a_freeze(history, seconds, kinds):
+    history.freeze(10, 40)
+    history.add_call(12, 503, seconds, op="allocate", key="k")
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize("write", ["allocate", "renew", "release"])
+@pytest.mark.parametrize(
+    ("at", "status", "kinds"),
+    [(20, 503, {"late_write"}), (20, None, set()), (10.5, 503, set()), (39.5, 503, set())],
+)
+def test_only_a_commit_that_may_have_been_sent_takes_effect_after_it_failed(
+    history, write, at, status, kinds
+):
+    history.freeze(10, 40)
+    if write == "allocate":
+        history.ask(at, "x", member(), status=status)
+    else:
+        history.ask(0, "x", member())
+        changes = {"expires_at": timestamp(120)} if write == "renew" else {"state": "released"}
+        history.call(at, write, "x", status, **changes)
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(("status", "kinds"), [(201, set()), (200, {"late_write"})])
+def test_the_retry_of_a_request_that_failed_in_a_freeze_makes_the_lease(history, status, kinds):
+    history.freeze(10, 40)
+    history.ask(20, "x", member(), status=503)
+    history.ask(45, "x", member(), status=status)
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(
+    ("seconds", "outages", "kinds"),
+    [(2, [], set()), (10, [], {"stalled"}), (10, [{"server": "postgres", "start": 8, "end": 9}], set())],
+)
+def test_a_renewal_runs_into_its_deadline_only_in_an_outage(history, seconds, outages, kinds):
+    history.ask(0, "x", member())
+    history.outages = outages
+    history.add_call(5, 503, seconds, op="renew", lease="x")
+    assert history.kinds() == kinds
+
+
 def test_the_checker_and_the_clients_share_no_code_with_the_product():
-    script = "import sys, tests.faults.checker.__main__, tests.faults.client; print(*sys.modules)"
+    script = "import sys, tests.faults.checker.__main__, tests.faults.clients; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True).split()
-    assert "tests.faults.checker.life" in modules
+    assert "tests.faults.checker.lifecycle" in modules
     assert not [name for name in modules if name.startswith("promalloc")]

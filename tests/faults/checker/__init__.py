@@ -1,20 +1,25 @@
-"""Judges a fault run from the clients' history and the stated site. It knows only the HTTP contract.
+"""Checks a fault run's history against the HTTP API's contract. It shares no code with promalloc.
 
-A call took effect, if at all, after its start; an answered one also before its end. Whatever is reported
-is wrong in every order of events that the history allows.
+A write took effect, if at all, after its start, and an answered one also before its end. A violation is
+reported only if it holds in every order of events that these bounds allow.
 """
 
-from tests.faults.checker.history import Violation, stories_of
+from tests.faults.checker.availability import check_freezes, check_stalls
+from tests.faults.checker.history import Violation, histories_by_lease
 from tests.faults.checker.keys import check_keys
-from tests.faults.checker.life import check_life
+from tests.faults.checker.lifecycle import check_lifecycle
 from tests.faults.checker.limits import check_limits
+from tests.faults.checker.order import check_order
 
 
-def check(calls, site) -> tuple[list[Violation], dict[str, float]]:
-    """The violations, and for each kind of limit the largest part of one that was surely held."""
-    stories = stories_of(calls)
-    violations, peaks = check_limits(stories.values(), site)
-    violations += check_keys(calls, stories)
-    for story in stories.values():
-        violations += check_life(story)
+def check(calls, site, outages=()) -> tuple[list[Violation], dict[str, float]]:
+    """Returns the violations, and the peak use of each kind of limit as a fraction of that limit."""
+    histories = histories_by_lease(calls, outages)
+    violations, peaks = check_limits(histories.values(), site)
+    violations += check_keys(calls, histories)
+    for history in histories.values():
+        violations += check_lifecycle(history)
+    violations += check_order(calls, histories.values(), site)
+    violations += check_freezes(calls, histories.values(), outages)
+    violations += check_stalls(calls, outages)
     return violations, peaks

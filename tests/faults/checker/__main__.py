@@ -1,4 +1,4 @@
-"""`python -m tests.faults.checker DIRECTORY` judges the history that a run left there."""
+"""`python -m tests.faults.checker DIRECTORY` checks the history that a run left there."""
 
 import json
 import sys
@@ -11,8 +11,8 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     directory = Path(sys.argv[1])
-    site = json.loads((directory / "site.json").read_text())
-    violations, _ = check(read_calls(directory / "history.jsonl"), site)
+    site, outages = (json.loads((directory / name).read_text()) for name in ("site.json", "outages.json"))
+    violations, _ = check(read_calls(directory / "history.jsonl"), site, outages)
     for kind, detail in violations:
         print(f"{kind}: {detail}")
     print(f"{len(violations)} violations")

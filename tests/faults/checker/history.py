@@ -1,4 +1,4 @@
-"""The calls of a history, sorted into one story for each lease."""
+"""Reads the recorded calls, and groups them by lease."""
 
 import json
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 HOLDING = ("active", "orphaned")
 LIVE = ("queued", *HOLDING)
+# An allocator answers reads from memory, so they may lag this many seconds behind the others' writes.
+_MAX_READ_LAG = 5
 
 
 class Violation(NamedTuple):
@@ -15,8 +17,8 @@ class Violation(NamedTuple):
     detail: str
 
 
-class Sighting(NamedTuple):
-    """The lease was as `view` shows it at some moment from `start` to `end`."""
+class Observation(NamedTuple):
+    """A reply about a lease, which was true at some time between `start` and `end`."""
 
     start: float
     end: float
@@ -28,7 +30,7 @@ class Sighting(NamedTuple):
 
     @property
     def deadline(self):
-        return moment(self.view["expires_at"])
+        return epoch_seconds(self.view["expires_at"])
 
     @property
     def members(self):
@@ -36,15 +38,17 @@ class Sighting(NamedTuple):
 
 
 @dataclass
-class Story:
+class LeaseHistory:
+    """All that the clients did with one lease, and were told about it."""
+
     lease: str
     request: dict | None = None  # None if no client was told of it
-    sightings: list[Sighting] = field(default_factory=list)  # by their ends
-    calls: list[dict] = field(default_factory=list)  # those that name it, answered or not
-    listed: bool = False
+    observations: list[Observation] = field(default_factory=list)  # sorted by `end`
+    calls: list[dict] = field(default_factory=list)  # those that name the lease, answered or not
+    listed: bool = False  # in the listing at the end of the run
 
-    def asked_to_free(self, member=None):
-        """When its holder first asked to release it, or to give this member back."""
+    def release_requested_at(self, member=None):
+        """Returns when its holder first asked to release the lease, or to give this member back."""
         starts = (
             call["start"]
             for call in self.calls
@@ -53,9 +57,14 @@ class Story:
         return min(starts, default=inf)
 
 
-def moment(timestamp):
-    """Replies cut times down to the second, so the true moment is no earlier."""
+def epoch_seconds(timestamp):
+    """Parses a reply's time. Replies round down to the second, so the true time is no earlier."""
     return datetime.fromisoformat(timestamp).timestamp()
+
+
+def gibibytes(size):
+    """Parses a size of a request, which is always in whole GiB or left out."""
+    return int(size.removesuffix("GiB")) if size else 0
 
 
 def read_calls(path):
@@ -68,24 +77,45 @@ def succeeded(call):
 
 
 def is_definite(call):
-    """After any other call, the client cannot know whether it took effect."""
+    """Tells whether the answer says for certain whether the call took effect."""
     return call["status"] is not None and call["status"] < 500 and call["reply"].get("code") != "rate_limited"
 
 
-def stories_of(calls) -> dict[str, Story]:
-    stories = {}
+def is_operation(call):
+    """Tells whether the call counts towards the run's length: it is about a lease, and was answered."""
+    return ("lease" in call or "key" in call) and is_definite(call)
 
-    def story(lease):
-        return stories.get(lease) or stories.setdefault(lease, Story(lease))
+
+def histories_by_lease(calls, outages=()) -> dict[str, LeaseHistory]:
+    histories = {}
+
+    def history(lease):
+        return histories.get(lease) or histories.setdefault(lease, LeaseHistory(lease))
 
     for call in sorted(calls, key=lambda call: call["end"]):
         if "lease" in call:
-            story(call["lease"]).calls.append(call)
-        if not succeeded(call):
+            history(call["lease"]).calls.append(call)
+        if not succeeded(call) or not (call["op"] == "list" or is_operation(call)):
             continue
         for view in call["reply"]["leases"] if call["op"] == "list" else [call["reply"]]:
-            seen = story(view["lease"])
-            seen.sightings.append(Sighting(call["start"], call["end"], view))
+            seen = history(view["lease"])
+            seen.observations.append(Observation(_oldest_state_shown(call, outages), call["end"], view))
             seen.listed |= call["op"] == "list"
             seen.request = seen.request or call.get("request")
-    return stories
+    return histories
+
+
+def _oldest_state_shown(call, outages):
+    """Returns the earliest time whose state the reply may show. Only a read can show one from before it."""
+    if call["op"] not in ("read", "poll"):
+        return call["start"]
+    oldest = call["start"] - _MAX_READ_LAG
+    for outage in sorted(outages, key=lambda each: -each["start"]):
+        # No allocator can catch up while the database is away.
+        if (
+            outage["server"] in ("postgres", "sqlite")
+            and outage["start"] < call["start"]
+            and oldest < outage["end"]
+        ):
+            oldest = min(oldest, outage["start"] - _MAX_READ_LAG)
+    return oldest

@@ -1,4 +1,7 @@
-"""Idempotency keys, and where each lease came from. A client sends its key as the `job` too."""
+"""Checks that each lease has a request, and that each Idempotency-Key made one lease at most.
+
+Clients also send the key as the request's `job`, so that a listed lease can be traced to its key.
+"""
 
 from collections import defaultdict
 from math import inf
@@ -6,20 +9,20 @@ from math import inf
 from tests.faults.checker.history import Violation, is_definite, succeeded
 
 
-def check_keys(calls, stories):
+def check_keys(calls, histories):
     attempts, leases = defaultdict(list), defaultdict(set)
     for call in calls:
         if call["op"] == "allocate":
             attempts[call["key"]].append(call)
             if succeeded(call):
                 leases[call["key"]].add(call["reply"]["lease"])
-    for story in stories.values():
-        if story.request is None and story.sightings:
-            key = story.sightings[0].view["job"]
+    for history in histories.values():
+        if history.request is None and history.observations:
+            key = history.observations[0].view["job"]
             if all(map(is_definite, attempts.get(key, ()))):
-                yield Violation("unaccounted", f"{story.lease}: no unanswered call can have made it")
+                yield Violation("unaccounted", f"{history.lease}: no unanswered call can have made it")
             else:
-                leases[key].add(story.lease)
+                leases[key].add(history.lease)
     for key, made in leases.items():
         if len(made) > 1:
             yield Violation("key_reused", f"{key} made {sorted(made)}")

@@ -1,4 +1,4 @@
-"""Capacity and quotas, summed over the times in which each member was surely held."""
+"""Checks that what was certainly held at any one time is within the capacity and the quotas."""
 
 from collections import Counter, defaultdict
 
@@ -9,19 +9,20 @@ def thousandths(amount):
     return round(amount * 1000)
 
 
-def check_limits(stories, site):
+def check_limits(histories, site):
+    """Returns the violations, and the peak use of each kind of limit as a fraction of that limit."""
     limits, changes = _limits(site), defaultdict(list)
-    for story in stories:
-        for subject, amount, start, end in _claims(story):
+    for history in histories:
+        for subject, amount, start, end in _claims(history):
             if start < end:
-                changes[subject] += [(start, amount, story.lease), (end, -amount, story.lease)]
+                changes[subject] += [(start, amount, history.lease), (end, -amount, history.lease)]
     violations, peaks = [], Counter()
     for subject, steps in changes.items():
         kind, name = subject
         is_quota = kind.startswith(("team ", "user "))
         if is_quota and subject not in limits:
             continue
-        limit = 1 if kind == "port" else limits.get(subject, 0)  # what the fleet lacks has no room
+        limit = 1 if kind == "port" else limits.get(subject, 0)  # an unknown GPU has a capacity of 0
         held, total = Counter(), 0
         for when, amount, lease in sorted(steps):
             held[lease] += amount
@@ -39,7 +40,7 @@ def _limits(site):
     limits = {}
     for name, node in site["nodes"].items():
         limits["cores", name], limits["RAM", name] = thousandths(node["cpus"]), node["memory"]
-        for uuid, memory in node["cards"].items():
+        for uuid, memory in node["gpus"].items():
             limits["GPU share", f"{name} {uuid}"], limits["GPU memory", f"{name} {uuid}"] = 1000, memory
     for quota in site["quotas"]:
         owner = "team" if "team" in quota else "user"
@@ -51,22 +52,25 @@ def _limits(site):
     return limits
 
 
-def _claims(story):
-    """A member is held from the first answer that shows it, to the start of the last call that does.
+def _claims(history):
+    """Yields each amount that the lease certainly held, with the start and end of that time.
 
-    It is also held until the answered deadline, unless its holder has by then asked to free it.
+    A member is held from the first answer that shows it until the start of the last call that does. It is
+    also held until the lease's deadline, unless its holder has asked to release it by then.
     """
-    holding = [each for each in story.sightings if each.state in HOLDING]
+    holding = [each for each in history.observations if each.state in HOLDING]
     if not holding:
         return
-    deadline, owners = max(each.deadline for each in holding), story.request or holding[0].view
+    deadline, owners = max(each.deadline for each in holding), history.request or holding[0].view
     first_seen, last_seen = {}, defaultdict(float)
-    for sighting in holding:
-        for name, member in sighting.members.items():
-            last_seen[name] = max(last_seen[name], sighting.start)
+    for observation in holding:
+        for name, member in observation.members.items():
+            last_seen[name] = max(last_seen[name], observation.start)
             for subject, amount in _amounts(member, owners):
-                first_seen.setdefault((name, subject), (amount, sighting.end))
-    ends = {name: max(seen, min(deadline, story.asked_to_free(name))) for name, seen in last_seen.items()}
+                first_seen.setdefault((name, subject), (amount, observation.end))
+    ends = {
+        name: max(seen, min(deadline, history.release_requested_at(name))) for name, seen in last_seen.items()
+    }
     for (name, subject), (amount, start) in first_seen.items():
         if amount:
             yield subject, amount, start, ends[name]
