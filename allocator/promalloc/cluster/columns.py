@@ -95,7 +95,7 @@ class GpuLayout:
     """
 
     def __init__(self, starts: NDArray[np.intp]) -> None:
-        """`starts` has each node's first slot, and then the number of slots."""
+        """Takes each node's first slot, followed by the number of slots."""
         sizes = np.diff(starts)
         further = [
             (row, skipped)

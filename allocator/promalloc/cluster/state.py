@@ -153,6 +153,7 @@ class ClusterState:
     def _count(
         self, rows: Iterable[int], allocations: AllocationIndex, drains: Drains, same_statuses: bool
     ) -> None:
+        """Works out what is free on these rows, and their states apart from the passing of time."""
         nodes, drained_before = {}, set(self.gpu_drains)
         for row in rows:
             config, status = self.table.configs[row], self.statuses[row]
@@ -206,7 +207,9 @@ class ClusterState:
         return states
 
     def ready(self, now: float) -> Mask:
-        """Marks the nodes whose state is READY at this time."""
+        """Marks the nodes whose state is READY at this time. Callers must not change the result."""
+        if self._all_steady_at <= now <= self._all_fresh_until:
+            return self._is_ready
         return self._is_ready & (now <= self.fresh_until) & (now >= self.steady_at)
 
     def gpu_states(self, node_states: Codes) -> Codes:
@@ -295,6 +298,10 @@ class ClusterState:
         self.signals = signals
         self.fresh_until = np.array([status.fresh_until for status in statuses], dtype=np.float64)
         self.steady_at = np.array([status.steady_at for status in statuses], dtype=np.float64)
+        self._all_steady_at = float(self.steady_at.max(initial=-inf))
+        self._all_fresh_until = min(
+            (status.fresh_until for status in statuses if status.state is NodeState.READY), default=inf
+        )
         newest, unread = float(self.fresh_until.max(initial=-inf)), any(each.unread for each in statuses)
         # A partial first read is enough to grant from, but not for anything else, such as ending a lease.
         self.read_in_part = unread and newest > -inf

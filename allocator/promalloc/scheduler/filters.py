@@ -234,6 +234,7 @@ def _memory_filter(
 
 
 def _gpu_filters(cluster: ClusterState, request: Request) -> Iterator[Filter]:
+    """Yields the filters on the kind, model and size of GPUs."""
     table = cluster.table
     model = Selector(ValueKind.MODEL, request.gpu_model or ())
     # `gpus` means GPUs. A slice serves a worker that names its profile, or that asks only for memory.

@@ -148,6 +148,7 @@ def _total_gpus(asked: Request, wanted: list[tuple[Group, Request]]) -> int:
 
 
 def _job(policy: Policy, asked: Request, workers: int) -> ResolvedJob | Refusal:
+    """Resolves each group of a request with this many workers, or returns the first refusal."""
     wanted, head = _wanted(asked, workers), asked.head
     total_gpus = _total_gpus(asked, wanted)
     if any(rule.defaults.gpu_count for rule in policy.rules):

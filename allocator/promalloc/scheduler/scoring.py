@@ -32,7 +32,7 @@ class Scorer:
         feasibility_only: bool,
         packing: PackingModel | None,
     ) -> None:
-        """`feasibility_only` skips all scoring, for a search that only asks whether a placement exists."""
+        """Skips all scoring if `feasibility_only` is set, since any placement will then do."""
         self.packs = resolved.strategy is not Strategy.BALANCE
         self._cluster = cluster
         self._request = resolved.request

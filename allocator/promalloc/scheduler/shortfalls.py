@@ -123,6 +123,7 @@ def ports_free(cluster: ClusterState, row: int, request: Request, open_to_user: 
 
 
 def _describe_state(state: GpuState, free_gpus: list[FreeGpu], readings: list[GpuSample]) -> str:
+    """Says why GPUs in this state are not free, and who uses them."""
     if state is GpuState.FOREIGN:
         users = _listed(use.user for reading in readings for use in reading.uses if use.user)
         memory = format_size(sum(free_gpu.memory.foreign for free_gpu in free_gpus))

@@ -126,6 +126,7 @@ class PendingQueue:
         self._order = None
 
     def _ordered(self, table: NodeTable) -> _QueueOrder:
+        """Returns the lanes by rank. They are sorted again only if the queue or a share has changed."""
         order, as_of = self._order, (table, self._quota_usage.version)
         if order is None or order.as_of != as_of:
             quotas, installed = table.policy.quotas, table.installed
