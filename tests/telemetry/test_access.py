@@ -143,6 +143,14 @@ def test_credentials_that_a_gateway_repeats_are_hidden_in_every_form(proxy):
     assert failure(access) == f"Prometheus at {proxy.url} answered 500: bad ***, key_*** or ***"
 
 
+@pytest.mark.parametrize(("is_local", "encoding"), [(True, "identity"), (False, "gzip")])
+def test_only_a_remote_server_is_asked_to_compress(proxy, monkeypatch, is_local, encoding):
+    if not is_local:
+        monkeypatch.setattr("promalloc.telemetry.prometheus_api.is_loopback", lambda _: False)
+    assert list(PrometheusClient(PrometheusAccess(proxy.url)).query("up"))
+    assert proxy.queries[-1].headers["accept-encoding"] == encoding
+
+
 def test_https_to_a_plain_server_is_named(prometheus):
     assert "is it an http URL?" in failure(PrometheusAccess(prometheus.url.replace("http:", "https:")))
 

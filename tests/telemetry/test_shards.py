@@ -1,6 +1,11 @@
 """A fleet that is too large for one query."""
 
-from promalloc.telemetry.shards import shards
+import threading
+
+import pytest
+
+from promalloc.telemetry.shards import CONCURRENT_QUERIES, prefetched, shards
+from promalloc.telemetry.source import TelemetryError
 from promalloc.telemetry.target import Target
 from tests.support.cluster import node
 from tests.telemetry.nodes import scraped
@@ -23,3 +28,26 @@ def test_long_names_make_smaller_shards():
     found = list(shards(targets, 'job="promalloc"', 0))
     assert [target for shard in found for target in shard.targets] == targets
     assert max(len(shard.selector) for shard in found) < 10_000
+
+
+def test_queries_run_concurrently_and_their_results_keep_their_order():
+    all_started, numbers = threading.Barrier(CONCURRENT_QUERIES, timeout=30), range(CONCURRENT_QUERIES)
+
+    def query(shard):
+        all_started.wait()
+        return -shard
+
+    assert list(prefetched(query, numbers)) == [(number, -number) for number in numbers]
+
+
+def test_no_further_query_starts_once_a_failure_is_seen():
+    def query(shard):
+        if shard == 1:
+            raise TelemetryError("down")
+
+    remaining = iter(range(100))
+    results = prefetched(query, remaining)
+    assert next(results) == (0, None)
+    with pytest.raises(TelemetryError, match="down"):
+        next(results)
+    assert next(remaining) == 1 + CONCURRENT_QUERIES

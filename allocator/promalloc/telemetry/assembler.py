@@ -15,6 +15,7 @@ from promalloc.telemetry.scrape import MAX_TEXT, IncompleteScrape, LabelSet, Scr
 from promalloc_exporter import names
 
 _MAX_CORES = 1e6
+_UNTAGGED_USE = (names.USAGE_MEMORY, names.USAGE_CPU, names.USAGE_GPU_JOB_CPU, names.USAGE_WORK_AGE)
 _NONE: frozenset[Any] = frozenset()  # shared, because an empty set takes as much memory as a sample
 _NOTHING: Mapping[str, Any] = {}
 
@@ -30,15 +31,13 @@ def assemble(
     for collector in ("cpu", "memory"):
         if scrape.collector_fails(collector):
             raise IncompleteScrape(f"its {collector} collector fails: see the exporter's log")
-    cores, cores_used, memory, available = (
-        _required(scrape, name)
-        for name in (names.CPU_CORES, names.CPU_USED, names.MEMORY_TOTAL, names.MEMORY_AVAILABLE)
-    )
+    cores, cores_used = _required(scrape, names.CPU_CORES), _required(scrape, names.CPU_USED)
+    memory, available = _required(scrape, names.MEMORY_TOTAL), _required(scrape, names.MEMORY_AVAILABLE)
     check_host_memory(memory, available)
     uses = _uses(scrape)
     gpus = known_gpus or gpu_specs(scrape, int(memory))
     driver_answers = not scrape.collector_fails("gpu")
-    misnumbered = misnumbered_gpus(scrape)
+    misnumbered = _NONE if known_gpus else misnumbered_gpus(scrape)
     # The collector fails only when the driver as a whole does, and then none of its GPUs is trusted.
     readings, notes = gpu_samples(gpus, scrape, uses, misnumbered) if driver_answers else ({}, [])
     unreadable = {
@@ -46,10 +45,13 @@ def assemble(
         for labels, count in scrape.series(names.UNREADABLE_GPUS)
         if count
     }
-    notes += (_unreadable_note(*each) for each in sorted(unreadable.items()))
+    for vendor, count in sorted(unreadable.items()):
+        notes.append(_unreadable_note(vendor, count))
     instance = target.get("instance", "")
     own_labels = {each.get("key", ""): each.get("value", "") for each, _ in scrape.series(names.NODE_LABEL)}
     resident = [each.get("model", "").casefold() for each, _ in scrape.series(names.RESIDENT_INFO)]
+    withdrawn = [each.get("reason", "")[:MAX_TEXT] for each, on in scrape.series(names.NODE_WITHDRAWN) if on]
+    cpu_infos = scrape.series(names.CPU_INFO)
     spec = NodeSpec(
         name=info["node"],
         instance=instance,
@@ -59,11 +61,11 @@ def assemble(
             intern(key.casefold()): value for key, value in (*target.items(), *own_labels.items()) if value
         },
         cpus=round(min(cores, _MAX_CORES) * MILLI),
-        cpu_model=next((labels.get("model") for labels, _ in scrape.series(names.CPU_INFO)), None),
+        cpu_model=cpu_infos[0][0].get("model") if cpu_infos else None,
         memory=int(memory),
         disk=scrape.integer(names.DISK_TOTAL),
         gpus=gpus,
-        withdrawn=any(on for _, on in scrape.series(names.NODE_WITHDRAWN)),
+        withdrawn=bool(withdrawn),
     )
     sample = NodeSample(
         taken_at,
@@ -77,10 +79,7 @@ def assemble(
         resident=frozenset(resident) or _NONE,
         listening=_listening(scrape),
         booted_at=scrape.value(names.BOOT_TIME),
-        withdrawn=next(
-            (each.get("reason", "")[:MAX_TEXT] for each, on in scrape.series(names.NODE_WITHDRAWN) if on),
-            None,
-        ),
+        withdrawn=withdrawn[0] if withdrawn else None,
         untagged=_untagged(scrape) or _NOTHING,
         unreadable_gpus=unreadable or _NOTHING,
         misnumbered_gpus=misnumbered or _NONE,
@@ -117,9 +116,11 @@ def _unreadable_note(vendor: str, count: int) -> str:
 
 def _untagged(scrape: Scrape) -> dict[str, UntaggedUse]:
     """Returns each user's use of the host by processes that name no lease."""
+    if not scrape.has_any(_UNTAGGED_USE):
+        return {}
     memory, cpus, gpu_job_cpus, ages = (
         {labels.get("user", ""): value for labels, value in scrape.series(name) if not labels.get("lease")}
-        for name in (names.USAGE_MEMORY, names.USAGE_CPU, names.USAGE_GPU_JOB_CPU, names.USAGE_WORK_AGE)
+        for name in _UNTAGGED_USE
     )
     return {
         intern(user): UntaggedUse(  # interned, because the same users are on many nodes
@@ -147,7 +148,7 @@ def _listening(scrape: Scrape) -> frozenset[int]:
 
 def _uses(scrape: Scrape) -> dict[str, tuple[Use, ...]]:
     """Returns the use by each user and lease, keyed by GPU UUID. The host's is under the empty string."""
-    if not scrape.series(names.USAGE_PROCESSES) and not scrape.series(names.USAGE_GPU_PROCESSES):
+    if not scrape.has_any((names.USAGE_PROCESSES, names.USAGE_GPU_PROCESSES)):
         return {}
 
     def by_owner(*metrics: str) -> dict[tuple[str, str, str], float]:

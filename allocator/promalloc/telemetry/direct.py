@@ -2,9 +2,9 @@
 
 import os
 import ssl
-import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,6 +18,7 @@ from promalloc.telemetry.limited_http import (
     bearer,
     check_ca_file,
     describe_failure,
+    in_background,
     read_body,
     read_secret,
 )
@@ -78,9 +79,7 @@ class DirectSource:
         self._collect()
         token = read_secret(self._token_file) if self._token_file else None
         for address in self._targets.keys() - self._running.keys():
-            result: Future[Scrape | str] = Future()
-            self._running[address] = self._clock(), result
-            threading.Thread(target=_scrape_into, args=(result, address, wanted, token), daemon=True).start()
+            self._running[address] = self._clock(), in_background(partial(_scrape, address, wanted, token))
         wait([result for _, result in self._running.values()], timeout=self.pause / 2)
         self._collect()
         reports = self._joiner.reports(self._targets.values(), policy.telemetry)
@@ -112,23 +111,21 @@ class DirectSource:
                     target.ingest(scrape)
 
 
-def _scrape_into(
-    result: Future[Scrape | str], address: str, wanted: Collection[str], token: str | None
-) -> None:
-    try:
-        result.set_result(_scrape(address, wanted, token))
-    except OSError as error:
-        result.set_result(describe_failure(error, ca_option="the variable SSL_CERT_FILE"))
-    except TelemetryError as error:
-        result.set_result(f"cannot be verified, since SSL_CERT_FILE is wrong: {error}")
-    except BadReply as error:
-        result.set_result(str(error))
-    except Exception:  # the parser has no error type of its own
-        result.set_result("does not serve the Prometheus text format")
-
-
 def _scrape(address: str, wanted: Collection[str], token: str | None) -> Scrape | str:
     """Returns an exporter's series, or why it gave none."""
+    try:
+        return _fetch(address, wanted, token)
+    except OSError as error:
+        return describe_failure(error, ca_option="the variable SSL_CERT_FILE")
+    except TelemetryError as error:
+        return f"cannot be verified, since SSL_CERT_FILE is wrong: {error}"
+    except BadReply as error:
+        return str(error)
+    except Exception:  # the parser has no error type of its own
+        return "does not serve the Prometheus text format"
+
+
+def _fetch(address: str, wanted: Collection[str], token: str | None) -> Scrape | str:
     with LimitedSession() as http:
         if address.startswith(HTTPS):
             http.verify = _trust_store()

@@ -113,10 +113,8 @@ def gpu_samples(
         uuid for name in _SIGNS_OF_USE for uuid, value in scrape.by_uuid(name).items() if value is None
     }
     healthy, used = scrape.by_uuid(names.GPU_HEALTHY), scrape.by_uuid(names.GPU_MEMORY_USED)
-    processes, utilization = (
-        scrape.by_uuid(names.GPU_COMPUTE_PROCESSES),
-        scrape.by_uuid(names.GPU_UTILIZATION),
-    )
+    processes = scrape.by_uuid(names.GPU_COMPUTE_PROCESSES)
+    utilization = scrape.by_uuid(names.GPU_UTILIZATION)
     temperature, modes = scrape.by_uuid(names.GPU_TEMPERATURE), scrape.by_uuid(names.GPU_COMPUTE_MODE)
     helpers, coherent = scrape.by_uuid(names.GPU_HELPER_MEMORY), scrape.by_uuid(names.GPU_COHERENT_MEMORY)
     samples: dict[str, GpuSample] = {}
@@ -205,12 +203,9 @@ def _memory_contradiction(scrape: Scrape, gpu: GpuSpec, sample: GpuSample) -> st
     if gpu.unified:
         return None
     if sample.used is not None:
-        is_wrong = _process_memory(sample) > sample.used + MEMORY_TOLERANCE
-        return (
-            plausibility.describe_excess_process_memory(_process_memory(sample), sample.used)
-            if is_wrong
-            else None
-        )
+        held = _process_memory(sample)
+        is_wrong = held > sample.used + MEMORY_TOLERANCE
+        return plausibility.describe_excess_process_memory(held, sample.used) if is_wrong else None
     metrics = _SLICE_MEMORY if gpu.parent else _GPU_MEMORY
     total, used, free = (scrape.value(name, gpu.uuid) for name in metrics)
     if total is None or used is None or free is None:

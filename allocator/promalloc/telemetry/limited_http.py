@@ -4,9 +4,12 @@ import http.client
 import io
 import socket
 import ssl
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -16,6 +19,8 @@ from urllib3.exceptions import DecodeError, HTTPError, ReadTimeoutError
 
 from promalloc.model.units import format_size
 from promalloc.telemetry.source import TelemetryError
+
+T = TypeVar("T")
 
 CONNECT_TIMEOUT = 5.0
 _READ_BYTES = 256 * 1024
@@ -61,6 +66,20 @@ def read_body(reply: requests.Response, max_bytes: int) -> bytearray:
     except HTTPError:
         raise BadReply("broke off its answer") from None
     return body
+
+
+def in_background(request: Callable[[], T]) -> Future[T]:
+    """Runs a request in a daemon thread. An executor's threads would delay the exit if a server hangs."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(request())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="telemetry-request", daemon=True).start()
+    return result
 
 
 class _DeadlineReader(io.RawIOBase):

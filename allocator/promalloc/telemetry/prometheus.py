@@ -8,8 +8,9 @@ A query costs in proportion to the series that it returns. So a large fleet is r
 targets, and a target's GPU_INVENTORY metrics are left out while there is no sign that they have changed.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from math import ceil, inf, isnan
 from sys import intern
@@ -18,7 +19,14 @@ from promalloc.model.policy import Policy, TelemetrySettings
 from promalloc.model.snapshot import Report, Snapshot
 from promalloc.telemetry.prometheus_api import PrometheusClient, QueryRejected, TimeSeries
 from promalloc.telemetry.scrape import GPU_INVENTORY, METRICS, LabelSet, Scrape, number
-from promalloc.telemetry.shards import SCRAPE_COUNTS, SHARD_TARGETS, Shard, shards, with_same_series
+from promalloc.telemetry.shards import (
+    SCRAPE_COUNTS,
+    SHARD_TARGETS,
+    Shard,
+    prefetched,
+    shards,
+    with_same_series,
+)
 from promalloc.telemetry.signals import Signals
 from promalloc.telemetry.source import Clock, OnPart, TelemetryError
 from promalloc.telemetry.target import Target, target_key
@@ -137,42 +145,45 @@ class PrometheusSource:
                 target.skip_old_scrape()
             else:
                 unread.append(target)
-        if len(self._targets) > SHARD_TARGETS:
-            self._read_without_inventory(unread, settings, server_now)
-            known: list[Target] = []
-            unknown: list[Target] = []
-            for target in unread:
-                if target.has_unread_scrape:
-                    (known if target.instance in self._known_instances else unknown).append(target)
-            for shard in shards(unknown, settings.selector, server_now):
-                self._read_in_full(shard)
-            for done, shard in enumerate(shards(known, settings.selector, server_now)):
-                if done.bit_count() == 1:
-                    yield
-                self._read_in_full(shard)
-        elif unread:
-            self._read_in_full(Shard(unread, settings.selector, server_now))
+        if len(self._targets) <= SHARD_TARGETS:
+            if unread:
+                _ingest(unread, self._query_everything(Shard(unread, settings.selector, server_now)))
+            return
+        split = partial(shards, selector=settings.selector, server_now=server_now)
+        self._read_without_inventory(unread, split, server_now)
+        known: list[Target] = []
+        unknown: list[Target] = []
+        for target in unread:
+            if target.has_unread_scrape:
+                (known if target.instance in self._known_instances else unknown).append(target)
+        for shard, found in prefetched(self._query_everything, split(unknown)):
+            _ingest(shard.targets, found)
+        for done, (shard, found) in enumerate(prefetched(self._query_everything, split(known))):
+            if done.bit_count() == 1:
+                yield
+            _ingest(shard.targets, found)
 
     def _read_without_inventory(
-        self, targets: list[Target], settings: TelemetrySettings, server_now: float
+        self, targets: list[Target], split: Callable[[list[Target]], Iterator[Shard]], server_now: float
     ) -> None:
         """Reads the changing metrics of targets whose series are unchanged. The others stay unread."""
-        known = [
-            each
-            for each in targets
-            if each.has_current_inventory and each.sample_timestamp > server_now - _LOOKBACK
-        ]
+        since = server_now - _LOOKBACK
+        known = [each for each in targets if each.has_current_inventory and each.sample_timestamp > since]
         same = []
-        for shard in shards(known, settings.selector, server_now):
-            window = shard.window(min(target.sample_timestamp for target in shard.targets))
-            scrape_counts = self._query_metrics(SCRAPE_COUNTS, shard.selector, window, shard.at)
-            same += with_same_series(shard.targets, scrape_counts)
-        for shard in shards(same, settings.selector, server_now):
-            found = self._query_metrics(_READINGS, shard.selector, shard.window(), shard.at)
+        for shard, counts in prefetched(self._query_scrape_counts, split(known)):
+            same += with_same_series(shard.targets, counts)
+        for shard, found in prefetched(self._query_readings, split(same)):
             for target, scrape in _scrapes(shard.targets, found):
                 target.ingest_readings(scrape)
 
-    def _read_in_full(self, shard: Shard) -> None:
+    def _query_scrape_counts(self, shard: Shard) -> Iterator[TimeSeries]:
+        window = shard.window(min(target.sample_timestamp for target in shard.targets))
+        return self._query_metrics(SCRAPE_COUNTS, shard.selector, window, shard.at)
+
+    def _query_readings(self, shard: Shard) -> Iterator[TimeSeries]:
+        return self._query_metrics(_READINGS, shard.selector, shard.window(), shard.at)
+
+    def _query_everything(self, shard: Shard) -> Iterator[TimeSeries]:
         targets, selector, at = shard
         found = [self._query_metrics(unfiltered_metrics(self._sources), selector, shard.window(), at)]
         if needs_node_exporter(self._sources) and not all(target.is_promalloc for target in targets):
@@ -182,8 +193,7 @@ class PrometheusSource:
             window = shard.window() + ceil(max(target.interval or 0 for target in targets))
             idle = f"{node_exporter.CPU_SECONDS}{{{selector},{node_exporter.IDLE_MODE}}}[{window}s]"
             found.append(self._client.query(idle, at))
-        for target, scrape in _scrapes(targets, chain.from_iterable(found)):
-            target.ingest(scrape, may_be_partial=True)
+        return chain.from_iterable(found)
 
     def _query_metrics(
         self, metrics: Collection[str], selector: str, window: int, at: float
@@ -203,22 +213,32 @@ class PrometheusSource:
         return chain.from_iterable(found)
 
 
+def _ingest(targets: list[Target], found: Iterable[TimeSeries]) -> None:
+    for target, scrape in _scrapes(targets, found):
+        target.ingest(scrape, may_be_partial=True)
+
+
 def _scrapes(targets: list[Target], found: Iterable[TimeSeries]) -> list[tuple[Target, Scrape]]:
-    """Sorts series into each target's newest scrape."""
+    """Sorts series into each target's newest scrape.
+
+    The loop runs for every series of the fleet, so whatever depends only on the target is worked out first.
+    """
     scrapes = [(target, Scrape()) for target in targets]
-    by_address: dict[tuple[str | None, str | None], list[tuple[Target, Scrape]]] = defaultdict(list)
+    at_address = Counter((target.labels.get("job"), target.labels.get("instance")) for target in targets)
+    by_instance = defaultdict(list)
     for target, scrape in scrapes:
-        by_address[target.labels.get("job"), target.labels.get("instance")].append((target, scrape))
-    renaming = {target for target in targets if not _EXPORTER_LABELS.isdisjoint(target.labels)}
+        job, instance = target.labels.get("job"), target.labels.get("instance")
+        is_alone = at_address[job, instance] == 1  # replicas share an address, and differ in other labels
+        displaces = not _EXPORTER_LABELS.isdisjoint(target.labels)
+        by_instance[instance].append((job, is_alone, displaces, target, scrape))
     for series in found:
         labels = series.metric
-        name = labels.get("__name__", "")
-        candidates = by_address.get((labels.get("job"), labels.get("instance")), ())
-        for target, scrape in candidates:
-            if len(candidates) == 1 or target.labels.items() <= labels.items():
+        for job, is_alone, displaces, target, scrape in by_instance[labels.get("instance")]:
+            if labels.get("job") == job and (is_alone or target.labels.items() <= labels.items()):
+                name = labels.get("__name__", "")
                 for timestamp, text in series.values:
                     if timestamp == target.timestamp:
-                        own = _exporter_labels(labels, target.labels) if target in renaming else labels
+                        own = _exporter_labels(labels, target.labels) if displaces else labels
                         scrape.add(name, own, number(text))
                     elif name == node_exporter.CPU_SECONDS and timestamp < target.timestamp:
                         scrape.earlier_idle.setdefault(timestamp, []).append(number(text))

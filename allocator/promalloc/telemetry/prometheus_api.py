@@ -10,6 +10,7 @@ import msgspec
 import requests
 from urllib3 import make_headers
 
+from promalloc.model.addresses import is_loopback
 from promalloc.telemetry.limited_http import (
     CONNECT_TIMEOUT,
     BadReply,
@@ -84,6 +85,8 @@ class PrometheusClient:
         self._password = unquote(parts.password or "")
         self._http = LimitedSession()
         self._http.verify = str(access.ca_file) if access.ca_file else True
+        if is_loopback(parts.hostname or ""):  # compression would only cost both sides CPU time
+            self._http.headers["Accept-Encoding"] = "identity"
 
     def query(
         self, expression: str, at: float | None = None, timeout: float | None = None

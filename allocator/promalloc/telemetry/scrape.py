@@ -1,7 +1,7 @@
 """Holds the series of one scrape, and lists the metrics that are read from promalloc-exporter."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import ceil
 
 from promalloc.model.units import MAX_SIZE
@@ -41,6 +41,7 @@ _GAUGES = (GPU_INVENTORY - _LABELLED) | {
     *(names.MIG_MEMORY_USED, names.MIG_MEMORY_FREE, names.MIG_COMPUTE_PROCESSES),
 }
 METRICS = _GAUGES | _LABELLED
+_MAX_VALUE = float(MAX_SIZE)  # comparing a float with so large an int is slow
 _NO_VALUES: Mapping[str, float | None] = {}
 
 
@@ -65,10 +66,10 @@ class Scrape:
     def add(self, name: str, labels: LabelSet, value: float) -> None:
         if name in _GAUGES:
             values, uuid = self._values[name], labels.get("uuid", "")
-            if values.setdefault(uuid, value) != value or not 0.0 <= value <= MAX_SIZE:
+            if values.setdefault(uuid, value) != value or not 0.0 <= value <= _MAX_VALUE:
                 values[uuid] = None
         elif name in _LABELLED:
-            if 0.0 <= value <= MAX_SIZE:
+            if 0.0 <= value <= _MAX_VALUE:
                 self._series[name].append((labels, value))
             if name == names.COLLECTOR_SUCCESS and value != 1:
                 self._failing.add(labels.get("collector", ""))
@@ -88,6 +89,9 @@ class Scrape:
     def series(self, name: str) -> list[tuple[LabelSet, float]]:
         """Returns the labels and value of each valid series of a labelled metric."""
         return self._series.get(name, [])
+
+    def has_any(self, labelled_metrics: Iterable[str]) -> bool:
+        return not self._series.keys().isdisjoint(labelled_metrics)
 
     def collector_fails(self, collector: str) -> bool:
         return collector in self._failing

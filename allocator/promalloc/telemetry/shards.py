@@ -1,22 +1,31 @@
 """Splits a large fleet into shards, so that the size of each query and reply is bounded."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from itertools import islice
 from math import ceil
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from promalloc.telemetry.limited_http import in_background
 from promalloc.telemetry.prometheus_api import TimeSeries
 from promalloc.telemetry.scrape import number
 from promalloc.telemetry.target import Target, target_key
 
+T = TypeVar("T")
+
 SHARD_TARGETS = 100
+CONCURRENT_QUERIES = 3
 # The scraper records these beside `up`: how many series of a scrape were new, and how many it had.
 _ADDED, _COUNT = SCRAPE_COUNTS = ("scrape_series_added", "scrape_samples_scraped")
 _SHARD_BYTES = 8000  # VictoriaMetrics refuses a query over 16 KiB
 # Escape only these. Any other escape makes Prometheus test every instance instead of using its index.
 _ESCAPES = str.maketrans({mark: "\\" + mark for mark in r"\.+*?()|[]{}^$"})
+_quoted = msgspec.json.encode  # a JSON string is also a PromQL string
 
 
 class Shard(NamedTuple):
@@ -34,30 +43,33 @@ class Shard(NamedTuple):
 
 def shards(targets: list[Target], selector: str, server_now: float) -> Iterator[Shard]:
     """Yields shards of targets that were scraped at about the same time, which keeps ranges short."""
-    for run in _batches(sorted(targets, key=lambda target: target.timestamp)):
-        matcher = f"instance=~{_quoted('|'.join(map(_pattern, run)))}"
-        yield Shard(run, f"{selector},{matcher}", min(server_now, run[-1].timestamp + 1))
+    batch: list[Target] = []
+    patterns, size = [], 0
+    for count, target in enumerate(sorted(targets, key=attrgetter("timestamp")), start=1):
+        batch.append(target)
+        patterns.append(target.instance.translate(_ESCAPES))
+        size += len(_quoted(patterns[-1]))
+        if len(batch) == SHARD_TARGETS or size > _SHARD_BYTES or count == len(targets):
+            matcher = f"instance=~{_quoted('|'.join(patterns)).decode()}"
+            yield Shard(batch, f"{selector},{matcher}", min(server_now, target.timestamp + 1))
+            batch, patterns, size = [], [], 0
 
 
-def _batches(targets: list[Target]) -> Iterator[list[Target]]:
-    run: list[Target] = []
-    size = 0
-    for target in targets:
-        run.append(target)
-        size += len(msgspec.json.encode(_pattern(target)))
-        if len(run) == SHARD_TARGETS or size > _SHARD_BYTES:
-            yield run
-            run, size = [], 0
-    if run:
-        yield run
+def prefetched(query: Callable[[Shard], T], all_shards: Iterable[Shard]) -> Iterator[tuple[Shard, T]]:
+    """Yields each shard with the result of its query, while the next shards' queries already run.
 
-
-def _pattern(target: Target) -> str:
-    return target.instance.translate(_ESCAPES)
-
-
-def _quoted(text: str) -> str:
-    return msgspec.json.encode(text).decode()
+    Prometheus needs more time to answer than the allocator needs to process the answer, so overlapping the
+    two shortens a read more than any saving in the allocator could.
+    """
+    running: deque[tuple[Shard, Future[T]]] = deque()
+    remaining = iter(all_shards)
+    while True:
+        for shard in islice(remaining, CONCURRENT_QUERIES - len(running)):
+            running.append((shard, in_background(partial(query, shard))))
+        if not running:
+            return
+        shard, result = running.popleft()
+        yield shard, result.result()
 
 
 def with_same_series(targets: Iterable[Target], scrape_counts: Iterable[TimeSeries]) -> list[Target]:

@@ -67,10 +67,9 @@ class Target:
         """
         if self._inventory_timestamp == -inf:
             return False
-        turn = crc32(self.instance.encode()) % INVENTORY_PERIOD
-        return (self.timestamp + turn) // INVENTORY_PERIOD == (
-            self._inventory_timestamp + turn
-        ) // INVENTORY_PERIOD
+        offset = crc32(self.instance.encode()) % INVENTORY_PERIOD
+        now, then = self.timestamp + offset, self._inventory_timestamp + offset
+        return now // INVENTORY_PERIOD == then // INVENTORY_PERIOD
 
     def record_scrape(self, timestamp: float, at: float, up: bool, problem: str | None = None) -> None:
         """Records that a scrape succeeded or failed. One that is not newer than the last is ignored."""
