@@ -1,4 +1,4 @@
-"""A real allocator on a real Prometheus that scrapes simulated nodes."""
+"""Runs a real Prometheus that scrapes simulated nodes, and real allocators that read it."""
 
 import tempfile
 import time
@@ -18,10 +18,12 @@ from tests.support.ports import free_port
 from tests.support.tools import REPOSITORY, tool
 from tests.support.waiting import wait_until
 
-_CAUGHT_UP = 8  # seconds since the newest scrape that was read
+_CAUGHT_UP = 8  # the backlog is read once the newest sample is at most this many seconds old
 
 
 class Site(NamedTuple):
+    """Describes a running Prometheus and its nodes. `interval` is the scrape interval in seconds."""
+
     nodes: Sequence[SimulatedNode]
     interval: int
     directory: Path
@@ -29,18 +31,18 @@ class Site(NamedTuple):
     prometheus_address: str
 
     def allocator(self, rules: Json | None = None) -> Allocator:
-        """On a new database, under the shipped rules with these keys replaced."""
+        """Returns an allocator with a new database and the default rules, of which `rules` replaces keys."""
         document = yaml.safe_load((REPOSITORY / "rules" / "default.yaml").read_text()) | (rules or {})
-        # What `auto` comes to, but without the wait for a second scrape to show the interval.
+        # This is the value that `auto` would choose, but `auto` needs two scrapes to learn the interval.
         document["telemetry"]["stale_after"] = f"{max(45, 3 * self.interval)}s"
         text = yaml.safe_dump({key: value for key, value in document.items() if value})
         arguments = ["--prometheus", self.prometheus_address, "--rate-limit", "1000000"]
         return Allocator(Path(tempfile.mkdtemp(dir=self.directory)), *arguments, rules=text)
 
     def wait_until_read(self, allocator: Allocator) -> float:
-        """The seconds until it has a fresh reading of every node.
+        """Returns the seconds until the allocator has a fresh reading of every node.
 
-        It then waits for the scrapes that piled up meanwhile to be read, so that a steady state is timed.
+        Before returning, it also waits for the backlog of scrapes to be read, so that a steady state follows.
         """
         started, caller = time.monotonic(), Caller(allocator.address)
         wait_until(
@@ -57,7 +59,7 @@ class Site(NamedTuple):
 
 @contextmanager
 def scraped(nodes: Sequence[SimulatedNode], interval: int) -> Iterator[Site]:
-    """Yields once Prometheus has every node, which takes one interval."""
+    """Starts the nodes and a Prometheus, and yields once every node has been scraped."""
     with scratch() as directory, exporters(nodes) as targets:
         job = {"job_name": "promalloc", "static_configs": list(map(static_config, targets))}
         timing = {"scrape_interval": f"{interval}s", "scrape_timeout": f"{interval}s"}
