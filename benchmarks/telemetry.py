@@ -2,25 +2,23 @@
 
 A real Prometheus scrapes simulated nodes of 8 GPUs, and each revision's `promalloc serve` reads them in turn.
 The time is that of the whole process, so it includes the rebuilt cluster state and the idle background loops.
+Those loops cost the same for any number of nodes, so they weigh more in a small run.
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 import psutil
 
 from benchmarks.exporters import equal_nodes
-from benchmarks.rig import Caller, machine, paced, scratch
+from benchmarks.rig import Caller, checked_out, machine, paced, running_from
 from benchmarks.scraped import Site, scraped
 from promalloc.model.units import GIB
 from promalloc.site.demo import Process, SimulatedNode
@@ -53,24 +51,12 @@ def partly_busy_nodes(count: int) -> list[SimulatedNode]:
     return nodes
 
 
-@contextmanager
-def checked_out(revision: str) -> Iterator[Path]:
-    """Yields a temporary folder with the files of a git revision."""
-    with scratch() as directory:
-        archive = subprocess.run(["git", "archive", revision], cwd=REPOSITORY, capture_output=True)
-        if archive.returncode:
-            sys.exit(f"Cannot read the revision {revision}: {archive.stderr.decode().strip()}")
-        subprocess.run(["tar", "-x"], cwd=directory, input=archive.stdout, check=True)
-        yield directory
-
-
 def measure(site: Site, sources: Sequence[Path], scrapes: int) -> list[ReadCost]:
     """Runs an allocator from each source folder at once, and times them for some scrapes."""
     with ExitStack() as stack:
         allocators = []
         for source in sources:
-            path = os.pathsep.join(str(source / package) for package in ("allocator", "exporter"))
-            with patch.dict(os.environ, PYTHONPATH=path):
+            with running_from(source):
                 allocators.append(stack.enter_context(site.allocator()))
         for allocator in allocators:
             site.wait_until_read(allocator)

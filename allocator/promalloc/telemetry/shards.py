@@ -58,8 +58,8 @@ def shards(targets: list[Target], selector: str, server_now: float) -> Iterator[
 def prefetched(query: Callable[[Shard], T], all_shards: Iterable[Shard]) -> Iterator[tuple[Shard, T]]:
     """Yields each shard with the result of its query, while the next shards' queries already run.
 
-    Prometheus needs more time to answer than the allocator needs to process the answer, so overlapping the
-    two shortens a read more than any saving in the allocator could.
+    Prometheus needs more time to answer than the allocator needs to process the answer. Without the
+    overlap, a read would take the sum of both times.
     """
     running: deque[tuple[Shard, Future[T]]] = deque()
     remaining = iter(all_shards)
