@@ -18,6 +18,7 @@ from promalloc.model.request import Request
 from promalloc.model.selectors import Mask, Selector, ValueKind
 from promalloc.model.units import MILLI, counted, exact_size
 from promalloc.scheduler import shortfalls
+from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.job import WorkerGroup
 
 NOT_READY = "not_ready"
@@ -65,6 +66,7 @@ def filters_for(cluster: ClusterState, group: WorkerGroup, now: float) -> list[F
 
 def feasible_for(cluster: ClusterState, group: WorkerGroup, now: float, ignore_usage: bool) -> Feasible:
     """Returns what passes the filters. `ignore_usage` skips those that waiting would help."""
+    checkpoint()
     request, filters = group.request, []
     if ignore_usage:
         filters.append(_provisioning_filter(cluster, now))

@@ -12,20 +12,31 @@ from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import GpuGrant, Member
 from promalloc.model.snapshot import GpuSample
 from promalloc.scheduler.capacity import Assignment, granted_amounts
+from promalloc.scheduler.checkpoint import checkpoint
 from promalloc_exporter.names import JOB_PORTS
 
 
-def members_for(cluster: ClusterState, assignments: Sequence[Assignment]) -> tuple[Member, ...]:
-    """Returns a member for each assignment, with its id, GPU grants and ports."""
+def members_for(
+    cluster: ClusterState, assignments: Sequence[Assignment], earlier: Sequence[Member | None] = ()
+) -> tuple[Member, ...]:
+    """Returns a member for each assignment, with its id, GPU grants and ports.
+
+    `earlier` only saves work. It has the members that were built before, where their nodes have not changed.
+    """
     members: list[Member] = []
-    taken: dict[int, set[int]] = {}
+    port_maps: dict[int, bytearray] = {}
     for position, (group, request, row, slots) in enumerate(assignments):
+        if earlier and (member := earlier[position]):
+            members.append(member)
+            continue
+        checkpoint()
         spec, node, first = cluster.table.specs[row], cluster.nodes[row], cluster.table.slots(row).start
         rank = None if group.is_head else position - assignments[0].group.is_head
         ports: tuple[int, ...] = ()
         if count := max(request.ports, position == 0 or rank == 0):
-            ports = free_ports(taken.setdefault(row, set(node.ports_taken)), count)
-            taken[row].update(ports)
+            if row not in port_maps:
+                port_maps[row] = _port_map(node.ports_taken)
+            ports = _take_ports(port_maps[row], count)
         grants = []
         for slot in slots:
             gpu, free_gpu = spec.gpus[slot - first], node.gpus[slot - first]
@@ -79,14 +90,21 @@ def _with_a_port(cluster: ClusterState, member: Member) -> Member:
     if member.ports:
         return member
     taken = {port for row in cluster.table.rows_holding(member) for port in cluster.nodes[row].ports_taken}
-    return replace(member, ports=free_ports(taken, 1))
+    return replace(member, ports=_take_ports(_port_map(taken), 1))
 
 
-def free_ports(taken: Set[int], count: int) -> tuple[int, ...]:
-    """Returns the lowest run of consecutive free ports or, if there is no such run, the lowest free ports."""
-    start = JOB_PORTS.start
-    for port in (*sorted(taken), JOB_PORTS.stop):
-        if port - start >= count:
-            return tuple(range(start, start + count))
-        start = port + 1
-    return tuple(islice((port for port in JOB_PORTS if port not in taken), count))
+def _port_map(taken: Set[int]) -> bytearray:
+    """Returns a byte for each job port, which is 0 if the port is free."""
+    port_map = bytearray(len(JOB_PORTS))
+    for port in filter(JOB_PORTS.__contains__, taken):
+        port_map[port - JOB_PORTS.start] = 1
+    return port_map
+
+
+def _take_ports(port_map: bytearray, count: int) -> tuple[int, ...]:
+    """Takes the lowest run of consecutive free ports or, if there is no such run, the lowest free ports."""
+    start = max(0, port_map.find(bytes(count)))
+    offsets = list(islice((at for at in range(start, len(port_map)) if not port_map[at]), count))
+    for at in offsets:
+        port_map[at] = 1
+    return tuple(JOB_PORTS[at] for at in offsets)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from promalloc.cluster.free import FreeNode
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
@@ -31,6 +32,7 @@ class Proposal(Placement):
 
     asked: Request = field(kw_only=True, compare=False, repr=False)
     table: NodeTable = field(kw_only=True, compare=False, repr=False)
+    nodes: list[FreeNode] = field(kw_only=True, compare=False, repr=False)  # each member's, as it was
     result: SearchResult = field(kw_only=True, compare=False, repr=False)
 
 
@@ -87,12 +89,13 @@ def place(
         budget.exhausted,
         asked=asked,
         table=cluster.table,
+        nodes=[cluster.nodes[each.row] for each in assignments],
         result=result,
     )
 
 
 def recheck(cluster: ClusterState, proposal: Proposal, now: float) -> Proposal | None:
-    """Returns the proposal with its members built anew from `cluster`, or None if any no longer fits.
+    """Returns the proposal with its members updated from `cluster`, or None if any no longer fits.
 
     `cluster` must have the proposal's node table. This does no search.
     """
@@ -103,4 +106,9 @@ def recheck(cluster: ClusterState, proposal: Proposal, now: float) -> Proposal |
             return None
     if not SchedulingContext(cluster, now).capacity(job).has_room_for(assignments):
         return None
-    return replace(proposal, members=members_for(cluster, assignments))
+    nodes = [cluster.nodes[each.row] for each in assignments]
+    earlier = [
+        member if node is before else None
+        for member, node, before in zip(proposal.members, nodes, proposal.nodes, strict=True)
+    ]
+    return replace(proposal, members=members_for(cluster, assignments, earlier), nodes=nodes)

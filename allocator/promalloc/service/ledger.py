@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 CATCH_UP_INTERVAL = 0.2
 _READ_TIMEOUT = 10.0
-_BRIEF_WAIT = 0.2  # for a read that can do without the database, or when that is known to be failing
+BRIEF_WAIT = 0.2  # for a read that can do without the database, or when that is known to be failing
 _PROBE_INTERVAL = 1.0  # an idle allocator takes the write lock this often, to learn whether it can
 
 
@@ -69,7 +69,7 @@ class Ledger:
 
         The read has a thread of its own, because nothing can interrupt a call to a frozen server.
         """
-        deadline = time.monotonic() + (min(timeout, _BRIEF_WAIT) if self.store_problem else timeout)
+        deadline = time.monotonic() + (min(timeout, BRIEF_WAIT) if self.store_problem else timeout)
         if self._read_slots.acquire(timeout=deadline - time.monotonic()):
             future = in_thread(query)
             future.add_done_callback(lambda _: self._read_slots.release())
@@ -81,16 +81,16 @@ class Ledger:
         """Returns the state, with what other allocators have just written if that can be had at once."""
         if not self.store_problem:
             with suppress(StoreError, TimeoutError):
-                if self.read(self.store.revision, _BRIEF_WAIT) != self._revision:
+                if self.read(self.store.revision, BRIEF_WAIT) != self._revision:
                     deadline = time.monotonic() + WRITE_TIMEOUT
-                    self.writer.submit(lambda _: None, "", urgent=True, deadline=deadline).result(_BRIEF_WAIT)
+                    self.writer.submit(lambda _: None, "", urgent=True, deadline=deadline).result(BRIEF_WAIT)
         return self.state
 
     def catch_up(self) -> None:
         """Follows what other allocators wrote, and finds out whether the database can be written."""
         is_due = self._failure or time.monotonic() > self._written_at + _PROBE_INTERVAL
         with suppress(StoreError):  # the write below then reports it
-            if not is_due and self.read(self.store.revision, _BRIEF_WAIT) == self._revision:
+            if not is_due and self.read(self.store.revision, BRIEF_WAIT) == self._revision:
                 return
         self.write(lambda write: write.transaction.probe() if self._failure else None)
 

@@ -10,12 +10,15 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from promalloc.model.units import quoted
+from promalloc.scheduler.checkpoint import on_checkpoint
 from promalloc.service.errors import ApiError
 from promalloc.service.loops import in_thread
+from promalloc.service.writer import Writer
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -24,7 +27,8 @@ SLOW_SEARCH = 0.05  # seconds of processor time
 PAUSE_PER_WORK = 2
 TURN_TIMEOUT = 8.0
 _SLOW_USER_MEMORY = 600.0
-_MAX_LARGE_AT_ONCE = 2  # over all users
+_MAX_LARGE_AT_ONCE, _MAX_SLOW_AT_ONCE = 2, 1  # large searches of ordinary users, and of slow ones
+_RUN_SECONDS, _MAX_GIVE_WAY_SECONDS = 0.003, 0.03
 _MAX_WAITING_PER_USER = 256  # each ties up one of the HTTP server's threads
 _MAX_IN_BACKGROUND, _MAX_IN_BACKGROUND_PER_USER = 32, 4
 _MAX_UNCLAIMED_RESULTS = 128
@@ -47,13 +51,49 @@ class _UserTurns:
     paused_until: float = 0
 
 
+class SearchSlots:
+    """Shares the processor between the writer and all searches, whoever they are for."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._large = threading.Semaphore(_MAX_LARGE_AT_ONCE)
+        self._slow = threading.Semaphore(_MAX_SLOW_AT_ONCE)
+
+    def run(self, search: Callable[[], T], is_large: bool, is_slow: bool) -> Timed[T]:
+        """Runs a search once a slot is free, and pauses it every few milliseconds while the writer works."""
+        resumed_at = time.monotonic()
+
+        def give_way() -> None:
+            nonlocal resumed_at
+            if time.monotonic() > resumed_at + _RUN_SECONDS:
+                self._writer.idle.wait(_MAX_GIVE_WAY_SECONDS)
+                resumed_at = time.monotonic()
+
+        context = copy_context()
+        context.run(on_checkpoint.set, give_way)
+        with (self._slow if is_slow else self._large) if is_large else nullcontext():
+            return context.run(timed, search)
+
+
 class SearchLimiter:
     """Makes each user's searches take turns."""
 
-    def __init__(self, large_slots: threading.Semaphore | None = None) -> None:
-        self.large_slots = large_slots or threading.Semaphore(_MAX_LARGE_AT_ONCE)
+    def __init__(self, slots: SearchSlots) -> None:
+        self._slots = slots
         self._users: dict[str, _UserTurns] = {}
+        self._was_slow_at: dict[str, float] = {}  # by user
         self._lock = threading.Lock()
+
+    def is_slow(self, user: str) -> bool:
+        """Tells whether the user has lately had a slow search."""
+        slow_at = self._was_slow_at.get(user.casefold())
+        return slow_at is not None and time.monotonic() < slow_at + _SLOW_USER_MEMORY
+
+    def note_time(self, user: str, seconds: float) -> None:
+        if seconds > SLOW_SEARCH:
+            with self._lock:
+                recent = {who: at for who, at in self._was_slow_at.items() if self.is_slow(who)}
+                self._was_slow_at = recent | {user.casefold(): time.monotonic()}
 
     @contextmanager
     def turn(self, user: str, timeout: float = TURN_TIMEOUT) -> Iterator[None]:
@@ -80,8 +120,8 @@ class SearchLimiter:
         turns = self._users[user.casefold()]
         if (pause := turns.paused_until - time.monotonic()) > 0:
             time.sleep(pause)
-        with self.large_slots if is_large else nullcontext():
-            found = timed(search)
+        found = self._slots.run(search, is_large, self.is_slow(user))
+        self.note_time(user, found.seconds)
         if found.seconds > SLOW_SEARCH:
             turns.paused_until = time.monotonic() + found.seconds * PAUSE_PER_WORK
         return found
@@ -100,24 +140,12 @@ class PendingSearch(NamedTuple):
 class BackgroundSearches:
     """Searches for waiting jobs, each in a thread of its own and in its user's turn."""
 
-    def __init__(self, limiter: SearchLimiter, on_done: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, slots: SearchSlots, on_done: Callable[[], None] = lambda: None) -> None:
         # The turns are separate, since a request may wait for these searches during its own turn.
-        self._limiter = SearchLimiter(limiter.large_slots)
+        self.limiter = SearchLimiter(slots)
         self._on_done = on_done
         self._searches: dict[Hashable, PendingSearch] = {}
-        self._was_slow_at: dict[str, float] = {}  # by user
         self._lock = threading.Lock()
-
-    def is_slow(self, user: str) -> bool:
-        """Tells whether the user has lately had a slow search."""
-        slow_at = self._was_slow_at.get(user.casefold())
-        return slow_at is not None and time.monotonic() < slow_at + _SLOW_USER_MEMORY
-
-    def note_time(self, user: str, seconds: float) -> None:
-        if seconds > SLOW_SEARCH:
-            with self._lock:
-                recent = {who: at for who, at in self._was_slow_at.items() if self.is_slow(who)}
-                self._was_slow_at = recent | {user.casefold(): time.monotonic()}
 
     def result(
         self, key: Hashable, user: str, search: Callable[[], T], wait: float, insist: bool = False
@@ -132,22 +160,19 @@ class BackgroundSearches:
             if (pending := self._searches.get(key)) is None:
                 if in_the_way := self._search_in_the_way(user.casefold()):
                     return in_the_way._replace(expected_by=0)
-                expected_by = 0 if self.is_slow(user) and not insist else time.monotonic() + wait
+                expected_by = 0 if self.limiter.is_slow(user) and not insist else time.monotonic() + wait
                 future = in_thread(lambda: self._run(user, search))
                 future.add_done_callback(lambda _: self._on_done())
                 pending = self._searches[key] = PendingSearch(user.casefold(), future, expected_by)
             return self._searches.pop(key).future.result() if pending.future.done() else pending
 
     def _run(self, user: str, search: Callable[[], T]) -> Timed[T | None]:
-        found: Timed[T | None]
         try:
-            with self._limiter.turn(user, timeout=-1):
-                found = self._limiter.search(user, search, is_large=True)
+            with self.limiter.turn(user, timeout=-1):
+                return self.limiter.search(user, search, is_large=True)
         except Exception:
             log.exception("A search for a waiting job of %r failed", user)
-            found = Timed(None, 2 * SLOW_SEARCH)
-        self.note_time(user, found.seconds)
-        return found
+            return Timed(None, SLOW_SEARCH)
 
     def _search_in_the_way(self, user: str) -> PendingSearch | None:
         """Returns a search that must end before the user may start another, if there is one."""

@@ -14,7 +14,7 @@ from promalloc.service.nodes.prober import Prober
 from promalloc.service.nodes.refresher import Refresher
 from promalloc.service.queue.scheduler import POLL_INTERVAL, QueueScheduler
 from promalloc.service.queue.status import QueueStatus
-from promalloc.service.searches import SearchLimiter
+from promalloc.service.searches import SearchLimiter, SearchSlots
 from promalloc.service.state import State
 from promalloc.service.upkeep.meter import METER_INTERVAL, Meter
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
@@ -38,13 +38,13 @@ class Service:
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
         self.store = store
         self.ledger = ledger = Ledger(store, clock)
-        searches = SearchLimiter()
+        slots = SearchSlots(ledger.writer)
         self.timekeeper = Timekeeper(ledger, clock) if isinstance(clock, SteadyClock) else None
-        self.scheduler = QueueScheduler(ledger, searches)
-        self.queue = QueueStatus(ledger, searches)
+        self.scheduler = QueueScheduler(ledger, slots)
+        self.queue = QueueStatus(ledger, slots)
         self.leases = LeaseReader(ledger)
         self.trainer = PackingTrainer(ledger)
-        self.allocator = Allocator(ledger, self.scheduler, searches, self.trainer)
+        self.allocator = Allocator(ledger, self.scheduler, SearchLimiter(slots), self.trainer)
         self.reaper = LeaseReaper(ledger)
         self.events = Events(clock)
         self.newcomers = Newcomers(ledger, self.events)

@@ -91,6 +91,7 @@ class Writer:
     """
 
     def __init__(self, begin: Callable[[], AbstractContextManager[Write]]) -> None:
+        self.idle = threading.Event()  # set while no command runs or waits
         self._begin = begin
         self._urgent, self._ordinary = _FairQueue(), _FairQueue()
         self._queue_changed = threading.Condition()
@@ -151,7 +152,9 @@ class Writer:
                 while not (self._urgent.by_caller or self._ordinary.by_caller):
                     if self._is_closed:
                         return
+                    self.idle.set()
                     self._queue_changed.wait()
+                self.idle.clear()
             self._busy_since = time.monotonic()
             answers = self._run_batch()
             self._busy_since = None

@@ -13,9 +13,10 @@ from promalloc.model.request import Group, Request
 from promalloc.model.resources import Resources
 from promalloc.model.units import MILLI
 from promalloc.scheduler.outcome import Placement
-from promalloc.scheduler.place import is_quick
+from promalloc.scheduler.place import is_quick, place
 from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.pending import FRONT, PendingQueue, enqueue_key
+from promalloc.scheduler.queue.summary import Room, summarize
 from promalloc.scheduler.quota import QuotaUsage
 from tests.scheduler.packing.fleets import POLICY, some_request
 from tests.scheduler.world import World
@@ -159,3 +160,26 @@ def test_only_small_and_plain_requests_are_quick():
         Request(gpu_model=tuple("abcdefghi")),
     ):
         assert not is_quick(slow)
+
+
+@pytest.mark.parametrize(("seed", "nodes"), [(1, 3), (2, 6), (3, 12)])
+def test_the_quick_test_of_room_skips_most_jobs_that_do_not_fit_and_none_that_does(seed, nodes):
+    site, results = Site(seed, nodes), Counter()
+    shapes = (
+        {"total": Resources(gpus=6 * MILLI, cpus=20 * MILLI)},
+        {"total": Resources(gpus=3 * MILLI, cpus=90 * MILLI), "uneven": True},
+        {"gpus": MILLI // 2, "workers": 5, "colocate": True},
+        {"groups": (Group("a", 2, gpus=MILLI), Group("b", 1, cpus=MILLI))},
+    )
+    for number in range(300):
+        request = Request(**site.random.choice(shapes)) if number % 3 == 0 else some_request(site.random)
+        outcome = place(site.cluster, request, site.now, explained=False)
+        fits = isinstance(outcome, Placement)
+        results[fits, Room(site.cluster, site.now).may_fit(summarize(site.cluster.table, request))] += 1
+        if fits:
+            site.grant(str(number), outcome)
+        elif site.random.random() < 0.4:
+            site.release()
+            site.scrape()
+    assert results[True, True] > 20 and results[True, False] == 0
+    assert results[False, False] > results[False, True]

@@ -57,7 +57,7 @@ class Admission:
     def confirm(self, placement: Placement, key: EnqueueKey = NEW_REQUEST) -> Placement | None:
         """Checks a placement that `decide` made on an earlier state against this one, without a search.
 
-        Returns it with its members built anew from this state. Returns None if `decide` could not choose
+        Returns it with its members updated from this state. Returns None if `decide` could not choose
         these nodes and GPUs now, or if the node table or the rules have changed.
         """
         cluster = self.cluster

@@ -11,6 +11,7 @@ from promalloc.cluster.memo import lazy
 from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.request import Request
+from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.members import members_for
 from promalloc.scheduler.outcome import Refusal
@@ -112,6 +113,7 @@ class HoldPlanner:
         return lease.runs_until if lease.runs_until > self._now else inf
 
     def _load(self, row: int) -> tuple[int, int, int]:
+        checkpoint()
         node = self._cluster.nodes[row]
         shares = sum(
             allocation.grant.share

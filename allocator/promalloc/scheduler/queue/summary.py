@@ -1,27 +1,36 @@
 """Sums up a request without a search, so that most jobs in a long queue can be skipped cheaply."""
 
+from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
 from promalloc.model.resources import NO_RESOURCES, Resources
-from promalloc.model.units import MILLI
-from promalloc.scheduler.job import jobs_for
+from promalloc.scheduler.capacity import Capacity
+from promalloc.scheduler.filters import constraints_of, suitable
+from promalloc.scheduler.job import WorkerGroup, jobs_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.quota import MIN_COUNTED_SHARE
 
 _PERSONAL = dict.fromkeys(("job", "team", "priority", "ttl", "max_runtime")) | {"user": ""}
 
 
+class GroupNeed(NamedTuple):
+    """What one group of a job's members needs at the least."""
+
+    group: WorkerGroup
+    kind: int  # equal for groups that differ only in cores, RAM and number
+    nodes: int
+
+
 class RequestSummary(NamedTuple):
     request: Request  # to store in the queue: as asked, with the rules' ttl and priority
     shape: int  # requests with equal shapes either all fit or all do not
     least: Resources  # the least that the whole job counts for against a quota
-    need: Resources  # the most that one member needs of each resource
+    ways: tuple[tuple[GroupNeed, ...], ...]  # it fits only if every group of one of these has room
     max_runtime: float | None
 
 
@@ -32,12 +41,11 @@ def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
         return jobs
     job, total = jobs[0], asked.total
     groups = [group for group in job.groups if group.is_head or not total]
-    least, need = total or NO_RESOURCES, Resources(gpus=MILLI if total and total.gpus else 0)
+    least = total or NO_RESOURCES
     for group in groups:
         one = group.request.resources
         counted_gpus = max(one.gpus, MIN_COUNTED_SHARE) if one.gpus or one.vram else 0
         least += replace(one, gpus=counted_gpus, vram=0) * group.members
-        need = need.at_least(one)
     fitting = [tuple(rule.name for rule in group.resolved.rules) for way in jobs for group in way.groups]
     resolved = [replace(group.request, **_PERSONAL) for group in job.groups]
     runtimes = [way.request.max_runtime for way in jobs]
@@ -45,18 +53,39 @@ def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
         replace(asked, ttl=job.request.ttl, priority=job.request.priority),
         hash((replace(asked, **_PERSONAL), *resolved, *fitting, job.workers[0].resolved.spares_memory)),
         least,
-        need,
+        tuple(tuple(_need(group) for group in way.groups) for way in jobs),
         max(filter(None, runtimes)) if all(runtimes) else None,
     )
 
 
-def room_in(cluster: ClusterState, now: float) -> Resources:
-    """Returns the most of each resource that any one ready node has free. Each may be on another node."""
-    ready = cluster.ready(now)
-    on_ready = ready[cluster.table.row_of_slot]
-    columns = ((cluster.free_gpus, ready), (cluster.share, on_ready), (cluster.vram, on_ready))
-    gpus, share, vram, cpus, memory = (
-        int(np.max(column * among, initial=0))
-        for column, among in (*columns, (cluster.cpus, ready), (cluster.memory, ready))
-    )
-    return Resources(max(gpus * MILLI, share), cpus, memory, vram)
+def _need(group: WorkerGroup) -> GroupNeed:
+    request = group.request
+    kind = hash((constraints_of(group), group.least_gpus, request.gpus))
+    return GroupNeed(group, kind, 1 if request.colocate else group.members)
+
+
+class Room:
+    """Tells in microseconds that a job does not fit one state of the cluster, where that is plain."""
+
+    def __init__(self, cluster: ClusterState, now: float) -> None:
+        self._cluster, self._ready = cluster, cluster.ready(now)
+        self._capacity = Capacity.free_in(cluster, Request())
+        self._free: dict[int, list[tuple[int, int]]] = {}  # by kind: cores and RAM on the nodes that suit it
+
+    def may_fit(self, summary: RequestSummary) -> bool:
+        return any(all(map(self._has_nodes_for, needs)) for needs in summary.ways)
+
+    def _has_nodes_for(self, need: GroupNeed) -> bool:
+        cluster, request = self._cluster, need.group.request
+        if need.kind not in self._free:
+            nodes, gpus = suitable(cluster, need.group)
+            nodes = nodes & self._ready
+            if least_gpus := need.group.least_gpus:
+                nodes &= cluster.table.count(gpus & self._capacity.can_serve(request)) >= least_gpus
+            amounts = cluster.cpus[nodes].tolist(), cluster.memory[nodes].tolist()
+            self._free[need.kind] = list(zip(*amounts, strict=True))
+        if len(free := self._free[need.kind]) < need.nodes:
+            return False
+        cpus, memory = request.cpus or 0, request.memory or 0
+        fitting = (True for free_cpus, free_memory in free if free_cpus >= cpus and free_memory >= memory)
+        return any(islice(fitting, need.nodes - 1, None))

@@ -20,12 +20,13 @@ from promalloc.model.hardware import GpuSpec
 from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.snapshot import GpuSample, NodeSample
 from promalloc.model.units import MILLI
+from promalloc.scheduler.checkpoint import checkpoint
 
-_MAX_HOLDS_KEPT = 2
+_MAX_HOLDS_KEPT = 8
 
 
 class _HeldRows(NamedTuple):
-    hold: Hold  # kept alive, so that its id stays its own
+    hold: Hold  # kept alive, so that the id of its members stays theirs
     members: Mapping[int, list[Member]]
     results: dict[int, tuple[FreeNode, FreeNode]]  # by row: what was free, and what that left beside the hold
 
@@ -39,6 +40,7 @@ def free_after(cluster: ClusterState, row: int, leaving: Container[str]) -> Free
     def stays(lease: Lease) -> bool:
         return lease.live and lease.id not in leaving
 
+    checkpoint()
     config, status, node = cluster.table.configs[row], cluster.statuses[row], cluster.nodes[row]
     staying = [held for held in node.allocations if stays(held.lease)]
     if status.sample is None or len(staying) == len(node.allocations):
@@ -91,13 +93,13 @@ def beside_hold(cluster: ClusterState, hold: Hold, rows: Container[int]) -> Clus
     A hold can cover every node and lasts for many requests, so a node is worked out again only if it changed.
     """
     table, nodes = cluster.table, {}
-    by_hold = _held_rows.results_of(table, _MAX_HOLDS_KEPT)
-    if (known := by_hold.get(id(hold))) is None:
+    by_hold, key = _held_rows.results_of(table, _MAX_HOLDS_KEPT), (id(hold.members), hold.starts_by)
+    if (known := by_hold.get(key)) is None:
         members: dict[int, list[Member]] = defaultdict(list)
         for member in hold.members:
             for row in table.rows_holding(member):
                 members[row].append(member)
-        known = by_hold[id(hold)] = _HeldRows(hold, members, {})
+        known = by_hold[key] = _HeldRows(hold, members, {})
     for row in filter(rows.__contains__, known.members):
         node, result = cluster.nodes[row], known.results.get(row)
         if result is None or result[0] is not node:

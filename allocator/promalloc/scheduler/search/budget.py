@@ -5,6 +5,7 @@ from typing import NamedTuple
 from promalloc.cluster.node_table import Positions
 from promalloc.model.selectors import Mask
 from promalloc.scheduler.capacity import Capacity
+from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.job import ResolvedJob
 
 SEARCH_BUDGET = 200_000  # in units of roughly a microsecond
@@ -32,6 +33,7 @@ class Budget:
 
     def spend(self, work: int) -> None:
         """Adds to the work done, and raises OutOfBudget if it is now too much."""
+        checkpoint()
         self.spent += work
         if self.exhausted:
             raise OutOfBudget

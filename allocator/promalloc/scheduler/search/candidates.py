@@ -12,6 +12,7 @@ from promalloc.cluster.state import ClusterState
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask, Numbers
 from promalloc.scheduler.capacity import Assignment, Capacity
+from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.filters import Feasible, Filter, feasible_for, filters_for
 from promalloc.scheduler.job import ResolvedJob, WorkerGroup
 from promalloc.scheduler.packing.model import PackingModel
@@ -130,6 +131,7 @@ class ModelCandidates:
 
     def assign(self, capacity: Capacity, row: int, request: Request | None = None) -> Assignment:
         """Returns an assignment of one member to the best GPUs of a node."""
+        checkpoint()
         request = request or self.group.request
         if not request.gpu_count:
             return Assignment(self.group, request, row, ())

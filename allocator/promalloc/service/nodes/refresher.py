@@ -23,6 +23,7 @@ from promalloc.telemetry.source import Source, TelemetryError
 from promalloc.telemetry.third_party.registry import needs_node_exporter
 
 log = logging.getLogger(__name__)
+_DATABASE_TIMEOUT = 1.0
 
 
 class Refresher:
@@ -100,6 +101,7 @@ class Refresher:
         if self._ledger.store_problem:
             return
         with self._building, suppress(StoreError):  # telemetry is read even if the database fails
+            self._ledger.read(self._ledger.store.revision, _DATABASE_TIMEOUT)  # gives up early if it hangs
             has_news = self._inventory.follow_store()
             if needs_node_exporter(self.rules.policy.telemetry.sources):  # our exporter keeps faults itself
                 has_news |= self._inventory.follow_faults()

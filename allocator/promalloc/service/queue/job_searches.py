@@ -17,13 +17,14 @@ from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.hold_planner import HoldPlanner
 from promalloc.scheduler.queue.pending import enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
+from promalloc.scheduler.queue.what_if import beside_hold
 from promalloc.service.ledger import Ledger
-from promalloc.service.searches import PAUSE_PER_WORK, BackgroundSearches, PendingSearch, SearchLimiter, timed
+from promalloc.service.searches import PAUSE_PER_WORK, BackgroundSearches, PendingSearch, SearchSlots, timed
 from promalloc.service.state import State
 
 MAX_WAIT = 0.5  # seconds for which the jobs behind a job wait for its search
 _MAX_WAIT_AFTER_CONFLICT = 3.0
-_FAST = 0.01  # seconds of processor time
+_FAST, _FAST_PLAN = 0.003, 0.01  # seconds of processor time
 # Seconds between two plans for one job. A plan takes several searches, and reads every lease.
 _MIN_PLAN_PAUSE, _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE = 0.25, 0.001, 2.0
 _PLAN_PAUSE_PER_WORK = 10
@@ -54,15 +55,14 @@ class _HoldPlan(NamedTuple):
 class JobSearches:
     """Remembers what the searches found, from one pass over the queue to the next."""
 
-    def __init__(self, ledger: Ledger, limiter: SearchLimiter, on_done: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, slots: SearchSlots, on_done: Callable[[], None]) -> None:
         self.due_at = inf  # when a search that was put off may be repeated
         self._ledger = ledger
-        self._placements = BackgroundSearches(limiter, on_done)
-        self._holds = BackgroundSearches(limiter, on_done)
+        self._placements = BackgroundSearches(slots, on_done)
+        self._holds = BackgroundSearches(slots, on_done)
         self._table: NodeTable | None = None
         self._jobs: dict[str, _JobRecord] = {}
         self._plans: dict[int, _HoldPlan] = {}  # by shape
-        self._planner: tuple[HoldPlanner, int, float] | None = None  # with its capacity version and time
 
     def follow(self, state: State) -> None:
         """Forgets jobs that have left the queue, and everything once the nodes or the rules change."""
@@ -86,10 +86,10 @@ class JobSearches:
         job, user = self._jobs[lease.id], lease.request.user
         if is_quick(lease.request):
             return _decide(admission, lease)
-        if job.is_fast and not self._placements.is_slow(user):
+        if job.is_fast and not self._placements.limiter.is_slow(user):
             outcome, seconds = timed(lambda: _decide(admission, lease))
             job.is_fast = seconds < _FAST
-            self._placements.note_time(user, seconds)
+            self._placements.limiter.note_time(user, seconds)
             return outcome
         if job.refused_in == state.queue_version:
             return job.refusal
@@ -101,30 +101,28 @@ class JobSearches:
     def hold(self, state: State, now: float, lease: Lease, shape: int) -> Hold | PendingSearch | None:
         """Returns the placement to hold for a blocked job, or None if leases are not all that blocks it."""
 
-        def stands(plan: _HoldPlan) -> bool:
-            return plan.capacity_version == state.capacity_version or now < plan.paused_until
+        def plan() -> tuple[Hold | None, int]:
+            hold = HoldPlanner(state.cluster, now, self._ledger.packing).hold_for(lease.request, lease.hold)
+            if hold and is_same_hold(hold, lease.hold):
+                hold = lease.hold
+            elif hold:  # this is memoized, and would otherwise keep the writer busy
+                beside_hold(state.cluster, hold, range(len(state.cluster.table)))
+            return hold, state.capacity_version
 
         last, hold = self._plans.get(shape), lease.hold
-        if not (last and stands(last) and last.held_for == (lease.id if hold else None)):
-            if self._planner is None or self._planner[1:] != (state.capacity_version, int(now)):
-                planner = HoldPlanner(state.cluster, now, self._ledger.packing)
-                self._planner = planner, state.capacity_version, int(now)
-            planner, version, _ = self._planner
-            found = self._holds.result(
-                lease.id,
-                lease.request.user,
-                lambda: (planner.hold_for(lease.request, lease.hold), version),
-                wait=MAX_WAIT if last is None or last.is_fast else 0,
-            )
+        stands = last and (last.capacity_version == state.capacity_version or now < last.paused_until)
+        if not (last and stands and last.held_for == (lease.id if hold else None)):
+            wait = MAX_WAIT if last is None or last.is_fast else 0
+            found = self._holds.result(lease.id, lease.request.user, plan, wait)
             if isinstance(found, PendingSearch):
                 return found
-            hold, version = found.result or (None, version)
+            hold, version = found.result or (None, state.capacity_version)
             pause = min(
                 _MIN_PLAN_PAUSE + len(state.allocations.leases) * _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE
             )
             until = now + max(pause, found.seconds * _PLAN_PAUSE_PER_WORK)
-            self._plans = {each: plan for each, plan in self._plans.items() if now < plan.paused_until + 60}
-            last = _HoldPlan(lease.id if hold else None, version, until, found.seconds < _FAST)
+            self._plans = {key: each for key, each in self._plans.items() if now < each.paused_until + 60}
+            last = _HoldPlan(lease.id if hold else None, version, until, found.seconds < _FAST_PLAN)
             self._plans[shape] = last
         if last.capacity_version != state.capacity_version:
             self.due_at = min(self.due_at, last.paused_until)
@@ -152,6 +150,15 @@ class JobSearches:
             others = state.queue.count_of(lease.request) - 1
             job.paused_until = admission.now + found.seconds * (1 + PAUSE_PER_WORK) * others
         return Retry()
+
+
+def is_same_hold(old: Hold | None, new: Hold | None) -> bool:
+    """Compares only the start, nodes and GPUs. Members also record measured use, which always moves."""
+
+    def essence(each: Hold | None) -> object:
+        return each and (each.starts_by, [(one.node, [gpu.uuid for gpu in one.gpus]) for one in each.members])
+
+    return old is new or essence(old) == essence(new)
 
 
 def _decide(admission: Admission, lease: Lease) -> Placement | Refusal:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from promalloc.service.ledger import Ledger
 from promalloc.service.queue.job_searches import MAX_WAIT, JobSearches
 from promalloc.service.queue.scheduling_pass import SchedulingPass
-from promalloc.service.searches import PendingSearch, SearchLimiter
+from promalloc.service.searches import PendingSearch, SearchSlots
 from promalloc.service.state import State
 from promalloc.service.writer import Write
 
@@ -31,10 +31,10 @@ class _Progress(NamedTuple):
 class QueueScheduler:
     """Runs passes over the queue in the writer, a short slice at a time."""
 
-    def __init__(self, ledger: Ledger, limiter: SearchLimiter) -> None:
+    def __init__(self, ledger: Ledger, slots: SearchSlots) -> None:
         self.wake = threading.Event()
         self._ledger = ledger
-        self._searches = JobSearches(ledger, limiter, on_done=self.wake.set)
+        self._searches = JobSearches(ledger, slots, on_done=self.wake.set)
         self._pass: SchedulingPass | None = None
         # Each release starts a new pass from the head. Once that is deep in the queue, an older pass that
         # got further finishes first, so that steady releases cannot keep the tail from being looked at.

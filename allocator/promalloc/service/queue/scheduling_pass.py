@@ -11,18 +11,20 @@ from typing import Self
 from msgspec.structs import replace
 
 from promalloc.model.lease import Hold, Lease, started, with_hold
-from promalloc.model.resources import Resources
 from promalloc.scheduler.outcome import Placement, Refusal
+from promalloc.scheduler.place import is_quick
 from promalloc.scheduler.queue.admission import Admission, hold_ends
 from promalloc.scheduler.queue.pending import FRONT, SortKey
-from promalloc.scheduler.queue.summary import RequestSummary, room_in
-from promalloc.service.queue.job_searches import JobSearches, Retry
+from promalloc.scheduler.queue.summary import RequestSummary, Room
+from promalloc.service.queue.job_searches import JobSearches, Retry, is_same_hold
 from promalloc.service.searches import PendingSearch
 from promalloc.service.state import State
 from promalloc.service.writer import Write
 
 log = logging.getLogger(__name__)
-_HEAD_LENGTH = 200  # jobs; a new request waits for no more of the queue than this
+# A new request waits only for the head of the queue: this many jobs that do not start, of which one that
+# needed a search counts as several.
+_HEAD_LENGTH, _SEARCH_WEIGHT = 200, 10
 _SUMMARIES_PER_STEP = 10
 _MAX_PLANS = 32  # shapes for which one pass tries to hold room
 
@@ -49,8 +51,9 @@ class SchedulingPass:
         self._searches = searches
         self._walked = 0
         self._position = FRONT
-        self._refused: set[tuple[int, bool]] = set()  # shapes, and whether they could use the hold
-        self._rooms: dict[bool, Resources] = {}  # by whether the hold may be used
+        # Shapes, with their user if others may fare better, and whether they could use the hold.
+        self._refused: set[tuple[int, str | None, bool]] = set()
+        self._rooms: dict[bool, Room] = {}  # by whether the hold may be used
         self._is_hold_settled = False
         self._unholdable: set[int] = set()
 
@@ -76,7 +79,8 @@ class SchedulingPass:
             visit = self._visit(write, admission, lease, key)
             if visit is not _Visit.UNFINISHED:
                 self._position, seen = key, seen + 1
-                self._walked += write.state is state  # jobs that start are no longer ahead of anyone
+                if lease.id in write.state.queue.leases:
+                    self._walked += 1 if visit is _Visit.CHEAP else _SEARCH_WEIGHT
                 self.is_past_head |= self._walked >= _HEAD_LENGTH
             if visit is not _Visit.CHEAP or summaries == _SUMMARIES_PER_STEP:
                 return
@@ -90,27 +94,31 @@ class SchedulingPass:
         if isinstance(summary, Refusal) or admission.now >= lease.expires_at:
             return visit
         uses_hold = admission.may_use_hold(summary, key)
-        if self._may_fit(admission, summary, uses_hold) and _is_within_quota(state, lease, summary):
+        if self._may_fit(admission, lease, summary, uses_hold) and _is_within_quota(state, lease, summary):
             outcome, visit = self._searches.placement(state, admission, lease), _Visit.COSTLY
             if isinstance(outcome, Placement):
                 self._start(write, lease, outcome, admission.now)
                 return visit
             if isinstance(outcome, Retry) or (isinstance(outcome, PendingSearch) and self._awaits(outcome)):
                 return _Visit.UNFINISHED
-            # A user who holds many ports may be refused where another user's like job would fit.
-            is_busy = isinstance(outcome, PendingSearch) or outcome.code == "busy"
-            if is_busy and not _is_short_of_ports(admission, lease):
-                self._refused.add((summary.shape, uses_hold))
+            if isinstance(outcome, PendingSearch) or outcome.code == "busy":
+                # A user who holds many ports may be refused where another user's like job would fit.
+                is_personal = not is_quick(lease.request) or _is_short_of_ports(admission, lease)
+                self._refused.add((summary.shape, lease.request.user if is_personal else None, uses_hold))
         if self._wants_hold(state, lease, summary, admission.now):
             return self._hold_for(write, lease, summary, admission.now)
         return visit
 
-    def _may_fit(self, admission: Admission, summary: RequestSummary, uses_hold: bool) -> bool:
+    def _may_fit(self, admission: Admission, lease: Lease, summary: RequestSummary, uses_hold: bool) -> bool:
         """Returns False if it is plain without a search that the job does not fit."""
+        if any((summary.shape, user, uses_hold) in self._refused for user in (None, lease.request.user)):
+            return False
+        if not (uses_hold or self._may_fit(admission, lease, summary, uses_hold=True)):
+            return False  # this is tried first, since the cluster beside a large hold is slow to work out
         if uses_hold not in self._rooms:
             cluster = admission.cluster if uses_hold else admission.cluster_beside_hold
-            self._rooms[uses_hold] = room_in(cluster, admission.now)
-        return self._rooms[uses_hold].covers(summary.need) and (summary.shape, uses_hold) not in self._refused
+            self._rooms[uses_hold] = Room(cluster, admission.now)
+        return self._rooms[uses_hold].may_fit(summary)
 
     def _awaits(self, search: PendingSearch) -> bool:
         """Decides whether to wait for a background search or to go on without it."""
@@ -148,7 +156,7 @@ class SchedulingPass:
         """Stores the hold. There is one at most, and every allocator keeps to the one in the database."""
         self._is_hold_settled = True
         holder = write.state.queue.holder
-        if holder is lease and _is_same_hold(lease.hold if lease else None, hold):
+        if holder is lease and is_same_hold(lease.hold if lease else None, hold):
             return
         if holder and holder is not lease:
             write.change(with_hold(holder, None, now))
@@ -161,7 +169,9 @@ class SchedulingPass:
     def _note_change(self, hold_changed: bool) -> None:
         self._rooms = {}
         if hold_changed:
-            self._refused = {(shape, uses_hold) for shape, uses_hold in self._refused if uses_hold}
+            self._refused = {
+                (shape, user, uses_hold) for shape, user, uses_hold in self._refused if uses_hold
+            }
 
     def _finish(self, write: Write, admission: Admission) -> None:
         cluster, now = admission.cluster, admission.now
@@ -182,12 +192,3 @@ def _is_short_of_ports(admission: Admission, lease: Lease) -> bool:
         admission.cluster.ports_open_to(each) for each in (lease.request, replace(lease.request, user=""))
     )
     return bool((own < anybody).any())
-
-
-def _is_same_hold(old: Hold | None, new: Hold | None) -> bool:
-    """Compares only the start, nodes and GPUs. Members also record measured use, which always moves."""
-
-    def essence(each: Hold | None) -> object:
-        return each and (each.starts_by, [(one.node, [gpu.uuid for gpu in one.gpus]) for one in each.members])
-
-    return old is new or essence(old) == essence(new)

@@ -9,7 +9,7 @@ from promalloc.scheduler.place import is_quick
 from promalloc.scheduler.queue.admission import hold_ends
 from promalloc.scheduler.queue.pending import enqueue_key
 from promalloc.service.ledger import Ledger
-from promalloc.service.searches import BackgroundSearches, PendingSearch, SearchLimiter
+from promalloc.service.searches import BackgroundSearches, PendingSearch, SearchSlots
 from promalloc.service.state import State
 
 _SHORT_QUEUE = 100  # up to this length, every reply has a current explanation
@@ -38,9 +38,9 @@ class _Explanation(NamedTuple):
 class QueueStatus:
     """An explanation costs several searches, so in a long queue a reply may carry an earlier one."""
 
-    def __init__(self, ledger: Ledger, limiter: SearchLimiter) -> None:
+    def __init__(self, ledger: Ledger, slots: SearchSlots) -> None:
         self._ledger = ledger
-        self._searches = BackgroundSearches(limiter)
+        self._searches = BackgroundSearches(slots)
         self._explanations: dict[str, _Explanation] = {}
         self._paused_until = 0.0
 

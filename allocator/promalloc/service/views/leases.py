@@ -1,11 +1,13 @@
 """Reads leases: live ones from the published state, and older ones from the database."""
 
 import threading
+from functools import partial
 from heapq import nsmallest
 
 from promalloc.model.lease import Lease
-from promalloc.service.ledger import Ledger
+from promalloc.service.ledger import BRIEF_WAIT, Ledger
 from promalloc.service.state import State
+from promalloc.store.errors import StoreError
 from promalloc.store.store import LeaseFilter
 
 MAX_WAITERS = 128  # each ties up one of the HTTP server's threads, and renewals need some too
@@ -19,8 +21,20 @@ class LeaseReader:
         ledger.on_publish.append(self._wake_waiters)
 
     def get(self, lease_id: str) -> Lease | None:
+        """Returns a lease as the database has it or, if that does not answer at once, as last published."""
         ledger = self._ledger
-        return ledger.latest_state().lease(lease_id) or ledger.read(lambda: ledger.store.lease(lease_id))
+        known, query = ledger.state.lease(lease_id), partial(ledger.store.lease, lease_id)
+        if known and ledger.store_problem:
+            return known
+        try:
+            lease = ledger.read(query, BRIEF_WAIT) if known else ledger.read(query)
+        except StoreError:
+            if known is None:
+                raise
+            return ledger.state.lease(lease_id) or known
+        if lease and lease.queued and lease != known:
+            ledger.latest_state()  # its place in the queue is worked out from the state
+        return lease
 
     def page(self, wanted: LeaseFilter) -> tuple[list[Lease], int | None]:
         """Returns one page of leases, oldest first, and the `after` of the next page if there is one."""
