@@ -115,7 +115,7 @@ def test_a_waiting_jobs_search_holds_up_nobody_and_it_starts_afterwards(make_clu
 
 
 def test_every_slow_job_of_a_user_gets_its_search_while_releases_keep_coming(make_cluster, monkeypatch):
-    monkeypatch.setattr(job_searches, "_FAST", 0)
+    monkeypatch.setattr(job_searches, "FAST_SEARCH", 0)
     monkeypatch.setattr(searches, "SLOW_SEARCH", 0)
     cluster = make_cluster(node("a", 2), node("b", 2))
     _, on_b = (cluster.grant(gpus=2, select={"node": name}, ttl="1d") for name in "ab")

@@ -106,9 +106,9 @@ def recheck(cluster: ClusterState, proposal: Proposal, now: float) -> Proposal |
             return None
     if not SchedulingContext(cluster, now).capacity(job).has_room_for(assignments):
         return None
-    nodes = [cluster.nodes[each.row] for each in assignments]
+    current = [cluster.nodes[each.row] for each in assignments]
     earlier = [
         member if node is before else None
-        for member, node, before in zip(proposal.members, nodes, proposal.nodes, strict=True)
+        for member, node, before in zip(proposal.members, current, proposal.nodes, strict=True)
     ]
-    return replace(proposal, members=members_for(cluster, assignments, earlier), nodes=nodes)
+    return replace(proposal, members=members_for(cluster, assignments, earlier), nodes=current)

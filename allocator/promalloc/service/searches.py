@@ -12,6 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from promalloc.model.units import quoted
@@ -24,7 +25,9 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 SLOW_SEARCH = 0.05  # seconds of processor time
-PAUSE_PER_WORK = 2
+FAST_SEARCH = 0.003
+PAUSE_PER_WORK = 4
+_PAUSE_FORGIVEN = 0.2  # so that a short burst of searches is not slowed
 TURN_TIMEOUT = 8.0
 _SLOW_USER_MEMORY = 600.0
 _MAX_LARGE_AT_ONCE, _MAX_SLOW_AT_ONCE = 2, 1  # large searches of ordinary users, and of slow ones
@@ -60,7 +63,12 @@ class SearchSlots:
         self._slow = threading.Semaphore(_MAX_SLOW_AT_ONCE)
 
     def run(self, search: Callable[[], T], is_large: bool, is_slow: bool) -> Timed[T]:
-        """Runs a search once a slot is free, and pauses it every few milliseconds while the writer works."""
+        """Runs a search, which gives way to the writer. A large one first waits for a slot."""
+        with (self._slow if is_slow else self._large) if is_large else nullcontext():
+            return timed(self.giving_way(search))
+
+    def giving_way(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Returns `work` made to pause every few milliseconds while the writer is busy."""
         resumed_at = time.monotonic()
 
         def give_way() -> None:
@@ -71,15 +79,14 @@ class SearchSlots:
 
         context = copy_context()
         context.run(on_checkpoint.set, give_way)
-        with (self._slow if is_slow else self._large) if is_large else nullcontext():
-            return context.run(timed, search)
+        return partial(context.run, work)
 
 
 class SearchLimiter:
-    """Makes each user's searches take turns."""
+    """Makes each user's searches take turns, with a pause after any that took `free_below` or more."""
 
-    def __init__(self, slots: SearchSlots) -> None:
-        self._slots = slots
+    def __init__(self, slots: SearchSlots, free_below: float = SLOW_SEARCH) -> None:
+        self._slots, self._free_below = slots, free_below
         self._users: dict[str, _UserTurns] = {}
         self._was_slow_at: dict[str, float] = {}  # by user
         self._lock = threading.Lock()
@@ -88,6 +95,10 @@ class SearchLimiter:
         """Tells whether the user has lately had a slow search."""
         slow_at = self._was_slow_at.get(user.casefold())
         return slow_at is not None and time.monotonic() < slow_at + _SLOW_USER_MEMORY
+
+    def pause_left(self, user: str) -> float:
+        turns = self._users.get(user.casefold())
+        return max(0, turns.paused_until - _PAUSE_FORGIVEN - time.monotonic()) if turns else 0
 
     def note_time(self, user: str, seconds: float) -> None:
         if seconds > SLOW_SEARCH:
@@ -118,12 +129,12 @@ class SearchLimiter:
     def search(self, user: str, search: Callable[[], T], is_large: bool) -> Timed[T]:
         """Runs one search. Call it during the user's turn."""
         turns = self._users[user.casefold()]
-        if (pause := turns.paused_until - time.monotonic()) > 0:
+        if (pause := self.pause_left(user)) > 0:
             time.sleep(pause)
         found = self._slots.run(search, is_large, self.is_slow(user))
         self.note_time(user, found.seconds)
-        if found.seconds > SLOW_SEARCH:
-            turns.paused_until = time.monotonic() + found.seconds * PAUSE_PER_WORK
+        if found.seconds >= self._free_below:
+            turns.paused_until = max(turns.paused_until, time.monotonic()) + found.seconds * PAUSE_PER_WORK
         return found
 
 
@@ -142,7 +153,7 @@ class BackgroundSearches:
 
     def __init__(self, slots: SearchSlots, on_done: Callable[[], None] = lambda: None) -> None:
         # The turns are separate, since a request may wait for these searches during its own turn.
-        self.limiter = SearchLimiter(slots)
+        self.limiter = SearchLimiter(slots, free_below=FAST_SEARCH)
         self._on_done = on_done
         self._searches: dict[Hashable, PendingSearch] = {}
         self._lock = threading.Lock()
@@ -152,15 +163,16 @@ class BackgroundSearches:
     ) -> Timed[T | None] | PendingSearch:
         """Returns the result under `key` if it is ready, and otherwise the search, which it may just start.
 
-        The search is expected within `wait` seconds, but not at all if the user is slow and `insist` is
-        false. If too many searches are under way, one of those is returned: ask again once it has ended.
-        The result of a search that failed is None.
+        The search is expected within `wait` seconds. Unless `insist` is true, that of a user who is slow or
+        pausing is not worth waiting for. If too many searches are under way, one of those is returned: ask
+        again once it has ended. The result of a search that failed is None.
         """
         with self._lock:
             if (pending := self._searches.get(key)) is None:
                 if in_the_way := self._search_in_the_way(user.casefold()):
                     return in_the_way._replace(expected_by=0)
-                expected_by = 0 if self.limiter.is_slow(user) and not insist else time.monotonic() + wait
+                is_late = self.limiter.is_slow(user) or self.limiter.pause_left(user)
+                expected_by = 0 if is_late and not insist else time.monotonic() + wait
                 future = in_thread(lambda: self._run(user, search))
                 future.add_done_callback(lambda _: self._on_done())
                 pending = self._searches[key] = PendingSearch(user.casefold(), future, expected_by)

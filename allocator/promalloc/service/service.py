@@ -38,7 +38,7 @@ class Service:
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
         self.store = store
         self.ledger = ledger = Ledger(store, clock)
-        slots = SearchSlots(ledger.writer)
+        self._slots = slots = SearchSlots(ledger.writer)
         self.timekeeper = Timekeeper(ledger, clock) if isinstance(clock, SteadyClock) else None
         self.scheduler = QueueScheduler(ledger, slots)
         self.queue = QueueStatus(ledger, slots)
@@ -57,7 +57,7 @@ class Service:
 
     def loops(self) -> list[Loop]:
         """Returns the table of all background work. The loops may run in any order, and at the same time."""
-        refresher, reaper = self.refresher, self.reaper
+        refresher, reaper, giving_way = self.refresher, self.reaper, self._slots.giving_way
         return [
             Loop("telemetry", refresher.refresh, lambda: refresher.source.pause, reads_telemetry=True),
             Loop("rules", refresher.follow_rules, _OFTEN, reads_telemetry=True),
@@ -65,9 +65,9 @@ class Service:
             Loop("events", self.event_recorder.note_changes, _OFTEN, reads_telemetry=True),
             Loop("database", self.ledger.catch_up, CATCH_UP_INTERVAL),
             Loop("deadlines", reaper.end_overdue, _OFTEN),
-            Loop("activity", reaper.follow_telemetry, lambda: _OFTEN + reaper.pause),
+            Loop("activity", giving_way(reaper.follow_telemetry), lambda: _OFTEN + reaper.pause),
             Loop("queue", self.scheduler.schedule_queue, POLL_INTERVAL, self.scheduler.wake),
-            Loop("packing", self.trainer.train, _OFTEN),
+            Loop("packing", giving_way(self.trainer.train), _OFTEN),
             Loop("unknown leases", self.unknown_leases.check, CHECK_INTERVAL),
             Loop("usage", self.meter.count, METER_INTERVAL),
             Loop("pruning", self.pruner.prune, PRUNE_INTERVAL),

@@ -127,7 +127,7 @@ class Admission:
         assert self.holder and self._hold
         if isinstance(outcome, Refusal) or not (quotas := self._policy.quotas):
             return outcome
-        wanted, kept = quota_cost(outcome.members), quota_cost(self._hold.members)
+        wanted, kept = quota_cost(outcome.members), self._queue.held_quota
         if not self._quota_usage.crowds_out(quotas, outcome.request, wanted, self.holder.request, kept):
             return outcome
         detail = f"Not now: the rest of its quota is held for the waiting lease {self.holder.id}."
@@ -138,24 +138,22 @@ class Admission:
         assert self.holder and self._hold
         ignoring_hold = place(self.cluster, asked, self.now, False, self.packing)
         if isinstance(ignoring_hold, Placement):
-            held = {member.node for member in self._hold.members}
-            if held.isdisjoint(member.node for member in ignoring_hold.members):
+            if self._queue.held_nodes.isdisjoint(member.node for member in ignoring_hold.members):
                 return ignoring_hold
         elif not explained:
             return ignoring_hold
         outcome = place(self.cluster_beside_hold, asked, self.now, explained, self.packing)
         if isinstance(outcome, Placement) or isinstance(ignoring_hold, Refusal):
             return outcome
-        why = _describe_hold(self.holder, self._hold, self.now)
+        why = _describe_hold(self.holder, self._hold, len(self._queue.held_nodes), self.now)
         reason = Reason("held", 0, True, why)
         return replace(
             outcome, detail=f"{outcome.detail} It would fit, but {why}.", reasons=(*outcome.reasons, reason)
         )
 
 
-def _describe_hold(holder: Lease, hold: Hold, now: float) -> str:
-    nodes = counted(len({member.node for member in hold.members}), "node")
-    why = f"room on {nodes} is held for the waiting lease {holder.id}"
+def _describe_hold(holder: Lease, hold: Hold, nodes: int, now: float) -> str:
+    why = f"room on {counted(nodes, 'node')} is held for the waiting lease {holder.id}"
     if (left := int((hold.starts_by or 0) - now)) < 1:
         return why
     return f"{why}; a job with a max_runtime under {format_duration(left)} may go first"

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from copy import copy
 from heapq import merge
 from itertools import accumulate
@@ -12,7 +12,8 @@ from typing import NamedTuple
 from promalloc.cluster.node_table import NodeTable
 from promalloc.model.lease import Lease
 from promalloc.model.request import Request
-from promalloc.scheduler.quota import QuotaOwner, QuotaUsage, team_of, user_of
+from promalloc.model.resources import NO_RESOURCES
+from promalloc.scheduler.quota import QuotaOwner, QuotaUsage, quota_cost, team_of, user_of
 
 Rank = tuple[int, float]  # lower goes first
 EnqueueKey = tuple[float, str]  # when a lease was queued, and its id
@@ -38,6 +39,8 @@ class PendingQueue:
     def __init__(self, quota_usage: QuotaUsage) -> None:
         self.leases: dict[str, Lease] = {}
         self.holder: Lease | None = None  # the lease that has the hold, even if its time is up
+        self.held_nodes: Set[str] = frozenset()
+        self.held_quota = NO_RESOURCES
         self._quota_usage = quota_usage
         self._lanes: dict[tuple[int, QuotaOwner], list[EnqueueKey]] = {}
         self._of_user: Counter[QuotaOwner] = Counter()
@@ -79,6 +82,9 @@ class PendingQueue:
         elif before := self.leases.pop(lease.id, None):
             self._leave(before)
         if lease.queued and lease.hold:
+            if self.holder is None or self.holder.hold is not lease.hold:
+                self.held_nodes = {member.node for member in lease.hold.members}
+                self.held_quota = quota_cost(lease.hold.members)
             self.holder = lease
         elif self.holder and self.holder.id == lease.id:
             self.holder = None

@@ -103,8 +103,10 @@ def beside_hold(cluster: ClusterState, hold: Hold, rows: Container[int]) -> Clus
     for row in filter(rows.__contains__, known.members):
         node, result = cluster.nodes[row], known.results.get(row)
         if result is None or result[0] is not node:
-            result = known.results[row] = node, _free_beside(cluster, row, known.members[row], hold.starts_by)
-        nodes[row] = result[1]
+            beside = _free_beside(cluster, row, known.members[row], hold.starts_by)
+            result = known.results[row] = node, node if beside == node else beside
+        if result[1] is not node:
+            nodes[row] = result[1]
     return cluster.with_free(nodes) if nodes else cluster
 
 

@@ -19,12 +19,19 @@ from promalloc.scheduler.queue.pending import enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
 from promalloc.scheduler.queue.what_if import beside_hold
 from promalloc.service.ledger import Ledger
-from promalloc.service.searches import PAUSE_PER_WORK, BackgroundSearches, PendingSearch, SearchSlots, timed
+from promalloc.service.searches import (
+    FAST_SEARCH,
+    PAUSE_PER_WORK,
+    BackgroundSearches,
+    PendingSearch,
+    SearchSlots,
+    timed,
+)
 from promalloc.service.state import State
 
 MAX_WAIT = 0.5  # seconds for which the jobs behind a job wait for its search
 _MAX_WAIT_AFTER_CONFLICT = 3.0
-_FAST, _FAST_PLAN = 0.003, 0.01  # seconds of processor time
+_FAST_PLAN = 0.01  # seconds of processor time
 # Seconds between two plans for one job. A plan takes several searches, and reads every lease.
 _MIN_PLAN_PAUSE, _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE = 0.25, 0.001, 2.0
 _PLAN_PAUSE_PER_WORK = 10
@@ -88,7 +95,7 @@ class JobSearches:
             return _decide(admission, lease)
         if job.is_fast and not self._placements.limiter.is_slow(user):
             outcome, seconds = timed(lambda: _decide(admission, lease))
-            job.is_fast = seconds < _FAST
+            job.is_fast = seconds < FAST_SEARCH
             self._placements.limiter.note_time(user, seconds)
             return outcome
         if job.refused_in == state.queue_version:
@@ -141,7 +148,7 @@ class JobSearches:
         if isinstance(found, PendingSearch):
             return found
         outcome, version = found.result or (_UNDECIDED, state.queue_version)
-        job.is_fast, job.had_conflict = found.seconds < _FAST, isinstance(outcome, Placement)
+        job.is_fast, job.had_conflict = found.seconds < FAST_SEARCH, isinstance(outcome, Placement)
         if isinstance(outcome, Placement):
             return admission.confirm(outcome, enqueue_key(lease)) or Retry()
         job.refusal, job.refused_in = outcome, version

@@ -52,18 +52,16 @@ class QueueScheduler:
     def after_queue_head(self, command: Callable[[Write], T], user: str, deadline: float) -> T:
         """Runs `command` in the same write that serves the jobs at the head of the queue, after them.
 
-        If those take more than MAX_WAIT without any of them starting, the command goes ahead.
+        If those take more than MAX_WAIT, the command goes ahead.
         """
         give_up_at = inf
 
         def attempt(write: Write) -> _Progress | tuple[T]:
             progress = self._run_slice(write, head_only=True)
-            is_late = time.monotonic() >= give_up_at and not progress.has_started_jobs
-            return (command(write),) if progress.is_finished or is_late else progress
+            return (command(write),) if progress.is_finished or time.monotonic() >= give_up_at else progress
 
         while isinstance(outcome := self._ledger.write(attempt, user, deadline=deadline), _Progress):
-            if give_up_at == inf or outcome.has_started_jobs:
-                give_up_at = time.monotonic() + MAX_WAIT
+            give_up_at = min(give_up_at, time.monotonic() + MAX_WAIT)
             if outcome.awaited:
                 outcome.awaited.wait(until=min(give_up_at, outcome.awaited.expected_by))
         return outcome[0]

@@ -13,6 +13,7 @@ from promalloc.model.lease import Lease, expired
 from promalloc.model.policy import Policy
 from promalloc.model.request import DEFAULT_TTL
 from promalloc.model.units import format_duration
+from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.job import rules_of_lease
 from promalloc.service.ledger import Ledger
 from promalloc.service.state import State
@@ -98,6 +99,7 @@ class LeaseReaper:
     def _after_telemetry(self, state: State, lease: Lease) -> Lease:
         if not lease.live:
             return lease
+        checkpoint()
         cluster, now = state.cluster, self._ledger.clock()
         return _after_activity(
             with_lost_members(lease, cluster), activity(lease, cluster, now), state.policy, now
