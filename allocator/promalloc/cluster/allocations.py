@@ -7,6 +7,7 @@ from copy import copy
 from msgspec import Struct
 
 from promalloc.model.hardware import NodeSpec
+from promalloc.model.layered_dict import LayeredDict
 from promalloc.model.lease import Lease, Member, released
 
 _MemberKey = tuple[str, str]  # the ids of a lease and its member
@@ -23,9 +24,9 @@ class AllocationIndex:
     """Finds leases by id, and their members by node."""
 
     def __init__(self) -> None:
-        self.leases: dict[str, Lease] = {}
+        self.leases = LayeredDict[Lease]()
         # The inner values are replaced, never changed, so that a copy can share them.
-        self._on_node: dict[str, dict[_MemberKey, Allocation]] = {}
+        self._on_node = LayeredDict[dict[_MemberKey, Allocation]]()
         # The node names under which each GPU was ever granted. All copies share this: it only grows, and it
         # only tells `on` where to look, so a name that another copy added changes no result.
         self._names_of_gpu: dict[str, tuple[str, ...]] = {}
@@ -48,20 +49,19 @@ class AllocationIndex:
             ended = released(lease, each.ended_at, each.stopped or lease.stopped)
             added[each.member.node][lease.id, each.member.id] = Allocation(ended, each.member)
         for node, entries in added.items():
-            self._on_node[node] = self._on_node.get(node, {}) | entries
+            self._on_node[node] = (self._on_node.get(node) or {}) | entries
 
     def remove(self, ids: Set[str]) -> None:
-        """Removes leases. It takes many at once, since each call copies the entries of their nodes."""
-        leases = [self.leases.pop(lease_id) for lease_id in ids]
-        for node in {member.node for lease in leases for member in lease.members_ever}:
-            if rest := {key: held for key, held in self._on_node[node].items() if key[0] not in ids}:
-                self._on_node[node] = rest
-            else:
-                del self._on_node[node]
+        """Removes leases. It takes many at once, since each call copies all the others."""
+        for node in {member.node for lease_id in ids for member in self.leases[lease_id].members_ever}:
+            self._on_node[node] = {
+                key: held for key, held in self._on_node[node].items() if key[0] not in ids
+            }
+        self.leases = self.leases.without(ids)
 
     def on(self, spec: NodeSpec) -> list[Allocation]:
         """Returns a node's allocations. They are also found by GPU, so renaming a machine frees nothing."""
-        found = list(self._on_node.get(spec.name, {}).values())
+        found = list((self._on_node.get(spec.name) or {}).values())
         names: set[str] = set()
         own = (spec.name,)
         for gpu in spec.gpus:
@@ -69,7 +69,7 @@ class AllocationIndex:
                 names.update(self._names_of_gpu[gpu.uuid])
         for name in sorted(names.difference(own)) if names else ():
             uuids = {gpu.uuid for gpu in spec.gpus}
-            for held in self._on_node.get(name, {}).values():
+            for held in (self._on_node.get(name) or {}).values():
                 if any((gpu.parent or gpu.uuid) in uuids for gpu in held.member.gpus):
                     found.append(held)
         return found

@@ -42,6 +42,9 @@ class FreeNode(Struct, frozen=True, gc=False):
     first_unopened_gpu: int | None = None  # None where there is no sample
 
 
+NOTHING_FREE = FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), [], set(), ())
+
+
 def free(
     config: NodeConfig,
     status: NodeStatus,

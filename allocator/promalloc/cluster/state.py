@@ -18,7 +18,7 @@ from promalloc.cluster.attributes import (
     node_attribute,
 )
 from promalloc.cluster.columns import Column, NumberColumn, column_of
-from promalloc.cluster.free import FreeNode, free
+from promalloc.cluster.free import NOTHING_FREE, FreeNode, free
 from promalloc.cluster.gpu_states import FreeGpu, GpuState
 from promalloc.cluster.memo import memoized
 from promalloc.cluster.node_table import Counts, NodeTable
@@ -94,7 +94,7 @@ class ClusterState:
         self.table = table
         self._set_telemetry(statuses, signals)
         rows, slots = len(table), len(table.gpus)
-        self.nodes: dict[int, FreeNode] = {}
+        self.nodes = [NOTHING_FREE] * rows
         self.drains: dict[int, str] = {}  # the reason, by row, for nodes that are drained or withdrawn
         self.gpu_drains: dict[str, str] = {}  # reasons by UUID
         self._states = np.zeros(rows, dtype=np.int8)
@@ -187,9 +187,8 @@ class ClusterState:
             fingerprints[row] = hash(tuple(amounts))
             if freed := count - free_gpus[row]:
                 self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _FREEING_WINDOW)
-            cpus[row], memory[row], free_gpus[row] = node.cpus, node.memory, count
+            self.nodes[row], cpus[row], memory[row], free_gpus[row] = node, node.cpus, node.memory, count
             ports[row] = len(JOB_PORTS) - len(node.ports_taken)
-        self.nodes.update(by_row)
 
     def prepare(self) -> None:
         """Builds the columns that the rules read, so that no request has to."""

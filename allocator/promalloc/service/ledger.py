@@ -48,6 +48,7 @@ class Ledger:
         self._epoch, self._revision = "", -1  # of the database, as far as `state` has followed it
         self._failure: str | None = None
         self._written_at = 0.0
+        self._max_serials = 0  # beyond this, those of ended leases are dropped
         self._publishing = threading.Lock()
         self._read_slots = threading.BoundedSemaphore(MAX_CONNECTIONS - 1)
         with self._transaction():
@@ -130,8 +131,9 @@ class Ledger:
             self._publish(write.state.with_telemetry_of(self.state) if is_behind else write.state)
         self._epoch, self._revision = transaction.epoch, transaction.revision
         self._written_at = time.monotonic()
-        if len(self.serials) > 2 * (len(self.state.allocations.leases) + len(self.state.queue)):
+        if len(self.serials) > self._max_serials:
             self.serials = {each.id: self.serials.get(each.id, 0) for each in self.state.leases()}
+            self._max_serials = 2 * len(self.serials)
         for action in write.after_commit:
             action()
 

@@ -1,10 +1,10 @@
 """The allocator's state at one moment: its leases, its queue, and what is free in the cluster."""
 
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from promalloc.cluster.allocations import AllocationIndex
 from promalloc.cluster.node_table import NodeTable
@@ -25,15 +25,14 @@ def empty_cluster(policy: Policy) -> ClusterState:
     return ClusterState(NodeTable([], policy), [], {}, AllocationIndex(), {})
 
 
-@dataclass(frozen=True, eq=False)
-class State:
+class State(Struct, frozen=True, eq=False):
     """Nothing in a state ever changes, so any thread may read it. Its methods return new states."""
 
     cluster: ClusterState
     allocations: AllocationIndex  # the granted leases, including ended ones that are still settling
     quota_usage: QuotaUsage
     queue: PendingQueue
-    drains: Drains = field(default_factory=dict)
+    drains: Drains = {}
     has_read_telemetry: bool = False  # true once the first read has covered every node
     telemetry_version: int = 0  # changes with each new snapshot or set of rules
     capacity_version: int = 0  # changes whenever what is free may have changed
@@ -92,9 +91,11 @@ class State:
 
     def with_telemetry_of(self, other: "State") -> "State":
         """Returns this state's leases and drains on the other's nodes, samples and rules."""
-        ours, theirs = self.allocations.leases, other.allocations.leases
-        changed = [lease for lease in ours.values() if not _is_renewal(theirs.get(lease.id), lease)]
-        changed += [theirs[lease_id] for lease_id in theirs.keys() - ours.keys()]
+        changed = [
+            new or old
+            for old, new in self.allocations.leases.changes_since(other.allocations.leases)
+            if not (old and new and _is_renewal(old, new))
+        ]
         state = replace(
             self,
             cluster=other.cluster,
@@ -103,7 +104,9 @@ class State:
             capacity_version=_new_version(),
             queue_version=_new_version(),
         )
-        return state._recounted(changed, [each for each, _ in self.drains.items() ^ other.drains.items()])
+        return state._recounted(
+            filter(None, changed), [each for each, _ in self.drains.items() ^ other.drains.items()]
+        )
 
     def without_settled(self, lease_ids: Set[str]) -> "State":
         """Returns the state without ended leases that no longer affect what is free."""
@@ -128,7 +131,7 @@ class State:
 
 def _is_renewal(old: Lease | None, new: Lease) -> bool:
     """Tells whether at most the deadline differs, which has no effect on what is free."""
-    return old is new or (old is not None and structs.replace(old, expires_at=new.expires_at) == new)
+    return old is new or (old is not None and replace(old, expires_at=new.expires_at) == new)
 
 
 def _may_let_a_job_start(old: Lease | None, new: Lease, now: float) -> bool:
