@@ -36,7 +36,7 @@ def allocator(
 ) -> Iterator[Service]:
     """Runs an allocator until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
     # A request releases the GIL at each I/O. By default it would then wait 5 ms for a busy background thread.
-    sys.setswitchinterval(0.0002)
+    sys.setswitchinterval(0.001)
     # A large cluster is millions of objects without cycles. Pause the collector while they are loaded,
     # then exempt them from it.
     gc.set_threshold(0)

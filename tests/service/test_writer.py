@@ -29,6 +29,7 @@ def commits(monkeypatch):
             sizes.append(changes)
 
     monkeypatch.setattr(writer, "_BATCH_SECONDS", 600)
+    monkeypatch.setattr(writer, "_SHARED_BATCH_SECONDS", 600)
     monkeypatch.setattr(Transaction, "commit", counted)
     return sizes
 

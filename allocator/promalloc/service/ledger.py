@@ -53,7 +53,7 @@ class Ledger:
         self._read_slots = threading.BoundedSemaphore(MAX_CONNECTIONS - 1)
         with self._transaction():
             pass  # loads the leases
-        self.writer = Writer(self._transaction)
+        self.writer = Writer(self._transaction, when_idle=lambda: self.state.cluster)
         self.write = self.writer.run
 
     @property

@@ -25,10 +25,25 @@ def empty_cluster(policy: Policy) -> ClusterState:
     return ClusterState(NodeTable([], policy), [], {}, AllocationIndex(), {})
 
 
+class _LazyCluster:
+    """A cluster state of which some rows are counted only when it is first read."""
+
+    def __init__(self, cluster: ClusterState, uncounted: frozenset[int] = frozenset()) -> None:
+        self.parts = cluster, uncounted  # one attribute, so that no thread sees one part without the other
+
+    def counted(self, allocations: AllocationIndex, drains: Drains) -> ClusterState:
+        cluster, uncounted = self.parts
+        if uncounted:
+            cluster = cluster.copy()
+            cluster.update(uncounted, allocations, drains)
+            self.parts = cluster, frozenset()
+        return cluster
+
+
 class State(Struct, frozen=True, eq=False):
     """Nothing in a state ever changes, so any thread may read it. Its methods return new states."""
 
-    cluster: ClusterState
+    _cluster: _LazyCluster
     allocations: AllocationIndex  # the granted leases, including ended ones that are still settling
     quota_usage: QuotaUsage
     queue: PendingQueue
@@ -41,11 +56,16 @@ class State(Struct, frozen=True, eq=False):
     @classmethod
     def empty(cls) -> "State":
         usage = QuotaUsage()
-        return cls(empty_cluster(Policy()), AllocationIndex(), usage, PendingQueue(usage))
+        return cls(_LazyCluster(empty_cluster(Policy())), AllocationIndex(), usage, PendingQueue(usage))
+
+    @property
+    def cluster(self) -> ClusterState:
+        """What is free. A change is counted at the first read after it, so its own reply need not wait."""
+        return self._cluster.counted(self.allocations, self.drains)
 
     @property
     def policy(self) -> Policy:
-        return self.cluster.table.policy
+        return self._cluster.parts[0].table.policy
 
     def lease(self, lease_id: str) -> Lease | None:
         """Returns a lease that is live or still settling. Older ones are only in the database."""
@@ -86,7 +106,10 @@ class State(Struct, frozen=True, eq=False):
     def with_telemetry(self, cluster: ClusterState, is_complete: bool) -> "State":
         """Returns the state with a cluster that was built from this state's leases and drains."""
         return replace(
-            self, cluster=cluster, has_read_telemetry=is_complete, telemetry_version=_new_version()
+            self,
+            _cluster=_LazyCluster(cluster),
+            has_read_telemetry=is_complete,
+            telemetry_version=_new_version(),
         )
 
     def with_telemetry_of(self, other: "State") -> "State":
@@ -98,7 +121,7 @@ class State(Struct, frozen=True, eq=False):
         ]
         state = replace(
             self,
-            cluster=other.cluster,
+            _cluster=_LazyCluster(*other._cluster.parts),
             has_read_telemetry=other.has_read_telemetry,
             telemetry_version=other.telemetry_version,
             capacity_version=_new_version(),
@@ -119,14 +142,14 @@ class State(Struct, frozen=True, eq=False):
         return replace(self, queue_version=_new_version())
 
     def _recounted(self, leases: Iterable[Lease], drains: Iterable[DrainTarget]) -> "State":
-        """Counts again what is free on the nodes that these leases and drains concern."""
-        cluster = self.cluster
+        """Marks the nodes that these leases and drains concern, so that they are counted again."""
+        cluster, uncounted = self._cluster.parts
         rows = set[int]().union(*map(cluster.rows_of, leases), *map(cluster.table.rows_drained_by, drains))
         if not rows:
             return self
-        cluster = cluster.copy()
-        cluster.update(rows, self.allocations, self.drains)
-        return replace(self, cluster=cluster, capacity_version=_new_version())
+        return replace(
+            self, _cluster=_LazyCluster(cluster, uncounted | rows), capacity_version=_new_version()
+        )
 
 
 def _is_renewal(old: Lease | None, new: Lease) -> bool:

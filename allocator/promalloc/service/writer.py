@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 WRITE_TIMEOUT = 10.0
 STALLED_AFTER = 3.0  # a transaction that has been open this long means that the database does not answer
-_BATCH_SECONDS = 0.01  # for each of a batch's two halves
+# Each of a batch's two halves may take the longer time, or the shorter one if the other kind is waiting.
+_BATCH_SECONDS, _SHARED_BATCH_SECONDS = 0.05, 0.01
 _MAX_WAITING_WHILE_STALLED = 64  # each waiting command ties up one of the HTTP server's threads
 
 
@@ -90,7 +91,10 @@ class Writer:
     `begin` opens a transaction, and commits it at the end of the block.
     """
 
-    def __init__(self, begin: Callable[[], AbstractContextManager[Write]]) -> None:
+    def __init__(
+        self, begin: Callable[[], AbstractContextManager[Write]], when_idle: Callable[[], object]
+    ) -> None:
+        self._when_idle = when_idle
         self.idle = threading.Event()  # set while no command runs or waits
         self._begin = begin
         self._urgent, self._ordinary = _FairQueue(), _FairQueue()
@@ -163,6 +167,8 @@ class Writer:
                     command.future.set_exception(outcome)
                 else:
                     command.future.set_result(outcome)
+            if not self.waiting:
+                self._when_idle()
 
     def _run_batch(self) -> list[tuple[_Command, object]]:
         """Runs waiting commands in one transaction, and returns each with its result or its error."""
@@ -186,14 +192,15 @@ class Writer:
 
     def _next_batch(self) -> Iterator[_Command]:
         """Yields urgent commands first. Both kinds get time in every batch, so neither can starve."""
-        for queue in (self._urgent, self._ordinary):
-            end = time.monotonic() + _BATCH_SECONDS
+        for queue, other in ((self._urgent, self._ordinary), (self._ordinary, self._urgent)):
+            started = time.monotonic()
             while True:
                 with self._queue_changed:
                     command = queue.take()
                 if command:
                     yield command
-                if command is None or time.monotonic() > end:
+                limit = _SHARED_BATCH_SECONDS if other.by_caller else _BATCH_SECONDS
+                if command is None or time.monotonic() > started + limit:
                     break
 
 

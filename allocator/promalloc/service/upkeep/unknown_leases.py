@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from functools import partial
 
 from promalloc.model.snapshot import NodeSample
@@ -33,6 +32,7 @@ class UnknownLeases:
         self._ledger = ledger
         self._first_seen: dict[str, float] = {}  # by node
         self._unknown: dict[str, str] = {}  # the node of each such lease id
+        self._tags: dict[str, tuple[float, list[str]]] = {}  # by node, with the time of their sample
         self._ended: set[str] = set()  # ids that only the database has
 
     def check(self) -> None:
@@ -46,7 +46,9 @@ class UnknownLeases:
             seen_for = abs(now - self._first_seen.setdefault(spec.name, now))
             if seen_for > (REPORTED_FOR if spec.name in reported_nodes else SEARCHED_FOR):
                 continue
-            for tag in _tags(status.sample):
+            if spec.name not in self._tags or self._tags[spec.name][0] != status.sample.taken_at:
+                self._tags[spec.name] = status.sample.taken_at, _tags(status.sample)
+            for tag in self._tags[spec.name][1]:
                 if state.lease(tag) or tag in ended or len(unknown) == MAX_REPORTED:
                     continue
                 if tag in self._unknown:
@@ -64,11 +66,11 @@ class UnknownLeases:
         self._unknown, self._ended, self.count, self.warning = unknown, ended, len(unknown), warning
 
 
-def _tags(sample: NodeSample) -> Iterator[str]:
-    """Yields the lease ids in a sample, except those of jobs so old that their lease may have been pruned."""
+def _tags(sample: NodeSample) -> list[str]:
+    """Returns the lease ids in a sample, except those of jobs so old that their lease may be pruned."""
     uses = [*sample.uses, *(use for gpu in sample.gpus.values() for use in gpu.uses)]
     too_old = {use.lease for use in uses if (use.oldest_age or 0) > KEPT_DAYS * 86400}
-    yield from filter(_LEASE_ID.fullmatch, sorted({use.lease for use in uses} - too_old))
+    return sorted(filter(_LEASE_ID.fullmatch, {use.lease for use in uses} - too_old))
 
 
 def _warning(unknown: dict[str, str]) -> str:
