@@ -35,7 +35,7 @@ def allocator(
     scrape_token_file: Path | None = None,
 ) -> Iterator[Service]:
     """Runs an allocator until the block ends. `telemetry` is a Prometheus, or the exporters' addresses."""
-    # A request releases the GIL at each I/O. By default it would then wait 5 ms for a busy background thread.
+    # A request releases the GIL at each I/O. By default it would then wait 5 ms for any busy thread.
     sys.setswitchinterval(0.001)
     # A large cluster is millions of objects without cycles. Pause the collector while they are loaded,
     # then exempt them from it.

@@ -58,7 +58,7 @@ def test_new_and_withdrawn_nodes_do_not_count_as_expected(make_cluster):
 
 
 def test_a_faulty_gpu_in_mig_mode_is_reported_once(make_cluster):
-    host = node("a", gpus=1, card={"fault": "xid_48"})
+    host = node("a", gpus=1, gpu={"fault": "xid_48"})
     host.gpus[0].slices = [SimulatedGpu(f"MIG-{n}", "1g.10gb", 10 * GIB) for n in range(2)]
     assert after_scrape(make_cluster(host)).by("uuid", GPUS, reason="xid_48") == {"GPU-a-0": 1}
 
@@ -78,7 +78,7 @@ def test_an_unlisted_gpu_is_missing_until_it_is_back_or_its_node_is_drained(make
 
 
 def test_a_lost_gpu_that_was_cleared_or_drained_is_not_reported(make_cluster):
-    cluster = make_cluster(node("a", gpus=2, card={"fault": "lost"}))
+    cluster = make_cluster(node("a", gpus=2, gpu={"fault": "lost"}))
     assert len(after_scrape(cluster).series(GPUS)) == 2
     cluster.nodes["a"].gpus.pop()
     assert cluster.http.post("/nodes/a/drain", json={"gpu": "GPU-a-0"}).status_code == 200

@@ -137,7 +137,7 @@ def test_drain_and_undrain(cluster, run):
 @pytest.mark.parametrize("env", [{}, TERMINAL], ids=["pipe", "terminal"])
 def test_markup_and_escapes_in_names_stay_text(cluster, run, env):
     markup = "[red]:smile:[/x] ?#%"
-    cluster.nodes[markup] = node(markup, 8, card={"model": "a\x1b[2Jb"}, labels={"note": "a\x1b[2J\nb"})
+    cluster.nodes[markup] = node(markup, 8, gpu={"model": "a\x1b[2Jb"}, labels={"note": "a\x1b[2J\nb"})
     cluster.scrape()
     cluster.scrape(after=120)
     for command, status in [

@@ -90,7 +90,7 @@ def test_untagged_use_of_a_share_is_credited_and_flagged(make_cluster, age):
 
 def test_a_job_that_was_there_before_the_share_is_neither_its_own_nor_an_intruder(make_cluster):
     cluster = make_cluster(
-        node("a", 1, card={"processes": [Process("u1", 20 * GIB), Process("u2", 10 * GIB)]})
+        node("a", 1, gpu={"processes": [Process("u1", 20 * GIB), Process("u2", 10 * GIB)]})
     )
     lease = cluster.grant(vram="10GiB", user="u1")
     shown = now(cluster, lease)
@@ -99,7 +99,7 @@ def test_a_job_that_was_there_before_the_share_is_neither_its_own_nor_an_intrude
 
 
 def test_what_a_user_adds_to_their_earlier_job_is_the_lease_s(make_cluster):
-    cluster = make_cluster(node("a", 1, card={"processes": [Process("u1", GIB)]}))
+    cluster = make_cluster(node("a", 1, gpu={"processes": [Process("u1", GIB)]}))
     lease = cluster.grant(vram="30GiB", user="u1")
     on_gpu(cluster, "u1", 68)
     assert (now(cluster, lease)["overuse"], free_gib(cluster)) == ({"vram": 2.267}, 10)
@@ -107,7 +107,7 @@ def test_what_a_user_adds_to_their_earlier_job_is_the_lease_s(make_cluster):
 
 @pytest.mark.parametrize("login", ["u1", "root", "another-login"])
 def test_a_running_share_is_not_hidden_by_memory_that_has_gone(make_cluster, login):
-    cluster = make_cluster(node("a", 1, card={"processes": [Process("u2", 30 * GIB)]}))
+    cluster = make_cluster(node("a", 1, gpu={"processes": [Process("u2", 30 * GIB)]}))
     cluster.grant(vram="30GiB", user="u3")
     lease = cluster.grant(vram="10GiB", user="u1", ttl="10s")
     cluster.nodes["a"].gpus[0].processes.clear()

@@ -39,13 +39,13 @@ def test_gpus_filled_by_hand_at_no_load_are_not_free(make_cluster):
     [(511 * MIB, [], "free"), (512 * MIB, [], "foreign"), (0, [Process("u1", MIB)], "foreign")],
 )
 def test_a_gpu_is_free_below_the_limit_with_no_process(make_cluster, used, processes, state):
-    cluster = make_cluster(node("a", 1, card={"unlisted_use": used, "processes": processes}))
+    cluster = make_cluster(node("a", 1, gpu={"unlisted_use": used, "processes": processes}))
     assert cluster.gpus("a") == [state]
     assert cluster.ask(gpus=1).status_code == (201 if state == "free" else 409)
 
 
 def test_a_share_must_fit_beside_foreign_use(make_cluster):
-    cluster = make_cluster(node("a", 1, card={"processes": [Process("u1", 50 * GIB)]}))
+    cluster = make_cluster(node("a", 1, gpu={"processes": [Process("u1", 50 * GIB)]}))
     cluster.refusal("busy", gpus=0.5)
     cluster.grant(vram="29GiB")
     cluster.refusal("busy", vram="1GiB")

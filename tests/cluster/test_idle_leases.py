@@ -16,7 +16,7 @@ def renew_for(cluster, minutes, *leases):
 
 
 def test_a_lease_shows_its_measured_use(make_cluster):
-    cluster = make_cluster(node("a", 2, card={"utilization": 0.5}), node("b", 2, card={"utilization": 1}))
+    cluster = make_cluster(node("a", 2, gpu={"utilization": 0.5}), node("b", 2, gpu={"utilization": 1}))
     lease = cluster.grant(workers=2, gpus=2)
     assert set(lease["usage"].values()) == {None} and lease["idle_seconds"] is None
     cluster.start(lease, vram=3 * GIB, memory=5 * GIB, cpus=1.5)

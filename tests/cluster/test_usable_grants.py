@@ -19,7 +19,7 @@ def now(cluster, lease):
 
 def mig_node(*instances):
     """Has a slice for each entry, which names the GPU instance that the slice is part of."""
-    host = node("a", 1, card={"model": "NVIDIA H200", "memory": 141 * GIB})
+    host = node("a", 1, gpu={"model": "NVIDIA H200", "memory": 141 * GIB})
     host.gpus[0].slices = [
         SimulatedGpu(f"MIG-{at}", "1c.3g.71gb", 70 * GIB, reserved=0, gpu_instance=instance)
         for at, instance in enumerate(instances)
@@ -65,7 +65,7 @@ def test_a_hold_on_one_slice_keeps_its_siblings_memory(make_cluster):
 
 @pytest.mark.parametrize("share", [{"gpus": 0.5}, {"vram": "1GiB"}])
 def test_an_exclusive_gpu_takes_one_process_unless_mps_shares_it(make_cluster, share):
-    cluster = make_cluster(node("a", 1, card={"compute_mode": EXCLUSIVE}))
+    cluster = make_cluster(node("a", 1, gpu={"compute_mode": EXCLUSIVE}))
     cluster.refusal("busy", **share, head=share)
     lease = cluster.grant(**share)
     assert "exclusive compute mode" in cluster.refusal("busy", **share)["nearest"][0]["detail"]
@@ -92,7 +92,7 @@ def test_a_prohibited_gpu_is_never_granted(make_cluster):
     ("helper_memory", "state"), [(25 * MIB, "free"), (2 * GIB, "free"), (8 * GIB, "foreign")]
 )
 def test_helper_programs_leave_a_gpu_free_unless_they_fill_it(make_cluster, helper_memory, state):
-    cluster = make_cluster(node("a", 1, card={"memory": 16 * GIB, "helper_memory": helper_memory}))
+    cluster = make_cluster(node("a", 1, gpu={"memory": 16 * GIB, "helper_memory": helper_memory}))
     assert cluster.gpus("a") == [state]
     assert cluster.get("/nodes/a")["gpus"][0]["free_vram_bytes"] == 16 * GIB - 480 * MIB - helper_memory
 
@@ -168,7 +168,7 @@ def test_a_rack_is_chosen_so_as_to_spare_a_hand_started_job(make_cluster):
 
 
 def test_a_refusal_does_not_call_a_gpu_free_that_a_rule_keeps_out(make_cluster):
-    host = node("a", 1, card={"temperature": 95})
+    host = node("a", 1, gpu={"temperature": 95})
     cluster = make_cluster(host, rules="version: 1\nrules: [{require: {gpu.temperature: {max: 80}}}]")
     assert "ready nodes: 1 unused but kept out by a rule." in cluster.refusal("busy", gpus=1)["detail"]
 
@@ -197,7 +197,7 @@ def test_a_hold_keeps_ram_for_a_job_that_asked_for_none(make_cluster):
 
 
 def mixed_desktop():
-    host = node("a", 2, card={"model": "NVIDIA GeForce RTX 4090", "memory": 24 * GIB, "reserved": 0})
+    host = node("a", 2, gpu={"model": "NVIDIA GeForce RTX 4090", "memory": 24 * GIB, "reserved": 0})
     host.gpus[1].model, host.gpus[1].memory = "NVIDIA GeForce RTX 3060", 12 * GIB
     return host
 

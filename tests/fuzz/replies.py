@@ -177,8 +177,8 @@ def _free_gpus(snapshot):
             assert standing.sample.taken_at <= NOW, "a scrape from the future would never go stale"
             uuids += [
                 gpu.uuid
-                for gpu, card in zip(spec.gpus, node.gpus, strict=True)
-                if card.state is GpuState.FREE
+                for gpu, free_gpu in zip(spec.gpus, node.gpus, strict=True)
+                if free_gpu.state is GpuState.FREE
             ]
     return uuids
 

@@ -118,7 +118,7 @@ def test_a_renewal_is_judged_by_the_whole_job(under):
 
 def test_the_lab_example_limits_a_student_s_job_in_every_shape(make_cluster):
     rules = (REPOSITORY / "rules/examples/lab.yaml").read_text()
-    cluster = make_cluster(*(node(name, 8, card={"model": "NVIDIA A100"}) for name in "abcd"), rules=rules)
+    cluster = make_cluster(*(node(name, 8, gpu={"model": "NVIDIA A100"}) for name in "abcd"), rules=rules)
     for request in THREE_GPUS:
         assert cluster.refusal("denied", team="students", **request)["rule"] == "students-run-small"
     for request in TWO_GPUS:

@@ -9,7 +9,7 @@ from tests.support.cluster import node, reasons
 
 def test_four_nodes_that_look_idle_each_get_their_own_reason(make_cluster):
     cluster = make_cluster(
-        node("drained", 8), node("stale", 8), node("t4", 8, card={"model": "Tesla T4"}), node("leased", 8)
+        node("drained", 8), node("stale", 8), node("t4", 8, gpu={"model": "Tesla T4"}), node("leased", 8)
     )
     lease = cluster.grant(gpus=8, select={"node": "leased"}, user="u1")
     cluster.http.post("/nodes/drained/drain", json={"reason": "new fans"})
@@ -54,7 +54,7 @@ def test_a_reserve_counts_towards_never(make_cluster):
 def test_the_nearest_misses_come_first(make_cluster):
     cluster = make_cluster(
         *(node(f"cpu-{number}") for number in range(20)),
-        *(node(f"{used}-used", 1, card={"processes": [Process("u1", used * GIB)]}) for used in (70, 50, 60)),
+        *(node(f"{used}-used", 1, gpu={"processes": [Process("u1", used * GIB)]}) for used in (70, 50, 60)),
     )
     nearest = [miss["node"] for miss in cluster.refusal("busy", vram="40GiB")["nearest"]]
     assert nearest[:4] == ["50-used", "60-used", "70-used", "cpu-0"]

@@ -11,7 +11,7 @@ USABLE = (81559 - 480) * MIB
 
 def split_node(name):
     """GPU 0 is cut into two slices, and GPU 1 is whole."""
-    host = node(name, 2, card={"model": "NVIDIA A100-SXM4-40GB", "memory": 40 * GIB})
+    host = node(name, 2, gpu={"model": "NVIDIA A100-SXM4-40GB", "memory": 40 * GIB})
     host.gpus[0].slices = [
         SimulatedGpu("MIG-large", "3g.20gb", 20 * GIB, reserved=0),
         SimulatedGpu("MIG-small", "1g.5gb", 5 * GIB, reserved=0),
@@ -91,13 +91,13 @@ def test_vram_and_shares_convert_through_usable_memory(make_cluster):
 )
 def test_a_model_matches_whole_words_or_a_glob(make_cluster, wanted, found):
     models = {"a100": "NVIDIA A100-SXM4-80GB", "a10": "NVIDIA A10", "desk": "NVIDIA GeForce RTX 4090"}
-    cluster = make_cluster(*(node(name, 1, card={"model": model}) for name, model in models.items()))
+    cluster = make_cluster(*(node(name, 1, gpu={"model": model}) for name, model in models.items()))
     placed = cluster.grant(gpus=1, gpu_model=wanted, dry_run=True)
     assert (nodes_of(placed), placed["candidates"]) == ([found], 1)
 
 
 def test_an_80_gb_gpu_is_not_80_gib_and_the_refusal_says_so(make_cluster):
-    cluster = make_cluster(node("a", 1), node("b", 1, card={"memory": 24 * GIB}))
+    cluster = make_cluster(node("a", 1), node("b", 1, gpu={"memory": 24 * GIB}))
     assert nodes_of(cluster.grant(gpus=1, min_gpu_memory="80GB", dry_run=True)) == ["a"]
     problem = cluster.refusal("never_fits", gpus=1, min_gpu_memory="80GiB")
     assert "81559MiB" in problem["nearest"][0]["detail"]

@@ -35,7 +35,7 @@ def rules(*entries, top=""):
 def test_a_requirement_removes_what_fails_it_and_is_named(make_cluster, test):
     weak = {"model": "T4", "memory": 16 * GIB, "utilization": 0.5, "temperature": 70, "compute_capability": 7}
     cluster = make_cluster(
-        node("bad", 1, card=weak, labels={"rack": "r1"}, processes=[Process("u1", GIB, cpus=2)]),
+        node("bad", 1, gpu=weak, labels={"rack": "r1"}, processes=[Process("u1", GIB, cpus=2)]),
         node("good", 2, cpus=128, memory=1024 * GIB, disk_free=2048 * GIB, labels={"rack": "r2"}),
         rules=rules(f"name: picky, require: {{{test}}}"),
     )
@@ -56,7 +56,7 @@ def test_a_gpu_test_removes_gpus_and_not_nodes(make_cluster):
 
 @pytest.mark.parametrize(("test", "status"), [("{max: 85}", 409), ("{max: 85, missing: allow}", 201)])
 def test_a_missing_reading_fails_unless_it_is_allowed(make_cluster, test, status):
-    blind = node("a", 1, card={"temperature": None})
+    blind = node("a", 1, gpu={"temperature": None})
     cluster = make_cluster(blind, rules=rules(f"require: {{gpu.temperature: {test}}}"))
     assert cluster.ask(gpus=1).status_code == status
 
@@ -143,7 +143,7 @@ nodes:
     idle_below: 1GiB
     reserve: {cpus: 2, memory: 8GiB}
 """
-    desk = node("a-ws1", 1, card={"unlisted_use": GIB - 1}, cpus=8, memory=32 * GIB, labels={"pool": "x"})
+    desk = node("a-ws1", 1, gpu={"unlisted_use": GIB - 1}, cpus=8, memory=32 * GIB, labels={"pool": "x"})
     cluster = make_cluster(desk, node("b", 1), rules=desks)
     shown = cluster.get("/nodes/a-ws1")
     assert (shown["labels"]["pool"], shown["free_cpus"], shown["free_memory_bytes"]) == ("desks", 6, 24 * GIB)

@@ -11,12 +11,12 @@ from promalloc.model.units import GIB
 from promalloc.site.demo import Process
 from tests.support.cluster import Cluster, node
 
-CPUS, RAM, VRAM, CARDS = 8, 64 * GIB, 40 * GIB, 2
+CPUS, RAM, VRAM, GPUS = 8, 64 * GIB, 40 * GIB, 2
 NAMES = ("a", "b")
 STALE_AFTER = 45
 RULES = f"version: 1\ntelemetry: {{warm_up: 365d, stale_after: {STALE_AFTER}s}}"
 
-cards = st.sampled_from(
+gpu_requests = st.sampled_from(
     [{}, {"gpus": 1}, {"gpus": 2}, {"gpus": 0.25}, {"gpus": 0.6}, {"vram": "10GiB"}, {"vram": "25GiB"}]
 )
 shapes = st.sampled_from([{}, {}, {"colocate": True}, {"colocate": True, "head": True, "ports": 2}])
@@ -30,7 +30,7 @@ class Books(RuleBasedStateMachine):
         super().__init__()
         self.directory = tempfile.TemporaryDirectory()
         hosts = [
-            node(name, CARDS, card={"memory": VRAM, "reserved": 0}, cpus=CPUS, memory=RAM) for name in NAMES
+            node(name, GPUS, gpu={"memory": VRAM, "reserved": 0}, cpus=CPUS, memory=RAM) for name in NAMES
         ]
         self.cluster = Cluster(Path(self.directory.name), hosts, RULES)
         self.live = {}
@@ -55,10 +55,14 @@ class Books(RuleBasedStateMachine):
         return list(self.live.values())[number % len(self.live)]
 
     @rule(
-        cards=cards, cpus=st.integers(0, 5), ram=st.integers(0, 40), workers=st.integers(1, 2), shape=shapes
+        gpu_requests=gpu_requests,
+        cpus=st.integers(0, 5),
+        ram=st.integers(0, 40),
+        workers=st.integers(1, 2),
+        shape=shapes,
     )
-    def grant(self, cards, cpus, ram, workers, shape):
-        self.ask(**cards, cpus=cpus, memory=f"{ram}GiB", workers=workers, **shape)
+    def grant(self, gpu_requests, cpus, ram, workers, shape):
+        self.ask(**gpu_requests, cpus=cpus, memory=f"{ram}GiB", workers=workers, **shape)
 
     @rule(gpus=st.integers(0, 3), cpus=st.integers(1, 10), ram=st.integers(0, 80), uneven=st.booleans())
     def grant_a_total(self, gpus, cpus, ram, uneven):
@@ -118,10 +122,10 @@ class Books(RuleBasedStateMachine):
         if self.has_room(vram, ram):
             self.cluster.start(self.pick(number), vram=vram * GIB, memory=ram * GIB)
 
-    @rule(name=st.sampled_from(NAMES), card=st.integers(0, CARDS - 1), size=st.integers(0, 20))
-    def work_by_hand(self, name, card, size):
+    @rule(name=st.sampled_from(NAMES), gpu=st.integers(0, GPUS - 1), size=st.integers(0, 20))
+    def work_by_hand(self, name, index, size):
         host = self.cluster.nodes[name]
-        for place in (host, host.gpus[card]):
+        for place in (host, host.gpus[index]):
             place.processes[:] = [each for each in place.processes if each.lease]
             if size and self.has_room(size, size):
                 place.processes.append(Process("by-hand", size * GIB))

@@ -14,13 +14,13 @@ from tests.support.cluster import node
 from tests.support.postgres import PASSWORD
 from tests.support.waiting import wait_until
 
-CARDS = 32
+GPUS = 32
 
 
 @pytest.fixture
 def make_allocator(tmp_path):
     numbers, rules = count(), "version: 1\ntelemetry: {steady_for: 0s}"
-    with simulated_exporters([node("a", CARDS, cpus=10_000)]) as targets:
+    with simulated_exporters([node("a", GPUS, cpus=10_000)]) as targets:
         yield lambda database=None: Allocator(
             tmp_path / str(next(numbers)), "--scrape", *targets, rules=rules, database=database
         )
@@ -30,14 +30,14 @@ def live(allocator):
     return {lease["lease"]: lease["members"] for lease in allocator.get("/leases")["leases"]}
 
 
-def cards(members):
+def uuids(members):
     return [gpu["uuid"] for member in members for gpu in member["gpus"]]
 
 
 def test_every_answered_grant_survives_a_kill_in_the_midst_of_others(make_allocator, location):
     with make_allocator(location) as allocator, ThreadPoolExecutor() as pool:
         allocator.wait_for_nodes(1)
-        released, answered = allocator.grant(cpus=1), [allocator.grant(gpus=CARDS)]
+        released, answered = allocator.grant(cpus=1), [allocator.grant(gpus=GPUS)]
         assert allocator.call("DELETE", f"/leases/{released['lease']}").ok
 
         def ask_until_killed():
@@ -66,7 +66,7 @@ def test_every_answered_grant_survives_a_kill_in_the_midst_of_others(make_alloca
 def test_a_full_disk_refuses_writes_loses_nothing_and_recovers(make_allocator, room):
     with make_allocator() as allocator:
         allocator.wait_for_nodes(1)
-        kept = allocator.grant(gpus=CARDS - 1)
+        kept = allocator.grant(gpus=GPUS - 1)
         before, path = live(allocator), f"/leases/{kept['lease']}"
         last_gpu = {"json": {"gpus": 1}, "headers": {"Idempotency-Key": "last"}}
         full_at = allocator.database.with_name("leases.db-wal").stat().st_size + room
@@ -101,12 +101,12 @@ def test_two_allocators_on_one_database_never_grant_a_gpu_twice(make_allocator, 
     with first, second, ThreadPoolExecutor(8) as pool:
         first.wait_for_nodes(1)
         second.wait_for_nodes(1)
-        replies = list(pool.map(lambda allocator: allocator.ask(gpus=1), [first, second] * CARDS))
-        assert sorted(reply.status_code for reply in replies) == [201] * CARDS + [409] * CARDS
+        replies = list(pool.map(lambda allocator: allocator.ask(gpus=1), [first, second] * GPUS))
+        assert sorted(reply.status_code for reply in replies) == [201] * GPUS + [409] * GPUS
         leases = [reply.json() for reply in replies if reply.ok]
-        assert len({card for lease in leases for card in cards(lease["members"])}) == CARDS
+        assert len({uuid for lease in leases for uuid in uuids(lease["members"])}) == GPUS
 
         assert first.call("DELETE", f"/leases/{leases[0]['lease']}?stopped=true").ok
-        assert cards(second.grant(gpus=1)["members"]) == cards(leases[0]["members"])
+        assert uuids(second.grant(gpus=1)["members"]) == uuids(leases[0]["members"])
         assert live(first) == live(second)
         assert PASSWORD not in first.log + second.log

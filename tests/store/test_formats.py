@@ -40,7 +40,7 @@ def holds(now, then):
 @pytest.fixture
 def cluster(tmp_path):
     restore("0001", tmp_path / "leases.db")
-    mig = node("mig", 1, card={"model": "NVIDIA A100-SXM4-40GB", "memory": 40 * GIB})
+    mig = node("mig", 1, gpu={"model": "NVIDIA A100-SXM4-40GB", "memory": 40 * GIB})
     mig.gpus[0].slices = [SimulatedGpu(f"MIG-mig-{slot}", "3g.20gb", 19 * GIB, 0) for slot in range(2)]
     with closing(Cluster(tmp_path, [node("big", 6), mig, node("spare")])) as opened:
         opened.scrape(after=60)

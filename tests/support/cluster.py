@@ -29,11 +29,11 @@ START = 1_800_000_000.0
 INTERVAL = 15
 
 
-def node(name, gpus=0, *, card=None, **facts):
-    """`card` holds the GPUs' fields, such as `model` and `memory`; `facts` the node's."""
-    cards = [SimulatedGpu(f"GPU-{name}-{index}", **(card or {})) for index in range(gpus)]
+def node(name, gpus=0, *, gpu=None, **facts):
+    """`gpu` holds the GPUs' fields, such as `model` and `memory`; `facts` the node's."""
+    devices = [SimulatedGpu(f"GPU-{name}-{index}", **(gpu or {})) for index in range(gpus)]
     address = "127." + ".".join(map(str, zlib.crc32(name.encode()).to_bytes(4)[:3]))
-    return SimulatedNode(name, cards, **{"address": address, **facts})
+    return SimulatedNode(name, devices, **{"address": address, **facts})
 
 
 def indices(lease, member=0):

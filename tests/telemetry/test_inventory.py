@@ -49,7 +49,7 @@ class Changing:
     up = True
 
     def __init__(self, name):
-        before = node(name, 2, card={"links": (0, 1), "numa": 0}, labels={"rack": "a"}, disk_free=0)
+        before = node(name, 2, gpu={"links": (0, 1), "numa": 0}, labels={"rack": "a"}, disk_free=0)
         after = deepcopy(before)
         CHANGES[name](after)
         after.disk_free = 1
@@ -145,9 +145,9 @@ def test_series_are_unchanged_only_if_every_scrape_since_the_last_read_shows_it(
 def test_a_contradiction_is_found_without_the_inventory_too(change):
     known = target.Target({"instance": "a"}, was_up=True)
     known.record_scrape(0, 0, up=True)
-    known.ingest(parse_scrape(node("a", 1, card={"reserved": 0}).exposition()))
+    known.ingest(parse_scrape(node("a", 1, gpu={"reserved": 0}).exposition()))
     known.record_scrape(15, 15, up=True)
-    known.ingest_readings(parse_scrape(node("a", 1, card=change).exposition(), METRICS - GPU_INVENTORY))
+    known.ingest_readings(parse_scrape(node("a", 1, gpu=change).exposition(), METRICS - GPU_INVENTORY))
     assert known.has_unread_scrape or known.report().sample.gpus["GPU-a-0"].healthy is None
 
 

@@ -11,7 +11,7 @@ from promalloc.model.snapshot import NodeSample, UntaggedUse, Use
 from promalloc.model.units import MILLI, counted
 from promalloc.telemetry.gpus import gpu_samples, gpu_specs, misnumbered_gpus
 from promalloc.telemetry.plausibility import check_host_memory, free_disk
-from promalloc.telemetry.scrape import MAX_TEXT, IncompleteScrape, LabelSet, Scrape, host_of
+from promalloc.telemetry.scrape import MAX_TEXT, NODE_READINGS, IncompleteScrape, LabelSet, Scrape, host_of
 from promalloc_exporter import names
 
 _MAX_CORES = 1e6
@@ -67,24 +67,24 @@ def assemble(
         gpus=gpus,
         withdrawn=bool(withdrawn),
     )
+    plain: dict[str, Any] = {field: scrape.value(metric) for field, metric in NODE_READINGS.items()}
     sample = NodeSample(
         taken_at,
         cpus_used=round(min(cores_used, _MAX_CORES) * MILLI),
         memory_used=int(memory - available),
         gpus=readings,
         all_gpus_listed=driver_answers,
-        load=scrape.value(names.CPU_LOAD),
         disk_free=free_disk(spec.disk, scrape.integer(names.DISK_FREE)),
         uses=uses.get("", ()),
         resident=frozenset(resident) or _NONE,
         listening=_listening(scrape),
-        booted_at=scrape.value(names.BOOT_TIME),
         withdrawn=withdrawn[0] if withdrawn else None,
         untagged=_untagged(scrape) or _NOTHING,
         unreadable_gpus=unreadable or _NOTHING,
         misnumbered_gpus=misnumbered or _NONE,
         notes=tuple(notes),
         all_uses_listed=not scrape.collector_fails("usage"),
+        **plain,
     )
     return spec, sample
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from functools import lru_cache
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from promalloc.model.hardware import GpuSpec, gpu_order
 from promalloc.model.snapshot import GpuSample, Use, unknown_gpu
 from promalloc.telemetry import plausibility
 from promalloc.telemetry.plausibility import MEMORY_TOLERANCE, NVML_COMPUTE_MODES, usable_memory
-from promalloc.telemetry.scrape import MAX_TEXT, LabelSet, Scrape, integer, process_count
+from promalloc.telemetry.scrape import GPU_READINGS, MAX_TEXT, LabelSet, Scrape, integer, process_count
 from promalloc_exporter import names
 
 _GPU_MEMORY = (names.GPU_MEMORY_TOTAL, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE)
@@ -115,7 +116,7 @@ def gpu_samples(
     healthy, used = scrape.by_uuid(names.GPU_HEALTHY), scrape.by_uuid(names.GPU_MEMORY_USED)
     processes = scrape.by_uuid(names.GPU_COMPUTE_PROCESSES)
     utilization = scrape.by_uuid(names.GPU_UTILIZATION)
-    temperature, modes = scrape.by_uuid(names.GPU_TEMPERATURE), scrape.by_uuid(names.GPU_COMPUTE_MODE)
+    plain, modes = list(map(scrape.by_uuid, GPU_READINGS.values())), scrape.by_uuid(names.GPU_COMPUTE_MODE)
     helpers, coherent = scrape.by_uuid(names.GPU_HELPER_MEMORY), scrape.by_uuid(names.GPU_COHERENT_MEMORY)
     samples: dict[str, GpuSample] = {}
     notes = []
@@ -136,7 +137,7 @@ def gpu_samples(
                 None if gpu.usable is None and not gpu.unified else used.get(uuid),
                 processes.get(uuid),
                 utilization.get(uuid),
-                temperature.get(uuid),
+                *[values.get(uuid) for values in plain],
             )
             sample = replace(sample, faults=tuple(faults[uuid])) if uuid in faults else sample
         if uuid in modes:
@@ -239,8 +240,9 @@ def _sample(
     used: float | None,
     processes: float | None,
     utilization: float | None,
-    temperature: float | None,
+    *plain: Any,
 ) -> GpuSample:
     is_healthy = None if healthy is None else healthy == 1
     utilization = None if utilization and utilization > 1 else utilization
-    return GpuSample(is_healthy, integer(used), process_count(processes), utilization, temperature)
+    readings = dict(zip(GPU_READINGS, plain, strict=True))
+    return GpuSample(is_healthy, integer(used), process_count(processes), utilization, **readings)

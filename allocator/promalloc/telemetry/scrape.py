@@ -31,12 +31,15 @@ _LABELLED = _TRANSIENT | {
     *(names.NODE_INFO, names.NODE_LABEL, names.COLLECTOR_SUCCESS, names.CPU_INFO, names.UNREADABLE_GPUS),
     *(names.GPU_INFO, names.GPU_FAULT, names.GPU_NVLINK_INFO, names.MIG_INFO),
 }
+# The fields of NodeSample and GpuSample that are copied from a metric as they are.
+NODE_READINGS = {"load": names.CPU_LOAD, "booted_at": names.BOOT_TIME}
+GPU_READINGS = {"temperature": names.GPU_TEMPERATURE}
 # These have one value for the host, or one for each GPU.
 _GAUGES = (GPU_INVENTORY - _LABELLED) | {
-    *(names.BOOT_TIME, names.CPU_CORES, names.CPU_USED, names.CPU_LOAD),
+    *(*NODE_READINGS.values(), *GPU_READINGS.values(), names.CPU_CORES, names.CPU_USED),
     *(names.MEMORY_TOTAL, names.MEMORY_AVAILABLE, names.DISK_TOTAL, names.DISK_FREE),
     *(names.GPU_HEALTHY, names.GPU_MEMORY_USED, names.GPU_MEMORY_FREE, names.GPU_UNIFIED_MEMORY),
-    *(names.GPU_UTILIZATION, names.GPU_TEMPERATURE, names.GPU_COMPUTE_PROCESSES, names.GPU_MIG_ENABLED),
+    *(names.GPU_UTILIZATION, names.GPU_COMPUTE_PROCESSES, names.GPU_MIG_ENABLED),
     *(names.GPU_COMPUTE_MODE, names.GPU_MPS_ENABLED, names.GPU_HELPER_MEMORY, names.GPU_COHERENT_MEMORY),
     *(names.MIG_MEMORY_USED, names.MIG_MEMORY_FREE, names.MIG_COMPUTE_PROCESSES),
 }

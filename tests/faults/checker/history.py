@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 HOLDING = ("active", "orphaned")
 LIVE = ("queued", *HOLDING)
-# An allocator answers reads from memory, so they may lag this many seconds behind the others' writes.
+# While the database is slow, reads come from memory. They may lag this many seconds behind others' writes.
 _MAX_READ_LAG = 5
 
 

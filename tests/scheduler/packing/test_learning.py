@@ -18,7 +18,7 @@ T4 = {"model": "Tesla T4"}
 
 def two_models(make_cluster, rules="version: 1"):
     """With no history a job goes to `t4`, which has the fewest free GPUs."""
-    return make_cluster(node("t4", 2, card=T4), node("big", 8), rules=rules)
+    return make_cluster(node("t4", 2, gpu=T4), node("big", 8), rules=rules)
 
 
 def teach(cluster, times=20, **request):
@@ -123,7 +123,7 @@ def test_a_node_is_kept_whole_before_any_lease_has_ended_or_any_job_has_asked_fo
 
 @pytest.mark.parametrize(("leases_end", "gpu"), [(False, 1), (True, 0)])
 def test_a_share_spoils_a_gap_to_keep_a_gpu_whole_only_where_leases_end(make_cluster, leases_end, gpu):
-    cluster = make_cluster(node("a", 2), node("t4", 8, card=T4))
+    cluster = make_cluster(node("a", 2), node("t4", 8, gpu=T4))
     cluster.grant(gpus=0.5, select={"node": "a"})
     if not leases_end:
         cluster.grant(gpus=8)

@@ -31,7 +31,7 @@ def random_cluster(make_cluster, random, most_nodes):
             del labels[random.choice(["rack", "row"])]
         sizes = {"cpus": random.choice([4, 6, 8, 12]), "memory": random.choice([8, 12, 16]) * GIB}
         gpu = {"model": random.choice([MODELS[0], *MODELS])}
-        nodes.append(node(f"n{number}", random.choice([0, 1, 2, 3, 4, 4]), card=gpu, labels=labels, **sizes))
+        nodes.append(node(f"n{number}", random.choice([0, 1, 2, 3, 4, 4]), gpu=gpu, labels=labels, **sizes))
         for gpu in nodes[-1].gpus:
             gpu.model = random.choice(MODELS) if random.random() < 0.1 else gpu.model
             gpu.processes = [Process("someone", 70 * GIB)] if random.random() < 0.15 else []

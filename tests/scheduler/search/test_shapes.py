@@ -107,7 +107,7 @@ def test_workers_make_way_where_the_head_has_only_one_place(make_cluster):
 
 
 def test_a_hopeless_place_for_the_head_does_not_use_up_the_search(make_cluster):
-    cluster = make_cluster(*(node(f"n{at}", 2) for at in range(120)), node("other", 2, card=A100, cpus=128))
+    cluster = make_cluster(*(node(f"n{at}", 2) for at in range(120)), node("other", 2, gpu=A100, cpus=128))
     lease = cluster.grant(workers=120, gpus=2, head={"gpus": 2})
     assert lease["head"]["node"] == "other" and "search_exhausted" not in lease
 
@@ -187,7 +187,7 @@ def test_colocated_workers_each_get_a_gpu_of_their_own(make_cluster, shape):
 
 
 def test_a_group_has_one_model_unless_it_allows_a_mix(make_cluster):
-    cluster = make_cluster(node("a", 8), node("b", 8, card=A100))
+    cluster = make_cluster(node("a", 8), node("b", 8, gpu=A100))
     problem = cluster.refusal("never_fits", workers=2, gpus=8)
     assert reasons(problem) == {"one_model": 2}
     assert nodes_of(cluster.grant(**problem["suggestion"], dry_run=True)) == ["a", "b"]
