@@ -13,7 +13,7 @@ def server_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext
     if certificate is None and key is None:
         return None
     if certificate is None or key is None:
-        raise CertificateError("give --tls-cert and --tls-key together; they may name one file")
+        raise CertificateError("give --tls-cert and --tls-key together; both may be the same file")
 
     def no_passphrase() -> str:  # OpenSSL would wait for one on the terminal
         raise CertificateError(f"{key} has a passphrase: write a copy without one, with `openssl pkey`")

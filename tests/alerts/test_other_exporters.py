@@ -16,8 +16,8 @@ def test_each_cause_fires_one_alert_with_dcgm_exporter(tmp_path):
     }
     with closing(Site(tmp_path, exporters, {}, "dcgm")) as site:
         timeline = Timeline(site)
-        gpus["a"].cards[0]["XID_ERRORS"] = 48
-        del gpus["a"].cards[1]
+        gpus["a"].gpus[0]["XID_ERRORS"] = 48
+        del gpus["a"].gpus[1]
         hosts["b"].up = gpus["b"].up = False
         timeline.run(90)
         assert timeline.fired() == [

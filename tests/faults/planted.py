@@ -56,8 +56,8 @@ def in_the_database(name, servers):
             connection.commit()
 
 
-def _skip_the_queue(scheduler, command, user, deadline):
-    return scheduler._ledger.write(command, user, deadline=deadline)
+def _skip_the_queue(scheduler, command, user):
+    return scheduler._ledger.write(command, user)
 
 
 def _write_however_late(writer, command, caller="", urgent=False, deadline=0, run=Writer.run):

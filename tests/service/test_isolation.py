@@ -5,6 +5,7 @@ A slow search is one that the test holds still, so nothing here depends on the m
 
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -12,9 +13,9 @@ import pytest
 
 from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.hold_planner import HoldPlanner
-from promalloc.service import allocator, searches, writer
+from promalloc.service import searches, writer
 from promalloc.service.nodes.refresher import Refresher
-from promalloc.service.queue import job_searches
+from promalloc.service.queue import job_searches, scheduler
 from tests.support.cluster import node, nodes_of, writer_blocked
 from tests.support.waiting import wait_until
 
@@ -98,6 +99,60 @@ def test_what_another_took_during_a_search_is_not_granted_again(make_cluster, br
     assert set(nodes_of(reply.result().json)) == set("abc") - {first_choice}
 
 
+def test_a_retry_that_waited_behind_its_first_try_gets_that_lease(make_cluster, brake):
+    cluster = make_cluster(node("a", 2))
+    app, call = cluster.http.application, {"json": LARGE, "headers": {"Idempotency-Key": "k"}}
+    with ThreadPoolExecutor() as pool, brake:
+        replies = [pool.submit(app.test_client().post, "/allocate", **call) for _ in range(2)]
+        turns = cluster.service.allocator._searches._users
+        wait_until(lambda: "hog" in turns and turns["hog"].waiting == 2)
+    assert sorted(reply.result().status_code for reply in replies) == [200, 201]
+
+
+def test_the_time_of_a_search_does_not_count_against_its_write(make_cluster, brake, short_deadlines):
+    cluster = make_cluster(node("a", 2))
+    with ThreadPoolExecutor() as pool, brake:
+        reply = ask_in(pool, cluster, **LARGE)
+        wait_until(lambda: brake.held)
+        past_deadline = time.monotonic() + scheduler.WRITE_TIMEOUT
+        wait_until(lambda: time.monotonic() > past_deadline)
+    assert reply.result().status_code == 201
+
+
+def test_a_large_waiting_job_is_never_searched_for_in_the_writer(make_cluster, monkeypatch):
+    monkeypatch.setattr(job_searches, "FAST_SEARCH", 600)
+    cluster, threads, decide = (
+        make_cluster(node("a", 8, cpus=100), node("b", cpus=100)),
+        set(),
+        Admission.decide,
+    )
+    running = cluster.grant(cpus=100, select={"node": "a"}, ttl="1d")
+    large = cluster.queue(cpus=1, workers=150, colocate=True)
+
+    def noting_the_thread(*arguments, **options):
+        threads.add(threading.current_thread().name)
+        return decide(*arguments, **options)
+
+    monkeypatch.setattr(Admission, "decide", noting_the_thread)
+    cluster.release(running, stopped=True)
+    cluster.wait(0)
+    assert cluster.state_of(large) == "active" and threads and "writer" not in threads
+
+
+def test_a_users_plain_jobs_do_not_put_off_the_search_for_their_slow_one(make_cluster, monkeypatch):
+    monkeypatch.setattr(job_searches, "FAST_SEARCH", 0)
+    cluster = make_cluster(node("a", 2), node("b", 2), rules="version: 1\nqueue: {hold_for: 0}")
+    on_a, _ = (
+        cluster.grant(gpus=gpus, select={"node": name}, ttl="1d") for name, gpus in (("a", 1), ("b", 2))
+    )
+    large = cluster.queue(**LARGE)
+    for _ in range(5):
+        cluster.queue(gpus=1, select={"node": "b"}, user="hog")
+    cluster.release(on_a, stopped=True)
+    cluster.wait(0)
+    assert cluster.state_of(large) == "active"
+
+
 def test_a_waiting_jobs_search_holds_up_nobody_and_it_starts_afterwards(make_cluster, brake):
     cluster = make_cluster(node("a", 2), node("b", 1))
     running, on_b = (cluster.grant(gpus=gpus, ttl="1d") for gpus in (2, 1))
@@ -156,7 +211,7 @@ def test_a_new_request_does_not_pass_a_job_that_waits_behind_the_hold(make_clust
 @pytest.fixture
 def short_deadlines(monkeypatch):
     monkeypatch.setattr(writer, "STALLED_AFTER", 0.2)
-    monkeypatch.setattr(allocator, "WRITE_TIMEOUT", 0.5)
+    monkeypatch.setattr(scheduler, "WRITE_TIMEOUT", 0.5)
 
 
 def test_reads_answer_while_sqlite_is_locked_and_a_failed_write_stays_undone(make_cluster, short_deadlines):

@@ -122,7 +122,7 @@ class Books(RuleBasedStateMachine):
         if self.has_room(vram, ram):
             self.cluster.start(self.pick(number), vram=vram * GIB, memory=ram * GIB)
 
-    @rule(name=st.sampled_from(NAMES), gpu=st.integers(0, GPUS - 1), size=st.integers(0, 20))
+    @rule(name=st.sampled_from(NAMES), index=st.integers(0, GPUS - 1), size=st.integers(0, 20))
     def work_by_hand(self, name, index, size):
         host = self.cluster.nodes[name]
         for place in (host, host.gpus[index]):

@@ -95,6 +95,15 @@ def test_a_command_past_its_deadline_is_never_run(make_cluster):
     assert ran == []
 
 
+def test_a_command_that_is_almost_late_is_dropped_so_that_it_cannot_fail_its_batch(make_cluster):
+    service, ran, started = make_cluster(node("a", 1)).service, [], time.monotonic()
+    with writer_blocked(service):
+        service.ledger.writer.submit(ran.append, "", urgent=False, deadline=started + 1)
+        wait_until(lambda: time.monotonic() > started + 0.92, interval=0.005)
+    service.ledger.write(lambda _: None)
+    assert ran == [] and service.ledger.store_problem is None
+
+
 def test_a_command_that_ends_past_its_deadline_is_rolled_back(make_cluster):
     cluster, failures = make_cluster(node("a", 1)), []
 

@@ -51,7 +51,7 @@ _HOW_TO_RENEW = (
     "Renew it, and restart the allocator. If `promalloc init` made it, run that again: "
     "it checks the nodes' certificate too, and says what to do"
 )
-# `up` suggests the first of these that fits. None asks for cores, which a small machine may not keep free.
+# `up` suggests the first of these that fits. They ask for no cores, as a small machine may have none free.
 _REQUESTS_TO_TRY = (Request(gpus=MILLI), Request(memory=GIB), Request(memory=256 * MIB))
 
 
@@ -87,7 +87,7 @@ def run_up(
         rules, listener = _open_rules(rules_path), stack.enter_context(_listen(*listen))
         access, tls = guard.open(listen[0], listener)
         url, children = _url(listener, tls is not None), []
-        # Only one `up` can hold the default address, so two that start at once never pick the same ports.
+        # Only the `up` on the default address gives its programs the default ports, so two cannot collide.
         default_ports = _url(listener, False) == DEFAULT_URL
         log.setLevel(logging.ERROR)  # hide the warnings that Prometheus has no data yet
         if demo:
@@ -231,7 +231,7 @@ def _listen(host: str, port: int) -> socket.socket:
         return server.listen(host, port)
     except (OSError, TypeError) as error:
         raise click.ClickException(
-            f"cannot listen on {host}:{port}: {error}. Choose another with --listen"
+            f"cannot listen on {host}:{port}: {error}. Choose another address with --listen"
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""The registry of attributes that rules can test. Adding an entry here is enough to add an attribute.
+"""The registry of attributes that rules can test. A value that the allocator reads needs only an entry here.
 
 The loader takes the names and kinds from these tables, and the scheduler takes the values.
 """

@@ -16,7 +16,8 @@ def local_address(listen_host: str, port: int) -> str:
 def as_ip(address: str) -> IPv4Address | IPv6Address | None:
     """Returns the address as an IP address, or None if it is a name."""
     try:
-        return None if "%" in address else ip_address(address)  # a zone may be any text
+        # An address with an IPv6 zone counts as a name, because ip_address accepts any text after the %.
+        return None if "%" in address else ip_address(address)
     except ValueError:
         return None
 

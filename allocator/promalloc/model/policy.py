@@ -22,12 +22,12 @@ class Strategy(StrEnum):
 
 class TelemetrySettings(Struct, frozen=True):
     selector: str = 'job="promalloc"'
-    stale_after: float | None = None
-    steady_for: float = 60.0
-    idle_below: int = 512 * MIB
-    warm_up: float = 120.0
+    stale_after: float | None = None  # seconds for which a sample counts; None follows the scrape interval
+    steady_for: float = 60.0  # seconds for which a node that was down must stay up before it gets work
+    idle_below: int = 512 * MIB  # a GPU with no process and less memory in use than this is unused
+    warm_up: float = 120.0  # seconds that a new job is given to start using its grant
     sources: tuple[str, ...] = ("promalloc",)
-    probe: bool | None = None  # None is auto
+    probe: bool | None = None  # None probes only a small cluster
     helpers: tuple[str, ...] = ()  # helper programs beside the built-in ones, for nvidia_gpu_exporter
 
     def max_age(self, scrape_interval: float | None) -> float:
@@ -79,7 +79,7 @@ class Rule(Struct, frozen=True):
     max_runtime: float | None = None
     deny: str | None = None
     same: tuple[str, ...] = ()
-    reclaim_idle: float | None = None
+    reclaim_idle: float | None = None  # seconds of idleness after which a lease is ended
 
 
 class QueueSettings(Struct, frozen=True):

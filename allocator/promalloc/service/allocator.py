@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -27,9 +26,9 @@ from promalloc.scheduler.resolve import denial
 from promalloc.service.errors import ApiError, no_such_lease, no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.service.queue.scheduler import QueueScheduler
-from promalloc.service.searches import SLOW_SEARCH, SearchLimiter
+from promalloc.service.searches import SLOW_SEARCH, SMALL_JOB, SearchLimiter, timed
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
-from promalloc.service.writer import WRITE_TIMEOUT, Write
+from promalloc.service.writer import Write
 from promalloc.store.errors import StoreError
 from promalloc.store.rows import as_json
 from promalloc.store.transaction import Idempotency
@@ -59,7 +58,6 @@ class _Call(NamedTuple):
 
     request: Request
     idempotency: Idempotency | None
-    deadline: float
 
 
 class Allocator:
@@ -85,7 +83,7 @@ class Allocator:
         The writer itself searches only for requests that are surely quick. Any other search, and the
         explanation of every refusal, runs in the caller's thread.
         """
-        call = _Call(request, _keyed(key, request), time.monotonic() + WRITE_TIMEOUT)
+        call = _Call(request, _keyed(key, request))
 
         def first_try(admission: Admission) -> Placement | Refusal | None:
             self._trainer.note(request)
@@ -94,12 +92,12 @@ class Allocator:
         outcome = self._grant(call, first_try) or self._search_and_grant(call)
         if wait and isinstance(outcome, Refusal) and outcome.code in ("busy", "over_quota"):
             return self._enqueue(call, outcome)
-        return outcome
+        return self._unless_granted_meanwhile(call, outcome)
 
     def adopt(self, adoption: Adoption, key: str | None = None) -> AllocateResult | Refusal:
         """Makes a lease of the GPUs that a user is already using."""
         user = adoption.request.user
-        call = _Call(adoption.request, _keyed(key, adoption), time.monotonic() + WRITE_TIMEOUT)
+        call = _Call(adoption.request, _keyed(key, adoption))
 
         def decide(admission: Admission) -> Placement | Refusal:
             for name in adoption.nodes:
@@ -115,7 +113,8 @@ class Allocator:
         with self._searches.turn(user):
             # A refusal can mean a look at every node, so it is found without the writer.
             outcome = self._searches.search(user, try_out, is_large=False).result
-            return outcome if isinstance(outcome, Refusal) else self._grant(call, decide) or _KEPT_CHANGING
+            result = outcome if isinstance(outcome, Refusal) else self._grant(call, decide) or _KEPT_CHANGING
+        return self._unless_granted_meanwhile(call, result)
 
     def renew(self, lease_id: str, ttl: float | None = None) -> Lease:
         def change(write: Write, lease: Lease) -> Lease:
@@ -193,6 +192,16 @@ class Allocator:
     def _decide(self, request: Request) -> Placement | Refusal:
         return self._ledger.admission(self._ledger.state).decide(request)
 
+    def _unless_granted_meanwhile(
+        self, call: _Call, outcome: AllocateResult | Refusal
+    ) -> AllocateResult | Refusal:
+        """Looks the key up again after a refusal, which an earlier try of the same call may have caused."""
+        if call.idempotency and isinstance(outcome, Refusal):
+            return (
+                self._ledger.write(lambda write: _earlier_result(write, call), call.request.user) or outcome
+            )
+        return outcome
+
     def _search_and_grant(self, call: _Call) -> AllocateResult | Refusal:
         """Searches on the published state, and has the writer confirm that the placement still fits."""
         request = call.request
@@ -202,9 +211,25 @@ class Allocator:
                 outcome, seconds = self._searches.search(request.user, search, not is_quick(request))
                 if isinstance(outcome, Refusal):
                     return outcome
-                if result := self._grant(call, partial(_confirm, request, outcome, seconds)):
+                if result := self._grant(call, partial(self._confirm, request, outcome, seconds)):
                     return result
         return _KEPT_CHANGING
+
+    def _confirm(
+        self, request: Request, placement: Placement, seconds: float, admission: Admission
+    ) -> Placement | Refusal | None:
+        """Checks a placement from an earlier state. If it is gone, a small and fast search is repeated."""
+        if confirmed := admission.confirm(placement):
+            return confirmed
+        if (
+            seconds > SLOW_SEARCH
+            or len(placement.members) > SMALL_JOB
+            or self._searches.is_slow(request.user)
+        ):
+            return None
+        outcome, seconds = timed(lambda: admission.decide(request, explained=False))
+        self._searches.note_time(request.user, seconds)
+        return outcome
 
     def _grant(
         self, call: _Call, decide: Callable[[Admission], Placement | Refusal | None]
@@ -222,7 +247,7 @@ class Allocator:
             write.add(lease, call.idempotency)
             return AllocateResult(lease, search_exhausted=placement.search_exhausted)
 
-        result = self._scheduler.after_queue_head(command, call.request.user, call.deadline)
+        result = self._scheduler.after_queue_head(command, call.request.user)
         if result and not result.repeated:
             lease = result.lease
             log.info("Granted %s to %r, led by %r", lease.id, lease.request.user, lease.members[0].node)
@@ -251,9 +276,9 @@ class Allocator:
             write.after_commit.append(partial(log.info, "Queued %s for %r", lease.id, request.user))
             return AllocateResult(lease, blocked_by=blocked_by)
 
-        result = self._ledger.write(command, request.user, deadline=call.deadline)
+        result = self._ledger.write(command, request.user)
         with suppress(StoreError):  # it is queued all the same; this lets the reply show its hold
-            self._scheduler.after_queue_head(lambda _: None, request.user, call.deadline)
+            self._scheduler.after_queue_head(lambda _: None, request.user)
         return result
 
     def _update(self, lease_id: str, change: Callable[[Write, Lease], Lease]) -> Lease:
@@ -269,15 +294,6 @@ class Allocator:
 
         known = self._ledger.state.lease(lease_id)
         return self._ledger.write(command, known.request.user if known else "", urgent=True)
-
-
-def _confirm(
-    request: Request, placement: Placement, search_seconds: float, admission: Admission
-) -> Placement | Refusal | None:
-    """Checks a placement that was found on an earlier state. If it is gone, a fast search is repeated."""
-    if confirmed := admission.confirm(placement):
-        return confirmed
-    return admission.decide(request, explained=False) if search_seconds < SLOW_SEARCH else None
 
 
 def _earlier_result(write: Write, call: _Call) -> AllocateResult | None:

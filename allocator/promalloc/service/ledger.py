@@ -50,7 +50,10 @@ class Ledger:
         self._written_at = 0.0
         self._max_serials = 0  # beyond this, those of ended leases are dropped
         self._publishing = threading.Lock()
-        self._read_slots = threading.BoundedSemaphore(MAX_CONNECTIONS - 1)
+        # Slow reads of history get connections of their own, so that they hold up no brief read.
+        self._brief_reads, self._long_reads = (
+            threading.Semaphore(MAX_CONNECTIONS // 2 - 1) for _ in range(2)
+        )
         with self._transaction():
             pass  # loads the leases
         self.writer = Writer(self._transaction, when_idle=lambda: self.state.cluster)
@@ -71,9 +74,10 @@ class Ledger:
         The read has a thread of its own, because nothing can interrupt a call to a frozen server.
         """
         deadline = time.monotonic() + (min(timeout, BRIEF_WAIT) if self.store_problem else timeout)
-        if self._read_slots.acquire(timeout=deadline - time.monotonic()):
+        slots = self._long_reads if timeout == _READ_TIMEOUT else self._brief_reads
+        if slots.acquire(timeout=deadline - time.monotonic()):
             future = in_thread(query)
-            future.add_done_callback(lambda _: self._read_slots.release())
+            future.add_done_callback(lambda _: slots.release())
             with suppress(TimeoutError):
                 return future.result(deadline - time.monotonic())
         raise StoreError("it does not answer")

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +28,8 @@ SLOW_SEARCH = 0.05  # seconds of processor time
 FAST_SEARCH = 0.003
 PAUSE_PER_WORK = 4
 _PAUSE_FORGIVEN = 0.2  # so that a short burst of searches is not slowed
-TURN_TIMEOUT = 8.0
+_MAX_PAUSE, TURN_TIMEOUT = 5.0, 8.0  # so that a user who sends one request at a time is never turned away
+SMALL_JOB = 64  # members; only the search for such a job is ever repeated in the writer
 _SLOW_USER_MEMORY = 600.0
 _MAX_LARGE_AT_ONCE, _MAX_SLOW_AT_ONCE = 2, 1  # large searches of ordinary users, and of slow ones
 _RUN_SECONDS, _MAX_GIVE_WAY_SECONDS = 0.003, 0.03
@@ -52,6 +53,7 @@ class _UserTurns:
     lock: threading.Lock = field(default_factory=threading.Lock)
     waiting: int = 0
     paused_until: float = 0
+    give_up_at: float = 0  # for the caller whose turn it is
 
 
 class SearchSlots:
@@ -62,10 +64,17 @@ class SearchSlots:
         self._large = threading.Semaphore(_MAX_LARGE_AT_ONCE)
         self._slow = threading.Semaphore(_MAX_SLOW_AT_ONCE)
 
-    def run(self, search: Callable[[], T], is_large: bool, is_slow: bool) -> Timed[T]:
-        """Runs a search, which gives way to the writer. A large one first waits for a slot."""
-        with (self._slow if is_slow else self._large) if is_large else nullcontext():
+    def run(self, search: Callable[[], T], is_large: bool, is_slow: bool, timeout: float) -> Timed[T] | None:
+        """Runs a search, which gives way to the writer. Returns None if a large one gets no slot in time."""
+        if not is_large:
             return timed(self.giving_way(search))
+        slots = self._slow if is_slow else self._large
+        if not slots.acquire(timeout=timeout):
+            return None
+        try:
+            return timed(self.giving_way(search))
+        finally:
+            slots.release()
 
     def giving_way(self, work: Callable[[], T]) -> Callable[[], T]:
         """Returns `work` made to pause every few milliseconds while the writer is busy."""
@@ -112,10 +121,11 @@ class SearchLimiter:
         with self._lock:
             turns = self._users.setdefault(user.casefold(), _UserTurns())
             turns.waiting += 1
+        give_up_at = time.monotonic() + timeout
         try:
             if turns.waiting > _MAX_WAITING_PER_USER or not turns.lock.acquire(timeout=timeout):
-                detail = f"User {quoted(user)} has too many large requests under way: send fewer at once."
-                raise ApiError("rate_limited", detail)
+                raise _too_many(user)
+            turns.give_up_at = give_up_at
             try:
                 yield
             finally:
@@ -129,13 +139,27 @@ class SearchLimiter:
     def search(self, user: str, search: Callable[[], T], is_large: bool) -> Timed[T]:
         """Runs one search. Call it during the user's turn."""
         turns = self._users[user.casefold()]
-        if (pause := self.pause_left(user)) > 0:
+        if pause := self.pause_left(user):
+            if time.monotonic() + pause > turns.give_up_at:
+                raise _too_many(user)
             time.sleep(pause)
-        found = self._slots.run(search, is_large, self.is_slow(user))
+        found = self._slots.run(search, is_large, self.is_slow(user), turns.give_up_at - time.monotonic())
+        if found is None:
+            raise ApiError(
+                "rate_limited", "The allocator is busy with other large requests: ask again shortly."
+            )
         self.note_time(user, found.seconds)
         if found.seconds >= self._free_below:
-            turns.paused_until = max(turns.paused_until, time.monotonic()) + found.seconds * PAUSE_PER_WORK
+            turns.paused_until = max(turns.paused_until, time.monotonic()) + min(
+                found.seconds * PAUSE_PER_WORK, _MAX_PAUSE
+            )
         return found
+
+
+def _too_many(user: str) -> ApiError:
+    return ApiError(
+        "rate_limited", f"User {quoted(user)} has too many large requests under way: send fewer at once."
+    )
 
 
 class PendingSearch(NamedTuple):
@@ -180,7 +204,7 @@ class BackgroundSearches:
 
     def _run(self, user: str, search: Callable[[], T]) -> Timed[T | None]:
         try:
-            with self.limiter.turn(user, timeout=-1):
+            with self.limiter.turn(user, timeout=threading.TIMEOUT_MAX / 2):
                 return self.limiter.search(user, search, is_large=True)
         except Exception:
             log.exception("A search for a waiting job of %r failed", user)

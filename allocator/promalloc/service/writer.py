@@ -56,6 +56,7 @@ class Write:
 
 class _Command(NamedTuple):
     run: Callable[[Write], Any]
+    start_by: float  # a little before the deadline, since a command that ends late fails its whole batch
     deadline: float
     future: Future[Any]
 
@@ -80,7 +81,7 @@ class _FairQueue:
             command = commands.popleft()
             if commands:
                 self.by_caller[caller] = commands
-            if time.monotonic() < command.deadline and command.future.set_running_or_notify_cancel():
+            if time.monotonic() < command.start_by and command.future.set_running_or_notify_cancel():
                 return command
         return None
 
@@ -136,9 +137,10 @@ class Writer:
         if self._is_closed or (self.is_stalled and self.waiting >= _MAX_WAITING_WHILE_STALLED):
             raise StoreError("the allocator is stopping" if self._is_closed else "it does not answer")
         future: Future[T] = Future()
+        start_by = 0.9 * deadline + 0.1 * time.monotonic()
         with self._queue_changed:
             queue = self._urgent if urgent else self._ordinary
-            queue.put(caller.casefold(), _Command(command, deadline, future))
+            queue.put(caller.casefold(), _Command(command, start_by, deadline, future))
             self._queue_changed.notify()
         return future
 

@@ -48,7 +48,7 @@ class GpuCollector:
         self._logged_vendors: set[str] = set()
 
     def needs_scrape(self) -> bool:
-        """Returns whether a withdrawal, a rejoin or a new fault should be handled before the next scrape."""
+        """Tells whether to collect now, without waiting for Prometheus: after a withdrawal, rejoin or fault."""
         return self._should_release() != self._released or any(
             map(self._fault_tracker.is_fault, self._driver.pending_xids())
         )
@@ -131,8 +131,8 @@ class GpuCollector:
     def _add_unreadable(self, metrics: MetricSet, poll: DriverPoll) -> None:
         """Reports the GPUs that are on the PCI bus but that NVML does not list, and logs each vendor once."""
         # A driver that is failing or closed lists nothing, but that does not make its GPUs unsupported.
-        nvml_lists_gpus = bool(poll.gpus or poll.problems or poll.released)
-        for vendor, count in self._pci_gpus.unreadable(nvml_lists_gpus=nvml_lists_gpus).items():
+        has_nvidia_driver = bool(poll.gpus or poll.problems or poll.released)
+        for vendor, count in self._pci_gpus.unreadable(has_nvidia_driver=has_nvidia_driver).items():
             metrics.add(names.UNREADABLE_GPUS, count, vendor=vendor)
             if vendor not in self._logged_vendors:
                 self._logged_vendors.add(vendor)

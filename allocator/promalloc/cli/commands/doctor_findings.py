@@ -99,9 +99,9 @@ def _drain_findings(node: Json) -> Iterator[Finding]:
     name, state, reason = node["name"], node["state"], node["reason"] or ""
     detail = f"{name} is out of service ({state}): {reason}."
     if state not in ("draining", "maintenance"):  # the reason is that of a worse state, such as down
-        detail = f"{name} is also out of service."
+        detail = f"{name} is {state}, and is also drained or withdrawn."
     if node["drained"] and node["withdrawn"]:
-        also = ", and undrain it" if reason.startswith("drained") else ""
+        also = ", and then `promalloc undrain` it" if reason.startswith("drained") else ""
         advice = f"On the machine, run `promalloc-exporter rejoin`{also}."
         yield Finding("problem", "withdrawn", detail, advice)
     elif node["drained"]:
@@ -172,7 +172,7 @@ def _fault_advice(gpu: Json) -> str:
         return f"{advice} The fault then clears by itself."
     clear = f"promalloc-exporter --clear-fault {shlex.quote(gpu['uuid'])}"
     return (
-        f"{advice or _RESET_ADVICE} Once it is repaired or replaced, run there: {clear} "
+        f"{advice or _RESET_ADVICE} Once it is repaired or replaced, run on its machine: {clear} "
         "(with another exporter, reboot)"
     )
 

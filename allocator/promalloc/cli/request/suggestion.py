@@ -36,7 +36,7 @@ def suggestion_lines(suggested: Json, context: click.Context) -> list[str]:
     lines = [f"This fits now: {' '.join(map(_quote, words))}"]
     if hidden := [name for name, value in variables.items() if value not in (None, os.environ.get(name))]:
         lines.append(
-            f"The values of --env are not shown. Export {', '.join(hidden)} first, or add them again."
+            f"The values of --env are not shown. Export {', '.join(hidden)} first, or use --env NAME=VALUE."
         )
     if _CREDENTIALS.search(options.get("url") or ""):
         lines.append("The user and password in --url are not shown. Add them again.")

@@ -112,7 +112,7 @@ class Newcomers:
     def accepted_targets(self) -> list[str]:
         """Returns the accepted exporters' addresses. While the database is away, the last list stands."""
         try:
-            self._accepted = self._ledger.read(self._ledger.store.accepted_targets)
+            self._accepted = self._ledger.read(self._ledger.store.accepted_targets, timeout=2)
         except StoreError:
             if self._accepted is None:
                 raise

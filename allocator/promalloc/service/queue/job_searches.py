@@ -4,6 +4,7 @@ Only a search that is known to be fast runs in the writer. Any other runs in the
 picks up its result later. Call everything here from the writer's thread.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
@@ -22,6 +23,7 @@ from promalloc.service.ledger import Ledger
 from promalloc.service.searches import (
     FAST_SEARCH,
     PAUSE_PER_WORK,
+    SMALL_JOB,
     BackgroundSearches,
     PendingSearch,
     SearchSlots,
@@ -45,7 +47,9 @@ class Retry(NamedTuple):
 @dataclass
 class _JobRecord:
     summary: RequestSummary | Refusal
+    user: str
     is_fast: bool = False  # as its last search was
+    wants_searches: bool = False  # it has asked for one in the background
     had_conflict: bool = False  # another job took part of the last placement that was found for it
     refusal: Refusal = _UNDECIDED  # from its last background search
     refused_in: int = -1  # the queue version that this refusal is for
@@ -83,7 +87,9 @@ class JobSearches:
 
     def summary(self, state: State, lease: Lease) -> RequestSummary | Refusal:
         if lease.id not in self._jobs:
-            self._jobs[lease.id] = _JobRecord(summarize(state.cluster.table, lease.request))
+            self._jobs[lease.id] = _JobRecord(
+                summarize(state.cluster.table, lease.request), lease.request.user.casefold()
+            )
         return self._jobs[lease.id].summary
 
     def placement(
@@ -93,7 +99,7 @@ class JobSearches:
         job, user = self._jobs[lease.id], lease.request.user
         if is_quick(lease.request):
             return _decide(admission, lease)
-        if job.is_fast and not self._placements.limiter.is_slow(user):
+        if job.is_fast and _is_small(job.summary) and not self._placements.limiter.is_slow(user):
             outcome, seconds = timed(lambda: _decide(admission, lease))
             job.is_fast = seconds < FAST_SEARCH
             self._placements.limiter.note_time(user, seconds)
@@ -143,6 +149,7 @@ class JobSearches:
             newest = max(state, self._ledger.state, key=lambda each: each.capacity_version)
             return _decide(self._ledger.admission(newest), lease), newest.queue_version
 
+        job.wants_searches = True
         wait = _MAX_WAIT_AFTER_CONFLICT if job.had_conflict else MAX_WAIT
         found = self._placements.result(lease.id, lease.request.user, search, wait, insist=job.had_conflict)
         if isinstance(found, PendingSearch):
@@ -153,9 +160,14 @@ class JobSearches:
             return admission.confirm(outcome, enqueue_key(lease)) or Retry()
         job.refusal, job.refused_in = outcome, version
         if not job.is_fast:
-            # The user's other waiting jobs get their searches before this one gets another.
-            others = state.queue.count_of(lease.request) - 1
-            job.paused_until = admission.now + found.seconds * (1 + PAUSE_PER_WORK) * others
+            # The user's other slow jobs, and one of every other user's, get a search before this one's next.
+            slow = Counter(
+                other.user
+                for lease_id, other in self._jobs.items()
+                if other.wants_searches and not other.is_fast and lease_id in state.queue.leases
+            )
+            turns = (1 + PAUSE_PER_WORK) * (slow[job.user] - 1) + len(slow) - 1
+            job.paused_until = admission.now + found.seconds * turns
         return Retry()
 
 
@@ -166,6 +178,12 @@ def is_same_hold(old: Hold | None, new: Hold | None) -> bool:
         return each and (each.starts_by, [(one.node, [gpu.uuid for gpu in one.gpus]) for one in each.members])
 
     return old is new or essence(old) == essence(new)
+
+
+def _is_small(summary: RequestSummary | Refusal) -> bool:
+    if isinstance(summary, Refusal) or summary.request.total:
+        return False
+    return sum(need.group.members for need in summary.ways[0]) <= SMALL_JOB
 
 
 def _decide(admission: Admission, lease: Lease) -> Placement | Refusal:

@@ -12,7 +12,7 @@ from promalloc.service.queue.job_searches import MAX_WAIT, JobSearches
 from promalloc.service.queue.scheduling_pass import SchedulingPass
 from promalloc.service.searches import PendingSearch, SearchSlots
 from promalloc.service.state import State
-from promalloc.service.writer import Write
+from promalloc.service.writer import WRITE_TIMEOUT, Write
 
 T = TypeVar("T")
 
@@ -49,12 +49,12 @@ class QueueScheduler:
             last.due_at = -inf
             self._finish_pass()
 
-    def after_queue_head(self, command: Callable[[Write], T], user: str, deadline: float) -> T:
+    def after_queue_head(self, command: Callable[[Write], T], user: str) -> T:
         """Runs `command` in the same write that serves the jobs at the head of the queue, after them.
 
         If those take more than MAX_WAIT, the command goes ahead.
         """
-        give_up_at = inf
+        give_up_at, deadline = inf, time.monotonic() + WRITE_TIMEOUT
 
         def attempt(write: Write) -> _Progress | tuple[T]:
             progress = self._run_slice(write, head_only=True)

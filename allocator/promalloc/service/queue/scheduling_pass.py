@@ -22,8 +22,8 @@ from promalloc.service.state import State
 from promalloc.service.writer import Write
 
 log = logging.getLogger(__name__)
-# A new request waits only for the head of the queue: this many jobs that do not start, of which one that
-# needed a search counts as several.
+# A new request waits only for the head of the queue. The head ends after 200 jobs that stay queued, and a
+# job that needed a search counts as 10.
 _HEAD_LENGTH, _SEARCH_WEIGHT = 200, 10
 _SUMMARIES_PER_STEP = 10
 _MAX_PLANS = 32  # shapes for which one pass tries to hold room
@@ -43,7 +43,7 @@ class SchedulingPass:
     def __init__(self, state: State, searches: JobSearches) -> None:
         self.queue_version = state.queue_version
         self.quota_version = state.quota_usage.version
-        self.due_at = inf  # when time alone changes something, so that a new pass is needed
+        self.due_at = inf  # when a new pass is due without any event, as when a hold ends
         self.is_done = False
         self.is_past_head = False
         self.awaited: PendingSearch | None = None  # the next step needs its result
@@ -51,7 +51,7 @@ class SchedulingPass:
         self._searches = searches
         self._walked = 0
         self._position = FRONT
-        # Shapes, with their user if others may fare better, and whether they could use the hold.
+        # What this pass found not to fit: the shape, the user or None for all, and whether it may use the hold.
         self._refused: set[tuple[int, str | None, bool]] = set()
         self._rooms: dict[bool, Room] = {}  # by whether the hold may be used
         self._is_hold_settled = False
@@ -90,7 +90,7 @@ class SchedulingPass:
     def _visit(self, write: Write, admission: Admission, lease: Lease, key: SortKey) -> _Visit:
         state, visit = write.state, _Visit.CHEAP
         summary = self._searches.summary(state, lease)
-        # An overdue lease keeps its place through a grace period, but its client may be dead.
+        # An overdue lease is not started, because its client may be dead.
         if isinstance(summary, Refusal) or admission.now >= lease.expires_at:
             return visit
         uses_hold = admission.may_use_hold(summary, key)
@@ -102,7 +102,7 @@ class SchedulingPass:
             if isinstance(outcome, Retry) or (isinstance(outcome, PendingSearch) and self._awaits(outcome)):
                 return _Visit.UNFINISHED
             if isinstance(outcome, PendingSearch) or outcome.code == "busy":
-                # A user who holds many ports may be refused where another user's like job would fit.
+                # A user who holds many ports may be refused where the same job of another user would fit.
                 is_personal = not is_quick(lease.request) or _is_short_of_ports(admission, lease)
                 self._refused.add((summary.shape, lease.request.user if is_personal else None, uses_hold))
         if self._wants_hold(state, lease, summary, admission.now):
@@ -114,7 +114,7 @@ class SchedulingPass:
         if any((summary.shape, user, uses_hold) in self._refused for user in (None, lease.request.user)):
             return False
         if not (uses_hold or self._may_fit(admission, lease, summary, uses_hold=True)):
-            return False  # this is tried first, since the cluster beside a large hold is slow to work out
+            return False  # the whole cluster is tested first, because subtracting a large hold is slow
         if uses_hold not in self._rooms:
             cluster = admission.cluster if uses_hold else admission.cluster_beside_hold
             self._rooms[uses_hold] = Room(cluster, admission.now)
