@@ -28,9 +28,9 @@ def test_only_discrete_gpus_are_counted(tmp_path):
         "0000:12:00.0": (*H100, "nvidia"),
     }
     bus = PciGpus(write_pci_devices(tmp_path, NO_GPUS | gpus))
-    assert bus.unreadable(nvml_lists_gpus=True) == {"AMD": 2, "Intel": 1, "NVIDIA": 1}
-    assert bus.unreadable(nvml_lists_gpus=False) == {"AMD": 2, "Intel": 1, "NVIDIA": 2}
-    assert PciGpus(tmp_path / "missing").unreadable(nvml_lists_gpus=False) == {}
+    assert bus.unreadable(has_nvidia_driver=True) == {"AMD": 2, "Intel": 1, "NVIDIA": 1}
+    assert bus.unreadable(has_nvidia_driver=False) == {"AMD": 2, "Intel": 1, "NVIDIA": 2}
+    assert PciGpus(tmp_path / "missing").unreadable(has_nvidia_driver=False) == {}
 
 
 def test_unreadable_gpus_are_logged_once_and_the_node_stays_usable(start_exporter, tmp_path):

@@ -48,7 +48,7 @@ class GpuCollector:
         self._logged_vendors: set[str] = set()
 
     def needs_scrape(self) -> bool:
-        """Tells whether to collect now, without waiting for Prometheus: after a withdrawal, rejoin or fault."""
+        """Tells whether to collect now, without waiting for a scrape: after a withdrawal, rejoin or fault."""
         return self._should_release() != self._released or any(
             map(self._fault_tracker.is_fault, self._driver.pending_xids())
         )

@@ -20,12 +20,12 @@ class PciGpus:
         with suppress(OSError):  # the machine or container shows no PCI bus
             self._vendors = {each: vendor for each in devices.iterdir() if (vendor := _gpu_vendor(each))}
 
-    def unreadable(self, *, nvml_lists_gpus: bool) -> Counter[str]:
+    def unreadable(self, *, has_nvidia_driver: bool) -> Counter[str]:
         """Counts by vendor the GPUs that NVML does not list, except those set aside for virtual machines."""
         counts: Counter[str] = Counter()
         for device, vendor in self._vendors.items():
             driver = (device / "driver").resolve().name
-            if driver not in _VIRTUAL_MACHINE_DRIVERS and not (driver == "nvidia" and nvml_lists_gpus):
+            if driver not in _VIRTUAL_MACHINE_DRIVERS and not (driver == "nvidia" and has_nvidia_driver):
                 counts[vendor] += 1
         return counts
 

@@ -172,7 +172,7 @@ def _fault_advice(gpu: Json) -> str:
         return f"{advice} The fault then clears by itself."
     clear = f"promalloc-exporter --clear-fault {shlex.quote(gpu['uuid'])}"
     return (
-        f"{advice or _RESET_ADVICE} Once it is repaired or replaced, run on its machine: {clear} "
+        f"{advice or _RESET_ADVICE} Once it is repaired or replaced, run there: {clear} "
         "(with another exporter, reboot)"
     )
 

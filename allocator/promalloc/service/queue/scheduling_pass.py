@@ -51,7 +51,7 @@ class SchedulingPass:
         self._searches = searches
         self._walked = 0
         self._position = FRONT
-        # What this pass found not to fit: the shape, the user or None for all, and whether it may use the hold.
+        # What did not fit: the shape, the user or None for all, and whether it may use the hold.
         self._refused: set[tuple[int, str | None, bool]] = set()
         self._rooms: dict[bool, Room] = {}  # by whether the hold may be used
         self._is_hold_settled = False
