@@ -69,7 +69,7 @@ def test_a_taken_port_and_bad_rules_are_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command = [*COMMAND, "up", "--listen", f"127.0.0.1:{taken.getsockname()[1]}"]
         for more, message in [
-            ((), "Choose another with --listen"),
+            ((), "Choose another address with --listen"),
             (("--rules", "rules.yaml"), "rules.yaml:2: "),
         ]:
             done = subprocess.run([*command, *more], cwd=tmp_path, capture_output=True, text=True, timeout=60)

@@ -52,7 +52,7 @@ def test_one_that_missed_the_end_of_a_pruned_lease_is_told(open_store, location)
         after.change(lease("one", ended_at=5))
     count_until(store, 10)
     with store.write() as transaction:
-        assert transaction.prune(ended_before=10, most=5) == 1
+        assert transaction.prune(ended_before=10, limit=5) == 1
     with pytest.raises(HistoryLost), store.write() as transaction:
         assert transaction.follows(after.epoch, after.revision)
         assert not transaction.follows(before.epoch, before.revision)

@@ -56,4 +56,4 @@ def test_a_node_is_expected_to_have_free_what_it_then_has(seed):
     expected = [amounts(free_after(before, row, leaving)) for row in range(20)]
     world.allocations.remove(leaving)
     assert expected == list(map(amounts, scraped(world).nodes))
-    assert expected != list(map(amounts, before.nodes.values()))
+    assert expected != list(map(amounts, before.nodes))
