@@ -30,6 +30,8 @@ def set_clock(tmp_path, monkeypatch):
     monkeypatch.setenv("FAKETIME_TIMESTAMP_FILE", str(setting))
     monkeypatch.setenv("FAKETIME_NO_CACHE", "1")
     monkeypatch.setenv("DONT_FAKE_MONOTONIC", "1")
+    # libfaketime's workaround for other C libraries breaks the timed waits by which threads share the GIL.
+    monkeypatch.setenv("FAKETIME_FORCE_MONOTONIC_FIX", "0")
     return set_to
 
 
