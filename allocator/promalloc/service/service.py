@@ -38,7 +38,8 @@ class Service:
     def __init__(self, store: Store, rules: RulesFile, source: Source, clock: Clock) -> None:
         self.store = store
         self.ledger = ledger = Ledger(store, clock)
-        self._slots = slots = SearchSlots(ledger.writer)
+        slots = SearchSlots(ledger.writer)
+        self.giving_way = slots.giving_way
         self.timekeeper = Timekeeper(ledger, clock) if isinstance(clock, SteadyClock) else None
         self.scheduler = QueueScheduler(ledger, slots)
         self.queue = QueueStatus(ledger, slots)
@@ -57,7 +58,7 @@ class Service:
 
     def loops(self) -> list[Loop]:
         """Returns the table of all background work. The loops may run in any order, and at the same time."""
-        refresher, reaper, giving_way = self.refresher, self.reaper, self._slots.giving_way
+        refresher, reaper, giving_way = self.refresher, self.reaper, self.giving_way
         return [
             Loop("telemetry", refresher.refresh, lambda: refresher.source.pause, reads_telemetry=True),
             Loop("rules", refresher.follow_rules, _OFTEN, reads_telemetry=True),

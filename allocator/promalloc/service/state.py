@@ -1,5 +1,6 @@
 """The allocator's state at one moment: its leases, its queue, and what is free in the cluster."""
 
+import threading
 from collections.abc import Iterable, Iterator, Set
 from itertools import chain, count
 
@@ -30,13 +31,15 @@ class _LazyCluster:
 
     def __init__(self, cluster: ClusterState, uncounted: frozenset[int] = frozenset()) -> None:
         self.parts = cluster, uncounted  # one attribute, so that no thread sees one part without the other
+        self._counting = threading.Lock()  # without it, every reader would repeat a large job's count
 
     def counted(self, allocations: AllocationIndex, drains: Drains) -> ClusterState:
-        cluster, uncounted = self.parts
-        if uncounted:
-            cluster = cluster.copy()
-            cluster.update(uncounted, allocations, drains)
-            self.parts = cluster, frozenset()
+        with self._counting:
+            cluster, uncounted = self.parts
+            if uncounted:
+                cluster = cluster.copy()
+                cluster.update(uncounted, allocations, drains)
+                self.parts = cluster, frozenset()
         return cluster
 
 

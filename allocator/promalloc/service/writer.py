@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 WRITE_TIMEOUT = 10.0
 STALLED_AFTER = 3.0  # a transaction that has been open this long means that the database does not answer
-# Each of a batch's two halves may take the longer time, or the shorter one if the other kind is waiting.
+# A batch may take the longer time, or the shorter one if commands of the other kind are waiting.
 _BATCH_SECONDS, _SHARED_BATCH_SECONDS = 0.05, 0.01
 _MAX_WAITING_WHILE_STALLED = 64  # each waiting command ties up one of the HTTP server's threads
 
@@ -100,7 +100,7 @@ class Writer:
         self._begin = begin
         self._urgent, self._ordinary = _FairQueue(), _FairQueue()
         self._queue_changed = threading.Condition()
-        self._is_closed = False
+        self._is_closed = self._was_urgent = False
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._serve, name="writer", daemon=True)
         self._thread.start()
@@ -193,17 +193,21 @@ class Writer:
         return list(zip(batch, outcomes, strict=True))
 
     def _next_batch(self) -> Iterator[_Command]:
-        """Yields urgent commands first. Both kinds get time in every batch, so neither can starve."""
-        for queue, other in ((self._urgent, self._ordinary), (self._ordinary, self._urgent)):
-            started = time.monotonic()
-            while True:
-                with self._queue_changed:
-                    command = queue.take()
-                if command:
-                    yield command
-                limit = _SHARED_BATCH_SECONDS if other.by_caller else _BATCH_SECONDS
-                if command is None or time.monotonic() > started + limit:
-                    break
+        """Yields commands of one kind, so that no renewal's commit waits for a search.
+
+        Urgent commands go first, but the kinds take turns while both are waiting, so neither can starve.
+        """
+        has_turn = self._urgent.by_caller and not (self._was_urgent and self._ordinary.by_caller)
+        queue, other = (self._urgent, self._ordinary) if has_turn else (self._ordinary, self._urgent)
+        self._was_urgent, started = queue is self._urgent, time.monotonic()
+        while True:
+            with self._queue_changed:
+                command = queue.take()
+            if command:
+                yield command
+            limit = _SHARED_BATCH_SECONDS if other.by_caller else _BATCH_SECONDS
+            if command is None or time.monotonic() > started + limit:
+                return
 
 
 def _timed_out() -> StoreError:

@@ -12,7 +12,7 @@ operationId, its docstring's first line is the summary, and its return type is t
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 from urllib.parse import urlencode
 from wsgiref.types import WSGIEnvironment
@@ -92,7 +92,8 @@ class Route:
         """Answers the current request. This is the view function that Flask calls."""
         started = time.perf_counter()
         try:
-            result = self.handler(context, **path_variables, **self._parse_inputs())
+            handle = partial(self.handler, context, **path_variables, **self._parse_inputs())
+            result = context.service.giving_way(handle)()  # the reply for a large job is slow to build
         except Exception as error:
             if self.counted:
                 context.metrics.count_request(as_problem(error).body["code"], time.perf_counter() - started)

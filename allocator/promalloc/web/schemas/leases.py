@@ -12,6 +12,7 @@ from promalloc.cluster.usage.misuse import Intrusion
 from promalloc.model.lease import GpuGrant, Lease, LeaseState, Member
 from promalloc.model.request import DEFAULT_TTL, Request
 from promalloc.model.units import from_thousandths
+from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.service.queue.status import QueuePosition
 from promalloc.service.views.status import MeasuredLease
@@ -283,6 +284,7 @@ def _seconds(duration: float) -> float:
 
 
 def _member_view(member: Member, lease_id: str | None) -> MemberReply:
+    checkpoint()
     # Several frameworks fail on UUIDs in this variable, so indices are preferred. A MIG slice has none.
     devices = ",".join(gpu.uuid if gpu.parent or member.by_uuid else str(gpu.index) for gpu in member.gpus)
     env = {"CUDA_VISIBLE_DEVICES": devices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
