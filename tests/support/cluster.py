@@ -64,7 +64,7 @@ def writer_blocked(service):
         entered.set()
         leave.wait()
 
-    service.ledger.writer.submit(block, "", urgent=True, deadline=inf)
+    service.ledger.writer.submit(block, "", urgent=False, deadline=inf)
     entered.wait()
     try:
         yield

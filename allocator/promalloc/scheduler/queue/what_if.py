@@ -93,8 +93,10 @@ def beside_hold(cluster: ClusterState, hold: Hold, rows: Container[int]) -> Clus
     A hold can cover every node and lasts for many requests, so a node is worked out again only if it changed.
     """
     table, nodes = cluster.table, {}
-    by_hold, key = _held_rows.results_of(table, _MAX_HOLDS_KEPT), (id(hold.members), hold.starts_by)
+    by_hold, key = _held_rows.results_of(table, 2 * _MAX_HOLDS_KEPT), (id(hold.members), hold.starts_by)
     if (known := by_hold.get(key)) is None:
+        for oldest in list(by_hold)[:-_MAX_HOLDS_KEPT]:  # not all, which would drop the hold in force
+            by_hold.pop(oldest, None)
         members: dict[int, list[Member]] = defaultdict(list)
         for member in hold.members:
             for row in table.rows_holding(member):

@@ -119,7 +119,9 @@ class JobSearches:
             if hold and is_same_hold(hold, lease.hold):
                 hold = lease.hold
             elif hold:  # this is memoized, and would otherwise keep the writer busy
-                beside_hold(state.cluster, hold, range(len(state.cluster.table)))
+                for _ in range(2):  # the second time takes in the nodes that changed during the first
+                    cluster = self._ledger.state.cluster
+                    beside_hold(cluster, hold, range(len(cluster.table)))
             return hold, state.capacity_version
 
         last, hold = self._plans.get(shape), lease.hold
