@@ -11,10 +11,10 @@ from unittest.mock import patch
 
 import psycopg
 
-from promalloc.service.loops import in_thread
 from promalloc.service.writer import WRITE_TIMEOUT, Writer
 from promalloc.store.errors import StoreError
 from promalloc.store.transaction import Changes
+from promalloc.telemetry.limited_http import in_background
 from tests.faults.site import rules
 
 # The kind of violation that each bug must cause.
@@ -62,7 +62,7 @@ def _skip_the_queue(scheduler, command, user):
 
 def _write_however_late(writer, command, caller="", urgent=False, deadline=0, run=Writer.run):
     """Fails the call at its deadline, but leaves the command in the writer's queue."""
-    result = in_thread(lambda: run(writer, command, caller, urgent, time.monotonic() + 3600))
+    result = in_background(lambda: run(writer, command, caller, urgent, time.monotonic() + 3600))
     try:
         return result.result(deadline - time.monotonic() if deadline else WRITE_TIMEOUT)
     except TimeoutError:

@@ -153,7 +153,7 @@ class ClusterState:
     def _count(
         self, rows: Iterable[int], allocations: AllocationIndex, drains: Drains, same_statuses: bool
     ) -> None:
-        """Works out what is free on these rows, and their states apart from the passing of time."""
+        """Recomputes these nodes' free resources and states. `states` adds staleness and flapping."""
         nodes, drained_before = {}, set(self.gpu_drains)
         for row in rows:
             config, status = self.table.configs[row], self.statuses[row]

@@ -13,12 +13,12 @@ from typing import TypeVar
 from promalloc.model.policy import MAX_STALE_AFTER
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.service.loops import in_thread
 from promalloc.service.state import State, empty_cluster
 from promalloc.service.writer import WRITE_TIMEOUT, Write, Writer
 from promalloc.store.backends.database import MAX_CONNECTIONS
 from promalloc.store.errors import StoreError
 from promalloc.store.store import Store
+from promalloc.telemetry.limited_http import in_background
 from promalloc.telemetry.source import Clock
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Ledger:
         deadline = time.monotonic() + (min(timeout, BRIEF_WAIT) if self.store_problem else timeout)
         slots = self._long_reads if timeout == _READ_TIMEOUT else self._brief_reads
         if slots.acquire(timeout=deadline - time.monotonic()):
-            future = in_thread(query)
+            future = in_background(query)
             future.add_done_callback(lambda _: slots.release())
             with suppress(TimeoutError):
                 return future.result(deadline - time.monotonic())

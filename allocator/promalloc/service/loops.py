@@ -3,12 +3,10 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from promalloc.store.errors import StoreError
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -53,17 +51,3 @@ class LoopThreads:
                     log.error("%s failed: %s", loop.name, error, exc_info=not isinstance(error, StoreError))
                 last_failure = repr(error)
             (loop.wake or self._stop).wait(loop.pause() if callable(loop.pause) else loop.pause)
-
-
-def in_thread(work: Callable[[], T]) -> Future[T]:
-    """Starts `work` in a daemon thread. An executor's thread would keep the process alive if it hung."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

@@ -18,8 +18,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from promalloc.model.units import quoted
 from promalloc.scheduler.checkpoint import on_checkpoint
 from promalloc.service.errors import ApiError
-from promalloc.service.loops import in_thread
 from promalloc.service.writer import Writer
+from promalloc.telemetry.limited_http import in_background
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class _UserTurns:
 
 
 class SearchSlots:
-    """Shares the processor between the writer and all searches, whoever they are for."""
+    """Limits how many large searches run at once, and pauses every search while the writer is busy."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -173,7 +173,7 @@ class PendingSearch(NamedTuple):
 
 
 class BackgroundSearches:
-    """Searches for waiting jobs, each in a thread of its own and in its user's turn."""
+    """Runs placement searches for queued jobs in background threads, one at a time for each user."""
 
     def __init__(self, slots: SearchSlots, on_done: Callable[[], None] = lambda: None) -> None:
         # The turns are separate, since a request may wait for these searches during its own turn.
@@ -197,7 +197,7 @@ class BackgroundSearches:
                     return in_the_way._replace(expected_by=0)
                 is_late = self.limiter.is_slow(user) or self.limiter.pause_left(user)
                 expected_by = 0 if is_late and not insist else time.monotonic() + wait
-                future = in_thread(lambda: self._run(user, search))
+                future = in_background(lambda: self._run(user, search))
                 future.add_done_callback(lambda _: self._on_done())
                 pending = self._searches[key] = PendingSearch(user.casefold(), future, expected_by)
             return self._searches.pop(key).future.result() if pending.future.done() else pending

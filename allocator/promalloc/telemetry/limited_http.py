@@ -69,7 +69,7 @@ def read_body(reply: requests.Response, max_bytes: int) -> bytearray:
 
 
 def in_background(request: Callable[[], T]) -> Future[T]:
-    """Runs a request in a daemon thread. An executor's threads would delay the exit if a server hangs."""
+    """Runs a call in a daemon thread. An executor's threads would delay the exit if the call hung."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -78,7 +78,7 @@ def in_background(request: Callable[[], T]) -> Future[T]:
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name="telemetry-request", daemon=True).start()
+    threading.Thread(target=run, name="background-call", daemon=True).start()
     return result
 
 
