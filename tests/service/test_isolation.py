@@ -232,6 +232,18 @@ def test_reads_answer_while_sqlite_is_locked_and_a_failed_write_stays_undone(mak
     assert [each["lease"] for each in cluster.get("/leases")["leases"]] == [lease["lease"]]
 
 
+def test_a_write_that_hangs_does_not_keep_its_users_turn_to_search(make_cluster, brake):
+    cluster = make_cluster(node("a", 8))
+    with ThreadPoolExecutor() as pool, brake:
+        reply = ask_in(pool, cluster, **LARGE)
+        wait_until(lambda: brake.held)
+        with writer_blocked(cluster.service):
+            brake.is_off.set()
+            wait_until(lambda: cluster.service.ledger.writer.waiting)
+            cluster.grant(**LARGE, dry_run=True)
+    assert reply.result().status_code == 201
+
+
 def test_few_calls_pile_up_behind_a_database_that_does_not_answer(make_cluster, short_deadlines, monkeypatch):
     monkeypatch.setattr(writer, "_MAX_WAITING_WHILE_STALLED", 2)
     cluster = make_cluster(node("a", 2))

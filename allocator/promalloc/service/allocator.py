@@ -4,7 +4,7 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from promalloc.scheduler.resolve import denial
 from promalloc.service.errors import ApiError, no_such_lease, no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.service.queue.scheduler import QueueScheduler
-from promalloc.service.searches import SLOW_SEARCH, SMALL_JOB, SearchLimiter, timed
+from promalloc.service.searches import SLOW_SEARCH, SMALL_JOB, SearchLimiter, Timed, timed
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
 from promalloc.service.writer import Write
 from promalloc.store.errors import StoreError
@@ -71,9 +71,8 @@ class Allocator:
 
     def dry_run(self, request: Request) -> Placement | Refusal:
         """Decides a request on the published state, and changes nothing."""
-        with self._searches.turn(request.user):
-            search = partial(self._decide, request)
-            return self._searches.search(request.user, search, not is_quick(request)).result
+        with self._search(request) as found:
+            return found.result
 
     def allocate(
         self, request: Request, key: str | None = None, wait: bool = False
@@ -110,9 +109,8 @@ class Allocator:
 
         if repeated := self._grant(call, lambda _: None):
             return repeated
-        with self._searches.turn(user):
-            # A refusal can mean a look at every node, so it is found without the writer.
-            outcome = self._searches.search(user, try_out, is_large=False).result
+        # A refusal can mean a look at every node, so it is found without the writer.
+        with self._searches.search(user, try_out, is_large=False) as (outcome, _):
             result = outcome if isinstance(outcome, Refusal) else self._grant(call, decide) or _KEPT_CHANGING
         return self._unless_granted_meanwhile(call, result)
 
@@ -189,8 +187,13 @@ class Allocator:
         target = self._ledger.write(command)
         log.info("The %s %r is %s", *target, "back in service" if reason is None else "drained")
 
-    def _decide(self, request: Request) -> Placement | Refusal:
-        return self._ledger.admission(self._ledger.state).decide(request)
+    def _search(self, request: Request) -> AbstractContextManager[Timed[Placement | Refusal]]:
+        """Decides a request in its user's turn, on the state that is published by then."""
+
+        def decide() -> Placement | Refusal:
+            return self._ledger.admission(self._ledger.state).decide(request)
+
+        return self._searches.search(request.user, decide, is_large=not is_quick(request))
 
     def _unless_granted_meanwhile(
         self, call: _Call, outcome: AllocateResult | Refusal
@@ -205,10 +208,8 @@ class Allocator:
     def _search_and_grant(self, call: _Call) -> AllocateResult | Refusal:
         """Searches on the published state, and has the writer confirm that the placement still fits."""
         request = call.request
-        with self._searches.turn(request.user):
-            for _ in range(_MAX_SEARCHES):
-                search = partial(self._decide, request)
-                outcome, seconds = self._searches.search(request.user, search, not is_quick(request))
+        for _ in range(_MAX_SEARCHES):
+            with self._search(request) as (outcome, seconds):
                 if isinstance(outcome, Refusal):
                     return outcome
                 if result := self._grant(call, partial(self._confirm, request, outcome, seconds)):

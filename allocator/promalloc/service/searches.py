@@ -29,6 +29,7 @@ FAST_SEARCH = 0.003
 PAUSE_PER_WORK = 4
 _PAUSE_FORGIVEN = 0.2  # so that a short burst of searches is not slowed
 _MAX_PAUSE, TURN_TIMEOUT = 5.0, 8.0  # so that a user who sends one request at a time is never turned away
+_MAX_WRITE_WAIT = 1.0
 SMALL_JOB = 64  # members; only the search for such a job is ever repeated in the writer
 _SLOW_USER_MEMORY = 600.0
 _MAX_LARGE_AT_ONCE, _MAX_SLOW_AT_ONCE = 2, 1  # large searches of ordinary users, and of slow ones
@@ -53,7 +54,15 @@ class _UserTurns:
     lock: threading.Lock = field(default_factory=threading.Lock)
     waiting: int = 0
     paused_until: float = 0
-    give_up_at: float = 0  # for the caller whose turn it is
+    # Results that are being stored, each with the time after which nobody waits for it.
+    writes: list[tuple[threading.Event, float]] = field(default_factory=list)
+
+    def wait_for_writes(self) -> None:
+        """Waits until the earlier results are stored. If one is overdue, it waits for none of the later."""
+        for stored, due_at in self.writes:
+            if not stored.wait(due_at - time.monotonic()):
+                break
+        self.writes = [(stored, due_at) for stored, due_at in self.writes if not stored.is_set()]
 
 
 class SearchSlots:
@@ -69,7 +78,7 @@ class SearchSlots:
         if not is_large:
             return timed(self.giving_way(search))
         slots = self._slow if is_slow else self._large
-        if not slots.acquire(timeout=timeout):
+        if not slots.acquire(timeout=max(0, timeout)):
             return None
         try:
             return timed(self.giving_way(search))
@@ -116,34 +125,43 @@ class SearchLimiter:
                 self._was_slow_at = recent | {user.casefold(): time.monotonic()}
 
     @contextmanager
-    def turn(self, user: str, timeout: float = TURN_TIMEOUT) -> Iterator[None]:
-        """Waits until the user has no other search under way. Raises ApiError if that takes too long."""
+    def search(
+        self, user: str, search: Callable[[], T], is_large: bool, timeout: float = TURN_TIMEOUT
+    ) -> Iterator[Timed[T]]:
+        """Runs a search in the user's turn, and yields its result. Raises ApiError if no turn comes in time.
+
+        Store the result inside the block. The user's next search waits a little for that, so that it does
+        not pick the same GPUs.
+        """
         with self._lock:
             turns = self._users.setdefault(user.casefold(), _UserTurns())
             turns.waiting += 1
-        give_up_at = time.monotonic() + timeout
+        give_up_at, stored = time.monotonic() + timeout, threading.Event()
         try:
             if turns.waiting > _MAX_WAITING_PER_USER or not turns.lock.acquire(timeout=timeout):
                 raise _too_many(user)
-            turns.give_up_at = give_up_at
             try:
-                yield
+                turns.wait_for_writes()
+                found = self._run(user, turns, search, is_large, give_up_at)
+                turns.writes.append((stored, time.monotonic() + _MAX_WRITE_WAIT))
             finally:
                 turns.lock.release()
+            yield found
         finally:
+            stored.set()
             with self._lock:
                 turns.waiting -= 1
                 if not turns.waiting and time.monotonic() >= turns.paused_until:
                     del self._users[user.casefold()]
 
-    def search(self, user: str, search: Callable[[], T], is_large: bool) -> Timed[T]:
-        """Runs one search. Call it during the user's turn."""
-        turns = self._users[user.casefold()]
+    def _run(
+        self, user: str, turns: _UserTurns, search: Callable[[], T], is_large: bool, give_up_at: float
+    ) -> Timed[T]:
         if pause := self.pause_left(user):
-            if time.monotonic() + pause > turns.give_up_at:
+            if time.monotonic() + pause > give_up_at:
                 raise _too_many(user)
             time.sleep(pause)
-        found = self._slots.run(search, is_large, self.is_slow(user), turns.give_up_at - time.monotonic())
+        found = self._slots.run(search, is_large, self.is_slow(user), give_up_at - time.monotonic())
         if found is None:
             raise ApiError(
                 "rate_limited", "The allocator is busy with other large requests: ask again shortly."
@@ -176,7 +194,7 @@ class BackgroundSearches:
     """Runs placement searches for queued jobs in background threads, one at a time for each user."""
 
     def __init__(self, slots: SearchSlots, on_done: Callable[[], None] = lambda: None) -> None:
-        # The turns are separate, since a request may wait for these searches during its own turn.
+        # The turns are separate, so that a user's new requests do not hold up their waiting jobs.
         self.limiter = SearchLimiter(slots, free_below=FAST_SEARCH)
         self._on_done = on_done
         self._searches: dict[Hashable, PendingSearch] = {}
@@ -204,8 +222,8 @@ class BackgroundSearches:
 
     def _run(self, user: str, search: Callable[[], T]) -> Timed[T | None]:
         try:
-            with self.limiter.turn(user, timeout=threading.TIMEOUT_MAX / 2):
-                return self.limiter.search(user, search, is_large=True)
+            with self.limiter.search(user, search, is_large=True, timeout=threading.TIMEOUT_MAX / 2) as found:
+                return Timed(*found)
         except Exception:
             log.exception("A search for a waiting job of %r failed", user)
             return Timed(None, SLOW_SEARCH)
