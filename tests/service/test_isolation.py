@@ -208,6 +208,19 @@ def test_a_new_request_does_not_pass_a_job_that_waits_behind_the_hold(make_clust
     assert cluster.state_of(behind) == "active"
 
 
+def test_waiting_jobs_are_explained_one_at_a_time(make_cluster, brake):
+    cluster = make_cluster(node("a", 1))
+    cluster.grant(gpus=1)
+    leases = [cluster.queue(gpus=1, user="hog") for _ in range(4)]
+    get = cluster.http.application.test_client().get
+    with ThreadPoolExecutor() as pool, brake:
+        pool.submit(get, f"/leases/{leases[0]['lease']}")
+        wait_until(lambda: brake.held)
+        for lease in leases[1:3]:
+            assert cluster.get(f"/leases/{lease['lease']}")["queue"]["blocked_by"]["code"] == "busy"
+        assert brake.held == 1
+
+
 @pytest.fixture
 def short_deadlines(monkeypatch):
     monkeypatch.setattr(writer, "STALLED_AFTER", 0.2)

@@ -34,6 +34,8 @@ class _LazyCluster:
         self._counting = threading.Lock()  # without it, every reader would repeat a large job's count
 
     def counted(self, allocations: AllocationIndex, drains: Drains) -> ClusterState:
+        if not self.parts[1]:
+            return self.parts[0]  # readers that queued up for the lock would hold up the writer
         with self._counting:
             cluster, uncounted = self.parts
             if uncounted:

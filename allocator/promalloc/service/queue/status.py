@@ -1,5 +1,6 @@
 """Tells a caller where a waiting job stands in the queue, and what blocks it."""
 
+import threading
 import time
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ class QueueStatus:
         self._searches = BackgroundSearches(slots)
         self._explanations: dict[str, _Explanation] = {}
         self._paused_until = 0.0
+        # Many long polls can end at one moment, and that many searches at once would starve the writer.
+        self._explaining = threading.Lock()
 
     def on_joining(self, lease: Lease, refusal: Refusal) -> QueuePosition:
         """Returns the position of a job that was just queued because of this refusal."""
@@ -58,10 +61,12 @@ class QueueStatus:
         as_of = self._explanations.get(lease.id, _Explanation()).as_of
         if (waiting := state.queue.leases.get(lease.id)) and as_of != self._version(state):
             has_time = refresh and (as_of is None or time.monotonic() >= self._paused_until)
-            if has_time or len(state.queue) <= _SHORT_QUEUE:
+            is_short = len(state.queue) <= _SHORT_QUEUE
+            if has_time or is_short:
                 started = time.monotonic()
-                self._explain(state, waiting)
-                self._paused_until = started + (time.monotonic() - started) * _PAUSE_PER_WORK
+                self._explain(state, waiting, _MAX_WAIT if is_short or as_of is None else 0)
+                pause = (time.monotonic() - started) * _PAUSE_PER_WORK
+                self._paused_until = max(self._paused_until, started + pause)
         return self._position(state, lease)
 
     def _position(self, state: State, lease: Lease) -> QueuePosition:
@@ -76,14 +81,18 @@ class QueueStatus:
             hold_ends(waiting, state.policy.queue.hold_for, admission.now),
         )
 
-    def _explain(self, state: State, lease: Lease) -> None:
+    def _explain(self, state: State, lease: Lease, wait_for_turn: float) -> None:
         def search() -> _Explanation:
             outcome = self._ledger.admission(state).decide(lease.request, enqueue_key(lease))
             blocker = BlockReason(outcome.code, outcome.detail) if isinstance(outcome, Refusal) else None
             return _Explanation(self._version(state), blocker)
 
         if is_quick(lease.request):
-            self._keep(state, lease, search())
+            if self._explaining.acquire(timeout=wait_for_turn):
+                try:
+                    self._keep(state, lease, search())
+                finally:
+                    self._explaining.release()
             return
         found = self._searches.result(lease.id, lease.request.user, search, _MAX_WAIT)
         if isinstance(found, PendingSearch) and found.wait(until=found.expected_by):
