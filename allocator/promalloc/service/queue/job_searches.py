@@ -49,7 +49,6 @@ class _JobRecord:
     summary: RequestSummary | Refusal
     user: str
     is_fast: bool = False  # as its last search was
-    wants_searches: bool = False  # it has asked for one in the background
     had_conflict: bool = False  # another job took part of the last placement that was found for it
     refusal: Refusal = _UNDECIDED  # from its last background search
     refused_in: int = -1  # the queue version that this refusal is for
@@ -73,14 +72,16 @@ class JobSearches:
         self._holds = BackgroundSearches(slots, on_done)
         self._table: NodeTable | None = None
         self._jobs: dict[str, _JobRecord] = {}
+        self._slow_jobs: dict[str, str] = {}  # the user of each job that needs searches in the background
         self._plans: dict[int, _HoldPlan] = {}  # by shape
 
     def follow(self, state: State) -> None:
         """Forgets jobs that have left the queue, and everything once the nodes or the rules change."""
         if self._table is not state.cluster.table:
-            self._table, self._jobs, self._plans = state.cluster.table, {}, {}
+            self._table, self._jobs, self._slow_jobs, self._plans = state.cluster.table, {}, {}, {}
         elif len(self._jobs) > 2 * len(state.queue):
             self._jobs = {each: job for each, job in self._jobs.items() if each in state.queue.leases}
+            self._slow_jobs = {each: user for each, user in self._slow_jobs.items() if each in self._jobs}
 
     def has_summary(self, lease: Lease) -> bool:
         return lease.id in self._jobs
@@ -151,23 +152,21 @@ class JobSearches:
             newest = max(state, self._ledger.state, key=lambda each: each.capacity_version)
             return _decide(self._ledger.admission(newest), lease), newest.queue_version
 
-        job.wants_searches = True
+        self._slow_jobs[lease.id] = job.user
         wait = _MAX_WAIT_AFTER_CONFLICT if job.had_conflict else MAX_WAIT
         found = self._placements.result(lease.id, lease.request.user, search, wait, insist=job.had_conflict)
         if isinstance(found, PendingSearch):
             return found
         outcome, version = found.result or (_UNDECIDED, state.queue_version)
         job.is_fast, job.had_conflict = found.seconds < FAST_SEARCH, isinstance(outcome, Placement)
+        if job.is_fast:
+            del self._slow_jobs[lease.id]
         if isinstance(outcome, Placement):
             return admission.confirm(outcome, enqueue_key(lease)) or Retry()
         job.refusal, job.refused_in = outcome, version
         if not job.is_fast:
             # The user's other slow jobs, and one of every other user's, get a search before this one's next.
-            slow = Counter(
-                other.user
-                for lease_id, other in self._jobs.items()
-                if other.wants_searches and not other.is_fast and lease_id in state.queue.leases
-            )
+            slow = Counter(user for each, user in self._slow_jobs.items() if each in state.queue.leases)
             turns = (1 + PAUSE_PER_WORK) * (slow[job.user] - 1) + len(slow) - 1
             job.paused_until = admission.now + found.seconds * turns
         return Retry()
