@@ -38,7 +38,7 @@ def rows(location):
 
 def test_every_row_goes_to_postgres_and_back(postgres, tmp_path):
     first, url, last = tmp_path / "first.db", postgres.new_database(), tmp_path / "it's 100% \\ new/:last.db"
-    restore("0004", first)
+    restore("0005", first)
     with closing(sqlite3.connect(first)) as database, database:
         database.execute("UPDATE drains SET reason = ?", ("é\t\\N\r\n\\.\n'%s",))
         database.execute("UPDATE usage SET used = 0.1 + 0.2")
@@ -160,7 +160,7 @@ def test_a_target_that_holds_anything_is_refused_and_the_source_stays_open(open_
 
 def test_a_copy_that_fails_halfway_changes_neither_database(postgres, open_store, tmp_path):
     source, url = tmp_path / "source.db", postgres.new_database()
-    restore("0004", source)
+    restore("0005", source)
     with closing(sqlite3.connect(source)) as database, database:
         database.execute("UPDATE usage SET day = 1e12")  # the last table, and too large for PostgreSQL
     assert "out of range" in copy(source, url, status=1)

@@ -65,6 +65,7 @@ def test_every_stored_value_is_read(tmp_path, version):
                 key: json.loads(columns.get(key) or "[]") for key in ("request", "members", "returned")
             }
             written["waiting"] = json.loads(columns.get("waiting") or "null")
+            written["usage_summary"] = json.loads(columns.get("usage_summary") or "{}")
             assert holds(msgspec.to_builtins(store.lease(row["id"])), written), row["id"]
         inventory = [[json.loads(row["spec"]), row["seen_at"]] for row in nodes]
         assert holds(msgspec.to_builtins(store.inventory()), inventory)
@@ -104,7 +105,7 @@ def test_old_gpu_drains_and_newcomers_hold(tmp_path):
 
 
 def test_the_newest_dump_s_rows_mean_the_same_in_each_database(open_store, location, tmp_path):
-    restore("0004", tmp_path / "dump.db")
+    restore("0005", tmp_path / "dump.db")
     dump, store = open_store(tmp_path / "dump.db"), open_store(location)
     with dump.reading() as source, store.write() as transaction:
         for table in tables.metadata.sorted_tables:

@@ -125,7 +125,7 @@ class Cluster:
     def wait(self, seconds):
         """Time passes with no scrape."""
         self.now += seconds
-        self.run_loops("database", "deadlines", "activity", "queue", "events")
+        self.run_loops("database", "deadlines", "activity", "peaks", "queue", "events")
 
     def set_rules(self, text):
         self.rules_file.write_text(text)

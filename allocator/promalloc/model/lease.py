@@ -89,6 +89,32 @@ class Waiting(Struct, frozen=True, omit_defaults=True):
     held_for: float = 0  # the seconds that its earlier holds lasted
 
 
+class UsageSummary(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a lease used over its life, as far as the scrapes showed it. None means that none did."""
+
+    peak_memory: int | None = None
+    peak_vram: int | None = None
+    mean_load: float | None = None  # of its whole GPUs
+    load_readings: int = 0
+
+
+class EndCause(StrEnum):
+    """Why a holder's job ended, if it did not exit by itself."""
+
+    TIME_LIMIT = "time_limit"
+    CANCELLED = "cancelled"
+    NODE_LOST = "node_lost"
+    LAUNCH_FAILED = "launch_failed"
+
+
+_END_REASONS = {
+    EndCause.TIME_LIMIT: "its job reached its max_runtime",
+    EndCause.CANCELLED: "its job was cancelled",
+    EndCause.NODE_LOST: "its job was lost with a node, or with the link to one",
+    EndCause.LAUNCH_FAILED: "its job could not be started",
+}
+
+
 class Lease(Struct, frozen=True):
     """A job's claim on resources, from when it is queued or granted until it ends."""
 
@@ -105,6 +131,8 @@ class Lease(Struct, frozen=True):
     idle_seen_at: float | None = None  # a recent sample that still showed it idle
     end_reason: str | None = None
     waiting: Waiting | None = None  # if it ever was queued
+    exit_code: int | None = None  # of its job, as its holder reported it
+    usage_summary: UsageSummary = UsageSummary()
 
     @property
     def live(self) -> bool:
@@ -172,6 +200,15 @@ def released(lease: Lease, now: float, stopped: bool) -> Lease:
     """Returns the lease as ended by its holder. `stopped` says that its job is known to have exited."""
     state = LeaseState.CANCELLED if lease.queued else LeaseState.RELEASED
     return replace(lease, state=state, ended_at=now, stopped=stopped)
+
+
+def with_outcome(lease: Lease, exit_code: int | None, cause: EndCause | None) -> Lease:
+    """Records how the holder says that the job ended. What was recorded first stays."""
+    return replace(
+        lease,
+        exit_code=exit_code if lease.exit_code is None else lease.exit_code,
+        end_reason=lease.end_reason or (_END_REASONS[cause] if cause else None),
+    )
 
 
 def without_member(lease: Lease, member_id: str, now: float, stopped: bool) -> Lease:

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from promalloc.model.lease import Lease, granted, queued, released, renewed, without_member
+from promalloc.model.lease import (
+    EndCause,
+    Lease,
+    granted,
+    queued,
+    released,
+    renewed,
+    with_outcome,
+    without_member,
+)
 from promalloc.model.node import DrainTarget
 from promalloc.model.policy import Policy
 from promalloc.model.request import Request
@@ -21,6 +30,7 @@ from promalloc.scheduler.members import with_meeting_ports
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.place import is_quick
 from promalloc.scheduler.queue.admission import Admission
+from promalloc.scheduler.queue.extension import extended
 from promalloc.scheduler.queue.summary import summarize
 from promalloc.scheduler.resolve import denial
 from promalloc.service.errors import ApiError, no_such_lease, no_such_node
@@ -28,6 +38,7 @@ from promalloc.service.ledger import Ledger
 from promalloc.service.queue.scheduler import QueueScheduler
 from promalloc.service.searches import SLOW_SEARCH, SMALL_JOB, SearchLimiter, Timed, timed
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
+from promalloc.service.upkeep.usage_recorder import UsageRecorder
 from promalloc.service.writer import Write
 from promalloc.store.errors import StoreError
 from promalloc.store.rows import as_json
@@ -62,12 +73,18 @@ class _Call(NamedTuple):
 
 class Allocator:
     def __init__(
-        self, ledger: Ledger, scheduler: QueueScheduler, searches: SearchLimiter, trainer: PackingTrainer
+        self,
+        ledger: Ledger,
+        scheduler: QueueScheduler,
+        searches: SearchLimiter,
+        trainer: PackingTrainer,
+        usage_recorder: UsageRecorder,
     ) -> None:
         self._ledger = ledger
         self._scheduler = scheduler
         self._searches = searches
         self._trainer = trainer
+        self._usage_recorder = usage_recorder
 
     def dry_run(self, request: Request) -> Placement | Refusal:
         """Decides a request on the published state, and changes nothing."""
@@ -114,7 +131,9 @@ class Allocator:
             result = outcome if isinstance(outcome, Refusal) else self._grant(call, decide) or _KEPT_CHANGING
         return self._unless_granted_meanwhile(call, result)
 
-    def renew(self, lease_id: str, ttl: float | None = None) -> Lease:
+    def renew(self, lease_id: str, ttl: float | None = None, max_runtime: float | None = None) -> Lease:
+        """Moves a lease's deadline. It may also replace its ttl, and raise its max_runtime."""
+
         def change(write: Write, lease: Lease) -> Lease:
             now = self._ledger.clock()
             if not lease.live:
@@ -129,17 +148,29 @@ class Allocator:
                 raise ApiError("denied", detail)
             if ttl:
                 _check_ttl(write.state.policy, lease, ttl)
+            if max_runtime:
+                longer = extended(self._ledger.admission(write.state), lease, max_runtime)
+                if isinstance(longer, Refusal):
+                    raise ApiError(longer.code, longer.detail)
+                lease = longer
             return renewed(lease, now, ttl)
 
         return self._update(lease_id, change)
 
-    def release(self, lease_id: str, stopped: bool = False) -> Lease:
+    def release(
+        self,
+        lease_id: str,
+        stopped: bool = False,
+        exit_code: int | None = None,
+        cause: EndCause | None = None,
+    ) -> Lease:
         """Ends a lease. `stopped` says that its job has ended too, so that its GPUs need not settle."""
 
         def change(write: Write, lease: Lease) -> Lease:
+            lease = with_outcome(lease, exit_code, cause) if lease.members else lease
             if not lease.live:
                 return replace(lease, stopped=True) if stopped and lease.members else lease
-            lease = released(lease, self._ledger.clock(), stopped)
+            lease = released(self._usage_recorder.with_summary(lease), self._ledger.clock(), stopped)
             write.after_commit.append(partial(log.info, "%s %s", lease.state.title(), lease.id))
             return lease
 

@@ -22,6 +22,7 @@ from promalloc.service.upkeep.pruner import PRUNE_INTERVAL, Pruner
 from promalloc.service.upkeep.reaper import LeaseReaper
 from promalloc.service.upkeep.timekeeper import Timekeeper
 from promalloc.service.upkeep.unknown_leases import CHECK_INTERVAL, UnknownLeases
+from promalloc.service.upkeep.usage_recorder import UsageRecorder
 from promalloc.service.views.conditions import Conditions
 from promalloc.service.views.leases import LeaseReader
 from promalloc.service.views.status import Status
@@ -45,7 +46,10 @@ class Service:
         self.queue = QueueStatus(ledger, slots)
         self.leases = LeaseReader(ledger)
         self.trainer = PackingTrainer(ledger)
-        self.allocator = Allocator(ledger, self.scheduler, SearchLimiter(slots), self.trainer)
+        self.usage_recorder = UsageRecorder(ledger)
+        self.allocator = Allocator(
+            ledger, self.scheduler, SearchLimiter(slots), self.trainer, self.usage_recorder
+        )
         self.reaper = LeaseReaper(ledger)
         self.events = Events(clock)
         self.newcomers = Newcomers(ledger, self.events)
@@ -67,6 +71,7 @@ class Service:
             Loop("database", self.ledger.catch_up, CATCH_UP_INTERVAL),
             Loop("deadlines", reaper.end_overdue, _OFTEN),
             Loop("activity", giving_way(reaper.follow_telemetry), lambda: _OFTEN + reaper.pause),
+            Loop("peaks", giving_way(self.usage_recorder.record), lambda: _OFTEN + self.usage_recorder.pause),
             Loop("queue", self.scheduler.schedule_queue, POLL_INTERVAL, self.scheduler.wake),
             Loop("packing", giving_way(self.trainer.train), _OFTEN),
             Loop("unknown leases", self.unknown_leases.check, CHECK_INTERVAL),

@@ -158,8 +158,10 @@ class State(Struct, frozen=True, eq=False):
 
 
 def _is_renewal(old: Lease | None, new: Lease) -> bool:
-    """Tells whether at most the deadline differs, which has no effect on what is free."""
-    return old is new or (old is not None and replace(old, expires_at=new.expires_at) == new)
+    """Tells whether at most the deadline and the usage summary differ. Neither affects what is free."""
+    return old is new or (
+        old is not None and replace(old, expires_at=new.expires_at, usage_summary=new.usage_summary) == new
+    )
 
 
 def _may_let_a_job_start(old: Lease | None, new: Lease, now: float) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import Row, select
 
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.lease import Lease, LeaseState, Member, Returned, Waiting
+from promalloc.model.lease import Lease, LeaseState, Member, Returned, UsageSummary, Waiting
 from promalloc.model.request import Request
 from promalloc.store import tables
 from promalloc.store.errors import StoreError
@@ -18,6 +18,8 @@ _REQUEST = msgspec.json.Decoder(Request)
 _MEMBERS = msgspec.json.Decoder(tuple[Member, ...])
 _RETURNED = msgspec.json.Decoder(tuple[Returned, ...])
 _WAITING = msgspec.json.Decoder(Waiting)
+_USAGE_SUMMARY = msgspec.json.Decoder(UsageSummary)
+_NO_USAGE = UsageSummary()
 _SPEC = msgspec.json.Decoder(NodeSpec)
 
 
@@ -39,6 +41,8 @@ def changing_columns(lease: Lease) -> dict[str, object]:
         "end_reason": lease.end_reason,
         "granted_at": lease.granted_at,
         "waiting": as_json(lease.waiting) if lease.waiting else None,
+        "exit_code": lease.exit_code,
+        "usage_summary": None if lease.usage_summary == _NO_USAGE else as_json(lease.usage_summary),
     }
 
 
@@ -54,7 +58,7 @@ def all_columns(lease: Lease) -> dict[str, object]:
 def lease_from(row: Sequence[Any]) -> Lease:
     """Returns the lease in a row that starts with the columns of LEASES."""
     name, state, request, members, granted_at, expires_at, ended_at, stopped, returned = row[:9]
-    idle_since, idle_seen_at, end_reason, waiting = row[9:13]
+    idle_since, idle_seen_at, end_reason, waiting, exit_code, usage_summary = row[9:15]
     try:
         return Lease(
             name,
@@ -70,6 +74,8 @@ def lease_from(row: Sequence[Any]) -> Lease:
             idle_seen_at,
             end_reason,
             _WAITING.decode(waiting) if waiting else None,
+            exit_code,
+            _USAGE_SUMMARY.decode(usage_summary) if usage_summary else _NO_USAGE,
         )
     except (msgspec.DecodeError, KeyError) as error:
         raise _damaged(f"lease {name}", error) from None

@@ -37,6 +37,8 @@ leases = Table(
     Column("idle_seen_at", Double),
     Column("end_reason", Text),
     Column("waiting", Text),
+    Column("exit_code", Integer),
+    Column("usage_summary", Text),
     Index("leases_by_serial", "serial"),
     Index("leases_by_revision", "revision"),
     Index("leases_by_end", "ended_at", "expires_at"),

@@ -39,6 +39,7 @@ class MeasuredLease(NamedTuple):
     attributed: bool = False
     usage: Usage = Usage(None, None, None, None)
     idle_for: float | None = None
+    running_for: float = 0
 
 
 class ClusterTotals(NamedTuple):
@@ -103,8 +104,8 @@ class Status:
         if not (lease.live and lease.members):
             return MeasuredLease()
         cluster, now = self._ledger.state.cluster, self._ledger.clock()
-        idle_for = idle_time(lease, activity(lease, cluster, now))
-        return MeasuredLease(is_attributed(lease, cluster), usage(lease, cluster, now), idle_for)
+        idle_for, age = idle_time(lease, activity(lease, cluster, now)), max(0, now - lease.granted_at)
+        return MeasuredLease(is_attributed(lease, cluster), usage(lease, cluster, now), idle_for, age)
 
     def telemetry_problem(self) -> str | None:
         """Says why nothing is known of any node, or returns None if something is."""

@@ -24,6 +24,7 @@ from promalloc.web.schemas.fields import Query
 from promalloc.web.schemas.lease_request import AdoptBody, AllocateBody
 from promalloc.web.schemas.leases import (
     DryRunReply,
+    EndQuery,
     LeaseList,
     LeaseQuery,
     LeaseReply,
@@ -74,8 +75,9 @@ def adopt(context: RouteContext, body: AdoptBody, idempotency_key: str | None) -
 @routes.add("GET /leases", allow=READERS)
 def list_leases(context: RouteContext, query: LeasesQuery) -> LeaseList:
     """List leases, oldest first."""
+    user = context.token.user if query.mine and context.token else query.user
     wanted = LeaseFilter(
-        query.state or LIVE_STATES, query.user, query.team, query.job, query.node, query.after, query.limit
+        query.state or LIVE_STATES, user, query.team, query.job, query.node, query.after, query.limit
     )
     page, after = context.service.leases.page(wanted)
     return LeaseList(
@@ -128,18 +130,20 @@ def launch(context: RouteContext, lease_id: str, kind: str, query: Query) -> Lau
     "POST /leases/<lease_id>/renew",
     # Counted apart, so that a runaway script does not cost its user their leases.
     allow=LEASE_OWNER._replace(rate_bucket="renewals"),
-    errors=["not_found", "lease_ended", "telemetry_stale"],
+    errors=["not_found", "lease_ended", "busy", "telemetry_stale"],
     optional_body=True,
 )
 def renew(context: RouteContext, lease_id: str, body: RenewBody) -> LeaseReply:
-    """Move a lease's expiry to one ttl from now."""
-    return _current_view(context.service, context.service.allocator.renew(lease_id, body.ttl))
+    """Move a lease's expiry to one ttl from now, and raise its max_runtime if asked to."""
+    lease = context.service.allocator.renew(lease_id, body.ttl, body.max_runtime)
+    return _current_view(context.service, lease)
 
 
 @routes.add("DELETE /leases/<lease_id>", allow=LEASE_OWNER, errors=["not_found"])
-def release(context: RouteContext, lease_id: str, query: ReleaseQuery) -> LeaseReply:
-    """End a lease. It is safe to repeat."""
-    return _current_view(context.service, context.service.allocator.release(lease_id, query.stopped))
+def release(context: RouteContext, lease_id: str, query: EndQuery) -> LeaseReply:
+    """End a lease, and record how its job ended. It is safe to repeat."""
+    lease = context.service.allocator.release(lease_id, query.stopped, query.exit_code, query.cause)
+    return _current_view(context.service, lease)
 
 
 @routes.add("DELETE /leases/<lease_id>/members/<member>", allow=LEASE_OWNER, errors=["not_found", "busy"])
@@ -161,7 +165,7 @@ def _current_view(service: Service, lease: Lease, recheck: bool = False) -> Leas
     With `recheck`, what blocks a queued lease is worked out again.
     """
     position = service.queue.position(lease, recheck) if lease.queued else None
-    measured = service.status.measured(lease)
+    measured, lease = service.status.measured(lease), service.usage_recorder.with_summary(lease)
     return lease_view(with_current_indices(lease, service.state.cluster), measured, position)
 
 

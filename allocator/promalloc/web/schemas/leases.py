@@ -9,7 +9,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from promalloc.cluster.usage.misuse import Intrusion
-from promalloc.model.lease import GpuGrant, Lease, LeaseState, Member
+from promalloc.model.lease import EndCause, GpuGrant, Lease, LeaseState, Member
 from promalloc.model.request import DEFAULT_TTL, Request
 from promalloc.model.units import from_thousandths
 from promalloc.scheduler.checkpoint import checkpoint
@@ -43,6 +43,7 @@ class LeasesQuery(Query):
     team: ShortText | None = None
     job: ShortText | None = None
     node: ShortText | None = None
+    mine: bool = Field(False, description="With a token, list its user's leases in place of those of `user`")
     limit: PageSize = 1000
     after: int = Field(0, ge=0, lt=2**63, description="Set by the `next` link")
 
@@ -55,8 +56,14 @@ class ReleaseQuery(Query):
     stopped: bool = Field(False, description="The job has ended, so its GPUs can be granted again at once")
 
 
+class EndQuery(ReleaseQuery):
+    exit_code: int | None = Field(None, ge=0, le=255, description="The job's exit code, for the record")
+    cause: EndCause | None = Field(None, description="Why the job ended, if it did not exit by itself")
+
+
 class RenewBody(Body):
     ttl: DurationField | None = Field(None, description="Replaces the lease's ttl")
+    max_runtime: DurationField | None = Field(None, description="A longer limit, counted from the grant")
 
 
 class GrantedGpu(TypedDict):
@@ -110,6 +117,14 @@ class LeaseUsage(TypedDict):
     gpu_utilization: float | None
 
 
+class UsageSummaryReply(TypedDict):
+    peak_memory_bytes: int | None
+    granted_memory_bytes: int
+    peak_vram_bytes: int | None
+    granted_vram_bytes: int
+    mean_gpu_utilization: float | None
+
+
 class IntrusionReply(TypedDict):
     """Processes on a GPU that another lease holds. `user` and `lease` name the other party."""
 
@@ -150,8 +165,11 @@ class LeaseReply(Placed):
     granted_at: str | None
     ended_at: str | None
     end_reason: str | None
+    exit_code: int | None
+    running_seconds: float | None
     attributed: bool
     usage: LeaseUsage
+    usage_summary: UsageSummaryReply
     idle_seconds: int | None
     overuse: dict[str, float | None]
     intruders: list[IntrusionReply]
@@ -173,7 +191,8 @@ class LeaseList(TypedDict):
 
 
 def lease_view(lease: Lease, measured: MeasuredLease, position: QueuePosition | None = None) -> LeaseReply:
-    usage = measured.usage
+    usage, summary = measured.usage, lease.usage_summary
+    running_for = measured.running_for if lease.ended_at is None else lease.ended_at - lease.granted_at
     return {
         "lease": lease.id,
         "state": lease.state.value,
@@ -185,12 +204,21 @@ def lease_view(lease: Lease, measured: MeasuredLease, position: QueuePosition | 
         "granted_at": timestamp(lease.granted_at) if lease.members else None,
         "ended_at": None if lease.ended_at is None else timestamp(lease.ended_at),
         "end_reason": lease.end_reason,
+        "exit_code": lease.exit_code,
+        "running_seconds": round(running_for, 3) if lease.members else None,
         "attributed": measured.attributed,
         "usage": {
             "cpus": None if usage.cpus is None else from_thousandths(usage.cpus),
             "memory_bytes": usage.memory,
             "vram_bytes": usage.vram,
             "gpu_utilization": None if usage.utilization is None else round(usage.utilization, 3),
+        },
+        "usage_summary": {
+            "peak_memory_bytes": summary.peak_memory,
+            "granted_memory_bytes": sum(member.memory for member in lease.members),
+            "peak_vram_bytes": summary.peak_vram,
+            "granted_vram_bytes": sum(gpu.vram for member in lease.members for gpu in member.gpus),
+            "mean_gpu_utilization": None if summary.mean_load is None else round(summary.mean_load, 3),
         },
         "idle_seconds": None if measured.idle_for is None else round(measured.idle_for),
         # JSON has no infinity, which is the ratio for a lease that uses GPUs and was granted none.
