@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from promalloc.launch.granted_lease import parse_lease
-from promalloc.launch.run.tasks import LAUNCHERS, JobSpec, reserved_reason
+from promalloc.launch.run.parts import LAUNCHERS, JobSpec, reserved_reason
 from promalloc.site.demo import Process
 from promalloc_exporter import names
 from tests.launch.stand_ins import HOSTILE, Call

@@ -77,7 +77,7 @@ def _renew_until_resumed(state: Json) -> None:
         if select.select([sys.stdin], [], [], HEARTBEAT_SECONDS)[0]:
             # The command has resumed, or was killed and its job is ending. Skip the release at exit.
             os._exit(0)
-    # The job has ended, so stop its service tasks. The exit handler then releases the lease.
+    # The job has ended, so stop its service parts. The exit handler then releases the lease.
     for pipe in pipes:
         _send(pipe, b"stop\n")
 

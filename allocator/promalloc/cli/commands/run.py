@@ -22,10 +22,10 @@ from promalloc.client import Client, Json
 from promalloc.launch.granted_lease import GrantedLease, LaunchError, parse_lease
 from promalloc.launch.ray import SERVICE_PORT_COUNT
 from promalloc.launch.run.link import RunSettings
+from promalloc.launch.run.parts import LAUNCHERS, JobSpec, reserved_reason
 from promalloc.launch.run.ssh import SshClient, is_this_machine
 from promalloc.launch.run.streams import JobOutput
 from promalloc.launch.run.supervisor import Supervisor
-from promalloc.launch.run.tasks import LAUNCHERS, JobSpec, reserved_reason
 from promalloc.launch.run.wrapper import RunTimeouts
 from promalloc.model.addresses import is_loopback
 from promalloc.model.units import parse_duration, printable, quoted
@@ -144,13 +144,13 @@ def run(
         try:
             lease = parse_lease(held.reply)
             _check_loopback(lease, client.urls[0])
-            tasks = LAUNCHERS[launcher or "env"](lease, job)
+            parts = LAUNCHERS[launcher or "env"](lease, job)
         except LaunchError as error:
             raise click.ClickException(printable(error)) from None
         _show_grant(lease, output)
         ssh_client, timeouts = SshClient(tuple(ssh), always_ssh), RunTimeouts(grace, link_timeout)
         settings = RunSettings(held.id, ssh_client, timeouts, directory, output, sys.stdin is not None)
-        result = Supervisor(tasks, settings, RunLease(client, held, output.say)).run()
+        result = Supervisor(parts, settings, RunLease(client, held, output.say)).run()
         held.release(result.is_cleaned_up, retry_for=_RELEASE_TIMEOUT)
     raise SystemExit(result.status)
 

@@ -1,4 +1,4 @@
-"""A link is the connection to one task's wrapper.sh, whose header describes the protocol."""
+"""A link is the connection to one part's wrapper.sh, whose header describes the protocol."""
 
 import os
 import selectors
@@ -11,9 +11,9 @@ from queue import Empty, SimpleQueue
 from typing import IO, NamedTuple
 
 from promalloc.launch.run import streams, wrapper
+from promalloc.launch.run.parts import JobPart
 from promalloc.launch.run.ssh import LoginError, Shell, SshClient, start_shell
 from promalloc.launch.run.streams import JobOutput, LineBuffer, ReportFilter
-from promalloc.launch.run.tasks import Task
 
 _READ_SIZE = 1 << 20  # the largest size of a pipe buffer
 _POLL_SECONDS = 0.1
@@ -33,16 +33,16 @@ class RunSettings(NamedTuple):
 
 
 class Link:
-    """Connects to the wrapper that runs one task, sends it commands, and relays its output.
+    """Connects to the wrapper that runs one part, sends it commands, and relays its output.
 
     It works in its own threads, which call `on_change` after they update `ready`, `status`, `mpi_launches` or
     `closed`.
     """
 
     def __init__(
-        self, task: Task, settings: RunSettings, labelled: bool, on_change: Callable[[], None]
+        self, part: JobPart, settings: RunSettings, labelled: bool, on_change: Callable[[], None]
     ) -> None:
-        self.task = task
+        self.part = part
         self.opened = self.ready = self.started = self.closed = False
         self.status: int | None = None
         self.error_message: str | None = None
@@ -50,7 +50,7 @@ class Link:
         # Each entry is "ADDRESS COMMAND", for a daemon that mpirun wants started.
         self.mpi_launches: SimpleQueue[str] = SimpleQueue()
         self._settings = settings
-        self._label = f"[{task.label}] " if labelled else ""
+        self._label = f"[{part.label}] " if labelled else ""
         self._on_change = on_change
         self._commands: SimpleQueue[bytes] = SimpleQueue()
         self._pipe: IO[bytes] | None = None
@@ -60,7 +60,7 @@ class Link:
 
     @property
     def is_cleaned_up(self) -> bool:
-        """Whether it is certain that none of the task's processes is left."""
+        """Whether it is certain that none of the part's processes is left."""
         return self._confirmed_gone or not self.started
 
     def open(self) -> None:
@@ -69,12 +69,12 @@ class Link:
         threading.Thread(target=self._connect, daemon=True).start()
 
     def start(self) -> None:
-        """Tells the wrapper to start the task."""
+        """Tells the wrapper to start the part."""
         self.started = True
         self._send("go")
-        if self.task.reads_input and self._settings.has_input:
+        if self.part.reads_input and self._settings.has_input:
             threading.Thread(target=self._forward_input, daemon=True).start()
-        elif not self.task.starts_mpi_daemon:
+        elif not self.part.starts_mpi_daemon:
             self._send("input end")
 
     def send_input(self, block: bytes) -> None:
@@ -85,11 +85,11 @@ class Link:
             self._send(f"signal {number.name.removeprefix('SIG')}")
 
     def request_exit(self, number: signal.Signals) -> None:
-        """Sends a terminating signal to the task, which has no time limit until `stop` is called."""
+        """Sends a terminating signal to the part, which has no time limit until `stop` is called."""
         self._send(f"end {number.value}")
 
     def stop(self, at_once: bool = False) -> None:
-        """Ends the task with SIGTERM and the grace period, or with SIGKILL if `at_once` is set."""
+        """Ends the part with SIGTERM and the grace period, or with SIGKILL if `at_once` is set."""
         self._ending = True
         if not self.opened:
             self._close(None)
@@ -124,7 +124,7 @@ class Link:
             self._send("input end")
 
     def _connect(self) -> None:
-        settings, member = self._settings, self.task.member
+        settings, member = self._settings, self.part.member
         try:
             timeout = settings.timeouts.link_timeout
             shell = start_shell(
@@ -134,7 +134,7 @@ class Link:
             self._close(None if self._abandoned else str(error))
             return
         is_local, self._pipe = settings.ssh_client.is_local(member.address), shell.process.stdin
-        first_line = wrapper.first_line(self.task, settings.directory, settings.timeouts, is_local)
+        first_line = wrapper.first_line(self.part, settings.directory, settings.timeouts, is_local)
         threading.Thread(target=self._write_commands, args=(self._pipe, first_line), daemon=True).start()
         streams.allow_background_writes()  # only now, so that the job does not inherit the signal mask
         code = self._relay_output(shell)
@@ -166,7 +166,7 @@ class Link:
         process, output = shell.process, self._settings.output
         assert process.stdout and process.stderr
         lines, errors = LineBuffer(output.stdout, self._label), LineBuffer(output.stderr, self._label)
-        reports = ReportFilter(self.task.marker, self._handle_report)
+        reports = ReportFilter(self.part.marker, self._handle_report)
         errors.feed(shell.warnings)
         code, silence = None, 0.0
         with selectors.PollSelector() as pipes, process.stdout, process.stderr:

@@ -1,4 +1,4 @@
-"""Relays the tasks' output with a label on each line, and reads our standard input for the job."""
+"""Relays the parts' output with a label on each line, and reads our standard input for the job."""
 
 import errno
 import os
@@ -20,7 +20,7 @@ _MAX_LINE_LENGTH = 1 << 16
 _PIECE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # progress bars end their lines with \r
 _LINE_ENDS = (b"\r", b"\n")
 _OWN_LABEL = b"promalloc: "
-# How long to wait for the rest of a line, so that the lines of different tasks do not get mixed.
+# How long to wait for the rest of a line, so that the lines of different parts do not get mixed.
 _LINE_WAIT_SECONDS = 0.2
 _BLOCK_WAIT_SECONDS = 1.0  # longer, because flushing a full buffer can split any line
 _BUFFER_SIZE = 4096
@@ -44,7 +44,7 @@ class OutputStream:
         self.failure: OSError | None = None
 
     def write(self, label: bytes, data: bytes) -> None:
-        """Writes data with the label before each line, after ending any unfinished line of another task."""
+        """Writes data with the label before each line, after ending any unfinished line of another part."""
         with _write_lock:
             data = self._labelled(label, data)
             while data and not self.failure:
@@ -61,7 +61,7 @@ class OutputStream:
 
     def _labelled(self, label: bytes, data: bytes) -> bytes:
         state, parts = self._state, []
-        if not label:  # a job with one task has no labels, and its output is unchanged
+        if not label:  # a job with one part has no labels, and its output is unchanged
             state.label, state.last = label, data[-1:]
             return data
         if state.label != label and state.last not in _LINE_ENDS:
@@ -105,7 +105,7 @@ def allow_background_writes() -> None:
 
 
 class LineBuffer:
-    """Buffers one task's stdout or stderr, and writes each complete line with the task's label."""
+    """Buffers one part's stdout or stderr, and writes each complete line with the part's label."""
 
     def __init__(self, stream: OutputStream, label: str) -> None:
         self._stream = stream

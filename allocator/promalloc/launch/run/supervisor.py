@@ -1,4 +1,4 @@
-"""Starts a job's tasks together, watches them and the lease, and ends them together."""
+"""Starts a job's parts together, watches them and the lease, and ends them together."""
 
 import signal
 import time
@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple, Protocol
 
 from promalloc.launch.run.link import Link, RunSettings
-from promalloc.launch.run.tasks import Task
+from promalloc.launch.run.parts import JobPart
 
 ABORTED = 125  # the exit status when promalloc ends the job, as after a lost lease or link
 _TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -30,7 +30,7 @@ class SupervisedLease(Protocol):
     def renew_in_subprocess(self, pipes: Mapping[int, bool]) -> AbstractContextManager[None]:
         """Renews the lease and sends heartbeats from a subprocess while the block runs.
 
-        `pipes` maps each link's command pipe to whether the job waits for that link's task.
+        `pipes` maps each link's command pipe to whether the job waits for that link's part.
         """
 
 
@@ -47,15 +47,15 @@ class _CaughtSignal(NamedTuple):
 
 
 class Supervisor:
-    """Runs the tasks of one job, forwards signals to them, and decides when and how the job ends."""
+    """Runs the parts of one job, forwards signals to them, and decides when and how the job ends."""
 
-    def __init__(self, tasks: Sequence[Task], settings: RunSettings, lease: SupervisedLease) -> None:
+    def __init__(self, parts: Sequence[JobPart], settings: RunSettings, lease: SupervisedLease) -> None:
         self._settings = settings
         self._say = settings.output.say
         self._lease = lease
         self._wakeups: SimpleQueue[_CaughtSignal | None] = SimpleQueue()
         self._links = [
-            Link(task, settings, len(tasks) > 1, lambda: self._wakeups.put(None)) for task in tasks
+            Link(part, settings, len(parts) > 1, lambda: self._wakeups.put(None)) for part in parts
         ]
         self._active = list(self._links)  # the links whose member is still in the lease
         self._status: int | None = None  # set once the job is ending
@@ -68,8 +68,8 @@ class Supervisor:
 
     @property
     def _awaited(self) -> list[Link]:
-        """The links whose tasks must exit before the job is finished."""
-        return [link for link in self._active if not link.task.is_service]
+        """The links whose parts must exit before the job is finished."""
+        return [link for link in self._active if not link.part.is_service]
 
     def run(self) -> JobResult:
         """Runs the job until every link has closed. It must be called from the main thread."""
@@ -85,7 +85,7 @@ class Supervisor:
                     self._check_job()
         self._check_job()
         self._report_failures()
-        # A wrapper that loses its link kills its task, so that task's status is not the job's.
+        # A wrapper that loses its link kills its part, so that part's status is not the job's.
         status = ABORTED if self._first_failed and self._first_failed.error_message else self._status or 0
         return JobResult(status, all(link.is_cleaned_up for link in self._links))
 
@@ -103,7 +103,7 @@ class Supervisor:
                 self._say(f"{_name(link)}: its processes were killed with SIGKILL, because {why}.")
 
     def _connect_and_start(self) -> None:
-        """Opens the links a few at a time, and starts the tasks once every node has answered."""
+        """Opens the links a few at a time, and starts the parts once every node has answered."""
         for link in [link for link in self._active if not link.ready][:_MAX_CONCURRENT_LOGINS]:
             if not link.opened:
                 link.open()
@@ -115,7 +115,7 @@ class Supervisor:
         """Sends each daemon command that mpirun wanted to run by ssh through the link to that node."""
         while not self._links[0].mpi_launches.empty():
             address, _, command = self._links[0].mpi_launches.get().partition(" ")
-            hosts = [link for link in self._links[1:] if link.task.member.address.lower() == address.lower()]
+            hosts = [link for link in self._links[1:] if link.part.member.address.lower() == address.lower()]
             if hosts:
                 hosts[0].send_input(f"{command}\n".encode(errors="surrogateescape"))
             elif self._status is None:
@@ -154,7 +154,7 @@ class Supervisor:
 
     def _signal_targets(self) -> list[Link]:
         """Returns the links that get signals. Services keep running, so that the job can checkpoint."""
-        return [link for link in self._active if link.task.signal_filter or not link.task.is_service]
+        return [link for link in self._active if link.part.signal_filter or not link.part.is_service]
 
     def _suspend(self) -> None:
         """Suspends this process for Ctrl-Z, while a subprocess keeps the job and its lease alive."""
@@ -179,7 +179,7 @@ class Supervisor:
             self._end(self._status)
 
     def _check_running_job(self) -> None:
-        """Ends the job if it has finished, a task or link has failed, or the lease was lost."""
+        """Ends the job if it has finished, a part or link has failed, or the lease was lost."""
         awaited, output = self._awaited, self._settings.output
         failed = [link for link in self._active if link.status]
         succeeded = all(link.status == 0 and not link.error_message for link in awaited)
@@ -202,13 +202,13 @@ class Supervisor:
             self._end_after_output_error(failure)
 
     def _stop_released_members(self) -> None:
-        for link in [link for link in self._active if not self._lease.has_member(link.task.member.id)]:
+        for link in [link for link in self._active if not self._lease.has_member(link.part.member.id)]:
             self._say(f"{_name(link)} is no longer in the lease, so its processes are being ended.")
             self._active.remove(link)
             link.stop()
 
     def _end_after_lost_lease(self) -> None:
-        """Stops the job's own tasks before its services, so that it can still checkpoint."""
+        """Stops the job's own parts before its services, so that it can still checkpoint."""
         self._say("The lease was lost, ending the job.")
         self._status = ABORTED
         if not any(link.started for link in self._links):
@@ -216,7 +216,7 @@ class Supervisor:
             return
         self._kill_at = min(self._kill_at, time.monotonic() + self._settings.timeouts.grace)
         for link in self._signal_targets():
-            if link.task.signal_filter:
+            if link.part.signal_filter:
                 link.request_exit(signal.SIGTERM)
             else:
                 link.stop()
@@ -229,7 +229,7 @@ class Supervisor:
             self._end(ABORTED)
 
     def _end(self, status: int) -> None:
-        """Sets the exit status, and stops every task with the grace period."""
+        """Sets the exit status, and stops every part with the grace period."""
         self._status = status
         if not self._all_stopped:
             self._all_stopped = True
@@ -237,7 +237,7 @@ class Supervisor:
                 link.stop()
 
     def _kill(self, status: int) -> None:
-        """Kills every task at once. `status` is used only if the job has no exit status of its own."""
+        """Kills every part at once. `status` is used only if the job has no exit status of its own."""
         if self._status is None:  # the job may have exited already, leaving only stray processes
             has_exited = all(link.status is not None for link in self._awaited)
             self._status = _first_failure(self._awaited) if has_exited else status
@@ -267,4 +267,4 @@ def _first_failure(links: Sequence[Link]) -> int:
 
 
 def _name(link: Link) -> str:
-    return f"[{link.task.label}] on {link.task.member.node}"
+    return f"[{link.part.label}] on {link.part.member.node}"

@@ -1,4 +1,4 @@
-"""Delivers wrapper.sh and the task to a node.
+"""Delivers wrapper.sh and the part to a node.
 
 The command line is fixed, and reads both from standard input. The login shell never sees the user's text, so
 its quoting rules do not matter.
@@ -12,7 +12,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from promalloc.launch.plan import assignments
-from promalloc.launch.run.tasks import Task
+from promalloc.launch.run.parts import JobPart
 from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
 
 # The wrapper's exit codes once no process is left. Neither ssh nor a shell uses them.
@@ -35,12 +35,12 @@ def command_line(lease: str) -> list[str]:
     return ["/bin/sh", "-c", READ_AND_RUN, "promalloc", LEASE_ARGUMENT_PREFIX + lease]
 
 
-def first_line(task: Task, directory: str, timeouts: RunTimeouts, is_local: bool) -> bytes:
-    """Returns the one line of shell code that defines the task and runs wrapper.sh."""
+def first_line(part: JobPart, directory: str, timeouts: RunTimeouts, is_local: bool) -> bytes:
+    """Returns the one line of shell code that defines the part and runs wrapper.sh."""
     settings = {
-        "tag": task.tag,
-        "marker": task.marker,
-        "signal_filter": task.signal_filter,
+        "tag": part.tag,
+        "marker": part.marker,
+        "signal_filter": part.signal_filter,
         "directory": directory,
     }
     settings |= {**timeouts._asdict(), "clean_exit": CLEAN_EXIT, "timed_out": TIMED_OUT, "killed": KILLED}
@@ -51,12 +51,12 @@ def first_line(task: Task, directory: str, timeouts: RunTimeouts, is_local: bool
         exports += map(shlex.quote, assignments(inherited))
     elif path := os.environ.get("PATH"):
         exports.append(f'PATH={shlex.quote(path)}:"$PATH"')
-    exports += map(shlex.quote, assignments(task.env))
+    exports += map(shlex.quote, assignments(part.env))
     script = "\n".join(
         [
             *(f"{name}={shlex.quote(str(value))}" for name, value in settings.items()),
             f"set_environment() {{ export {' '.join(exports)}; }}",
-            f"set -- {shlex.join(task.argv)}",
+            f"set -- {shlex.join(part.argv)}",
             _script(),
         ]
     )

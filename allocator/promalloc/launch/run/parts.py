@@ -1,4 +1,4 @@
-"""Splits a job into tasks, which are commands on members, for each launcher that `run` supports."""
+"""Splits a job into parts, which are commands on members, for each launcher that `run` supports."""
 
 import re
 import secrets
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from promalloc.launch import env, mpi, ray, torchrun
 from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError
 
-# Runs the daemon command from mpirun, which is written for the login shell, and then keeps the task alive.
+# Runs the daemon command from mpirun, which is written for the login shell, and then keeps the part alive.
 _MPI_DAEMON_SCRIPT = """\
 read -r command || exit
 case $SHELL in *csh) "$SHELL" -c "$command" ;; *) sh -c "$command" ;; esac </dev/null || exit
@@ -65,7 +65,7 @@ class JobSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task:
+class JobPart:
     """One command on one member, run under its own wrapper."""
 
     label: str
@@ -80,12 +80,12 @@ class Task:
     marker: str = field(default_factory=_new_marker)  # prefixes its wrapper's reports
 
 
-def _env_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
-    """Returns a task for each worker, and one for the head's command if there is one."""
+def _env_parts(lease: GrantedLease, job: JobSpec) -> list[JobPart]:
+    """Returns a part for each worker, and one for the head's command if there is one."""
     if not env.rendezvous_variables(lease.workers[0]):
         raise LaunchError(env.NO_RENDEZVOUS_PORT)
-    tasks = [
-        Task(
+    parts = [
+        JobPart(
             str(member.rank),
             member,
             job.command,
@@ -96,12 +96,14 @@ def _env_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
     ]
     if job.head_command:
         variables = {**env.variables(lease, lease.leader), **job.env}
-        tasks.append(Task("head", lease.leader, ["sh", "-c", job.head_command], variables, is_service=True))
-    return tasks
+        parts.append(
+            JobPart("head", lease.leader, ["sh", "-c", job.head_command], variables, is_service=True)
+        )
+    return parts
 
 
-def _ray_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
-    """Returns the driver's task, and a task that runs Ray on each member."""
+def _ray_parts(lease: GrantedLease, job: JobSpec) -> list[JobPart]:
+    """Returns the driver's part, and a part that runs Ray on each member."""
     # Without a token, older versions of Ray run anyone's code, and newer ones refuse to start.
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     no_draining = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}  # the nodes are ended after the driver
@@ -111,16 +113,18 @@ def _ray_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
 
     driver = ["sh", "-c", f'{shlex.join(ray.wait_command(lease))} && exec "$@"', "promalloc", *job.command]
     return [
-        Task("driver", lease.leader, driver, variables(lease.leader), reads_input=True),
+        JobPart("driver", lease.leader, driver, variables(lease.leader), reads_input=True),
         *(
-            Task(_label(member), member, ray.start_command(lease, member), variables(member), is_service=True)
+            JobPart(
+                _label(member), member, ray.start_command(lease, member), variables(member), is_service=True
+            )
             for member in lease.members
         ),
     ]
 
 
-def _mpi_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
-    """Returns a task that runs mpirun, and a task on each other node that starts mpirun's daemon there.
+def _mpi_parts(lease: GrantedLease, job: JobSpec) -> list[JobPart]:
+    """Returns a part that runs mpirun, and a part on each other node that starts mpirun's daemon there.
 
     The daemons start through our links, so no ssh is needed between nodes. Signals go to the ranks
     themselves, because mpirun would kill them a second after it got one.
@@ -132,7 +136,7 @@ def _mpi_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
     others = {member.address: member for member in lease.workers if member.address != lease.leader.address}
     host = ["sh", "-c", _MPI_DAEMON_SCRIPT]
     return [
-        Task(
+        JobPart(
             "mpirun",
             lease.leader,
             argv,
@@ -142,7 +146,7 @@ def _mpi_tasks(lease: GrantedLease, job: JobSpec) -> list[Task]:
             marker=marker,
         ),
         *(
-            Task(
+            JobPart(
                 _label(each),
                 each,
                 host,
@@ -160,8 +164,8 @@ def _label(member: GrantedMember) -> str:
     return "head" if member.rank is None else str(member.rank)
 
 
-LAUNCHERS: dict[str, Callable[[GrantedLease, JobSpec], list[Task]]] = {
-    "env": _env_tasks,
-    "ray": _ray_tasks,
-    "mpi": _mpi_tasks,
+LAUNCHERS: dict[str, Callable[[GrantedLease, JobSpec], list[JobPart]]] = {
+    "env": _env_parts,
+    "ray": _ray_parts,
+    "mpi": _mpi_parts,
 }
