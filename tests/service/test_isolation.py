@@ -78,6 +78,18 @@ def test_one_users_searches_take_turns_and_hold_up_nobody_else(make_cluster, bra
     assert {reply.result().status_code for reply in replies} == {200 if dry_run else 201}
 
 
+def test_a_small_job_never_waits_for_the_search_of_a_large_one(make_cluster, brake, monkeypatch):
+    monkeypatch.setattr(searches, "SLOW_SEARCH", 0)  # every user now counts as slow after one search
+    cluster = make_cluster(node("a", 8, cpus=100))
+    small, large = LARGE | {"user": "ada", "dry_run": True}, {"cpus": 1, "workers": 65, "colocate": True}
+    cluster.grant(**small)
+    cluster.grant(**large, user="hog", dry_run=True)
+    with ThreadPoolExecutor() as pool, brake:
+        ask_in(pool, cluster, **large, user="hog")
+        wait_until(lambda: brake.held)
+        cluster.grant(**small)
+
+
 def test_a_user_with_too_many_searches_is_told_to_send_fewer(make_cluster, brake, monkeypatch):
     monkeypatch.setattr(searches, "_MAX_WAITING_PER_USER", 1)
     cluster = make_cluster(node("a", 8))

@@ -36,7 +36,7 @@ from promalloc.scheduler.resolve import denial
 from promalloc.service.errors import ApiError, no_such_lease, no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.service.queue.scheduler import QueueScheduler
-from promalloc.service.searches import SLOW_SEARCH, SMALL_JOB, SearchLimiter, Timed, timed
+from promalloc.service.searches import SLOW_SEARCH, SMALL_JOB, Lane, SearchLimiter, Timed, lane_for, timed
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
 from promalloc.service.upkeep.usage_recorder import UsageRecorder
 from promalloc.service.writer import Write
@@ -127,7 +127,7 @@ class Allocator:
         if repeated := self._grant(call, lambda _: None):
             return repeated
         # A refusal can mean a look at every node, so it is found without the writer.
-        with self._searches.search(user, try_out, is_large=False) as (outcome, _):
+        with self._searches.search(user, try_out, Lane.QUICK) as (outcome, _):
             result = outcome if isinstance(outcome, Refusal) else self._grant(call, decide) or _KEPT_CHANGING
         return self._unless_granted_meanwhile(call, result)
 
@@ -224,7 +224,7 @@ class Allocator:
         def decide() -> Placement | Refusal:
             return self._ledger.admission(self._ledger.state).decide(request)
 
-        return self._searches.search(request.user, decide, is_large=not is_quick(request))
+        return self._searches.search(request.user, decide, lane_for(request))
 
     def _unless_granted_meanwhile(
         self, call: _Call, outcome: AllocateResult | Refusal

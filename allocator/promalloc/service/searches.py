@@ -12,11 +12,14 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from promalloc.model.units import quoted
+from promalloc.model.request import Request
+from promalloc.model.units import MILLI, quoted
 from promalloc.scheduler.checkpoint import on_checkpoint
+from promalloc.scheduler.place import is_quick
 from promalloc.service.errors import ApiError
 from promalloc.service.writer import Writer
 from promalloc.telemetry.limited_http import in_background
@@ -32,11 +35,31 @@ _MAX_PAUSE, TURN_TIMEOUT = 5.0, 8.0  # so that a user who sends one request at a
 _MAX_WRITE_WAIT = 1.0
 SMALL_JOB = 64  # members; only the search for such a job is ever repeated in the writer
 _SLOW_USER_MEMORY = 600.0
-_MAX_LARGE_AT_ONCE, _MAX_SLOW_AT_ONCE = 2, 1  # large searches of ordinary users, and of slow ones
 _RUN_SECONDS, _MAX_GIVE_WAY_SECONDS = 0.003, 0.03
 _MAX_WAITING_PER_USER = 256  # each ties up one of the HTTP server's threads
 _MAX_IN_BACKGROUND, _MAX_IN_BACKGROUND_PER_USER = 32, 4
 _MAX_UNCLAIMED_RESULTS = 128
+
+
+class Lane(Enum):
+    """The kinds of searches that wait only for their own kind, since a large one can take seconds."""
+
+    QUICK = auto()
+    SMALL = auto()
+    LARGE = auto()
+    LARGE_OF_SLOW_USER = auto()
+
+
+_MAX_AT_ONCE = {Lane.SMALL: 2, Lane.LARGE: 2, Lane.LARGE_OF_SLOW_USER: 1}
+
+
+def lane_for(request: Request) -> Lane:
+    if is_quick(request):
+        return Lane.QUICK
+    if request.total:
+        return Lane.SMALL if 0 < request.total.gpus <= SMALL_JOB * MILLI else Lane.LARGE
+    workers = sum(group.workers for group in request.groups) or request.workers
+    return Lane.SMALL if workers <= SMALL_JOB else Lane.LARGE
 
 
 class Timed(NamedTuple, Generic[T]):
@@ -66,18 +89,16 @@ class _UserTurns:
 
 
 class SearchSlots:
-    """Limits how many large searches run at once, and pauses every search while the writer is busy."""
+    """Limits how many searches run at once, and pauses every search while the writer is busy."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._large = threading.Semaphore(_MAX_LARGE_AT_ONCE)
-        self._slow = threading.Semaphore(_MAX_SLOW_AT_ONCE)
+        self._slots = {lane: threading.Semaphore(count) for lane, count in _MAX_AT_ONCE.items()}
 
-    def run(self, search: Callable[[], T], is_large: bool, is_slow: bool, timeout: float) -> Timed[T] | None:
-        """Runs a search, which gives way to the writer. Returns None if a large one gets no slot in time."""
-        if not is_large:
+    def run(self, search: Callable[[], T], lane: Lane, timeout: float) -> Timed[T] | None:
+        """Runs a search, which gives way to the writer. Returns None if it gets no slot in time."""
+        if (slots := self._slots.get(lane)) is None:
             return timed(self.giving_way(search))
-        slots = self._slow if is_slow else self._large
         if not slots.acquire(timeout=max(0, timeout)):
             return None
         try:
@@ -126,7 +147,7 @@ class SearchLimiter:
 
     @contextmanager
     def search(
-        self, user: str, search: Callable[[], T], is_large: bool, timeout: float = TURN_TIMEOUT
+        self, user: str, search: Callable[[], T], lane: Lane, timeout: float = TURN_TIMEOUT
     ) -> Iterator[Timed[T]]:
         """Runs a search in the user's turn, and yields its result. Raises ApiError if no turn comes in time.
 
@@ -142,7 +163,7 @@ class SearchLimiter:
                 raise _too_many(user)
             try:
                 turns.wait_for_writes()
-                found = self._run(user, turns, search, is_large, give_up_at)
+                found = self._run(user, turns, search, lane, give_up_at)
                 turns.writes.append((stored, time.monotonic() + _MAX_WRITE_WAIT))
             finally:
                 turns.lock.release()
@@ -155,13 +176,15 @@ class SearchLimiter:
                     del self._users[user.casefold()]
 
     def _run(
-        self, user: str, turns: _UserTurns, search: Callable[[], T], is_large: bool, give_up_at: float
+        self, user: str, turns: _UserTurns, search: Callable[[], T], lane: Lane, give_up_at: float
     ) -> Timed[T]:
         if pause := self.pause_left(user):
             if time.monotonic() + pause > give_up_at:
                 raise _too_many(user)
             time.sleep(pause)
-        found = self._slots.run(search, is_large, self.is_slow(user), give_up_at - time.monotonic())
+        if lane is Lane.LARGE and self.is_slow(user):
+            lane = Lane.LARGE_OF_SLOW_USER
+        found = self._slots.run(search, lane, give_up_at - time.monotonic())
         if found is None:
             raise ApiError(
                 "rate_limited", "The allocator is busy with other large requests: ask again shortly."
@@ -201,7 +224,7 @@ class BackgroundSearches:
         self._lock = threading.Lock()
 
     def result(
-        self, key: Hashable, user: str, search: Callable[[], T], wait: float, insist: bool = False
+        self, key: Hashable, request: Request, search: Callable[[], T], wait: float, insist: bool = False
     ) -> Timed[T | None] | PendingSearch:
         """Returns the result under `key` if it is ready, and otherwise the search, which it may just start.
 
@@ -209,20 +232,23 @@ class BackgroundSearches:
         pausing is not worth waiting for. If too many searches are under way, one of those is returned: ask
         again once it has ended. The result of a search that failed is None.
         """
+        user = request.user
         with self._lock:
             if (pending := self._searches.get(key)) is None:
                 if in_the_way := self._search_in_the_way(user.casefold()):
                     return in_the_way._replace(expected_by=0)
                 is_late = self.limiter.is_slow(user) or self.limiter.pause_left(user)
                 expected_by = 0 if is_late and not insist else time.monotonic() + wait
-                future = in_background(lambda: self._run(user, search))
+                future = in_background(lambda: self._run(request, search))
                 future.add_done_callback(lambda _: self._on_done())
                 pending = self._searches[key] = PendingSearch(user.casefold(), future, expected_by)
             return self._searches.pop(key).future.result() if pending.future.done() else pending
 
-    def _run(self, user: str, search: Callable[[], T]) -> Timed[T | None]:
+    def _run(self, request: Request, search: Callable[[], T]) -> Timed[T | None]:
+        user, lane = request.user, lane_for(request)
+        lane = Lane.SMALL if lane is Lane.QUICK else lane  # planning a hold is never quick
         try:
-            with self.limiter.search(user, search, is_large=True, timeout=threading.TIMEOUT_MAX / 2) as found:
+            with self.limiter.search(user, search, lane, timeout=threading.TIMEOUT_MAX / 2) as found:
                 return Timed(*found)
         except Exception:
             log.exception("A search for a waiting job of %r failed", user)

@@ -129,7 +129,7 @@ class JobSearches:
         stands = last and (last.capacity_version == state.capacity_version or now < last.paused_until)
         if not (last and stands and last.held_for == (lease.id if hold else None)):
             wait = MAX_WAIT if last is None or last.is_fast else 0
-            found = self._holds.result(lease.id, lease.request.user, plan, wait)
+            found = self._holds.result(lease.id, lease.request, plan, wait)
             if isinstance(found, PendingSearch):
                 return found
             hold, version = found.result or (None, state.capacity_version)
@@ -154,7 +154,7 @@ class JobSearches:
 
         self._slow_jobs[lease.id] = job.user
         wait = _MAX_WAIT_AFTER_CONFLICT if job.had_conflict else MAX_WAIT
-        found = self._placements.result(lease.id, lease.request.user, search, wait, insist=job.had_conflict)
+        found = self._placements.result(lease.id, lease.request, search, wait, insist=job.had_conflict)
         if isinstance(found, PendingSearch):
             return found
         outcome, version = found.result or (_UNDECIDED, state.queue_version)

@@ -94,9 +94,9 @@ class QueueStatus:
                 finally:
                     self._explaining.release()
             return
-        found = self._searches.result(lease.id, lease.request.user, search, _MAX_WAIT)
+        found = self._searches.result(lease.id, lease.request, search, _MAX_WAIT)
         if isinstance(found, PendingSearch) and found.wait(until=found.expected_by):
-            found = self._searches.result(lease.id, lease.request.user, search, _MAX_WAIT)
+            found = self._searches.result(lease.id, lease.request, search, _MAX_WAIT)
         if not isinstance(found, PendingSearch) and found.result:
             self._keep(state, lease, found.result)
 
