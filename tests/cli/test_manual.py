@@ -38,4 +38,4 @@ def test_the_python_example_holds_a_gpu_or_says_why_not(cluster, capsys):
 
 
 def test_every_command_is_described():
-    assert [name for name in main.commands if not re.search(rf"\| .*`{name}\b", MANUAL)] == []
+    assert [name for name in main.list_commands(None) if not re.search(rf"\| .*`{name}\b", MANUAL)] == []

@@ -51,7 +51,7 @@ def schema(cluster):
 def test_the_table_has_exactly_the_fields_of_allocate(schema):
     fields = schema.fields("/allocate")
     assert {name for name, _ in schema.all_fields({"properties": fields})} == set(FIELDS)
-    assert set(fields) <= {option.name for option in main.commands["allocate"].params}
+    assert set(fields) <= {option.name for option in main.get_command(None, "allocate").params}
     assert not set(ALIASES) & set(FIELDS)
 
 
@@ -64,5 +64,5 @@ def test_each_field_has_a_type_that_the_allocator_takes(schema):
 
 
 def test_adopt_has_a_flag_for_each_of_its_fields(schema):
-    options = {option.name for option in main.commands["adopt"].params}
+    options = {option.name for option in main.get_command(None, "adopt").params}
     assert options - {*ALIASES, "url", "as_json"} | {"nodes"} == set(schema.fields("/adopt"))

@@ -115,8 +115,8 @@ def test_every_command_and_flag_exists():
     for line in lines:
         command, words = main, line.partition(" -- ")[0].split()
         while isinstance(command, click.Group) and words:
-            assert words[0] in command.commands, line
-            command = command.commands[words.pop(0)]
+            assert words[0] in command.list_commands(None), line
+            command = command.get_command(None, words.pop(0))
         flags = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= flags, line
 

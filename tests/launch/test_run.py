@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 from promalloc.launch.granted_lease import parse_lease
-from promalloc.launch.run.parts import LAUNCHERS, JobSpec, reserved_reason
+from promalloc.launch.run.parts import job_parts
+from promalloc.launch.run.spec import LAUNCHER_NAMES, JobSpec
+from promalloc.launch.run.variables import reserved_reason
 from promalloc.site.demo import Process
 from promalloc_exporter import names
 from tests.launch.stand_ins import HOSTILE, Call
@@ -48,11 +50,11 @@ def test_arguments_variables_and_the_directory_arrive_as_they_are(run, stand_ins
     directory = tmp_path / HOSTILE
     directory.mkdir()
     flags = ["--cpus", "1", "--env", f"GIVEN={HOSTILE}\n", "--env", "PASSED"]
-    env = {"PATH": stand_ins.path, "PASSED": HOSTILE, "KEPT_BACK": "1"}
+    env = {"PATH": stand_ins.path, "PASSED": HOSTILE, "SSH_AUTH_SOCK": "/mine"}
     call = Call(*json.loads(run(flags, "program", *words, env=env, cwd=directory).ends_with(0).out))
     assert call.argv == ["program", *words]
     assert (call.env["GIVEN"], call.env["PASSED"]) == (f"{HOSTILE}\n", HOSTILE)
-    assert call.env["PWD"] == str(directory) and "KEPT_BACK" not in call.env
+    assert call.env["PWD"] == str(directory) and "SSH_AUTH_SOCK" not in call.env
     assert list(tmp_path.rglob("pwned")) == []
 
 
@@ -113,10 +115,10 @@ def test_many_logins_do_not_overrun_one_sshd(run):
     assert sorted(job.ends_with(0).out.splitlines()) == sorted(f"[{rank}] {rank}" for rank in range(24))
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", LAUNCHER_NAMES)
 def test_every_variable_that_a_launcher_sets_is_reserved(cluster, launcher):
-    tasks = LAUNCHERS[launcher](parse_lease(cluster.grant(workers=2, gpus=1)), JobSpec(["true"], None, {}))
-    free = {name for task in tasks for name in task.env if not reserved_reason(name, launcher)}
+    parts = job_parts(parse_lease(cluster.grant(workers=2, gpus=1)), JobSpec(["true"], launcher=launcher), "")
+    free = {name for part in parts for name in part.env if not reserved_reason(name, launcher)}
     assert free <= {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"}
 
 

@@ -247,6 +247,6 @@ def test_the_manual_names_every_file_and_real_commands(tmp_path, monkeypatch):
     assert [name for name in contents(tmp_path / "site") if not name.startswith(tuple(documented))] == []
     for line in re.findall(r"(?m)^ *promalloc (?!init)([^#\n]*)", MANUAL + output):
         name, *arguments = shlex.split(line)
-        main.commands[name].make_context(name, arguments)
+        main.get_command(None, name).make_context(name, arguments)
     for line in re.findall(r"(?m)^promalloc-exporter ([^#\n]*)", MANUAL.replace("\\\n", "")):
         assert parse_options(shlex.split(line)).announce

@@ -1,4 +1,4 @@
-"""Shared parts of the commands that call the API: --url, --json, error output and waiting in the queue."""
+"""Shared parts of the commands that call the API: --url, --json and waiting in the queue."""
 
 import json
 import signal
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import click
 
-from promalloc.cli.lease_output import queue_lines, show_problem
+from promalloc.cli.errors import reporting_api_errors
 from promalloc.cli.output import say
-from promalloc.client import DEFAULT_URL, Client, Json, PromallocError, Refused
-from promalloc.model.units import printable
+from promalloc.client.api import Client
+from promalloc.client.errors import Json
+from promalloc.client.transport import DEFAULT_URL
 
 _TERMINATING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -51,21 +52,6 @@ def client_command(command: Callable[..., CommandResult]) -> Callable[..., None]
 
 
 @contextmanager
-def reporting_api_errors(as_json: bool = False) -> Iterator[None]:
-    """Prints a refusal or another error of the client, and exits with status 1."""
-    try:
-        yield
-    except Refused as refusal:
-        if as_json:
-            click.echo(json.dumps(refusal.problem, indent=2))
-        else:
-            show_problem(refusal.problem, refusal.retry_after)
-        raise SystemExit(1) from None
-    except PromallocError as error:
-        raise click.ClickException(printable(error)) from None
-
-
-@contextmanager
 def wait_arguments(request: Json, timeout: float | None) -> Iterator[dict[str, Any]]:
     """Yields the keyword arguments for `Client.allocate` or `Client.lease`.
 
@@ -88,16 +74,15 @@ def _exit(number: int, _frame: object) -> None:
 
 
 class _QueueReporter:
-    """Prints a queued lease's position and what blocks it, whenever they change."""
+    """Prints one short line about a queued lease, whenever its place or its reason changes."""
 
     def __init__(self) -> None:
-        self._shown: object = None
+        self._shown = ""
 
     def __call__(self, lease: Json) -> None:
         queue = lease["queue"] or {}
-        hold = queue.get("hold") or {}
-        # The queue's length and the countdowns are left out, because they change all the time.
-        status = queue.get("position"), queue.get("blocked_by"), hold.get("nodes"), hold.get("starts_by")
-        if status != self._shown:
-            self._shown = status
-            say(" ".join([f"promalloc: waiting as {lease['lease']}.", *queue_lines(lease)]), err=True)
+        why = f" ({queue['blocked_by']['code']})" if queue.get("blocked_by") else ""
+        line = f"promalloc: waiting as {lease['lease']}, place {queue.get('position', 1)} in the queue{why}"
+        if line != self._shown:
+            self._shown = line
+            say(line, err=True)

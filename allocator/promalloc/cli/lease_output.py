@@ -1,16 +1,13 @@
-"""Prints leases and refusals for people."""
+"""Prints leases for people."""
 
 import shlex
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
 
-import click
-
 from promalloc.cli.output import abbreviated, from_now, say, short_model, table
-from promalloc.cli.request.suggestion import suggestion_lines
-from promalloc.client import Json
-from promalloc.client.errors import describe_problem
+from promalloc.cli.usage_summary import show_usage_summary
+from promalloc.client.errors import Json
 from promalloc.model.units import counted, format_duration, format_size
 from promalloc_exporter.port_ranges import port_ranges
 
@@ -29,12 +26,17 @@ def show_lease(lease: Json) -> None:
     say(f"Head: {lease['head']['node']} at {lease['head']['address']}:{lease['head']['port']}")
     if lease.get("search_exhausted"):
         say("The search reached its work limit, so a better placement may exist.")
-    if use := _usage_summary(lease):
+    if use := _present_use(lease):
         say(f"Use: {use}")
+    show_usage_summary(lease.get("usage_summary"), has_ended=bool(lease.get("ended_at")))
     for warning in usage_warnings(lease).values():
         say(warning, "yellow")
     say()
-    table(("MEMBER", "NODE", "ADDRESS", "GPUS", "CPUS", "RAM", "PORTS"), map(_member_row, lease["members"]))
+    table(
+        ("MEMBER", "NODE", "ADDRESS", "GPUS", "CPUS", "RAM", "PORTS"),
+        map(_member_row, lease["members"]),
+        optional=("ADDRESS", "PORTS"),
+    )
     if lease["state"] == "active":
         say()
         for member in lease["members"]:
@@ -47,16 +49,17 @@ def show_lease(lease: Json) -> None:
 def show_state(lease: Json) -> None:
     """Prints a lease's state, its deadline and its place in the queue."""
     why = f": {lease['end_reason']}" if lease.get("end_reason") else ""
+    why += "" if lease.get("exit_code") is None else f"; its job exited with {lease['exit_code']}"
     ending = why if lease["ended_at"] else f"; its deadline is {from_now(lease['expires_at'])}"
     say(f"Lease {lease['lease']} is {lease['state']}{ending}.", "bold")
     if not lease["ended_at"]:
         limit = f"Its max_runtime ends {end}." if (end := _end_time(lease)) else ""
         say(f"Each renewal moves the deadline. {limit}".strip())
-    for line in queue_lines(lease):
+    for line in _queue_lines(lease):
         say(line)
 
 
-def queue_lines(lease: Json) -> list[str]:
+def _queue_lines(lease: Json) -> list[str]:
     """Describes a queued lease: its position, what blocks it, and the nodes that are held for it."""
     if not (queue := lease.get("queue")):
         return []
@@ -76,27 +79,7 @@ def show_leases(page: Json) -> None:
         say("No leases.")
         return
     headings = ("LEASE", "STATE", "USER", "JOB", "NODES", "GPUS", "CPUS", "RAM", "ENDS", "USE")
-    table(headings, map(_lease_row, leases))
-
-
-def show_problem(problem: Json, retry_after: float | None) -> None:
-    """Prints a refusal, with the nodes that came closest and a request that would fit."""
-    say(f"Refused ({problem['code']}): {describe_problem(problem)}", "red", err=True)
-    if problem.get("nearest"):
-        say(err=True)
-        rows = [
-            (m["node"], "maybe" if m["waiting_helps"] else "never", m["reason"], m["detail"])
-            for m in problem["nearest"]
-        ]
-        table(("NODE", "LATER", "REASON", "DETAIL"), rows, err=True)
-        say(err=True)
-    if problem.get("suggestion"):
-        for line in suggestion_lines(problem["suggestion"], click.get_current_context()):
-            say(line, err=True)
-    if retry_after:
-        say(f"Try again in {retry_after:g} s.", err=True)
-    if problem["code"] in ("busy", "over_quota") and "wait" in click.get_current_context().params:
-        say("Add --wait to queue for it.", err=True)
+    table(headings, map(_lease_row, leases), optional=("CPUS", "RAM", "ENDS", "JOB"))
 
 
 def usage_warnings(lease: Json) -> dict[tuple[object, ...], str]:
@@ -180,8 +163,13 @@ def _lease_row(lease: Json) -> tuple[object, ...]:
         f"{cpus:g}" if cpus else None,
         _size(sum(member["memory_bytes"] for member in members)),
         _end_time(lease),
-        "; ".join(filter(None, [_usage_summary(lease, limit=2), *_short_warnings(lease)])),
+        _outcome(lease) or "; ".join(filter(None, [_present_use(lease, limit=2), *_short_warnings(lease)])),
     )
+
+
+def _outcome(lease: Json) -> str | None:
+    exit_code = lease.get("exit_code")
+    return lease.get("end_reason") or (None if exit_code is None else f"exit code {exit_code}")
 
 
 def _member_row(member: Json) -> tuple[object, ...]:
@@ -191,7 +179,7 @@ def _member_row(member: Json) -> tuple[object, ...]:
     return name, member["node"], member["address"], *amounts, port_ranges(set(member.get("ports", ())))
 
 
-def _usage_summary(lease: Json, limit: int = 4) -> str:
+def _present_use(lease: Json, limit: int = 4) -> str:
     """Describes the measured use in at most `limit` figures, or says that the lease is idle or lost."""
     if lost := sum(member.get("state") == "lost" for member in lease["members"]):
         return f"{counted(lost, 'member')} lost in a reboot"

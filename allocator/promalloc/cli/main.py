@@ -2,29 +2,45 @@
 
 import io
 import sys
+from importlib import import_module
 
 import click
 
-from promalloc.cli.commands.db import db
-from promalloc.cli.commands.doctor import doctor
-from promalloc.cli.commands.init import init
-from promalloc.cli.commands.leases import adopt, allocate, leases, release, renew
-from promalloc.cli.commands.nodes import accept, drain, events, forget, newcomers, nodes, reject, undrain
-from promalloc.cli.commands.rules import rules
-from promalloc.cli.commands.run import run
-from promalloc.cli.commands.serve import serve, up
-from promalloc.cli.commands.tokens import tokens
-from promalloc.cli.commands.usage import usage
 from promalloc_exporter import __version__
+
+# The commands in each module of commands/.
+_COMMANDS = {
+    "db": "db",
+    "doctor": "doctor",
+    "init": "init",
+    "jobs": "jobs logs wait cancel retry runner",
+    "leases": "allocate adopt renew release leases",
+    "nodes": "nodes events drain undrain forget newcomers accept reject",
+    "rules": "rules",
+    "run": "run shell",
+    "serve": "serve up",
+    "submit": "submit",
+    "tokens": "tokens",
+    "usage": "usage",
+}
+_MODULE_OF = {name: module for module, names in _COMMANDS.items() for name in names.split()}
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that is used, which keeps the start fast."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(_MODULE_OF)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # For a mistyped name all are loaded, so that click can suggest the nearest.
+        for name in [cmd_name] if cmd_name in _MODULE_OF else _MODULE_OF:
+            self.add_command(getattr(import_module(f"promalloc.cli.commands.{_MODULE_OF[name]}"), name))
+        return self.commands.get(cmd_name)
 
 
 @click.group(
-    commands=[
-        *(up, serve, init, rules, doctor, tokens, db),
-        *(allocate, run, adopt, renew, release, leases, usage),
-        *(nodes, events, drain, undrain, forget, newcomers, accept, reject),
-    ],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
 @click.version_option(__version__, prog_name="promalloc")
 def main() -> None:

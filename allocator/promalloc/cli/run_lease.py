@@ -10,11 +10,13 @@ import os
 import select
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from math import inf
 
-from promalloc.client import Client, HeldLease, Json
+from promalloc.client.api import Client
+from promalloc.client.errors import Json
+from promalloc.client.held_lease import HeldLease
 from promalloc.client.transport import Transport
 from promalloc.launch.run.link import HEARTBEAT_SECONDS
 
@@ -28,6 +30,14 @@ class RunLease:
         self._say = say
         self._lost_while_stopped = False
 
+    @property
+    def max_runtime(self) -> float:
+        return self._held.max_runtime
+
+    @property
+    def seconds_left(self) -> float:
+        return self._held.seconds_left
+
     def is_lost(self) -> bool:
         return self._held.lost.is_set() or self._lost_while_stopped
 
@@ -36,10 +46,11 @@ class RunLease:
 
     @contextmanager
     def renew_in_subprocess(self, pipes: Mapping[int, bool]) -> Iterator[None]:
+        age = self.max_runtime - self.seconds_left if self.max_runtime < inf else 0
         state = {
             "urls": self._client.urls,
-            "reply": self._held.reply,
-            "seconds_left": self._held.seconds_left,
+            "reply": self._held.reply | {"running_seconds": age},
+            "keep": self._held.keep,
             "pipes": list(pipes.items()),
         }
         # -P keeps the job's directory off the import path. A new session shields the child from Ctrl-Z.
@@ -63,14 +74,12 @@ class RunLease:
 def _renew_until_resumed(state: Json) -> None:
     """Renews and sends heartbeats until stdin closes. If the lease is lost, it prints the reason."""
     logging.disable()
-    ends_at = time.monotonic() + state["seconds_left"]
-    held = HeldLease(Transport(state["urls"], None, 30), {**state["reply"], "max_runtime_seconds": None})
+    held = HeldLease(Transport(state["urls"], None, 30), state["reply"], keep=state["keep"])
     pipes, reason = dict(state["pipes"]), None
     has_started = any(pipes.values())
     while any(pipes.values()) or not has_started:
         pipes = {pipe: is_awaited for pipe, is_awaited in pipes.items() if _send(pipe, b"beat\n")}
-        if not reason and (held.lost_reason or time.monotonic() >= ends_at):
-            reason = held.lost_reason or "it reached its max_runtime."
+        if not reason and (reason := held.lost_reason):
             print(reason, flush=True)
             for pipe in pipes:
                 _send(pipe, b"stop\n")

@@ -19,7 +19,7 @@ import click
 
 from promalloc import server
 from promalloc.cli.guard import GuardOptions
-from promalloc.client import DEFAULT_URL
+from promalloc.client.transport import DEFAULT_URL
 from promalloc.model.addresses import local_address
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request

@@ -2,8 +2,8 @@
 
 import getpass
 import os
+import secrets
 import time
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from promalloc.client.errors import Json, PromallocError
-from promalloc.client.held_lease import HeldLease, LeaseCallback
+from promalloc.client.held_lease import HeldLease, LeaseCallback, end_query
 from promalloc.client.transport import Transport
 from promalloc.client.waiting import SHORT_TTL, QueueWaiter
 
@@ -21,7 +21,7 @@ class Client:
 
     `url` and `token` default to PROMALLOC_URL and PROMALLOC_TOKEN. `url` may name several allocators that
     share a database, as a list or a comma-separated string. `ca_file` is the certificate of a private CA for
-    HTTPS, and defaults to PROMALLOC_CA_FILE.
+    HTTPS, and defaults to PROMALLOC_CA_FILE. The user's settings file gives whatever is still missing.
     """
 
     def __init__(
@@ -71,13 +71,20 @@ class Client:
         """
         return self._new_lease("/adopt", request, idempotency_key)
 
-    def renew(self, lease: str, ttl: str | None = None) -> Json:
-        """Renews a lease. `ttl`, such as "30m", replaces its ttl."""
-        return self._call("POST", f"/leases/{_segment(lease)}/renew", {"ttl": ttl})
+    def renew(self, lease: str, ttl: str | None = None, max_runtime: str | None = None) -> Json:
+        """Renews a lease. `ttl`, such as "30m", replaces its ttl, and `max_runtime` raises its time limit."""
+        return self._call(
+            "POST", f"/leases/{_segment(lease)}/renew", {"ttl": ttl, "max_runtime": max_runtime}
+        )
 
-    def release(self, lease: str, stopped: bool = False) -> Json:
-        """Ends a lease. Pass `stopped` if the job has exited, so that its GPUs can be reused at once."""
-        return self._call("DELETE", f"/leases/{_segment(lease)}", query={"stopped": str(stopped).lower()})
+    def release(
+        self, lease: str, stopped: bool = False, exit_code: int | None = None, cause: str | None = None
+    ) -> Json:
+        """Ends a lease. Pass `stopped` if the job has exited, so that its GPUs can be reused at once.
+
+        `exit_code` and `cause` say how the job ended, and the lease keeps them.
+        """
+        return self._call("DELETE", f"/leases/{_segment(lease)}", query=end_query(stopped, exit_code, cause))
 
     def release_member(self, lease: str, member: str, stopped: bool = False) -> Json:
         """Releases one member of a lease, and returns the rest of the lease."""
@@ -86,6 +93,10 @@ class Client:
 
     def leases(self, **filters: str | None) -> list[Json]:
         return self._all_pages("leases", filters)
+
+    def own_leases(self, **filters: str | None) -> list[Json]:
+        """Lists the leases of the token's user or, where the allocator has no tokens, of the login name."""
+        return self.leases(user=_login_name(), mine="true", **filters)
 
     def nodes(self, **filters: str | None) -> list[Json]:
         return self._all_pages("nodes", filters)
@@ -143,13 +154,19 @@ class Client:
             raise PromallocError(f"there is no active lease to hold: its state is {reply['state']}")
         return HeldLease(self._transport, reply, stopped, renewed)
 
+    def use_lease(self, lease: str, renewed: LeaseCallback | None = None) -> HeldLease:
+        """Renews an existing lease in the background, as `lease` does, but never ends it."""
+        reply = self.renew(lease)
+        if reply["state"] != "active":
+            raise PromallocError(f"Lease {lease} is still {reply['state']}: wait until it is active.")
+        return HeldLease(self._transport, reply, renewed=renewed, keep=True)
+
     def _new_lease(self, path: str, request: Json, key: str | None) -> Json:
         # A token identifies its user, but adoption finds processes by login name, so it always needs one.
-        if request.get("user") is None and (path == "/adopt" or not self._transport.has_token):
-            with suppress(OSError, KeyError):
-                request["user"] = getpass.getuser()
+        if request.get("user") is None and (path == "/adopt" or not self._transport.token):
+            request["user"] = _login_name()
         # Every retry sends the same key, so a lost reply cannot cause a second grant.
-        headers = {"Idempotency-Key": key or str(uuid.uuid4())}
+        headers = {"Idempotency-Key": key or secrets.token_hex(16)}
         return self._transport.call("POST", path, request, headers=headers).body
 
     def _all_pages(self, kind: str, filters: dict[str, str | None]) -> list[Json]:
@@ -164,6 +181,12 @@ class Client:
         self, method: str, path: str, body: Json | None = None, query: Mapping[str, str | None] | None = None
     ) -> Json:
         return self._transport.call(method, path, body, query).body
+
+
+def _login_name() -> str:
+    with suppress(OSError, KeyError):
+        return getpass.getuser()
+    return "anonymous"
 
 
 def _segment(name: str) -> str:

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from datetime import datetime
 from math import inf
 from typing import Self
 
@@ -15,6 +14,7 @@ from promalloc.client.transport import Transport
 
 log = logging.getLogger(__name__)
 RENEWALS_PER_TTL = 3
+_SUSPENDED_SECONDS = 2
 _FATAL_CODES = ("lease_ended", "not_found", "denied")
 _RETRYABLE_CODES = ("store_unavailable", "rate_limited")
 
@@ -25,16 +25,24 @@ class HeldLease:
     """A lease that is renewed in the background until it is released.
 
     `lost` is set once the job has to stop, and `lost_reason` then says why. `reply` is the lease's
-    JSON as of the newest renewal, and `head` and `members` are parts of it.
+    JSON as of the newest renewal, and `head` and `members` are parts of it. With `keep`, `release` only
+    stops the renewals.
     """
 
     def __init__(
-        self, transport: Transport, reply: Json, stopped: bool = False, renewed: LeaseCallback | None = None
+        self,
+        transport: Transport,
+        reply: Json,
+        stopped: bool = False,
+        renewed: LeaseCallback | None = None,
+        keep: bool = False,
     ) -> None:
         self.id: str = reply["lease"]
         self.reply = reply
         self.head: Json = reply["head"]
         self.members: list[Json] = reply["members"]
+        self.keep = keep
+        self.max_runtime: float = reply["max_runtime_seconds"] or inf
         self.lost = threading.Event()
         self.lost_reason: str | None = None
         self._transport = transport
@@ -44,7 +52,6 @@ class HeldLease:
         self._done = threading.Event()
         self._lost_lock = threading.Lock()
         self._ttl: float = reply["ttl_seconds"]
-        self._max_runtime: float = reply["max_runtime_seconds"] or inf
         self._held_since = self._renewed_at = time.monotonic()
         self._ends_at = self._runtime_deadline(reply)
         self._failure_code: str | None = None  # the last error that was logged
@@ -52,7 +59,7 @@ class HeldLease:
         # The threads and the exit handler refer to this object, so garbage collection never ends the lease.
         atexit.register(self.release)
         threading.Thread(target=self._keep_renewing, daemon=True).start()
-        if self._max_runtime < inf:
+        if self.max_runtime < inf:
             threading.Thread(target=self._watch_max_runtime, daemon=True).start()
 
     @property
@@ -66,20 +73,28 @@ class HeldLease:
     def __exit__(self, *exception: object) -> None:
         self.release(self._stopped)
 
-    def release(self, stopped: bool = False, retry_for: float = 0) -> None:
+    def release(
+        self,
+        stopped: bool = False,
+        retry_for: float = 0,
+        exit_code: int | None = None,
+        cause: str | None = None,
+    ) -> None:
         """Stops renewing and ends the lease. Pass `stopped` if the job's processes have exited.
 
         If the allocator is unavailable, it retries for `retry_for` seconds. A failure is logged and not
-        raised, because the lease expires by itself.
+        raised, because the lease expires by itself. `exit_code` and `cause` say how the job ended.
         """
         if self._done.is_set() or os.getpid() != self._pid:  # a forked child does not own the lease
             return
         self._done.set()
         atexit.unregister(self.release)
         deadline = time.monotonic() + retry_for
-        while True:
+        while not self.keep:
             try:
-                self._transport.call("DELETE", f"/leases/{self.id}", query={"stopped": str(stopped).lower()})
+                self._transport.call(
+                    "DELETE", f"/leases/{self.id}", query=end_query(stopped, exit_code, cause)
+                )
             except PromallocError as error:
                 retryable = not isinstance(error, Refused) or error.code in _RETRYABLE_CODES
                 if retryable and time.monotonic() < deadline:
@@ -89,7 +104,7 @@ class HeldLease:
             return
 
     def _keep_renewing(self) -> None:
-        delay = min(self._ttl, self._max_runtime) / RENEWALS_PER_TTL
+        delay = renewal_delay(self._ttl, self.seconds_left)
         while not self._done.wait(delay) and not self.lost.is_set():
             timeout = attempt_timeout(self._transport, self._ttl)
             try:
@@ -99,7 +114,7 @@ class HeldLease:
                 delay = retry_delay(self._ttl)
             else:
                 self._handle_renewal(reply)
-                delay = min(self._ttl, self._max_runtime) / RENEWALS_PER_TTL
+                delay = renewal_delay(self._ttl, self.seconds_left)
 
     def _handle_renewal(self, reply: Json) -> None:
         if self._failure_code:
@@ -107,6 +122,7 @@ class HeldLease:
         self.reply, self.head, self.members = reply, reply["head"], reply["members"]
         self._ttl = reply["ttl_seconds"]
         self._renewed_at, self._ends_at = time.monotonic(), self._runtime_deadline(reply)
+        self.max_runtime = reply["max_runtime_seconds"] or inf  # only now, since `run` then reads the new end
         self._failure_code, self._refused_since = None, inf
         try:
             if self._renewed:
@@ -135,11 +151,9 @@ class HeldLease:
         self._failure_code = code
 
     def _runtime_deadline(self, reply: Json) -> float:
-        """Returns when max_runtime ends on the local monotonic clock, ignoring the allocator's clock."""
-        granted, expires = (datetime.fromisoformat(reply[name]) for name in ("granted_at", "expires_at"))
-        # The reply was sent at most one ttl before `expires_at`. Its times are truncated to seconds.
-        min_age = (expires - granted).total_seconds() - self._ttl - 1
-        return min(self._held_since, time.monotonic() - min_age) + self._max_runtime
+        """Returns when max_runtime ends on the local monotonic clock, which stands still while we sleep."""
+        granted_at: float = min(self._held_since, time.monotonic() - reply["running_seconds"])
+        return granted_at + (reply["max_runtime_seconds"] or inf)
 
     def _watch_max_runtime(self) -> None:
         """Marks the lease as lost when it reaches its max_runtime.
@@ -147,8 +161,10 @@ class HeldLease:
         This needs its own thread, because a renewal may hang past the limit.
         """
         while not self._done.wait(min(1, self.seconds_left)):
+            if time.monotonic() > self._ends_at + _SUSPENDED_SECONDS:
+                self._done.wait(_SUSPENDED_SECONDS)  # the limit may have been raised while we were suspended
             if not self.seconds_left:
-                self._mark_lost(f"it reached its max_runtime of {self._max_runtime:.12g} s.")
+                self._mark_lost(f"it reached its max_runtime of {self.max_runtime:.12g} s.")
                 return
 
     def _mark_lost(self, reason: str) -> None:
@@ -157,6 +173,17 @@ class HeldLease:
                 self.lost_reason = reason
                 log.warning("Lease %s is lost: %s", self.id, reason)
                 self.lost.set()
+
+
+def end_query(stopped: bool, exit_code: int | None, cause: str | None) -> dict[str, str | None]:
+    """Returns the query of DELETE /leases/ID."""
+    code = None if exit_code is None else str(exit_code)
+    return {"stopped": str(stopped).lower(), "exit_code": code, "cause": cause}
+
+
+def renewal_delay(ttl: float, seconds_left: float) -> float:
+    """Returns the delay after a renewal. It shrinks before the time limit, so that a late raise is seen."""
+    return min(ttl / RENEWALS_PER_TTL, max(seconds_left / 2, 0.5))
 
 
 def attempt_timeout(transport: Transport, ttl: float) -> float:

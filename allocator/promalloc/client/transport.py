@@ -13,6 +13,7 @@ import requests
 from urllib3.exceptions import ProtocolError
 
 from promalloc.client.errors import Json, PromallocError, Refused, Unreachable
+from promalloc.client.settings import setting
 
 DEFAULT_URL = "http://127.0.0.1:10836"
 _ROUND_DELAYS = (0, 0.2, 0.8)
@@ -65,15 +66,13 @@ class Transport:
         # A caller who gives the allocator's CA expects TLS, so the token must not be sent unencrypted.
         scheme = "https" if self._ca_file and self._ca_file.setting != "SSL_CERT_FILE" else "http"
         self.urls = (
-            _split_urls(urls or "", scheme)
-            or _split_urls(os.environ.get("PROMALLOC_URL", ""), scheme)
-            or (DEFAULT_URL,)
+            _split_urls(urls or "", scheme) or _split_urls(setting("url") or "", scheme) or (DEFAULT_URL,)
         )
         self.current = self.urls[0]
         self.timeout = timeout
         self._all_valid = all(map(_is_valid_url, self.urls))
-        token = (token or os.environ.get("PROMALLOC_TOKEN") or "").strip()
-        self.has_token = bool(token)
+        self.token = token = (token or setting("token") or "").strip()
+        self.ca_file = self._ca_file.path if self._ca_file else None
         self._authorization = {"Authorization": f"Bearer {token}"} if token else {}
 
     def call(
@@ -163,12 +162,13 @@ def _find_ca_file(argument: str | os.PathLike[str] | None) -> _CaFile | None:
     settings = {
         "ca_file": os.fspath(argument or ""),
         "PROMALLOC_CA_FILE": os.environ.get("PROMALLOC_CA_FILE", "").strip(),
+        "ca_file in the settings": setting("ca_file") or "",
         "SSL_CERT_FILE": os.environ.get("SSL_CERT_FILE", ""),
     }
-    for setting, path in settings.items():
+    for name, path in settings.items():
         if path:
             # The path is made absolute, so that renewals still work after a chdir.
-            return _CaFile(setting, str(Path(os.path.expanduser(path)).absolute()))  # noqa: PTH111
+            return _CaFile(name, str(Path(os.path.expanduser(path)).absolute()))  # noqa: PTH111
     return None
 
 

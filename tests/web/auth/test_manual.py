@@ -24,7 +24,7 @@ def test_the_commands_and_the_prometheus_jobs_are_right(tmp_path, monkeypatch):
         if program == "promalloc-exporter":
             parse_options([command, *arguments])
         elif command == "serve":
-            main.commands[command].make_context(command, arguments)
+            main.get_command(None, command).make_context(command, arguments)
         else:
             assert promalloc(command, *arguments).exit_code == 0, line
     assert [token.user for token in read_tokens(tmp_path / "tokens.jsonl")] == ["ops"]

@@ -8,8 +8,8 @@ import click
 
 from promalloc.cli.client_command import CommandResult, client_command
 from promalloc.cli.commands.doctor_findings import MAX_SHOWN, Finding, node_findings, show_findings
-from promalloc.client import Client, Json, Refused, Unreachable
-from promalloc.client.errors import TOKEN_HINT
+from promalloc.client.api import Client
+from promalloc.client.errors import TOKEN_HINT, Json, Refused, Unreachable
 
 MAX_DRY_RUNS = 100
 _NOT_READY_ADVICE = {

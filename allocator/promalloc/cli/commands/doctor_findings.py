@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from promalloc.cli.output import from_now, say
-from promalloc.client import Json
+from promalloc.client.errors import Json
 from promalloc.model.units import counted, format_size
 
 MAX_SHOWN = 10

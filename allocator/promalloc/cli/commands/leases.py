@@ -6,9 +6,12 @@ from typing import Any, BinaryIO
 import click
 
 from promalloc.cli.client_command import CommandResult, client_command, wait_arguments
+from promalloc.cli.errors import show_problem
+from promalloc.cli.lease_ids import full_lease_id, leases_of_job
 from promalloc.cli.lease_output import show_lease, show_leases, show_state
 from promalloc.cli.request.options import adopt_options, fields_from_flags, request_body, request_options
-from promalloc.client import Client
+from promalloc.client.api import Client
+from promalloc.client.errors import Json, Refused
 
 
 @click.command()
@@ -50,22 +53,46 @@ def adopt(client: Client, nodes: tuple[str, ...], **flags: Any) -> CommandResult
 @click.command()
 @click.argument("lease")
 @click.option("--ttl", metavar="TIME", help="A new ttl for the lease.")
+@click.option("--max-runtime", metavar="TIME", help="A longer time limit, counted from the grant.")
 @client_command
-def renew(client: Client, lease: str, ttl: str | None) -> CommandResult:
+def renew(client: Client, lease: str, ttl: str | None, max_runtime: str | None) -> CommandResult:
     """Renew a lease, so that it expires one ttl from now."""
-    return CommandResult(client.renew(lease, ttl), show_state)
+    return CommandResult(client.renew(full_lease_id(client, lease), ttl, max_runtime), show_state)
 
 
 @click.command()
-@click.argument("lease")
+@click.argument("given", nargs=-1, metavar="[LEASE]...")
+@click.option("--job", metavar="NAME", help="Release all of your leases that have this job name.")
 @click.option("--member", metavar="ID", help="Release only this member, such as worker-1.")
 @click.option("--stopped", is_flag=True, help="The job has exited, so its GPUs can be reused at once.")
 @client_command
-def release(client: Client, lease: str, member: str | None, stopped: bool) -> CommandResult:
-    """End a lease, cancel a queued one, or release one member. This does not stop the job's processes."""
+def release(
+    client: Client, given: tuple[str, ...], job: str | None, member: str | None, stopped: bool
+) -> CommandResult:
+    """End leases, cancel queued ones, or release one member. This does not stop the job's processes.
+
+    The start of an id is enough, if only one of your live leases starts that way.
+    """
+    is_single = len(given) == 1 and job is None
+    if not (given or job) or (member is not None and not is_single):
+        raise click.UsageError("Give one or more leases, or --job NAME. With --member, give one lease.")
+    ids = [full_lease_id(client, each) for each in given] + (leases_of_job(client, job) if job else [])
     if member is not None:
-        return CommandResult(client.release_member(lease, member, stopped), show_lease)
-    return CommandResult(client.release(lease, stopped), show_state)
+        return CommandResult(client.release_member(ids[0], member, stopped), show_lease)
+    if is_single:
+        return CommandResult(client.release(ids[0], stopped), show_state)
+    released = []
+    for each in dict.fromkeys(ids):
+        try:
+            released.append(client.release(each, stopped))
+        except Refused as refusal:
+            show_problem(refusal.problem, None)
+    return CommandResult({"leases": released}, _show_states, failed=len(released) < len(set(ids)))
+
+
+def _show_states(page: Json) -> None:
+    for lease in page["leases"]:
+        show_state(lease)
 
 
 @click.command()
@@ -79,5 +106,5 @@ def release(client: Client, lease: str, member: str | None, stopped: bool) -> Co
 def leases(client: Client, lease: str | None, **filters: str | None) -> CommandResult:
     """List leases, or show one."""
     if lease:
-        return CommandResult(client.get_lease(lease), show_lease)
+        return CommandResult(client.get_lease(full_lease_id(client, lease)), show_lease)
     return CommandResult({"leases": client.leases(**filters)}, show_leases)

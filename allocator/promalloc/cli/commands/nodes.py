@@ -6,7 +6,8 @@ import click
 
 from promalloc.cli.client_command import CommandResult, client_command
 from promalloc.cli.output import from_now, say, short_model, table
-from promalloc.client import Client, Json
+from promalloc.client.api import Client
+from promalloc.client.errors import Json
 from promalloc.model.units import GIB, counted, format_size
 
 
@@ -97,7 +98,11 @@ def show_nodes(page: Json) -> None:
     if not (nodes := page["nodes"]):
         say("No nodes. If you expected some, /-/ready says why.")
         return
-    table(("NODE", "STATE", "MODEL", "GPUS", "CPUS", "RAM GiB", "NOTE"), map(_node_row, nodes))
+    table(
+        ("NODE", "STATE", "MODEL", "GPUS", "CPUS", "RAM GiB", "NOTE"),
+        map(_node_row, nodes),
+        optional=("CPUS", "RAM GiB"),
+    )
     ready, free = sum(node["state"] == "ready" for node in nodes), sum(node["free_gpus"] for node in nodes)
     say()
     say(f"Shown as free/total. {ready} of {counted(len(nodes), 'node')} ready, {counted(free, 'GPU')} free.")
@@ -111,7 +116,11 @@ def show_node(node: Json) -> None:
     say(f"Free: {node['free_cpus']:g} of {node['cpus']:g} cores, {memory}.")
     if node["gpus"]:
         say()
-        table(("GPU", "MODEL", "STATE", "USED", "FREE", "LOAD", "TEMP", "NOTE"), map(_gpu_row, node["gpus"]))
+        table(
+            ("GPU", "MODEL", "STATE", "USED", "FREE", "LOAD", "TEMP", "NOTE"),
+            map(_gpu_row, node["gpus"]),
+            optional=("TEMP", "USED"),
+        )
 
 
 def show_node_state(node: Json) -> None:

@@ -1,170 +1,181 @@
-"""The `run` command, which gets a lease, runs a job on it, and releases it."""
+"""The `run` and `shell` commands, which get a lease, run a job on it in the foreground, and release it."""
 
 import logging
-import os
 import re
-import shlex
+import socket
 import sys
-from collections.abc import Iterable
-from math import ceil
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, BinaryIO, Self
-from urllib.parse import urlsplit
 
 import click
 
-from promalloc.cli.client_command import reporting_api_errors, url_option, wait_arguments
+from promalloc.cli.client_command import url_option, wait_arguments
+from promalloc.cli.errors import reporting_api_errors
+from promalloc.cli.launch_options import (
+    JobCommand,
+    as_usage_errors,
+    launch_options,
+    launcher_options,
+    take_job_spec,
+)
+from promalloc.cli.lease_ids import full_lease_id
 from promalloc.cli.lease_output import usage_warnings
+from promalloc.cli.option_types import with_options
 from promalloc.cli.output import abbreviated
-from promalloc.cli.request.options import request_body, request_options
+from promalloc.cli.request.options import fields_from_flags, request_body, request_options
 from promalloc.cli.run_lease import RunLease
-from promalloc.client import Client, Json
+from promalloc.client.api import Client
+from promalloc.client.errors import Json
+from promalloc.client.held_lease import HeldLease
 from promalloc.launch.granted_lease import GrantedLease, LaunchError, parse_lease
-from promalloc.launch.ray import SERVICE_PORT_COUNT
 from promalloc.launch.run.link import RunSettings
-from promalloc.launch.run.parts import LAUNCHERS, JobSpec, reserved_reason
-from promalloc.launch.run.ssh import SshClient, is_this_machine
+from promalloc.launch.run.parts import JobPart, job_parts, new_secret
+from promalloc.launch.run.spec import JobSpec, request_for
+from promalloc.launch.run.ssh import check_loopback, is_this_machine
 from promalloc.launch.run.streams import JobOutput
-from promalloc.launch.run.supervisor import Supervisor
-from promalloc.launch.run.wrapper import RunTimeouts
-from promalloc.model.addresses import is_loopback
-from promalloc.model.units import parse_duration, printable, quoted
+from promalloc.launch.run.supervisor import ABORTED, JobResult, Supervisor
+from promalloc.launch.run.terminal import Terminal
+from promalloc.model.units import printable
+
+Forward = tuple[int, int]  # a port here, and the node's port that it leads to
 
 _RELEASE_TIMEOUT = 15  # seconds, long enough for an allocator to restart
-_MIN_LINK_TIMEOUT = 3
+_USERS_SHELL = ("/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -i')
 
 
-class _RunCommand(click.Command):
-    """A command that splits its arguments at `--`, which click would drop, to tell FILE from COMMAND."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        command = args[split + 1 :]
-        if not command and not set(args) & set(ctx.help_option_names) and not ctx.resilient_parsing:
-            raise click.UsageError("Put the command after --, as in: run --gpus 1 -- python train.py", ctx)
-        rest = super().parse_args(ctx, args[:split])
-        ctx.params["command"] = command
-        return rest
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
+def _parse_forward(text: str) -> Forward:
+    match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())
+    if not match or not all(0 < int(port) < 65536 for port in match.groups("1")):
+        raise click.BadParameter("write PORT, such as 8888, or LOCAL_PORT:PORT, such as 9000:8888")
+    return int(match[1] or match[2]), int(match[2])
 
 
-def _parse_variable(text: str) -> tuple[str, str | None]:
-    name, equals, value = text.partition("=")
-    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-        raise click.BadParameter("write NAME or NAME=VALUE, with a name of letters, digits and _")
-    return name, value if equals else None
+_foreground_options = with_options(
+    click.option(
+        "--forward",
+        type=_parse_forward,
+        multiple=True,
+        metavar="[LOCAL_PORT:]PORT",
+        help="Make this port of the job's node reachable on localhost, as for Jupyter. May be repeated.",
+    ),
+    click.option("--lease", metavar="LEASE", help="Use a lease that you hold, and keep it afterwards."),
+    url_option,
+)
 
 
-def _parse_command(text: str) -> list[str]:
-    if words := shlex.split(text):
-        return words
-    raise click.BadParameter("write a command, such as 'ssh -l alice'")
-
-
-def _parse_seconds(text: str) -> int:
-    return ceil(parse_duration(text))
-
-
-def _parse_link_timeout(text: str) -> int:
-    if (seconds := _parse_seconds(text)) < _MIN_LINK_TIMEOUT:
-        raise click.BadParameter(f"must be at least {_MIN_LINK_TIMEOUT}s")
-    return seconds
-
-
-@click.command(cls=_RunCommand)
+@click.command(cls=JobCommand)
 @click.argument("request", type=click.File("rb"), required=False, metavar="[FILE]")
 @request_options
-@click.option(
-    "--launcher",
-    type=click.Choice(list(LAUNCHERS)),
-    help="How to start COMMAND. env runs it on each worker, also for torchrun. ray starts a Ray cluster and "
-    "runs it once, as the driver. mpi runs it once per rank. [default: env]",
-)
-@click.option("--head-command", metavar="TEXT", help="With the env launcher: a shell command for the head.")
-@click.option(
-    "--env",
-    type=_parse_variable,
-    multiple=True,
-    metavar="NAME[=VALUE]",
-    help="Set a variable in the job's environment, or copy it from yours. May be repeated.",
-)
-@click.option(
-    "--ssh",
-    type=_parse_command,
-    default="ssh",
-    envvar="PROMALLOC_SSH",
-    metavar="COMMAND",
-    help="The ssh command, with any options. [default: $PROMALLOC_SSH, or ssh]",
-)
-@click.option("--always-ssh", is_flag=True, help="Use ssh even for a worker on this machine.")
-@click.option(
-    "--grace",
-    type=_parse_seconds,
-    default="30s",
-    metavar="TIME",
-    help="Time for the job to exit before it is killed. After Ctrl-C there is no limit. [default: 30s]",
-)
-@click.option(
-    "--link-timeout",
-    type=_parse_link_timeout,
-    default="60s",
-    metavar="TIME",
-    help="End the job if the connection to a node is silent for this long. [default: 60s]",
-)
-@url_option
-def run(
-    request: BinaryIO | None,
-    command: list[str],
-    launcher: str | None,
-    head_command: str | None,
-    env: tuple[tuple[str, str | None], ...],
-    ssh: list[str],
-    always_ssh: bool,
-    grace: int,
-    link_timeout: int,
-    url: str | None,
-    wait_timeout: float | None,
-    **flags: Any,
-) -> None:
+@launcher_options
+@launch_options
+@click.option("--pty", is_flag=True, help="Give the job a terminal, as a debugger or an editor needs.")
+@_foreground_options
+def run(command: list[str], **flags: Any) -> None:
     """Get a lease, run COMMAND on its workers, and release it. Exits with the job's status.
 
     FILE is a request in JSON or YAML. Flags override its fields.
     """
-    job = JobSpec(command, head_command, _job_variables(env, launcher or "env"))
-    body = _check_request(request_body(request, **flags), launcher, job)
-    client, directory, output = Client(url), _working_directory(), JobOutput()
-    with (
-        reporting_api_errors(),
-        _WarningPrinter(output) as warnings,
-        wait_arguments(body, wait_timeout) as arguments,
-        client.lease(renewed=warnings.show_new, **arguments) as held,
-    ):
-        try:
-            lease = parse_lease(held.reply)
-            _check_loopback(lease, client.urls[0])
-            parts = LAUNCHERS[launcher or "env"](lease, job)
-        except LaunchError as error:
-            raise click.ClickException(printable(error)) from None
-        _show_grant(lease, output)
-        ssh_client, timeouts = SshClient(tuple(ssh), always_ssh), RunTimeouts(grace, link_timeout)
-        settings = RunSettings(held.id, ssh_client, timeouts, directory, output, sys.stdin is not None)
-        result = Supervisor(parts, settings, RunLease(client, held, output.say)).run()
-        held.release(result.is_cleaned_up, retry_for=_RELEASE_TIMEOUT)
+    job = take_job_spec(command, flags)
+    if flags["pty"] and job.launcher == "mpi":
+        raise click.UsageError("mpirun gives its ranks no terminal: leave out --pty.")
+    _run(job, **flags)
+
+
+@click.command()
+@click.argument("request", type=click.File("rb"), required=False, metavar="[FILE]")
+@request_options
+@launch_options
+@_foreground_options
+def shell(**flags: Any) -> None:
+    """Get a lease, and open your shell on its first worker. Leaving the shell releases the lease.
+
+    FILE is a request in JSON or YAML. Flags override its fields.
+    """
+    _run(take_job_spec(_USERS_SHELL, flags), pty=True, first_worker_only=True, **flags)
+
+
+def _run(
+    job: JobSpec,
+    /,
+    pty: bool,
+    forward: tuple[Forward, ...],
+    url: str | None,
+    first_worker_only: bool = False,
+    **flags: Any,
+) -> None:
+    output = JobOutput()
+    with reporting_api_errors(), _WarningPrinter(output) as warnings:
+        client = Client(url)
+        with _holding(client, job, warnings, **flags) as held:
+            try:
+                lease = parse_lease(held.reply)
+                check_loopback(lease, client.urls[0])
+                parts = job_parts(lease, job, new_secret())[: 1 if first_worker_only else None]
+                _show_grant(lease, job, held, output)
+                forwards = _usable_forwards(forward, parts[0], job, output)
+            except LaunchError as error:
+                held.release(stopped=True, cause="launch_failed")
+                raise click.ClickException(printable(error)) from None
+            output.flush()
+            with Terminal(output) if pty else nullcontext() as terminal:
+                parts[0] = replace(parts[0], has_terminal=pty)
+                settings = RunSettings(held.id, job, output, sys.stdin is not None, terminal, forwards)
+                result = Supervisor(parts, settings, RunLease(client, held, output.say)).run()
+            held.release(result.is_cleaned_up, _RELEASE_TIMEOUT, _exit_code(result), result.cause)
     raise SystemExit(result.status)
 
 
-def _job_variables(given: Iterable[tuple[str, str | None]], launcher: str) -> dict[str, str]:
-    """Returns the variables that --env adds to the job, and refuses those that promalloc sets itself."""
-    variables = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1")}
-    for name, value in given:
-        if reason := reserved_reason(name, launcher):
-            raise click.UsageError(f"--env cannot set {name}: {reason}.")
-        if value is None and name not in os.environ:
-            raise click.UsageError(f"--env: {name} is not set here. Export it, or write {name}=VALUE.")
-        variables[name] = os.environ[name] if value is None else value
-    return variables
+def _exit_code(result: JobResult) -> int | None:
+    """Returns the job's own exit code, or None if promalloc ended the job and has only a cause."""
+    return None if result.status == ABORTED and result.cause else result.status
+
+
+@contextmanager
+def _holding(
+    client: Client,
+    job: JobSpec,
+    warnings: "_WarningPrinter",
+    /,
+    lease: str | None,
+    request: BinaryIO | None,
+    wait_timeout: float | None,
+    **flags: Any,
+) -> Iterator[HeldLease]:
+    """Yields the lease that --lease names, or else a new one for the request."""
+    if lease is not None:
+        if request or wait_timeout or fields_from_flags(flags):
+            raise click.UsageError("--lease uses what that lease holds: leave out the request.")
+        with client.use_lease(full_lease_id(client, lease), warnings.show_new) as held:
+            yield held
+        return
+    with as_usage_errors():
+        body = request_for(job, request_body(request, **flags))
+    with (
+        wait_arguments(body, wait_timeout) as arguments,
+        client.lease(renewed=warnings.show_new, **arguments) as held,
+    ):
+        yield held
+
+
+def _usable_forwards(
+    forwards: Sequence[Forward], part: JobPart, job: JobSpec, output: JobOutput
+) -> tuple[Forward, ...]:
+    """Says where each port can be reached, and returns those that ssh has to forward."""
+    if not job.always_ssh and is_this_machine(part.member.address):
+        for _, port in forwards:
+            output.say(f"The job runs on this machine, so its port {port} is at localhost:{port}.")
+        return ()
+    for here, there in forwards:
+        try:
+            socket.create_server(("127.0.0.1", here)).close()
+        except OSError:
+            raise LaunchError(
+                f"Port {here} of this machine is taken or not allowed: write --forward OTHER_PORT:{there}."
+            ) from None
+        output.say(f"localhost:{here} leads to port {there} of {part.member.node}.")
+    return tuple(forwards)
 
 
 class _WarningPrinter(logging.Handler):
@@ -194,38 +205,8 @@ class _WarningPrinter(logging.Handler):
                 self._output.say(warning)
 
 
-def _check_request(body: Json, launcher: str | None, job: JobSpec) -> Json:
-    """Refuses options that conflict, and returns the request with the launcher's defaults added."""
-    if launcher != "env" and Path(job.command[0]).name in ("mpirun", "mpiexec"):
-        raise click.UsageError("run starts mpirun itself: write --launcher mpi -- PROGRAM")
-    if body.pop("dry_run", False):
-        raise click.UsageError("A dry run starts nothing: use allocate --dry-run.")
-    plain_with_head = launcher in (None, "env") and body.get("head")
-    if job.head_command and not plain_with_head:
-        raise click.UsageError("--head-command needs a head in the request, and the env launcher.")
-    return {"ports": SERVICE_PORT_COUNT, **body} if launcher == "ray" else body
-
-
-def _working_directory() -> str:
-    """Returns the working directory with symlinks unresolved, since they may differ on other nodes."""
-    try:
-        named = Path(os.environ.get("PWD", ""))
-        return str(named if named.is_absolute() and named.exists() and named.samefile(".") else Path.cwd())
-    except OSError as error:
-        raise click.ClickException(f"The working directory cannot be used: {error.strerror}") from None
-
-
-def _check_loopback(lease: GrantedLease, url: str) -> None:
-    """Refuses a node whose loopback address means the allocator's machine, unless that is this one."""
-    host = urlsplit(url).hostname or ""
-    if is_loopback(lease.leader.address) and not is_this_machine(host):
-        raise LaunchError(
-            f"Node {quoted(lease.leader.node)} has the address {lease.leader.address}, but the allocator "
-            "is on another machine: run this there, or give the node's exporter --address."
-        )
-
-
-def _show_grant(lease: GrantedLease, output: JobOutput) -> None:
+def _show_grant(lease: GrantedLease, job: JobSpec, held: HeldLease, output: JobOutput) -> None:
     nodes = list(dict.fromkeys(member.node for member in lease.members))
     output.say(f"lease {lease.id} on {abbreviated(nodes)}")
-    output.flush()
+    if job.signal and not held.reply["max_runtime_seconds"]:
+        output.say("The lease has no max_runtime, so --signal will send nothing.")

@@ -8,7 +8,8 @@ import click
 
 from promalloc.cli.client_command import CommandResult, client_command
 from promalloc.cli.output import say, table
-from promalloc.client import Client, Json
+from promalloc.client.api import Client
+from promalloc.client.errors import Json
 from promalloc.model.units import printable
 
 _FIGURES = ("granted_gpu_hours", "measured_gpu_hours", "used_gpu_hours", "utilization")

@@ -56,7 +56,18 @@ def flag_for(name: str) -> str:
     return flags[0].partition("/")[0] if flags else f"--{name.replace('_', '-')}"
 
 
+def text_parser(name: str) -> Callable[[str], Any]:
+    """Returns the function that parses a field's value from a file, or from inside a flag's KEY=VALUE."""
+    return TEXT_PARSERS.get(FIELDS[name].type, str) if name in FIELDS else str
+
+
 TEXT, NUMBER, INTEGER, GPUS, BOOLEAN, LABELS, OBJECT = FieldType
+TEXT_PARSERS: dict[FieldType, Callable[[str], Any]] = {
+    NUMBER: values.number,
+    INTEGER: values.number,  # the allocator says if it must be whole
+    GPUS: values.gpus,
+    BOOLEAN: values.boolean,
+}
 
 # fmt: off
 _ROWS = (
@@ -115,10 +126,10 @@ _ROWS = (
                  for_adopt=True, implied=True),
     RequestField("priority", INTEGER, "N", "A higher number goes first in the queue.", for_adopt=True),
     RequestField("ttl", TEXT, "TIME",
-                 "The lease expires unless it is renewed within this time. [default: 1h; for run, 2m]",
+                 "The lease expires unless it is renewed within this time. [default: 1h; for a job, 2m]",
                  for_adopt=True, implied=True),
     RequestField("max_runtime", TEXT, "TIME",
-                 "A time limit, such as 12h. After it the lease cannot be renewed, and run ends the job.",
+                 "A time limit, such as 12h. After it the lease cannot be renewed, and the job is ended.",
                  for_adopt=True,
                  aliases=(Alias("time", values.time_limit, "-t", "TIME",
                                 help="Slurm's name for --max-runtime, such as 2:00:00 or 1-12:00:00."),)),
@@ -142,8 +153,8 @@ UNSUPPORTED = {
     Alias("exclude"): "name the nodes that may be used with --node, or choose them by a label with --select",
     Alias("account", short_flag="-A"): "your token decides the team; where there are no tokens, give --team",
     Alias("qos"): "give --priority",
-    Alias("array"): "start one command for each task, with --wait so that they queue",
-    Alias("output"): "redirect the output with your shell, as in > job.log",
+    Alias("array"): "only `promalloc submit` takes it",
+    Alias("output"): "use `promalloc logs`, or redirect the output of run, as in > job.log",
     Alias("error"): "redirect the errors with your shell, as in 2> job.log",
 }
 SLURM_ONLY = (*TASK_COUNTS, *UNSUPPORTED)

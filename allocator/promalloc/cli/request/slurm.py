@@ -6,7 +6,7 @@ from typing import Any
 
 from promalloc.cli.request import values
 from promalloc.cli.request.fields import ALIASES, FIELDS, TASK_COUNTS, UNSUPPORTED, Alias
-from promalloc.client import Json
+from promalloc.client.errors import Json
 from promalloc.model.units import exact_size, parse_size
 
 

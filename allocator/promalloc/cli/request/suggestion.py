@@ -5,18 +5,20 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from promalloc.cli.request.fields import FIELDS, flag_for
-from promalloc.client import Json
+from promalloc.client.errors import Json
 from promalloc.model.units import format_duration
 
 SENT_REQUEST = "promalloc.request"  # the key in the click context's `meta` for the fields that were sent
 # These options are not part of the request, and are repeated as the user gave them.
 _KEPT_OPTIONS = (
-    *("launcher", "head_command", "ssh", "always_ssh", "grace", "link_timeout"),
+    *("launcher", "head_command", "clean_env", "ssh", "always_ssh", "signal", "grace", "link_timeout"),
+    *("pty", "forward", "array", "param", "each_line", "max_running", "after", "retries"),
     *("wait_timeout", "idempotency_key", "url"),
 )
 _CREDENTIALS = re.compile(r"(^|,|://)[^,/]*@")
@@ -28,7 +30,7 @@ def suggestion_lines(suggested: Json, context: click.Context) -> list[str]:
     implied = {field.name for field in FIELDS.values() if field.implied} - given.keys()
     request = {name: value for name, value in suggested.items() if name not in implied}
     request |= {name: True for name in ("wait", "dry_run") if given.get(name)}
-    words = ["promalloc", "run" if "command" in options else "allocate", *_request_flags(request)]
+    words = ["promalloc", context.command.name or "allocate", *_request_flags(request)]
     words += _other_flags(context, has_head="head" in request)
     variables = dict(options.get("env", ()))
     words += [word for name in variables for word in ("--env", name)]
@@ -38,6 +40,8 @@ def suggestion_lines(suggested: Json, context: click.Context) -> list[str]:
         lines.append(
             f"The values of --env are not shown. Export {', '.join(hidden)} first, or use --env NAME=VALUE."
         )
+    if options.get("notify"):
+        lines.append("--notify is not shown. Add it again.")
     if _CREDENTIALS.search(options.get("url") or ""):
         lines.append("The user and password in --url are not shown. Add them again.")
     return lines
@@ -51,13 +55,20 @@ def _other_flags(context: click.Context, has_head: bool) -> Iterator[str]:
         if name == "head_command" and not has_head:
             continue
         value = context.params[name]
-        yield flag_for(name)
-        if name == "url":
-            yield _CREDENTIALS.sub(r"\1", value)
-        elif name == "ssh":
-            yield shlex.join(value)
-        elif value is not True:
-            yield value if isinstance(value, str) else format_duration(value)
+        for each in value if isinstance(value, tuple) else [value]:
+            yield flag_for(name)
+            if each is not True:
+                yield _as_typed(name, each)
+
+
+def _as_typed(name: str, value: Any) -> str:
+    if name == "url":
+        return _CREDENTIALS.sub(r"\1", value)
+    if name == "ssh":
+        return shlex.join(value)
+    if name == "forward":
+        return "{}:{}".format(*value)
+    return format_duration(value) if name in ("grace", "link_timeout", "wait_timeout") else str(value)
 
 
 def _request_flags(request: Json) -> Iterator[str]:

@@ -101,3 +101,9 @@ def _expand_ranges(ranges: str) -> list[str]:
             raise ValueError(f"the range {each} is empty: write its lower end first")
         numbers += [str(value).zfill(len(first)) for value in span[: _MAX_NODES + 1]]
     return numbers
+
+
+def boolean(text: str) -> bool:
+    if (word := text.casefold()) not in ("true", "yes", "false", "no"):
+        raise ValueError(f"{quoted(text)} is not known: write true or false")
+    return word in ("true", "yes")

@@ -1,4 +1,4 @@
-"""A link is the connection to one part's wrapper.sh, whose header describes the protocol."""
+"""A link is the connection to one part's wrapper. The header of attached.sh describes the protocol."""
 
 import os
 import selectors
@@ -12,11 +12,15 @@ from typing import IO, NamedTuple
 
 from promalloc.launch.run import streams, wrapper
 from promalloc.launch.run.parts import JobPart
-from promalloc.launch.run.ssh import LoginError, Shell, SshClient, start_shell
+from promalloc.launch.run.spec import JobSpec
+from promalloc.launch.run.ssh import Login, LoginError, Shell, SshClient, start_shell
 from promalloc.launch.run.streams import JobOutput, LineBuffer, ReportFilter
+from promalloc.launch.run.terminal import Terminal
+from promalloc.launch.run.variables import local_login_variables, without_withheld
 
 _READ_SIZE = 1 << 20  # the largest size of a pipe buffer
 _POLL_SECONDS = 0.1
+_STATUS_TIMEOUT = 5
 HEARTBEAT_SECONDS = 0.5
 _ENDING_HEARTBEAT_SECONDS = 0.1  # a stopping wrapper checks for processes at each heartbeat
 
@@ -25,18 +29,18 @@ class RunSettings(NamedTuple):
     """The settings that all the links of one job share."""
 
     lease: str
-    ssh_client: SshClient
-    timeouts: wrapper.RunTimeouts
-    directory: str
+    job: JobSpec
     output: JobOutput
     has_input: bool
+    terminal: Terminal | None = None  # for the part that `has_terminal`
+    forwards: tuple[tuple[int, int], ...] = ()  # ports, to the node of the part that reads our input
 
 
 class Link:
     """Connects to the wrapper that runs one part, sends it commands, and relays its output.
 
-    It works in its own threads, which call `on_change` after they update `ready`, `status`, `mpi_launches` or
-    `closed`.
+    It works in its own threads, which call `on_change` after they update `ready`, `status`, `mpi_launches`,
+    `wants_terminal` or `closed`.
     """
 
     def __init__(
@@ -46,15 +50,18 @@ class Link:
         self.opened = self.ready = self.started = self.closed = False
         self.status: int | None = None
         self.error_message: str | None = None
-        self.needed_sigkill = False
+        self.needed_sigkill = self.wants_terminal = False
         # Each entry is "ADDRESS COMMAND", for a daemon that mpirun wants started.
         self.mpi_launches: SimpleQueue[str] = SimpleQueue()
         self._settings = settings
         self._label = f"[{part.label}] " if labelled else ""
         self._on_change = on_change
+        self._ssh_client = SshClient(tuple(settings.job.ssh), settings.job.always_ssh)
+        self._login: Login | None = None
         self._commands: SimpleQueue[bytes] = SimpleQueue()
         self._pipe: IO[bytes] | None = None
         self._write_lock = threading.Lock()
+        self._has_ended = threading.Event()
         self._input_acknowledged = threading.Semaphore(0)
         self._ending = self._abandoned = self._confirmed_gone = False
 
@@ -72,10 +79,26 @@ class Link:
         """Tells the wrapper to start the part."""
         self.started = True
         self._send("go")
-        if self.part.reads_input and self._settings.has_input:
+        if self.part.reads_input and self._settings.has_input and not self.part.has_terminal:
             threading.Thread(target=self._forward_input, daemon=True).start()
         elif not self.part.starts_mpi_daemon:
             self._send("input end")
+
+    def open_terminal(self) -> None:
+        """Logs in a second time, with a terminal, to run the part. Call it once `wants_terminal` is set."""
+        assert self._settings.terminal
+        self.wants_terminal = False
+        command, env = wrapper.terminal_command_line(self._settings.lease, self.part), local_login_variables()
+        if self._login:
+            command = self._ssh_client.argv(self._login, command, with_terminal=True)
+            env = without_withheld(os.environ)
+        self._settings.terminal.start(command, env, self._on_terminal_exit)
+
+    def _on_terminal_exit(self) -> None:
+        """Reports a login that ended without the job's status. That comes by the link, and may be later."""
+        if not self._has_ended.wait(_STATUS_TIMEOUT):
+            self.error_message = "the login for its terminal failed or broke"
+            self._on_change()
 
     def send_input(self, block: bytes) -> None:
         self._commands.put(b"input %d\n%s" % (len(block), block))
@@ -83,6 +106,10 @@ class Link:
     def forward_signal(self, number: signal.Signals) -> None:
         if self.started:
             self._send(f"signal {number.name.removeprefix('SIG')}")
+
+    def warn_in(self, seconds: int) -> None:
+        """Has the wrapper send the job's warning signal after this time, even if we are suspended by then."""
+        self._send(f"warn {seconds}")
 
     def request_exit(self, number: signal.Signals) -> None:
         """Sends a terminating signal to the part, which has no time limit until `stop` is called."""
@@ -100,8 +127,11 @@ class Link:
 
     @contextmanager
     def borrow_pipe(self) -> Iterator[int | None]:
-        """Pauses the link's own writes, and yields the command pipe's descriptor, or None if unusable."""
-        if not self.ready or not self._write_lock.acquire(timeout=self._settings.timeouts.link_timeout / 3):
+        """Yields the descriptor of the wrapper's input, and keeps this link from writing to it meanwhile.
+
+        It yields None if the wrapper has not answered yet, has exited, or does not read its input.
+        """
+        if not self.ready or not self._write_lock.acquire(timeout=self._settings.job.link_timeout / 3):
             yield None
             return
         try:
@@ -125,16 +155,15 @@ class Link:
 
     def _connect(self) -> None:
         settings, member = self._settings, self.part.member
+        ssh_client = self._ssh_client._replace(forwards=settings.forwards if self.part.reads_input else ())
+        command, timeout = wrapper.command_line(settings.lease), settings.job.link_timeout
         try:
-            timeout = settings.timeouts.link_timeout
-            shell = start_shell(
-                settings.ssh_client, member, settings.lease, timeout, lambda: not self._abandoned
-            )
+            shell = start_shell(ssh_client, member, command, timeout, lambda: not self._abandoned)
         except LoginError as error:
             self._close(None if self._abandoned else str(error))
             return
-        is_local, self._pipe = settings.ssh_client.is_local(member.address), shell.process.stdin
-        first_line = wrapper.first_line(self.part, settings.directory, settings.timeouts, is_local)
+        is_local, self._pipe, self._login = shell.login is None, shell.process.stdin, shell.login
+        first_line = wrapper.first_line(self.part, settings.job, is_local)
         threading.Thread(target=self._write_commands, args=(self._pipe, first_line), daemon=True).start()
         streams.allow_background_writes()  # only now, so that the job does not inherit the signal mask
         code = self._relay_output(shell)
@@ -174,7 +203,7 @@ class Link:
             pipes.register(
                 process.stderr, selectors.EVENT_READ, lambda data: errors.feed(reports.remove_from(data))
             )
-            while code is None and not self._abandoned and silence <= self._settings.timeouts.link_timeout:
+            while code is None and not self._abandoned and silence <= self._settings.job.link_timeout:
                 # Wait for the exit and not for EOF, because a multiplexed ssh keeps the pipes open.
                 code, before = process.poll(), time.monotonic()
                 readable = pipes.select(_POLL_SECONDS if code is None and pipes.get_map() else 0.01)
@@ -201,6 +230,9 @@ class Link:
             self.ready = True
         elif word == "exited":
             self.status, self._ending = int(value), True
+            self._has_ended.set()
+        elif word == "terminal":
+            self.wants_terminal = True
         elif word == "launch":
             self.mpi_launches.put(value)
         else:
@@ -211,7 +243,7 @@ class Link:
         """Returns the error message for the wrapper's exit code, or None for a normal exit."""
         if self._abandoned or (code == wrapper.CLEAN_EXIT and self._ending):
             return None
-        timeout = self._settings.timeouts.link_timeout
+        timeout = self._settings.job.link_timeout
         if code is None:
             return f"nothing was heard from it for {timeout} s"
         if code == wrapper.TIMED_OUT:
@@ -222,5 +254,6 @@ class Link:
 
     def _close(self, error_message: str | None) -> None:
         self.error_message, self.closed = error_message, True
+        self._has_ended.set()
         self._input_acknowledged.release()
         self._on_change()

@@ -1,14 +1,14 @@
-"""Splits a job into parts, which are commands on members, for each launcher that `run` supports."""
+"""Splits a job into parts, which are commands on members, for each launcher."""
 
-import re
+import hashlib
 import secrets
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from promalloc.launch import env, mpi, ray, torchrun
 from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError
+from promalloc.launch.run.spec import JobSpec
 
 # Runs the daemon command from mpirun, which is written for the login shell, and then keeps the part alive.
 _MPI_DAEMON_SCRIPT = """\
@@ -18,50 +18,9 @@ exec sleep 2000000000
 """
 _MPI_RANK_FILTER = "OMPI_COMM_WORLD_RANK="
 
-_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
-_LEASE_PATTERN = r"PROMALLOC_(LEASE|RUN|MEMBER|GROUP|PORTS|HEAD_ADDR|HEAD_PORT)"
-_RANK_PATTERN = "|".join([*env.RANK_VARIABLES, "MASTER_ADDR", "MASTER_PORT"])
-_TORCHRUN_PATTERN = (
-    "PET_(NNODES|NODE_RANK|NPROC_PER_NODE|RDZV_BACKEND|RDZV_ID|MASTER_ADDR|MASTER_PORT|LOCAL_ADDR)"
-)
-_MPI_PATTERN = "(OMPI|PRTE)_MCA_(plm_[rs]sh_agent|plm_[rs]sh_no_tree_spawn|[op]rte_keep_fqdn_hostnames)"
-_LAUNCHER_PATTERNS = {
-    "env": f"{_RANK_PATTERN}|{_TORCHRUN_PATTERN}",
-    "ray": "RAY_ADDRESS",
-    "mpi": f"{_RANK_PATTERN}|{_MPI_PATTERN}|PROMALLOC_MPI_(START|AGENT)",
-}
-
-
-def _new_tag() -> int:
-    """Returns a random ten-digit number, small enough to be stored in a resource limit."""
-    return 10**9 + secrets.randbelow(10**9)
-
 
 def _new_marker() -> str:
     return f"promalloc-{secrets.token_hex(8)}"
-
-
-def reserved_reason(name: str, launcher: str) -> str | None:
-    """Returns why --env may not set this variable, or None if it may."""
-    if name in _GPU_VARIABLES:
-        return (
-            "the lease decides which GPUs the job sees, and any other may be someone else's. "
-            "Choose with --gpus, --gpu-model and --node"
-        )
-    if re.fullmatch(_LEASE_PATTERN, name):
-        return "run sets it from the lease. Leave it out"
-    if re.fullmatch(_LAUNCHER_PATTERNS[launcher], name):
-        advice = "Give torchrun the flag of that name" if name.startswith("PET_") else "Leave it out"
-        return f"the {launcher} launcher sets it, so that the job's processes find each other. {advice}"
-    return None
-
-
-class JobSpec(NamedTuple):
-    """What the user asked to run: the command, the head's command, and the --env variables."""
-
-    command: Sequence[str]
-    head_command: str | None
-    env: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -76,8 +35,14 @@ class JobPart:
     reads_input: bool = False  # it gets our standard input
     starts_mpi_daemon: bool = False  # it reads mpirun's daemon command from its standard input
     signal_filter: str = ""  # if set, signals go to the processes that have this text in their environment
-    tag: int = field(default_factory=_new_tag)  # identifies its processes on the node
+    has_terminal: bool = False
+    tag: int = 0  # identifies its processes on the node
     marker: str = field(default_factory=_new_marker)  # prefixes its wrapper's reports
+
+    @property
+    def gets_signals(self) -> bool:
+        """Whether signals for the job go to it. A service keeps running, so that the job can checkpoint."""
+        return bool(self.signal_filter) or not self.is_service
 
 
 def _env_parts(lease: GrantedLease, job: JobSpec) -> list[JobPart]:
@@ -102,10 +67,10 @@ def _env_parts(lease: GrantedLease, job: JobSpec) -> list[JobPart]:
     return parts
 
 
-def _ray_parts(lease: GrantedLease, job: JobSpec) -> list[JobPart]:
+def _ray_parts(lease: GrantedLease, job: JobSpec, token: str) -> list[JobPart]:
     """Returns the driver's part, and a part that runs Ray on each member."""
     # Without a token, older versions of Ray run anyone's code, and newer ones refuse to start.
-    secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
     no_draining = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0"}  # the nodes are ended after the driver
 
     def variables(member: GrantedMember) -> dict[str, str]:
@@ -130,7 +95,9 @@ def _mpi_parts(lease: GrantedLease, job: JobSpec) -> list[JobPart]:
     themselves, because mpirun would kill them a second after it got one.
     """
     marker = _new_marker()
-    agent = f'printf \'\\001%s launch %s %s\\n\' {marker} "$host" "$*" >&2'
+    # A detached wrapper has no link to report on, so it names a file.
+    agent = '[ -z "$PROMALLOC_REPORTS" ] || exec 2>>"$PROMALLOC_REPORTS"; '
+    agent += f'printf \'\\001%s launch %s %s\\n\' {marker} "$host" "$*" >&2'
     variables = {**mpi.variables(lease, agent), **job.env}
     argv = mpi.mpirun(lease, job.command, job.env)
     others = {member.address: member for member in lease.workers if member.address != lease.leader.address}
@@ -164,8 +131,19 @@ def _label(member: GrantedMember) -> str:
     return "head" if member.rank is None else str(member.rank)
 
 
-LAUNCHERS: dict[str, Callable[[GrantedLease, JobSpec], list[JobPart]]] = {
-    "env": _env_parts,
-    "ray": _ray_parts,
-    "mpi": _mpi_parts,
-}
+def job_parts(lease: GrantedLease, job: JobSpec, secret: str) -> list[JobPart]:
+    """Returns the job's parts. The same `secret`, from `new_secret`, gives them the same tags again."""
+    if job.launcher == "ray":
+        parts = _ray_parts(lease, job, secret)
+    else:
+        parts = (_mpi_parts if job.launcher == "mpi" else _env_parts)(lease, job)
+    return [replace(part, tag=_tag(f"{secret} {number}")) for number, part in enumerate(parts)]
+
+
+def new_secret() -> str:
+    return secrets.token_hex(32)
+
+
+def _tag(seed: str) -> int:
+    """Returns a ten-digit number, which is small enough to be stored in a resource limit."""
+    return 10**9 + int(hashlib.sha256(seed.encode()).hexdigest(), 16) % 10**9

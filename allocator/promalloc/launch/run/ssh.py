@@ -20,13 +20,15 @@ from functools import cache
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import psutil
 
-from promalloc.launch.env import RANK_VARIABLES
-from promalloc.launch.granted_lease import GrantedMember, is_host_name
+from promalloc.launch.granted_lease import GrantedLease, GrantedMember, LaunchError, is_host_name
 from promalloc.launch.run import wrapper
+from promalloc.launch.run.variables import local_login_variables, without_withheld
 from promalloc.model.addresses import as_ip, is_loopback
+from promalloc.model.units import quoted
 
 # Overrides for interactive settings that would keep a command from running. Each is passed only if the user
 # has changed that setting, because an older ssh refuses an option that it does not know.
@@ -75,14 +77,22 @@ class SshClient(NamedTuple):
 
     ssh: tuple[str, ...]
     always_ssh: bool
+    forwards: tuple[tuple[int, int], ...] = ()  # each is a port here, and the node's port that it leads to
 
     def is_local(self, address: str) -> bool:
         return not self.always_ssh and is_this_machine(address)
 
-    def argv(self, login: Login, command: Sequence[str]) -> list[str]:
+    def argv(self, login: Login, command: Sequence[str], with_terminal: bool = False) -> list[str]:
         # The user's options come first, and so take precedence. -T stops a terminal from altering stdin.
-        options = [word for option in ("BatchMode=yes", *login.options) for word in ("-o", option)]
-        return [*self.ssh, "-T", *options, "--", login.destination, f"exec {shlex.join(command)}"]
+        flags, options = ["-T"], ["BatchMode=yes", *login.options]
+        if with_terminal:
+            flags = ["-tt"]
+            options += "EscapeChar=none", "LogLevel=ERROR"
+        if self.forwards:  # a shared connection would keep the ports after the job
+            options += "ControlPath=none", "ClearAllForwardings=no"
+            flags += (f"-Llocalhost:{here}:localhost:{there}" for here, there in self.forwards)
+        flags += (word for option in options for word in ("-o", option))
+        return [*self.ssh, *flags, "--", login.destination, f"exec {shlex.join(command)}"]
 
     def logins(self, member: GrantedMember) -> Iterator[Login]:
         """Yields the logins to try, in order. Those sure to reach the granted address come first."""
@@ -200,6 +210,12 @@ def _aliases(ssh: tuple[str, ...]) -> list[_HostConfig]:
     return [config for host in hosts if (config := _host_config(ssh, host))]
 
 
+def forget_ssh_configuration() -> None:
+    """Makes the next login read the ssh configuration and this machine's addresses again."""
+    for cached in (_host_config, _aliases, is_this_machine):
+        cached.cache_clear()
+
+
 def _query_ssh(*argv: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
@@ -208,18 +224,11 @@ def _query_ssh(*argv: str) -> subprocess.CompletedProcess[str]:
             capture_output=True,
             errors="replace",
             timeout=_CONFIG_TIMEOUT,
-            env=_child_environment(),
+            env=without_withheld(os.environ),
             start_new_session=True,
         )
     except (OSError, subprocess.TimeoutExpired):
         return subprocess.CompletedProcess(argv, 1, "", "")
-
-
-def _child_environment() -> dict[str, str]:
-    """Returns our environment for ssh or a local job, without the token and any rank variables."""
-    return {
-        name: value for name, value in os.environ.items() if name not in ("PROMALLOC_TOKEN", *RANK_VARIABLES)
-    }
 
 
 def _identity_script(login: Login, member: GrantedMember) -> str:
@@ -265,6 +274,15 @@ def is_this_machine(host: str) -> bool:
     return any(address in own or is_loopback(address) for address in found)
 
 
+def check_loopback(lease: GrantedLease, url: str) -> None:
+    """Refuses a node whose loopback address means the allocator's machine, unless that is this one."""
+    if is_loopback(lease.leader.address) and not is_this_machine(urlsplit(url).hostname or ""):
+        raise LaunchError(
+            f"Node {quoted(lease.leader.node)} has the address {lease.leader.address}, but the allocator "
+            "is on another machine: run this there, or give the node's exporter --address."
+        )
+
+
 _NO_CONNECTION = re.compile(r"connect to host|timed out")
 
 
@@ -275,6 +293,7 @@ class LoginError(Exception):
 class Shell(NamedTuple):
     process: subprocess.Popen[bytes]
     warnings: bytes = b""  # what ssh and the login wrote on standard error
+    login: Login | None = None  # None for a shell on this machine
 
 
 class _ProbeResult(NamedTuple):
@@ -283,15 +302,19 @@ class _ProbeResult(NamedTuple):
 
 
 def start_shell(
-    ssh_client: SshClient, member: GrantedMember, lease: str, timeout: float, keep_going: Callable[[], bool]
+    ssh_client: SshClient,
+    member: GrantedMember,
+    command: Sequence[str],
+    timeout: float,
+    keep_going: Callable[[], bool] = lambda: True,
 ) -> Shell:
     """Starts a shell on the member's machine, or raises LoginError listing each login that failed.
 
-    No part of the job is sent until the remote machine is known to be the granted one.
+    `command` must run `wrapper.READ_AND_RUN`. Nothing of the job is sent until the remote machine is known to
+    be the granted one.
     """
-    command = wrapper.command_line(lease)
     if ssh_client.is_local(member.address):
-        return Shell(_start(command))
+        return Shell(_start(command, local_login_variables()))
     failures: dict[str, str] = {}
     tried, unreachable, wrong_machine = set(), set(), set()
     for login in ssh_client.logins(member):
@@ -301,11 +324,11 @@ def start_shell(
         if key in tried or login.endpoint in unreachable:
             continue
         tried.add(key)
-        process = _start(ssh_client.argv(login, command))
+        process = _start(ssh_client.argv(login, command), without_withheld(os.environ))
         probe = _probe(process, _identity_script(login, member), timeout, keep_going)
         if probe.text is not None and _is_granted_machine(login, member, probe.text):
-            return Shell(process, probe.errors)
-        _kill(process)
+            return Shell(process, probe.errors, login)
+        kill_shell(process)
         failure = _describe_failure(login, member, probe)
         if probe.text is not None:
             wrong_machine.add(login.destination)
@@ -321,13 +344,11 @@ def start_shell(
     raise LoginError(f"it cannot be reached: check that {advice} works with no prompt{details}")
 
 
-def _start(argv: list[str]) -> subprocess.Popen[bytes]:
+def _start(argv: Sequence[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
     pipe = subprocess.PIPE
     try:
         # A new session keeps Ctrl-C from reaching the job directly, since we forward it.
-        return subprocess.Popen(
-            argv, stdin=pipe, stdout=pipe, stderr=pipe, env=_child_environment(), start_new_session=True
-        )
+        return subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True)
     except OSError as error:
         raise LoginError(f"{argv[0]} cannot be run: {error.strerror}") from None
 
@@ -376,7 +397,7 @@ def _describe_failure(login: Login, member: GrantedMember, probe: _ProbeResult) 
     return "; ".join(lines[-2:]) or "it failed with no message"
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
+def kill_shell(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -42,6 +42,7 @@ class OutputStream:
         self._descriptor = descriptor
         self._state = state
         self.failure: OSError | None = None
+        self.ends_lines_with_cr = False  # labelled lines only: the rest come from the job's own terminal
 
     def write(self, label: bytes, data: bytes) -> None:
         """Writes data with the label before each line, after ending any unfinished line of another part."""
@@ -71,7 +72,7 @@ class OutputStream:
             only_moves = piece == b"\r" or (piece == b"\n" and state.last == b"\r")
             parts += [label, piece] if state.last in _LINE_ENDS and not only_moves else [piece]
             state.label, state.last = label, piece[-1:]
-        return b"".join(parts)
+        return b"".join(parts).replace(b"\n", b"\r\n" if self.ends_lines_with_cr else b"\n")
 
 
 class JobOutput:
@@ -84,6 +85,11 @@ class JobOutput:
         self.stdout, self.stderr = OutputStream(1, state), OutputStream(2, state if shared else _LineState())
         self._messages: Queue[str] = Queue()
         threading.Thread(target=self._write_messages, daemon=True).start()
+
+    def set_raw(self, is_raw: bool) -> None:
+        """Says whether our terminal is raw, in which case a newline does not return the cursor."""
+        self.stdout.ends_lines_with_cr = is_raw and os.isatty(1)
+        self.stderr.ends_lines_with_cr = is_raw and os.isatty(2)
 
     def say(self, message: str) -> None:
         """Queues a message for stderr. It never blocks, so a stalled reader cannot stop the supervisor."""

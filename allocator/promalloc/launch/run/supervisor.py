@@ -23,6 +23,13 @@ _RESUME_DELAY_SECONDS = 1  # lets the links catch up after we were suspended
 class SupervisedLease(Protocol):
     """The interface through which the supervisor watches the lease."""
 
+    @property
+    def max_runtime(self) -> float:
+        """The lease's time limit in seconds, or infinity. Its holder may raise it."""
+
+    @property
+    def seconds_left(self) -> float: ...
+
     def is_lost(self) -> bool: ...
 
     def has_member(self, member: str) -> bool: ...
@@ -39,6 +46,7 @@ class JobResult(NamedTuple):
 
     status: int
     is_cleaned_up: bool
+    cause: str | None = None  # why it ended, in the API's words, unless it exited by itself
 
 
 class _CaughtSignal(NamedTuple):
@@ -62,9 +70,11 @@ class Supervisor:
         self._signalled: _CaughtSignal | None = None
         self._first_failed: Link | None = None
         self._kill_at = inf
-        self._kill_reason = f"they were still running after the --grace of {settings.timeouts.grace} s"
+        self._kill_reason = f"they were still running after the --grace of {settings.job.grace} s"
         self._all_stopped = False
         self._check_after = -inf
+        self._warning_is_for = inf  # the max_runtime for which the wrappers were told when to warn
+        self._cause: str | None = None
 
     @property
     def _awaited(self) -> list[Link]:
@@ -81,13 +91,19 @@ class Supervisor:
                     if caught := self._wakeups.get(timeout=0.2):
                         self._handle_signal(caught)
                 self._start_mpi_daemons()
+                self._schedule_warning()
+                if self._links[0].wants_terminal and self._status is None:
+                    self._links[0].open_terminal()
                 if time.monotonic() >= self._check_after:
                     self._check_job()
         self._check_job()
         self._report_failures()
         # A wrapper that loses its link kills its part, so that part's status is not the job's.
         status = ABORTED if self._first_failed and self._first_failed.error_message else self._status or 0
-        return JobResult(status, all(link.is_cleaned_up for link in self._links))
+        if status == ABORTED and any(link.error_message for link in self._links):
+            self._cause = "node_lost" if any(link.started for link in self._links) else "launch_failed"
+        cause = self._cause or ("cancelled" if self._signalled and status else None)
+        return JobResult(status, all(link.is_cleaned_up for link in self._links), cause)
 
     def _report_failures(self) -> None:
         for link in self._links:
@@ -110,6 +126,14 @@ class Supervisor:
         if all(link.ready and not link.started for link in self._active):
             for link in self._active:
                 link.start()
+
+    def _schedule_warning(self) -> None:
+        """Tells the wrappers when to send the job's warning signal, and again if the limit is raised."""
+        job, max_runtime = self._settings.job, self._lease.max_runtime
+        if job.signal and max_runtime != self._warning_is_for and any(link.started for link in self._links):
+            self._warning_is_for = max_runtime
+            for link in self._signal_targets():
+                link.warn_in(job.seconds_to_warning(max_runtime, self._lease.seconds_left))
 
     def _start_mpi_daemons(self) -> None:
         """Sends each daemon command that mpirun wanted to run by ssh through the link to that node."""
@@ -140,7 +164,7 @@ class Supervisor:
             self._kill(128 + number)
 
     def _handle_first_terminating_signal(self, number: signal.Signals) -> None:
-        grace = self._settings.timeouts.grace
+        grace = self._settings.job.grace
         if self._status is not None:
             self._say(f"The job is already ending, within {grace} s. Another Ctrl-C kills it at once.")
             return
@@ -153,8 +177,7 @@ class Supervisor:
             link.request_exit(number)
 
     def _signal_targets(self) -> list[Link]:
-        """Returns the links that get signals. Services keep running, so that the job can checkpoint."""
-        return [link for link in self._active if link.part.signal_filter or not link.part.is_service]
+        return [link for link in self._active if link.part.gets_signals]
 
     def _suspend(self) -> None:
         """Suspends this process for Ctrl-Z, while a subprocess keeps the job and its lease alive."""
@@ -210,11 +233,11 @@ class Supervisor:
     def _end_after_lost_lease(self) -> None:
         """Stops the job's own parts before its services, so that it can still checkpoint."""
         self._say("The lease was lost, ending the job.")
-        self._status = ABORTED
+        self._status, self._cause = ABORTED, None if self._lease.seconds_left > 1 else "time_limit"
         if not any(link.started for link in self._links):
             self._end(ABORTED)
             return
-        self._kill_at = min(self._kill_at, time.monotonic() + self._settings.timeouts.grace)
+        self._kill_at = min(self._kill_at, time.monotonic() + self._settings.job.grace)
         for link in self._signal_targets():
             if link.part.signal_filter:
                 link.request_exit(signal.SIGTERM)

@@ -1,18 +1,19 @@
-"""Delivers wrapper.sh and the part to a node.
+"""Writes the shell code that runs a part on its node.
 
-The command line is fixed, and reads both from standard input. The login shell never sees the user's text, so
-its quoting rules do not matter.
+The command line is fixed, and reads that code from standard input. The login shell never sees the user's
+text, so its quoting rules do not matter, and no value appears in a list of processes.
 """
 
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
 
 from promalloc.launch.plan import assignments
 from promalloc.launch.run.parts import JobPart
+from promalloc.launch.run.spec import JobSpec
 from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
 
 # The wrapper's exit codes once no process is left. Neither ssh nor a shell uses them.
@@ -21,13 +22,7 @@ TIMED_OUT = 91  # the heartbeats stopped
 KILLED = 2  # added to either if SIGKILL was needed
 
 READ_AND_RUN = 'read -r line && eval "$line"'
-
-
-class RunTimeouts(NamedTuple):
-    """The values of --grace and --link-timeout, in seconds."""
-
-    grace: int
-    link_timeout: int
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 def command_line(lease: str) -> list[str]:
@@ -35,35 +30,57 @@ def command_line(lease: str) -> list[str]:
     return ["/bin/sh", "-c", READ_AND_RUN, "promalloc", LEASE_ARGUMENT_PREFIX + lease]
 
 
-def first_line(part: JobPart, directory: str, timeouts: RunTimeouts, is_local: bool) -> bytes:
-    """Returns the one line of shell code that defines the part and runs wrapper.sh."""
-    settings = {
-        "tag": part.tag,
-        "marker": part.marker,
-        "signal_filter": part.signal_filter,
-        "directory": directory,
-    }
-    settings |= {**timeouts._asdict(), "clean_exit": CLEAN_EXIT, "timed_out": TIMED_OUT, "killed": KILLED}
-    exports: list[str] = []
-    if is_local:
-        # The wrapper's variables are in lower case, and would replace inherited ones of the same name.
-        inherited = {name: value for name, value in os.environ.items() if re.fullmatch("[a-z][a-z_]*", name)}
-        exports += map(shlex.quote, assignments(inherited))
-    elif path := os.environ.get("PATH"):
-        exports.append(f'PATH={shlex.quote(path)}:"$PATH"')
-    exports += map(shlex.quote, assignments(part.env))
-    script = "\n".join(
-        [
-            *(f"{name}={shlex.quote(str(value))}" for name, value in settings.items()),
-            f"set_environment() {{ export {' '.join(exports)}; }}",
-            f"set -- {shlex.join(part.argv)}",
-            _script(),
-        ]
-    )
-    one_line = shlex.quote(script).replace("\n", "'\"$newline\"'")
+def terminal_command_line(lease: str, part: JobPart) -> list[str]:
+    """Returns the command for a second login, with a terminal, that takes the part from its wrapper."""
+    script = '[ -O "$0" ] && . "$0/job"'
+    return ["/bin/sh", "-c", script, _terminal_folder(part), LEASE_ARGUMENT_PREFIX + lease]
+
+
+def first_line(part: JobPart, job: JobSpec, is_local: bool) -> bytes:
+    """Returns the one line of shell code that defines the part and runs attached.sh."""
+    common = definitions(part, job, is_local) + script(__package__, "wrapper.sh")
+    settings = {"marker": part.marker, "link_timeout": job.link_timeout, "terminal": ""}
+    if part.has_terminal:
+        in_terminal = f"{{\n{common}{script(__package__, 'terminal.sh')}}}"
+        settings |= {"terminal": _terminal_folder(part), "terminal_script": in_terminal}
+    code = shell_variables(settings) + common + script(__package__, "attached.sh")
+    one_line = shlex.quote(code).replace("\n", "'\"$newline\"'")
     return os.fsencode(f"newline=$(printf '\\n.'); newline=${{newline%.}}; eval {one_line}\n")
 
 
+def definitions(part: JobPart, job: JobSpec, is_local: bool) -> str:
+    """Returns the shell code that defines all that wrapper.sh needs, and sets "$@" to the part's command."""
+    settings = {
+        "tag": part.tag,
+        "signal_filter": part.signal_filter,
+        "warning_signal": job.signal or "",
+        "directory": job.directory,
+        "grace": job.grace,
+        "clean_exit": CLEAN_EXIT,
+        "timed_out": TIMED_OUT,
+        "killed": KILLED,
+    }
+    inherited = dict(job.inherited)
+    if is_local:
+        inherited.setdefault("PATH", _DEFAULT_PATH)
+    path = None if is_local else inherited.pop("PATH", None)
+    exports = [f'PATH={shlex.quote(path)}:"$PATH"'] if path else []
+    exports += map(shlex.quote, assignments({**inherited, **part.env}))
+    return (
+        f"{shell_variables(settings)}set_environment() {{ export {' '.join(exports)}; }}\n"
+        f"set -- {shlex.join(part.argv)}\n"
+    )
+
+
+def shell_variables(values: Mapping[str, object]) -> str:
+    return "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in values.items())
+
+
 @cache
-def _script() -> str:
-    return files(__package__).joinpath("wrapper.sh").read_text()
+def script(package: str, name: str) -> str:
+    """Returns a shell script of this package without its comment lines, since it is sent for every job."""
+    return re.sub(r"(?m)^ *(#.*)?\n", "", files(package).joinpath(name).read_text())
+
+
+def _terminal_folder(part: JobPart) -> str:
+    return f"/tmp/{part.marker}"

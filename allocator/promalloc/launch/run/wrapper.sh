@@ -1,27 +1,19 @@
-# Runs "$@" on a node, and ends all of its processes when it exits or `promalloc run` goes away.
-# It needs a POSIX shell, /proc, dd, grep and sleep. wrapper.py defines the variables and set_environment.
+# Starts "$@" on a node, watches it, and ends all of its processes. It needs a POSIX shell, /proc, dd, grep
+# and sleep. wrapper.py defines the variables and set_environment.
 #
-# It reads these commands from standard input:
-#   go             Start the job.
-#   beat           A heartbeat: the link is alive.
-#   input SIZE     The next SIZE bytes are for the job's standard input. "input end" closes that.
-#   signal NAME    Forward a signal to the job.
-#   end NUMBER     Forward a terminating signal, and wait for the job with no time limit.
-#   stop           Send SIGTERM to every process, and SIGKILL after $grace seconds.
-#   kill           Send SIGKILL now.
-# It writes these reports on standard error, each after the byte 0x01 and $marker:
-#   ready          It is waiting for "go".
-#   alive          A heartbeat, once a second.
-#   taken          The job has accepted a block of input, so the next may be sent.
-#   exited STATUS  The job's command has exited.
-# Once no process is left, it exits with $clean_exit, or with $timed_out if the heartbeats had stopped.
-# It adds $killed to either if SIGKILL was needed.
-
-# Move stdin, stdout and stderr to 3, 4 and 5, so that the shell's own messages, such as "Killed", stay out of
-# the job's output. Descriptor 7 is the event stream that `watch` reads.
-exec 3<&0 4>&1 5>&2 </dev/null >/dev/null 2>&1
-
-report() { printf '\001%s %s\n' "$marker" "$*" >&5; }
+# The script that follows this one, attached.sh or the runner's detached.sh, defines on_tick and calls
+# `supervise`. That reads these events from standard input, and descriptor 7 writes to the same stream:
+#   tick            A second has passed.
+#   started PID     The job's command has started.
+#   exited STATUS   The job's command has exited.
+#   signal NAME     Forward a signal to the job.
+#   end NUMBER      Forward a terminating signal, and wait for the job with no time limit.
+#   warn SECONDS    Forward $warning_signal after this time, in place of any earlier such event.
+#   limit SECONDS   Stop the job after this time, in place of any earlier such event.
+#   stop            Send SIGTERM to every process, and SIGKILL after $grace seconds.
+#   kill            Send SIGKILL now.
+# Once no process is left, `supervise` returns $clean_exit, or $timed_out if on_tick gave up on the link. It
+# adds $killed to either if SIGKILL was needed.
 
 # Sleeps for a second with the descriptors closed, so that it cannot keep the link open.
 pause() { sleep 1 </dev/null >/dev/null 3<&- 4>&- 5>&- 7>&-; }
@@ -34,40 +26,14 @@ become_helper() {
     echo "${1:-helpers} $self" >&7
 }
 
-copy_bytes() { dd bs="$1" count=1 iflag=fullblock 3<&- 4>&- 5>&- 7>&-; }
-
-# Sends input to feed_input, and every other command to the event stream.
-read_commands() {
-    become_helper
-    while read -r word value; do
-        if [ "$word" != input ]; then
-            echo "$word $value" >&7
-            continue
-        fi
-        echo "$value"
-        if [ "$value" != end ] && ! copy_bytes "$value"; then
-            echo "promalloc: standard input cannot be passed on: this node needs dd with iflag=fullblock" >&5
-            break
-        fi
-        echo beat >&7
-    done
-    echo stop >&7
+# Sets $now to the hundredths of a second since the boot. Setting the clock does not change that.
+read_clock() {
+    read -r now _ </proc/uptime
+    now=${now%.*}${now#*.}
 }
 
-# Feeds the job's standard input. dd reads a whole block before it writes, and the next block is sent only
-# after "taken". So a job that does not read its input stalls only this function, and never the commands.
-feed_input() {
-    become_helper feeder
-    while read -r size; do
-        if [ "$size" = end ]; then exec >/dev/null; else copy_bytes "$size" && report taken; fi
-    done
-    # Keep the pipe open. If the link broke, EOF would make truncated input look complete.
-    while kill -0 $$; do pause; done
-}
-
-# Runs in the foreground, because a shell starts background commands with SIGINT ignored.
-start_job() (
-    exec 6>&1 >&4 2>&5 3<&- 4>&- 5>&- 7>&-
+# Moves this subshell to the job's directory, and makes its descendants the job's.
+enter_job() {
     if ! cd "$directory" 2>/dev/null; then
         printf 'promalloc: no directory %s here, so the job starts in %s\n' "$directory" "$PWD" >&2
     fi
@@ -75,33 +41,17 @@ start_job() (
     # survives in programs that overwrite their environment, and Linux does not enforce it.
     export PROMALLOC_RUN="$tag"
     { ulimit -S -x "$tag" || ulimit -S -w "$tag"; } 2>/dev/null
+}
+
+# Starts the job with its output on descriptors 4 and 5, and writes "started" on standard output. Call it in
+# the foreground, because a shell starts background commands with SIGINT ignored.
+start_job() (
+    exec 6>&1 >&4 2>&5 3<&- 4>&- 5>&- 7>&-
+    enter_job
     set -- $(command -v setsid) /bin/sh -c 'echo "started $$" >&6 && exec "$@" 6>&-' promalloc "$@"
     set_environment # last, because the job's variables may have the same names as ours
     exec "$@"
 )
-
-run_job() {
-    become_helper
-    start_job "$@"
-    report "exited $?"
-    echo exited
-}
-
-# Merges the commands, a clock and the job's exit into one stream, as `read` has no timeout.
-events() {
-    exec 7>&1
-    become_helper
-    every_second echo tick &
-    clock=$!
-    every_second report alive &
-    echo "helpers $clock $!"
-    report ready
-    while read -r line <&3 || line=stop; [ "$line" != go ]; do
-        echo "$line"
-        [ "$line" != stop ] || return
-    done
-    read_commands <&3 | feed_input | run_job "$@"
-}
 
 # Sets $pids to the job's live processes, and fails if there are none.
 find_job() {
@@ -162,31 +112,46 @@ is_ending() {
     return 1
 }
 
+# Sends the warning signal, or stops the job, if the time for that has come.
+check_time() {
+    [ -n "$warn_at$ends_at" ] && [ -z "$stopping$exited" ] || return
+    read_clock
+    if [ -n "$warn_at" ] && [ "$now" -ge "$warn_at" ]; then signals="$signals $warning_signal" warn_at=; fi
+    if [ -n "$ends_at" ] && [ "$now" -ge "$ends_at" ]; then stopping=yes cause=time_limit; fi
+}
+
 # Handles events until the job is gone or its grace period is over. It never writes, so it cannot block.
+# It leaves the job's exit status in $exited, and in $cause why the job was stopped, if it was.
 watch() {
-    silent=0 waited=0 stopping= exited= exit_requested= sent_term= leader= signals= end_signal= ending=
+    waited=0 stopping= exited= cause= exit_requested= sent_term= leader= signals= end_signal= ending=
+    warn_at= ends_at=
     while :; do
         read -r word value || { stopping=yes word=tick; sleep 1; }
         case $word in
             helpers) helpers="$helpers $value" ;;
             feeder) feeder=$value ;;
-            started) leader=$value ;;
+            logged) logged=yes ;;
+            started) leader=$value starting= ;;
             signal) signals="$signals $value" ;;
             end) end_signal=$value exit_requested=yes ;;
-            exited) exited=yes; [ -n "$exit_requested" ] || stopping=yes ;;
+            exited) exited=$value starting=; [ -n "$exit_requested" ] || stopping=yes ;;
+            warn) read_clock; warn_at=$((now + 100 * value)) ;;
+            limit) read_clock; ends_at=$((now + 100 * value)) ;;
             beat) silent=0 ;;
-            stop) stopping=yes ;;
+            stop) [ -n "$stopping$exited" ] || cause=stopped; stopping=yes ;;
             kill) return ;;
             tick)
-                silent=$((silent + 1))
                 [ -z "$stopping" ] || waited=$((waited + 1))
-                [ "$silent" -le "$link_timeout" ] || stopping=yes outcome=$timed_out
+                on_tick
+                check_time
                 kill -0 $$ || stopping=yes
                 ;;
         esac
         deliver_signals
         [ -n "$stopping$exited" ] || continue
-        [ "$waited" -le "$grace" ] && find_job || return
+        [ "$waited" -le "$grace" ] || return
+        [ -z "$starting" ] || continue # it has no process yet, but is about to
+        find_job || return
         [ -z "$stopping" ] && is_ending && continue
         [ -n "$sent_term" ] || { kill -TERM $pids; kill -CONT $pids; }
         sent_term=yes
@@ -196,7 +161,7 @@ watch() {
 # Waits for the job, kills whatever is left of it, and returns the wrapper's exit code.
 supervise() {
     trap : HUP INT TERM
-    helpers= feeder= outcome=$clean_exit
+    helpers= feeder= silent=0 outcome=$clean_exit
     watch
     exec </dev/null # closes the event stream, so that the job can no longer start
     [ -z "$helpers" ] || kill -KILL $helpers
@@ -213,5 +178,3 @@ supervise() {
     [ "$tries" = 0 ] || outcome=$((outcome + killed))
     return "$outcome"
 }
-
-events "$@" | supervise

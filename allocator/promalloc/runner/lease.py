@@ -1,0 +1,145 @@
+"""Gets, renews and releases the lease of one attempt. Outages only delay it."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+
+from promalloc.client.api import Client
+from promalloc.client.errors import Json, PromallocError, Refused
+from promalloc.client.held_lease import renewal_delay, retry_delay
+from promalloc.model.units import parse_duration
+from promalloc.runner.records import Submission, TaskState, Verdict
+
+# A queued lease expires soon after its runner has gone, as when a laptop sleeps, and so is granted nothing.
+QUEUED_TTL = "30s"
+RUNNING_TTL = "2m"
+_TRANSIENT_CODES = ("store_unavailable", "telemetry_stale", "rate_limited", "internal_error", "queue_full")
+_RETRY_SECONDS = 1.0
+_CALL_TIMEOUT = 15
+
+
+class _Interrupted(Exception):
+    pass
+
+
+def client_for(submission: Submission) -> Client:
+    access = submission.access
+    return Client(access.url, access.token, _CALL_TIMEOUT, access.ca_file)
+
+
+def queued_request(submission: Submission) -> Json:
+    return {"ttl": QUEUED_TTL, **submission.request}
+
+
+def is_transient(error: PromallocError) -> bool:
+    return not isinstance(error, Refused) or error.code in _TRANSIENT_CODES
+
+
+class TaskLease:
+    def __init__(self, submission: Submission, key: str, on_news: Callable[[], None]) -> None:
+        self.client = client_for(submission)
+        self.ttl = parse_duration(submission.request.get("ttl") or RUNNING_TTL)
+        self.id: str | None = None
+        self.reply: Json | None = None  # to the newest renewal
+        self.end: Json | None = None  # the lease, once it is known to have ended
+        self.problem: str | None = None
+        self.is_past_limit = False
+        self._submission, self._key, self._on_news = submission, key, on_news
+        self._renewed_at = 0.0  # by the wall clock, which goes on while this machine sleeps
+        self._is_done = threading.Event()
+        self._is_interrupted = self._is_renewing = False
+
+    @property
+    def max_runtime(self) -> float:
+        return (self.reply and self.reply["max_runtime_seconds"]) or inf
+
+    @property
+    def seconds_left(self) -> float:
+        age: float = self.reply["running_seconds"] if self.reply else 0
+        return max(0, self.max_runtime - age - (time.time() - self._renewed_at))
+
+    def wait_for_grant(self, note: Callable[[str | None, str | None], None]) -> Json | Verdict:
+        """Returns the active lease, or why there will be none. `note` gets the reason and the lease's id."""
+
+        def progress(lease: Json) -> None:
+            self.id = lease["lease"]
+            if self._is_interrupted:
+                raise _Interrupted
+            blocker = (lease["queue"] or {}).get("blocked_by")
+            note(blocker and blocker["detail"], self.id)
+
+        request = queued_request(self._submission) | {"wait": True}
+        while True:
+            try:
+                lease = self.client.allocate(idempotency_key=self._key, progress=progress, **request)
+            except _Interrupted:
+                return Verdict(TaskState.QUEUED)
+            except PromallocError as error:
+                if not is_transient(error):
+                    return self._after_refusal(error)
+                note(str(error), None)
+                if self._is_interrupted:
+                    return Verdict(TaskState.QUEUED)
+                time.sleep(_RETRY_SECONDS)
+            else:
+                self.id = lease["lease"]
+                return lease
+
+    def interrupt(self) -> None:
+        """Ends the wait for a grant. Call it only once the database keeps the attempt from starting."""
+        self._is_interrupted = True
+        if self.id:
+            with suppress(PromallocError):
+                self.client.release(self.id, stopped=True, cause="cancelled")
+
+    def keep_renewing(self, first_delay: float) -> None:
+        if not self._is_renewing:
+            self._is_renewing = True
+            threading.Thread(target=self._keep_renewing, args=[first_delay], daemon=True).start()
+
+    def renew(self) -> bool:
+        """Renews the lease once, and returns whether it is now sure to last for one more ttl."""
+        assert self.id
+        try:
+            self.reply, self._renewed_at = self.client.renew(self.id, f"{self.ttl:.3f}s"), time.time()
+        except PromallocError as error:
+            code = error.code if isinstance(error, Refused) else None
+            self.is_past_limit = code == "denied"
+            if code == "not_found":
+                self.end = {"state": "expired", "end_reason": None}
+            elif code == "lease_ended":
+                with suppress(PromallocError):
+                    self.end = self.client.get_lease(self.id)
+            self.problem = f"its lease cannot be renewed: {error}"
+            return False
+        self.problem = None
+        return True
+
+    def release(self, verdict: Verdict, timeout: float) -> Json | None:
+        """Stops the renewals, and returns the ended lease. If that takes too long, the lease just expires."""
+        self._is_done.set()
+        deadline = time.monotonic() + timeout
+        while self.id:
+            try:
+                return self.client.release(self.id, verdict.is_cleaned_up, verdict.exit_code, verdict.cause)
+            except PromallocError as error:
+                if not is_transient(error) or time.monotonic() > deadline:
+                    break
+                time.sleep(_RETRY_SECONDS)
+        return None
+
+    def _keep_renewing(self, delay: float) -> None:
+        while not self._is_done.wait(delay) and not self.end:
+            delay = renewal_delay(self.ttl, self.seconds_left) if self.renew() else retry_delay(self.ttl)
+            self._on_news()
+
+    def _after_refusal(self, error: PromallocError) -> Verdict:
+        if not (isinstance(error, Refused) and error.code in ("lease_ended", "not_found")):
+            return Verdict(TaskState.FAILED, f"its request was refused: {error}")
+        if self.id and not self._is_interrupted:
+            with suppress(PromallocError):
+                if self.client.get_lease(self.id)["state"] != "expired":
+                    return Verdict(TaskState.CANCELLED, "its lease was released")
+        return Verdict(TaskState.QUEUED)
