@@ -24,6 +24,13 @@ from tests.support.waiting import wait_until
 Json = dict[str, Any]
 TIMEOUT = 300
 _MAX_IDLE_SECONDS = 20
+# These namespaces have no network but loopback, and no process in them outlives the run. The shell stays,
+# to reap orphans.
+IN_NAMESPACES = (
+    *("unshare", "--net", "--pid", "--mount-proc", "--kill-child"),
+    *(("--map-current-user", "--keep-caps") if os.geteuid() else ()),
+    *("sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"; exit', "sh"),
+)
 
 
 class WrongReply(Exception):

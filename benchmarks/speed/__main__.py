@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ import click
 import psutil
 
 from benchmarks.exporters import equal_nodes
-from benchmarks.rig import Json, machine, resident_mib, stolen_since
+from benchmarks.rig import IN_NAMESPACES, Json, machine, resident_mib, stolen_since
 from benchmarks.scraped import scraped
 from benchmarks.speed import peers
 from benchmarks.speed.kubernetes import kubernetes
@@ -29,12 +28,6 @@ _PEERS: dict[str, Callable[[int], AbstractContextManager[System]]] = {
     "Kubernetes": kubernetes,
     "Nomad": nomad,
 }
-# These namespaces have no network but loopback, and no process in them outlives the run.
-_IN_NAMESPACES = (
-    *("unshare", "--net", "--pid", "--mount-proc", "--kill-child"),
-    *(("--map-current-user", "--keep-caps") if os.geteuid() else ()),
-    *("sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"),
-)
 Setup = tuple[int, str]  # the scrape interval and the database
 
 
@@ -69,7 +62,7 @@ def main(
             peers.install()
         out.parent.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "benchmarks.speed", "--isolated", *sys.argv[1:]]
-        if subprocess.call([*_IN_NAMESPACES, *command]):
+        if subprocess.call([*IN_NAMESPACES, *command]):
             raise SystemExit("The run did not finish. It needs Linux, `ip` and `unshare`.")
     results = json.loads(out.read_text())
     show(results)

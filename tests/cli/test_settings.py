@@ -83,7 +83,10 @@ def test_release_takes_several_ids_a_prefix_or_a_job_and_only_the_users_own(clus
 def test_the_documented_completion_completes_commands_and_flags():
     [line] = code_blocks(read_pages("reference/settings"), "sh")
     script = f"""{line.splitlines()[0]}
-        try() {{ COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)) COMPREPLY=(); _promalloc_completion promalloc; echo $COMPREPLY; }}
+        try() {{
+            COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)) COMPREPLY=()
+            _promalloc_completion promalloc; echo $COMPREPLY
+        }}
         try promalloc subm; try promalloc submit --max-runn"""
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
     assert subprocess.check_output(["bash", "-c", script], env=env, text=True).split() == [
@@ -96,6 +99,7 @@ def test_the_documented_completion_completes_commands_and_flags():
     ("command", "spared"), [("jobs", "requests"), ("leases", "yaml"), ("submit", "flask")]
 )
 def test_a_command_loads_only_what_it_needs(command, spared):
-    program = f"from promalloc.cli.main import main; import sys; main.get_command(None, {command!r}); print(*sys.modules)"
+    program = f"from promalloc.cli.main import main; main.get_command(None, {command!r})"
+    program += "; import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "click" in loaded and not {spared, "numpy", "rich.console"} & set(loaded)

@@ -152,7 +152,7 @@ def test_progress_goes_to_stderr_and_only_when_it_changes(cluster, full, run):
     result = run("allocate", "-", "--json", input="gpus: 4\nwait: yes\nttl: 1s")
     assert json.loads(result.stdout)["state"] == "active"
     [line] = result.stderr.splitlines()
-    assert all(part in line for part in ("Place 1 of 1", "Blocked (busy): ", "Held for it: gpu-"))
+    assert line.endswith(", place 1 in the queue (busy)") and len(line) <= 80
 
 
 def test_a_busy_refusal_points_to_wait(cluster, full, run):

@@ -49,6 +49,7 @@ def assert_shown(shown, printed):
 
 def test_the_researchers_guide_shows_what_is_printed(demo, tmp_path, monkeypatch):
     monkeypatch.setenv("LOGNAME", "ann")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     steps = re.findall(r"(?m)^\$ promalloc (.*)\n((?:(?!\$).*\n)*)", "".join(code_blocks(GUIDE, "console")))
     notebook = waiting = None
     with runs(tmp_path) as start:
@@ -63,6 +64,8 @@ def test_the_researchers_guide_shows_what_is_printed(demo, tmp_path, monkeypatch
                 job = start(arguments).ends_with(1 if shown.startswith("Refused") else 0)
                 printed = job.err + job.out
             assert_shown(shown, printed)
+            if command == "logs":
+                promalloc("runner", "stop")
             if command == "allocate":
                 notebook = re.match(r"Lease (\w+)", printed)[1]
         demo.scrape()

@@ -71,6 +71,7 @@ def screen(request, cluster, logins, tmp_path):
                 "PROMALLOC_URL": url,
                 "PROMALLOC_SSH": str(logins.client),
                 "SHELL": "/bin/sh",
+                "PS1": "$ ",
                 "MINE": "s3cret",
             }
             made = Screen(arguments, env, tmp_path)
@@ -121,7 +122,8 @@ def test_closing_the_terminal_ends_the_shell_and_its_lease(screen, cluster):
 
 def test_a_forwarded_port_leads_to_the_job_and_goes_with_it(run, tmp_path):
     here, there = free_port(), free_port()
-    program = f"import socket; s = socket.create_server(('127.0.0.1', {there})); print('up'); s.accept()[0].send(b'hi')"
+    program = f"import socket; s = socket.create_server(('127.0.0.1', {there}))"
+    program += "; print('up'); s.accept()[0].send(b'hi')"
     job = run(f"--cpus 1 --forward {here}:{there}", sys.executable, "-c", f"{program}; input()", stdin=-1)
     job.wait_for("up")
     with socket.create_connection(("127.0.0.1", here)) as connection:

@@ -1,4 +1,4 @@
-"""A real allocator on two simulated nodes, which are both this machine, and a user with a runner of their own."""
+"""A real allocator on two simulated nodes, which are both this machine, and a user with a runner."""
 
 import json
 import shlex

@@ -28,7 +28,8 @@ from tests.support.tools import REPOSITORY, tool
 from tests.support.waiting import wait_until
 
 # Each task notes that it ran, prints for up to a second, and fails if its number is a multiple of 10.
-TASK = "echo >>runs/{task}; seq {task}; sleep 0.$(({task} % 10)); seq $((50 * {task})) >&2; [ $(({task} % 10)) != 0 ]"
+TASK = """echo >>runs/{task}; seq {task}; sleep 0.$(({task} % 10))
+seq $((50 * {task})) >&2; [ $(({task} % 10)) != 0 ]"""
 TTL, LINK_TIMEOUT = 3, 3
 FAULTS = ("kill_runner", "kill_allocator", "kill_ssh", "kill_login", "freeze_login", "freeze_client", "sleep")
 

@@ -9,7 +9,7 @@ import pytest
 
 from promalloc import PromallocError, Refused
 from promalloc.model.units import GIB, MIB
-from promalloc.runner.attempts import QUEUE_WINDOW
+from promalloc.runner.store.attempts import QUEUE_WINDOW
 from promalloc.site.demo import Process
 from tests.launch.stand_ins import HOSTILE, Call, StandIns
 from tests.support.allocator import COMMAND
@@ -204,7 +204,8 @@ def test_a_job_that_prints_without_end_fills_no_disk_and_keeps_both_ends(user):
 
 
 def test_one_failed_worker_ends_a_job_cluster_and_the_head_ends_with_the_workers(user):
-    script = "echo rank $RANK; printf cut; [ $RANK = 0 ] && { touch up; exec sleep 600; }; until [ -e up ]; do sleep 0.05; done; exit 5"
+    script = "echo rank $RANK; printf cut; [ $RANK = 0 ] && { touch up; exec sleep 600; }"
+    script += "; until [ -e up ]; do sleep 0.05; done; exit 5"
     failing = user.submit("--always-ssh --workers 2 --gpus 1", script)
     headed = user.submit("--head --cpus 1 --head-command 'echo serving; touch go; sleep 600'", UNTIL_TOLD)
     assert "[1] on gpu-" in user(f"wait {failing}", status=1).stderr and user.task(failing)["exit_code"] == 5
@@ -281,7 +282,8 @@ def test_the_tables_fit_80_columns(user):
 
 
 def test_python_submits_waits_and_reads_results(user):
-    program = "import os, sys; print('hello'); open(os.environ['PROMALLOC_RESULT'], 'w').write(str(2 * float(sys.argv[1])))"
+    program = "import os, sys; print('hello')"
+    program += "; open(os.environ['PROMALLOC_RESULT'], 'w').write(str(2 * float(sys.argv[1])))"
     job = user.jobs.submit(
         [sys.executable, "-c", program, "{x}"], gpus=1, params={"x": [0.5, 4]}, env={"A": 1}
     )

@@ -18,8 +18,8 @@ from promalloc.launch.granted_lease import parse_lease
 from promalloc.launch.run.parts import job_parts
 from promalloc.launch.run.spec import job_spec
 from promalloc.runner.folder import RunnerFolder
-from promalloc.runner.node import NodeLinks
-from promalloc.runner.part import DetachedPart, PartState
+from promalloc.runner.task.node import NodeLinks
+from promalloc.runner.task.part import DetachedPart, PartState
 from tests.launch.stand_ins import StandIns
 from tests.support.allocator import COMMAND
 from tests.support.other_user import other_user
@@ -260,7 +260,8 @@ def test_another_user_can_neither_read_a_users_jobs_nor_drive_their_runner(alloc
         )
         try:
             wait_until(lambda: run(as_ann, *COMMAND, "logs", "1").stdout == "s3cret\n", 60)
-            everything = f"find {home} -type f -exec cat {{}} +; cat /proc/[0-9]*/cmdline; for p in $(pgrep -u 54001); do cat /proc/$p/environ; done"
+            everything = f"find {home} -type f -exec cat {{}} +; cat /proc/[0-9]*/cmdline"
+            everything += "; for p in $(pgrep -u 54001); do cat /proc/$p/environ; done"
             seen = subprocess.run([*as_eve, "sh", "-c", everything], capture_output=True).stdout
             assert b"promalloc.runner.daemon" in seen and b"s3cret" not in seen
             assert run(as_eve, "sh", "-c", f"find {home} -writable").stdout == ""

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.support.waiting import wait_until
 _GUEST = 54321
 
 
-def openssh(name):
+def openssh(name: str) -> str:
     return shutil.which(name) or str(tool("sshd").resolve().with_name(name))
 
 
@@ -43,10 +44,12 @@ class Logins:
         self.client.chmod(0o755)
 
     @contextmanager
-    def serving(self, address, inside=(), as_root=False):
+    def serving(
+        self, address: str, inside: Sequence[str] = (), as_root: bool = False
+    ) -> Iterator[subprocess.Popen[bytes]]:
         """`inside` is a command that runs its arguments in another namespace, as root there if `as_root`."""
         log = self.directory / f"sshd-{address}.log"
-        sshd = [tool("sshd").resolve(), "-D", "-e", "-f", self.directory / "sshd_config"]
+        sshd = [str(tool("sshd").resolve()), "-D", "-e", "-f", str(self.directory / "sshd_config")]
         with log.open("wb") as output:
             command = [
                 *inside,
@@ -57,7 +60,7 @@ class Logins:
             ]
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
-        def listens():
+        def listens() -> bool:
             assert process.poll() is None, log.read_text()
             return "Server listening" in log.read_text()
 
@@ -68,9 +71,11 @@ class Logins:
             process.kill()
             process.wait()
 
-    def _unprivileged(self):
+    def _unprivileged(self) -> list[str]:
         """As root, sshd wants a system account and directory. In a user namespace it is not root."""
         passwd = self.directory / "passwd"
         passwd.write_text(f"{getpass.getuser()}:*:{_GUEST}:{_GUEST}::{self.directory}:/bin/sh\n")
-        with_passwd = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/passwd && exec "$@"', passwd]
+        # With no group called tty, sshd does not try to give a terminal to a group that is not mapped.
+        mounts = 'mount --bind "$0" /etc/passwd && mount --bind /dev/null /etc/group && exec "$@"'
+        with_passwd = ["unshare", "--mount", "sh", "-c", mounts, str(passwd)]
         return [*with_passwd, "unshare", f"--map-user={_GUEST}", f"--map-group={_GUEST}"]

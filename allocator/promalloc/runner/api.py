@@ -44,11 +44,9 @@ class Jobs:
         self._url, self._token, self._ca_file = url, token, ca_file
         host = runner_host or setting("runner_host")
         # The settings may be on a home that the runner's host shares.
-        is_here = not host or host.lower() in (
-            os.uname().nodename.lower(),
-            os.uname().nodename.lower().split(".")[0],
-        )
-        self._backend = LocalJobs() if is_here else RemoteJobs(host or "")
+        own_name = os.uname().nodename.lower()
+        is_elsewhere = host and host.lower() not in (own_name, own_name.split(".")[0])
+        self._backend = RemoteJobs(host) if host and is_elsewhere else LocalJobs()
 
     def submit(
         self,

@@ -12,10 +12,10 @@ from promalloc.launch.granted_lease import GrantedMember, LaunchError, parse_lea
 from promalloc.launch.run.parts import job_parts
 from promalloc.launch.run.spec import JobSpec
 from promalloc.launch.run.ssh import SshClient, check_loopback
-from promalloc.runner.database import JobDatabase
-from promalloc.runner.lease import client_for, is_transient, queued_request
-from promalloc.runner.node import NodeError, NodeLink
-from promalloc.runner.records import Submission
+from promalloc.runner.store.database import JobDatabase
+from promalloc.runner.store.records import Submission
+from promalloc.runner.task.lease import client_for, is_transient, queued_request
+from promalloc.runner.task.node import NodeError, NodeLink
 
 _TRUST_SECONDS = 600  # a login that was fine is not checked again for this long
 _KILLS_AT_LOGOUT = (

@@ -16,18 +16,16 @@ from functools import lru_cache
 from logging.handlers import RotatingFileHandler
 from math import inf
 
-import psutil
-
 from promalloc.client.errors import PromallocError
 from promalloc.model.units import MIB
-from promalloc.runner.attempt import Attempt, Surroundings
-from promalloc.runner.attempts import AttemptStore
-from promalloc.runner.database import JobDatabase
 from promalloc.runner.folder import RunnerFolder
-from promalloc.runner.jobs import JobStore
 from promalloc.runner.local import seconds_to_keep_jobs
-from promalloc.runner.node import NodeLinks
 from promalloc.runner.notices import send_notices
+from promalloc.runner.store.attempts import AttemptStore
+from promalloc.runner.store.database import JobDatabase
+from promalloc.runner.store.jobs import JobStore
+from promalloc.runner.task.attempt import Attempt, Surroundings
+from promalloc.runner.task.node import NodeLinks
 
 log = logging.getLogger("promalloc.runner")
 LINGER_SECONDS = 5.0  # it stays this long without work, so that a loop of submits need not start it each time
@@ -139,22 +137,18 @@ class Runner:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def _set_limits() -> None:
-    """Makes room for many links, and drops any job's tag: the end of a job that submits would kill us."""
+def _allow_many_links() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (min(_MAX_OPEN_FILES, hard) if hard > 0 else _MAX_OPEN_FILES, hard)
     )
-    if psutil.LINUX:
-        _, hard = resource.getrlimit(psutil.RLIMIT_LOCKS)
-        resource.setrlimit(psutil.RLIMIT_LOCKS, (hard, hard))
 
 
 def main(lock: int, wake_pipe: int) -> None:
     folder = RunnerFolder()
     handler = RotatingFileHandler(folder.log, maxBytes=MIB, backupCount=1)
     logging.basicConfig(handlers=[handler], format="%(asctime)s %(levelname)s %(message)s")
-    _set_limits()
+    _allow_many_links()
     os.set_blocking(wake_pipe, False)
     runner = Runner(folder, wake_pipe)
     # Handling these also keeps local jobs from inheriting them as ignored, as from nohup.

@@ -85,6 +85,7 @@ class RunnerFolder:
                     start_new_session=True,
                 )
             lock.write(str(runner.pid))
+        _drop_job_tag(runner.pid)
         threading.Thread(target=runner.wait, daemon=True).start()  # so that it leaves no zombie in a notebook
 
     def stop_runner(self) -> int | None:
@@ -110,3 +111,14 @@ class RunnerFolder:
             os.write(pipe, data)
         os.close(pipe)
         return True
+
+
+def _drop_job_tag(pid: int) -> None:
+    """Clears the tag that a runner inherits from a job that submits, so that the job's end spares it."""
+    import psutil  # slow to import, and most commands start no runner
+
+    if psutil.LINUX:
+        with suppress(psutil.NoSuchProcess):
+            runner = psutil.Process(pid)
+            _, hard = runner.rlimit(psutil.RLIMIT_LOCKS)
+            runner.rlimit(psutil.RLIMIT_LOCKS, (hard, hard))

@@ -13,11 +13,11 @@ from pathlib import Path
 from promalloc.client.errors import Json, PromallocError
 from promalloc.client.settings import setting
 from promalloc.model.units import parse_duration
-from promalloc.runner.database import JobDatabase
 from promalloc.runner.folder import RunnerFolder
-from promalloc.runner.jobs import JobStore, NoSuchJob
 from promalloc.runner.logs import read_chunks
-from promalloc.runner.records import AllocatorAccess, Submission
+from promalloc.runner.store.database import JobDatabase
+from promalloc.runner.store.jobs import JobStore, NoSuchJob
+from promalloc.runner.store.records import AllocatorAccess, Submission
 from promalloc.runner.sweep import Sweep
 
 _DEFAULT_KEEP_JOBS = "30d"

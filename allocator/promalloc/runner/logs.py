@@ -40,9 +40,9 @@ class LogCopy:
 
     def sync(self) -> None:
         """Puts the copy on disk. Call it before the node's log is deleted."""
-        for path in [*map(self._path, self._segments), self._folder, self._folder.parent] * bool(
-            self._segments
-        ):
+        if not self._segments:
+            return
+        for path in (*map(self._path, self._segments), self._folder, self._folder.parent):
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from promalloc.client.errors import PromallocError
-from promalloc.runner.database import JobDatabase
-from promalloc.runner.jobs import JobStore
+from promalloc.runner.store.database import JobDatabase
+from promalloc.runner.store.jobs import JobStore
 
 log = logging.getLogger(__name__)
 _RETRY_DELAYS = (2, 10, 0)

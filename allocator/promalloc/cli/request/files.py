@@ -20,7 +20,7 @@ _SETTABLE = [name for name, field in FIELDS.items() if field.help]
 
 def read_request(file: BinaryIO) -> Json:
     """Reads a request file. Only its syntax is checked here, because the allocator validates the fields."""
-    with reporting_problems(file.name) as reader:
+    with reporting_problems(getattr(file, "name", "-")) as reader:
         request = _read_fields(reader, "a request", compose(file.read(MAX_BYTES + 1), "gpus: 1"))
     if reserved := sorted(request.keys() & _CLIENT_ARGUMENTS):
         raise click.UsageError(f"{reserved[0]} is not a field of a request.")

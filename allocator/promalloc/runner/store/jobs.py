@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from promalloc.client.errors import Json, PromallocError
 from promalloc.model.units import counted
-from promalloc.runner.database import JobDatabase
-from promalloc.runner.records import AllocatorAccess, Submission, TaskState
+from promalloc.runner.store.database import JobDatabase
+from promalloc.runner.store.records import AllocatorAccess, Submission, TaskState
 from promalloc.runner.sweep import Sweep
 
 _UNFINISHED = "state IN ('waiting', 'queued', 'running')"

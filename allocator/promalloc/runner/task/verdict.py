@@ -4,8 +4,8 @@ import signal
 from collections.abc import Sequence
 
 from promalloc.client.errors import Json
-from promalloc.runner.part import DetachedPart, PartState
-from promalloc.runner.records import TaskState, Verdict
+from promalloc.runner.store.records import TaskState, Verdict
+from promalloc.runner.task.part import DetachedPart, PartState
 
 _LOSSES = {
     PartState.REBOOTED: "{} has rebooted",

@@ -8,9 +8,9 @@ from collections import Counter
 
 from promalloc.client.errors import Json
 from promalloc.launch.run.parts import new_secret
-from promalloc.runner.database import JobDatabase
-from promalloc.runner.jobs import add_notice, end_job_if_done
-from promalloc.runner.records import AttemptRecord, TaskState, Verdict
+from promalloc.runner.store.database import JobDatabase
+from promalloc.runner.store.jobs import add_notice, end_job_if_done
+from promalloc.runner.store.records import AttemptRecord, TaskState, Verdict
 
 QUEUE_WINDOW = 8  # tasks of one shape that may be in the allocator's queue at once
 MAX_ATTEMPTS = 2000  # under way at once; each takes two threads
@@ -42,11 +42,8 @@ class AttemptStore:
         begun: list[AttemptRecord] = []
         with self._database.transaction() as db:
             jobs = db.execute("SELECT id, shape, max_running FROM jobs WHERE ended_at IS NULL").fetchall()
-            shape_of, by_job, queued = (
-                {job["id"]: job["shape"] for job in jobs},
-                Counter[int](),
-                Counter[str](),
-            )
+            shape_of = {job["id"]: job["shape"] for job in jobs}
+            by_job, queued = Counter[int](), Counter[str]()
             for job, is_queued in db.execute("SELECT job, lease IS NULL FROM attempts"):
                 by_job[job] += 1
                 queued[shape_of[job]] += is_queued
@@ -104,9 +101,7 @@ class AttemptStore:
             changes = _after(task, attempt, attempt.verdict)
             _update_task(db, attempt, attempt=None, usage_summary=json.dumps(usage_summary), **changes)
             end_job_if_done(db, attempt.job)
-            goes_on = db.execute("SELECT ended_at IS NULL FROM jobs WHERE id = ?", [attempt.job]).fetchone()[
-                0
-            ]
+            [goes_on] = db.execute("SELECT ended_at IS NULL FROM jobs WHERE id = ?", [attempt.job]).fetchone()
             if goes_on and changes["state"] in (TaskState.FAILED, TaskState.LOST):
                 text = f"goes on, but its task {attempt.task} did not succeed: {changes['reason']}"
                 add_notice(db, attempt.job, "failed", text)

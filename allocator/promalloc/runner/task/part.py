@@ -9,7 +9,7 @@ from promalloc.launch.run import wrapper
 from promalloc.launch.run.parts import JobPart
 from promalloc.launch.run.spec import JobSpec
 from promalloc.runner.logs import LAST_SEGMENTS, SEGMENT_SIZE, LogCopy
-from promalloc.runner.node import NodeError, NodeLink
+from promalloc.runner.task.node import NodeError, NodeLink
 from promalloc_exporter.names import LEASE_ARGUMENT_PREFIX
 
 MAX_RESULT_SIZE = 1 << 16

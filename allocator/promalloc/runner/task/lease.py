@@ -10,7 +10,7 @@ from promalloc.client.api import Client
 from promalloc.client.errors import Json, PromallocError, Refused
 from promalloc.client.held_lease import renewal_delay, retry_delay
 from promalloc.model.units import parse_duration
-from promalloc.runner.records import Submission, TaskState, Verdict
+from promalloc.runner.store.records import Submission, TaskState, Verdict
 
 # A queued lease expires soon after its runner has gone, as when a laptop sleeps, and so is granted nothing.
 QUEUED_TTL = "30s"
@@ -18,6 +18,7 @@ RUNNING_TTL = "2m"
 _TRANSIENT_CODES = ("store_unavailable", "telemetry_stale", "rate_limited", "internal_error", "queue_full")
 _RETRY_SECONDS = 1.0
 _CALL_TIMEOUT = 15
+_FRESH_SECONDS, _MIN_UNRENEWED_SECONDS, _MAX_START_DELAY = 1.0, 20.0, 30.0
 
 
 class _Interrupted(Exception):
@@ -42,12 +43,13 @@ class TaskLease:
         self.client = client_for(submission)
         self.ttl = parse_duration(submission.request.get("ttl") or RUNNING_TTL)
         self.id: str | None = None
-        self.reply: Json | None = None  # to the newest renewal
+        self.reply: Json | None = None  # to the grant, or to the newest renewal
         self.end: Json | None = None  # the lease, once it is known to have ended
         self.problem: str | None = None
         self.is_past_limit = False
         self._submission, self._key, self._on_news = submission, key, on_news
         self._renewed_at = 0.0  # by the wall clock, which goes on while this machine sleeps
+        self._first_deadline = 0.0  # by the same clock; the lease expires no earlier
         self._is_done = threading.Event()
         self._is_interrupted = self._is_renewing = False
 
@@ -63,8 +65,11 @@ class TaskLease:
     def wait_for_grant(self, note: Callable[[str | None, str | None], None]) -> Json | Verdict:
         """Returns the active lease, or why there will be none. `note` gets the reason and the lease's id."""
 
+        asked_at = time.time()  # before the call that will bring the grant
+
         def progress(lease: Json) -> None:
-            self.id = lease["lease"]
+            nonlocal asked_at
+            self.id, asked_at = lease["lease"], time.time()
             if self._is_interrupted:
                 raise _Interrupted
             blocker = (lease["queue"] or {}).get("blocked_by")
@@ -84,8 +89,19 @@ class TaskLease:
                     return Verdict(TaskState.QUEUED)
                 time.sleep(_RETRY_SECONDS)
             else:
-                self.id = lease["lease"]
+                self.id, self.reply, self._renewed_at = lease["lease"], lease, time.time()
+                self._first_deadline = asked_at - lease["running_seconds"] + lease["ttl_seconds"]
                 return lease
+
+    def start_window(self) -> float | None:
+        """Returns for how many seconds a part may start, or None if the lease may not last that long.
+
+        A grant that has only just arrived needs no renewal to prove that.
+        """
+        left = min(self._first_deadline - time.time(), self.seconds_left)
+        if time.time() > self._renewed_at + _FRESH_SECONDS or left < _MIN_UNRENEWED_SECONDS:
+            left = self.ttl if self.renew() else 0
+        return min(left / 2, _MAX_START_DELAY) or None
 
     def interrupt(self) -> None:
         """Ends the wait for a grant. Call it only once the database keeps the attempt from starting."""

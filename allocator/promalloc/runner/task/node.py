@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import IO, NamedTuple
+from typing import IO
 
 from promalloc.launch.granted_lease import GrantedMember
 from promalloc.launch.run import wrapper
@@ -89,17 +89,16 @@ class NodeLink:
             ends = os.fdopen(os.dup(shell.process.stderr.fileno()), "rb")
             threading.Thread(target=_read_ends, args=[ends, self._on_end], daemon=True).start()
         shared = wrapper.script("promalloc.launch.run", "wrapper.sh")
+        login = repr((self._ssh_client, self._member.address))
         variables = {
             "runner_id": self._runner_id,
-            "link_id": hashlib.sha256(repr((self._ssh_client, self._member.address)).encode()).hexdigest()[
-                :16
-            ],
+            "link_id": hashlib.sha256(login.encode()).hexdigest()[:16],
             "chunk_size": CHUNK_SIZE,
-            "detached_script": shared + wrapper.script("promalloc.runner", "detached.sh"),
+            "detached_script": shared + wrapper.script("promalloc.runner.task", "detached.sh"),
         }
         # The first shell reads its input byte by byte. One that is started with -s reads whole blocks.
         code = "exec /bin/sh -s promalloc-runner\n" + wrapper.shell_variables(variables) + shared
-        self._exchange(code + wrapper.script("promalloc.runner", "node.sh") + ":", timeout)
+        self._exchange(code + wrapper.script("promalloc.runner.task", "node.sh") + ":", timeout)
         if problem := self._exchange("make_root && report_ends" if self._on_end else "make_root", timeout):
             raise NodeError(f"it cannot run jobs: {problem.decode(errors='replace').strip()}")
 
@@ -112,10 +111,8 @@ class NodeLink:
     def _exchange(self, code: str, timeout: float) -> bytes:
         assert self._shell and self._shell.process.stdin and self._shell.process.stdout
         process, end = self._shell.process, self._end_of_reply.encode()
-        unsent, reply = (
-            memoryview(os.fsencode(f"{code}; printf '\\001%s' {self._end_of_reply[1:]}\n")),
-            bytearray(),
-        )
+        unsent = memoryview(os.fsencode(f"{code}; printf '\\001%s' {self._end_of_reply[1:]}\n"))
+        reply = bytearray()
         with selectors.PollSelector() as pipes:
             pipes.register(self._shell.process.stdin, selectors.EVENT_WRITE)
             pipes.register(self._shell.process.stdout, selectors.EVENT_READ)
@@ -147,25 +144,16 @@ def _read_ends(pipe: IO[bytes], on_end: Callable[[str], None]) -> None:
             on_end(line.decode(errors="replace").strip())
 
 
-class _LinkKey(NamedTuple):
-    ssh_client: SshClient | None  # this and the address are None for this machine
-    address: str | None
-
-
 class NodeLinks:
     """Holds one link for each node and ssh command."""
 
     def __init__(self, runner_id: str, on_end: Callable[[str], None]) -> None:
         self._runner_id, self._on_end = runner_id, on_end
-        self._links: dict[_LinkKey, NodeLink] = {}
+        self._links: dict[tuple[SshClient, str] | None, NodeLink] = {}  # None stands for this machine
 
     def to(self, member: GrantedMember, job: JobSpec) -> NodeLink:
         ssh_client = SshClient(tuple(job.ssh), job.always_ssh)
-        key = (
-            _LinkKey(None, None)
-            if ssh_client.is_local(member.address)
-            else _LinkKey(ssh_client, member.address)
-        )
+        key = None if ssh_client.is_local(member.address) else (ssh_client, member.address)
         return self._links.get(key) or self._links.setdefault(
             key, NodeLink(ssh_client, member, self._runner_id, self._on_end)
         )

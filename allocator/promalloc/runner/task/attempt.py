@@ -21,19 +21,18 @@ from promalloc.launch.granted_lease import LaunchError, parse_lease
 from promalloc.launch.run.parts import job_parts
 from promalloc.launch.run.ssh import check_loopback
 from promalloc.model.units import format_duration, printable
-from promalloc.runner.attempts import AttemptStore
 from promalloc.runner.folder import RunnerFolder
-from promalloc.runner.lease import TaskLease
 from promalloc.runner.logs import ONLY_PART
-from promalloc.runner.node import NodeError, NodeLinks
-from promalloc.runner.part import DetachedPart, PartState
-from promalloc.runner.records import AttemptRecord, Submission, TaskState, Verdict
+from promalloc.runner.store.attempts import AttemptStore
+from promalloc.runner.store.records import AttemptRecord, Submission, TaskState, Verdict
 from promalloc.runner.sweep import for_task
-from promalloc.runner.verdict import judge
+from promalloc.runner.task.lease import TaskLease
+from promalloc.runner.task.node import NodeError, NodeLinks
+from promalloc.runner.task.part import DetachedPart, PartState
+from promalloc.runner.task.verdict import judge
 
 log = logging.getLogger(__name__)
 _MAX_CONCURRENT_LOGINS = 8  # sshd drops logins beyond 10 by default, and all may share a jump host
-_MAX_START_DELAY = 30.0
 _RETRY_SECONDS = 1.0
 _MPI_POLL_SECONDS = 0.1
 _NOTICE_BEFORE_LIMIT = 600.0
@@ -192,12 +191,13 @@ class Attempt:
 
     def _start(self, parts: Sequence[DetachedPart]) -> None:
         prepared = [each for each in parts if each.state is PartState.PREPARED]
-        # The renewal comes after each node has given its time, so the lease outlasts the latest start.
-        if not prepared or any(each.problem for each in parts) or not self.lease.renew():
-            if prepared and self.lease.is_past_limit:
-                self._stop(prepared)
+        if not prepared or any(each.problem for each in parts):
             return
-        within, lease = min(self.lease.ttl / 2, _MAX_START_DELAY), self.lease
+        # The lease is checked after each node has given its time, so it outlasts the latest start.
+        lease = self.lease
+        if (within := lease.start_window()) is None:
+            self._stop(prepared if lease.is_past_limit else [])
+            return
         self._for_each(prepared, lambda each: each.start(within, lease.max_runtime, lease.seconds_left))
         if len(prepared) == len(parts):
             self._limit_sent = lease.max_runtime

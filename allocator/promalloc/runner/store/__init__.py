@@ -1,0 +1,1 @@
+"""The job database, which the job commands and the runner share."""

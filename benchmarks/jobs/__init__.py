@@ -1,0 +1,1 @@
+"""Times the starting of real processes by promalloc's runner, Slurm, HyperQueue and xargs."""
