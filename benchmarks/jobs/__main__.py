@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -48,8 +49,15 @@ def _first_instruction(submit: Submit, folder: Path, before_each: Callable[[], o
     seconds = []
     for _ in paced(_SINGLE_JOBS, 1.37):  # out of step with any tick of whole seconds
         before_each()
-        seconds.append(_seconds_until_all_ran(submit, 1, folder))
+        # A file's time is too coarse for this, so the job reads the clock itself.
+        stamp, started = Path(mkdtemp(dir=folder), "stamp"), time.time()
+        submit(f"date +%s.%N >{shlex.quote(str(stamp))}", 1)
+        seconds.append(float(wait_until(partial(_text_of, stamp))) - started)
     return 1000 * median(seconds)
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text() if path.exists() else ""
 
 
 def _times(submit: Submit, tasks: int, folder: Path) -> Times:
