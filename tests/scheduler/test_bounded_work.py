@@ -17,7 +17,7 @@ from promalloc.model.snapshot import GpuSample, NodeSample
 from promalloc.model.units import GIB, MILLI
 from promalloc.scheduler.place import place
 from promalloc.scheduler.queue import hold_planner, what_if
-from promalloc.scheduler.queue.hold_planner import HoldPlanner
+from promalloc.scheduler.queue.hold_planner import HoldInputs, plan_hold
 from promalloc.scheduler.search import workers
 
 NOW = 1.0
@@ -58,7 +58,7 @@ def test_a_large_colocated_job_does_not_rank_all_nodes_for_each_node_that_it_fil
 
 def test_a_small_job_gets_the_earliest_start():
     cluster, _ = cluster_of(40, 4, busy=True)
-    hold = HoldPlanner(cluster, NOW).hold_for(Request(gpus=500, workers=70, colocate=True), None)
+    hold = plan_hold(cluster, HoldInputs(Request(gpus=500, workers=70, colocate=True)), NOW)
     assert hold.starts_by == NOW + 70
 
 
@@ -66,26 +66,26 @@ def test_planning_for_a_very_large_job_stops_early_with_a_hold_that_is_sound(mon
     cluster, allocations = cluster_of(250, 8, busy=True)
     request = Request(gpus=500, workers=1700, colocate=True)
     searches = count_calls(monkeypatch, hold_planner, "search")
-    hold = HoldPlanner(cluster, NOW).hold_for(request, None)
+    hold = plan_hold(cluster, HoldInputs(request), NOW)
     bounded = searches.call_count
     uuids = {gpu.uuid for member in hold.members for gpu in member.gpus}
     assert len(uuids) == 1700
     assert max(allocations.leases[uuid].runs_until for uuid in uuids) <= hold.starts_by
     monkeypatch.setattr(hold_planner, "PLAN_BUDGET", 1)
-    assert HoldPlanner(cluster, NOW).hold_for(request, hold).starts_by <= hold.starts_by
+    assert plan_hold(cluster, HoldInputs(request, hold), NOW).starts_by <= hold.starts_by
     monkeypatch.setattr(hold_planner, "PLAN_BUDGET", inf)
     searches.reset_mock()
-    assert HoldPlanner(cluster, NOW).hold_for(request, None).starts_by == NOW + 1700
+    assert plan_hold(cluster, HoldInputs(request), NOW).starts_by == NOW + 1700
     assert bounded < searches.call_count
 
 
 def test_only_the_nodes_that_changed_are_worked_out_again_beside_a_hold(monkeypatch):
     cluster, allocations = cluster_of(50, 2, busy=True)
-    hold, rows = HoldPlanner(cluster, NOW).hold_for(Request(gpus=2000, workers=50), None), range(50)
-    what_if.beside_hold(cluster, hold, rows)
+    hold, rows = plan_hold(cluster, HoldInputs(Request(gpus=2000, workers=50)), NOW), range(50)
+    what_if.beside_holds(cluster, [hold], rows)
     allocations.put(lease := released(allocations.leases["n0007-1"], NOW, stopped=True))
     cluster.update(cluster.rows_of(lease), allocations, {})
     nodes = count_calls(monkeypatch, what_if, "free_after")
     assert cluster.is_free.sum() == 1
-    assert what_if.beside_hold(cluster, hold, rows).is_free.sum() == 0
+    assert what_if.beside_holds(cluster, [hold], rows).is_free.sum() == 0
     assert nodes.call_count == 1

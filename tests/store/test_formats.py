@@ -64,11 +64,19 @@ def test_every_stored_value_is_read(tmp_path, version):
             written = columns | {
                 key: json.loads(columns.get(key) or "[]") for key in ("request", "members", "returned")
             }
-            written["waiting"] = json.loads(columns.get("waiting") or "null")
+            written |= {key: json.loads(columns.get(key) or "null") for key in ("waiting", "notice")}
             written["usage_summary"] = json.loads(columns.get("usage_summary") or "{}")
             assert holds(msgspec.to_builtins(store.lease(row["id"])), written), row["id"]
         inventory = [[json.loads(row["spec"]), row["seen_at"]] for row in nodes]
         assert holds(msgspec.to_builtins(store.inventory()), inventory)
+
+
+def test_every_stored_booking_is_read(tmp_path):
+    restore("0005", tmp_path / "leases.db")
+    with closing(Store(tmp_path / "leases.db")) as store, store.reading() as connection:
+        rows = connection.execute(tables.bookings.select()).all()
+        assert len(rows) == 2
+        assert all(holds(msgspec.to_builtins(store.booking(row.id)), json.loads(row.content)) for row in rows)
 
 
 def test_old_leases_keep_their_gpus_shares_and_slices(cluster):

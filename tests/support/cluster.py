@@ -24,6 +24,7 @@ from promalloc.telemetry.direct import parse_scrape
 from promalloc.telemetry.source import TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.web.app import create_app
+from promalloc.web.schemas.fields import timestamp
 
 START = 1_800_000_000.0
 INTERVAL = 15
@@ -75,6 +76,7 @@ def writer_blocked(service):
 class Cluster:
     description = "simulated nodes"
     pause = INTERVAL
+    reported_interval = None  # in place of the measured one
 
     def __init__(self, directory: Path, nodes, rules="version: 1"):
         directory.mkdir(parents=True, exist_ok=True)
@@ -119,13 +121,16 @@ class Cluster:
             labels = {"job": "promalloc", "instance": f"{name}:10835"}
             target = self._targets.setdefault(name, Target(labels, was_up=False))
             target.record_scrape(self.now, self.now, simulated.up)
+            target.interval = self.reported_interval or target.interval
             if simulated.up:
                 target.ingest(parse_scrape(simulated.exposition()))
 
     def wait(self, seconds):
         """Time passes with no scrape."""
         self.now += seconds
-        self.run_loops("database", "deadlines", "activity", "peaks", "queue", "events")
+        self.run_loops(
+            "database", "deadlines", "activity", "peaks", "bookings", "reservations", "queue", "events"
+        )
 
     def set_rules(self, text):
         self.rules_file.write_text(text)
@@ -148,6 +153,16 @@ class Cluster:
     def queue(self, **request):
         reply = self.ask(wait=True, **request)
         assert reply.status_code == 202, reply.json
+        return reply.json
+
+    def time_in(self, seconds):
+        return timestamp(self.now + seconds)
+
+    def reserve(self, after, duration, **request):
+        reply = self.http.post(
+            "/reservations", json={"start": self.time_in(after), "duration": duration, **request}
+        )
+        assert reply.status_code == 201, reply.json
         return reply.json
 
     def refusal(self, code, **request):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import click
 
-from promalloc.cli.output import say, table
+from promalloc.cli.output import from_now, say, table
 from promalloc.client.errors import Json, PromallocError, Refused, describe_problem
 from promalloc.model.units import printable
 
@@ -42,7 +42,11 @@ def show_problem(problem: Json, retry_after: float | None) -> None:
 
         for line in suggestion_lines(problem["suggestion"], click.get_current_context()):
             say(line, err=True)
-    if retry_after:
+    if problem.get("estimated_start"):
+        ahead = from_now(problem["estimated_start"]) or ""
+        when = "soon" if ahead.endswith("ago") else ahead.replace("in ", "in about ")
+        say(f"In the queue it would start {when}.", err=True)
+    elif retry_after:
         say(f"Try again in {retry_after:g} s.", err=True)
     if problem["code"] in ("busy", "over_quota") and "wait" in click.get_current_context().params:
         say("Add --wait to queue for it.", err=True)

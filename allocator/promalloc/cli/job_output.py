@@ -8,7 +8,7 @@ from statistics import fmean
 from promalloc.cli.output import abbreviated, from_now, say, table
 from promalloc.cli.usage_summary import show_usage_summary
 from promalloc.client.errors import Json
-from promalloc.model.units import counted, format_duration, format_size
+from promalloc.model.units import counted, format_size, rough_duration
 
 _MAX_ROWS = 40
 _MAX_NAME_LENGTH, _MAX_NOTE_LENGTH = 20, 28
@@ -123,9 +123,7 @@ def _counts(by_state: Json) -> str:
 def _duration(start: str, end: str | None) -> str:
     """Formats the time between two timestamps, or since the first, in at most two units."""
     until = datetime.fromisoformat(end) if end else datetime.now(UTC)
-    seconds = max(0, int((until - datetime.fromisoformat(start)).total_seconds()))
-    step = 1 if seconds < 3600 else 60 if seconds < 86400 else 3600
-    return format_duration(seconds // step * step)
+    return rough_duration((until - datetime.fromisoformat(start)).total_seconds())
 
 
 def _cut(text: str, length: int) -> str:

@@ -87,15 +87,15 @@ launch_options = with_options(
     click.option(
         "--signal",
         metavar="NAME[@TIME]",
-        help="Send the job this signal some time before its max_runtime ends, such as USR1@10m. "
-        "[default TIME: 1m]",
+        help="Send the job this signal some time before its max_runtime ends, such as USR1@10m, and in place "
+        "of SIGTERM if it is preempted. [default TIME: 1m]",
     ),
     click.option(
         "--grace",
         type=_parse_seconds,
         default="30s",
         metavar="TIME",
-        help="Time for the job to exit after SIGTERM, before it is killed. [default: 30s]",
+        help="Time for the job to exit after SIGTERM or a preemption, before it is killed. [default: 30s]",
     ),
     click.option(
         "--link-timeout",

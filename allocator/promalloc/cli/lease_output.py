@@ -55,8 +55,22 @@ def show_state(lease: Json) -> None:
     if not lease["ended_at"]:
         limit = f"Its max_runtime ends {end}." if (end := _end_time(lease)) else ""
         say(f"Each renewal moves the deadline. {limit}".strip())
+        if preemption := describe_preemption(lease):
+            say(preemption, "yellow")
     for line in _queue_lines(lease):
         say(line)
+
+
+def describe_preemption(lease: Json) -> str | None:
+    """Tells the holder of a preemptible lease that it is one, or that it has been told to leave."""
+    if lease.get("preempt_at"):
+        return (
+            f"It is preempted, as {lease['preempt_reason']}. Its time is up {from_now(lease['preempt_at'])}."
+        )
+    if lease["preemptible"]:
+        grace = format_duration(lease["grace_seconds"])
+        return f"It is preemptible: if it is told to leave, it has {grace} to stop."
+    return None
 
 
 def _queue_lines(lease: Json) -> list[str]:
@@ -66,11 +80,16 @@ def _queue_lines(lease: Json) -> list[str]:
     lines = [f"Place {queue['position']} of {queue['length']} in the queue."]
     if blocker := queue["blocked_by"]:
         lines.append(f"Blocked ({blocker['code']}): {blocker['detail']}")
-    if hold := queue["hold"]:
-        start = f"; it should start {from_now(hold['starts_by'])} at the latest" if hold["starts_by"] else ""
+    hold = queue["hold"] or {}
+    if latest := from_now(hold.get("starts_by")):
+        lines.append(f"Held for it: {abbreviated(hold['nodes'])}. It starts {latest} at the latest.")
+    elif hold:
+        held = abbreviated(hold["nodes"]) or "room in its quota"
         lines.append(
-            f"Held for it: {abbreviated(hold['nodes'])}. The hold ends {from_now(hold['until'])}{start}."
+            f"Held for it: {held}. Unless a lease in its way ends, that lapses {from_now(hold['until'])}."
         )
+    if queue["estimated_start"] and not hold.get("starts_by"):
+        lines.append(f"Estimated start: {from_now(queue['estimated_start'])}.")
     return lines
 
 

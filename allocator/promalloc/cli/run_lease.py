@@ -41,6 +41,9 @@ class RunLease:
     def is_lost(self) -> bool:
         return self._held.lost.is_set() or self._lost_while_stopped
 
+    def is_preempted(self) -> bool:
+        return self._held.preempted.is_set()
+
     def has_member(self, member: str) -> bool:
         return any(each["id"] == member for each in self._held.members)
 

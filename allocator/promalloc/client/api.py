@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from math import inf
 from typing import Any
 from urllib.parse import quote
@@ -22,6 +23,7 @@ class Client:
     `url` and `token` default to PROMALLOC_URL and PROMALLOC_TOKEN. `url` may name several allocators that
     share a database, as a list or a comma-separated string. `ca_file` is the certificate of a private CA for
     HTTPS, and defaults to PROMALLOC_CA_FILE. The user's settings file gives whatever is still missing.
+    With `use_settings` off, only the arguments count.
     """
 
     def __init__(
@@ -30,8 +32,9 @@ class Client:
         token: str | None = None,
         timeout: float = 30,
         ca_file: str | os.PathLike[str] | None = None,
+        use_settings: bool = True,
     ) -> None:
-        self._transport = Transport(url, token, timeout, ca_file)
+        self._transport = Transport(url, token, timeout, ca_file, use_settings)
 
     @property
     def urls(self) -> tuple[str, ...]:
@@ -107,9 +110,38 @@ class Client:
     def get_node(self, name: str) -> Json:
         return self._call("GET", f"/nodes/{_segment(name)}")
 
-    def drain(self, node: str, reason: str | None = None, gpu: int | str | None = None) -> Json:
-        """Stops new placements on a node, or on one GPU given by index or UUID."""
-        return self._call("POST", f"/nodes/{_segment(node)}/drain", {"reason": reason, "gpu": gpu})
+    def queue(self, limit: int = 1000) -> list[Json]:
+        """Returns the first waiting leases, in the order of the queue."""
+        return list(self._call("GET", "/queue", query={"limit": str(limit)})["leases"])
+
+    def reserve(
+        self, start: datetime | str, duration: str, *, idempotency_key: str | None = None, **request: Any
+    ) -> Json:
+        """Books resources from `start` on, for a `duration` such as "2d". The rest are request fields."""
+        return self._new_lease(
+            "/reservations", request | {"start": _time(start), "duration": duration}, idempotency_key
+        )
+
+    def reservations(self, **filters: str | None) -> list[Json]:
+        return self._all_pages("reservations", filters)
+
+    def get_reservation(self, reservation: str) -> Json:
+        return self._call("GET", f"/reservations/{_segment(reservation)}")
+
+    def cancel_reservation(self, reservation: str) -> Json:
+        return self._call("DELETE", f"/reservations/{_segment(reservation)}")
+
+    def drain(
+        self,
+        node: str,
+        reason: str | None = None,
+        gpu: int | str | None = None,
+        at: datetime | str | None = None,
+        duration: str | None = None,
+    ) -> Json:
+        """Stops new placements on a node, or on one GPU given by index or UUID, now or `at` a time."""
+        body = {"reason": reason, "gpu": gpu, "at": at and _time(at), "duration": duration}
+        return self._call("POST", f"/nodes/{_segment(node)}/drain", body)
 
     def undrain(self, node: str, gpu: int | str | None = None) -> Json:
         return self._call(
@@ -152,7 +184,12 @@ class Client:
         reply = self.allocate(**{"ttl": f"{SHORT_TTL}s", **request})
         if reply["state"] != "active":
             raise PromallocError(f"there is no active lease to hold: its state is {reply['state']}")
-        return HeldLease(self._transport, reply, stopped, renewed)
+
+        def again(**changes: Any) -> HeldLease:
+            resumed = {"wait": True, "resumes": reply["lease"], "idempotency_key": None, "timeout": None}
+            return self.lease(stopped=stopped, renewed=renewed, **request | resumed | changes)
+
+        return HeldLease(self._transport, reply, stopped, renewed, ask_again=again)
 
     def use_lease(self, lease: str, renewed: LeaseCallback | None = None) -> HeldLease:
         """Renews an existing lease in the background, as `lease` does, but never ends it."""
@@ -187,6 +224,11 @@ def _login_name() -> str:
     with suppress(OSError, KeyError):
         return getpass.getuser()
     return "anonymous"
+
+
+def _time(moment: datetime | str) -> str:
+    """Returns a time in RFC 3339. A datetime with no zone is on this machine's clock."""
+    return moment if isinstance(moment, str) else moment.astimezone().isoformat()
 
 
 def _segment(name: str) -> str:

@@ -6,8 +6,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
-from typing import Self
+from typing import Any, Self
 
 from promalloc.client.errors import Json, PromallocError, Refused
 from promalloc.client.transport import Transport
@@ -15,6 +16,7 @@ from promalloc.client.transport import Transport
 log = logging.getLogger(__name__)
 RENEWALS_PER_TTL = 3
 _SUSPENDED_SECONDS = 2
+_POLL_SECONDS, _MIN_POLL_INTERVAL = 20, 2
 _FATAL_CODES = ("lease_ended", "not_found", "denied")
 _RETRYABLE_CODES = ("store_unavailable", "rate_limited")
 
@@ -24,9 +26,9 @@ LeaseCallback = Callable[[Json], object]
 class HeldLease:
     """A lease that is renewed in the background until it is released.
 
-    `lost` is set once the job has to stop, and `lost_reason` then says why. `reply` is the lease's
-    JSON as of the newest renewal, and `head` and `members` are parts of it. With `keep`, `release` only
-    stops the renewals.
+    `lost` is set once the job has to stop, and `lost_reason` then says why. If it has been told to leave,
+    `preempted` is set too, and `seconds_left` is what remains of its grace. `reply` is the lease's newest
+    JSON, and `head` and `members` are parts of it. With `keep`, `release` only stops the renewals.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class HeldLease:
         stopped: bool = False,
         renewed: LeaseCallback | None = None,
         keep: bool = False,
+        ask_again: "Callable[..., HeldLease] | None" = None,
     ) -> None:
         self.id: str = reply["lease"]
         self.reply = reply
@@ -45,6 +48,10 @@ class HeldLease:
         self.max_runtime: float = reply["max_runtime_seconds"] or inf
         self.lost = threading.Event()
         self.lost_reason: str | None = None
+        self.preempted = threading.Event()
+        self._ask_again = ask_again
+        self._stop_at = inf  # the end of its grace
+        self._is_watching = False
         self._transport = transport
         self._stopped = stopped
         self._renewed = renewed
@@ -61,11 +68,12 @@ class HeldLease:
         threading.Thread(target=self._keep_renewing, daemon=True).start()
         if self.max_runtime < inf:
             threading.Thread(target=self._watch_max_runtime, daemon=True).start()
+        self._follow_preemption(reply)
 
     @property
     def seconds_left(self) -> float:
         """The seconds until the lease reaches its max_runtime, or infinity if it has none."""
-        return max(0, self._ends_at - time.monotonic())
+        return max(0, min(self._ends_at, self._stop_at) - time.monotonic())
 
     def __enter__(self) -> Self:
         return self
@@ -103,6 +111,44 @@ class HeldLease:
                 log.warning("Lease %s was not released, and will expire: %s", self.id, error)
             return
 
+    def requeue(self, stopped: bool = False, **changes: Any) -> "HeldLease":
+        """Releases the lease, waits in the queue with the same request, and returns the new lease.
+
+        After a preemption it keeps its age in the queue. `changes` are arguments of `Client.lease`.
+        """
+        if self._ask_again is None:
+            raise PromallocError(f"Lease {self.id} was not asked for here, so its request is not known.")
+        self.release(stopped or self._stopped, retry_for=self._ttl)
+        return self._ask_again(**changes)
+
+    def _follow_preemption(self, reply: Json) -> None:
+        if reply["preempt_at"] and not self.preempted.is_set():
+            self.reply, left = reply, 0 if reply["ended_at"] else reply["grace_left_seconds"]
+            self._stop_at = time.monotonic() + left
+            self.preempted.set()
+            self._mark_lost(f"it is preempted, as {reply['preempt_reason']}. It has {left:.0f} s to stop.")
+        elif reply["preemptible"] and not self._is_watching:
+            self._is_watching = True
+            threading.Thread(target=self._watch_for_notice, daemon=True).start()
+
+    def _watch_for_notice(self) -> None:
+        """Makes one long poll after another, since a renewal would bring the notice too late."""
+        query, timeout = (
+            {"wait": str(_POLL_SECONDS)},
+            _POLL_SECONDS + attempt_timeout(self._transport, self._ttl),
+        )
+        while not (self._done.is_set() or self.preempted.is_set()):
+            started = time.monotonic()
+            with suppress(PromallocError):
+                reply = self._transport.call("GET", f"/leases/{self.id}", query=query, timeout=timeout).body
+                if not self._done.is_set():
+                    self._follow_preemption(reply)
+                if reply["ended_at"]:
+                    return
+            self._done.wait(
+                started + _MIN_POLL_INTERVAL - time.monotonic()
+            )  # a busy allocator answers at once
+
     def _keep_renewing(self) -> None:
         delay = renewal_delay(self._ttl, self.seconds_left)
         while not self._done.wait(delay) and not self.lost.is_set():
@@ -124,6 +170,7 @@ class HeldLease:
         self._renewed_at, self._ends_at = time.monotonic(), self._runtime_deadline(reply)
         self.max_runtime = reply["max_runtime_seconds"] or inf  # only now, since `run` then reads the new end
         self._failure_code, self._refused_since = None, inf
+        self._follow_preemption(reply)
         try:
             if self._renewed:
                 self._renewed(reply)

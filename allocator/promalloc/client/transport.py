@@ -24,12 +24,13 @@ _NEEDS_TLS = re.compile(r"to HTTPS port|to an HTTPS server|SSL-enabled server po
 # Every successful reply has one of these sets of keys. Anything else came from another kind of server.
 _REPLY_KEYS = (
     {"lease", "state"},
+    {"reservation", "start"},
     {"name", "drained"},
     {"address", "since"},
     {"forgotten"},
     {"telemetry", "warnings"},
     {"usage", "as_of"},
-    *({kind, "next"} for kind in ("leases", "nodes", "events", "newcomers")),
+    *({kind, "next"} for kind in ("leases", "nodes", "events", "newcomers", "reservations")),
 )
 
 
@@ -61,17 +62,19 @@ class Transport:
         token: str | None,
         timeout: float,
         ca_file: str | os.PathLike[str] | None = None,
+        use_settings: bool = True,
     ) -> None:
-        self._ca_file = _find_ca_file(ca_file)
+        default = setting if use_settings else lambda _: None
+        self._ca_file = _find_ca_file(ca_file, use_settings)
         # A caller who gives the allocator's CA expects TLS, so the token must not be sent unencrypted.
         scheme = "https" if self._ca_file and self._ca_file.setting != "SSL_CERT_FILE" else "http"
         self.urls = (
-            _split_urls(urls or "", scheme) or _split_urls(setting("url") or "", scheme) or (DEFAULT_URL,)
+            _split_urls(urls or "", scheme) or _split_urls(default("url") or "", scheme) or (DEFAULT_URL,)
         )
         self.current = self.urls[0]
         self.timeout = timeout
         self._all_valid = all(map(_is_valid_url, self.urls))
-        self.token = token = (token or setting("token") or "").strip()
+        self.token = token = (token or default("token") or "").strip()
         self.ca_file = self._ca_file.path if self._ca_file else None
         self._authorization = {"Authorization": f"Bearer {token}"} if token else {}
 
@@ -158,13 +161,12 @@ def _send(method: str, url: str, options: dict[str, Any], ca_file: _CaFile | Non
         return http.request(method, url, allow_redirects=False, **options)
 
 
-def _find_ca_file(argument: str | os.PathLike[str] | None) -> _CaFile | None:
-    settings = {
-        "ca_file": os.fspath(argument or ""),
-        "PROMALLOC_CA_FILE": os.environ.get("PROMALLOC_CA_FILE", "").strip(),
-        "ca_file in the settings": setting("ca_file") or "",
-        "SSL_CERT_FILE": os.environ.get("SSL_CERT_FILE", ""),
-    }
+def _find_ca_file(argument: str | os.PathLike[str] | None, use_settings: bool) -> _CaFile | None:
+    settings = {"ca_file": os.fspath(argument or "")}
+    if use_settings:
+        settings["PROMALLOC_CA_FILE"] = os.environ.get("PROMALLOC_CA_FILE", "").strip()
+        settings["ca_file in the settings"] = setting("ca_file") or ""
+        settings["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE", "")
     for name, path in settings.items():
         if path:
             # The path is made absolute, so that renewals still work after a chdir.

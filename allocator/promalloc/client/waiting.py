@@ -74,7 +74,9 @@ class QueueWaiter:
             return
         seconds = int(min(until - started, _MAX_POLL_SECONDS))
         timeout = seconds + attempt_timeout(self._transport, self._ttl)
-        reply = self._transport.call("GET", self._path, query={"wait": str(seconds)}, timeout=timeout)
+        reply = self._transport.call(
+            "GET", self._path, query={"wait": str(seconds), "state": "queued"}, timeout=timeout
+        )
         self._lease = reply.body
         if self._lease["state"] == "queued":  # an allocator with too many long polls replies at once
             _sleep_until(min(until, started + min(seconds, reply.retry_after or 1)))

@@ -1,7 +1,7 @@
 """Indexes the leases that matter to placement: live ones, and ended ones whose jobs may still be there."""
 
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from copy import copy
 
 from msgspec import Struct
@@ -30,6 +30,7 @@ class AllocationIndex:
         # The node names under which each GPU was ever granted. All copies share this: it only grows, and it
         # only tells `on` where to look, so a name that another copy added changes no result.
         self._names_of_gpu: dict[str, tuple[str, ...]] = {}
+        self.noticed: Mapping[str, Lease] = {}  # the live leases that have been told to leave
 
     def copy(self) -> "AllocationIndex":
         """Returns an independent index. Only one thread may call `put` on an index and its copies."""
@@ -42,6 +43,10 @@ class AllocationIndex:
         if lease.id not in self.leases:
             self._note_names(lease)
         self.leases[lease.id] = lease
+        if lease.notice:
+            self.noticed = {
+                name: each for name, each in {**self.noticed, lease.id: lease}.items() if each.live
+            }
         added: dict[str, dict[_MemberKey, Allocation]] = defaultdict(dict)
         for member in lease.members:
             added[member.node][lease.id, member.id] = Allocation(lease, member)

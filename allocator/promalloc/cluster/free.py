@@ -40,6 +40,7 @@ class FreeNode(Struct, frozen=True, gc=False):
     allocations: Sequence[Allocation]
     ports_by_user: Mapping[str, int] = {}  # the names are in lower case
     first_unopened_gpu: int | None = None  # None where there is no sample
+    in_reservations: tuple[int, int] = (0, 0)  # the cores and RAM that jobs in reservations hold
 
 
 NOTHING_FREE = FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), [], set(), ())
@@ -68,6 +69,7 @@ def free(
         return FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), gpus, ports, allocations, by_user)
     ports |= sample.listening
     cpus, memory = _host_accounts(config, sample, allocations)
+    inside = [held.member for held in holding if held.lease.request.reservation and held.lease.live]
     return FreeNode(
         max(0, config.cpus - cpus.foreign - cpus.held),
         max(0, config.memory - memory.foreign - memory.held),
@@ -78,6 +80,7 @@ def free(
         allocations,
         by_user,
         before.first_unopened_gpu if before else _first_unopened_gpu(config, sample),
+        (sum(each.cpus for each in inside), sum(each.memory for each in inside)) if inside else (0, 0),
     )
 
 

@@ -12,6 +12,7 @@ from promalloc.cluster.columns import Column, GpuLayout, TextColumn, column_of
 from promalloc.cluster.free import MIN_FREE_MEMORY
 from promalloc.cluster.memo import memoized
 from promalloc.model.hardware import NodeSpec
+from promalloc.model.hours import Hours
 from promalloc.model.lease import Member
 from promalloc.model.node import LABEL_PREFIX, DrainTarget, NodeConfig
 from promalloc.model.policy import Condition, Policy
@@ -67,6 +68,17 @@ class NodeTable:
         model_of = {gpu.uuid: gpu.model for gpu in self.gpus} if self.is_slice.any() else {}
         self.parent_models = TextColumn([model_of.get(gpu.parent or "") for gpu in self.gpus], per_gpu=True)
 
+        self.rows_by_owner: dict[tuple[str, str], list[int]] = {}  # the names are in lower case
+        self.rows_by_hours: dict[Hours, list[int]] = {}
+        for row, config in enumerate(self.configs):
+            if config.owner:
+                self.rows_by_owner.setdefault((config.owner.kind, config.owner.name.casefold()), []).append(
+                    row
+                )
+            if config.hours:
+                self.rows_by_hours.setdefault(config.hours, []).append(row)
+        self.is_owned = np.array([config.owner is not None for config in self.configs], dtype=np.bool_)
+
         self._rows_of_gpu: dict[str, tuple[int, ...]] = {}
         for row, spec in enumerate(specs):
             alone = (row,)  # one tuple for all of a node's GPUs
@@ -104,6 +116,21 @@ class NodeTable:
     def slots(self, row: int) -> slice:
         """Returns the slots of a node's GPUs."""
         return slice(self._starts[row], self._starts[row + 1])
+
+    @memoized(_MAX_COLUMNS_KEPT)
+    def open_to(self, user: str, team: str) -> Mask:
+        """Marks the nodes that have no owner, or this one. Give the names in lower case."""
+        nodes = ~self.is_owned
+        for owner in (("user", user), ("team", team)):
+            nodes[self.rows_by_owner.get(owner, [])] = True
+        return nodes
+
+    def slots_of(self, member: Member) -> list[int]:
+        """Returns the slots of a member's GPUs, and of the MIG slices that share their memory."""
+        uuids = {gpu.uuid for gpu in member.gpus}
+        on_rows = (range(self._starts[row], self._starts[row + 1]) for row in self.rows_holding(member))
+        own = (slot for slots in on_rows for slot in slots if self.gpus[slot].uuid in uuids)
+        return [each for slot in own for each in self.pools.get(slot, (slot,))]
 
     def rows_holding(self, member: Member) -> set[int]:
         """Returns the rows that have a member's node name or GPUs. A renamed machine has two."""
@@ -143,7 +170,14 @@ def configured(spec: NodeSpec, policy: Policy) -> NodeConfig:
         if all(_matches(condition, config) for condition in entry.match):
             settings = {
                 name: value
-                for name in ("head_eligible", "idle_below", "reserve_cpus", "reserve_memory")
+                for name in (
+                    "head_eligible",
+                    "idle_below",
+                    "reserve_cpus",
+                    "reserve_memory",
+                    "owner",
+                    "hours",
+                )
                 if (value := getattr(entry, name)) is not None
             }
             config = replace(config, labels={**config.labels, **entry.labels}, **settings)

@@ -22,6 +22,7 @@ from promalloc.cluster.free import NOTHING_FREE, FreeNode, free
 from promalloc.cluster.gpu_states import FreeGpu, GpuState
 from promalloc.cluster.memo import memoized
 from promalloc.cluster.node_table import Counts, NodeTable
+from promalloc.cluster.timeline import Bookings, Timeline
 from promalloc.model.lease import Lease
 from promalloc.model.node import Drains, DrainTarget, NodeState, NodeStatus
 from promalloc.model.request import Request
@@ -36,6 +37,8 @@ Codes = NDArray[np.int8]
 CPU_STEP = 100
 MEMORY_STEP = GIB
 _FREEING_WINDOW = 128  # GPUs
+USUAL_INTERVAL = 15.0  # seconds between scrapes
+_HANDOVER_MARGIN = 3.0
 MAX_PORTS_PER_USER = len(JOB_PORTS) // 2  # on one node
 _PORTS_FOR_ANYONE = 16  # a user may hold this many on a node, however few that leaves
 _MAX_COLUMNS_KEPT = 256
@@ -43,6 +46,7 @@ _NO_READING = GpuSample()
 _MUTABLE_FIELDS = (
     *("nodes", "drains", "gpu_drains", "_states", "_is_ready", "cpus", "memory", "ports", "free_gpus"),
     *("fingerprints", "gpu_state", "is_free", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
+    *("cpus_in_reservations", "memory_in_reservations"),
 )
 
 
@@ -92,6 +96,7 @@ class ClusterState:
         drains: Drains,
     ) -> None:
         self.table = table
+        self.timeline = Timeline(table)
         self._set_telemetry(statuses, signals)
         rows, slots = len(table), len(table.gpus)
         self.nodes = [NOTHING_FREE] * rows
@@ -101,6 +106,8 @@ class ClusterState:
         self._is_ready = np.zeros(rows, dtype=np.bool_)
         self.cpus = np.zeros(rows, dtype=np.int64)
         self.memory = np.zeros(rows, dtype=np.int64)
+        self.cpus_in_reservations = np.zeros(rows, dtype=np.int64)
+        self.memory_in_reservations = np.zeros(rows, dtype=np.int64)
         self.ports = np.zeros(rows, dtype=np.int64)
         self.free_gpus = np.zeros(rows, dtype=np.int64)
         self.gpu_state = np.zeros(slots, dtype=np.int8)
@@ -150,6 +157,16 @@ class ClusterState:
         other._put(nodes)
         return other
 
+    def with_timeline(self, timeline: Timeline) -> "ClusterState":
+        """Returns a state that shares all else with this one, so call `copy` before any change."""
+        other = copy(self)
+        other.timeline = timeline
+        return other
+
+    def with_bookings(self, bookings: Bookings) -> "ClusterState":
+        is_current = bookings is self.timeline.bookings
+        return self if is_current else self.with_timeline(Timeline(self.table, bookings))
+
     def _count(
         self, rows: Iterable[int], allocations: AllocationIndex, drains: Drains, same_statuses: bool
     ) -> None:
@@ -175,6 +192,7 @@ class ClusterState:
         share, vram, unleased = self.share.data, self.vram.data, self.unleased.data
         in_foreign_use, exclusive = self.in_foreign_use.data, self.exclusive.data
         fingerprints, free_state = self.fingerprints.data, GpuState.FREE
+        reserved_cpus, reserved_memory = self.cpus_in_reservations.data, self.memory_in_reservations.data
         for row, node in by_row.items():
             count, amounts = 0, [node.cpus // CPU_STEP, node.memory // MEMORY_STEP]
             for slot, free_gpu in enumerate(node.gpus, self.table.slots(row).start):
@@ -189,6 +207,7 @@ class ClusterState:
                 self.freeing += ((freed > 0) - self.freeing) * min(1, abs(freed) / _FREEING_WINDOW)
             self.nodes[row], cpus[row], memory[row], free_gpus[row] = node, node.cpus, node.memory, count
             ports[row] = len(JOB_PORTS) - len(node.ports_taken)
+            reserved_cpus[row], reserved_memory[row] = node.in_reservations
 
     def prepare(self) -> None:
         """Builds the columns that the rules read, so that no request has to."""
@@ -295,6 +314,10 @@ class ClusterState:
     def _set_telemetry(self, statuses: list[NodeStatus], signals: Mapping[str, Signal]) -> None:
         self.statuses = statuses
         self.signals = signals
+        # The seconds that GPUs may take to be free after their job has stopped: it takes a scrape to see that
+        # the job has gone, and another to see that they are clear.
+        interval = max(filter(None, (status.interval for status in statuses)), default=USUAL_INTERVAL)
+        self.handover = 2 * round(interval) + _HANDOVER_MARGIN
         self.fresh_until = np.array([status.fresh_until for status in statuses], dtype=np.float64)
         self.steady_at = np.array([status.steady_at for status in statuses], dtype=np.float64)
         self._all_steady_at = float(self.steady_at.max(initial=-inf))

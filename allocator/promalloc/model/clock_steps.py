@@ -49,6 +49,9 @@ def after_step(lease: Lease, step: ClockStep) -> Lease:
         returned=tuple(replace(each, ended_at=step.moved(each.ended_at)) for each in lease.returned),
         waiting=waiting,
     )
+    if lease.notice and step.applies_to(lease.notice.preempt_at - (lease.request.grace or 0)):
+        preempt_at = lease.notice.preempt_at + (step.after - step.before)
+        new = replace(new, notice=replace(lease.notice, preempt_at=preempt_at))
     if step.applies_to(lease.granted_at) or step.applies_to(lease.expires_at - _ttl(lease)):
         new = replace(new, expires_at=min(lease.expires_at + (step.after - step.before), new.runs_until))
     if new.state is LeaseState.ORPHANED and new.expires_at > step.after:

@@ -8,6 +8,7 @@
     active | orphaned --idle for longer than a rule allows--> expired
     active | orphaned --release, or the last member given back--> released
 
+A lease that is preempted stays active with a notice, and then ends in one of these ways.
 A lease holds its resources from the commit of its grant until it ends, whatever telemetry shows.
 """
 
@@ -18,6 +19,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from promalloc.model.request import DEFAULT_TTL, Request
+from promalloc.model.resources import NO_RESOURCES, Resources
+
+PREEMPTED = "preempted"  # an `end_reason` that programs may test for
 
 
 class LeaseState(StrEnum):
@@ -74,19 +78,35 @@ class Returned(Struct, frozen=True, omit_defaults=True):
 
 
 class Hold(Struct, frozen=True, omit_defaults=True):
-    """The placement that is reserved for a waiting job while the leases in its way end."""
+    """The room and the quota that are kept for a waiting job while the leases in its way end."""
 
-    members: tuple[Member, ...]
-    since: float
-    starts_by: float | None = None  # when the last max_runtime in its way is over
+    members: tuple[Member, ...]  # none if it keeps only a quota
+    since: float  # when it began, or when the last lease in its way ended
+    starts_by: float | None = None  # when the leases in its way that have a known end will have gone
+    is_bounded: bool = False  # all of them have one
+    blockers: tuple[str, ...] = ()  # their ids
+    quota: Resources = NO_RESOURCES
+    quota_owner: tuple[str, str] | None = None  # the team or user, if it keeps only a quota
+
+    @property
+    def is_promise(self) -> bool:
+        """Tells whether the job has been told that it starts by `starts_by`."""
+        return self.is_bounded and bool(self.members)
+
+
+class Notice(Struct, frozen=True):
+    """Tells a preemptible lease to leave."""
+
+    preempt_at: float  # by when its job must have stopped
+    reason: str
 
 
 class Waiting(Struct, frozen=True, omit_defaults=True):
     """A lease's record of its time in the queue."""
 
-    since: float  # when it was queued; unique, and ascending in the order of the commits
+    since: float  # when it was queued, or when the preempted lease that it resumes was
     hold: Hold | None = None
-    held_for: float = 0  # the seconds that its earlier holds lasted
+    held_for: float = 0  # the seconds that it waited in vain, in the holds that lapsed
 
 
 class UsageSummary(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -133,6 +153,8 @@ class Lease(Struct, frozen=True):
     waiting: Waiting | None = None  # if it ever was queued
     exit_code: int | None = None  # of its job, as its holder reported it
     usage_summary: UsageSummary = UsageSummary()
+    notice: Notice | None = None
+    outlasted_hold: bool = False  # a hold lapsed while it waited for this lease
 
     @property
     def live(self) -> bool:
@@ -159,8 +181,19 @@ class Lease(Struct, frozen=True):
 
     @property
     def runs_until(self) -> float:
-        """Returns when its max_runtime ends, or infinity if it has none or is still queued."""
-        return self.granted_at + (self.request.max_runtime or inf) if self.members else inf
+        """Returns when its max_runtime or its notice ends, or infinity if it has neither or is queued."""
+        limit = self.granted_at + (self.request.max_runtime or inf) if self.members else inf
+        return min(limit, self.notice.preempt_at) if self.notice else limit
+
+    @property
+    def gone_by(self) -> float:
+        """Returns when its job must have stopped. Unlike `runs_until`, this includes its grace."""
+        limit = self.granted_at + (self.request.max_runtime or inf) + (self.request.grace or 0)
+        return min(limit, self.notice.preempt_at) if self.notice else limit
+
+    @property
+    def asked_at(self) -> float:
+        return self.waiting.since if self.waiting else self.granted_at
 
 
 def queued(lease_id: str, request: Request, since: float, now: float) -> Lease:
@@ -168,16 +201,14 @@ def queued(lease_id: str, request: Request, since: float, now: float) -> Lease:
     return renewed(Lease(lease_id, LeaseState.QUEUED, request, (), since, now, waiting=Waiting(since)), now)
 
 
-def with_hold(lease: Lease, hold: Hold | None, now: float) -> Lease:
-    """Returns the queued lease with this hold. Removing a hold records how long it lasted."""
-    waiting = lease.waiting or Waiting(now)
-    used = max(0, now - waiting.hold.since) if waiting.hold and not hold else 0
-    return replace(lease, waiting=replace(waiting, hold=hold, held_for=waiting.held_for + used))
+def with_hold(lease: Lease, hold: Hold | None) -> Lease:
+    assert lease.waiting
+    return replace(lease, waiting=replace(lease.waiting, hold=hold))
 
 
 def started(lease: Lease, request: Request, members: tuple[Member, ...], now: float) -> Lease:
     """Returns the queued lease as an active one with these members."""
-    return replace(granted(lease.id, request, members, now), waiting=with_hold(lease, None, now).waiting)
+    return replace(granted(lease.id, request, members, now), waiting=with_hold(lease, None).waiting)
 
 
 def granted(lease_id: str, request: Request, members: tuple[Member, ...], now: float) -> Lease:
@@ -196,10 +227,17 @@ def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
     return replace(lease, state=LeaseState.ACTIVE, request=request, expires_at=expires_at)
 
 
+def noticed(lease: Lease, now: float, reason: str) -> Lease:
+    """Returns the lease with a notice to leave. It needs no renewal in its grace."""
+    lease = replace(lease, notice=Notice(now + (lease.request.grace or 0), reason))
+    return replace(lease, expires_at=lease.runs_until) if lease.state is LeaseState.ACTIVE else lease
+
+
 def released(lease: Lease, now: float, stopped: bool) -> Lease:
     """Returns the lease as ended by its holder. `stopped` says that its job is known to have exited."""
     state = LeaseState.CANCELLED if lease.queued else LeaseState.RELEASED
-    return replace(lease, state=state, ended_at=now, stopped=stopped)
+    reason = PREEMPTED if lease.notice else lease.end_reason
+    return replace(lease, state=state, ended_at=now, stopped=stopped, end_reason=reason)
 
 
 def with_outcome(lease: Lease, exit_code: int | None, cause: EndCause | None) -> Lease:
@@ -232,7 +270,9 @@ def without_member(lease: Lease, member_id: str, now: float, stopped: bool) -> L
 
 
 def expired(lease: Lease, now: float, reason: str | None = None) -> Lease:
-    return replace(lease, state=LeaseState.EXPIRED, ended_at=now, end_reason=reason)
+    return replace(
+        lease, state=LeaseState.EXPIRED, ended_at=now, end_reason=PREEMPTED if lease.notice else reason
+    )
 
 
 def orphaned(lease: Lease) -> Lease:

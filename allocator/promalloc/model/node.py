@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from promalloc.model.hardware import NodeSpec
+from promalloc.model.hours import Hours
+from promalloc.model.policy import Owner
 from promalloc.model.snapshot import NodeSample
 
 LABEL_PREFIX = "label."
@@ -50,6 +52,8 @@ class NodeConfig(Struct, frozen=True):
     head_eligible: bool = True
     reserve_cpus: int = 0
     reserve_memory: int = 0
+    owner: Owner | None = None
+    hours: Hours | None = None  # None if it is always available
 
     @property
     def cpus(self) -> int:

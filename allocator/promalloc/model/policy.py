@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Network
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from promalloc.model.hours import Hours
 from promalloc.model.request import Request
 from promalloc.model.selectors import Selector
 from promalloc.model.units import MIB
@@ -47,6 +48,16 @@ class Condition(Struct, frozen=True):
     selector: Selector
 
 
+class Owner(NamedTuple):
+    """The team or the user to whom a node belongs."""
+
+    kind: str  # "team" or "user"
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
 class NodeEntry(Struct, frozen=True):
     """Settings for the nodes that pass `match`. None leaves a setting as it is."""
 
@@ -56,6 +67,8 @@ class NodeEntry(Struct, frozen=True):
     idle_below: int | None = None
     reserve_cpus: int | None = None
     reserve_memory: int | None = None
+    owner: Owner | None = None
+    hours: Hours | None = None
 
 
 class Preference(Struct, frozen=True):
@@ -80,12 +93,25 @@ class Rule(Struct, frozen=True):
     deny: str | None = None
     same: tuple[str, ...] = ()
     reclaim_idle: float | None = None  # seconds of idleness after which a lease is ended
+    preemptible: bool | None = None
+    max_priority: int | None = None
 
 
 class QueueSettings(Struct, frozen=True):
     hold_for: float = 3600.0  # seconds; 0 turns holds off
+    half_life: float = 7 * 86400.0  # of past use in the queue's order
+    min_runtime: float = 600.0  # no lease is preempted before it has run this long
     max_length: int = 50_000
     max_per_user: int = 20_000
+
+
+class ReservationSettings(Struct, frozen=True):
+    """The limits on the reservations of everyone but admins."""
+
+    max_share: float = (
+        0.25  # of the cluster, for all of them together; one node is always allowed unless it is 0
+    )
+    max_ahead: float = 14 * 86400.0
 
 
 class Quota(Struct, frozen=True):
@@ -94,6 +120,7 @@ class Quota(Struct, frozen=True):
     kind: Literal["team", "user"]
     pattern: str  # a name or a glob, in any letter case
     limits: Mapping[str, int]  # by resource name, in the units of Resources
+    borrow: bool = False  # preemptible leases do not count against these limits
 
 
 class Policy(Struct, frozen=True):
@@ -106,3 +133,4 @@ class Policy(Struct, frozen=True):
     accepted_subnets: tuple[IPv4Network | IPv6Network, ...] = ()
     queue: QueueSettings = QueueSettings()
     quotas: tuple[Quota, ...] = ()
+    reservations: ReservationSettings = ReservationSettings()

@@ -13,6 +13,8 @@ MAX_GPUS = 1024
 MAX_CPUS = 100_000
 MAX_WORKERS = 10_000
 MAX_PRIORITY = 1_000_000
+DEFAULT_GRACE = 30.0  # for a preemptible job
+MAX_GRACE = 600.0
 
 LabelSelection = tuple[tuple[str, tuple[str, ...]], ...]
 Coordinates = tuple[float, float]  # latitude and longitude
@@ -71,6 +73,16 @@ class Request(Struct, frozen=True, omit_defaults=True):
     resident: str | None = None
     ports: int = 0
     adopted: bool = False
+    preemptible: bool = False
+    grace: float | None = None  # seconds that the job needs to stop, after a notice or its max_runtime
+    reservation: str | None = None
+    max_priority: int | None = None  # against other users; any more orders only this user's own jobs
+
+    @property
+    def shared_priority(self) -> int:
+        """Returns the priority that counts against other users."""
+        priority = self.priority or 0
+        return priority if self.max_priority is None else min(priority, self.max_priority)
 
     @property
     def resources(self) -> Resources:

@@ -27,6 +27,10 @@ class Resources(Struct, frozen=True, omit_defaults=True, gc=False):
         """Tells whether this has at least as much of every resource as `need`."""
         return all(map(int.__ge__, astuple(self), astuple(need)))
 
+    def at_least(self, other: "Resources") -> "Resources":
+        """Returns the larger amount of each resource."""
+        return Resources(*map(max, astuple(self), astuple(other)))
+
     def amounts(self) -> dict[str, int]:
         """Returns the amounts that are not zero, by resource name."""
         return {name: amount for name, amount in zip(RESOURCE_NAMES, astuple(self), strict=True) if amount}

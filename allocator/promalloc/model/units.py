@@ -128,6 +128,12 @@ def format_duration(seconds: float) -> str:
     return "".join(parts) or "0s"
 
 
+def rough_duration(seconds: float) -> str:
+    """Formats a duration in at most two units. It rounds down, so that a job of that length still fits."""
+    step = 1 if seconds < 3600 else 60 if seconds < 86400 else 3600
+    return format_duration(max(0, seconds) // step * step)
+
+
 def counted(count: float, noun: str) -> str:
     """Returns a count with its noun, such as "1 node" or "2 nodes"."""
     return f"{format_number(count)} {noun}{'' if count == 1 else 's'}"

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable
+from datetime import tzinfo
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
@@ -13,8 +14,6 @@ from promalloc.model.policy import (
     MAX_STALE_AFTER,
     NodeEntry,
     Policy,
-    QueueSettings,
-    Quota,
     Rule,
     SignalQuery,
     Strategy,
@@ -34,6 +33,14 @@ from promalloc.rules.conditions import Fields, read_conditions, read_preferences
 from promalloc.rules.document import RulesError, compose
 from promalloc.rules.promql import checked_query
 from promalloc.rules.reader import BOOLEAN, Reader, Section, choice
+from promalloc.rules.sharing import (
+    parse_zone,
+    read_hours,
+    read_owner,
+    read_queue,
+    read_quotas,
+    read_reservations,
+)
 
 T = TypeVar("T")
 _SOURCES = ("promalloc", "dcgm", "nvidia-smi")
@@ -42,39 +49,39 @@ _MATCH_FIELDS = {
     for name, attribute in NODE_ATTRIBUTES.items()
     if isinstance(attribute, FromNodeConfig) and attribute.kind.textual
 } | {"label.KEY": ValueKind.TEXT}
+_TOP_KEYS = (
+    *("version", "timezone", "telemetry", "signals", "nodes", "rules"),
+    *("discovery", "queue", "quotas", "reservations"),
+)
+_NODE_KEYS = ("match", "labels", "head_eligible", "idle_below", "reserve", "owner", "available")
 _RULE_KEYS = (
     *("name", "when", "require", "same", "prefer", "strategy"),
-    *("defaults", "max_runtime", "reclaim_idle", "deny"),
+    *("defaults", "max_runtime", "reclaim_idle", "deny", "preemptible", "max_priority"),
 )
 _MATCHER = r"""\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|`[^`]*`)\s*"""
-MAX_QUEUE_LENGTH = 1_000_000
-MAX_QUOTA = 1_000_000_000
-_KINDS: tuple[Literal["team", "user"], ...] = ("team", "user")
 
 
 def load_policy(content: bytes) -> Policy:
     """Returns the policy in a file's content, or raises RulesError with every problem found."""
     root, reader = compose(content, "version: 1"), Reader()
-    top = reader.section(
-        root,
-        "the file",
-        ("version", "telemetry", "signals", "nodes", "rules", "discovery", "queue", "quotas"),
-    )
+    top = reader.section(root, "the file", _TOP_KEYS)
     if top.get("version", _version) is None and "version" not in top.nodes:
         reader.report(root, "version is missing: add `version: 1`")
     signals = _read_signals(reader, top.nodes.get("signals"))
     fields = {name: each.kind for name, each in NODE_ATTRIBUTES.items()} | {"label.KEY": ValueKind.TEXT}
     fields |= {SIGNAL_PREFIX + name: ValueKind.NUMBER for name in signals}
+    zone = top.get("timezone", parse_zone)
     policy = Policy(
         _read_telemetry(reader, top.nodes.get("telemetry")),
         signals,
-        tuple(_read_node_entry(reader, item) for item in reader.items(top.nodes.get("nodes"), "nodes")),
+        tuple(_read_node_entry(reader, item, zone) for item in reader.items(top.nodes.get("nodes"), "nodes")),
         _read_rules(reader, top.nodes.get("rules"), fields),
         _each(
             reader, reader.section(top.nodes.get("discovery"), "discovery", ("accept",)), "accept", _subnet
         ),
-        _read_queue(reader, top.nodes.get("queue")),
-        _read_quotas(reader, top.nodes.get("quotas")),
+        read_queue(reader, top.nodes.get("queue")),
+        read_quotas(reader, top.nodes.get("quotas")),
+        read_reservations(reader, top.nodes.get("reservations")),
     )
     if reader.problems:
         raise RulesError(sorted(reader.problems))
@@ -110,10 +117,8 @@ def _read_signals(reader: Reader, node: yaml.Node | None) -> dict[str, SignalQue
     return signals
 
 
-def _read_node_entry(reader: Reader, node: yaml.Node) -> NodeEntry:
-    section = reader.section(
-        node, "a nodes entry", ("match", "labels", "head_eligible", "idle_below", "reserve")
-    )
+def _read_node_entry(reader: Reader, node: yaml.Node, zone: tzinfo | None) -> NodeEntry:
+    section = reader.section(node, "a nodes entry", _NODE_KEYS)
     reserve = reader.section(section.nodes.get("reserve"), "reserve", ("cpus", "memory"))
     labels = reader.entries(section.nodes.get("labels"), "labels")
     return NodeEntry(
@@ -123,6 +128,8 @@ def _read_node_entry(reader: Reader, node: yaml.Node) -> NodeEntry:
         idle_below=section.get("idle_below", _positive_size),
         reserve_cpus=reserve.get("cpus", _cpus),
         reserve_memory=reserve.get("memory", parse_size),
+        owner=read_owner(reader, section.nodes.get("owner")),
+        hours=read_hours(reader, section.nodes.get("available"), zone),
     )
 
 
@@ -146,6 +153,8 @@ def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple
             deny=section.get("deny", _denial),
             same=_each(reader, section, "same", label_key),
             reclaim_idle=section.get("reclaim_idle", _idle_time),
+            preemptible=section.get("preemptible", BOOLEAN),
+            max_priority=section.get("max_priority", _priority),
         )
     return tuple(rules.values())
 
@@ -256,53 +265,3 @@ def _denial(text: str) -> str:
     if text.casefold() in ("true", "false", "yes", "no", "on", "off") or len(text) > 1000:
         raise ValueError("it must be the message that the user will see, of at most 1000 characters")
     return text
-
-
-def _read_queue(reader: Reader, node: yaml.Node | None) -> QueueSettings:
-    parsers: dict[str, Callable[[str], Any]] = {
-        "hold_for": parse_duration,
-        "max_length": _length,
-        "max_per_user": _length,
-    }
-    return QueueSettings(**reader.section(node, "queue", parsers).values(parsers))
-
-
-def _read_quotas(reader: Reader, node: yaml.Node | None) -> tuple[Quota, ...]:
-    parsers: dict[str, Callable[[str], int]] = {"gpus": _amount, "cpus": _amount, "memory": parse_size}
-    quotas = []
-    first_lines: dict[tuple[str, str, str], int] = {}
-    for item in reader.items(node, "quotas"):
-        known_problems = len(reader.problems)
-        section = reader.section(item, "a quota", (*_KINDS, *parsers))
-        kinds = [kind for kind in _KINDS if kind in section.nodes]
-        if len(reader.problems) == known_problems:  # else a misspelt key would be reported twice
-            if len(kinds) != 1:
-                reader.report(
-                    item, 'a quota needs exactly one of team and user: for each user, write user: "*"'
-                )
-            if not section.nodes.keys() & parsers.keys():
-                reader.report(item, "a quota needs a limit: give gpus, cpus or memory")
-        limits = section.values(parsers)
-        if len(kinds) != 1 or not (pattern := section.get(kinds[0], str)):
-            continue
-        for resource in limits:
-            key, limit = (kinds[0], pattern.casefold(), resource), section.nodes[resource]
-            if key in first_lines:
-                twice = f"{kinds[0]} {quoted(pattern)} already has a quota of {resource}"
-                reader.report(limit, f"{twice} on line {first_lines[key]}: keep one")
-            first_lines.setdefault(key, limit.start_mark.line + 1)
-        quotas.append(Quota(kinds[0], pattern, limits))
-    return tuple(quotas)
-
-
-def _length(text: str) -> int:
-    number = parse_number(text)
-    if not number.is_integer() or not 0 <= number <= MAX_QUEUE_LENGTH:
-        raise ValueError(f"it must be a whole number from 0 to {MAX_QUEUE_LENGTH}")
-    return int(number)
-
-
-def _amount(text: str) -> int:
-    if parse_number(text) > MAX_QUOTA:
-        raise ValueError(f"it must be at most {MAX_QUOTA}: for no limit, leave it out")
-    return to_thousandths(parse_number(text))

@@ -19,11 +19,12 @@ from promalloc.model.units import parse_duration, quoted
 from promalloc.runner.local import LocalJobs
 from promalloc.runner.logs import LogChunk, LogFormatter
 from promalloc.runner.remote import RemoteJobs
-from promalloc.runner.sweep import Sweep, checked_sweep, mistyped_placeholders
+from promalloc.runner.sweep import Sweep, checked_sweep, likely_mistakes
 
 log = logging.getLogger("promalloc.runner")
 JobId = int | str  # a job, as 3, or one of its tasks, as "3.14"
 MAX_RETRIES = 1000
+_NOT_REQUEST_FIELDS = {"idempotency_key", "timeout", "progress", "resumes"}  # the runner sets these
 _FIRST_DELAY, _MAX_DELAY = 0.01, 0.2
 
 
@@ -53,10 +54,10 @@ class Jobs:
         command: Sequence[str | os.PathLike[str] | float],
         /,
         *,
-        array: Iterable[int] = (),
+        array: Iterable[int] | None = None,
         params: Mapping[str, Iterable[object]] = {},
         max_running: int | None = None,
-        after: Iterable[int] = (),
+        after: int | Iterable[int] = (),
         retries: int = 0,
         notify: Sequence[str] = (),
         env: Mapping[str, str | None] = {},
@@ -77,18 +78,26 @@ class Jobs:
             raise PromallocError(
                 "Give the command, `ssh` and each parameter's values as lists, such as ['ls', '-l']."
             )
+        if (numbers := list(array or ())) == [] and array is not None:
+            raise PromallocError("The array has no numbers, so there is nothing to run.")
+        if reserved := sorted(request.keys() & _NOT_REQUEST_FIELDS):
+            raise PromallocError(f"{reserved[0]} is not a field of a request.")
         try:
             options: Json = {"launcher": launcher, "head_command": head_command, "always_ssh": always_ssh}
-            options |= {"ssh": ssh or _ssh_from_environment(), "grace": grace and ceil(parse_duration(grace))}
+            options |= {
+                "ssh": ssh or _ssh_from_environment(),
+                "grace": grace and ceil(parse_duration(str(grace))),
+            }
             variables = {name: value if value is None else str(value) for name, value in env.items()}
             spec = job_spec(list(map(str, command)), variables, clean_env, signal, **options)
             request = request_for(spec, request)
         except (LaunchError, ValueError) as error:
             raise PromallocError(str(error)) from None
         values = {name: list(map(str, each)) for name, each in params.items()}
-        sweep = checked_sweep(list(array), values, spec.launcher)
+        sweep = checked_sweep(numbers, values, spec.launcher)
         notify = [notify] if isinstance(notify, str) else notify
-        submitted = self.submit_spec(spec, request, sweep, max_running, list(after), retries, notify)
+        parents = [after] if isinstance(after, int) else list(after)
+        submitted = self.submit_spec(spec, request, sweep, max_running, parents, retries, notify)
         for warning in submitted["warnings"]:
             log.warning("%s", warning)
         return int(submitted["id"])
@@ -118,10 +127,7 @@ class Jobs:
             "notify": list(notify or (setting("notify") or "").split()),
         }
         submitted: Json = self._call("submit", job, sweep._asdict(), [parse_id(each)[0] for each in after])
-        for name in mistyped_placeholders(spec.command, sweep):
-            submitted["warnings"].append(
-                f"{{{name}}} is not a parameter, so it stays in the command as it is."
-            )
+        submitted["warnings"] += likely_mistakes(spec.command, sweep)
         return submitted
 
     def list(self) -> Sequence[Json]:

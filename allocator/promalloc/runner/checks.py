@@ -31,14 +31,23 @@ _FORWARDED_AGENT = (
 def check_submission(submission: Submission, database: JobDatabase) -> list[str]:
     """Tries the request and a login to one node. Returns warnings, or raises PromallocError."""
     try:
-        member = _likely_member(client_for(submission), submission)
+        member, terms = _likely_member(client_for(submission), submission)
     except LaunchError as error:
         raise PromallocError(str(error)) from None
-    job = submission.spec
+    warnings, job = [], submission.spec
+    if terms.get("preemptible"):
+        signal = f"SIG{job.signal or 'TERM'}"
+        warnings.append(f"It is preemptible: a task may get {signal}, and then be run again from its start.")
+    elif job.signal and terms and not terms["max_runtime_seconds"]:
+        warnings.append("The job has no max_runtime, so --signal will send nothing.")
+    return warnings + (_check_login(member, job, database) if member else [])
+
+
+def _check_login(member: GrantedMember, job: JobSpec, database: JobDatabase) -> list[str]:
     login = job.ssh, job.always_ssh, job.directory, *map(os.environ.get, ("SSH_AUTH_SOCK", "XDG_SESSION_ID"))
     digest, now = hashlib.sha256(ascii(login).encode()).hexdigest(), time.time()
     checked, _, checked_at = (database.fact("checked_login") or "").partition(" ")
-    if member is None or (checked == digest and 0 <= now - float(checked_at) < _TRUST_SECONDS):
+    if checked == digest and 0 <= now - float(checked_at) < _TRUST_SECONDS:
         return []
     try:
         warnings = list(_login_warnings(member, job, database.fact("runner_id") or ""))
@@ -49,10 +58,10 @@ def check_submission(submission: Submission, database: JobDatabase) -> list[str]
     return warnings
 
 
-def _likely_member(client: Client, submission: Submission) -> GrantedMember | None:
-    """Returns a node that the job may get, as the member of a lease. Raises Refused if it can get none."""
+def _likely_member(client: Client, submission: Submission) -> tuple[GrantedMember | None, Json]:
+    """Returns a node that the job may get, and the dry run if it fits now. Raises Refused if it never can."""
     try:
-        lease = parse_lease(client.allocate(dry_run=True, **queued_request(submission)) | {"lease": "trial"})
+        trial = client.allocate(dry_run=True, **queued_request(submission))
     except Refused as refusal:
         if not (refusal.code in ("busy", "over_quota") or is_transient(refusal)):
             raise
@@ -61,10 +70,10 @@ def _likely_member(client: Client, submission: Submission) -> GrantedMember | No
             for each in refusal.problem.get("nearest", ())
             if each["waiting_helps"]
         )
-        return next((_as_member(node) for node in nodes if node["state"] == "ready"), None)
-    check_loopback(lease, client.urls[0])
+        return next((_as_member(node) for node in nodes if node["state"] == "ready"), None), {}
+    check_loopback(lease := parse_lease(trial | {"lease": "trial"}), client.urls[0])
     job_parts(lease, submission.spec, "")  # the launcher may need more than was asked for
-    return lease.leader
+    return lease.leader, trial
 
 
 def _as_member(node: Json) -> GrantedMember:

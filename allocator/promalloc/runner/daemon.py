@@ -5,7 +5,6 @@ import logging
 import os
 import resource
 import select
-import shutil
 import signal
 import sys
 import threading
@@ -15,22 +14,23 @@ from contextlib import suppress
 from functools import lru_cache
 from logging.handlers import RotatingFileHandler
 from math import inf
+from pathlib import Path
 
 from promalloc.client.errors import PromallocError
 from promalloc.model.units import MIB
 from promalloc.runner.folder import RunnerFolder
-from promalloc.runner.local import seconds_to_keep_jobs
 from promalloc.runner.notices import send_notices
 from promalloc.runner.store.attempts import AttemptStore
 from promalloc.runner.store.database import JobDatabase
 from promalloc.runner.store.jobs import JobStore
 from promalloc.runner.task.attempt import Attempt, Surroundings
 from promalloc.runner.task.node import NodeLinks
+from promalloc.runner.task.preemption import look_for_notices
 
 log = logging.getLogger("promalloc.runner")
 LINGER_SECONDS = 5.0  # it stays this long without work, so that a loop of submits need not start it each time
 _POLLS_PER_SECOND = 50  # over all attempts; each is polled at most once a second
-_PRUNE_INTERVAL = 3600.0
+_NOTICE_INTERVAL = 0.9  # a little under the longest pause between two steps
 _STOP_SECONDS = 5.0
 _MAX_OPEN_FILES = 16384
 
@@ -46,7 +46,7 @@ class Runner:
         self._attempts: dict[str, Attempt] = {}
         self._unattended = self._store.under_way()  # these have no thread yet
         self._chores: dict[str, threading.Thread] = {}
-        self._pruned_at = -inf
+        self._looked_at = -inf
 
     def wake(self) -> None:
         with suppress(BlockingIOError):
@@ -73,7 +73,9 @@ class Runner:
         self._links.close()
 
     def _step(self) -> None:
-        for name, value in json.loads(self._database.fact("login") or "{}").items():
+        for name, values in json.loads(self._database.fact("login") or "{}").items():
+            # A forwarded agent goes with its login, so the oldest that is still there is likeliest to stay.
+            value = next((each for each in values if Path(each.removeprefix("FILE:")).exists()), values[-1])
             if os.environ.get(name) != value:
                 os.environ[name] = value
         self._unattended += self._store.begin_attempts()
@@ -84,9 +86,10 @@ class Runner:
         self._links.close(only_if_idle=True)
         if self._database.rows("SELECT 1 FROM notices WHERE is_sent IS NULL LIMIT 1"):
             self._in_background("notices", lambda: send_notices(self._database, self._folder.machine))
-        if time.monotonic() > self._pruned_at + _PRUNE_INTERVAL:
-            self._pruned_at = time.monotonic()
-            self._in_background("pruning", self._prune)
+        if time.monotonic() > self._looked_at + _NOTICE_INTERVAL:
+            self._looked_at, leases = time.monotonic(), [each.lease for each in list(self._attempts.values())]
+            if any(each.reply and each.reply["preemptible"] for each in leases):
+                self._in_background("preemption", lambda: look_for_notices(leases))
 
     def _take_on(self) -> None:
         submission_of = lru_cache(self.jobs.submission)
@@ -116,14 +119,6 @@ class Runner:
         if name not in self._chores or not self._chores[name].is_alive():
             self._chores[name] = threading.Thread(target=chore, name=name, daemon=True)
             self._chores[name].start()
-
-    def _prune(self) -> None:
-        """Deletes the jobs that ended longer ago than `keep_jobs`, with their logs."""
-        before = time.time() - seconds_to_keep_jobs()
-        while old := self.jobs.ended_before(before):
-            for job in old:
-                if self.jobs.remove(job, before):
-                    shutil.rmtree(self._folder.logs_of(job), ignore_errors=True)
 
     def _leave_the_queue(self) -> None:
         """Gives up the leases of the tasks that have not started, so that no GPU waits for a runner."""

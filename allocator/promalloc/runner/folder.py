@@ -12,7 +12,7 @@ from pathlib import Path
 
 from promalloc.client.errors import PromallocError
 from promalloc.client.settings import user_folder
-from promalloc.launch.run.variables import without_withheld
+from promalloc.launch.run.variables import for_a_runner
 
 _STOP_TIMEOUT = 20
 
@@ -80,7 +80,7 @@ class RunnerFolder:
                     stdout=log,
                     stderr=log,
                     cwd="/",
-                    env=without_withheld(os.environ),
+                    env=for_a_runner(),
                     pass_fds=inherited,
                     start_new_session=True,
                 )

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from promalloc.client.errors import Json, PromallocError
 from promalloc.client.settings import setting
+from promalloc.launch.run.spec import JobSpec
+from promalloc.launch.run.variables import local_login_variables
 from promalloc.model.units import parse_duration
 from promalloc.runner.folder import RunnerFolder
 from promalloc.runner.logs import read_chunks
@@ -21,15 +23,26 @@ from promalloc.runner.store.records import AllocatorAccess, Submission
 from promalloc.runner.sweep import Sweep
 
 _DEFAULT_KEEP_JOBS = "30d"
-_LOGIN_VARIABLES = ("SSH_AUTH_SOCK", "KRB5CCNAME")  # the runner outlives a login, so it takes the newest
+_LOGIN_VARIABLES = {"SSH_AUTH_SOCK", "KRB5CCNAME"}  # the runner outlives a login, so it learns of later ones
+_PRUNE_SECONDS = 1.0
 _FRESH_LOG_TIMEOUT = 3.0
 
 
-def seconds_to_keep_jobs() -> float:
+def _seconds_to_keep_jobs() -> float:
     try:
         return parse_duration(setting("keep_jobs") or _DEFAULT_KEEP_JOBS)
     except ValueError as error:
         raise PromallocError(f"keep_jobs: {error}.") from None
+
+
+def _on_this_machine(job: JobSpec) -> JobSpec:
+    """Adds what the runner cannot know, since it has a directory and an environment of its own."""
+    program, *options = job.ssh
+    return job._replace(
+        ssh=[str(Path(found).absolute()), *options] if (found := shutil.which(program)) else job.ssh,
+        local_login={name: value for name, value in local_login_variables().items() if name != "PATH"},
+        is_directory_local=Path(job.directory).is_dir(),
+    )
 
 
 class LocalJobs:
@@ -56,12 +69,9 @@ class LocalJobs:
         from promalloc.runner.checks import check_submission
         from promalloc.runner.notices import services
 
-        seconds_to_keep_jobs()
+        self._prune()
         submission = Submission.from_json(job | {"access": self._access(job["access"])._asdict()})
-        program, *options = submission.spec.ssh
-        if found := shutil.which(program):  # the runner has a directory and a PATH of its own
-            spec = submission.spec._replace(ssh=[str(Path(found).absolute()), *options])
-            submission = submission._replace(spec=spec)
+        submission = submission._replace(spec=_on_this_machine(submission.spec))
         if submission.notify:
             services(submission.notify)
         warnings = check_submission(submission, self._database)
@@ -70,6 +80,7 @@ class LocalJobs:
         return {"id": new, "warnings": warnings}
 
     def jobs(self) -> list[Json]:
+        self._prune()
         self._attend()
         return self._store.jobs()
 
@@ -133,11 +144,20 @@ class LocalJobs:
             return
         if not self._has_shared_login:
             self._has_shared_login = True
-            login = {name: os.environ[name] for name in _LOGIN_VARIABLES if name in os.environ}
-            self._database.set_fact(
-                "login", json.dumps(json.loads(self._database.fact("login") or "{}") | login)
-            )
+            login = json.loads(self._database.fact("login") or "{}")
+            for name in _LOGIN_VARIABLES & os.environ.keys():
+                live = [each for each in login.get(name, ()) if Path(each.removeprefix("FILE:")).exists()]
+                login[name] = list(dict.fromkeys([*live, os.environ[name]]))
+            self._database.set_fact("login", json.dumps(login))
         self._folder.ensure_runner(wake)
+
+    def _prune(self) -> None:
+        """Deletes the jobs that ended longer ago than `keep_jobs`, with their logs, for up to a second."""
+        before, deadline = time.time() - _seconds_to_keep_jobs(), time.monotonic() + _PRUNE_SECONDS
+        while time.monotonic() < deadline and (old := self._store.ended_before(before)):
+            for job in old:
+                if self._store.remove(job, before):
+                    shutil.rmtree(self._folder.logs_of(job), ignore_errors=True)
 
     def _access(self, given: Json) -> AllocatorAccess:
         """Returns how to reach the allocator. What the caller left out comes from this machine's settings."""

@@ -81,13 +81,18 @@ def nonblank_lines(lines: Iterable[str]) -> list[str]:
 
 def for_task(job: JobSpec, number: int, params: Mapping[str, str], is_sweep: bool, restarts: int) -> JobSpec:
     """Returns the job as one task runs it. Braces that name no parameter stay as they are."""
-    known = {**params, "task": str(number)} if is_sweep else {}
+    known = {"array": str(number), **params, "task": str(number)} if is_sweep else {}
     command = [_PLACEHOLDER.sub(lambda found: known.get(found[1], found[0]), each) for each in job.command]
     own = {"PROMALLOC_TASK": str(number), "PROMALLOC_RESTARTS": str(restarts)}
     return job._replace(command=command, env={**job.env, **params, **own})
 
 
-def mistyped_placeholders(command: Sequence[str], sweep: Sweep) -> list[str]:
-    """Returns the names in braces that are no parameter, if some parameter is in no braces."""
+def likely_mistakes(command: Sequence[str], sweep: Sweep) -> Iterator[str]:
+    """Yields a warning for each thing in a sweep that is allowed, but seldom meant."""
     used = {name for each in command for name in _PLACEHOLDER.findall(each)}
-    return sorted(used - {*sweep.params, "task", "array"}) if sweep.params.keys() - used else []
+    if sweep.params.keys() - used or (sweep.array and not used & {"task", "array"}):
+        for name in sorted(used - {*sweep.params, "task", "array"}):
+            yield f"{{{name}}} is not a parameter, so it stays in the command as it is."
+    for name, values in sweep.params.items():
+        if (odd := next((each for each in values if not each or each != each.strip()), None)) is not None:
+            yield f"The parameter {name} has the value {quoted(odd)}, which is passed on just so."

@@ -19,6 +19,7 @@ from promalloc.model.selectors import Mask, Selector, ValueKind
 from promalloc.model.units import MILLI, counted, exact_size
 from promalloc.scheduler import shortfalls
 from promalloc.scheduler.checkpoint import checkpoint
+from promalloc.scheduler.closures import Closure, closures, unreserved_amounts
 from promalloc.scheduler.job import WorkerGroup
 
 NOT_READY = "not_ready"
@@ -54,12 +55,15 @@ _suitable = Memo[Feasible]()
 
 def filters_for(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
     """Returns all filters for a group. The fixed ones come first, to tell "never" apart from "not now"."""
+    by_timeline = list(_timeline_filters(cluster, group, now))
     filters = [
         _provisioning_filter(cluster, now),
         *_kind_filters(cluster, group),
         *_host_size_filters(cluster, group),
         *_rule_filters(cluster, group, fixed=True),
+        *(each for each in by_timeline if not each.waiting_helps),
         *_live_filters(cluster, group, now),
+        *(each for each in by_timeline if each.waiting_helps),
     ]
     return filters if group.request.gpu_count else [filter_ for filter_ in filters if not filter_.on_gpus]
 
@@ -75,6 +79,9 @@ def feasible_for(cluster: ClusterState, group: WorkerGroup, now: float, ignore_u
         filters += _host_size_filters(cluster, group)
     if not ignore_usage:
         filters += _live_filters(cluster, group, now)
+    if not cluster.timeline.is_empty:
+        by_timeline = _timeline_filters(cluster, group, now)
+        filters += [each for each in by_timeline if not (ignore_usage and each.waiting_helps)]
     return _counted(cluster, _narrowed(suitable(cluster, group), filters, request), group.least_gpus)
 
 
@@ -129,6 +136,29 @@ def suitable(cluster: ClusterState, group: WorkerGroup) -> Feasible:
         filters = (*_kind_filters(cluster, group), *_rule_filters(cluster, group, fixed=True))
         found = known[constraints] = _narrowed(_everything(cluster), filters, group.request)
     return found
+
+
+def open_in_time(cluster: ClusterState, group: WorkerGroup, now: float) -> Feasible:
+    """Returns the suitable nodes and GPUs that the timeline leaves open, apart from cores and RAM."""
+    filters = map(_closure_filter, closures(cluster, group.request, now))
+    return _narrowed(suitable(cluster, group), filters, group.request)
+
+
+def _timeline_filters(cluster: ClusterState, group: WorkerGroup, now: float) -> Iterator[Filter]:
+    request = group.request
+    yield from map(_closure_filter, closures(cluster, request, now))
+    if cluster.timeline.reservations:
+        cpus, memory = unreserved_amounts(cluster, request, now)
+        if request.cpus:
+            yield _amount_filter(
+                "cpus_reserved", cpus, request.cpus, MILLI, True, lambda _: "cores unreserved"
+            )
+        yield _memory_filter("memory_reserved", cluster, group, memory, True, lambda *_: "of RAM unreserved")
+
+
+def _closure_filter(closure: Closure) -> Filter:
+    reason, keeps, summary, why, waiting_helps, on_gpus = closure
+    return Filter(reason, keeps, lambda: summary, lambda row, _: why(row), waiting_helps, on_gpus)
 
 
 def _provisioning_filter(cluster: ClusterState, now: float) -> Filter:
@@ -321,6 +351,8 @@ _AMOUNTS = {
     "too_little_disk": "a disk smaller than {}",
     "cpus_busy": "fewer than {} cores free",
     "memory_busy": "less than {} of RAM free",
+    "cpus_reserved": "fewer than {} cores beside the reservations",
+    "memory_reserved": "less than {} of RAM beside the reservations",
     "disk_full": "less than {} of disk free",
 }
 

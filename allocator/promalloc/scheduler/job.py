@@ -172,9 +172,13 @@ def _job(policy: Policy, asked: Request, workers: int) -> ResolvedJob | Refusal:
 
 
 def with_caps(request: Request, groups: list[Request]) -> Request:
-    """Returns the request with the shortest ttl and max_runtime of any group, for the whole lease."""
+    """Returns the request with the strictest terms of any group, for the whole lease."""
+    strictest = max(groups, key=lambda group: group.preemptible)
     return replace(
         request,
+        preemptible=strictest.preemptible,
+        grace=strictest.grace,
+        max_priority=groups[0].max_priority,
         ttl=min(filter(None, (group.ttl for group in groups)), default=None),
         max_runtime=min(filter(None, (group.max_runtime for group in groups)), default=None),
         priority=groups[0].priority,

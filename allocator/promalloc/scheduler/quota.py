@@ -1,13 +1,18 @@
-"""Checks what each team and user holds against their quotas. Names are compared without regard to case."""
+"""Tracks what each team and user holds and has used, and checks it against their quotas.
 
-from collections.abc import Callable, Iterable
+Names are compared without regard to case.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
+from math import inf
 from typing import NamedTuple
 
 from promalloc.model.lease import Lease, Member
-from promalloc.model.policy import Quota
+from promalloc.model.policy import QueueSettings, Quota
 from promalloc.model.request import Request
 from promalloc.model.resources import NO_RESOURCES, Resources, describe_amount
 from promalloc.model.units import MILLI, quoted
@@ -30,6 +35,11 @@ def quota_cost(members: Iterable[Member]) -> Resources:
     return Resources(gpus, cpus, memory)
 
 
+def counted_cost(request: Request, cost: Resources) -> Resources:
+    """Leaves out the GPUs of a job in a reservation, since the reservation itself counts them."""
+    return Resources(0, cost.cpus, cost.memory) if request.reservation else cost
+
+
 def user_of(request: Request) -> QuotaOwner:
     return "user", request.user.casefold()
 
@@ -39,19 +49,80 @@ def team_of(request: Request) -> QuotaOwner:
     return "team", (request.team or "").casefold()
 
 
+def owners_of(request: Request) -> tuple[QuotaOwner, QuotaOwner]:
+    return user_of(request), team_of(request)
+
+
 def leaves_memory_uncounted(quotas: tuple[Quota, ...], request: Request) -> bool:
     """Tells whether the request comes under a quota, but under none that limits RAM."""
     limits = _limits(quotas, team_of(request)) | _limits(quotas, user_of(request)) if quotas else {}
     return bool(limits) and "memory" not in limits
 
 
+class _Limit(NamedTuple):
+    amount: int
+    borrow: bool  # preemptible leases do not count against it
+
+
+class QuotaExcess(NamedTuple):
+    """One limit that a request would exceed."""
+
+    owner: QuotaOwner
+    resource: str
+    held: int
+    kept: int  # for reservations and waiting jobs
+    need: int
+    limit: int
+    borrow: bool
+
+    @property
+    def shortfall(self) -> int:
+        return self.held + self.kept + self.need - self.limit
+
+    def refusal(self, request: Request, kept_for: str) -> Refusal:
+        """Returns the refusal. It is `denied` if the request alone is too much, as waiting cannot help."""
+        kind, name = self.owner[0], getattr(request, self.owner[0])
+        who = f"{kind} {quoted(name)}" if name else "the team of all who have no team"
+        limit, held, kept, need = (
+            describe_amount(self.resource, each) for each in (self.limit, self.held, self.kept, self.need)
+        )
+        borrow = " A preemptible job may go past that quota." if self.borrow else ""
+        if self.need > self.limit:
+            detail = f"This asks for {need}, and {who} has a quota of {limit}: ask for less.{borrow}"
+            return Refusal("denied", detail)
+        taken = f"holds {held}, keeps {kept} for {kept_for}" if self.kept else f"holds {held}"
+        detail = f"Not now: {who} has a quota of {limit}, {taken}, and this asks for {need} more.{borrow}"
+        return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
+
+
+class _Holding(NamedTuple):
+    """What one team or user holds."""
+
+    total: Resources = NO_RESOURCES
+    counted: Resources = NO_RESOURCES  # against a quota
+    preemptible: Resources = NO_RESOURCES  # the part of `counted` that a quota with `borrow` leaves out
+    past_gpus: float = 0  # the mean of `total.gpus` until `as_of`, in which older times weigh less
+    as_of: float = -inf
+
+    def past_at(self, now: float, half_life: float) -> float:
+        weight: float = 0.5 ** (max(0, now - self.as_of) / half_life) if half_life else 0
+        return self.past_gpus * weight + self.total.gpus * (1 - weight)
+
+
+_NOTHING_HELD = _Holding()
+
+
 class QuotaUsage:
-    """What each team and user holds. `version` rises with every change."""
+    """What each team and user holds, and has held. `version` rises with every change."""
 
     def __init__(self) -> None:
         self.version = 0
-        self._held: dict[QuotaOwner, Resources] = {}
-        self._limits: tuple[tuple[Quota, ...], Callable[[QuotaOwner], dict[str, int]]] = (
+        self._preemptible = Counter[
+            int
+        ]()  # the running leases that are, by priority; replaced, never changed
+        self._held: dict[QuotaOwner, _Holding] = {}
+        self._now, self._half_life = -inf, QueueSettings().half_life
+        self._limits: tuple[tuple[Quota, ...], Callable[[QuotaOwner], dict[str, _Limit]]] = (
             (),
             partial(_limits, ()),
         )
@@ -62,73 +133,85 @@ class QuotaUsage:
         other._held = self._held.copy()
         return other
 
-    def follow(self, before: Lease | None, after: Lease) -> None:
-        """Updates the totals for a lease that has changed from `before` to `after`."""
-        if before and before.live and after.live and before.members is after.members:
-            return
-        old = quota_cost(before.members) if before and before.live else NO_RESOURCES
-        new = quota_cost(after.members) if after.live else NO_RESOURCES
-        if old == new:
-            return
+    def advance(self, now: float, half_life: float) -> None:
+        """Lets past use fade until now. That may reorder the queue, so call it only before a new pass."""
+        self._now, self._half_life = now, half_life
         self.version += 1
-        for owner in (user_of(after.request), team_of(after.request)):
-            held = self._held.get(owner, NO_RESOURCES)
-            held = self._held[owner] = held + new - old
-            if held == NO_RESOURCES:
-                del self._held[owner]
 
-    def dominant_share(self, quotas: tuple[Quota, ...], team: QuotaOwner, cluster: Resources) -> float:
-        """Returns the largest fraction of any limit that the team holds.
+    def past_gpus(self, now: float) -> dict[QuotaOwner, float]:
+        return {owner: each.past_at(now, self._half_life) for owner, each in self._held.items()}
 
-        The limit of a team with no quota is the whole cluster.
+    def set_past_gpus(self, past: Mapping[QuotaOwner, float], now: float) -> None:
+        """Replaces everyone's past use. Whoever holds nothing and has used next to nothing is forgotten."""
+        holding = {owner for owner, each in self._held.items() if each.total != NO_RESOURCES}
+        self._held = {
+            owner: self._held.get(owner, _NOTHING_HELD)._replace(past_gpus=past.get(owner, 0), as_of=now)
+            for owner in holding.union(owner for owner, gpus in past.items() if gpus > 1e-6)
+        }
+        self.version += 1
+
+    def follow(self, before: Lease | None, after: Lease, now: float) -> None:
+        """Updates the totals for a lease that has changed from `before` to `after`."""
+        if before and before.live and after.live and _counts_alike(before, after):
+            return
+        for lease, sign in ((before, -1), (after, 1)):
+            if lease and lease.live and lease.members:
+                self._add(lease.request, quota_cost(lease.members) * sign, now)
+                if lease.request.preemptible:
+                    self._preemptible = self._preemptible + Counter({lease.request.shared_priority: sign})
+
+    def may_preempt(self, request: Request) -> bool:
+        """Tells whether any running lease would yield to this request."""
+        lowest = min(self._preemptible, default=inf)
+        return lowest < (request.shared_priority if request.preemptible else inf)
+
+    def gpu_limit(self, quotas: tuple[Quota, ...], owner: QuotaOwner, request: Request) -> float:
+        limit = self._limits_of(quotas, owner).get("gpus")
+        return inf if limit is None or (limit.borrow and request.preemptible) else limit.amount
+
+    def share(self, quotas: tuple[Quota, ...], owner: QuotaOwner, cluster: Resources) -> float:
+        """Returns the largest fraction of any limit that is held. Past GPU time adds to the GPUs.
+
+        A team's limit is its quota, if it has one. Every other limit is the whole cluster.
         """
-        if (held := self._held.get(team)) is None:
+        if (holding := self._held.get(owner)) is None:
             return 0
-        limits = self._limits_of(quotas, team) or cluster.amounts()
-        return max((getattr(held, name) / limit for name, limit in limits.items() if limit), default=0)
+        quota = self._limits_of(quotas, owner) if owner[0] == "team" else {}
+        limits = {name: each.amount for name, each in quota.items()} or cluster.amounts()
+        past = {"gpus": holding.past_at(self._now, self._half_life)}
+        used = ((getattr(holding.total, name) + past.get(name, 0), limit) for name, limit in limits.items())
+        return max((amount / limit for amount, limit in used if limit), default=0)
 
-    def allows(self, quotas: tuple[Quota, ...], request: Request, wanted: Resources) -> bool:
-        return not quotas or not self._excesses(quotas, request, wanted)
+    def excesses(
+        self,
+        quotas: tuple[Quota, ...],
+        request: Request,
+        wanted: Resources,
+        kept: Callable[[QuotaOwner], Resources],
+    ) -> list[QuotaExcess]:
+        """Returns the limits that the request would exceed beside what is held and `kept`, a user's first."""
+        found, wanted = [], counted_cost(request, wanted)
+        for owner in owners_of(request):
+            if not (limits := self._limits_of(quotas, owner)):
+                continue
+            holding, aside = self._held.get(owner, _NOTHING_HELD), kept(owner)
+            for name, (limit, borrow) in limits.items():
+                held = getattr(holding.counted, name) - borrow * getattr(holding.preemptible, name)
+                need = 0 if borrow and request.preemptible else getattr(wanted, name)
+                if need and held + getattr(aside, name) + need > limit:
+                    found.append(QuotaExcess(owner, name, held, getattr(aside, name), need, limit, borrow))
+        return found
 
-    def refusal(self, quotas: tuple[Quota, ...], request: Request, wanted: Resources) -> Refusal | None:
-        """Returns the refusal for a request that would exceed a quota, or None.
+    def _add(self, request: Request, cost: Resources, now: float) -> None:
+        self.version += 1
+        counted = counted_cost(request, cost)
+        for owner in owners_of(request):
+            old = self._held.get(owner, _NOTHING_HELD)
+            preemptible = old.preemptible + counted if request.preemptible else old.preemptible
+            past = old.past_at(now, self._half_life)
+            self._held[owner] = _Holding(old.total + cost, old.counted + counted, preemptible, past, now)
 
-        The code is `denied` if the request alone exceeds the quota, since waiting would not help.
-        """
-        if not quotas or not (excesses := self._excesses(quotas, request, wanted)):
-            return None
-        kind, name, held, need, limit = max(excesses, key=lambda each: each.need > each.limit)
-        owner = getattr(request, kind)
-        who = f"{kind} {quoted(owner)}" if owner else "the team of all who have no team"
-        quota = f"{who} has a quota of {describe_amount(name, limit)}"
-        if need > limit:
-            return Refusal(
-                "denied", f"This asks for {describe_amount(name, need)}, and {quota}: ask for less."
-            )
-        holds, more = describe_amount(name, held), describe_amount(name, need)
-        detail = f"Not now: {quota}, holds {holds}, and this asks for {more} more."
-        return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
-
-    def crowds_out(
-        self, quotas: tuple[Quota, ...], request: Request, wanted: Resources, other: Request, kept: Resources
-    ) -> bool:
-        """Tells whether granting `wanted` would leave `other` less than `kept` in a quota that they share."""
-        both = Resources(**{name: mine + getattr(kept, name) for name, mine in wanted.amounts().items()})
-        shared = {kind for kind, _ in {team_of(request), user_of(request)} & {team_of(other), user_of(other)}}
-        return any(each.kind in shared for each in self._excesses(quotas, request, both))
-
-    def _excesses(
-        self, quotas: tuple[Quota, ...], request: Request, wanted: Resources
-    ) -> list["_QuotaExcess"]:
-        excesses = []
-        for owner in (team_of(request), user_of(request)):
-            for name, limit in self._limits_of(quotas, owner).items():
-                held, need = getattr(self._held.get(owner, NO_RESOURCES), name), getattr(wanted, name)
-                if need and held + need > limit:
-                    excesses.append(_QuotaExcess(owner[0], name, held, need, limit))
-        return excesses
-
-    def _limits_of(self, quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, int]:
+    def _limits_of(self, quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, _Limit]:
         known, limits = self._limits  # one attribute, so that threads always see a matching pair
         if quotas is not known:
             limits = lru_cache(maxsize=4096)(partial(_limits, quotas))  # a request can name any user
@@ -136,18 +219,18 @@ class QuotaUsage:
         return limits(owner)
 
 
-class _QuotaExcess(NamedTuple):
-    kind: str
-    resource: str
-    held: int
-    need: int
-    limit: int
+def _counts_alike(one: Lease, other: Lease) -> bool:
+    return (
+        one.members is other.members
+        and one.request.preemptible == other.request.preemptible
+        and one.request.reservation == other.request.reservation
+    )
 
 
-def _limits(quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, int]:
+def _limits(quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, _Limit]:
     """Returns an owner's limits. An exact name beats a glob, and a later glob beats an earlier one."""
     kind, name = owner
     patterns = [(quota.pattern.casefold(), quota) for quota in quotas if quota.kind == kind]
     matching = [quota for pattern, quota in patterns if fnmatchcase(name, pattern)]
     matching += [quota for pattern, quota in patterns if pattern == name]
-    return {resource: limit for quota in matching for resource, limit in quota.limits.items()}
+    return {name: _Limit(limit, quota.borrow) for quota in matching for name, limit in quota.limits.items()}

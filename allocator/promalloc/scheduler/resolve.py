@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from promalloc.cluster.attributes import request_attribute
 from promalloc.model.policy import Condition, Policy, Preference, Rule, Strategy
-from promalloc.model.request import Request
+from promalloc.model.request import DEFAULT_GRACE, MAX_GRACE, Request
 from promalloc.model.units import MILLI
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.quota import leaves_memory_uncounted
@@ -47,7 +47,22 @@ def resolve_request(
     for field in ("gpu_model", "min_gpu_memory"):
         if getattr(asked, field) and not request.gpu_count:
             return Refusal("invalid_request", "asks for no GPU by itself: add gpus or vram", field=field)
-    return ResolvedRequest(_capped(request, rules), rules, leaves_memory_uncounted(policy.quotas, request))
+    request = with_queue_terms(_capped(request, rules), rules)
+    return ResolvedRequest(request, rules, leaves_memory_uncounted(policy.quotas, request))
+
+
+def with_queue_terms(request: Request, rules: Iterable[Rule]) -> Request:
+    """Applies the rules' `preemptible` and `max_priority`. A later rule wins, but none undoes a consent."""
+    by_rule, max_priority = False, request.max_priority
+    for rule in rules:
+        by_rule = by_rule if rule.preemptible is None else rule.preemptible
+        if request.priority and rule.max_priority is not None:
+            max_priority = rule.max_priority
+    preemptible = request.preemptible or by_rule
+    if not preemptible and max_priority == request.max_priority:
+        return request
+    grace = min(request.grace or DEFAULT_GRACE, MAX_GRACE) if preemptible else request.grace
+    return replace(request, preemptible=preemptible, grace=grace, max_priority=max_priority)
 
 
 def with_defaults(policy: Policy, asked: Request, total_gpus: int | None) -> tuple[Request, tuple[Rule, ...]]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import secrets
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from promalloc.model.lease import (
     EndCause,
     Lease,
+    Waiting,
     granted,
     queued,
     released,
@@ -34,6 +34,7 @@ from promalloc.scheduler.queue.extension import extended
 from promalloc.scheduler.queue.summary import summarize
 from promalloc.scheduler.resolve import denial
 from promalloc.service.errors import ApiError, no_such_lease, no_such_node
+from promalloc.service.ids import new_id
 from promalloc.service.ledger import Ledger
 from promalloc.service.queue.scheduler import QueueScheduler
 from promalloc.service.searches import SLOW_SEARCH, SMALL_JOB, Lane, SearchLimiter, Timed, lane_for, timed
@@ -45,7 +46,6 @@ from promalloc.store.rows import as_json
 from promalloc.store.transaction import Idempotency
 
 log = logging.getLogger(__name__)
-_ID_LETTERS = (b"23456789abcdefghjkmnpqrstvwxyz" * 9)[:256]  # one for each value of a byte
 _MAX_SEARCHES = 3  # for one request
 _KEPT_CHANGING = Refusal(
     "busy",
@@ -69,6 +69,7 @@ class _Call(NamedTuple):
 
     request: Request
     idempotency: Idempotency | None
+    since: float | None = None  # when it counts as having been queued, if not now
 
 
 class Allocator:
@@ -92,14 +93,15 @@ class Allocator:
             return found.result
 
     def allocate(
-        self, request: Request, key: str | None = None, wait: bool = False
+        self, request: Request, key: str | None = None, wait: bool = False, resumes: str | None = None
     ) -> AllocateResult | Refusal:
         """Grants a request or refuses it. With `wait`, one that would fit later is queued instead.
 
         The writer itself searches only for requests that are surely quick. Any other search, and the
-        explanation of every refusal, runs in the caller's thread.
+        explanation of every refusal, runs in the caller's thread. `resumes` names a preempted lease, whose
+        age the request takes in the queue.
         """
-        call = _Call(request, _keyed(key, request))
+        call = _Call(request, _keyed(key, request), self._age_kept(request, resumes))
 
         def first_try(admission: Admission) -> Placement | Refusal | None:
             self._trainer.note(request)
@@ -142,6 +144,10 @@ class Allocator:
             if now >= lease.runs_until and self._ledger.clock_in_doubt:  # a denial would end the job
                 detail = "The allocator has just started, and its clock may be wrong: renew in a minute."
                 raise ApiError("telemetry_stale", detail)
+            if lease.notice and now >= lease.notice.preempt_at:
+                raise ApiError(
+                    "denied", f"Lease {lease.id} was preempted, as {lease.notice.reason}: release it."
+                )
             if now >= lease.runs_until:
                 limit = format_duration(lease.request.max_runtime or 0)
                 detail = f"Lease {lease.id} has reached its max_runtime of {limit}: ask for a new one."
@@ -218,6 +224,16 @@ class Allocator:
         target = self._ledger.write(command)
         log.info("The %s %r is %s", *target, "back in service" if reason is None else "drained")
 
+    def _age_kept(self, request: Request, resumes: str | None) -> float | None:
+        """Returns when a preempted lease of the same user was first asked for, and None for any other."""
+        if resumes is None:
+            return None
+        ledger = self._ledger
+        earlier = ledger.state.lease(resumes) or ledger.read(partial(ledger.store.lease, resumes))
+        return (
+            earlier.asked_at if earlier and earlier.notice and earlier.request.user == request.user else None
+        )
+
     def _search(self, request: Request) -> AbstractContextManager[Timed[Placement | Refusal]]:
         """Decides a request in its user's turn, on the state that is published by then."""
 
@@ -275,7 +291,8 @@ class Allocator:
             placement = decide(admission)
             if not isinstance(placement, Placement):
                 return None
-            lease = granted(_new_id(), placement.request, placement.members, admission.now)
+            lease = granted(new_id(), placement.request, placement.members, admission.now)
+            lease = replace(lease, waiting=Waiting(call.since)) if call.since else lease
             write.add(lease, call.idempotency)
             return AllocateResult(lease, search_exhausted=placement.search_exhausted)
 
@@ -303,7 +320,7 @@ class Allocator:
             summary = summarize(state.cluster.table, request)
             if isinstance(summary, Refusal):
                 return summary  # the rules have changed since the search
-            lease = queued(_new_id(), summary.request, state.queue.next_since(now), now)
+            lease = queued(new_id(), summary.request, call.since or state.queue.next_since(now), now)
             write.add(lease, call.idempotency)
             write.after_commit.append(partial(log.info, "Queued %s for %r", lease.id, request.user))
             return AllocateResult(lease, blocked_by=blocked_by)
@@ -351,7 +368,3 @@ def _check_ttl(policy: Policy, lease: Lease, ttl: float) -> None:
 
 def _keyed(key: str | None, asked: Request | Adoption) -> Idempotency | None:
     return Idempotency(key, hashlib.sha256(as_json(asked).encode()).hexdigest()) if key else None
-
-
-def _new_id() -> str:
-    return secrets.token_bytes(10).translate(_ID_LETTERS).decode()

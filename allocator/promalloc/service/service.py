@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
+from promalloc.service.bookings import BookingKeeper
 from promalloc.service.clock import SteadyClock
 from promalloc.service.ledger import CATCH_UP_INTERVAL, Ledger
 from promalloc.service.loops import Loop, LoopThreads
@@ -12,6 +13,7 @@ from promalloc.service.nodes.events import EventRecorder, Events
 from promalloc.service.nodes.newcomers import Newcomers
 from promalloc.service.nodes.prober import Prober
 from promalloc.service.nodes.refresher import Refresher
+from promalloc.service.queue.estimates import Estimates, PastUse
 from promalloc.service.queue.scheduler import POLL_INTERVAL, QueueScheduler
 from promalloc.service.queue.status import QueueStatus
 from promalloc.service.searches import SearchLimiter, SearchSlots
@@ -30,7 +32,7 @@ from promalloc.service.views.status_page import StatusPage
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
 
-_OFTEN = 0.5  # seconds
+_OFTEN, _NOW_AND_THEN = 0.5, 2.0  # seconds
 
 
 class Service:
@@ -43,17 +45,19 @@ class Service:
         self.giving_way = slots.giving_way
         self.timekeeper = Timekeeper(ledger, clock) if isinstance(clock, SteadyClock) else None
         self.scheduler = QueueScheduler(ledger, slots)
-        self.queue = QueueStatus(ledger, slots)
+        self.estimates = Estimates(ledger)
+        self.queue = QueueStatus(ledger, slots, self.estimates)
         self.leases = LeaseReader(ledger)
         self.trainer = PackingTrainer(ledger)
         self.usage_recorder = UsageRecorder(ledger)
-        self.allocator = Allocator(
-            ledger, self.scheduler, SearchLimiter(slots), self.trainer, self.usage_recorder
-        )
+        searches = SearchLimiter(slots)
+        self.allocator = Allocator(ledger, self.scheduler, searches, self.trainer, self.usage_recorder)
+        self.bookings = BookingKeeper(ledger, searches)
         self.reaper = LeaseReaper(ledger)
         self.events = Events(clock)
         self.newcomers = Newcomers(ledger, self.events)
         self.meter = Meter(ledger)
+        self.past_use = PastUse(ledger, self.meter)
         self.pruner = Pruner(ledger)
         self.unknown_leases = UnknownLeases(ledger)
         self._telemetry_threads: LoopThreads | None = None
@@ -73,6 +77,10 @@ class Service:
             Loop("activity", giving_way(reaper.follow_telemetry), lambda: _OFTEN + reaper.pause),
             Loop("peaks", giving_way(self.usage_recorder.record), lambda: _OFTEN + self.usage_recorder.pause),
             Loop("queue", self.scheduler.schedule_queue, POLL_INTERVAL, self.scheduler.wake),
+            Loop("bookings", giving_way(self.bookings.keep_time), _OFTEN),
+            Loop("reservations", giving_way(self.bookings.check_reservations), _NOW_AND_THEN),
+            Loop("estimates", giving_way(self.estimates.refresh), _NOW_AND_THEN),
+            Loop("past use", self.past_use.refresh, _NOW_AND_THEN),
             Loop("packing", giving_way(self.trainer.train), _OFTEN),
             Loop("unknown leases", self.unknown_leases.check, CHECK_INTERVAL),
             Loop("usage", self.meter.count, METER_INTERVAL),

@@ -1,7 +1,7 @@
 """The allocator's state at one moment: its leases, its queue, and what is free in the cluster."""
 
 import threading
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import chain, count
 
 from msgspec import Struct
@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from promalloc.cluster.allocations import AllocationIndex
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
+from promalloc.cluster.timeline import NO_BOOKINGS, Bookings
+from promalloc.model.booking import Maintenance
 from promalloc.model.clock_steps import with_ends_by
 from promalloc.model.lease import Lease, released
 from promalloc.model.node import Drains, DrainTarget
 from promalloc.model.policy import Policy
 from promalloc.scheduler.queue.pending import PendingQueue
-from promalloc.scheduler.quota import QuotaUsage
+from promalloc.scheduler.quota import QuotaOwner, QuotaUsage
 from promalloc.store.transaction import Changes
 
 # No version is used twice, so a state that was rolled back cannot be mistaken for a later one.
@@ -52,7 +54,9 @@ class State(Struct, frozen=True, eq=False):
     allocations: AllocationIndex  # the granted leases, including ended ones that are still settling
     quota_usage: QuotaUsage
     queue: PendingQueue
-    drains: Drains = {}
+    stored_drains: Drains = {}
+    drains: Drains = {}  # those, and the maintenance that has begun
+    bookings: Bookings = NO_BOOKINGS  # those that have not ended
     has_read_telemetry: bool = False  # true once the first read has covered every node
     telemetry_version: int = 0  # changes with each new snapshot or set of rules
     capacity_version: int = 0  # changes whenever what is free may have changed
@@ -80,39 +84,50 @@ class State(Struct, frozen=True, eq=False):
         return chain(self.allocations.leases.values(), self.queue.leases.values())
 
     def with_changes(self, changes: Changes, now: float) -> "State":
-        """Returns the state after these leases and drains were written."""
+        """Returns the state after these leases, drains and bookings were written."""
         # GPUs are held until a sample is taken after a lease's end, so no end may be in the future.
         pairs = [(self.lease(lease.id), with_ends_by(lease, now)) for lease in changes.leases]
         allocations = self.allocations.copy() if any(new.members for _, new in pairs) else self.allocations
         usage = self.quota_usage.copy()
         queue = self.queue.copy(usage)
         for old, new in pairs:
-            usage.follow(old, new)
+            usage.follow(old, new, now)
             if new.members:
                 allocations.put(new)
             if old and old.queued and new.queued and old.granted_at != new.granted_at:
                 queue.follow(released(old, now, stopped=False))  # the clock was set, so it is sorted anew
             if new.waiting:
                 queue.follow(new)
-        drains = self.drains
-        if changes.drains:
-            drains = {each: why for each, why in {**drains, **changes.drains}.items() if why is not None}
-        state = replace(self, allocations=allocations, quota_usage=usage, queue=queue, drains=drains)
-        # A new drain counts too, because it may be on the nodes that are held for a job.
-        if changes.drains or any(_may_let_a_job_start(old, new, now) for old, new in pairs):
+        state = replace(self, allocations=allocations, quota_usage=usage, queue=queue)
+        # A new drain or booking counts too, because it may be on the nodes that are held for a job.
+        if changes.drains or changes.bookings:
+            state = state._with_drains_and_bookings(changes)
+        if (
+            changes.drains
+            or changes.bookings
+            or any(_may_let_a_job_start(old, new, now) for old, new in pairs)
+        ):
+            usage.advance(now, self.policy.queue.half_life)
             state = state.with_queue_due()
         changed = [new for old, new in pairs if new.members and not _is_renewal(old, new)]
-        return state._recounted(changed, changes.drains)
+        return state._recounted(changed, _differing(self.drains, state.drains))
 
     def reloaded(self, everything: Changes, now: float) -> "State":
-        """Returns a state with the same telemetry, and with only these leases and drains."""
-        return State.empty().with_changes(everything, now).with_telemetry_of(self)
+        """Returns a state with the same telemetry and past use, and with only what is in `everything`."""
+        state = State.empty().with_changes(everything, now).with_telemetry_of(self)
+        return state.with_past_use(self.quota_usage.past_gpus(now), now)
+
+    def with_past_use(self, past: Mapping[QuotaOwner, float], now: float) -> "State":
+        usage = self.quota_usage.copy()
+        usage.set_past_gpus(past, now)
+        usage.advance(now, self.policy.queue.half_life)
+        return replace(self, quota_usage=usage, queue=self.queue.copy(usage)).with_queue_due()
 
     def with_telemetry(self, cluster: ClusterState, is_complete: bool) -> "State":
         """Returns the state with a cluster that was built from this state's leases and drains."""
         return replace(
             self,
-            _cluster=_LazyCluster(cluster),
+            _cluster=_LazyCluster(cluster.with_bookings(self.bookings)),
             has_read_telemetry=is_complete,
             telemetry_version=_new_version(),
         )
@@ -124,17 +139,16 @@ class State(Struct, frozen=True, eq=False):
             for old, new in self.allocations.leases.changes_since(other.allocations.leases)
             if not (old and new and _is_renewal(old, new))
         ]
+        cluster, uncounted = other._cluster.parts
         state = replace(
             self,
-            _cluster=_LazyCluster(*other._cluster.parts),
+            _cluster=_LazyCluster(cluster.with_bookings(self.bookings), uncounted),
             has_read_telemetry=other.has_read_telemetry,
             telemetry_version=other.telemetry_version,
             capacity_version=_new_version(),
             queue_version=_new_version(),
         )
-        return state._recounted(
-            filter(None, changed), [each for each, _ in self.drains.items() ^ other.drains.items()]
-        )
+        return state._recounted(filter(None, changed), _differing(self.drains, other.drains))
 
     def without_settled(self, lease_ids: Set[str]) -> "State":
         """Returns the state without ended leases that no longer affect what is free."""
@@ -145,6 +159,28 @@ class State(Struct, frozen=True, eq=False):
     def with_queue_due(self) -> "State":
         """Returns the state marked so that the queue is scheduled again from its head."""
         return replace(self, queue_version=_new_version())
+
+    def _with_drains_and_bookings(self, changes: Changes) -> "State":
+        stored = {
+            each: why for each, why in {**self.stored_drains, **changes.drains}.items() if why is not None
+        }
+        bookings = self.bookings
+        if changes.bookings:
+            both = {**bookings, **{each.id: each for each in changes.bookings}}
+            bookings = {name: each for name, each in both.items() if each.ended_at is None}
+        begun = (each for each in bookings.values() if isinstance(each, Maintenance) and each.has_begun)
+        drains = {
+            DrainTarget("node", each.node): each.reason or "planned maintenance" for each in begun
+        } | stored
+        cluster, uncounted = self._cluster.parts
+        return replace(
+            self,
+            _cluster=_LazyCluster(cluster.with_bookings(bookings), uncounted),
+            stored_drains=stored,
+            drains=drains,
+            bookings=bookings,
+            capacity_version=_new_version(),
+        )
 
     def _recounted(self, leases: Iterable[Lease], drains: Iterable[DrainTarget]) -> "State":
         """Marks the nodes that these leases and drains concern, so that they are counted again."""
@@ -157,6 +193,10 @@ class State(Struct, frozen=True, eq=False):
         )
 
 
+def _differing(one: Drains, other: Drains) -> list[DrainTarget]:
+    return [] if one is other else [each for each, _ in one.items() ^ other.items()]
+
+
 def _is_renewal(old: Lease | None, new: Lease) -> bool:
     """Tells whether at most the deadline and the usage summary differ. Neither affects what is free."""
     return old is new or (
@@ -167,4 +207,10 @@ def _is_renewal(old: Lease | None, new: Lease) -> bool:
 def _may_let_a_job_start(old: Lease | None, new: Lease, now: float) -> bool:
     if new.queued:
         return old is None or old.expires_at <= now  # an overdue job is passed over until it is renewed
+    if (
+        old
+        and old.members
+        and (old.gone_by, old.request.preemptible) != (new.gone_by, new.request.preemptible)
+    ):
+        return True  # a hold may now be planned otherwise
     return not new.live or new.returned != (old.returned if old else ())

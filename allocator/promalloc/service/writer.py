@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
+from promalloc.model.booking import Booking
 from promalloc.model.lease import Lease
 from promalloc.model.node import DrainTarget
 from promalloc.model.units import format_duration
@@ -34,7 +35,7 @@ class Write:
         self.state = state
         self.after_commit: list[Callable[[], object]] = []
         self.ends_batch = False  # a command sets it if no other may run before its `after_commit`
-        self._clock = clock
+        self.clock = clock
 
     def add(self, lease: Lease, idempotency: Idempotency | None) -> None:
         self.transaction.add(lease, idempotency)
@@ -49,9 +50,14 @@ class Write:
         self.transaction.set_drain(target, reason)
         self.apply(Changes([], {target: reason}))
 
+    def book(self, *bookings: Booking) -> None:
+        for booking in bookings:
+            self.transaction.put_booking(booking)
+        self.apply(Changes([], {}, bookings))
+
     def apply(self, changes: Changes) -> None:
         """Brings `state` up to date with changes that are already in the database."""
-        self.state = self.state.with_changes(changes, self._clock())
+        self.state = self.state.with_changes(changes, self.clock())
 
 
 class _Command(NamedTuple):

@@ -1,4 +1,4 @@
-"""Converts leases and nodes to database rows, and back."""
+"""Converts leases, bookings and nodes to database rows, and back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 from sqlalchemy import Row, select
 
+from promalloc.model.booking import Booking
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.lease import Lease, LeaseState, Member, Returned, UsageSummary, Waiting
+from promalloc.model.lease import Lease, LeaseState, Member, Notice, Returned, UsageSummary, Waiting
 from promalloc.model.request import Request
 from promalloc.store import tables
 from promalloc.store.errors import StoreError
@@ -19,6 +20,8 @@ _MEMBERS = msgspec.json.Decoder(tuple[Member, ...])
 _RETURNED = msgspec.json.Decoder(tuple[Returned, ...])
 _WAITING = msgspec.json.Decoder(Waiting)
 _USAGE_SUMMARY = msgspec.json.Decoder(UsageSummary)
+_NOTICE = msgspec.json.Decoder(Notice)
+_BOOKING: msgspec.json.Decoder[Booking] = msgspec.json.Decoder(Booking)
 _NO_USAGE = UsageSummary()
 _SPEC = msgspec.json.Decoder(NodeSpec)
 
@@ -43,6 +46,8 @@ def changing_columns(lease: Lease) -> dict[str, object]:
         "waiting": as_json(lease.waiting) if lease.waiting else None,
         "exit_code": lease.exit_code,
         "usage_summary": None if lease.usage_summary == _NO_USAGE else as_json(lease.usage_summary),
+        "notice": as_json(lease.notice) if lease.notice else None,
+        "outlasted_hold": lease.outlasted_hold,
     }
 
 
@@ -58,7 +63,9 @@ def all_columns(lease: Lease) -> dict[str, object]:
 def lease_from(row: Sequence[Any]) -> Lease:
     """Returns the lease in a row that starts with the columns of LEASES."""
     name, state, request, members, granted_at, expires_at, ended_at, stopped, returned = row[:9]
-    idle_since, idle_seen_at, end_reason, waiting, exit_code, usage_summary = row[9:15]
+    idle_since, idle_seen_at, end_reason, waiting, exit_code, usage_summary, notice, outlasted_hold = row[
+        9:17
+    ]
     try:
         return Lease(
             name,
@@ -76,8 +83,24 @@ def lease_from(row: Sequence[Any]) -> Lease:
             _WAITING.decode(waiting) if waiting else None,
             exit_code,
             _USAGE_SUMMARY.decode(usage_summary) if usage_summary else _NO_USAGE,
+            _NOTICE.decode(notice) if notice else None,
+            bool(outlasted_hold),
         )
     except (msgspec.DecodeError, KeyError) as error:
+        raise _damaged(f"lease {name}", error) from None
+
+
+def booking_from(name: str, content: str) -> Booking:
+    try:
+        return _BOOKING.decode(content)
+    except msgspec.DecodeError as error:
+        raise _damaged(f"booking {name}", error) from None
+
+
+def request_from(name: str, content: str) -> Request:
+    try:
+        return _REQUEST.decode(content)
+    except msgspec.DecodeError as error:
         raise _damaged(f"lease {name}", error) from None
 
 

@@ -7,12 +7,13 @@ from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Connection, func, select
 
+from promalloc.model.booking import Booking
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease, LeaseState
 from promalloc.store import newcomers, tables
 from promalloc.store.backends.opening import open_database
 from promalloc.store.errors import as_store_error
-from promalloc.store.rows import LEASES, as_json, lease_from, spec_from
+from promalloc.store.rows import LEASES, as_json, booking_from, lease_from, spec_from
 from promalloc.store.transaction import Transaction
 from promalloc.store.write_connection import WriteConnection
 
@@ -111,6 +112,11 @@ class Store:
             rows = connection.execute(query.order_by(_leases.serial).limit(wanted.limit + 1)).all()
         page = rows[: wanted.limit]
         return [lease_from(row) for row in page], page[-1].serial if len(rows) > len(page) else None
+
+    def booking(self, name: str) -> Booking | None:
+        with self.reading() as connection:
+            content = connection.scalar(select(tables.bookings.c.content).where(tables.bookings.c.id == name))
+        return booking_from(name, content) if content else None
 
     def accepted_targets(self) -> list[str]:
         with self.reading() as connection:

@@ -1,6 +1,6 @@
 """Defines the current tables. Any change here needs a migration. Times are Unix seconds."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, false, text
 
 metadata = MetaData()
 _KEYED = text("idempotency_key IS NOT NULL")
@@ -39,6 +39,8 @@ leases = Table(
     Column("waiting", Text),
     Column("exit_code", Integer),
     Column("usage_summary", Text),
+    Column("notice", Text),
+    Column("outlasted_hold", Boolean, nullable=False, server_default=false()),
     Index("leases_by_serial", "serial"),
     Index("leases_by_revision", "revision"),
     Index("leases_by_end", "ended_at", "expires_at"),
@@ -74,6 +76,17 @@ gpu_drains = Table(
     Column("uuid", Text, primary_key=True),
     Column("reason", Text),  # null once the drain is lifted
     Column("revision", BigInteger, nullable=False),
+)
+
+# Reservations and planned maintenance.
+bookings = Table(
+    "bookings",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("revision", BigInteger, nullable=False),
+    Column("ended_at", Double),
+    Column("content", Text, nullable=False),
+    Index("bookings_by_revision", "revision"),
 )
 
 # Totals that outlast the leases. `day` counts UTC days from 1970, and no team is "".

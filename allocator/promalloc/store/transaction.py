@@ -1,17 +1,18 @@
 """Reads and writes the database while its write lock is held."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Column, Connection, Select, bindparam, delete, insert, or_, select, update
+from sqlalchemy import Column, Connection, Select, bindparam, delete, func, insert, or_, select, update
 
 from promalloc.model.batches import batches
+from promalloc.model.booking import Booking
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease
 from promalloc.model.node import DrainTarget
 from promalloc.store import tables
 from promalloc.store.errors import HistoryLost
-from promalloc.store.rows import LEASES, all_columns, as_json, changing_columns, lease_from
+from promalloc.store.rows import LEASES, all_columns, as_json, booking_from, changing_columns, lease_from
 from promalloc.store.write_connection import WriteConnection
 
 _leases = tables.leases.c
@@ -24,6 +25,8 @@ _LEASE_BY_KEY = LEASES.add_columns(_leases.request_digest).where(
 _WITH_SERIAL = LEASES.add_columns(_leases.serial)
 _CHANGED = _WITH_SERIAL.where(_leases.revision > bindparam("since"))
 _CURRENT = _WITH_SERIAL.where(or_(_leases.ended_at.is_(None), _leases.ended_at > bindparam("ended_after")))
+_bookings = tables.bookings.c
+_CHANGED_BOOKINGS = select(_bookings.id, _bookings.content).where(_bookings.revision > bindparam("since"))
 _NODES_AT_ONCE = 250
 _DRAIN_KEYS: dict[Literal["node", "gpu"], Column[str]] = {
     "node": tables.drains.c.node,
@@ -43,6 +46,7 @@ class Idempotency(NamedTuple):
 class Changes(NamedTuple):
     leases: list[Lease]
     drains: dict[DrainTarget, str | None]  # None where a drain was lifted
+    bookings: Sequence[Booking] = ()
 
 
 class Transaction:
@@ -67,12 +71,14 @@ class Transaction:
     def changes_since(self, revision: int) -> Changes:
         if not self.follows(self.epoch, revision):
             raise HistoryLost(f"it no longer has every change since revision {revision}")
-        return Changes(self._leases(_CHANGED, {"since": revision}), self._drains_since(revision))
+        leases = self._leases(_CHANGED, {"since": revision})
+        return Changes(leases, self._drains_since(revision), self._bookings_since(revision))
 
     def current(self, ended_after: float) -> Changes:
-        """Returns all drains, all live leases, and the leases that ended after this time."""
+        """Returns all drains and bookings, all live leases, and the leases that ended after this time."""
         self._writer.database.allow_long_pause(self._writer.cursor)
-        return Changes(self._leases(_CURRENT, {"ended_after": ended_after}), self._drains_since(0))
+        leases = self._leases(_CURRENT, {"ended_after": ended_after})
+        return Changes(leases, self._drains_since(0), self._bookings_since(0))
 
     def lease(self, lease_id: str) -> Lease | None:
         rows = self._writer.run(_LEASE_BY_ID, {"lease_id": lease_id})
@@ -99,6 +105,18 @@ class Transaction:
         self.connection.execute(delete(key.table).where(key == target.name))
         row = {key.name: target.name, "reason": reason, "revision": self._next_revision()}
         self.connection.execute(insert(key.table), row)
+
+    def put_booking(self, booking: Booking) -> None:
+        self.connection.execute(delete(tables.bookings).where(_bookings.id == booking.id))
+        row = {"id": booking.id, "ended_at": booking.ended_at, "content": as_json(booking)}
+        self.connection.execute(insert(tables.bookings), row | {"revision": self._next_revision()})
+
+    def prune_bookings(self, ended_before: float) -> None:
+        is_old = _bookings.ended_at < ended_before
+        if newest := self.connection.scalar(select(func.max(_bookings.revision)).where(is_old)):
+            self._pruned = max(self._pruned, newest)
+            self.connection.execute(delete(tables.bookings).where(is_old))
+            self.connection.execute(update(tables.revision).values(pruned=self._pruned))
 
     def prune(self, ended_before: float, limit: int) -> int:
         """Deletes the oldest ended leases whose usage has been counted, and returns how many."""
@@ -139,6 +157,9 @@ class Transaction:
         rows = self._writer.run(query, parameters)
         self.serials.update((row[0], row[-1]) for row in rows)
         return [lease_from(row) for row in rows]
+
+    def _bookings_since(self, revision: int) -> list[Booking]:
+        return [booking_from(*row) for row in self._writer.run(_CHANGED_BOOKINGS, {"since": revision})]
 
     def _drains_since(self, revision: int) -> dict[DrainTarget, str | None]:
         return {

@@ -8,8 +8,9 @@ from sqlalchemy import Connection, func, select, update
 from promalloc.cluster.usage.gpu_time import GpuTime, UsageKey, UsageTotals
 from promalloc.model.batches import batches
 from promalloc.model.lease import Lease
+from promalloc.model.request import Request
 from promalloc.store import tables
-from promalloc.store.rows import LEASES, lease_from
+from promalloc.store.rows import LEASES, lease_from, request_from
 
 _leases, _usage, _meter = tables.leases.c, tables.usage.c, tables.meter.c
 _LEASES_PER_READ = 500
@@ -58,6 +59,15 @@ def ended_after(connection: Connection, moment: float) -> Iterator[Lease]:
     for some in batches(ids, _LEASES_PER_READ):
         query = LEASES.where(_leases.id.in_(some))
         yield from map(lease_from, connection.execute(query).all())
+
+
+def finished_runs(connection: Connection, after: float, limit: int) -> list[tuple[Request, float, float]]:
+    """Returns the request, start and end of the latest leases that ran unpreempted, oldest first."""
+    query = select(_leases.id, _leases.request, _leases.granted_at, _leases.ended_at).where(
+        _leases.ended_at > max(0, after), _leases.members != "[]", _leases.notice.is_(None)
+    )
+    rows = connection.execute(query.order_by(_leases.ended_at.desc()).limit(limit)).all()
+    return [(request_from(name, request), start, end) for name, request, start, end in reversed(rows)]
 
 
 def stored_totals(connection: Connection, wanted: UsageFilter, by_day: bool) -> UsageTotals:

@@ -10,9 +10,9 @@ from promalloc.web.errors import error_response
 from promalloc.web.metrics import Metrics
 from promalloc.web.page import routes as page
 from promalloc.web.route import RouteContext
-from promalloc.web.routes import cluster, leases, nodes
+from promalloc.web.routes import cluster, leases, nodes, reservations
 
-ROUTES = (*leases.routes, *nodes.routes, *cluster.routes, *page.routes)
+ROUTES = (*leases.routes, *reservations.routes, *nodes.routes, *cluster.routes, *page.routes)
 _PERMISSIONS = {route.name: route.allow for route in ROUTES}
 _NOBODY = Permission(roles=())
 

@@ -72,6 +72,7 @@ class ProblemReply(TypedDict):
     detail: str
     errors: NotRequired[list[FieldError]]
     rule: NotRequired[str]
+    estimated_start: NotRequired[str | None]
     reasons: NotRequired[list[RefusalReason]]
     nearest: NotRequired[list[NearestMiss]]
     suggestion: NotRequired[dict[str, Any] | None]

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from promalloc.model.booking import Reservation
 from promalloc.model.lease import Lease
 from promalloc.service.service import Service
 from promalloc.service.views.conditions import Findings, NodeCondition, count_silent
@@ -77,6 +78,25 @@ class Metrics(Collector):
             refresher.rules.failures,
         )
         yield from _condition_metrics(self._service)
+        yield from _queue_metrics(self._service)
+
+
+def _queue_metrics(service: Service) -> Iterator[Metric]:
+    state, now = service.state, service.ledger.clock()
+    reservations = [each for each in state.bookings.values() if isinstance(each, Reservation)]
+    counts = {"confirmed": 0, "active": 0, "at_risk": 0}
+    for each in reservations:
+        counts["at_risk" if each.problem else "active" if each.has_begun else "confirmed"] += 1
+    yield _by_state("reservations", "Reservations that have not ended, by state.", counts)
+    oldest = min((lease.granted_at for lease in state.queue.leases.values()), default=now)
+    yield GaugeMetricFamily(
+        PREFIX + "longest_wait_seconds", "Age of the oldest waiting lease.", max(0, now - oldest)
+    )
+    yield GaugeMetricFamily(
+        PREFIX + "preempting_leases",
+        "Live leases that have been told to leave.",
+        len(state.allocations.noticed),
+    )
 
 
 def _by_state(name: str, help_text: str, counts: Mapping[Any, int]) -> Metric:
@@ -137,6 +157,17 @@ def _capped_metrics(service: Service, found: Findings) -> Iterator[_CappedMetric
         "How long a lease has been idle.",
         ["lease", "user"],
         [(_lease_and_user(each.lease), each.seconds) for each in slow.idle],
+    )
+    state, now = service.state, service.ledger.clock()
+    yield _highest_first(
+        "lease_overstay_seconds",
+        "How long a preempted lease has stayed beyond its notice.",
+        ["lease", "user"],
+        [
+            (_lease_and_user(each), now - each.gone_by)
+            for each in state.allocations.noticed.values()
+            if now > each.gone_by
+        ],
     )
     yield _highest_first(
         "lease_overuse_ratio",

@@ -31,7 +31,7 @@ class Site(World):
         self.queue = PendingQueue(self.usage)
 
     def put(self, lease):
-        self.usage.follow(self.allocations.leases.get(lease.id), lease)
+        self.usage.follow(self.allocations.leases.get(lease.id), lease, self.now)
         super().put(lease)
 
     def admission(self):
@@ -42,7 +42,7 @@ class Site(World):
 
     def hold(self, placement):
         lease = queued("holder", replace(placement.request, priority=1), 0, self.now)
-        self.queue.follow(with_hold(lease, Hold(placement.members, self.now), self.now))
+        self.queue.follow(with_hold(lease, Hold(placement.members, self.now)))
 
     def live(self):
         return [lease for lease in self.allocations.leases.values() if lease.live]
@@ -51,7 +51,7 @@ class Site(World):
 def check_usable(site, placement):
     """Goes by the samples and by what was free of each node, and not by the scheduler's columns."""
     cluster = site.cluster
-    held = site.queue.holder.hold.members if site.queue.holder else ()
+    held = [member for each in site.queue.holders.values() for member in each.hold.members]
     held_whole = {gpu.uuid for member in held for gpu in member.gpus if gpu.share == MILLI}
     for name in {member.node for member in placement.members}:
         row, members = cluster.table.row_of[name], [each for each in placement.members if each.node == name]
@@ -115,7 +115,7 @@ def test_only_the_holder_and_those_ahead_of_it_may_have_what_is_held():
     placement = site.admission().decide(Request(gpus=MILLI, priority=1))
     site.hold(placement)
     assert site.admission().confirm(placement) is None
-    assert site.admission().confirm(placement, enqueue_key(site.queue.holder)) == placement
+    assert site.admission().confirm(placement, enqueue_key(site.queue.holders["holder"])) == placement
 
 
 def test_new_hardware_or_rules_void_a_placement():

@@ -69,11 +69,11 @@ def test_more_than_a_whole_quota_or_the_cluster_never_waits(under):
     cluster.refusal("never_fits", gpus=9, user="ann", wait=True)
 
 
-def test_a_job_over_quota_waits_holds_nothing_and_blocks_nobody(under):
+def test_a_job_over_quota_waits_holds_no_node_and_blocks_no_other_team(under):
     cluster = under("{team: vision, gpus: 8}")
     first = cluster.grant(gpus=2, workers=2, team="vision")
     waiting = cluster.queue(gpus=6, team="vision", priority=9)
-    assert (waiting["queue"]["blocked_by"]["code"], waiting["queue"]["hold"]) == ("over_quota", None)
+    assert (waiting["queue"]["blocked_by"]["code"], waiting["queue"]["hold"]["nodes"]) == ("over_quota", [])
     cluster.grant(gpus=6)
     cluster.http.delete(f"/leases/{first['lease']}/members/worker-1")
     cluster.wait(0)

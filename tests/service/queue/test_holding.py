@@ -127,25 +127,76 @@ def test_a_running_job_that_cannot_be_told_apart_is_no_reason_to_drop_the_hold(m
     assert cluster.queue(gpus=2)["queue"]["hold"]
 
 
-def test_a_job_holds_for_hold_for_in_all_even_across_restarts(make_cluster):
+def test_a_promised_start_is_kept_however_long_the_wait_and_whoever_comes(make_cluster):
+    cluster = make_cluster(node("a", gpus=2), rules="version: 1\nqueue: {hold_for: 10s}")
+    running = cluster.grant(gpus=1, max_runtime="5h", ttl="1d")
+    big = cluster.queue(gpus=2, ttl="1d")
+    assert big["queue"]["hold"]["starts_by"] == "2027-01-15T13:00:34Z"
+    others = [cluster.queue(gpus=1, max_runtime="3d", ttl="1d", priority=each) for each in (-1, 100)]
+    cluster.scrape(after=5 * 3600 - 30)
+    cluster.restart()
+    assert cluster.http.post(running["renew_url"], json={"max_runtime": "6h"}).json["code"] == "busy"
+    for _ in range(4):
+        cluster.scrape()
+    assert [cluster.state_of(each) for each in (big, *others)] == ["active", "queued", "queued"]
+
+
+def test_an_endless_lease_idles_gpus_for_one_hold_however_many_wait_and_whatever_they_do(make_cluster):
     cluster = make_cluster(node("a", gpus=2), rules="version: 1\nqueue: {hold_for: 10m}")
     running = cluster.grant(gpus=1)
-    big, small = cluster.queue(gpus=2), cluster.queue(gpus=1)
-    cluster.scrape(after=300)
-    urgent = cluster.queue(gpus=2, priority=1)
+    big, small = [cluster.queue(gpus=2) for _ in range(10)], cluster.queue(gpus=1)
     cluster.scrape(after=200)
-    assert (hold_of(cluster, big), bool(hold_of(cluster, urgent))) == (None, True)
-    cluster.release(urgent)
-    cluster.wait(0)
+    cluster.release(big.pop(0))
+    cluster.scrape(after=0)
+    cluster.scrape(after=200)
+    urgent = cluster.queue(gpus=2, priority=1)
     cluster.restart()
-    cluster.scrape(after=290)
+    cluster.scrape(after=190)
+    assert (hold_of(cluster, big[0]), bool(hold_of(cluster, urgent))) == (None, True)
     assert cluster.state_of(small) == "queued"
     cluster.wait(11)
-    assert (hold_of(cluster, big), cluster.state_of(small)) == (None, "active")
+    assert cluster.state_of(small) == "active" and not any(hold_of(cluster, each) for each in (*big, urgent))
     for lease in (running, small):
         cluster.release(lease, stopped=True)
     cluster.wait(0)
+    assert cluster.state_of(urgent) == "active"
+
+
+def test_a_stream_of_jobs_that_outlast_a_hold_cannot_starve_the_first_in_line(make_cluster):
+    cluster = make_cluster(node("a", gpus=2), rules="version: 1\nqueue: {hold_for: 1m}")
+    running = {0: cluster.grant(gpus=1)}  # by the minute of its start; each runs for seven
+    big = cluster.queue(gpus=2, ttl="1d")
+    for minute in range(1, 60):
+        cluster.scrape(after=60)
+        if minute - 7 in running:
+            cluster.release(running.pop(minute - 7), stopped=True)
+        if (reply := cluster.ask(gpus=1)).status_code == 201:
+            running[minute] = reply.json
     assert cluster.state_of(big) == "active"
+
+
+def test_a_job_that_waits_for_its_quota_is_not_overtaken_for_ever(make_cluster):
+    cluster = make_cluster(node("a", gpus=8), rules="version: 1\nquotas: [{team: x, gpus: 2}]")
+    first, second = (cluster.grant(gpus=1, team="x", max_runtime="3h", ttl="1d") for _ in range(2))
+    big = cluster.queue(gpus=2, team="x", priority=100, ttl="1d")
+    cluster.release(first, stopped=True)
+    cluster.scrape(after=2 * 3600)
+    assert big["lease"] in cluster.refusal("over_quota", gpus=1, team="x")["detail"]
+    cluster.release(cluster.grant(gpus=1, team="x", max_runtime="30m"), stopped=True)
+    cluster.grant(gpus=6, team="y")
+    cluster.release(second, stopped=True)
+    cluster.wait(0)
+    assert cluster.state_of(big) == "active"
+
+
+def test_an_endless_lease_idles_its_teams_quota_for_one_hold(make_cluster):
+    cluster = make_cluster(node("a", gpus=8), rules="version: 1\nquotas: [{team: x, gpus: 2}]")
+    cluster.grant(gpus=1, team="x", ttl="1d")
+    *_, small = (cluster.queue(gpus=gpus, team="x", ttl="1d") for gpus in (2, 2, 2, 1))
+    cluster.scrape(after=3601)
+    assert cluster.state_of(small) == "active"
+    cluster.release(small, stopped=True)
+    cluster.grant(gpus=1, team="x")
 
 
 def test_holding_can_be_turned_off(make_cluster):

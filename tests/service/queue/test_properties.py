@@ -39,7 +39,9 @@ def check(cluster, asked):
     assert sorted(waiting, key=lambda each: -each["priority"]) == waiting
     assert all(each["queue"]["blocked_by"] for each in waiting), "one that fits was not started"
     unlimited = [each for each in waiting if "has a quota" not in each["queue"]["blocked_by"]["detail"]]
-    assert [each for each in waiting if each["queue"]["hold"]] == unlimited[:1], asked
+    holds = {each["lease"]: hold for each in waiting if (hold := each["queue"]["hold"]) and hold["nodes"]}
+    if not any(hold["starts_by"] for hold in holds.values()):
+        assert list(holds) == [each["lease"] for each in unlimited[:1]], asked
     return leases
 
 

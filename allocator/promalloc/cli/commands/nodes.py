@@ -1,14 +1,19 @@
 """The commands that list, drain, accept and forget nodes."""
 
-from collections import Counter
+import fnmatch
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from datetime import datetime
 
 import click
 
 from promalloc.cli.client_command import CommandResult, client_command
-from promalloc.cli.output import from_now, say, short_model, table
+from promalloc.cli.option_types import with_options
+from promalloc.cli.output import abbreviated, from_now, say, short_model, table
+from promalloc.cli.times import parse_time, shown_time
 from promalloc.client.api import Client
-from promalloc.client.errors import Json
-from promalloc.model.units import GIB, counted, format_size
+from promalloc.client.errors import Json, PromallocError
+from promalloc.model.units import GIB, counted, format_size, quoted
 
 
 @click.command()
@@ -22,26 +27,91 @@ def nodes(client: Client, node: str | None, state: str | None) -> CommandResult:
     return CommandResult({"nodes": client.nodes(state=state)}, show_nodes)
 
 
-_gpu_option = click.option("--gpu", metavar="INDEX", help="Only this GPU, by its index or UUID.")
+_drain_options = with_options(
+    click.argument("given", nargs=-1, metavar="[NODE]..."),
+    click.option(
+        "--select",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Only the nodes with this label. May be repeated.",
+    ),
+    click.option("--gpu", metavar="INDEX", help="Only this GPU, by its index or UUID."),
+)
 
 
 @click.command()
-@click.argument("node")
-@_gpu_option
+@_drain_options
 @click.option("--reason", metavar="TEXT", help="A note that is shown with the node or GPU.")
+@click.option(
+    "--at", type=parse_time, metavar="TIME", help="Begin at this time, such as 'fri 08:00', and not now."
+)
+@click.option("--for", "duration", metavar="DURATION", help="End after this time, such as 4h.")
 @client_command
-def drain(client: Client, node: str, gpu: str | None, reason: str | None) -> CommandResult:
-    """Stop placing new jobs on a node, or on one GPU. Existing leases continue."""
-    return CommandResult(client.drain(node, reason, gpu), show_node_state if gpu is None else show_node)
+def drain(
+    client: Client,
+    given: tuple[str, ...],
+    select: tuple[str, ...],
+    gpu: str | None,
+    reason: str | None,
+    at: datetime | None,
+    duration: str | None,
+) -> CommandResult:
+    """Stop placing new jobs on nodes, or on one GPU. Existing leases continue.
+
+    A NODE may be a glob in quotes, such as 'gpu-*'.
+    """
+    return _for_each_node(
+        client, given, select, gpu, lambda node: client.drain(node, reason, gpu, at, duration)
+    )
 
 
 @click.command()
-@click.argument("node")
-@_gpu_option
+@_drain_options
 @client_command
-def undrain(client: Client, node: str, gpu: str | None) -> CommandResult:
-    """Put a drained node, or GPU, back in service."""
-    return CommandResult(client.undrain(node, gpu), show_node_state if gpu is None else show_node)
+def undrain(
+    client: Client, given: tuple[str, ...], select: tuple[str, ...], gpu: str | None
+) -> CommandResult:
+    """Put drained nodes, or a GPU, back in service. If a node is not drained, cancel its planned drains."""
+    return _for_each_node(client, given, select, gpu, lambda node: client.undrain(node, gpu))
+
+
+def _for_each_node(
+    client: Client,
+    given: Sequence[str],
+    select: Sequence[str],
+    gpu: str | None,
+    change: Callable[[str], Json],
+) -> CommandResult:
+    show = show_node_state if gpu is None else show_node
+    if len(given) == 1 and not select and not set(given[0]) & set("*?["):
+        return CommandResult(change(given[0]), show)
+
+    def show_all(page: Json) -> None:
+        for node in page["nodes"]:
+            show(node)
+
+    return CommandResult({"nodes": list(map(change, _named_nodes(client, given, select)))}, show_all)
+
+
+def _named_nodes(client: Client, given: Sequence[str], select: Sequence[str]) -> list[str]:
+    """Returns the nodes that match any name or glob and every label. A mistyped name changes no node."""
+    if not (given or select) or not all("=" in each for each in select):
+        raise click.UsageError("Give one or more nodes, or a label as in --select rack=r2.")
+    labels, names = {node["name"]: node["labels"] for node in client.nodes()}, []
+    for pattern in given or ["*"]:
+        if not (found := [pattern] if pattern in labels else fnmatch.filter(labels, pattern)):
+            raise PromallocError(f"No node is called {quoted(pattern)}: see `promalloc nodes`.")
+        names += found
+    wanted = defaultdict(set)
+    for key, _, value in (each.casefold().partition("=") for each in select):
+        wanted[key.strip()].add(value.strip())
+    for key, values in wanted.items():
+        names = [name for name in names if labels[name].get(key, "").casefold() in values]
+    if not names:
+        raise PromallocError(
+            f"No such node has {', '.join(select)}: `promalloc nodes NODE` shows its labels."
+        )
+    return list(dict.fromkeys(names))
 
 
 @click.command()
@@ -112,6 +182,10 @@ def show_node(node: Json) -> None:
     show_node_state(node)
     say(f"Address: {node['address'] or '-'}. Last seen: {from_now(node['last_seen']) or 'never'}.")
     say(f"Labels: {', '.join(f'{key}={value}' for key, value in node['labels'].items()) or '-'}")
+    for kind, name in (node["owner"] or {}).items():
+        say(f"Owner: {kind} {name}. Others' jobs must be preemptible.")
+    if node["reservations"]:
+        say(f"Reservations: {abbreviated(node['reservations'])}.")
     memory = f"{format_size(node['free_memory_bytes'])} of {format_size(node['memory_bytes'])} of RAM"
     say(f"Free: {node['free_cpus']:g} of {node['cpus']:g} cores, {memory}.")
     if node["gpus"]:
@@ -126,6 +200,13 @@ def show_node(node: Json) -> None:
 def show_node_state(node: Json) -> None:
     reason = f" ({node['reason']})" if node["reason"] else ""
     say(f"Node {node['name']} is {node['state']}{reason}.", "bold")
+    for each in node["maintenance"]:
+        end = shown_time(each["end"]) if each["end"] else "it is undrained"
+        say(f"Maintenance: from {shown_time(each['start'])} until {end}.")
+        if each["leases_in_the_way"]:
+            say(
+                f"These leases may still be running then: {abbreviated(each['leases_in_the_way'])}.", "yellow"
+            )
 
 
 def show_events(page: Json) -> None:

@@ -21,10 +21,10 @@ from promalloc.cli.launch_options import (
     take_job_spec,
 )
 from promalloc.cli.lease_ids import full_lease_id
-from promalloc.cli.lease_output import usage_warnings
+from promalloc.cli.lease_output import describe_preemption, usage_warnings
 from promalloc.cli.option_types import with_options
 from promalloc.cli.output import abbreviated
-from promalloc.cli.request.options import fields_from_flags, request_body, request_options
+from promalloc.cli.request.options import fields_from_flags, request_body, run_request_options
 from promalloc.cli.run_lease import RunLease
 from promalloc.client.api import Client
 from promalloc.client.errors import Json
@@ -67,7 +67,7 @@ _foreground_options = with_options(
 
 @click.command(cls=JobCommand)
 @click.argument("request", type=click.File("rb"), required=False, metavar="[FILE]")
-@request_options
+@run_request_options
 @launcher_options
 @launch_options
 @click.option("--pty", is_flag=True, help="Give the job a terminal, as a debugger or an editor needs.")
@@ -85,7 +85,7 @@ def run(command: list[str], **flags: Any) -> None:
 
 @click.command()
 @click.argument("request", type=click.File("rb"), required=False, metavar="[FILE]")
-@request_options
+@run_request_options
 @launch_options
 @_foreground_options
 def shell(**flags: Any) -> None:
@@ -108,23 +108,50 @@ def _run(
     output = JobOutput()
     with reporting_api_errors(), _WarningPrinter(output) as warnings:
         client = Client(url)
-        with _holding(client, job, warnings, **flags) as held:
-            try:
-                lease = parse_lease(held.reply)
-                check_loopback(lease, client.urls[0])
-                parts = job_parts(lease, job, new_secret())[: 1 if first_worker_only else None]
-                _show_grant(lease, job, held, output)
-                forwards = _usable_forwards(forward, parts[0], job, output)
-            except LaunchError as error:
-                held.release(stopped=True, cause="launch_failed")
-                raise click.ClickException(printable(error)) from None
-            output.flush()
-            with Terminal(output) if pty else nullcontext() as terminal:
-                parts[0] = replace(parts[0], has_terminal=pty)
-                settings = RunSettings(held.id, job, output, sys.stdin is not None, terminal, forwards)
-                result = Supervisor(parts, settings, RunLease(client, held, output.say)).run()
-            held.release(result.is_cleaned_up, _RELEASE_TIMEOUT, _exit_code(result), result.cause)
+        with _holding(client, job, warnings, **flags) as first:
+            held, restarts = first, 0
+            while True:
+                with held:
+                    result = _run_once(client, held, job, output, restarts, pty, forward, first_worker_only)
+                # An interactive session cannot be resumed without its user.
+                if not result.should_resume or pty or held.keep:
+                    break
+                output.say("The job has stopped, and goes back in the queue.")
+                output.flush()
+                held, restarts = held.requeue(), restarts + 1
     raise SystemExit(result.status)
+
+
+def _run_once(
+    client: Client,
+    held: HeldLease,
+    job: JobSpec,
+    output: JobOutput,
+    restarts: int,
+    pty: bool,
+    forward: tuple[Forward, ...],
+    first_worker_only: bool,
+) -> JobResult:
+    """Runs the job on this lease, and releases that."""
+    job = job._replace(env={**job.env, "PROMALLOC_RESTARTS": str(restarts)})
+    try:
+        lease = parse_lease(held.reply)
+        check_loopback(lease, client.urls[0])
+        parts = job_parts(lease, job, new_secret())[: 1 if first_worker_only else None]
+        _show_grant(lease, job, held, output)
+        forwards = _usable_forwards(forward, parts[0], job, output)
+    except LaunchError as error:
+        held.release(stopped=True, cause="launch_failed")
+        raise click.ClickException(printable(error)) from None
+    output.flush()
+    has_input = sys.stdin is not None and not restarts  # the first run has read some of it
+    with Terminal(output) if pty else nullcontext() as terminal:
+        parts[0] = replace(parts[0], has_terminal=pty)
+        settings = RunSettings(held.id, job, output, has_input, terminal, forwards)
+        result = Supervisor(parts, settings, RunLease(client, held, output.say)).run()
+    exit_code = None if held.preempted.is_set() and result.status == ABORTED else _exit_code(result)
+    held.release(result.is_cleaned_up, _RELEASE_TIMEOUT, exit_code, result.cause)
+    return result
 
 
 def _exit_code(result: JobResult) -> int | None:
@@ -208,5 +235,7 @@ class _WarningPrinter(logging.Handler):
 def _show_grant(lease: GrantedLease, job: JobSpec, held: HeldLease, output: JobOutput) -> None:
     nodes = list(dict.fromkeys(member.node for member in lease.members))
     output.say(f"lease {lease.id} on {abbreviated(nodes)}")
-    if job.signal and not held.reply["max_runtime_seconds"]:
+    if preemption := describe_preemption(held.reply):
+        output.say(preemption)
+    elif job.signal and not held.reply["max_runtime_seconds"]:
         output.say("The lease has no max_runtime, so --signal will send nothing.")

@@ -1,5 +1,6 @@
 """The `submit` command, which hands a job or a sweep to the user's runner."""
 
+import re
 from typing import Any, BinaryIO
 
 import click
@@ -24,6 +25,12 @@ from promalloc.runner.sweep import Sweep, checked_sweep, nonblank_lines, parse_a
 _MAX_LINES_SIZE = 64 * MIB
 
 
+def _parse_job(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,15}", text.strip()):
+        raise click.BadParameter("write one job's id, and repeat --after for each further job")
+    return int(text)
+
+
 @click.command(cls=JobCommand)
 @click.argument("request", type=click.File("rb"), required=False, metavar="[FILE]")
 @click.option(
@@ -41,7 +48,7 @@ _MAX_LINES_SIZE = 64 * MIB
 )
 @click.option(
     "--after",
-    type=click.IntRange(0, 10**15),
+    type=_parse_job,
     multiple=True,
     metavar="ID",
     help="Start only once this job has succeeded. May be repeated.",
@@ -81,8 +88,12 @@ def submit(
     Each task gets a lease of its own. FILE is a request in JSON or YAML, and flags override its fields.
     """
     spec = take_job_spec(command, flags)
+    if "" in (array, each_line):
+        raise click.UsageError(
+            "--array and --each-line cannot be empty: check the shell variable that gave it."
+        )
     array, _, limit = (array or "").partition("%")  # Slurm's way to write --max-running
-    if limit and (max_running or not limit.isdecimal()):
+    if limit and (max_running or not re.fullmatch("[0-9]{1,9}", limit)):
         raise click.UsageError(
             "Give the number of tasks at once either as --array 1-40%4 or as --max-running 4."
         )

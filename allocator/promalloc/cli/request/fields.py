@@ -133,6 +133,11 @@ _ROWS = (
                  for_adopt=True,
                  aliases=(Alias("time", values.time_limit, "-t", "TIME",
                                 help="Slurm's name for --max-runtime, such as 2:00:00 or 1-12:00:00."),)),
+    RequestField("preemptible", BOOLEAN,
+                 help="The job may be told to leave. In return it may use what others have a claim to."),
+    RequestField("grace", TEXT, "TIME", "The time that the job needs to stop. [default if preemptible: 30s]",
+                 implied=True),
+    RequestField("reservation", TEXT, "ID", "Run in this reservation of yours."),
     RequestField("dry_run", BOOLEAN),  # only `allocate` has a flag for it
     RequestField("name", TEXT),  # inside each of `groups`
     RequestField("own_node", BOOLEAN),  # inside `head`

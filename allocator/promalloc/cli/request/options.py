@@ -147,10 +147,19 @@ def _options(fields: Sequence[RequestField]) -> Iterator[CommandDecorator]:
 
 
 _FLAGGED = [field for field in FIELDS.values() if field.help]
-request_options = with_options(*_options(_FLAGGED), *map(_alias_option, SLURM_ONLY))
-# A submitted job always waits, and has an --array of its own.
-submit_request_options = with_options(
-    *_options([field for field in _FLAGGED if field.name != "wait"]),
-    *(_alias_option(alias) for alias in SLURM_ONLY if alias.name != "array"),
-)
+# These say how a lease waits and lasts, so a reservation has none of them.
+LEASE_TERMS = ("priority", "ttl", "max_runtime", "wait", "preemptible", "grace", "reservation")
+
+
+def _all_but(*names: str) -> CommandDecorator:
+    fields = [field for field in _FLAGGED if field.name not in names]
+    return with_options(
+        *_options(fields), *(_alias_option(each) for each in SLURM_ONLY if each.name not in names)
+    )
+
+
+request_options = _all_but()
+run_request_options = _all_but("grace")  # a job's --grace is one of its launch options
+submit_request_options = _all_but("grace", "wait", "array")  # it always waits, and has an --array of its own
+reserve_options = _all_but(*LEASE_TERMS)
 adopt_options = with_options(*_options([field for field in FIELDS.values() if field.for_adopt]))

@@ -111,6 +111,10 @@ class Link:
         """Has the wrapper send the job's warning signal after this time, even if we are suspended by then."""
         self._send(f"warn {seconds}")
 
+    def preempt(self, seconds: float) -> None:
+        """Sends the part the job's signal, and has the wrapper kill it after this time."""
+        self._send(f"preempt {max(0, round(seconds) - 1)}")
+
     def request_exit(self, number: signal.Signals) -> None:
         """Sends a terminating signal to the part, which has no time limit until `stop` is called."""
         self._send(f"end {number.value}")

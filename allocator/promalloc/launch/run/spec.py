@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +34,11 @@ class JobSpec(NamedTuple):
     link_timeout: int = DEFAULT_LINK_TIMEOUT
     signal: str | None = None  # such as USR1; it is sent `warn_before` seconds before the time limit
     warn_before: int = _DEFAULT_WARN_BEFORE
+    umask: int | None = None
+    # For the parts that a runner starts on its own machine: the variables of the login that submitted the
+    # job, and whether its directory was there then.
+    local_login: Mapping[str, str] = {}
+    is_directory_local: bool = False
 
     def seconds_to_warning(self, max_runtime: float, seconds_left: float) -> int:
         """Returns how long from now the signal is due. A short job still gets half of its time."""
@@ -62,7 +68,9 @@ def job_spec(
     if any("\0" in each for each in (*command, *variables.values())):
         raise LaunchError("An argument or a variable cannot contain a NUL character.")
     inherited = {} if clean_env else inherited_variables()
-    return JobSpec(command, env=variables, inherited=inherited, directory=_working_directory(), **given)
+    return JobSpec(
+        command, env=variables, inherited=inherited, directory=_working_directory(), umask=_umask(), **given
+    )
 
 
 def request_for(job: JobSpec, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +79,15 @@ def request_for(job: JobSpec, request: Mapping[str, Any]) -> dict[str, Any]:
         raise LaunchError("A dry run starts nothing: use allocate --dry-run.")
     if job.head_command and not (job.launcher == "env" and request.get("head")):
         raise LaunchError("--head-command needs a head in the request, and the env launcher.")
-    return {"ports": SERVICE_PORT_COUNT, **request} if job.launcher == "ray" else dict(request)
+    ports = {"ports": SERVICE_PORT_COUNT} if job.launcher == "ray" else {}
+    return {**ports, "grace": f"{max(1, job.grace)}s", **request}
+
+
+def _umask() -> int | None:
+    """Reads the umask without setting it, which other threads would notice. Only Linux can do that."""
+    with suppress(OSError):
+        return int(re.findall(r"Umask:\s*(\d+)", Path("/proc/self/status").read_text())[0], 8)
+    return None
 
 
 def _named_variables(given: Mapping[str, str | None], launcher: str) -> dict[str, str]:

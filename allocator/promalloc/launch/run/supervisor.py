@@ -32,6 +32,9 @@ class SupervisedLease(Protocol):
 
     def is_lost(self) -> bool: ...
 
+    def is_preempted(self) -> bool:
+        """Tells whether it was lost by a notice to leave. `seconds_left` is then the rest of its grace."""
+
     def has_member(self, member: str) -> bool: ...
 
     def renew_in_subprocess(self, pipes: Mapping[int, bool]) -> AbstractContextManager[None]:
@@ -47,6 +50,7 @@ class JobResult(NamedTuple):
     status: int
     is_cleaned_up: bool
     cause: str | None = None  # why it ended, in the API's words, unless it exited by itself
+    should_resume: bool = False  # it was preempted, and nobody has asked it to end since
 
 
 class _CaughtSignal(NamedTuple):
@@ -75,6 +79,7 @@ class Supervisor:
         self._check_after = -inf
         self._warning_is_for = inf  # the max_runtime for which the wrappers were told when to warn
         self._cause: str | None = None
+        self._is_preempted = self._is_unwanted = False
 
     @property
     def _awaited(self) -> list[Link]:
@@ -103,7 +108,9 @@ class Supervisor:
         if status == ABORTED and any(link.error_message for link in self._links):
             self._cause = "node_lost" if any(link.started for link in self._links) else "launch_failed"
         cause = self._cause or ("cancelled" if self._signalled and status else None)
-        return JobResult(status, all(link.is_cleaned_up for link in self._links), cause)
+        is_cleaned_up = all(link.is_cleaned_up for link in self._links)
+        should_resume = self._is_preempted and is_cleaned_up and not self._is_unwanted
+        return JobResult(status, is_cleaned_up, cause, should_resume)
 
     def _report_failures(self) -> None:
         for link in self._links:
@@ -148,6 +155,7 @@ class Supervisor:
 
     def _handle_signal(self, caught: _CaughtSignal) -> None:
         number = caught.number
+        self._is_unwanted |= number in _TERMINATING_SIGNALS
         if number == signal.SIGTSTP:
             self._suspend()
         elif number in _FORWARDED_SIGNALS:
@@ -208,6 +216,8 @@ class Supervisor:
         succeeded = all(link.status == 0 and not link.error_message for link in awaited)
         if awaited and succeeded and not self._signalled:
             self._end(0)
+        elif self._lease.is_preempted():
+            self._make_way()
         elif self._lease.is_lost() or not awaited:
             self._end_after_lost_lease()
         elif self._signalled:
@@ -229,6 +239,17 @@ class Supervisor:
             self._say(f"{_name(link)} is no longer in the lease, so its processes are being ended.")
             self._active.remove(link)
             link.stop()
+
+    def _make_way(self) -> None:
+        """Signals the job, and gives it what is left of its grace. Its services are stopped after it."""
+        left = self._lease.seconds_left
+        self._status, self._is_preempted = ABORTED, True
+        self._kill_at, self._kill_reason = time.monotonic() + left, "the lease's grace was over"
+        if not any(link.started for link in self._links):
+            self._end(ABORTED)
+            return
+        for link in self._signal_targets():
+            link.preempt(left)
 
     def _end_after_lost_lease(self) -> None:
         """Stops the job's own parts before its services, so that it can still checkpoint."""

@@ -32,6 +32,7 @@ _OF_A_LOGIN = re.compile(
     r"|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|SESSION_MANAGER|KRB5CCNAME|GPG_TTY|GPG_AGENT_INFO"
     r"|INVOCATION_ID|JOURNAL_STREAM|NOTIFY_SOCKET|(SSH|SUDO|DBUS|VSCODE)_\w*|XDG_(RUNTIME_DIR|SESSION_\w*|SEAT|VTNR)"
 )
+_OF_AN_ACCOUNT = ("HOME", "USER", "LOGNAME", "SHELL", "XDG_RUNTIME_DIR")
 _FOR_WRAPPERS = ("PATH", "XDG_STATE_HOME")
 
 
@@ -68,6 +69,12 @@ def local_login_variables() -> dict[str, str]:
         for name, value in os.environ.items()
         if name in _FOR_WRAPPERS or _OF_A_LOGIN.fullmatch(name)
     }
+
+
+def for_a_runner() -> dict[str, str]:
+    """Returns the variables that a runner starts with. It outlives this login, and serves later ones too."""
+    kept = without_withheld(os.environ).items()
+    return {name: value for name, value in kept if name in _OF_AN_ACCOUNT or not _OF_A_LOGIN.fullmatch(name)}
 
 
 def without_withheld(variables: Mapping[str, str]) -> dict[str, str]:

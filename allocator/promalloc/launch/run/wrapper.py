@@ -55,12 +55,14 @@ def definitions(part: JobPart, job: JobSpec, is_local: bool) -> str:
         "signal_filter": part.signal_filter,
         "warning_signal": job.signal or "",
         "directory": job.directory,
+        "needs_directory": "yes" * (is_local and job.is_directory_local),
+        "job_umask": "" if job.umask is None else f"{job.umask:03o}",
         "grace": job.grace,
         "clean_exit": CLEAN_EXIT,
         "timed_out": TIMED_OUT,
         "killed": KILLED,
     }
-    inherited = dict(job.inherited)
+    inherited = {**job.local_login, **job.inherited} if is_local else dict(job.inherited)
     if is_local:
         inherited.setdefault("PATH", _DEFAULT_PATH)
     path = None if is_local else inherited.pop("PATH", None)

@@ -10,6 +10,7 @@
 #   end NUMBER      Forward a terminating signal, and wait for the job with no time limit.
 #   warn SECONDS    Forward $warning_signal after this time, in place of any earlier such event.
 #   limit SECONDS   Stop the job after this time, in place of any earlier such event.
+#   preempt SECONDS Forward $warning_signal or SIGTERM, and send SIGKILL after this time.
 #   stop            Send SIGTERM to every process, and SIGKILL after $grace seconds.
 #   kill            Send SIGKILL now.
 # Once no process is left, `supervise` returns $clean_exit, or $timed_out if on_tick gave up on the link. It
@@ -34,7 +35,10 @@ read_clock() {
 
 # Moves this subshell to the job's directory, and makes its descendants the job's.
 enter_job() {
+    [ -z "$job_umask" ] || umask "$job_umask"
     if ! cd "$directory" 2>/dev/null; then
+        [ -z "$needs_directory" ] || { printf 'promalloc: the directory %s is gone\n' "$directory" >&2; exit 125; }
+        cd 2>/dev/null
         printf 'promalloc: no directory %s here, so the job starts in %s\n' "$directory" "$PWD" >&2
     fi
     # Tag the job in two ways that descendants inherit: a variable, and the limit on file locks. The limit
@@ -138,6 +142,10 @@ watch() {
             warn) read_clock; warn_at=$((now + 100 * value)) ;;
             limit) read_clock; ends_at=$((now + 100 * value)) ;;
             beat) silent=0 ;;
+            preempt)
+                [ -n "$stopping$exited" ] ||
+                    signals="$signals ${warning_signal:-TERM}" grace=$value cause=preempted stopping=yes sent_term=yes
+                ;;
             stop) [ -n "$stopping$exited" ] || cause=stopped; stopping=yes ;;
             kill) return ;;
             tick)

@@ -16,7 +16,7 @@ QUEUE_WINDOW = 8  # tasks of one shape that may be in the allocator's queue at o
 MAX_ATTEMPTS = 2000  # under way at once; each takes two threads
 MAX_FAILED_LOGINS = 3
 _NEXT_TASK = (
-    "SELECT number, runs, params FROM tasks INDEXED BY tasks_by_state"
+    "SELECT number, runs, params, resumes FROM tasks INDEXED BY tasks_by_state"
     " WHERE job = ? AND state = 'queued' AND attempt IS NULL ORDER BY number LIMIT 1"
 )
 _THIS_TASK = "job = :job AND number = :task AND attempt = :key"
@@ -28,7 +28,8 @@ class AttemptStore:
 
     def under_way(self) -> list[AttemptRecord]:
         rows = self._database.rows(
-            "SELECT attempts.*, params FROM attempts JOIN tasks ON tasks.job = attempts.job AND number = task"
+            "SELECT attempts.*, params, resumes FROM attempts"
+            " JOIN tasks ON tasks.job = attempts.job AND number = task"
         )
         return [_record(row) for row in rows]
 
@@ -124,7 +125,11 @@ def _after(task: sqlite3.Row, attempt: AttemptRecord, verdict: Verdict) -> Json:
     changes: Json = {name: getattr(verdict, name) for name in ("state", "reason", "exit_code", "result")}
     has_retries = task["retries_used"] < task["retries"] and not task["is_cancelled"]
     may_run_again = has_retries and attempt.lease and verdict.is_cleaned_up
-    if verdict.state is TaskState.QUEUED:
+    if verdict.state is TaskState.QUEUED and not verdict.is_cleaned_up:
+        changes |= {"state": TaskState.LOST, "reason": "some of its processes may still be running"}
+    elif verdict.was_preempted and attempt.lease:
+        changes["resumes"] = attempt.lease["lease"]
+    elif verdict.state is TaskState.QUEUED:
         failed_logins = task["failed_logins"] + (verdict.cause == "launch_failed")
         changes |= {"runs": attempt.restarts, "failed_logins": failed_logins, "lease": None}
         if failed_logins >= MAX_FAILED_LOGINS:
@@ -138,8 +143,10 @@ def _after(task: sqlite3.Row, attempt: AttemptRecord, verdict: Verdict) -> Json:
 
 
 def _begin(db: sqlite3.Connection, job: int, task: sqlite3.Row) -> AttemptRecord:
-    number, runs, params = task
-    attempt = AttemptRecord(secrets.token_hex(16), new_secret(), job, number, json.loads(params), runs)
+    number, runs, params, resumes = task
+    attempt = AttemptRecord(
+        secrets.token_hex(16), new_secret(), job, number, json.loads(params), runs, resumes=resumes
+    )
     db.execute(
         "INSERT INTO attempts (key, secret, job, task, restarts) VALUES (?, ?, ?, ?, ?)",
         [attempt.key, attempt.secret, job, number, runs],
@@ -172,4 +179,5 @@ def _record(row: sqlite3.Row) -> AttemptRecord:
         lease,
         boots or (),
         verdict,
+        row["resumes"],
     )

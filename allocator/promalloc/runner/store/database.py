@@ -36,6 +36,7 @@ CREATE TABLE tasks (
     retries_used INTEGER NOT NULL DEFAULT 0,
     failed_logins INTEGER NOT NULL DEFAULT 0,
     lease TEXT,
+    resumes TEXT,
     nodes TEXT,
     started_at REAL,
     ended_at REAL,

@@ -17,6 +17,11 @@ _UNSUCCESSFUL = "state IN ('failed', 'cancelled', 'lost')"
 _PRECEDENCE = ("running", "queued", "waiting", "failed", "lost", "cancelled", "succeeded")
 _JOB_COLUMNS = "id, name, command, request, submitted_at, ended_at"
 _PRUNED_AT_ONCE = 20
+_WHICH = "job = :job AND (:task IS NULL OR number = :task)"
+_RESET = (
+    "UPDATE tasks SET state = :state, is_cancelled = 0, retries_used = 0, failed_logins = 0,"
+    " ended_at = NULL, exit_code = NULL, reason = NULL, result = NULL, resumes = NULL"
+)
 
 
 class NoSuchJob(PromallocError):
@@ -50,7 +55,7 @@ class JobStore:
 
     def cancel(self, job: int, task: int | None) -> int:
         """Cancels a job's unfinished tasks, or one, and returns how many. The runner ends those under way."""
-        which = f"job = :job AND (:task IS NULL OR number = :task) AND {_UNFINISHED}"
+        which = f"{_WHICH} AND {_UNFINISHED}"
         values = {"job": job, "task": task, "now": time.time()}
         with self._database.transaction() as db:
             _check_exists(db, job, task)
@@ -61,23 +66,25 @@ class JobStore:
         return count
 
     def retry(self, job: int, task: int | None, access: AllocatorAccess) -> int:
-        """Queues the tasks that ended without success again, and returns how many."""
+        """Queues the tasks that ended without success again, and returns how many.
+
+        The jobs that were cancelled because this one did not succeed wait for it again.
+        """
+        which = {"job": job, "task": task}
         with self._database.transaction() as db:
             _check_exists(db, job, task)
-            after = [row[0] for row in db.execute("SELECT parent FROM dependencies WHERE job = ?", [job])]
+            if db.execute(
+                f"SELECT 1 FROM tasks WHERE {_WHICH} AND {_UNFINISHED} AND is_cancelled", which
+            ).fetchone():
+                raise PromallocError(f"Job {job} is still being cancelled: run `promalloc wait {job}` first.")
+            state = "waiting" if _unfinished(db, _parents(db, job)) else "queued"
             count = db.execute(
-                "UPDATE tasks SET state = :state, is_cancelled = 0, retries_used = 0, failed_logins = 0,"
-                " ended_at = NULL, exit_code = NULL, reason = NULL, result = NULL"
-                f" WHERE job = :job AND (:task IS NULL OR number = :task) AND {_UNSUCCESSFUL}",
-                {"job": job, "task": task, "state": "waiting" if _unfinished(db, after) else "queued"},
+                f"{_RESET} WHERE {_WHICH} AND {_UNSUCCESSFUL}", which | {"state": state}
             ).rowcount
-            if count:
-                stored = _submission(db, job)
-                if set(access.url) & set(stored.access.url):  # the token may have been replaced since
-                    stored = stored._replace(access=access)
-                update = "UPDATE jobs SET ended_at = NULL, submission = ? WHERE id = ?"
-                db.execute(update, [json.dumps(stored.as_json()), job])
-                db.execute("DELETE FROM notices WHERE job = ? AND is_sent IS NOT NULL", [job])
+            reopened = [job] if count else []
+            while reopened:
+                _reopen(db, parent := reopened.pop(), access)
+                reopened += _revive_children(db, parent)
         return count
 
     def submission(self, job: int) -> Submission:
@@ -155,6 +162,30 @@ def end_job_if_done(db: sqlite3.Connection, first: int) -> None:
         jobs += children
 
 
+def _reopen(db: sqlite3.Connection, job: int, access: AllocatorAccess) -> None:
+    stored = _submission(db, job)
+    if set(access.url) & set(stored.access.url):  # the token may have been replaced since
+        stored = stored._replace(access=access)
+    db.execute(
+        "UPDATE jobs SET ended_at = NULL, submission = ? WHERE id = ?", [json.dumps(stored.as_json()), job]
+    )
+    db.execute("DELETE FROM notices WHERE job = ? AND is_sent IS NOT NULL", [job])
+
+
+def _revive_children(db: sqlite3.Connection, parent: int) -> list[int]:
+    """Lets the jobs that were cancelled for want of a parent wait again, unless another parent has failed."""
+    revived = []
+    for [child] in db.execute("SELECT job FROM dependencies WHERE parent = ?", [parent]).fetchall():
+        if all(_has_task(db, each, _UNFINISHED) for each in _parents(db, child)):
+            update = f"{_RESET} WHERE job = :job AND state = 'cancelled' AND NOT is_cancelled"
+            revived += [child] if db.execute(update, {"job": child, "state": "waiting"}).rowcount else []
+    return revived
+
+
+def _parents(db: sqlite3.Connection, job: int) -> list[int]:
+    return [row[0] for row in db.execute("SELECT parent FROM dependencies WHERE job = ?", [job])]
+
+
 def add_notice(db: sqlite3.Connection, job: int, kind: str, text: str) -> None:
     """Stores a notice for a job that has --notify, unless the job has had one of this kind."""
     query = "INSERT OR IGNORE INTO notices SELECT id, ?, ?, NULL FROM jobs WHERE id = ? AND notifies"
@@ -212,7 +243,7 @@ def _state(counts: dict[str, int]) -> str:
 def _job_view(db: sqlite3.Connection, row: sqlite3.Row) -> Json:
     job = row["id"]
     state = _state(counts := _counts(db, job))
-    after = [each[0] for each in db.execute("SELECT parent FROM dependencies WHERE job = ?", [job])]
+    after = _parents(db, job)
     reason = db.execute(
         "SELECT reason FROM tasks INDEXED BY tasks_by_state"
         " WHERE job = ? AND state = ? AND reason IS NOT NULL LIMIT 1",

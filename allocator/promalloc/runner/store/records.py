@@ -47,7 +47,7 @@ class Submission(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """How an attempt ended. The state `queued` means that nothing ran, and the task goes back in line."""
+    """How an attempt ended. The state `queued` means that nothing ran, or that it was preempted."""
 
     state: TaskState
     reason: str | None = None
@@ -55,6 +55,7 @@ class Verdict(NamedTuple):
     cause: str | None = None  # for the lease's record
     is_cleaned_up: bool = True  # none of its processes is left, so it may be run again
     result: str | None = None
+    was_preempted: bool = False
 
 
 class AttemptRecord(NamedTuple):
@@ -69,3 +70,4 @@ class AttemptRecord(NamedTuple):
     lease: Json | None = None  # as it was granted; once it is stored, the parts may have started
     boots: Sequence[str] = ()  # the boot id of each part's node
     verdict: Verdict | None = None
+    resumes: str | None = None  # the lease from which the task was last preempted

@@ -55,7 +55,7 @@ class Attempt:
     def __init__(self, record: AttemptRecord, submission: Submission, surroundings: Surroundings) -> None:
         self.record = record
         self.wake = threading.Event()
-        self.lease = TaskLease(submission, record.key, self.wake.set)
+        self.lease = TaskLease(submission, record.key, record.resumes, self.wake.set)
         self._submission, self._around, self._store = submission, surroundings, surroundings.store
         self._job = for_task(
             submission.spec, record.task, record.params, submission.is_sweep, record.restarts
@@ -80,9 +80,8 @@ class Attempt:
             try:
                 return self._run()
             except Exception:
-                log.exception(
-                    "Task %s.%s met an error, and goes on shortly", self.record.job, self.record.task
-                )
+                log.exception("Task %s.%s met an error, and goes on", self.record.job, self.record.task)
+                self._note("the runner met an error: `promalloc runner status` says where its log is", None)
                 time.sleep(5 * _RETRY_SECONDS)
 
     def _run(self) -> None:
@@ -173,10 +172,15 @@ class Attempt:
         """Does what the parts' states call for. Returns the verdict once there is one."""
         members = {each["id"]: each for each in (self.lease.reply or self.record.lease or {})["members"]}
         in_lease = [each for each in self._parts if each.part.member.id in members]
-        verdict = judge(in_lease, self._is_cancelled, self.lease.end)
-        self._give_up_on_nodes(members, _GIVE_UP_WHILE_ENDING if verdict else None)
+        is_preempted = self.lease.stop_at is not None
+        self._give_up_on_nodes(
+            is_ending=bool(judge(in_lease, self._is_cancelled, self.lease.end, is_preempted))
+        )
+        verdict = judge(in_lease, self._is_cancelled, self.lease.end, is_preempted)
         unfinished = [each for each in self._parts if not each.is_over]
-        if verdict:
+        if is_preempted and not self._is_cancelled:
+            self._make_way(unfinished)
+        elif verdict:
             # Services go last, so that the job can still checkpoint.
             self._stop([each for each in unfinished if not each.part.is_service] or unfinished)
         else:
@@ -186,7 +190,14 @@ class Attempt:
                 self._follow_time_limit(in_lease)
                 self._start_mpi_daemons()
         problems = [each.problem for each in unfinished] + [self.lease.problem]
-        self._note(next(filter(None, problems), None), None)
+        news = (
+            "it is being cancelled"
+            if self._is_cancelled
+            else "it is being preempted"
+            if is_preempted
+            else None
+        )
+        self._note(next(filter(None, problems), news), None)
         return verdict
 
     def _start(self, parts: Sequence[DetachedPart]) -> None:
@@ -208,6 +219,14 @@ class Attempt:
         if any(each.state is PartState.PREPARED and not each.problem for each in reachable):
             self.wake.set()  # no wrapper will report that it has ended
 
+    def _make_way(self, unfinished: Sequence[DetachedPart]) -> None:
+        """Gives the running parts the job's signal and the rest of its grace. Services are stopped last."""
+        left = max(0, (self.lease.stop_at or 0) - time.time())
+        running = [each for each in unfinished if each.state is PartState.RUNNING and not each.problem]
+        self._for_each([each for each in running if each.part.gets_signals], lambda each: each.preempt(left))
+        is_done = all(each.part.is_service for each in unfinished)
+        self._stop([each for each in unfinished if is_done or each.state is PartState.PREPARED])
+
     def _follow_time_limit(self, parts: Sequence[DetachedPart]) -> None:
         """Passes a raised limit on to the wrappers, and tells the user when the limit is near."""
         max_runtime, left = self.lease.max_runtime, self.lease.seconds_left
@@ -226,7 +245,7 @@ class Attempt:
             self._around.on_change()
 
     def _awaited_daemons(self) -> list[DetachedPart]:
-        if self._parts[0].state not in (PartState.PREPARED, PartState.RUNNING):
+        if self._parts[0].is_over:
             return []
         return [
             each
@@ -243,14 +262,14 @@ class Attempt:
                 each.send_input(command)
                 self._daemons_started.add(each.name)
 
-    def _give_up_on_nodes(self, members: Json, after: float | None) -> None:
+    def _give_up_on_nodes(self, is_ending: bool) -> None:
+        """Takes no reboot on the allocator's word, since setting a node's clock can look like one."""
         for each in self._parts:
             if each.is_over or not each.problem:
                 continue
             silence = time.monotonic() - each.reached_at
-            if members.get(each.part.member.id, {}).get("state") == "lost":
-                each.state = PartState.REBOOTED
-            elif silence > (after or _GIVE_UP_AFTER) and (after or self._is_down(each.part.member.node)):
+            limit = _GIVE_UP_WHILE_ENDING if is_ending else _GIVE_UP_AFTER
+            if silence > limit and (is_ending or self._is_down(each.part.member.node)):
                 each.state, each.is_cleaned_up = PartState.UNREACHABLE, False
 
     def _is_down(self, node: str) -> bool:

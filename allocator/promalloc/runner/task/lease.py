@@ -27,11 +27,12 @@ class _Interrupted(Exception):
 
 def client_for(submission: Submission) -> Client:
     access = submission.access
-    return Client(access.url, access.token, _CALL_TIMEOUT, access.ca_file)
+    return Client(access.url, access.token, _CALL_TIMEOUT, access.ca_file, use_settings=False)
 
 
 def queued_request(submission: Submission) -> Json:
-    return {"ttl": QUEUED_TTL, **submission.request}
+    own = submission.request.get("ttl")
+    return {**submission.request, "ttl": min(own or QUEUED_TTL, QUEUED_TTL, key=parse_duration)}
 
 
 def is_transient(error: PromallocError) -> bool:
@@ -39,7 +40,9 @@ def is_transient(error: PromallocError) -> bool:
 
 
 class TaskLease:
-    def __init__(self, submission: Submission, key: str, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self, submission: Submission, key: str, resumes: str | None, on_news: Callable[[], None]
+    ) -> None:
         self.client = client_for(submission)
         self.ttl = parse_duration(submission.request.get("ttl") or RUNNING_TTL)
         self.id: str | None = None
@@ -47,6 +50,8 @@ class TaskLease:
         self.end: Json | None = None  # the lease, once it is known to have ended
         self.problem: str | None = None
         self.is_past_limit = False
+        self.stop_at: float | None = None  # once it is preempted: the end of its grace, by the wall clock
+        self._resumes = resumes
         self._submission, self._key, self._on_news = submission, key, on_news
         self._renewed_at = 0.0  # by the wall clock, which goes on while this machine sleeps
         self._first_deadline = 0.0  # by the same clock; the lease expires no earlier
@@ -75,7 +80,7 @@ class TaskLease:
             blocker = (lease["queue"] or {}).get("blocked_by")
             note(blocker and blocker["detail"], self.id)
 
-        request = queued_request(self._submission) | {"wait": True}
+        request: Json = queued_request(self._submission) | {"wait": True, "resumes": self._resumes}
         while True:
             try:
                 lease = self.client.allocate(idempotency_key=self._key, progress=progress, **request)
@@ -123,15 +128,26 @@ class TaskLease:
         except PromallocError as error:
             code = error.code if isinstance(error, Refused) else None
             self.is_past_limit = code == "denied"
-            if code == "not_found":
+            if code == "denied":  # it may have been preempted while the runner was away
+                with suppress(PromallocError):
+                    self.take_notice(self.client.get_lease(self.id))
+            elif code == "not_found":
                 self.end = {"state": "expired", "end_reason": None}
             elif code == "lease_ended":
                 with suppress(PromallocError):
                     self.end = self.client.get_lease(self.id)
+                    self.take_notice(self.end)
             self.problem = f"its lease cannot be renewed: {error}"
             return False
         self.problem = None
+        self.take_notice(self.reply)
         return True
+
+    def take_notice(self, lease: Json) -> None:
+        """Notes that the lease has been told to leave, if this reply says so."""
+        if lease["preempt_at"] and self.stop_at is None:
+            self.stop_at = time.time() + (0 if lease["ended_at"] else lease["grace_left_seconds"])
+            self._on_news()
 
     def release(self, verdict: Verdict, timeout: float) -> Json | None:
         """Stops the renewals, and returns the ended lease. If that takes too long, the lease just expires."""

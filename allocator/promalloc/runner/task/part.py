@@ -19,7 +19,7 @@ _MAX_REPORTS_SIZE = 1 << 24
 class PartState(StrEnum):
     """What node.sh says of a part."""
 
-    UNKNOWN = "unknown"  # it has not been polled yet
+    UNKNOWN = "unknown"  # it has not been polled since the runner began, or since its start
     PREPARED = "prepared"
     RUNNING = "running"
     ENDED = "ended"
@@ -39,7 +39,7 @@ class DetachedPart:
         self.boot = ""
         self.state = PartState.UNKNOWN
         self.exit_code: int | None = None
-        self.cause: str | None = None  # once it has ended: exited, stopped or time_limit
+        self.cause: str | None = None  # once it has ended: exited, stopped, preempted or time_limit
         self.is_cleaned_up = True
         self.files: set[str] = set()
         self.problem: str | None = None  # why its node cannot be reached
@@ -79,6 +79,7 @@ class DetachedPart:
         code = wrapper.shell_variables(settings) + wrapper.definitions(
             self.part, self._job, self._link.is_local
         )
+        self.state = PartState.UNKNOWN  # even a call that fails may start it
         self._call("start", code, LEASE_ARGUMENT_PREFIX + self._lease)
 
     def poll(self) -> None:
@@ -105,6 +106,9 @@ class DetachedPart:
         for event, seconds in zip(("limit", "warn"), self._times(max_runtime, seconds_left), strict=True):
             if seconds:
                 self._call("tell", "events", f"{event} {seconds}")
+
+    def preempt(self, seconds: float) -> None:
+        self._call("tell", "events", f"preempt {max(0, round(seconds) - 1)}")
 
     def stop(self) -> None:
         self._call("stop")

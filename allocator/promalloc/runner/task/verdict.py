@@ -13,10 +13,13 @@ _LOSSES = {
     PartState.MISSING: "its folder on {} was deleted",
     PartState.UNREACHABLE: "{} has been out of reach for too long, and may still be running it",
 }
+_PREEMPTED = Verdict(TaskState.QUEUED, "it was preempted, and will run again", was_preempted=True)
 _NOT_STARTED = (PartState.PREPARED, PartState.ABANDONED)
 
 
-def judge(parts: Sequence[DetachedPart], is_cancelled: bool, ended_lease: Json | None) -> Verdict | None:
+def judge(
+    parts: Sequence[DetachedPart], is_cancelled: bool, ended_lease: Json | None, is_preempted: bool
+) -> Verdict | None:
     """Returns the attempt's verdict, or None if it should go on. Some parts may still have to be stopped."""
     awaited = [each for each in parts if not each.part.is_service]
     if awaited and all(each.cause == "exited" and each.exit_code == 0 for each in awaited):
@@ -27,11 +30,16 @@ def judge(parts: Sequence[DetachedPart], is_cancelled: bool, ended_lease: Json |
     for each in parts:
         if each.state in _LOSSES:
             return Verdict(TaskState.LOST, _LOSSES[each.state].format(each), cause="node_lost")
+    # A job may exit with any code once it has saved its state, so it is run again whatever that was.
+    if any(each.cause == "preempted" for each in parts) and not is_cancelled:
+        return _PREEMPTED
     for each in parts:
         if each.cause == "exited" and each.exit_code:
             return Verdict(TaskState.FAILED, _failure(each, is_alone=len(parts) == 1), each.exit_code)
     if is_cancelled:
         return Verdict(TaskState.CANCELLED, cause="cancelled")
+    if is_preempted:
+        return _PREEMPTED
     return _after_lease(parts, ended_lease) if ended_lease else _if_interrupted(parts, awaited)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from promalloc.cluster.gpu_states import GpuState
 from promalloc.cluster.node_table import Positions
-from promalloc.cluster.state import ClusterState
+from promalloc.cluster.state import USUAL_INTERVAL, ClusterState
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
 from promalloc.model.selectors import Mask
@@ -24,7 +24,6 @@ from promalloc.scheduler.search.budget import Budget
 from promalloc.scheduler.search.candidates import SchedulingContext
 from promalloc.scheduler.search.search import search
 
-_USUAL_INTERVAL = 15.0
 _GAVE_UP = "the search ran out of its budget, so a placement may exist: ask for a simpler shape"
 MAX_NEAR_MISSES = 8
 
@@ -96,7 +95,7 @@ def _retry_after(context: SchedulingContext, nearest: tuple[NearMiss, ...]) -> f
     """Returns one scrape interval, since measured use cannot change sooner."""
     cluster = context.cluster
     intervals = (cluster.statuses[cluster.table.row_of[miss.node]].interval for miss in nearest)
-    return next(filter(None, intervals), _USUAL_INTERVAL)
+    return next(filter(None, intervals), USUAL_INTERVAL)
 
 
 class _Removal(NamedTuple):

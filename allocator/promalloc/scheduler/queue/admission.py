@@ -1,32 +1,39 @@
-"""Wraps `place` with the quotas and the hold. New requests and waiting ones both come through here."""
+"""Wraps `place` with the quotas, the holds and the reservations. New and waiting requests both come here."""
 
-from collections.abc import Container
-from math import inf
+from collections.abc import Container, Sequence
+from dataclasses import replace as replace_field
+from functools import partial
+from math import floor
 
 from msgspec.structs import replace
 
-from promalloc.cluster.memo import lazy
+from promalloc.cluster.memo import Memo, lazy
 from promalloc.cluster.state import ClusterState
-from promalloc.model.lease import Hold, Lease
+from promalloc.cluster.timeline import Timeline, leaves_after, rises
+from promalloc.model.booking import Reservation
+from promalloc.model.lease import Lease
 from promalloc.model.request import Request
-from promalloc.model.units import counted, format_duration
+from promalloc.model.resources import NO_RESOURCES, Resources
+from promalloc.model.units import counted, format_duration, quoted
 from promalloc.scheduler.outcome import Placement, Reason, Refusal
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.place import STILL_READING, Proposal, place, recheck
-from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue, SortKey, enqueue_key
+from promalloc.scheduler.queue.holds import lapses_at
+from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue
+from promalloc.scheduler.queue.preemption import yields_to
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
-from promalloc.scheduler.queue.what_if import beside_hold
-from promalloc.scheduler.quota import RETRY_AFTER, QuotaUsage, quota_cost
+from promalloc.scheduler.queue.what_if import beside_holds, held_rows
+from promalloc.scheduler.quota import QuotaExcess, QuotaOwner, QuotaUsage, owners_of, quota_cost, user_of
 
-
-def hold_ends(lease: Lease, hold_for: float, now: float) -> float:
-    """Returns when the lease will have used up `hold_for`, if it has a hold from now on."""
-    used = lease.waiting.held_for if lease.waiting else 0
-    return (lease.hold.since if lease.hold else now) + hold_for - used
+_reserved_quota = Memo[list[tuple[float, Resources]]]()
+_MAX_OWNERS_KEPT = 4096
 
 
 class Admission:
-    """Decides on requests against one state of the cluster, the quotas and the queue, at one time."""
+    """Decides on requests against one state of the cluster, the quotas and the queue, at one time.
+
+    `key` is always the job's place in the queue. By default it comes after every waiting job of its rank.
+    """
 
     def __init__(
         self,
@@ -37,20 +44,24 @@ class Admission:
         packing: PackingModel | None = None,
     ) -> None:
         self.cluster, self.now, self.packing = cluster, now, packing
-        self._quota_usage, self._queue, self._policy = quota_usage, queue, cluster.table.policy
-        holder = queue.holder
-        self.holder = holder if holder and now < hold_ends(holder, self._policy.queue.hold_for, now) else None
-        self._hold = self.holder.hold if self.holder else None
+        self.quota_usage, self.queue, self.policy = quota_usage, queue, cluster.table.policy
+        self._beside: dict[tuple[str, ...], ClusterState] = {}
+
+    @lazy
+    def holders(self) -> list[Lease]:
+        """Returns the waiting leases whose hold on nodes is in force."""
+        return [each for each in self.queue.holders.values() if self.has_hold(each)]
+
+    def has_hold(self, lease: Lease) -> bool:
+        return self.now < lapses_at(lease, self.policy.queue)
 
     def decide(
         self, asked: Request, key: EnqueueKey = NEW_REQUEST, explained: bool = True
     ) -> Placement | Refusal:
-        """Returns a placement that keeps to the quotas and the hold, or a refusal.
-
-        `key` is the job's place in the queue. By default it comes after every waiting job of its rank.
-        """
-        outcome = self._decide(asked, key, explained)
-        if self.cluster.read_in_part and self._queue and isinstance(outcome, Placement):
+        """Returns a placement that keeps to the quotas and the holds, or a refusal."""
+        fitted = self.within_reservation(asked)
+        outcome = fitted if isinstance(fitted, Refusal) else self._for(key)._decide(fitted, key, explained)
+        if self.cluster.read_in_part and self.queue and isinstance(outcome, Placement):
             return STILL_READING  # waiting jobs come first, and their order depends on all the nodes
         return outcome
 
@@ -63,97 +74,176 @@ class Admission:
         cluster = self.cluster
         if not isinstance(placement, Proposal) or placement.table is not cluster.table:
             return None
-        if cluster.read_in_part and self._queue:
+        request = self.within_reservation(placement.request)
+        if (cluster.read_in_part and self.queue) or isinstance(request, Refusal):
             return None
-        outcome = self.within_quota(placement)
-        if self._hold:
-            summary = summarize(cluster.table, placement.asked)
-            assert isinstance(summary, RequestSummary)
-            if not self.may_use_hold(summary, (self._queue.rank(cluster.table, summary.request), key)):
-                outcome = self._beside_held_quota(outcome)
-                cluster = self._without_hold({each.row for each in placement.result.assignments})
-        return None if isinstance(outcome, Refusal) else recheck(cluster, placement, self.now)
+        if isinstance(self.within_quota(placement, key), Refusal):
+            return None
+        rows = {each.row for each in placement.result.assignments}
+        confirmed = recheck(self._for(key)._less(self.in_the_way(request, key), rows), placement, self.now)
+        return replace_field(confirmed, request=request) if confirmed and request.reservation else confirmed
+
+    def within_quota(
+        self, outcome: Placement | Refusal, key: EnqueueKey = NEW_REQUEST
+    ) -> Placement | Refusal:
+        """Returns the outcome, or a refusal if it is a placement that would exceed a quota."""
+        if isinstance(outcome, Refusal) or not self.policy.quotas:
+            return outcome
+        return self._quota_refusal(outcome.request, quota_cost(outcome.members), key) or outcome
+
+    def excesses(self, request: Request, wanted: Resources, key: EnqueueKey | None) -> list[QuotaExcess]:
+        """Returns the quotas that a job would exceed, beside what is kept for reservations and waiting jobs.
+
+        With no `key`, nothing is kept for waiting jobs.
+        """
+        if not self.policy.quotas:
+            return []
+        return self.quota_usage.excesses(
+            self.policy.quotas, request, wanted, partial(self._kept, request, key)
+        )
+
+    def in_the_way(self, request: Request, key: EnqueueKey) -> tuple[Lease, ...]:
+        """Returns the waiting leases whose held room a job must leave alone. Give the resolved request."""
+        return tuple(
+            holder
+            for holder in self.holders
+            if self._is_bound_by(holder, request, key, yields_to(request, holder.request))
+        )
+
+    def cluster_beside(self, holders: Sequence[Lease]) -> ClusterState:
+        """Returns the cluster less what these leases hold."""
+        ids = tuple(each.id for each in holders)
+        if ids not in self._beside:
+            self._beside[ids] = self._less(holders, range(len(self.cluster.table)))
+        return self._beside[ids]
+
+    def within_reservation(self, asked: Request) -> Request | Refusal:
+        """Cuts the max_runtime of a job in a reservation to the time that is left of that."""
+        if asked.reservation is None:
+            return asked
+        timeline = self.cluster.timeline
+        own = timeline.bookings.get(asked.reservation)
+        if not isinstance(own, Reservation) or own.end < self.now + 1:
+            name = quoted(asked.reservation)
+            return Refusal(
+                "denied", f"There is no reservation {name}, or it is over: see `promalloc reservations`."
+            )
+        if user_of(own.request) != user_of(asked):
+            return Refusal("denied", f"Reservation {own.id} is only for {quoted(own.request.user)}.")
+        left = floor(own.end - max(self.now, own.start))
+        if self.now >= own.start:
+            needed_at = min(timeline.needed_at(member, self.now, own.id)[0] for member in own.members)
+            left = floor(max(0, min(left, needed_at - self.cluster.handover - (asked.grace or 0) - self.now)))
+        if left < 1:
+            return Refusal("busy", f"Not now: a node of reservation {own.id} is needed for something else.")
+        return replace(asked, max_runtime=min(left, asked.max_runtime or left))
+
+    def _for(self, key: EnqueueKey) -> "Admission":
+        """Returns the admission for one job. It differs only if that job's promised start has come."""
+        cluster, holder = self.cluster, self.queue.holders.get(key[1])
+        hold = holder.hold if holder and cluster.timeline.reservations else None
+        if not (hold and hold.is_promise) or abs(self.now - (hold.starts_by or 0)) > cluster.handover:
+            return self
+        promised = cluster.with_timeline(cluster.timeline.promising(hold.members))
+        return Admission(promised, self.quota_usage, self.queue, self.now, self.packing)
 
     def _decide(self, asked: Request, key: EnqueueKey, explained: bool) -> Placement | Refusal:
-        if not (self._policy.quotas or self._hold):
+        if not (self.policy.quotas or self.queue.holders):
             return place(self.cluster, asked, self.now, explained, self.packing)
         summary = summarize(self.cluster.table, asked)
-        if isinstance(summary, Refusal):
+        if not isinstance(summary, RequestSummary):
             return summary
-        if refusal := self._quota_usage.refusal(self._policy.quotas, asked, summary.least):
+        if refusal := self._quota_refusal(summary.resolved, summary.least, key):
             # Nobody should wait for a quota, only to learn that the job can never fit.
             anyway = place(self.cluster, asked, self.now, explained, self.packing)
             return anyway if isinstance(anyway, Refusal) and anyway.code == "never_fits" else refusal
-        rank = self._queue.rank(self.cluster.table, summary.request)
-        if self.may_use_hold(summary, (rank, key)):
-            return self.within_quota(place(self.cluster, asked, self.now, explained, self.packing))
-        return self._beside_held_quota(self.within_quota(self._beside_hold(asked, explained)))
-
-    def within_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
-        """Returns the outcome, or a refusal if it is a placement that would exceed a quota."""
-        if isinstance(outcome, Refusal) or not self._policy.quotas:
-            return outcome
-        return (
-            self._quota_usage.refusal(self._policy.quotas, outcome.request, quota_cost(outcome.members))
-            or outcome
+        return self.within_quota(
+            self._beside_holds(asked, self.in_the_way(summary.resolved, key), explained), key
         )
 
-    def may_use_hold(self, summary: RequestSummary, sort_key: SortKey) -> bool:
-        """Tells whether a job may use held resources.
+    def _is_bound_by(self, holder: Lease, request: Request, key: EnqueueKey, yields: bool) -> bool:
+        """Tells whether a job must leave alone what a waiting lease holds.
 
-        It may if it is not behind the job that has the hold, or if it will end before that job can start
-        (backfill).
+        It need not if it will have left before that lease can start (backfill). Nor need it if it is ahead in
+        the queue, unless that lease has been promised its start.
         """
-        if self._hold is None or sort_key <= self._sort_key_of_holder:
+        hold, table = holder.hold, self.cluster.table
+        assert hold
+        if holder.id == key[1] or (yields and not hold.is_bounded):
+            return False
+        if self.now + leaves_after(request, self.policy.queue, yields) <= (hold.starts_by or 0):
+            return False
+        if hold.is_promise:
             return True
-        return self.now + (summary.max_runtime or inf) <= (self._hold.starts_by or -inf)
+        if user_of(request) == user_of(holder.request) and (request.priority or 0) > (
+            holder.request.priority or 0
+        ):
+            return False
+        return self.queue.sort_key(table, holder) < (self.queue.rank(table, request), key)
 
-    @lazy
-    def cluster_beside_hold(self) -> ClusterState:
-        """Returns the cluster as the jobs behind the holder see it."""
-        return self._without_hold(range(len(self.cluster.table)))
+    def _keepers(self, request: Request, key: EnqueueKey, owner: QuotaOwner) -> list[Lease]:
+        """Returns the waiting leases for which a job must leave room in this owner's quota."""
+        if (own := self.queue.holders.get(key[1])) and own.hold and own.hold.is_promise:
+            return []  # its own part of the quota has been kept for it
+        holders = [each for each in self.holders if owner in owners_of(each.request)]
+        if (waiting := self.queue.quota_holders.get(owner)) and self.has_hold(waiting):
+            holders.append(waiting)
+        return [each for each in holders if self._is_bound_by(each, request, key, yields=False)]
 
-    def _without_hold(self, rows: Container[int]) -> ClusterState:
-        """Returns the cluster less what is held on these rows."""
-        return beside_hold(self.cluster, self._hold, rows) if self._hold else self.cluster
+    def _kept(self, request: Request, key: EnqueueKey | None, owner: QuotaOwner) -> Resources:
+        if request.reservation:
+            return NO_RESOURCES
+        until = self.now + leaves_after(request, self.policy.queue, yields=False)
+        kept = [by for at, by in reserved_quota(self.cluster.timeline, owner) if at < until]
+        kept += [each.hold.quota for each in (self._keepers(request, key, owner) if key else ()) if each.hold]
+        return sum(kept, NO_RESOURCES)
 
-    @lazy
-    def _sort_key_of_holder(self) -> SortKey:
-        assert self.holder
-        return self._queue.rank(self.cluster.table, self.holder.request), enqueue_key(self.holder)
+    def _quota_refusal(self, request: Request, wanted: Resources, key: EnqueueKey) -> Refusal | None:
+        if not (excesses := self.excesses(request, wanted, key)):
+            return None
+        worst = max(excesses, key=lambda each: each.need > each.limit)
+        keepers = self._keepers(request, key, worst.owner)
+        return worst.refusal(request, f"the waiting lease {keepers[0].id}" if keepers else "a reservation")
 
-    def _beside_held_quota(self, outcome: Placement | Refusal) -> Placement | Refusal:
-        """Refuses a placement that would take quota which the holder needs in order to start."""
-        assert self.holder and self._hold
-        if isinstance(outcome, Refusal) or not (quotas := self._policy.quotas):
+    def _less(self, holders: Sequence[Lease], rows: Container[int]) -> ClusterState:
+        return beside_holds(self.cluster, [each.hold for each in holders if each.hold], rows)
+
+    def _beside_holds(self, asked: Request, holders: Sequence[Lease], explained: bool) -> Placement | Refusal:
+        """Places a request on what is not held. A refusal says so if only a hold is in the way."""
+        unheld = place(self.cluster, asked, self.now, explained and not holders, self.packing)
+        if not holders or (isinstance(unheld, Refusal) and not explained):
+            return unheld
+        rows = {each.row for each in unheld.result.assignments} if isinstance(unheld, Proposal) else set()
+        met = (
+            each for each in holders if each.hold and rows & held_rows(self.cluster.table, each.hold).keys()
+        )
+        if (holder := next(met, None)) is None and isinstance(unheld, Placement):
+            return unheld
+        outcome = place(self.cluster_beside(holders), asked, self.now, explained, self.packing)
+        if isinstance(outcome, Placement) or holder is None:
             return outcome
-        wanted, kept = quota_cost(outcome.members), self._queue.held_quota
-        if not self._quota_usage.crowds_out(quotas, outcome.request, wanted, self.holder.request, kept):
-            return outcome
-        detail = f"Not now: the rest of its quota is held for the waiting lease {self.holder.id}."
-        return Refusal("over_quota", detail, retry_after=RETRY_AFTER)
-
-    def _beside_hold(self, asked: Request, explained: bool) -> Placement | Refusal:
-        """Places a request on what is not held. A refusal says so if only the hold is in the way."""
-        assert self.holder and self._hold
-        ignoring_hold = place(self.cluster, asked, self.now, False, self.packing)
-        if isinstance(ignoring_hold, Placement):
-            if self._queue.held_nodes.isdisjoint(member.node for member in ignoring_hold.members):
-                return ignoring_hold
-        elif not explained:
-            return ignoring_hold
-        outcome = place(self.cluster_beside_hold, asked, self.now, explained, self.packing)
-        if isinstance(outcome, Placement) or isinstance(ignoring_hold, Refusal):
-            return outcome
-        why = _describe_hold(self.holder, self._hold, len(self._queue.held_nodes), self.now)
+        why = self._describe_hold(holder)
         reason = Reason("held", 0, True, why)
         return replace(
             outcome, detail=f"{outcome.detail} It would fit, but {why}.", reasons=(*outcome.reasons, reason)
         )
 
+    def _describe_hold(self, holder: Lease) -> str:
+        assert holder.hold
+        nodes = len(held_rows(self.cluster.table, holder.hold))
+        why = f"room on {counted(nodes, 'node')} is held for the waiting lease {holder.id}"
+        if (left := int((holder.hold.starts_by or 0) - self.now)) < 1:
+            return why
+        return f"{why}; a job that ends within {format_duration(left)} may go first"
 
-def _describe_hold(holder: Lease, hold: Hold, nodes: int, now: float) -> str:
-    why = f"room on {counted(nodes, 'node')} is held for the waiting lease {holder.id}"
-    if (left := int((hold.starts_by or 0) - now)) < 1:
-        return why
-    return f"{why}; a job with a max_runtime under {format_duration(left)} may go first"
+
+def reserved_quota(timeline: Timeline, owner: QuotaOwner) -> list[tuple[float, Resources]]:
+    """Returns the times at which an owner's reservations take more of its quota than before, and how much."""
+    if not timeline.reservations:
+        return []
+    known = _reserved_quota.results_of(timeline, _MAX_OWNERS_KEPT)
+    if (found := known.get(owner)) is None:
+        reservations = (each for each in timeline.bookings.values() if isinstance(each, Reservation))
+        own = (each for each in reservations if owner in owners_of(each.request))
+        found = known[owner] = rises((each.start, each.end, quota_cost(each.members)) for each in own)
+    return found

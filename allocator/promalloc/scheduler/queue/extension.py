@@ -1,5 +1,6 @@
 """Decides whether a running lease may have a longer max_runtime."""
 
+from collections.abc import Iterator
 from math import inf
 
 from msgspec.structs import replace
@@ -8,11 +9,16 @@ from promalloc.cluster.attributes import is_fixed
 from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Lease, Member
 from promalloc.model.policy import Condition
+from promalloc.model.resources import Resources
 from promalloc.model.units import format_duration
 from promalloc.scheduler.job import rules_of_lease
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.scheduler.resolve import denial
+from promalloc.scheduler.queue.pending import NEW_REQUEST
+from promalloc.scheduler.queue.preemption import yields_to
+from promalloc.scheduler.queue.what_if import held_rows
+from promalloc.scheduler.quota import quota_cost
+from promalloc.scheduler.resolve import denial, with_queue_terms
 
 
 def extended(admission: Admission, lease: Lease, max_runtime: float) -> Lease | Refusal:
@@ -25,8 +31,13 @@ def extended(admission: Admission, lease: Lease, max_runtime: float) -> Lease | 
     if max_runtime < (before or inf):
         limit = f"is {format_duration(before)}" if before else "has no limit"
         return Refusal("denied", f"A max_runtime can only be raised, and that of lease {lease.id} {limit}.")
+    if lease.notice:
+        return Refusal("denied", f"Lease {lease.id} is being preempted, so it can have no more time.")
     longer = replace(lease, request=replace(lease.request, max_runtime=max_runtime))
-    return _broken_rule(admission.cluster, lease, longer) or _delayed_job(admission, lease, longer) or longer
+    longer = replace(
+        longer, request=with_queue_terms(longer.request, rules_of_lease(admission.policy.rules, longer))
+    )
+    return _broken_rule(admission.cluster, lease, longer) or _in_the_way(admission, lease, longer) or longer
 
 
 def _broken_rule(cluster: ClusterState, lease: Lease, longer: Lease) -> Refusal | None:
@@ -64,16 +75,51 @@ def _passes(cluster: ClusterState, member: Member, condition: Condition) -> bool
     return all(passed for gpu, passed in on_node if gpu.uuid in granted)
 
 
-def _delayed_job(admission: Admission, lease: Lease, longer: Lease) -> Refusal | None:
-    """Refuses to move a lease's end past the start of a waiting job that counts on that end."""
-    holder = admission.holder
-    if not (holder and holder.hold and (starts_by := holder.hold.starts_by)):
+def _in_the_way(admission: Admission, lease: Lease, longer: Lease) -> Refusal | None:
+    """Refuses to move a lease's end past the start of anything that counts on that end."""
+    needs = [(at, what) for at, what in _counting_on(admission, lease, longer) if at < longer.gone_by]
+    if not needs:
         return None
-    shares_a_node = {each.node for each in holder.hold.members} & {each.node for each in lease.members}
-    if not (shares_a_node and lease.runs_until <= starts_by < longer.runs_until):
-        return None
-    limit = format_duration(int(starts_by - lease.granted_at))
-    detail = (
-        f"The waiting lease {holder.id} is to start on its node, so its max_runtime can be {limit} at most."
-    )
-    return Refusal("busy", detail)
+    at, what = min(needs)
+    most = max(lease.request.max_runtime or 0, int(at - lease.granted_at - (lease.request.grace or 0)))
+    return Refusal("busy", f"{what}, so its max_runtime can be {format_duration(most)} at most.")
+
+
+def _counting_on(admission: Admission, lease: Lease, longer: Lease) -> Iterator[tuple[float, str]]:
+    """Yields each time by which the lease must have gone, and why."""
+    cluster, now, request = admission.cluster, admission.now, longer.request
+    timeline, rows = cluster.timeline, list(cluster.rows_of(lease))
+    for holder in admission.holders:
+        if not (hold := holder.hold) or yields_to(request, holder.request):
+            continue
+        if lease.gone_by <= (hold.starts_by or 0) and held_rows(cluster.table, hold).keys() & rows:
+            yield hold.starts_by or 0, f"The waiting lease {holder.id} is to start on its node"
+    if own := timeline.bookings.get(request.reservation or ""):
+        yield own.end + (request.grace or 0), f"Reservation {own.id} ends then"
+    for member in () if request.preemptible else lease.members:
+        at, booking = timeline.needed_at(member, now, request.reservation)
+        yield (
+            at - cluster.handover,
+            f"{member.node} is {'booked' if booking else 'outside its hours'} after that",
+        )
+    for row in () if request.preemptible or own else rows:
+        for reservation in timeline.reservations.get(row, ()):
+            cpus, memory = timeline.reserved_on_hosts(reservation.start + 1)
+            cpus_left = cluster.cpus[row] + cluster.cpus_in_reservations[row]
+            memory_left = cluster.memory[row] + cluster.memory_in_reservations[row]
+            if reservation.start >= lease.gone_by and (cpus[row] > cpus_left or memory[row] > memory_left):
+                yield (
+                    reservation.start - cluster.handover,
+                    f"Reservation {reservation.id} needs its cores or RAM",
+                )
+    yield from _counting_on_its_quota(admission, lease, longer)
+
+
+def _counting_on_its_quota(admission: Admission, lease: Lease, longer: Lease) -> Iterator[tuple[float, str]]:
+    # Its own resources are already held, so only the least amount of each is asked for.
+    cost = quota_cost(lease.members)
+    token = Resources(min(1, cost.gpus), min(1, cost.cpus), min(1, cost.memory))
+    rest = replace(longer.request, max_runtime=max(1, longer.runs_until - admission.now))
+    for excess in admission.excesses(rest, token, NEW_REQUEST):
+        if excess.kept and excess.shortfall > 1:
+            yield lease.gone_by, "Its quota is kept for a reservation or a waiting lease after that"

@@ -11,24 +11,36 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from promalloc.cluster.accounting import ended_since
 from promalloc.cluster.allocations import Allocation
 from promalloc.cluster.free import MIN_FREE_MEMORY, FreeNode, free
 from promalloc.cluster.gpu_states import FreeGpu, GpuState, job_memory
 from promalloc.cluster.memo import Memo
+from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
+from promalloc.cluster.timeline import members_by_row
 from promalloc.model.hardware import GpuSpec
 from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.snapshot import GpuSample, NodeSample
 from promalloc.model.units import MILLI
 from promalloc.scheduler.checkpoint import checkpoint
 
-_MAX_HOLDS_KEPT = 8
+_MAX_HOLDS_KEPT, _MIN_RESULTS_KEPT = 64, 64
+
+
+class _Beside(NamedTuple):
+    """What some holds leave of one node. The first two are kept alive, so that their ids stay theirs."""
+
+    node: FreeNode
+    other_holds: "Sequence[_HeldRows]"
+    left: FreeNode
 
 
 class _HeldRows(NamedTuple):
     hold: Hold  # kept alive, so that the id of its members stays theirs
     members: Mapping[int, list[Member]]
-    results: dict[int, tuple[FreeNode, FreeNode]]  # by row: what was free, and what that left beside the hold
+    blockers: Container[str]
+    results: dict[tuple[int, ...], _Beside]  # by the ids of the node and of all holds on it
 
 
 _held_rows = Memo[_HeldRows]()
@@ -38,7 +50,8 @@ def free_after(cluster: ClusterState, row: int, leaving: Container[str]) -> Free
     """Returns what a node would have free if the leases with these ids had ended and their jobs had gone."""
 
     def stays(lease: Lease) -> bool:
-        return lease.live and lease.id not in leaving
+        # What a later sample still shows of an ended lease is not going to leave by itself.
+        return lease.id not in leaving if lease.live else not ended_since(lease, status.sample)
 
     checkpoint()
     config, status, node = cluster.table.configs[row], cluster.statuses[row], cluster.nodes[row]
@@ -87,41 +100,52 @@ def _foreign_reading(gpu: GpuSpec, reading: GpuSample, free_gpu: FreeGpu) -> Gpu
     )
 
 
-def beside_hold(cluster: ClusterState, hold: Hold, rows: Container[int]) -> ClusterState:
-    """Returns the cluster less what the hold keeps on these rows.
+def held_rows(table: NodeTable, hold: Hold) -> Mapping[int, list[Member]]:
+    """Returns a hold's members by row."""
+    return _known(table, hold).members
+
+
+def beside_holds(cluster: ClusterState, holds: Sequence[Hold], rows: Container[int]) -> ClusterState:
+    """Returns the cluster less what the holds keep on these rows.
 
     A hold can cover every node and lasts for many requests, so a node is worked out again only if it changed.
     """
-    table, nodes = cluster.table, {}
-    by_hold, key = _held_rows.results_of(table, 2 * _MAX_HOLDS_KEPT), (id(hold.members), hold.starts_by)
-    if (known := by_hold.get(key)) is None:
-        for oldest in list(by_hold)[:-_MAX_HOLDS_KEPT]:  # not all, which would drop the hold in force
-            by_hold.pop(oldest, None)
-        members: dict[int, list[Member]] = defaultdict(list)
-        for member in hold.members:
-            for row in table.rows_holding(member):
-                members[row].append(member)
-        known = by_hold[key] = _HeldRows(hold, members, {})
-    for row in filter(rows.__contains__, known.members):
-        node, result = cluster.nodes[row], known.results.get(row)
-        if result is None or result[0] is not node:
-            beside = _free_beside(cluster, row, known.members[row], hold.starts_by)
-            result = known.results[row] = node, node if beside == node else beside
-        if result[1] is not node:
-            nodes[row] = result[1]
+    on_row: dict[int, list[_HeldRows]] = defaultdict(list)
+    for known in (_known(cluster.table, hold) for hold in holds):
+        for row in filter(rows.__contains__, known.members):
+            on_row[row].append(known)
+    nodes = {}
+    for row, there in on_row.items():
+        node, results = cluster.nodes[row], there[0].results
+        if (result := results.get(key := (id(node), *map(id, there)))) is None:
+            if len(results) > _MIN_RESULTS_KEPT + 2 * len(there[0].members):
+                results.clear()
+            beside = _free_beside(cluster, row, there)
+            result = results[key] = _Beside(node, there[1:], node if beside == node else beside)
+        if result.left is not node:
+            nodes[row] = result.left
     return cluster.with_free(nodes) if nodes else cluster
 
 
-def _free_beside(
-    cluster: ClusterState, row: int, members: Sequence[Member], starts_by: float | None
-) -> FreeNode:
+def _known(table: NodeTable, hold: Hold) -> _HeldRows:
+    by_hold = _held_rows.results_of(table, 2 * _MAX_HOLDS_KEPT)
+    if (known := by_hold.get(key := (id(hold.members), hold.starts_by, len(hold.blockers)))) is None:
+        for oldest in list(by_hold)[:-_MAX_HOLDS_KEPT]:  # not all, which would drop the holds in force
+            by_hold.pop(oldest, None)
+        known = by_hold[key] = _HeldRows(hold, members_by_row(table, hold.members), set(hold.blockers), {})
+    return known
+
+
+def _leaves_for(known: _HeldRows, lease: Lease) -> bool:
+    return lease.id in known.blockers or lease.gone_by <= (known.hold.starts_by or 0)
+
+
+def _free_beside(cluster: ClusterState, row: int, holds: Sequence[_HeldRows]) -> FreeNode:
     """Returns what is free on a node now and will still be spare when the held members start."""
     node, specs = cluster.nodes[row], cluster.table.specs[row].gpus
-    whole = {gpu.uuid for member in members for gpu in member.gpus if gpu.share == MILLI}
+    members = [member for known in holds for member in known.members[row]]
     leaving = {
-        held.lease.id
-        for held in node.allocations
-        if held.lease.runs_until <= (starts_by or 0) or any(gpu.uuid in whole for gpu in held.member.gpus)
+        held.lease.id for held in node.allocations if all(_leaves_for(each, held.lease) for each in holds)
     }
     later, free_gpus = free_after(cluster, row, leaving), list(node.gpus)
     pool_of = {gpu.uuid: gpu.memory_pool or gpu.uuid for gpu in specs}

@@ -13,6 +13,7 @@ from promalloc.model.request import Request
 from promalloc.model.selectors import Mask, Numbers
 from promalloc.scheduler.capacity import Assignment, Capacity
 from promalloc.scheduler.checkpoint import checkpoint
+from promalloc.scheduler.closures import unreserved_amounts
 from promalloc.scheduler.filters import Feasible, Filter, feasible_for, filters_for
 from promalloc.scheduler.job import ResolvedJob, WorkerGroup
 from promalloc.scheduler.packing.model import PackingModel
@@ -35,6 +36,9 @@ class SchedulingContext(NamedTuple):
         capacity = (
             Capacity.installed_in(table) if self.ignore_usage else Capacity.free_in(self.cluster, job.request)
         )
+        if self.cluster.timeline.reservations and not self.ignore_usage:
+            cpus, memory = unreserved_amounts(self.cluster, job.request, self.now)
+            capacity = capacity._replace(cpus=cpus, memory=memory)
         if job.workers[0].resolved.spares_memory:
             return capacity._replace(memory=(capacity.memory - table.memory_for_gpus).clip(min=0))
         return capacity

@@ -5,21 +5,26 @@ picks up its result later. Call everything here from the writer's thread.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from promalloc.cluster.node_table import NodeTable
+from promalloc.cluster.timeline import members_by_row
 from promalloc.model.lease import Hold, Lease
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.place import is_quick
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.scheduler.queue.hold_planner import HoldPlanner
+from promalloc.scheduler.queue.hold_planner import HoldInputs, Reach, plan_hold
+from promalloc.scheduler.queue.holds import is_same_hold
 from promalloc.scheduler.queue.pending import enqueue_key
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
-from promalloc.scheduler.queue.what_if import beside_hold
+from promalloc.scheduler.queue.what_if import beside_holds, held_rows
 from promalloc.service.ledger import Ledger
+from promalloc.service.queue.protocols import Retry
 from promalloc.service.searches import (
     FAST_SEARCH,
     PAUSE_PER_WORK,
@@ -40,10 +45,6 @@ _PLAN_PAUSE_PER_WORK = 10
 _UNDECIDED = Refusal("busy", "The search for it failed.")
 
 
-class Retry(NamedTuple):
-    """A background search has ended with a result that is out of date, so the caller should ask again."""
-
-
 @dataclass
 class _JobRecord:
     summary: RequestSummary | Refusal
@@ -56,10 +57,21 @@ class _JobRecord:
 
 
 class _HoldPlan(NamedTuple):
-    held_for: str | None  # None if nothing can be held
-    capacity_version: int
+    hold: Hold | None
+    reach: Reach
+    version: object  # of the state that it is for
     paused_until: float
     is_fast: bool
+
+    def stands(self, state: State, now: float, inputs: HoldInputs) -> bool:
+        """Tells whether this plan is to be used in place of a new one."""
+        hold = self.hold
+        if hold and hold.is_bounded and now > (hold.starts_by or 0) + state.cluster.handover:
+            return False
+        is_current = self.version == _version(state, hold)
+        if hold and not inputs.before:  # it was not stored, or it has lapsed
+            return is_current and self.reach is inputs.reach and not inputs.others
+        return is_current or now < self.paused_until
 
 
 class JobSearches:
@@ -73,7 +85,7 @@ class JobSearches:
         self._table: NodeTable | None = None
         self._jobs: dict[str, _JobRecord] = {}
         self._slow_jobs: dict[str, str] = {}  # the user of each job that needs searches in the background
-        self._plans: dict[int, _HoldPlan] = {}  # by shape
+        self._plans: dict[Hashable, _HoldPlan] = {}  # by lease or, where nothing can be held, by case
 
     def follow(self, state: State) -> None:
         """Forgets jobs that have left the queue, and everything once the nodes or the rules change."""
@@ -107,42 +119,49 @@ class JobSearches:
             return outcome
         if job.refused_in == state.queue_version:
             return job.refusal
-        if admission.now < job.paused_until and lease is not admission.holder:
+        if admission.now < job.paused_until and not lease.hold:
             self.due_at = min(self.due_at, job.paused_until)
             return job.refusal
         return self._search_in_background(state, admission, lease, job)
 
-    def hold(self, state: State, now: float, lease: Lease, shape: int) -> Hold | PendingSearch | None:
-        """Returns the placement to hold for a blocked job, or None if leases are not all that blocks it."""
+    def hold(
+        self, state: State, now: float, lease: Lease, inputs: HoldInputs, case: Hashable
+    ) -> Hold | PendingSearch | None:
+        """Returns a plan for a blocked job. Planning is costly, so it may be a little old."""
 
-        def plan() -> tuple[Hold | None, int]:
-            hold = HoldPlanner(state.cluster, now, self._ledger.packing).hold_for(lease.request, lease.hold)
-            if hold and is_same_hold(hold, lease.hold):
-                hold = lease.hold
-            elif hold:  # this is memoized, and would otherwise keep the writer busy
+        def plan() -> tuple[Hold | None, State, Reach]:
+            hold = plan_hold(state.cluster, inputs, now, self._ledger.packing)
+            if hold and not is_same_hold(hold, lease.hold) and len(hold.members) > SMALL_JOB:
+                # This is memoized, and would otherwise keep the writer busy.
                 for _ in range(2):  # the second time takes in the nodes that changed during the first
                     cluster = self._ledger.state.cluster
-                    beside_hold(cluster, hold, range(len(cluster.table)))
-            return hold, state.capacity_version
+                    beside_holds(cluster, [hold], range(len(cluster.table)))
+            return hold, state, inputs.reach
 
-        last, hold = self._plans.get(shape), lease.hold
-        stands = last and (last.capacity_version == state.capacity_version or now < last.paused_until)
-        if not (last and stands and last.held_for == (lease.id if hold else None)):
+        last = self._plans.get(lease.id) or (None if inputs.before else self._plans.get(case))
+        if not (last and last.stands(state, now, inputs)):
             wait = MAX_WAIT if last is None or last.is_fast else 0
             found = self._holds.result(lease.id, lease.request, plan, wait)
             if isinstance(found, PendingSearch):
                 return found
-            hold, version = found.result or (None, state.capacity_version)
+            hold, planned_on, reach = found.result or (None, state, inputs.reach)
             pause = min(
                 _MIN_PLAN_PAUSE + len(state.allocations.leases) * _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE
             )
             until = now + max(pause, found.seconds * _PLAN_PAUSE_PER_WORK)
-            self._plans = {key: each for key, each in self._plans.items() if now < each.paused_until + 60}
-            last = _HoldPlan(lease.id if hold else None, version, until, found.seconds < _FAST_PLAN)
-            self._plans[shape] = last
-        if last.capacity_version != state.capacity_version:
+            version = _version(planned_on, hold)
+            if hold and hold.is_promise and not _is_still_sure(hold, lease, planned_on, state):
+                hold, version = inputs.before or replace(hold, is_bounded=False), None
+            last = _HoldPlan(hold, reach, version, until, found.seconds < _FAST_PLAN)
+            self._plans = {
+                key: each
+                for key, each in self._plans.items()
+                if now < each.paused_until + 60 and key != lease.id
+            }
+            self._plans[lease.id if hold else case] = last
+        if last.version != _version(state, last.hold):
             self.due_at = min(self.due_at, last.paused_until)
-        return hold
+        return last.hold
 
     def _search_in_background(
         self, state: State, admission: Admission, lease: Lease, job: _JobRecord
@@ -172,13 +191,28 @@ class JobSearches:
         return Retry()
 
 
-def is_same_hold(old: Hold | None, new: Hold | None) -> bool:
-    """Compares only the start, nodes and GPUs. Members also record measured use, which always moves."""
+def _version(state: State, hold: Hold | None) -> object:
+    """Returns a value that changes when a plan may. One that found nothing depends on the holds too."""
+    return state.capacity_version, None if hold else tuple(state.queue.holders)
 
-    def essence(each: Hold | None) -> object:
-        return each and (each.starts_by, [(one.node, [gpu.uuid for gpu in one.gpus]) for one in each.members])
 
-    return old is new or essence(old) == essence(new)
+def _is_still_sure(hold: Hold, lease: Lease, planned_on: State, state: State) -> bool:
+    """Tells whether nothing has come in a plan's way while it was being made."""
+    old, new = planned_on.cluster, state.cluster
+    if old.table is not new.table or planned_on.bookings is not state.bookings:
+        return False
+    rows = members_by_row(new.table, hold.members).keys()
+    for each in state.queue.holders.values():
+        before = planned_on.queue.holders.get(each.id)
+        is_news = each.id != lease.id and not (before and before.hold is each.hold)
+        if is_news and each.hold and not rows.isdisjoint(held_rows(new.table, each.hold)):
+            return False
+    for row in (row for row in rows if old.nodes[row] is not new.nodes[row]):
+        ends = {held.lease.id: held.lease.gone_by for held in old.nodes[row].allocations}
+        staying = (held.lease for held in new.nodes[row].allocations if held.lease.live)
+        if any(each.gone_by > max(hold.starts_by or 0, ends.get(each.id, 0)) for each in staying):
+            return False
+    return True
 
 
 def _is_small(summary: RequestSummary | Refusal) -> bool:

@@ -42,9 +42,9 @@ class QueueScheduler:
         ledger.on_publish.append(self._wake_if_due)
 
     def schedule_queue(self) -> None:
-        """Starts every waiting job that may start, and settles the hold."""
+        """Starts every waiting job that may start, and brings the holds up to date."""
         self._finish_pass()
-        # Grants free nothing, but they move teams in the order, and so may move the hold.
+        # Grants free nothing, but they move teams and users in the order, and so may move a hold.
         if (last := self._pass) and last.quota_version != self._ledger.state.quota_usage.version:
             last.due_at = -inf
             self._finish_pass()
@@ -105,7 +105,7 @@ class QueueScheduler:
         if current and not self._is_outdated(current, write.state):
             return current
         if current and current.is_deep and not older:
-            self._older_pass = current.without_the_hold()
+            self._older_pass = current.without_the_holds()
         if current and self._ledger.clock() >= current.due_at:
             write.state = write.state.with_queue_due()
         self._searches.due_at = inf

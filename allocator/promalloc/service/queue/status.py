@@ -2,14 +2,16 @@
 
 import threading
 import time
+from math import ceil
 from typing import NamedTuple
 
 from promalloc.model.lease import Hold, Lease
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.place import is_quick
-from promalloc.scheduler.queue.admission import hold_ends
+from promalloc.scheduler.queue.holds import lapses_at
 from promalloc.scheduler.queue.pending import enqueue_key
 from promalloc.service.ledger import Ledger
+from promalloc.service.queue.estimates import Estimates
 from promalloc.service.searches import BackgroundSearches, PendingSearch, SearchSlots
 from promalloc.service.state import State
 
@@ -29,6 +31,8 @@ class QueuePosition(NamedTuple):
     blocked_by: BlockReason | None  # None if the job is about to start, or has not been explained yet
     hold: Hold | None = None
     hold_ends: float = 0
+    starts_by: float | None = None  # a promise
+    estimated_start: float | None = None
 
 
 class _Explanation(NamedTuple):
@@ -39,8 +43,8 @@ class _Explanation(NamedTuple):
 class QueueStatus:
     """An explanation costs several searches, so in a long queue a reply may carry an earlier one."""
 
-    def __init__(self, ledger: Ledger, slots: SearchSlots) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, slots: SearchSlots, estimates: Estimates) -> None:
+        self._ledger, self._estimates = ledger, estimates
         self._searches = BackgroundSearches(slots)
         self._explanations: dict[str, _Explanation] = {}
         self._paused_until = 0.0
@@ -73,12 +77,20 @@ class QueueStatus:
         if (waiting := state.queue.leases.get(lease.id)) is None:
             return QueuePosition(1, len(state.queue) + 1, None)  # it has left since the caller read it
         admission = self._ledger.admission(state)
+        hold, starts_by = waiting.hold if admission.has_hold(waiting) else None, None
+        hold_ends, estimate = lapses_at(waiting, state.policy.queue), self._estimates.start_of(waiting)
+        if hold and hold.is_bounded:
+            hold_ends = ceil((hold.starts_by or 0) + state.cluster.handover)
+        if hold and hold.is_promise:
+            starts_by, estimate = hold_ends, min(estimate or hold_ends, hold_ends)
         return QueuePosition(
             state.queue.position(state.cluster.table, waiting),
             len(state.queue),
             self._explanations.get(lease.id, _Explanation()).blocker,
-            waiting.hold if waiting is admission.holder else None,
-            hold_ends(waiting, state.policy.queue.hold_for, admission.now),
+            hold,
+            hold_ends,
+            starts_by,
+            estimate,
         )
 
     def _explain(self, state: State, lease: Lease, wait_for_turn: float) -> None:
@@ -108,5 +120,11 @@ class QueueStatus:
 
     def _version(self, state: State) -> object:
         """Returns a value that changes whenever an explanation may."""
-        holder, is_informed = state.queue.holder, self._ledger.clock() <= state.cluster.informed_until
-        return state.queue_version, state.quota_usage.version, holder and holder.id, is_informed
+        queue, is_informed = state.queue, self._ledger.clock() <= state.cluster.informed_until
+        return (
+            state.queue_version,
+            state.quota_usage.version,
+            *queue.holders,
+            len(queue.quota_holders),
+            is_informed,
+        )

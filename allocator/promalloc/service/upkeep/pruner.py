@@ -1,4 +1,4 @@
-"""Deletes the leases that ended long ago."""
+"""Deletes the leases and bookings that ended long ago."""
 
 import logging
 import time
@@ -22,6 +22,7 @@ class Pruner:
 
         def command(write: Write) -> int:
             now = self._ledger.clock() - self._ledger.doubted_leap  # only the writer sets the clock
+            write.transaction.prune_bookings(now - KEPT_DAYS * 86400)
             return write.transaction.prune(now - KEPT_DAYS * 86400, LEASES_PER_WRITE)
 
         pruned = 0

@@ -3,20 +3,23 @@
 import threading
 from functools import partial
 from heapq import nsmallest
+from itertools import chain, islice
 
 from promalloc.model.lease import Lease
+from promalloc.scheduler.queue.pending import FRONT
 from promalloc.service.ledger import BRIEF_WAIT, Ledger
 from promalloc.service.state import State
 from promalloc.store.errors import StoreError
 from promalloc.store.store import LeaseFilter
 
-MAX_WAITERS = 128  # each ties up one of the HTTP server's threads, and renewals need some too
+MAX_WAITERS = 128  # of each kind; each ties up one of the HTTP server's threads, and renewals need some too
 
 
 class LeaseReader:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._waiters: dict[threading.Event, str] = {}  # the lease that each waits for
+        # By whether its lease is queued: each caller that waits, with that lease.
+        self._waiters: dict[bool, dict[threading.Event, str]] = {True: {}, False: {}}
         self._lock = threading.Lock()
         ledger.on_publish.append(self._wake_waiters)
 
@@ -32,8 +35,8 @@ class LeaseReader:
             if known is None:
                 raise
             return ledger.state.lease(lease_id) or known
-        if lease and lease.queued and lease != known:
-            ledger.latest_state()  # its place in the queue is worked out from the state
+        if lease and lease.live and lease != known and (lease.queued or lease.request.preemptible):
+            ledger.latest_state()  # its place in the queue, and any wait for news, go by the state
         return lease
 
     def page(self, wanted: LeaseFilter) -> tuple[list[Lease], int | None]:
@@ -48,24 +51,43 @@ class LeaseReader:
         page = found[: wanted.limit]
         return [lease for _, lease in page], page[-1][0] if len(found) > len(page) else None
 
-    def wait(self, lease_id: str, seconds: float) -> None:
-        """Waits until a lease leaves the queue. Returns at once if too many callers are waiting already."""
-        event = threading.Event()
+    def noticed(self, wanted: LeaseFilter) -> list[Lease]:
+        """Returns the live leases that have been told to leave."""
+        return list(filter(wanted.accepts, self._ledger.state.allocations.noticed.values()))[: wanted.limit]
+
+    def in_queue_order(self, limit: int) -> list[Lease]:
+        state = self._ledger.latest_state()
+        return [lease for _, lease in islice(state.queue.after(state.cluster.table, FRONT), limit)]
+
+    def wait(self, lease: Lease, seconds: float) -> None:
+        """Waits until a queued lease leaves the queue, or a preemptible one gets its notice or ends.
+
+        Returns at once if too many callers are waiting for the same already.
+        """
+        event, waiters = threading.Event(), self._waiters[lease.queued]
         with self._lock:
-            if lease_id not in self._ledger.state.queue.leases or len(self._waiters) >= MAX_WAITERS:
+            if not _awaits_news(self._ledger.state, lease.id, lease.queued) or len(waiters) >= MAX_WAITERS:
                 return
-            self._waiters[event] = lease_id
+            waiters[event] = lease.id
         event.wait(seconds)
         with self._lock:
-            del self._waiters[event]
+            del waiters[event]
 
     def wake_all(self) -> None:
         with self._lock:
-            for event in self._waiters:
+            for event in chain(*self._waiters.values()):
                 event.set()
 
     def _wake_waiters(self, state: State) -> None:
         with self._lock:
-            for event, lease_id in self._waiters.items():
-                if lease_id not in state.queue.leases:
-                    event.set()
+            for was_queued, waiters in self._waiters.items():
+                for event, lease_id in waiters.items():
+                    if not _awaits_news(state, lease_id, was_queued):
+                        event.set()
+
+
+def _awaits_news(state: State, lease_id: str, was_queued: bool) -> bool:
+    if was_queued:
+        return lease_id in state.queue.leases
+    lease = state.allocations.leases.get(lease_id)
+    return bool(lease and lease.live and lease.request.preemptible and not lease.notice)

@@ -12,6 +12,7 @@ from promalloc.cluster.gpu_states import COUNTED_STATES, GpuState
 from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.measured import Usage, activity, idle_time, usage
 from promalloc.cluster.usage.running import is_attributed
+from promalloc.model.booking import Maintenance, Reservation
 from promalloc.model.lease import Lease, LeaseState
 from promalloc.model.node import NodeConfig, NodeState
 from promalloc.model.snapshot import NodeSample
@@ -31,6 +32,8 @@ class NodeView(NamedTuple):
     gpu_states: list[GpuState]
     withdrawn: bool
     gpu_drains: dict[str, str]
+    maintenance: Sequence[Maintenance]
+    reservations: Sequence[Reservation]
 
 
 class MeasuredLease(NamedTuple):
@@ -148,6 +151,8 @@ def _node_views(cluster: ClusterState, rows: list[int], now: float) -> list[Node
                     for gpu in spec.gpus
                     if gpu.uuid in cluster.gpu_drains
                 },
+                cluster.timeline.maintenance.get(spec.name, ()),
+                cluster.timeline.reservations.get(row, ()),
             )
         )
     return views

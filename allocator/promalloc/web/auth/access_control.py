@@ -113,7 +113,8 @@ def with_caller_identity(request: Request, token: Token | None) -> Request:
     if token.role is not Role.ADMIN:
         _check_team(request.team, token)
         # The user is replaced, not refused: clients send the login name by default, and it may differ.
-        return replace(request, user=token.user, team=token.team)
+        max_priority = 0 if (request.priority or 0) > 0 else None  # a rule may raise it
+        return replace(request, user=token.user, team=token.team, max_priority=max_priority)
     if request.user in (ANONYMOUS, token.user):
         return replace(request, user=token.user, team=request.team or token.team)
     return request

@@ -10,6 +10,7 @@ from promalloc.launch import docker, env, mpi, ray, swarm, torchrun
 from promalloc.launch.granted_lease import GrantedLease, LaunchError, parse_lease
 from promalloc.launch.plan import LaunchPlan, LaunchReply
 from promalloc.model.lease import Lease
+from promalloc.model.request import Request
 from promalloc.model.units import quoted
 from promalloc.scheduler.outcome import Refusal
 from promalloc.service.allocator import AllocateResult
@@ -20,7 +21,7 @@ from promalloc.store.store import LIVE_STATES, LeaseFilter
 from promalloc.web.auth.access_control import LEASE_OWNER, READERS, USERS, with_caller_identity
 from promalloc.web.errors import HttpProblem
 from promalloc.web.route import JsonReply, RouteContext, RouteList, next_page_url
-from promalloc.web.schemas.fields import Query
+from promalloc.web.schemas.fields import Query, timestamp
 from promalloc.web.schemas.lease_request import AdoptBody, AllocateBody
 from promalloc.web.schemas.leases import (
     DryRunReply,
@@ -29,6 +30,7 @@ from promalloc.web.schemas.leases import (
     LeaseQuery,
     LeaseReply,
     LeasesQuery,
+    QueueQuery,
     ReleaseQuery,
     RenewBody,
     dry_run_view,
@@ -52,10 +54,11 @@ def allocate(context: RouteContext, body: AllocateBody, idempotency_key: str | N
     """Grant all the workers or none. 202 means queued; 200 is a dry run, or a repeated Idempotency-Key."""
     service, request = context.service, with_caller_identity(body.to_request(), context.token)
     if not body.dry_run:
-        return _grant_reply(service, service.allocator.allocate(request, idempotency_key, bool(body.wait)))
+        result = service.allocator.allocate(request, idempotency_key, bool(body.wait), body.resumes)
+        return _grant_reply(service, result, request)
     placement = service.allocator.dry_run(request)
     if isinstance(placement, Refusal):
-        raise _refused(service, placement)
+        raise _refused(service, placement, request)
     return JsonReply(dry_run_view(placement), outcome="dry_run")
 
 
@@ -79,19 +82,27 @@ def list_leases(context: RouteContext, query: LeasesQuery) -> LeaseList:
     wanted = LeaseFilter(
         query.state or LIVE_STATES, user, query.team, query.job, query.node, query.after, query.limit
     )
-    page, after = context.service.leases.page(wanted)
+    leases = context.service.leases
+    page, after = (leases.noticed(wanted), None) if query.preempted else leases.page(wanted)
     return LeaseList(
         leases=[_current_view(context.service, lease) for lease in page], next=next_page_url(after)
     )
 
 
+@routes.add("GET /queue", allow=READERS)
+def list_queue(context: RouteContext, query: QueueQuery) -> LeaseList:
+    """List the first waiting leases, in the order of the queue."""
+    waiting = context.service.leases.in_queue_order(query.limit)
+    return LeaseList(leases=[_current_view(context.service, lease) for lease in waiting], next=None)
+
+
 @routes.add("GET /leases/<lease_id>", allow=READERS, replies={200: LeaseReply}, errors=["not_found"])
 def get_lease(context: RouteContext, lease_id: str, query: LeaseQuery) -> JsonReply:
-    """Show one lease, or wait for it to leave the queue."""
+    """Show one lease, or wait for it to leave the queue or to be preempted."""
     service = context.service
     lease = _find_lease(service, lease_id)
-    if lease.queued and query.wait:
-        service.leases.wait(lease_id, query.wait)
+    if query.wait and query.state in (None, lease.state) and (lease.queued or lease.request.preemptible):
+        service.leases.wait(lease, query.wait)
         lease = _find_lease(service, lease_id)
     return _lease_reply(_current_view(service, lease, recheck=True))
 
@@ -169,10 +180,12 @@ def _current_view(service: Service, lease: Lease, recheck: bool = False) -> Leas
     return lease_view(with_current_indices(lease, service.state.cluster), measured, position)
 
 
-def _grant_reply(service: Service, result: AllocateResult | Refusal) -> JsonReply:
+def _grant_reply(
+    service: Service, result: AllocateResult | Refusal, asked: Request | None = None
+) -> JsonReply:
     """Returns the reply for a granted, queued or repeated request, and raises the problem for a refusal."""
     if isinstance(result, Refusal):
-        raise _refused(service, result)
+        raise _refused(service, result, asked)
     lease = result.lease
     if result.repeated:
         return _lease_reply(_current_view(service, lease), 200, "repeated")
@@ -193,8 +206,12 @@ def _lease_reply(view: LeaseReply, status: int = 200, outcome: str = "") -> Json
     return JsonReply(view, status, headers, outcome)
 
 
-def _refused(service: Service, refusal: Refusal) -> HttpProblem:
+def _refused(service: Service, refusal: Refusal, asked: Request | None) -> HttpProblem:
     if refusal.code == "telemetry_stale":
         cause = service.status.telemetry_problem()
         return HttpProblem(refusal.code, refusal.detail + (f" Cause: {cause}" if cause else ""))
-    return refusal_problem(refusal)
+    problem = refusal_problem(refusal)
+    if asked and refusal.code in ("busy", "over_quota"):
+        start = service.estimates.start_for(asked)
+        problem.body["estimated_start"] = timestamp(start) if start else None
+    return problem

@@ -46,14 +46,19 @@ def get_node(context: RouteContext, name: str) -> NodeReply:
 
 @routes.add("POST /nodes/<path:name>/drain", allow=ADMINS, errors=["not_found"], optional_body=True)
 def drain(context: RouteContext, name: str, body: DrainBody) -> NodeReply:
-    """Stop placing new work on a node, or on one of its GPUs."""
-    context.service.allocator.set_drain(name, body.reason or "", body.gpu)
+    """Stop placing new work on a node or on one of its GPUs, now or at a later time."""
+    if body.at is None and body.duration is None:
+        context.service.allocator.set_drain(name, body.reason or "", body.gpu)
+    else:
+        context.service.bookings.plan_maintenance(name, body.at, body.duration, body.reason or "")
     return get_node(context, name)
 
 
 @routes.add("DELETE /nodes/<path:name>/drain", allow=ADMINS, errors=["not_found"])
 def undrain(context: RouteContext, name: str, query: UndrainQuery) -> NodeReply:
-    """Put a node, or one of its GPUs, back in service."""
+    """Put a node, or one of its GPUs, back in service. If the node is not drained, cancel its maintenance."""
+    if query.gpu is None:
+        context.service.bookings.end_maintenance(name)
     context.service.allocator.set_drain(name, None, query.gpu)
     return get_node(context, name)
 

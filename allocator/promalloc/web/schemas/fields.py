@@ -5,6 +5,7 @@ A type says once how its JSON is read into the scheduler's units, and how it is 
 
 import time
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
@@ -93,6 +94,18 @@ def _duration(value: object) -> float:
     return seconds
 
 
+def _moment(value: object) -> float:
+    try:
+        moment = datetime.fromisoformat(value.upper() if isinstance(value, str) else "")
+    except ValueError:
+        raise ValueError('must be a time in RFC 3339, such as "2027-03-02T09:00:00+01:00"') from None
+    if moment.tzinfo is None:
+        raise ValueError("needs its time zone: end it with Z, or with an offset such as +01:00")
+    if not 1970 < moment.year < 3000:
+        raise ValueError(f"has the year {moment.year}: check it")
+    return moment.timestamp()
+
+
 def _one_line(value: str) -> str:
     if not (stripped := value.strip()) or not stripped.isprintable():
         raise ValueError("must be one line of printable text, not empty")
@@ -123,6 +136,7 @@ SizeField = Annotated[int, PlainValidator(_size), PlainSerializer(exact_size), s
 DurationField = Annotated[
     float, PlainValidator(_duration), PlainSerializer(format_duration), string_schema("1h30m")
 ]
+MomentField = Annotated[float, PlainValidator(_moment), string_schema("2027-03-02T09:00:00+01:00")]
 IN_THOUSANDTHS = PlainSerializer(from_thousandths, return_type=Any)
 GpusField = Annotated[
     int, ValidateAs(Annotated[float, Field(ge=0, le=MAX_GPUS)], to_gpu_thousandths), IN_THOUSANDTHS

@@ -1,4 +1,4 @@
-"""The bodies of POST /allocate and POST /adopt: the server's one definition of a request's fields.
+"""The bodies of POST /allocate, /adopt and /reservations: the server's one definition of a request's fields.
 
 A field has the same name here as in `Request`, and its type converts to and from the value that `Request`
 holds. Parsing, /openapi.json and the suggestion in a refusal all follow from that.
@@ -21,6 +21,7 @@ from pydantic import (
 
 from promalloc.model.node import label_key
 from promalloc.model.request import (
+    MAX_GRACE,
     MAX_PRIORITY,
     MAX_WORKERS,
     Coordinates,
@@ -41,6 +42,7 @@ from promalloc.web.schemas.fields import (
     FieldConflict,
     GpuModelsField,
     GpusField,
+    MomentField,
     ShortText,
     SizeField,
 )
@@ -206,6 +208,7 @@ def _render_near(near: Literal["head"] | Coordinates) -> object:
     return near if near == "head" else {"latitude": near[0], "longitude": near[1]}
 
 
+GraceField = Annotated[DurationField, AfterValidator(lambda seconds: min(seconds, MAX_GRACE))]
 TotalField = Annotated[
     Resources, ValidateAs(TotalBody, TotalBody.to_total), PlainSerializer(TotalBody.render)
 ]
@@ -229,12 +232,15 @@ NearField = Annotated[
 ]
 
 
-class _LeaseFields(_StructBody):
-    """Whose lease it is, and how long it lasts."""
-
+class _OwnerFields(_StructBody):
     job: ShortText | None = None
     user: ShortText | None = None
     team: ShortText | None = None
+
+
+class _LeaseFields(_OwnerFields):
+    """Whose lease it is, and how long it lasts."""
+
     priority: int | None = Field(
         None, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher goes first in the queue"
     )
@@ -244,8 +250,8 @@ class _LeaseFields(_StructBody):
     )
 
 
-class AllocateBody(_LeaseFields, _MemberFields):
-    """Resources are per worker. What is left out is neither reserved nor checked, unless a rule sets it."""
+class _ShapeFields(_MemberFields):
+    """The members of a job, and where they may go."""
 
     nested: ClassVar[dict[str, type[BaseModel]]] = {"groups": GroupBody, "head": HeadBody, "total": TotalBody}
 
@@ -272,13 +278,6 @@ class AllocateBody(_LeaseFields, _MemberFields):
     ports: int | None = Field(
         None, ge=0, le=MAX_PORTS, description="Ports for each member; the leader always gets at least one"
     )
-    wait: bool | None = Field(
-        None, description="Join the queue if there is no room now, or a quota is used up"
-    )
-    dry_run: bool | None = Field(None, description="Show the placement without making a lease")
-
-    def to_request(self) -> Request:
-        return Request(**self.given(omit=("wait", "dry_run")))
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -313,6 +312,40 @@ class AllocateBody(_LeaseFields, _MemberFields):
         if workers * (self.ports or 0) > MAX_PORTS_IN_ALL:
             raise FieldConflict("ports", f"may come to at most {MAX_PORTS_IN_ALL} over all workers")
         return self
+
+
+class AllocateBody(_LeaseFields, _ShapeFields):
+    """Resources are per worker. What is left out is neither reserved nor checked, unless a rule sets it."""
+
+    preemptible: bool | None = Field(
+        None, description="The job may be told to leave, and in return may use what others have a claim to"
+    )
+    grace: GraceField | None = Field(
+        None,
+        description="Time that the job needs to stop, after a notice or its max_runtime; at most 10m counts",
+    )
+    reservation: ShortText | None = Field(None, description="One of your reservations, in which to run")
+    resumes: ShortText | None = Field(
+        None, description="A lease that was preempted, whose age in the queue to keep"
+    )
+    wait: bool | None = Field(
+        None, description="Join the queue if there is no room now, or a quota is used up"
+    )
+    dry_run: bool | None = Field(None, description="Show the placement without making a lease")
+
+    def to_request(self) -> Request:
+        return Request(**self.given(omit=("resumes", "wait", "dry_run")))
+
+
+class ReserveBody(_OwnerFields, _ShapeFields):
+    """Books resources for a later time. They are per worker, as in a request for a lease."""
+
+    start: MomentField
+    duration: DurationField
+    dry_run: bool | None = Field(None, description="Show the placement without making a reservation")
+
+    def to_request(self) -> Request:
+        return Request(**self.given(omit=("start", "duration", "dry_run")))
 
 
 class AdoptBody(_LeaseFields):

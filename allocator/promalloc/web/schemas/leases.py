@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from math import inf
-from typing import Annotated, NotRequired
+from typing import Annotated, Any, NotRequired
 
 import msgspec
 from pydantic import Field
@@ -44,12 +44,23 @@ class LeasesQuery(Query):
     job: ShortText | None = None
     node: ShortText | None = None
     mine: bool = Field(False, description="With a token, list its user's leases in place of those of `user`")
+    preempted: bool = Field(False, description="List only the live leases that have been told to leave")
     limit: PageSize = 1000
     after: int = Field(0, ge=0, lt=2**63, description="Set by the `next` link")
 
 
 class LeaseQuery(Query):
-    wait: int = Field(0, ge=0, le=MAX_WAIT, description="Seconds to wait for the lease to leave the queue")
+    wait: int = Field(
+        0,
+        ge=0,
+        le=MAX_WAIT,
+        description="Seconds to wait for a queued lease's start, or a preemptible one's notice",
+    )
+    state: LeaseState | None = Field(None, description="Wait only if the lease is still in this state")
+
+
+class QueueQuery(Query):
+    limit: PageSize = 1000
 
 
 class ReleaseQuery(Query):
@@ -107,6 +118,9 @@ class Placed(TypedDict):
     priority: int
     ttl_seconds: float
     max_runtime_seconds: float | None
+    preemptible: bool
+    grace_seconds: float | None
+    reservation: str | None
     search_exhausted: NotRequired[bool]
 
 
@@ -153,6 +167,8 @@ class QueueReply(TypedDict):
     length: int
     blocked_by: Blocker | None
     hold: HoldReply | None
+    estimated_start: str | None
+    request: dict[str, Any]
 
 
 class LeaseReply(Placed):
@@ -165,6 +181,9 @@ class LeaseReply(Placed):
     granted_at: str | None
     ended_at: str | None
     end_reason: str | None
+    preempt_at: str | None
+    preempt_reason: str | None
+    grace_left_seconds: float | None
     exit_code: int | None
     running_seconds: float | None
     attributed: bool
@@ -191,7 +210,7 @@ class LeaseList(TypedDict):
 
 
 def lease_view(lease: Lease, measured: MeasuredLease, position: QueuePosition | None = None) -> LeaseReply:
-    usage, summary = measured.usage, lease.usage_summary
+    usage, summary, notice = measured.usage, lease.usage_summary, lease.notice
     running_for = measured.running_for if lease.ended_at is None else lease.ended_at - lease.granted_at
     return {
         "lease": lease.id,
@@ -200,10 +219,15 @@ def lease_view(lease: Lease, measured: MeasuredLease, position: QueuePosition | 
         "renew_url": f"/leases/{lease.id}/renew",
         **_placed(lease.request, lease.members, lease.id),
         "queued_at": timestamp(lease.waiting.since) if lease.waiting else None,
-        "queue": _queue_view(position) if position else None,
+        "queue": _queue_view(lease, position) if position else None,
         "granted_at": timestamp(lease.granted_at) if lease.members else None,
         "ended_at": None if lease.ended_at is None else timestamp(lease.ended_at),
         "end_reason": lease.end_reason,
+        "preempt_at": timestamp(notice.preempt_at) if notice else None,
+        "preempt_reason": notice.reason if notice else None,
+        "grace_left_seconds": round(max(0, notice.preempt_at - lease.granted_at - running_for), 3)
+        if notice
+        else None,
         "exit_code": lease.exit_code,
         "running_seconds": round(running_for, 3) if lease.members else None,
         "attributed": measured.attributed,
@@ -279,16 +303,23 @@ def refusal_problem(refusal: Refusal) -> HttpProblem:
     return problem
 
 
-def _queue_view(position: QueuePosition) -> QueueReply:
+def _queue_view(lease: Lease, position: QueuePosition) -> QueueReply:
     blocker, hold = position.blocked_by, position.hold
-    view = QueueReply(position=position.position, length=position.length, blocked_by=None, hold=None)
+    view = QueueReply(
+        position=position.position,
+        length=position.length,
+        blocked_by=None,
+        hold=None,
+        estimated_start=timestamp(position.estimated_start) if position.estimated_start else None,
+        request=AllocateBody.render(lease.request),
+    )
     if blocker:
         view["blocked_by"] = {"code": blocker.code, "detail": blocker.detail}
     if hold:
         view["hold"] = {
             "nodes": list(dict.fromkeys(member.node for member in hold.members)),
             "until": timestamp(position.hold_ends),
-            "starts_by": timestamp(hold.starts_by) if hold.starts_by else None,
+            "starts_by": timestamp(position.starts_by) if position.starts_by else None,
         }
     return view
 
@@ -304,6 +335,9 @@ def _placed(request: Request, members: tuple[Member, ...], lease_id: str | None)
         "priority": request.priority or 0,
         "ttl_seconds": _seconds(request.ttl or DEFAULT_TTL),
         "max_runtime_seconds": _seconds(request.max_runtime) if request.max_runtime else None,
+        "preemptible": request.preemptible,
+        "grace_seconds": _seconds(request.grace) if request.grace else None,
+        "reservation": request.reservation,
     }
 
 
@@ -326,13 +360,13 @@ def _member_view(member: Member, lease_id: str | None) -> MemberReply:
         "address": member.address,
         "cpus": from_thousandths(member.cpus),
         "memory_bytes": member.memory,
-        "gpus": [_gpu_view(gpu) for gpu in member.gpus],
+        "gpus": [gpu_view(gpu) for gpu in member.gpus],
         "ports": list(member.ports),
         "env": env | {LEASE_VARIABLE: lease_id} if lease_id else env,
     }
 
 
-def _gpu_view(gpu: GpuGrant) -> GrantedGpu:
+def gpu_view(gpu: GpuGrant) -> GrantedGpu:
     view = GrantedGpu(
         uuid=gpu.uuid,
         index=gpu.index,

@@ -1,12 +1,13 @@
 """The inputs and replies of the routes for nodes, their events, and exporters that announce themselves."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import TypedDict
 
 from promalloc.cluster.gpu_states import FreeGpu, GpuState
 from promalloc.cluster.usage.misuse import intrusions_on_gpu
+from promalloc.model.booking import Maintenance
 from promalloc.model.hardware import GpuSpec
 from promalloc.model.node import NodeState
 from promalloc.model.snapshot import GpuSample
@@ -16,6 +17,9 @@ from promalloc.service.nodes.newcomers import Newcomer
 from promalloc.service.views.status import NodeView
 from promalloc.web.schemas.fields import (
     Body,
+    DurationField,
+    FieldConflict,
+    MomentField,
     PageSize,
     Query,
     ShortText,
@@ -51,6 +55,16 @@ class EventsQuery(Query):
 class DrainBody(Body):
     reason: ShortText | None = None
     gpu: _IndexOrUuid | None = Field(None, description="A GPU's index or UUID: only that GPU is drained")
+    at: MomentField | None = Field(None, description="When the drain begins; now by default")
+    duration: DurationField | None = Field(None, description="How long it lasts; until an undrain by default")
+
+    @model_validator(mode="after")
+    def _check_whole_node(self) -> Self:
+        if self.gpu is not None and (self.at or self.duration):
+            raise FieldConflict(
+                "gpu", "cannot be combined with at or duration: plan the drain for the whole node"
+            )
+        return self
 
 
 class UndrainQuery(Query):
@@ -87,6 +101,13 @@ class NodeGpu(TypedDict):
     temperature: float | None
 
 
+class PlannedDrain(TypedDict):
+    start: str
+    end: str | None
+    reason: str | None
+    leases_in_the_way: list[str]
+
+
 class NodeReply(TypedDict):
     name: str
     state: str
@@ -98,6 +119,9 @@ class NodeReply(TypedDict):
     arch: str
     labels: dict[str, str]
     head_eligible: bool
+    owner: dict[str, str] | None
+    maintenance: list[PlannedDrain]
+    reservations: list[str]
     resident: list[str]
     cpus: float
     free_cpus: float
@@ -151,6 +175,18 @@ class TargetGroup(TypedDict):
     labels: dict[str, str]
 
 
+def _drain_view(booking: Maintenance, node: NodeView) -> PlannedDrain:
+    leases = (
+        held.lease for held in node.free.allocations if held.lease.live and not held.lease.request.preemptible
+    )
+    return {
+        "start": timestamp(booking.start),
+        "end": timestamp(booking.end) if booking.duration else None,
+        "reason": booking.reason or None,
+        "leases_in_the_way": sorted({each.id for each in leases if each.gone_by > booking.start}),
+    }
+
+
 def node_view(node: NodeView, last_seen: float | None) -> NodeReply:
     """Renders a node. One that is not ready is shown with nothing free."""
     spec, ready = node.config.spec, node.state is NodeState.READY
@@ -167,6 +203,9 @@ def node_view(node: NodeView, last_seen: float | None) -> NodeReply:
         "arch": spec.arch,
         "labels": dict(node.config.labels),
         "head_eligible": node.config.head_eligible,
+        "owner": {owner.kind: owner.name} if (owner := node.config.owner) else None,
+        "maintenance": [_drain_view(each, node) for each in node.maintenance],
+        "reservations": [each.id for each in node.reservations],
         "resident": sorted(node.sample.resident) if node.sample else [],
         "cpus": from_thousandths(node.config.cpus),
         "free_cpus": from_thousandths(node.free.cpus) if ready else 0,
