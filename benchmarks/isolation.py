@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
+from datetime import UTC, datetime, timedelta
 from http.client import HTTPException
 from math import inf
 from statistics import median
@@ -36,15 +37,17 @@ _BYSTANDER_NODES, _BYSTANDER_LEASES = 10, 20
 _CALL_TIMEOUT = 15  # seconds; a write fails by itself after 10
 _MAX_CALLS_IN_FLIGHT = 32  # of each kind
 _CASES = 4
+_LEASE_TERMS = ("priority", "max_runtime")
 
 
 @click.command()
 @click.option("--nodes", type=click.IntRange(100), default=1000, show_default=True)
 @click.option("--queued", type=click.IntRange(LONG_POLLS, 40_000), default=10_000, show_default=True)
+@click.option("--reservations", type=click.IntRange(0, 10_000), default=1000, show_default=True)
 @click.option(
     "--seconds", type=click.IntRange(1), default=30, show_default=True, help="For each of four cases."
 )
-def main(nodes: int, queued: int, seconds: int) -> None:
+def main(nodes: int, queued: int, reservations: int, seconds: int) -> None:
     """Times the bystander's calls in four cases. Exits with 1 if any case misses a target."""
     fleet, rng = equal_nodes(nodes), random.Random(1)
     for number, node in enumerate(fleet):
@@ -59,18 +62,21 @@ def main(nodes: int, queued: int, seconds: int) -> None:
                 "require": {"label.pool": "batch"},
             },
         ],
+        "reservations": {"max_share": "100%"},
     }
     with scraped(fleet, SCRAPE_INTERVAL) as site, site.allocator(rules) as allocator:
         site.wait_until_read(allocator)
         caller = Caller(allocator.address)
         own = [caller.call("POST", "/allocate", _BYSTANDER).json["lease"] for _ in range(_BYSTANDER_LEASES)]
+        _reserve(caller, rng, reservations)
         running = list(_fill(caller, rng))
         rng.shuffle(running)
         if len(running) < _CASES * ENDINGS_PER_SECOND * seconds:
             raise click.UsageError(
                 "The fleet would run out of jobs to end: give more --nodes or fewer --seconds."
             )
-        print(f"{nodes:,} nodes of 8 GPUs, full with {len(running):,} jobs; {machine()}\n")
+        print(f"{nodes:,} nodes of 8 GPUs, full with {len(running):,} jobs; {machine()}")
+        print(f"There are {reservations:,} reservations in the next two weeks.\n")
         print("| Case | Renewal: median | p99 | slowest | One-GPU grant: median | slowest | Targets |")
         print("|---" * 7 + "|")
         case = _Case(allocator.address, own, running, seconds)
@@ -175,6 +181,15 @@ def _batch_request(rng: random.Random) -> Json:
         "priority": rng.choice([0] * 9 + [1]),
         "max_runtime": rng.choice([None, "1h", "4h", "1d"]),
     }
+
+
+def _reserve(caller: Caller, rng: random.Random, count: int) -> None:
+    """Books batch jobs' shapes at random times in the next two weeks."""
+    for _ in range(count):
+        request = {name: value for name, value in _batch_request(rng).items() if name not in _LEASE_TERMS}
+        start = datetime.now(UTC) + timedelta(hours=rng.uniform(1, 13 * 24))
+        when = {"start": start.isoformat(), "duration": rng.choice(["2h", "8h", "2d"])}
+        caller.call("POST", "/reservations", request | when, [201])
 
 
 def _fill(caller: Caller, rng: random.Random) -> Iterator[tuple[str, Json]]:

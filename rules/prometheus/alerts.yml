@@ -234,6 +234,23 @@ groups:
           summary: "{{ $labels.intruder }} runs processes on a GPU of {{ $labels.node }} that another lease holds"
           runbook: docs/alerts.md#promallocgpuintruder
 
+      - alert: PromallocLeaseOverstay
+        expr: max by (lease, user) (promalloc_allocator_lease_overstay_seconds) > 120
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Lease {{ $labels.lease }} of {{ $labels.user }} was told to leave, and has not
+          runbook: docs/alerts.md#promallocleaseoverstay
+
+      - alert: PromallocReservationAtRisk
+        expr: max(promalloc_allocator_reservations{state="at_risk"}) > 0
+        for: 5m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A reservation has lost a node or a GPU, and cannot move
+          runbook: docs/alerts.md#promallocreservationatrisk
+
       - alert: PromallocLeaseIdle
         expr: max by (lease, user) (promalloc_allocator_lease_idle_seconds) > 3600
         keep_firing_for: 2m

@@ -236,6 +236,38 @@ tests:
               summary: Lease x of ada uses more than it was granted
               runbook: docs/alerts.md#promallocleaseoveruse
 
+  - name: a lease that will not leave
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_lease_overstay_seconds{lease="x",user="ada"}
+        values: 70+60x1
+    alert_rule_test:
+      - {alertname: PromallocLeaseOverstay, eval_time: 50s, exp_alerts: []}
+      - alertname: PromallocLeaseOverstay
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {lease: x, user: ada, severity: warning}
+            exp_annotations:
+              summary: Lease x of ada was told to leave, and has not
+              runbook: docs/alerts.md#promallocleaseoverstay
+
+  - name: a reservation that cannot move
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_reservations{state="at_risk"}
+        values: 0 1x6
+      - series: promalloc_allocator_reservations{state="confirmed"}
+        values: 3x7
+    alert_rule_test:
+      - {alertname: PromallocReservationAtRisk, eval_time: 5m, exp_alerts: []}
+      - alertname: PromallocReservationAtRisk
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A reservation has lost a node or a GPU, and cannot move
+              runbook: docs/alerts.md#promallocreservationatrisk
+
   - name: an idle lease
     interval: 1m
     input_series:

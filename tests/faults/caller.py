@@ -26,6 +26,15 @@ def dry_run(request):
     return {"op": "dry_run", "method": "POST", "path": "/allocate", "request": request | {"dry_run": True}}
 
 
+def reservation(request):
+    """Returns the call that asks for a reservation. The request's `job` is also its Idempotency-Key."""
+    return allocation(request) | {"op": "reserve", "path": "/reservations"}
+
+
+def cancellation(name):
+    return {"op": "unreserve", "method": "DELETE", "path": f"/reservations/{name}", "reservation": name}
+
+
 def renewal(lease):
     return {"op": "renew", "method": "POST", "path": f"/leases/{lease}/renew", "lease": lease}
 

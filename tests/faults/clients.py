@@ -1,14 +1,26 @@
 """The clients of a fault run. Their choices depend on the seed and on the answers that they get."""
 
+import time
 from collections import deque
 from contextlib import closing
+from datetime import UTC, datetime
 from itertools import count, cycle
 from random import Random
 
-from tests.faults.caller import Caller, allocation, dry_run, member_release, read, release, renewal
+from tests.faults.caller import (
+    Caller,
+    allocation,
+    cancellation,
+    dry_run,
+    member_release,
+    read,
+    release,
+    renewal,
+    reservation,
+)
 from tests.faults.checker.availability import COSTLY_CLIENT
 from tests.faults.checker.history import LIVE, succeeded
-from tests.faults.site import PROBE_POOL, SHARED_POOL, TEAMS, USERS
+from tests.faults.site import BOOKED_POOL, PROBE_POOL, SHARED_POOL, TEAMS, USERS
 
 _MAX_HELD = 2
 _SHAPES = (
@@ -32,6 +44,8 @@ _EXTRAS = (  # a field, its value, and the probability that a request has it
     ("wait", True, 0.2),
     ("ports", 2, 0.2),
     ("priority", 1, 0.1),
+    ("preemptible", True, 0.25),
+    ("grace", "1s", 0.5),
     ("max_runtime", "1h", 0.6),
     ("max_runtime", "10m", 0.3),
 )
@@ -44,6 +58,8 @@ _COSTLY_DRY_RUNS = (
 # It needs nearly all of the shared cores, so it waits in the queue, and a hold is planned for it.
 _COSTLY_WAITING = {"cpus": 0.024, "workers": 3990, "colocate": True}
 QUEUE_RACE, COSTLY_REQUEST = "requests that raced a waiting job", "costly requests"  # tags of calls
+BOOKING_RACE = "requests that raced for a reserved time"
+_BOOK_AHEAD, _BOOK_FOR = 10, 20  # seconds; the first is enough to preempt a guest
 
 
 class Client:
@@ -86,6 +102,8 @@ class RandomClient(Client):
             view = list(self._held.values())[slot]
             if view["state"] == "queued":
                 actions = {self._poll: 6, self._renew: 2, self._release: 2}
+            elif view["preempt_at"]:
+                actions = {self._renew: 1, self._release: 4}
             else:
                 has_several = len(view["members"]) > 1
                 actions = {self._renew: 4, self._read: 1, self._release: 4, self._give_back: 4 * has_several}
@@ -179,6 +197,54 @@ class QueueRacer(Client):
     def _allocation(self, fields):
         owner = {"user": "racer", "team": "racer"}
         return allocation({"job": next(self._jobs), **owner, "select": PROBE_POOL, "ttl": "30s", **fields})
+
+
+class Booker(Client):
+    """Asks all allocators at once for the same time on one GPU, and then uses the reservation that won.
+
+    In every second race a preemptible guest has the GPU. In the others, a rival asks for a long lease on it.
+    """
+
+    operations_between_steps = 250
+
+    def __init__(self, *context):
+        super().__init__("booker", *context)
+        self._has_guest = cycle((True, False))
+
+    def step(self):
+        start, has_guest = int(time.time()) + _BOOK_AHEAD, next(self._has_guest)
+        when = {"start": datetime.fromtimestamp(start, UTC).isoformat(), "duration": f"{_BOOK_FOR}s"}
+        calls = [reservation(self._request(when)) for _ in range(3 if has_guest else 2)]
+        other = allocation(self._request({"ttl": "30s", "preemptible": has_guest, "user": "guest"}))
+        answers = [self._caller.call(other)] if has_guest else []
+        rivals = calls if has_guest else self._random.sample([*calls, other], 3)
+        self._caller.race(*(each | {"tag": BOOKING_RACE} for each in rivals))
+        # Repeating a request settles it, if its allocator died in the race.
+        replies = [each["reply"] for each in [*answers, *map(self._caller.call, rivals)] if succeeded(each)]
+        booked = [each["reservation"] for each in replies if "lease" not in each]
+        for lease in (each for each in replies if "lease" in each):
+            if booked:
+                self._poll(lease, lambda view: view["preempt_at"], start)
+            self._caller.call(release(lease["lease"]))
+        for name in booked:
+            self._use(name, start)
+        for name in booked:
+            self._caller.call(cancellation(name))
+
+    def _use(self, name, start):
+        job = self._request({"reservation": name, "ttl": "30s", "wait": True})
+        if succeeded(answer := self._caller.call(allocation(job))):
+            self._poll(answer["reply"], lambda view: view["members"], start + _BOOK_FOR / 2)
+            self._caller.call(release(answer["reply"]["lease"]))
+
+    def _poll(self, view, is_done, until):
+        while view.get("state") in LIVE and not is_done(view) and time.time() < until:
+            lease = view["lease"]
+            view = self._caller.call(read("poll", f"/leases/{lease}?wait=2", lease=lease))["reply"]
+
+    def _request(self, fields):
+        owner = {"user": "booker", "team": "booker"}
+        return {"job": next(self._jobs), **owner, "select": BOOKED_POOL, "gpus": 1, **fields}
 
 
 class CostlyClient(Client):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tests.faults.checker.availability import COSTLY_CLIENT
-from tests.faults.checker.history import histories_by_lease, is_definite, is_operation
+from tests.faults.checker.history import histories_by_lease, is_definite, is_operation, succeeded
 
 _MIN_PER_1000_OPERATIONS = {
     "granted at once": 30,
@@ -12,9 +12,12 @@ _MIN_PER_1000_OPERATIONS = {
     "refused as over_quota": 10,
     "renewals": 30,
     "releases": 30,
+    "told to leave": 0.5,
+    "started in a reservation": 0.1,
 }
 _EXPECTED_CODES = ("busy", "over_quota", "queue_full", "lease_ended", "store_unavailable", "telemetry_stale")
-_EXPECTED_FOR_COSTLY_REQUESTS = ("never_fits", "rate_limited")
+# An outage can outlast the time that the booker asks for.
+_EXPECTED_FOR = {COSTLY_CLIENT: ("never_fits", "rate_limited"), "booker": ("denied", "invalid_request")}
 
 
 def summarize(calls, outages):
@@ -37,7 +40,7 @@ def shortfalls(summary, operations, outages, restarts):
     """Returns a message for each thing of which the run did too little."""
     events = summary["events"]
     wanted = [
-        (name, events[name], rate * operations // 1000) for name, rate in _MIN_PER_1000_OPERATIONS.items()
+        (name, events[name], int(rate * operations / 1000)) for name, rate in _MIN_PER_1000_OPERATIONS.items()
     ]
     wanted += [
         ("operations", summary["operations"], operations),
@@ -54,7 +57,7 @@ def unexpected(calls):
         for call in calls
         if (call["status"] or 0) >= 400
         and (code := call["reply"].get("code")) not in _EXPECTED_CODES
-        and not (call["client"] == COSTLY_CLIENT and code in _EXPECTED_FOR_COSTLY_REQUESTS)
+        and code not in _EXPECTED_FOR.get(call["client"], ())
     )
 
 
@@ -74,6 +77,11 @@ def _events(calls):
         "renewals": counts["renew", 200, None],
         "releases": counts["release", 200, None],
         "members given back": counts["give_back", 200, None],
+        "told to leave": sum(bool(each[-1].view.get("preempt_at")) for each in seen),
+        "reservations": len({call["key"] for call in calls if call["op"] == "reserve" and succeeded(call)}),
+        "started in a reservation": sum(
+            any(one.members and one.view.get("reservation") for one in each) for each in seen
+        ),
         "expired": last_states["expired"],
         "cancelled": last_states["cancelled"],
         **Counter(call["tag"] for call in calls if "tag" in call and is_definite(call)),

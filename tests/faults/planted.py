@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from unittest.mock import patch
 
 import psycopg
+from msgspec.structs import replace
 
 from promalloc.service.writer import WRITE_TIMEOUT, Writer
 from promalloc.store.errors import StoreError
@@ -24,6 +25,7 @@ CAUGHT_AS = {
     "no-keys": "key_reused",
     "deleted-row": "lost",
     "newcomers-first": "jumped_queue",
+    "stale-bookings": "double_booked",
     "late-writes": "late_write",
     "always-ready": "still_ready",
 }
@@ -69,7 +71,12 @@ def _write_however_late(writer, command, caller="", urgent=False, deadline=0, ru
         raise StoreError("the change was not written in time") from None
 
 
+def _confirm_unchecked(admission, wanted, placement):
+    return replace(wanted, members=placement.members)
+
+
 _PATCHES = {
+    "stale-bookings": ("promalloc.service.bookings.confirm_reservation", _confirm_unchecked),
     "no-catch-up": ("promalloc.store.transaction.Transaction.changes_since", lambda *_: Changes([], {})),
     "no-keys": ("promalloc.service.allocator._keyed", lambda key, asked: None),
     "newcomers-first": ("promalloc.service.queue.scheduler.QueueScheduler.after_queue_head", _skip_the_queue),

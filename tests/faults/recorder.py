@@ -16,6 +16,10 @@ _LEASE_FIELDS = (
     "expires_at",
     "granted_at",
     "ended_at",
+    "preempt_at",
+    "reservation",
+    "start",
+    "end",
     "next",
 )
 _MEMBER_FIELDS = ("id", "node", "cpus", "memory_bytes", "gpus", "ports")
@@ -26,6 +30,8 @@ def checked_fields(reply):
     kept = {key: reply[key] for key in _LEASE_FIELDS if key in reply}
     if reply.get("lease"):
         kept["members"] = [{key: member[key] for key in _MEMBER_FIELDS} for member in reply["members"]]
+    elif reply.get("reservation"):
+        kept["gpus"] = [gpu["uuid"] for member in reply["members"] for gpu in member["gpus"]]
     if "leases" in reply:
         kept["leases"] = [checked_fields(lease) for lease in reply["leases"]]
     return kept

@@ -12,7 +12,15 @@ from tests.faults import figures, planted
 from tests.faults.caller import Caller, read
 from tests.faults.checker import check
 from tests.faults.checker.history import Violation, read_calls
-from tests.faults.clients import COSTLY_REQUEST, QUEUE_RACE, CostlyClient, QueueRacer, RandomClient
+from tests.faults.clients import (
+    BOOKING_RACE,
+    COSTLY_REQUEST,
+    QUEUE_RACE,
+    Booker,
+    CostlyClient,
+    QueueRacer,
+    RandomClient,
+)
 from tests.faults.outages import Outages
 from tests.faults.recorder import Recorder
 from tests.faults.servers import running
@@ -78,7 +86,7 @@ def _drive(servers, settings, recorder, outages, finished, cut_short):
     """Runs the clients until the outages are over, the cluster has recovered, and enough calls are made."""
     context = settings.seed, [each.address for each in servers.allocators], recorder, finished
     clients = [RandomClient(number, *context) for number in range(RANDOM_CLIENTS)]
-    clients += [QueueRacer(*context), CostlyClient(*context)]
+    clients += [QueueRacer(*context), Booker(*context), CostlyClient(*context)]
     tasks = outages.tasks()
     with ThreadPoolExecutor(len(clients) + len(tasks)) as pool:
         try:
@@ -89,7 +97,7 @@ def _drive(servers, settings, recorder, outages, finished, cut_short):
                 _wait(lambda: condition() or cut_short(), progress, threads)
 
             def fewest_tagged():
-                return min(recorder.tagged[QUEUE_RACE], recorder.tagged[COSTLY_REQUEST])
+                return min(recorder.tagged[each] for each in (QUEUE_RACE, BOOKING_RACE, COSTLY_REQUEST))
 
             until(lambda: recorder.operations >= settings.operations // 2)
             planted.in_the_database(settings.plant, servers)

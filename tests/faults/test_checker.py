@@ -13,6 +13,7 @@ GIB = 1 << 30
 NODE = {"cpus": 8, "memory": 32 * GIB}
 SITE = {
     "nodes": {name: NODE | {"gpus": {f"{name}{index}": 40 * GIB for index in range(2)}} for name in "ab"},
+    "min_runtime": 10,
     "quotas": [
         {"team": "small", "gpus": 1, "cpus": 4, "memory": 8 * GIB},
         {"user": "small", "gpus": 1, "cpus": 4, "memory": 8 * GIB},
@@ -58,6 +59,10 @@ class History:
 
     def expire(self, at, lease):
         self.call(at, "read", lease, state="expired", ended_at=timestamp(at))
+
+    def reserve(self, at, name, start, end, gpu="a0", key=None):
+        reply = {"reservation": name, "start": timestamp(start), "end": timestamp(end), "gpus": [gpu]}
+        self.add_call(at, 201, op="reserve", key=key or name, reply=reply)
 
     def kinds(self, at=50):
         self._add(at, None, 200, op="list")
@@ -422,3 +427,56 @@ def test_the_checker_and_the_clients_share_no_code_with_the_product():
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, text=True).split()
     assert "tests.faults.checker.lifecycle" in modules
     assert not [name for name in modules if name.startswith("promalloc")]
+
+
+@pytest.mark.parametrize(
+    ("preemptible", "notices", "kinds"),
+    [
+        (True, [20, 20], set()),
+        (False, [20], {"preempted_unfairly"}),
+        (True, [5], {"preempted_unfairly"}),
+        (True, [20, 30], {"notice_changed"}),
+        (True, [20, None], {"notice_changed"}),
+    ],
+)
+def test_a_notice_needs_consent_comes_after_min_runtime_and_stands(history, preemptible, notices, kinds):
+    history.ask(0, "x", member(gpu="a0"), preemptible=preemptible)
+    for turn, at in enumerate(notices, 1):
+        history.call(2 * turn, "renew", "x", granted_at=timestamp(0), preempt_at=at and timestamp(at))
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(
+    ("second", "cancelled_at", "kinds"),
+    [
+        ({"start": 25, "end": 40}, None, {"double_booked"}),
+        ({"start": 25, "end": 40}, 10, {"double_booked"}),
+        ({"start": 25, "end": 40}, 2, set()),
+        ({"start": 30, "end": 40}, None, set()),
+        ({"start": 25, "end": 40, "gpu": "a1"}, None, set()),
+        ({"start": 30, "end": 40, "key": "first"}, None, {"key_reused"}),
+    ],
+)
+def test_one_time_on_a_gpu_is_reserved_once(history, second, cancelled_at, kinds):
+    history.reserve(0, "first", 20, 30)
+    history.reserve(4, "second", **second)
+    if cancelled_at:
+        history.add_call(cancelled_at, 200, op="unreserve", reservation="first")
+    assert history.kinds() == kinds
+
+
+@pytest.mark.parametrize(
+    ("asked", "kinds"),
+    [({}, {"reservation_broken"}), ({"preemptible": True}, set()), ({"reservation": "first"}, set())],
+)
+def test_a_reserved_gpu_goes_to_no_lease_that_would_stay(history, asked, kinds):
+    history.reserve(0, "first", 20, 30)
+    history.ask(2, "x", member(gpu="a0"), **asked)
+    history.release(5, "x")
+    history.add_call(10, 200, op="unreserve", reservation="first")
+    assert history.kinds() == kinds
+
+
+def test_a_reservation_that_cannot_be_cancelled_is_lost(history):
+    history.add_call(10, 404, op="unreserve", reservation="first")
+    assert history.kinds() == {"lost"}

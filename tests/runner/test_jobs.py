@@ -1,6 +1,7 @@
 """Submitting jobs and sweeps, and what their user sees of them."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -80,6 +81,36 @@ def test_one_jobs_variables_never_reach_another(user, monkeypatch):
     assert (user.jobs.log(clean), user.jobs.log(second)) == ("3\n", "2\n")
 
 
+@WHEREVER
+def test_a_job_gets_the_umask_that_it_was_submitted_with(user, where):
+    user.submit("--cpus 1", UNTIL_TOLD)  # the runner starts with the usual one
+    usual = os.umask(0o027)
+    job = user.submit(f"{where} --cpus 1", "umask")
+    os.umask(usual)
+    user(f"wait {job}")
+    assert user.jobs.log(job) == "0027\n"
+
+
+def test_a_task_does_not_run_elsewhere_if_its_directory_has_been_deleted(user, monkeypatch):
+    first = user.submit("--cpus 1", UNTIL_TOLD)
+    (directory := user.directory / "gone").mkdir()
+    monkeypatch.chdir(directory)
+    job = user.submit(f"--cpus 1 --after {first}", "echo ran")
+    monkeypatch.chdir(user.directory)
+    directory.rmdir()
+    user.touch("go")
+    user(f"wait {job}", status=1)
+    assert user.jobs.log(job) == f"promalloc: the directory {directory} is gone\n"
+
+
+def test_a_job_cannot_be_retried_while_it_is_being_cancelled(user):
+    job = user.submit("--cpus 1", f"trap '' TERM; echo up; {UNTIL_TOLD}")
+    user.wait_for_log(job, "up")
+    user(f"cancel {job}")
+    assert "still being cancelled" in user(f"retry {job}", status=1).stderr
+    user.touch("go")
+
+
 def test_an_array_and_a_file_of_lines(user):
     (user.directory / "lines").write_bytes("\ufeffa b\r\n\r\n  it's $x \r\n".encode())
     array, lines = (
@@ -138,7 +169,7 @@ def test_a_job_waits_for_its_parents_and_not_for_ever_if_one_fails(user):
     assert "retry it first" in user(f"retry {both}", status=1).stderr
     assert "retry it first" in user(f"submit --cpus 1 --after {bad} -- true", status=1).stderr
     user.touch("fixed")
-    user(f"retry {bad} {both} {grandchild}")
+    user(f"retry {bad}")
     user(f"wait {grandchild}")
 
 
@@ -314,6 +345,8 @@ def test_python_submits_waits_and_reads_results(user):
         ("--gpus 1 --param CUDA_VISIBLE_DEVICES=1", 2, "the lease decides"),
         ("--gpus 1 --each-line nowhere", 2, "cannot be read"),
         ("--gpus 1 --after 7", 1, "no job 7"),
+        ("--gpus 1 --after 1,2", 2, "repeat --after"),
+        ("--gpus 1 --array ''", 2, "cannot be empty"),
         ("--gpus 1 --signal KILL", 2, "USR1"),
         ("--gpus 1 --notify nonsense://s3cret", 1, "does not know a URL"),
         ("--gpus 1 --always-ssh --ssh false", 1, "check that `ssh 127.0.0."),

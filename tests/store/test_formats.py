@@ -136,3 +136,27 @@ def test_a_damaged_row_is_named(tmp_path):
             store.lease("whole")
         with pytest.raises(StoreError, match="node big is damaged"):
             store.inventory()
+
+
+def test_an_old_queue_keeps_its_order_and_its_hold_promises_nothing(tmp_path):
+    restore("0004", tmp_path / "leases.db")
+    with closing(sqlite3.connect(tmp_path / "leases.db")) as database, database:
+        database.row_factory = sqlite3.Row
+        held = dict(database.execute("SELECT * FROM leases WHERE id = 'held'").fetchone())
+        database.execute("DELETE FROM leases WHERE state = 'queued' AND id != 'held'")
+        for seq, (name, since, priority) in enumerate(
+            [("newer", 300, 0), ("older", 200, 0), ("urgent", 400, 9)]
+        ):
+            request = {"user": "user-2", "gpus": 4000, "workers": 2, "priority": priority}
+            row = held | {
+                "id": name,
+                "seq": 100 + seq,
+                "idempotency_key": None,
+                "request": json.dumps(request),
+            }
+            row |= {"granted_at": 1800000000 + since, "waiting": json.dumps({"since": 1800000000 + since})}
+            database.execute(f"INSERT INTO leases VALUES ({', '.join('?' * len(row))})", list(row.values()))
+    with closing(Cluster(tmp_path, [node("a", 6), node("b", 4)])) as cluster:
+        waiting = cluster.get("/queue")["leases"]
+        assert [each["lease"] for each in waiting] == ["urgent", "held", "older", "newer"]
+        assert not (waiting[1]["queue"]["hold"] or {}).get("starts_by")

@@ -10,6 +10,7 @@ from tests.faults.checker.keys import check_keys
 from tests.faults.checker.lifecycle import check_lifecycle
 from tests.faults.checker.limits import check_limits
 from tests.faults.checker.order import check_order
+from tests.faults.checker.timeline import check_notices, check_reservations
 
 
 def check(calls, site, outages=()) -> tuple[list[Violation], dict[str, float]]:
@@ -19,6 +20,8 @@ def check(calls, site, outages=()) -> tuple[list[Violation], dict[str, float]]:
     violations += check_keys(calls, histories)
     for history in histories.values():
         violations += check_lifecycle(history)
+        violations += check_notices(history, site)
+    violations += check_reservations(calls, histories.values())
     violations += check_order(calls, histories.values(), site)
     violations += check_freezes(calls, histories.values(), outages)
     violations += check_stalls(calls, outages)

@@ -95,7 +95,7 @@ def histories_by_lease(calls, outages=()) -> dict[str, LeaseHistory]:
     for call in sorted(calls, key=lambda call: call["end"]):
         if "lease" in call:
             history(call["lease"]).calls.append(call)
-        if not succeeded(call) or not (call["op"] == "list" or is_operation(call)):
+        if not succeeded(call) or call["op"] == "reserve" or not (call["op"] == "list" or is_operation(call)):
             continue
         for view in call["reply"]["leases"] if call["op"] == "list" else [call["reply"]]:
             seen = history(view["lease"])

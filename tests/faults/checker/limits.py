@@ -13,7 +13,7 @@ def check_limits(histories, site):
     """Returns the violations, and the peak use of each kind of limit as a fraction of that limit."""
     limits, changes = _limits(site), defaultdict(list)
     for history in histories:
-        for subject, amount, start, end in _claims(history):
+        for subject, amount, start, end in claims(history):
             if start < end:
                 changes[subject] += [(start, amount, history.lease), (end, -amount, history.lease)]
     violations, peaks = [], Counter()
@@ -52,7 +52,7 @@ def _limits(site):
     return limits
 
 
-def _claims(history):
+def claims(history):
     """Yields each amount that the lease certainly held, with the start and end of that time.
 
     A member is held from the first answer that shows it until the start of the last call that does. It is

@@ -47,13 +47,15 @@ def _must_go_first(waiting, new, site):
 
 
 def _ranks_ahead(waiting, new):
-    """Tells whether the job comes first whatever the teams hold, which the history does not show exactly."""
+    """Tells whether the job comes first whatever anyone has used, which the history does not show."""
     lead = waiting.get("priority", 0) - new.get("priority", 0)
-    return lead > 0 or (lead == 0 and waiting["team"] == new["team"])
+    return lead > 0 or (lead == 0 and (waiting["team"], waiting["user"]) == (new["team"], new["user"]))
 
 
 def _needs_no_more(waiting, new):
     """Tells whether the waiting job fits wherever the new request does, also on held nodes."""
+    if new.get("preemptible") or new.get("reservation"):
+        return False  # it may use what others have a claim to
     shapes = [
         {field: value for field, value in each.items() if field not in _COMPARED_FIELDS | _IRRELEVANT_FIELDS}
         for each in (waiting, new)

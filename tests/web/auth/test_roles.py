@@ -10,7 +10,8 @@ from promalloc.web.auth.token_file import read_tokens
 from tests.web.auth.guarded import promalloc
 
 CALLERS = ("nobody", "forger", "viewer", "node", "teammate", "owner", "admin")
-# ANN is a lease of the owner's. A status that is not 401 or 403 is the route's own answer.
+# ANN is a lease of the owner's, and BOOKED a reservation of theirs.
+# A status that is not 401 or 403 is the route's own answer.
 TABLE = """
                                       nobody forger viewer node teammate owner admin
 GET    /                                 200    200    200  200      200   200   200
@@ -30,6 +31,11 @@ GET    /newcomers                        401    401    200  403      200   200  
 GET    /leases                           401    401    200  403      200   200   200
 GET    /leases/ANN                       401    401    200  403      200   200   200
 GET    /leases/ANN/launch/env            401    401    200  403      200   200   200
+GET    /queue                            401    401    200  403      200   200   200
+GET    /reservations                     401    401    200  403      200   200   200
+GET    /reservations/BOOKED              401    401    200  403      200   200   200
+POST   /reservations                     401    401    403  403      201   201   201
+DELETE /reservations/BOOKED              401    401    403  403      403   200   200
 POST   /allocate                         401    401    403  403      201   201   201
 POST   /adopt                            401    401    403  403      409   201   201
 POST   /leases/ANN/renew                 401    401    403  403      403   200   200
@@ -69,15 +75,17 @@ def test_each_caller_gets_what_the_table_says_and_no_token_shows(guarded, caller
     cluster.nodes["b"].gpus[7].processes.append(Process("ann", 2**32))
     cluster.scrape()
     lease = cluster.grant(gpus=1, workers=2, user="ann", team="vision")["lease"]
+    booked = cluster.reserve(86400, "1h", gpus=1, user="ann", team="vision")["reservation"]
     cluster.http.post("/announce", json={"node": "new", "port": 1})
+    bodies = BODIES | {"POST /reservations": {"gpus": 1, "start": cluster.time_in(86400), "duration": "1h"}}
 
     def state():
         return cluster.service.store.revision(), cluster.get("/newcomers")
 
     statuses, shown = {}, ""
     for route in ROWS:
-        before = state()
-        reply = guarded.call(caller, route.replace("ANN", lease), BODIES.get(route))
+        before, call = state(), route.replace("ANN", lease).replace("BOOKED", booked)
+        reply = guarded.call(caller, call, bodies.get(route))
         statuses[route] = reply.status_code
         shown += f"{reply.headers}{reply.text}"
         if reply.status_code in (401, 403):
@@ -85,7 +93,7 @@ def test_each_caller_gets_what_the_table_says_and_no_token_shows(guarded, caller
             assert ("WWW-Authenticate" in reply.headers) == (reply.status_code == 401)
             assert state() == before
         if route.startswith("GET"):
-            head = guarded.call(caller, route.replace("ANN", lease).replace("GET", "HEAD"))
+            head = guarded.call(caller, call.replace("GET", "HEAD"))
             assert head.status_code == reply.status_code
     assert statuses == {route: row[caller] for route, row in ROWS.items()}
     secrets = [each[-48:] for each in guarded.secrets.values() if each]
