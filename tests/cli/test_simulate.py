@@ -73,7 +73,8 @@ def test_the_list_of_jobs_is_never_overwritten(simulate, run):
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , ").replace("submit", "Submit").replace("true", "TRUE"),
         "Jobs of March\n\n# a comment\n" + CLEAN.replace("\n", "\n,,,,\n"),
-        CLEAN.replace("3600", "1h"),
+        CLEAN.replace("3600", "1h").replace("bob", "Bob"),
+        CLEAN.replace("preemptible", "preemptible,note").replace("true", 'true,"two\nlines"'),
     ],
 )
 def test_a_file_means_the_same_however_it_was_saved(saved):

@@ -144,13 +144,13 @@ def test_an_old_queue_keeps_its_order_and_its_hold_promises_nothing(tmp_path):
         database.row_factory = sqlite3.Row
         held = dict(database.execute("SELECT * FROM leases WHERE id = 'held'").fetchone())
         database.execute("DELETE FROM leases WHERE state = 'queued' AND id != 'held'")
-        for seq, (name, since, priority) in enumerate(
+        for serial, (name, since, priority) in enumerate(
             [("newer", 300, 0), ("older", 200, 0), ("urgent", 400, 9)]
         ):
             request = {"user": "user-2", "gpus": 4000, "workers": 2, "priority": priority}
             row = held | {
                 "id": name,
-                "seq": 100 + seq,
+                "serial": 100 + serial,
                 "idempotency_key": None,
                 "request": json.dumps(request),
             }

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
+from unicodedata import normalize
 
 from promalloc.model.request import DEFAULT_GRACE, MAX_GPUS, MAX_PRIORITY, MAX_WORKERS, Request
 from promalloc.model.units import format_number, parse_duration, parse_number, quoted, to_gpu_thousandths
@@ -36,23 +37,23 @@ class Stretch(NamedTuple):
 
 def read_trace(lines: Iterable[str]) -> list[TraceJob]:
     """Returns the jobs in the file's order. Titles above the header, comments and empty rows are skipped."""
-    numbered = ((at, line) for at, line in enumerate(lines, 1) if not line.lstrip(' \t"').startswith("#"))
-    separator, names = _header(numbered)
-    jobs = []
-    for number, line in numbered:
-        try:
-            cells = [
-                each.strip()
-                for each in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            ]
+    # A comment stays as an empty line, so that the lines keep their numbers.
+    rest = ("" if line.lstrip(' \t"').startswith("#") else line for line in lines)
+    above, separator, names = _header(rest)
+    rows, jobs = csv.reader(rest, delimiter=separator, skipinitialspace=True), []
+    try:
+        for row in rows:
+            cells = [normalize("NFKC", each).strip() for each in row]
             if any(cells[len(names) :]):
                 raise ValueError(f"it has {len(cells)} values, and the header has {len(names)}")
             if any(cells) and list(map(_column_name, cells)) != names:
                 jobs.append(_job(dict(zip(names, cells, strict=False)), separator))
-        except (ValueError, csv.Error) as error:
-            raise TraceError(f"line {number}: {error}") from None
-        if len(jobs) > MAX_JOBS:
-            raise TraceError(f"it has over {MAX_JOBS:,} jobs: simulate a shorter period")
+            if len(jobs) > MAX_JOBS:
+                raise TraceError(f"it has over {MAX_JOBS:,} jobs: simulate a shorter period")
+    except UnicodeError:
+        raise  # it is about the whole file, and not one line
+    except (ValueError, csv.Error) as error:
+        raise TraceError(f"line {above + rows.line_num}: {error}") from None
     if not jobs:
         raise TraceError("it has no jobs below its header")
     return jobs
@@ -66,9 +67,9 @@ def write_runs(file: TextIO, runs: Iterable[Stretch]) -> None:
     )
 
 
-def _header(numbered: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
-    """Reads up to the header, and returns its separator and its names."""
-    for number, line in numbered:
+def _header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
+    """Reads up to the header, and returns its line's number, its separator and its names."""
+    for number, line in enumerate(lines, 1):
         separator = max(_SEPARATORS, key=line.count)
         names = [_column_name(each) for each in line.split(separator)]
         if len(set(names) & _PARSERS.keys()) < 2:
@@ -82,7 +83,7 @@ def _header(numbered: Iterator[tuple[int, str]]) -> tuple[str, list[str]]:
                 raise TraceError(f"line {number}: the header has the column {name} twice: keep one")
             if name not in _PARSERS and (advice := hint(name, _PARSERS.keys() - set(names))).endswith("?"):
                 raise TraceError(f"line {number}: the column {quoted(name)} is not known: {advice}")
-        return separator, names
+        return number, separator, names
     raise TraceError(f"it has no header: start it with a line such as {','.join(_REQUIRED)}")
 
 
@@ -95,9 +96,8 @@ def _job(cells: dict[str, str], separator: str) -> TraceJob:
     for name, parse in _PARSERS.items():
         try:
             if text := cells.get(name):
-                values[name] = parse(
-                    text if name in ("user", "team") else _with_decimal_point(text, separator)
-                )
+                is_name = name in ("user", "team")
+                values[name] = parse(text if is_name else _with_decimal_point(text, separator))
             elif name in _REQUIRED:
                 raise ValueError("it is empty")
         except ValueError as error:
@@ -145,8 +145,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "duration": _seconds,
     "gpus": _gpus,
     "workers": _whole(1, MAX_WORKERS),
-    "user": str,
-    "team": str,
+    "user": str.casefold,  # the scheduler ignores their letter case, so the report must too
+    "team": str.casefold,
     "priority": _whole(-MAX_PRIORITY, MAX_PRIORITY),
     "max_runtime": lambda text: _seconds(text) or None,
     "preemptible": choice({"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}),
