@@ -29,7 +29,7 @@ def test_the_commands_work_in_order(cluster, run, tmp_path, monkeypatch):
 
 
 def test_the_python_example_holds_a_gpu_or_says_why_not(cluster, capsys):
-    [example] = [each for each in code_blocks(MANUAL, "python") if "Client()" in each]
+    [example] = [each for each in code_blocks(MANUAL, "python") if "with Client()" in each]
     exec(example, {})
     assert capsys.readouterr().out == "gpu-1 0\n"
     cluster.scrape()

@@ -69,7 +69,7 @@ def test_the_manuals_settings_load(cluster, run, settings):
 def test_release_takes_several_ids_a_prefix_or_a_job_and_only_the_users_own(cluster, run, monkeypatch):
     monkeypatch.setenv("LOGNAME", "ann")
     ids = iter(["aaaa222222", "aaab222222", "bbbb222222", "cccc222222", "dddd222222", "eeee222222"])
-    monkeypatch.setattr("promalloc.service.allocator._new_id", ids.__next__)
+    monkeypatch.setattr("promalloc.service.allocator.new_id", ids.__next__)
     for user, job in [("ann", None)] * 3 + [("ann", "train")] * 2 + [("bob", "train")]:
         cluster.grant(gpus=1, user=user, job=job)
     assert "could mean aaaa222222, aaab222222" in run("release", "aaa", status=1).stderr

@@ -56,6 +56,14 @@ def test_jobs_that_cannot_run_or_are_cut_short_are_counted(simulate):
     assert (figures["refused"], figures["cut_short"], runs) == (1, 1, [(1, 0, 60)])
 
 
+def test_a_job_that_never_gets_past_its_restart_is_given_up(simulate):
+    rules = "version: 1\nnodes: [{available: 19:00-19:30}]\nrules: [{preemptible: true}]"
+    figures, _ = simulate(
+        "submit,duration,gpus\n0,100000,1\n", "--nodes", 1, "--restart-cost", "30m", rules=rules
+    )
+    assert figures["refused"] == 1
+
+
 def test_the_list_of_jobs_is_never_overwritten(simulate, run):
     simulate(CLEAN, "--nodes", 1)
     assert (

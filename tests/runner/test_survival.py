@@ -123,6 +123,7 @@ def test_a_start_is_safe_to_repeat_and_never_happens_late(user, allocator):
         part.start(-1 if part is late else 30, 60, 60)
     wait_until(lambda: [part.poll() for part in parts] and repeated.state is PartState.ENDED)
     repeated.start(30, 60, 60)
+    repeated.poll()
     links.close()
     assert [part.state for part in parts] == ["ended", "prepared", "abandoned", "missing"]
     assert (user.directory / "runs").read_text() == "run\n"

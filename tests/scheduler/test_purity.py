@@ -12,7 +12,7 @@ from promalloc.model.lease import granted
 from promalloc.model.request import Request
 from promalloc.scheduler.outcome import Placement
 from promalloc.scheduler.place import place
-from promalloc.scheduler.queue.hold_planner import HoldPlanner
+from promalloc.scheduler.queue.hold_planner import HoldInputs, plan_hold
 from tests.scheduler.packing.fleets import some_request
 from tests.scheduler.world import World
 
@@ -37,8 +37,7 @@ def test_placing_and_planning_change_no_argument(world):
     arguments = world.cluster, world.packing, requests
     before = pickle.dumps(arguments)
     outcomes = [place(world.cluster, each, world.now, packing=world.packing) for each in requests]
-    planner = HoldPlanner(world.cluster, world.now, world.packing)
-    holds = [planner.hold_for(each, None) for each in requests[:20]]
+    holds = [plan_hold(world.cluster, HoldInputs(each), world.now, world.packing) for each in requests[:20]]
     assert pickle.dumps(arguments) == before
     assert {isinstance(outcome, Placement) for outcome in outcomes} == {True, False}
     assert any(holds)

@@ -12,7 +12,6 @@ from contextlib import closing
 import pytest
 
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.scheduler.queue.hold_planner import HoldPlanner
 from promalloc.service import searches, writer
 from promalloc.service.nodes.refresher import Refresher
 from promalloc.service.queue import job_searches, scheduler
@@ -33,7 +32,7 @@ class Brake:
     def on(self, method):
         def braked(owner, request, *arguments, **options):
             found = method(owner, request, *arguments, **options)
-            if request.user == "hog" and not self.is_off.is_set():
+            if getattr(request, "request", request).user == "hog" and not self.is_off.is_set():
                 self.held += 1
                 self.is_off.wait()
             return found
@@ -51,7 +50,7 @@ class Brake:
 def brake(monkeypatch):
     brake = Brake()
     monkeypatch.setattr(Admission, "decide", brake.on(Admission.decide))
-    monkeypatch.setattr(HoldPlanner, "hold_for", brake.on(HoldPlanner.hold_for))
+    monkeypatch.setattr(job_searches, "plan_hold", brake.on(job_searches.plan_hold))
     return brake
 
 

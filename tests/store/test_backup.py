@@ -62,7 +62,7 @@ def test_postgres(postgres, cluster_on, open_store, tmp_path):
     assert_restored(cluster, kept, lost)
 
     # An allocator that was left running can tell, even once the revision has passed the one it knew.
-    assert add(cluster.service.store, *map(lease, "abc")).revision > before.revision
+    assert add(cluster.service.store, *map(lease, "abcdef")).revision > before.revision
     assert not add(forgotten).follows(before.epoch, before.revision)
 
 

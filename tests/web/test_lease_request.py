@@ -25,6 +25,7 @@ BODIES = [
     },
     {"groups": [MEMBER | {"name": "train", "workers": 2}], "head": {"cpus": 1, "own_node": True}},
     {"near": {"latitude": 52.4, "longitude": 4.9}, "resident": "llama", "ports": 2},
+    {"preemptible": True, "grace": "2m", "reservation": "r"},
 ]
 
 
@@ -34,6 +35,6 @@ def test_a_request_is_rendered_as_it_was_sent(body):
 
 
 def test_the_schema_and_the_examples_have_every_field_of_a_request():
-    fields = set(Request.__struct_fields__) - {"adopted"}
-    assert set(AllocateBody.model_fields) - {"wait", "dry_run"} == fields
+    fields = set(Request.__struct_fields__) - {"adopted", "max_priority"}
+    assert set(AllocateBody.model_fields) - {"resumes", "wait", "dry_run"} == fields
     assert {name for body in BODIES for name in body} == fields

@@ -9,7 +9,13 @@ import click
 from promalloc.model.units import parse_duration, quoted
 
 _MAX_LENGTH = 100
-_WEEKDAY = "(?=mon|tue|wed|thu|fri|sat|sun)"
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_WEEKDAY = "(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*"
+_TIME_OF_DAY = (
+    r"(?:\d{1,2}(?::\d\d){1,2}(?: ?[ap]m)?|\d{1,2} ?[ap]m|noon|midnight)(?: ?[a-z]{1,5}| ?[+-][\d:]+)?"
+)
+_WEEKLY = re.compile(rf"(?:(?:this |on )?({_WEEKDAY})[.,]* ?)?(?:at )?({_TIME_OF_DAY})?")
+_BARE_HOUR = re.compile(rf"(?:(?:this |on )?(?:{_WEEKDAY}|today|tomorrow)[.,]* (?:at )?)?\d+(?:\.\d+)?")
 
 
 def parse_time(text: str, now: datetime | None = None) -> datetime:
@@ -34,31 +40,39 @@ def shown_time(timestamp: str) -> str:
 
 
 def _in_words(text: str, now: datetime) -> datetime:
-    """Reads a day and a time in English, as the next such moment. Refuses a date with two readings."""
+    """Reads a day and a time in English, as the next such moment."""
+    found = _WEEKLY.fullmatch(text)
+    if not (found and any(found.groups())):
+        return _parsed(text, now)
+    # The library gets the next such day wrong at a month's end, and on that weekday itself.
+    days = (now + timedelta(days=ahead) for ahead in range(8))
+    named = (day for day in days if _WEEKDAYS[day.weekday()].startswith(found[1] or ""))
+    moments = (_parsed(f"{day:%Y-%m-%d} {found[2] or '00:00'}", now, text) for day in named)
+    coming = (each for each in moments if each.replace(tzinfo=each.tzinfo or now.tzinfo) > now)
+    return next(coming, None) or _parsed("", now, text)
+
+
+def _parsed(text: str, now: datetime, typed: str | None = None) -> datetime:
+    """Has the library read a time. Refuses a date with two readings, and an hour that it would skip."""
     import dateparser  # it takes longer to load than most commands take to run
 
     settings = {"RELATIVE_BASE": now.replace(tzinfo=None), "PREFER_DATES_FROM": "future", "TIMEZONE": "UTC"}
-    plain, is_year_first = re.sub(f"^(this|on) {_WEEKDAY}", "", text), re.search(r"\d{4}[-/.]\d", text)
+    is_year_first = re.search(r"\d{4}[-/.]\d", text)
     orders = ["YMD"] if is_year_first else ["DMY", "MDY"] if re.search(r"\d[/-]\d", text) else ["DMY"]
-    readable = orders if len(text) <= _MAX_LENGTH and not text.isdecimal() else []
+    readable = orders if len(text) <= _MAX_LENGTH and not _BARE_HOUR.fullmatch(text) else []
     parsed = (
-        dateparser.parse(plain, languages=["en"], settings=settings | {"DATE_ORDER": each})
+        dateparser.parse(text, languages=["en"], settings=settings | {"DATE_ORDER": each})
         for each in readable
     )
     found: list[datetime] = sorted(set(filter(None, parsed)))
     if not found:
         examples = "'tue 09:00', tomorrow, 'in 2h' or '2027-03-02 09:00'"
-        raise click.BadParameter(f"{quoted(text)} is not a time: write one such as {examples}")
+        raise click.BadParameter(f"{quoted(typed or text)} is not a time: write one such as {examples}")
     if found[1:]:
         raise click.BadParameter(
             f"{quoted(text)} could mean {found[0]:%Y-%m-%d} or {found[1]:%Y-%m-%d}: write it that way"
         )
-    # The library takes today's weekday for next week's, even if that time of day is still to come.
-    today = found[0] - timedelta(days=7)
-    is_today = re.match(_WEEKDAY, plain) and not today.tzinfo and today.date() == now.date()
-    return (
-        today if is_today and today.time() > now.time() and not re.search(r"\d[^\d:]+\d", plain) else found[0]
-    )
+    return found[0]
 
 
 def _on_the_clock(moment: datetime, zone: tzinfo | None) -> datetime:

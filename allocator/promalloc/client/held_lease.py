@@ -218,7 +218,8 @@ class HeldLease:
         with self._lost_lock:
             if not self._done.is_set() and not self.lost.is_set():
                 self.lost_reason = reason
-                log.warning("Lease %s is lost: %s", self.id, reason)
+                what = "must end" if self.preempted.is_set() else "is lost"
+                log.warning("Lease %s %s: %s", self.id, what, reason)
                 self.lost.set()
 
 

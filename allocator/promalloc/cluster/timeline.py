@@ -17,7 +17,7 @@ from promalloc.cluster.node_table import Counts, NodeTable
 from promalloc.model.booking import Booking, Maintenance, Reservation
 from promalloc.model.lease import Member
 from promalloc.model.policy import QueueSettings
-from promalloc.model.request import Request
+from promalloc.model.request import MAX_GRACE, Request
 from promalloc.model.resources import NO_RESOURCES, Resources
 from promalloc.model.selectors import Numbers
 
@@ -96,6 +96,16 @@ class Timeline:
         other = copy(self)
         other.promised = members
         return other
+
+    def reservation_ends(self) -> list[float]:
+        """Returns the times by which the reservations' jobs will have left, in order."""
+        return sorted({self.bookings[name].end + MAX_GRACE for name in self.slots_of})
+
+    def after(self, moment: float) -> "Timeline":
+        """Returns the timeline without the reservations whose jobs will have left by then."""
+        over = {name for name in self.slots_of if self.bookings[name].end + MAX_GRACE <= moment}
+        rest = {name: each for name, each in self.bookings.items() if name not in over}
+        return Timeline(self.table, rest) if over else self
 
     def during(self, start: float, end: float, without: str = "") -> "Timeline":
         """Returns the timeline as it is for placing the reservation `without`, from `start` to `end`."""

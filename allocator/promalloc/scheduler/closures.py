@@ -145,14 +145,13 @@ def _by_bookings(cluster: ClusterState, now: float, until: float) -> Iterator[Cl
         first = timeline.reservations[row][0]
         return _due(f"reservation {first.id} of {first.request.user} begins", first.start, cluster, now)
 
+    when = "in the job's time" if until < inf else "later, and the job has no max_runtime"
     if timeline.maintenance:
         is_clear = timeline.maintenance_at >= until
-        yield Closure("maintenance_due", is_clear, "maintenance in the job's time", maintenance)
+        yield Closure("maintenance_due", is_clear, f"maintenance {when}", maintenance)
     if timeline.reservations:
         is_clear = timeline.reserved_at >= until
-        yield Closure(
-            "reserved", is_clear, "GPUs that are reserved in the job's time", reserved, on_gpus=True
-        )
+        yield Closure("reserved", is_clear, f"GPUs that are reserved {when}", reserved, on_gpus=True)
 
 
 def _due(event: str, at: float, cluster: ClusterState, now: float) -> str:

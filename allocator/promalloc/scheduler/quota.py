@@ -4,7 +4,7 @@ Names are compared without regard to case.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
@@ -33,6 +33,12 @@ def quota_cost(members: Iterable[Member]) -> Resources:
         cpus += member.cpus
         memory += member.memory
     return Resources(gpus, cpus, memory)
+
+
+def reservation_cost(members: Sequence[Member]) -> Resources:
+    """Returns what a reservation counts for. Even a share keeps its whole GPU for the reservation's jobs."""
+    gpus, cost = {gpu.uuid for member in members for gpu in member.gpus}, quota_cost(members)
+    return Resources(MILLI * len(gpus), cost.cpus, cost.memory)
 
 
 def counted_cost(request: Request, cost: Resources) -> Resources:
@@ -101,6 +107,7 @@ class _Holding(NamedTuple):
     total: Resources = NO_RESOURCES
     counted: Resources = NO_RESOURCES  # against a quota
     preemptible: Resources = NO_RESOURCES  # the part of `counted` that a quota with `borrow` leaves out
+    in_reservations: Resources = NO_RESOURCES  # the part of `counted` that jobs in reservations hold
     past_gpus: float = 0  # the mean of `total.gpus` until `as_of`, in which older times weigh less
     as_of: float = -inf
 
@@ -117,9 +124,8 @@ class QuotaUsage:
 
     def __init__(self) -> None:
         self.version = 0
-        self._preemptible = Counter[
-            int
-        ]()  # the running leases that are, by priority; replaced, never changed
+        # The number of running preemptible leases of each priority. It is replaced, and never changed.
+        self._preemptible: Counter[int] = Counter()
         self._held: dict[QuotaOwner, _Holding] = {}
         self._now, self._half_life = -inf, QueueSettings().half_life
         self._limits: tuple[tuple[Quota, ...], Callable[[QuotaOwner], dict[str, _Limit]]] = (
@@ -165,6 +171,9 @@ class QuotaUsage:
         lowest = min(self._preemptible, default=inf)
         return lowest < (request.shared_priority if request.preemptible else inf)
 
+    def counted_in_reservations(self, owner: QuotaOwner) -> Resources:
+        return self._held.get(owner, _NOTHING_HELD).in_reservations
+
     def gpu_limit(self, quotas: tuple[Quota, ...], owner: QuotaOwner, request: Request) -> float:
         limit = self._limits_of(quotas, owner).get("gpus")
         return inf if limit is None or (limit.borrow and request.preemptible) else limit.amount
@@ -209,7 +218,10 @@ class QuotaUsage:
             old = self._held.get(owner, _NOTHING_HELD)
             preemptible = old.preemptible + counted if request.preemptible else old.preemptible
             past = old.past_at(now, self._half_life)
-            self._held[owner] = _Holding(old.total + cost, old.counted + counted, preemptible, past, now)
+            reserved = old.in_reservations + counted if request.reservation else old.in_reservations
+            self._held[owner] = _Holding(
+                old.total + cost, old.counted + counted, preemptible, reserved, past, now
+            )
 
     def _limits_of(self, quotas: tuple[Quota, ...], owner: QuotaOwner) -> dict[str, _Limit]:
         known, limits = self._limits  # one attribute, so that threads always see a matching pair

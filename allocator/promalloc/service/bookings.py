@@ -1,13 +1,13 @@
 """Makes and cancels reservations and maintenance, and acts when their time comes."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from promalloc.model.booking import Booking, Maintenance, Reservation
-from promalloc.model.lease import Lease, expired, noticed
+from promalloc.model.lease import Lease, Member, expired, noticed
 from promalloc.model.node import DrainTarget
 from promalloc.model.request import Request
 from promalloc.model.units import format_duration, quoted
@@ -51,7 +51,9 @@ class BookingKeeper:
         ledger = self._ledger
         found = ledger.latest_state().bookings.get(name) or ledger.read(partial(ledger.store.booking, name))
         if not isinstance(found, Reservation):
-            raise ApiError("not_found", f"There is no reservation {quoted(name)}: see /reservations.")
+            raise ApiError(
+                "not_found", f"There is no reservation {quoted(name)}: `promalloc reservations` lists them."
+            )
         return found
 
     def reservations(self) -> list[Reservation]:
@@ -207,7 +209,12 @@ class BookingKeeper:
     def _note_use(self, name: str, write: Write) -> None:
         if isinstance(found := write.state.bookings.get(name), Reservation):
             now = self._ledger.clock()
-            if now >= (used_until := last_use(found, write.state.cluster, now)) + UNUSED_FOR:
+            is_awaited = any(each.request.reservation == name for each in write.state.queue.leases.values())
+            if (
+                now
+                >= (used_until := now if is_awaited else last_use(found, write.state.cluster, now))
+                + UNUSED_FOR
+            ):
                 _end(write, found, now, f"it was unused for {format_duration(UNUSED_FOR)}")
             else:
                 write.book(replace(found, used_until=used_until))
@@ -222,6 +229,7 @@ class BookingKeeper:
         moved = confirm_reservation(admission, found, outcome) if isinstance(outcome, Placement) else None
         if (new := moved or replace(found, problem=problem)) != found:
             write.book(new)
+            write.change(*map(_without_reservation, _left_behind(write.state, new)))
             what = "has moved" if moved else "cannot move" if problem else "is sound again"
             write.after_commit.append(
                 partial(log.info, "Reservation %s %s: %s", name, what, problem or found.problem)
@@ -269,6 +277,16 @@ def _end(write: Write, booking: Booking, now: float, reason: str) -> None:
             *(expired(each, now, why) if each.queued else _without_reservation(each) for each in own)
         )
     write.book(replace(booking, ended_at=now, end_reason=reason))
+
+
+def _left_behind(state: State, reservation: Reservation) -> list[Lease]:
+    """Returns the running jobs of a reservation that are on nodes or GPUs which it no longer has."""
+
+    def places(members: Sequence[Member]) -> set[str]:
+        return {*(each.node for each in members), *(gpu.uuid for each in members for gpu in each.gpus)}
+
+    own = (each for each in state.allocations.leases.values() if each.request.reservation == reservation.id)
+    return [each for each in own if each.live and not places(each.members) <= places(reservation.members)]
 
 
 def _without_reservation(lease: Lease) -> Lease:

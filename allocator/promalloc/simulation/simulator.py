@@ -36,6 +36,7 @@ from promalloc.store.transaction import Changes
 EPOCH = 1_704_067_200.0  # a trace that counts from 0 begins on this Monday, at midnight in UTC
 _CORES_PER_GPU, _RAM_PER_GPU, _GPU_MEMORY = 16, 128 * GIB, 80 * GIB
 _GIVE_UP_AFTER = 15 * 86400  # with nothing running or coming, a job that has not started by then never will
+_MAX_VAIN_STARTS = 100
 
 
 class Fleet(NamedTuple):
@@ -65,6 +66,7 @@ class Simulation:
         self._offset = EPOCH if min(job.submit for job in jobs) < EPOCH / 2 else 0
         self._now = -inf
         self._left = [job.duration for job in jobs]
+        self._vain_starts: dict[int, int] = {}  # for each preempted job, its starts in a row with no progress
         self._job_of: dict[str, int] = {}
         self._ends: list[tuple[float, str]] = []  # a heap; a notice adds an earlier entry for its lease
         self._past_runs: list[PastRun] = []
@@ -125,12 +127,20 @@ class Simulation:
         self.change(released(lease, now, stopped=True))
         self.state = self.state.without_settled({name})
         if lease.notice and not is_finished and now >= lease.notice.preempt_at:
-            self._left[job] += self._restart_cost - (now - lease.granted_at)
-            self._submit(job, lease.asked_at)
+            self._resume(job, lease)
             return
         self._past_runs.append(PastRun(lease.request, now - lease.granted_at))
         if not is_finished:
             self.cut_short.add(job)
+
+    def _resume(self, job: int, lease: Lease) -> None:
+        progress = max(0, self._now - lease.granted_at - self._restart_cost * (job in self._vain_starts))
+        self._left[job] += self._restart_cost * (job not in self._vain_starts) - progress
+        self._vain_starts[job] = 0 if progress else self._vain_starts.get(job, 0) + 1
+        if self._vain_starts[job] < _MAX_VAIN_STARTS:
+            self._submit(job, lease.asked_at)
+        else:
+            self.refused[job] = "it was always preempted before it had made up for its restart cost"
 
     def _schedule(self) -> float:
         """Runs passes until nothing more can happen now, and returns when the next one is due."""

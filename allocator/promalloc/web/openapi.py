@@ -15,6 +15,7 @@ from promalloc.web.schemas.parsing import MAX_KEY_LENGTH
 from promalloc_exporter import __version__
 
 _PATH_VARIABLE = re.compile(r"<(?:\w+:)?(\w+)>")
+_REFERENCE = "#/components/schemas/{model}"
 _ERROR_HEADERS = {401: "WWW-Authenticate", 429: "Retry-After", 503: "Retry-After"}
 _TOKEN = {
     "type": "http",
@@ -45,7 +46,7 @@ def _operation(route: Route, components: dict[str, Any]) -> dict[str, Any]:
 
     def content(media_type: str, body_type: Any) -> dict[str, Any]:
         # As the item of a list, a named type comes out as a reference.
-        schema = TypeAdapter(list[body_type]).json_schema(ref_template="#/components/schemas/{model}")
+        schema = TypeAdapter(list[body_type]).json_schema(ref_template=_REFERENCE)
         components.update(schema.get("$defs", {}))
         return {media_type: {"schema": schema["items"]}}
 
@@ -66,7 +67,7 @@ def _operation(route: Route, components: dict[str, Any]) -> dict[str, Any]:
     operation: dict[str, Any] = {
         "operationId": to_camel(route.name),
         "summary": (route.handler.__doc__ or "").partition("\n")[0].removesuffix("."),
-        "parameters": _parameters(route),
+        "parameters": _parameters(route, components),
         "responses": responses,
     }
     if route.allow.roles is None:
@@ -92,12 +93,14 @@ def _error_codes(route: Route) -> dict[int, list[str]]:
     return by_status
 
 
-def _parameters(route: Route) -> list[dict[str, Any]]:
+def _parameters(route: Route, components: dict[str, Any]) -> list[dict[str, Any]]:
     parameters: list[dict[str, Any]] = [
         {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         for name in _PATH_VARIABLE.findall(route.path)
     ]
-    for name, schema in route.annotations.get("query", Query).model_json_schema()["properties"].items():
+    query = route.annotations.get("query", Query).model_json_schema(ref_template=_REFERENCE)
+    components.update(query.get("$defs", {}))
+    for name, schema in query["properties"].items():
         if schema["default"] is None:
             del schema["default"]
         parameters.append({"name": name, "in": "query", "schema": schema})

@@ -77,8 +77,10 @@ def test_no_start_is_promised_that_would_run_into_it(make_cluster):
     cluster = make_cluster(node("a", gpus=1))
     cluster.grant(gpus=1, max_runtime="1h")
     cluster.reserve(2 * HOUR, "1h", gpus=1)
-    assert cluster.queue(gpus=1, max_runtime="90m")["queue"]["hold"] is None
-    assert cluster.queue(gpus=1, max_runtime="30m")["queue"]["hold"]["starts_by"]
+    short = cluster.queue(gpus=1, max_runtime="30m")
+    assert short["queue"]["hold"]["starts_by"] == "2027-01-15T09:00:34Z"
+    cluster.release(short)
+    assert cluster.queue(gpus=1, max_runtime="90m")["queue"]["hold"]["starts_by"] == "2027-01-15T11:10:33Z"
 
 
 def test_cores_are_reserved_too_and_counted_once(make_cluster):
@@ -203,3 +205,57 @@ def test_an_undrain_ends_what_is_in_force_and_only_then_what_is_planned(make_clu
     assert cluster.get("/nodes/a")["state"] == "maintenance"
     assert [len(cluster.http.delete("/nodes/a/drain").json["maintenance"]) for _ in range(2)] == [1, 0]
     cluster.grant(gpus=1)
+
+
+def test_the_first_in_line_is_promised_the_time_after_a_reservation_that_is_in_its_way(make_cluster):
+    cluster = make_cluster(node("a", gpus=8))
+    booked = cluster.reserve(HOUR, "10m", gpus=1, user="bo")
+    first = cluster.queue(gpus=8, max_runtime="2h", ttl="1d", user="ann")
+    assert first["queue"]["hold"]["starts_by"] == "2027-01-15T09:20:33Z"
+    assert "held" in reasons(cluster.refusal("busy", gpus=1))
+    refused(cluster, "busy", after=2 * HOUR, gpus=1, user="bo")
+    cluster.release(cluster.grant(gpus=1, max_runtime="30m"), stopped=True)
+    for _ in range(6):
+        cluster.scrape(after=600)
+    own = cluster.grant(gpus=1, user="bo", reservation=booked["reservation"], grace="10m")
+    cluster.scrape(after=600)
+    cluster.release(own, stopped=True)
+    cluster.scrape()
+    assert cluster.state_of(first) == "active"
+
+
+def test_a_share_counts_as_the_whole_gpu_that_it_reserves(make_cluster):
+    cluster = make_cluster(node("a", gpus=8), rules=ANY_SHARE + "quotas: [{user: ann, gpus: 1}]")
+    cluster.reserve(HOUR, "2h", gpus=0.1, user="ann")
+    refused(cluster, "over_quota", gpus=0.1, user="ann")
+
+
+def test_its_jobs_cores_count_once_against_the_quota_and_its_job_yields_to_nobody(make_cluster):
+    rules = "version: 1\nqueue: {min_runtime: 0s}\nquotas: [{team: t, cpus: 8}]"
+    cluster = make_cluster(node("a", gpus=4), rules=rules)
+    booked = cluster.reserve(0, "1d", gpus=4, cpus=4, team="t")["reservation"]
+    cluster.grant(gpus=4, cpus=4, team="t", reservation=booked, preemptible=True)
+    cluster.grant(cpus=4, team="t", user="bo")
+    cluster.queue(cpus=4, team="t", user="bo")
+    cluster.scrape()
+    assert cluster.get("/leases?preempted=true")["leases"] == []
+
+
+def test_a_job_that_it_leaves_behind_becomes_ordinary(make_cluster):
+    cluster = make_cluster(node("a", gpus=4), node("b", gpus=4))
+    booked = cluster.reserve(0, "1d", gpus=4)
+    job = cluster.grant(gpus=4, reservation=booked["reservation"])
+    cluster.http.post(f"/nodes/{nodes_of(job)[0]}/drain")
+    cluster.scrape()
+    assert nodes_of(show(cluster, booked)) != nodes_of(job)
+    assert cluster.get(f"/leases/{job['lease']}")["reservation"] is None
+
+
+def test_it_is_not_given_up_while_a_job_waits_for_it(make_cluster):
+    cluster = make_cluster(node("a", gpus=1))
+    booked = cluster.reserve(60, "1d", gpus=1)
+    cluster.nodes["a"].gpus[0].processes.append(Process("zed", GIB))
+    waiting = cluster.queue(gpus=1, reservation=booked["reservation"], ttl="5h")
+    for _ in range(8):
+        cluster.scrape(after=600)
+    assert (show(cluster, booked)["state"], cluster.state_of(waiting)) == ("active", "queued")

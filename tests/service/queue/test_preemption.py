@@ -214,3 +214,58 @@ def test_a_node_with_hours_takes_what_will_have_left_by_their_end(make_cluster):
     assert told(cluster) == []
     cluster.scrape(after=40)
     assert told(cluster) == ["guest"]
+
+
+@pytest.mark.parametrize(
+    ("running", "wanted", "victims"),
+    [
+        ({"x": {}, "y": {}, "big": {"gpus": 4}}, {"gpus": 4}, ["big"]),
+        ({"x": {}, "y": {}, "big": {"gpus": 4}}, {"gpus": 2}, ["x", "y"]),
+        ({"low": {"gpus": 3}, "high": {"gpus": 3, "priority": 50}}, {"gpus": 1}, ["low"]),
+        (
+            {name: {"gpus": 3, "select": {"node": name}} for name in "ab"},
+            {"gpus": 3, "select": {"node": "a"}},
+            ["a"],
+        ),
+    ],
+)
+def test_the_fewest_and_cheapest_leave_for_a_quota_too(make_cluster, running, wanted, victims):
+    cluster = make_cluster(
+        *(node(name, gpus=4) for name in "abc"), rules=AT_ONCE + "quotas: [{team: t, gpus: 6}]"
+    )
+    for job, request in running.items():
+        guest(cluster, job, team="t", **request)
+        cluster.wait(1)
+    cluster.queue(team="t", **wanted)
+    cluster.scrape()
+    assert told(cluster) == victims
+
+
+@pytest.mark.parametrize(
+    "upset",
+    [
+        lambda cluster: cluster.http.post("/nodes/a/drain", json={"gpu": 0}),
+        lambda cluster: cluster.set_rules("version: 1\nnodes: [{owner: {user: ann}}]"),
+        lambda cluster: cluster.nodes["a"].processes.append(
+            Process("zed", cluster.nodes["a"].memory - 50 * GIB)
+        ),
+    ],
+    ids=["drain", "rules", "RAM"],
+)
+def test_nobody_is_told_for_a_job_that_has_ceased_to_fit(make_cluster, upset):
+    cluster = make_cluster(node("a", gpus=2))
+    cluster.start(guest(cluster, "victim", gpus=2, user="ann"))
+    assert cluster.queue(gpus=2, memory="100GiB", user="bo")["queue"]["hold"]["starts_by"]
+    upset(cluster)
+    for _ in range(12):
+        cluster.scrape(after=60)
+    assert told(cluster) == []
+
+
+@pytest.mark.parametrize("is_reserved", [False, True])
+def test_a_guest_gets_more_time_only_if_it_can_still_be_preempted_in_time(make_cluster, is_reserved):
+    cluster = make_cluster(node("a", gpus=2))
+    cluster.grant(gpus=1, max_runtime="3m")
+    cluster.reserve(180, "1h", gpus=1) if is_reserved else cluster.queue(gpus=2)
+    short = guest(cluster, "short", max_runtime="1m")
+    assert cluster.http.post(short["renew_url"], json={"max_runtime": "9h"}).json["code"] == "busy"

@@ -64,7 +64,7 @@ def simulate(
     with click.progressbar(length=len(jobs), label="Simulating", file=sys.stderr, show_pos=True) as bar:
         simulation.run(lambda done: bar.update(done) if done else None)
     for why, count in Counter(simulation.refused.values()).most_common(_MAX_REFUSALS_SHOWN):
-        say(f"{counted(count, 'job')} did not run: {why}", "yellow", err=True)
+        say(f"{counted(count, 'job')} did not finish: {why}", "yellow", err=True)
     if not (ran := report.outcomes(jobs, simulation.runs)):
         raise click.ClickException("No job ran.")
     with _writing():
@@ -126,7 +126,7 @@ def _show(simulation: Simulation, ran: list[report.Outcome], gpus: int, as_json:
     took, refused, cut_short = rough_duration(last - first), simulation.refused, simulation.cut_short
     say(f"{counted(overall.jobs, 'job')} ran in {took}, and used {use:.1%} of {counted(gpus, 'GPU')}.")
     if refused or cut_short:
-        say(f"{len(refused)} did not run, and {len(cut_short)} reached their max_runtime.")
+        say(f"{len(refused)} did not finish, and {len(cut_short)} reached their max_runtime.")
     say()
     rows = [("(all)", overall), *(list(users.items())[:_MAX_USERS_SHOWN] if len(users) > 1 else ())]
     table(

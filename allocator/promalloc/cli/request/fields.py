@@ -138,6 +138,7 @@ _ROWS = (
     RequestField("grace", TEXT, "TIME", "The time that the job needs to stop. [default if preemptible: 30s]",
                  implied=True),
     RequestField("reservation", TEXT, "ID", "Run in this reservation of yours."),
+    RequestField("resumes", TEXT, "LEASE", "Keep the age in the queue of this lease, which was preempted."),
     RequestField("dry_run", BOOLEAN),  # only `allocate` has a flag for it
     RequestField("name", TEXT),  # inside each of `groups`
     RequestField("own_node", BOOLEAN),  # inside `head`

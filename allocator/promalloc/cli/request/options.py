@@ -148,7 +148,7 @@ def _options(fields: Sequence[RequestField]) -> Iterator[CommandDecorator]:
 
 _FLAGGED = [field for field in FIELDS.values() if field.help]
 # These say how a lease waits and lasts, so a reservation has none of them.
-LEASE_TERMS = ("priority", "ttl", "max_runtime", "wait", "preemptible", "grace", "reservation")
+LEASE_TERMS = ("priority", "ttl", "max_runtime", "wait", "preemptible", "grace", "reservation", "resumes")
 
 
 def _all_but(*names: str) -> CommandDecorator:
@@ -159,7 +159,8 @@ def _all_but(*names: str) -> CommandDecorator:
 
 
 request_options = _all_but()
-run_request_options = _all_but("grace")  # a job's --grace is one of its launch options
-submit_request_options = _all_but("grace", "wait", "array")  # it always waits, and has an --array of its own
+run_request_options = _all_but("grace", "resumes")  # a job's --grace is one of its launch options
+# A submitted job always waits, and has an --array of its own.
+submit_request_options = _all_but("grace", "resumes", "wait", "array")
 reserve_options = _all_but(*LEASE_TERMS)
 adopt_options = with_options(*_options([field for field in FIELDS.values() if field.for_adopt]))

@@ -182,7 +182,7 @@ supervise() {
         sleep 0.2 || sleep 1
     done
     [ -z "$feeder" ] || kill -KILL "$feeder" # only now, or the job would have seen EOF
-    [ -r /proc/self/limits ] && command -v grep >/dev/null || return 1 # or find_job proved nothing
+    grep -q -s "^Max file locks" /proc/self/limits || return 1 # or find_job proved nothing
     [ "$tries" = 0 ] || outcome=$((outcome + killed))
     return "$outcome"
 }

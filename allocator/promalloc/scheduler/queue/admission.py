@@ -23,7 +23,15 @@ from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQu
 from promalloc.scheduler.queue.preemption import yields_to
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
 from promalloc.scheduler.queue.what_if import beside_holds, held_rows
-from promalloc.scheduler.quota import QuotaExcess, QuotaOwner, QuotaUsage, owners_of, quota_cost, user_of
+from promalloc.scheduler.quota import (
+    QuotaExcess,
+    QuotaOwner,
+    QuotaUsage,
+    owners_of,
+    quota_cost,
+    reservation_cost,
+    user_of,
+)
 
 _reserved_quota = Memo[list[tuple[float, Resources]]]()
 _MAX_OWNERS_KEPT = 4096
@@ -194,9 +202,12 @@ class Admission:
         if request.reservation:
             return NO_RESOURCES
         until = self.now + leaves_after(request, self.policy.queue, yields=False)
-        kept = [by for at, by in reserved_quota(self.cluster.timeline, owner) if at < until]
-        kept += [each.hold.quota for each in (self._keepers(request, key, owner) if key else ()) if each.hold]
-        return sum(kept, NO_RESOURCES)
+        reserved = sum(
+            (by for at, by in reserved_quota(self.cluster.timeline, owner) if at < until), NO_RESOURCES
+        )
+        unused = (reserved - self.quota_usage.counted_in_reservations(owner)).at_least(NO_RESOURCES)
+        keepers = self._keepers(request, key, owner) if key else ()
+        return sum((each.hold.quota for each in keepers if each.hold), unused)
 
     def _quota_refusal(self, request: Request, wanted: Resources, key: EnqueueKey) -> Refusal | None:
         if not (excesses := self.excesses(request, wanted, key)):
@@ -245,5 +256,5 @@ def reserved_quota(timeline: Timeline, owner: QuotaOwner) -> list[tuple[float, R
     if (found := known.get(owner)) is None:
         reservations = (each for each in timeline.bookings.values() if isinstance(each, Reservation))
         own = (each for each in reservations if owner in owners_of(each.request))
-        found = known[owner] = rises((each.start, each.end, quota_cost(each.members)) for each in own)
+        found = known[owner] = rises((each.start, each.end, reservation_cost(each.members)) for each in own)
     return found

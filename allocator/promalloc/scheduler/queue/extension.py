@@ -15,7 +15,7 @@ from promalloc.scheduler.job import rules_of_lease
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.pending import NEW_REQUEST
-from promalloc.scheduler.queue.preemption import yields_to
+from promalloc.scheduler.queue.preemption import leaves_by, yields_to
 from promalloc.scheduler.queue.what_if import held_rows
 from promalloc.scheduler.quota import quota_cost
 from promalloc.scheduler.resolve import denial, with_queue_terms
@@ -89,20 +89,32 @@ def _counting_on(admission: Admission, lease: Lease, longer: Lease) -> Iterator[
     """Yields each time by which the lease must have gone, and why."""
     cluster, now, request = admission.cluster, admission.now, longer.request
     timeline, rows = cluster.timeline, list(cluster.rows_of(lease))
+    # A lease that can be preempted in time is in nobody's way.
+    can_leave_by = leaves_by(longer, cluster, now, yields=request.preemptible)
     for holder in admission.holders:
-        if not (hold := holder.hold) or yields_to(request, holder.request):
+        if not (hold := holder.hold):
+            continue
+        if yields_to(request, holder.request) and (
+            can_leave_by <= (hold.starts_by or 0) or not hold.is_promise
+        ):
             continue
         if lease.gone_by <= (hold.starts_by or 0) and held_rows(cluster.table, hold).keys() & rows:
             yield hold.starts_by or 0, f"The waiting lease {holder.id} is to start on its node"
     if own := timeline.bookings.get(request.reservation or ""):
         yield own.end + (request.grace or 0), f"Reservation {own.id} ends then"
-    for member in () if request.preemptible else lease.members:
-        at, booking = timeline.needed_at(member, now, request.reservation)
+    yield from ((at, why) for at, why in _bookings(cluster, lease, now) if at < can_leave_by)
+    yield from _counting_on_its_quota(admission, lease, longer)
+
+
+def _bookings(cluster: ClusterState, lease: Lease, now: float) -> Iterator[tuple[float, str]]:
+    timeline, own = cluster.timeline, lease.request.reservation
+    for member in lease.members:
+        at, booking = timeline.needed_at(member, now, own)
         yield (
             at - cluster.handover,
             f"{member.node} is {'booked' if booking else 'outside its hours'} after that",
         )
-    for row in () if request.preemptible or own else rows:
+    for row in () if own else cluster.rows_of(lease):
         for reservation in timeline.reservations.get(row, ()):
             cpus, memory = timeline.reserved_on_hosts(reservation.start + 1)
             cpus_left = cluster.cpus[row] + cluster.cpus_in_reservations[row]
@@ -112,7 +124,6 @@ def _counting_on(admission: Admission, lease: Lease, longer: Lease) -> Iterator[
                     reservation.start - cluster.handover,
                     f"Reservation {reservation.id} needs its cores or RAM",
                 )
-    yield from _counting_on_its_quota(admission, lease, longer)
 
 
 def _counting_on_its_quota(admission: Admission, lease: Lease, longer: Lease) -> Iterator[tuple[float, str]]:

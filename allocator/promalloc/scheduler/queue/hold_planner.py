@@ -25,10 +25,10 @@ from promalloc.scheduler.job import jobs_for
 from promalloc.scheduler.members import members_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.packing.model import PackingModel
-from promalloc.scheduler.queue.holds import is_near
-from promalloc.scheduler.queue.preemption import is_overdue, leaves_by, victim_cost, yields_to
+from promalloc.scheduler.queue.holds import frees_enough, is_near
+from promalloc.scheduler.queue.preemption import is_overdue, leaves_by, notice_due_at, victim_cost, yields_to
 from promalloc.scheduler.queue.what_if import beside_holds, free_after, held_rows
-from promalloc.scheduler.quota import quota_cost
+from promalloc.scheduler.quota import QuotaExcess, quota_cost
 from promalloc.scheduler.search.budget import SEARCH_BUDGET, Budget, effort
 from promalloc.scheduler.search.candidates import SchedulingContext
 from promalloc.scheduler.search.search import search
@@ -37,6 +37,7 @@ _FIRST_LOOK = 64  # nodes; a cluster up to this size is planned exactly
 PLAN_BUDGET = 3 * SEARCH_BUDGET  # for improving a plan, in the units of the search's budget
 _WORK_PER_VACATED_NODE, _WORK_PER_SEARCH = 150, 1000
 _MAX_DELAYS = 3
+_ENDS_TRIED = (0, 1, 3, 15, 63)  # the reservations after which a plan is tried, in the order of their ends
 _DRIFT = 2.0  # seconds by which a notice may be late before the promised start moves
 
 
@@ -56,6 +57,7 @@ class HoldInputs(NamedTuple):
     reach: Reach = Reach.ALL
     others: Sequence[Hold] = ()  # whose room the job must leave alone
     for_quota: Sequence[Lease] = ()  # these must leave too, wherever they are
+    excesses: Sequence[QuotaExcess] = ()  # the quotas for which they must
 
 
 class _Leaver(NamedTuple):
@@ -75,23 +77,59 @@ def plan_hold(
 ) -> Hold | None:
     """Returns the placement that can be free soonest, with the leases in its way.
 
-    Returns None if more than leases is in the way: a hand-started job, a fault, a booking or a node that
-    is not ready. The work is bounded, so a very large job may get a later start than it could have.
+    Returns None if more than leases and reservations is in the way: a hand-started job, a fault, maintenance
+    or a node that is not ready. The work is bounded, so a very large job may be held for a later start.
     """
     promise = inputs.before if inputs.before and inputs.before.is_promise else None
     stands = promise and _is_undisturbed(promise, inputs, cluster, now)
-    if stands and inputs.reach is Reach.HELD:
-        return promise
-    hold = _clear_of_bookings(cluster, inputs, now, packing)
+    if promise and stands and inputs.reach is Reach.HELD:
+        # A search costs time, so it is made only before someone is told to leave.
+        stands = not _is_notice_due(promise, cluster, now) or _still_fits(promise, inputs, cluster, now)
+        if stands:
+            return promise
+    hold = _soonest(cluster, inputs, now, packing)
     if promise is None or (hold and hold.is_promise and (hold.starts_by or 0) <= (promise.starts_by or 0)):
         return hold
-    if stands:
+    if stands and _still_fits(promise, inputs, cluster, now):
         return promise
-    return (
-        _clear_of_bookings(cluster, inputs._replace(reach=Reach.ALL), now, packing)
-        if inputs.reach is Reach.HELD
-        else hold
-    )
+    if inputs.reach is Reach.HELD:
+        return _soonest(cluster, inputs._replace(reach=Reach.ALL), now, packing)
+    return hold
+
+
+def _is_notice_due(hold: Hold, cluster: ClusterState, now: float) -> bool:
+    rows = held_rows(cluster.table, hold)
+    leases = (held.lease for row in rows for held in cluster.nodes[row].allocations)
+    blockers = (each for each in leases if each.id in hold.blockers)
+    return any(notice_due_at(each, cluster, hold.starts_by or 0) <= now + _DRIFT for each in blockers)
+
+
+def _still_fits(hold: Hold, inputs: HoldInputs, cluster: ClusterState, now: float) -> bool:
+    """Tells by one search whether the job will have room once the leases in the hold's way have left."""
+    starts_by, rows = hold.starts_by or 0, held_rows(cluster.table, hold)
+    timeline = cluster.timeline.after(starts_by).delayed(max(0, starts_by - now)).promising(hold.members)
+    leases = (held.lease for row in rows for held in cluster.nodes[row].allocations)
+    leaving = {*hold.blockers, *(each.id for each in leases if each.gone_by <= starts_by + _DRIFT)}
+    planner = _Planner(cluster.with_timeline(timeline), inputs._replace(others=()), now, None)
+    return planner.fits(rows, leaving)
+
+
+def _soonest(
+    cluster: ClusterState, inputs: HoldInputs, now: float, packing: PackingModel | None
+) -> Hold | None:
+    """Plans beside the reservations or, if they leave no room, for a time when some of them are over."""
+
+    def after(moment: float) -> Hold | None:
+        later = cluster.with_timeline(cluster.timeline.after(moment))
+        return _clear_of_bookings(later, inputs, now, packing, moment)
+
+    hold = _clear_of_bookings(cluster, inputs, now, packing)
+    if hold or inputs.reach is not Reach.ALL or not (ends := cluster.timeline.reservation_ends()):
+        return hold
+    if (latest := after(ends[-1])) is None:
+        return None
+    earlier = (after(ends[at]) for at in _ENDS_TRIED if at < len(ends) - 1)
+    return next(filter(None, earlier), latest)
 
 
 def _is_undisturbed(hold: Hold, inputs: HoldInputs, cluster: ClusterState, now: float) -> bool:
@@ -119,13 +157,16 @@ def _is_undisturbed(hold: Hold, inputs: HoldInputs, cluster: ClusterState, now: 
 
 
 def _clear_of_bookings(
-    cluster: ClusterState, inputs: HoldInputs, now: float, packing: PackingModel | None
+    cluster: ClusterState, inputs: HoldInputs, now: float, packing: PackingModel | None, not_before: float = 0
 ) -> Hold | None:
-    hold, delay, before = None, 0.0, inputs.before
+    hold, before = None, inputs.before
+    delay = max(0, not_before + cluster.handover - now)
     for _ in range(_MAX_DELAYS):
         later = cluster.with_timeline(cluster.timeline.delayed(delay)) if delay else cluster
         if (hold := _Planner(later, inputs, now, packing).plan()) is None:
             return None
+        if not_before > (hold.starts_by or 0):
+            hold = replace(hold, starts_by=not_before, is_bounded=hold.is_bounded or not hold.blockers)
         if not (hold.is_bounded and hold.starts_by):
             return hold
         if before and before.is_bounded and before.starts_by and hold.starts_by <= before.starts_by + _DRIFT:
@@ -158,7 +199,7 @@ class _Planner:
         self._work = 0
         leavers, members = self._fewest_that_leave_first(rows, leavers, members)
         leavers, members = self._only_the_needed(leavers, members)
-        leavers += filter(None, map(self._leaver, self._inputs.for_quota))
+        leavers += filter(None, map(self._leaver, self._still_needed_for_quota(leavers, members)))
         blockers = tuple(dict.fromkeys(each.lease.id for each in leavers))
         last = max((each.leaves_by for each in leavers), default=self._last_end(members))
         # With no known start, backfilled jobs must still end before those of these leases that have an end.
@@ -169,6 +210,9 @@ class _Planner:
         )
         is_bounded = self._now <= last + self._cluster.handover < inf
         return Hold(members, self._now, known, is_bounded, blockers, quota_cost(members))
+
+    def fits(self, rows: Iterable[int], leaving: Container[str]) -> bool:
+        return bool(self._jobs and self._members(rows, leaving))
 
     def _enough_rows(self) -> tuple[list[int], list[_Leaver], tuple[Member, ...]] | None:
         """Empties more and more of the nodes that can serve a worker soonest, until the job fits.
@@ -280,6 +324,17 @@ class _Planner:
             ):
                 needed, members = rest, fitting
         return needed, members
+
+    def _still_needed_for_quota(self, leavers: list[_Leaver], members: Sequence[Member]) -> list[Lease]:
+        """Spares the leases on other nodes whose quota is freed anyway by those that must make room."""
+        needed, rows = list(self._inputs.for_quota), members_by_row(self._cluster.table, members).keys()
+        leaving = [each.lease for each in leavers if each.lease.id not in self._always_leaving]
+        for spared in needed[::-1] if leaving else ():
+            rest = [each for each in needed if each is not spared]
+            is_elsewhere = rows.isdisjoint(self._cluster.rows_of(spared))
+            if is_elsewhere and frees_enough(self._inputs.excesses, [*leaving, *rest]):
+                needed = rest
+        return needed
 
     def _last_end(self, members: Sequence[Member]) -> float:
         """Returns when the last lease on these nodes ended, for a job that waits only for GPUs to settle."""

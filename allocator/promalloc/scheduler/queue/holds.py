@@ -90,22 +90,61 @@ def quota_blockers(
     def end_of(lease: Lease) -> float:
         return leaves_by(lease, cluster, now, bool(waiting and yields_to(lease.request, waiting)))
 
-    own = [
-        each
-        for each in leases_of(allocations, excesses[0].owner)
-        if not each.outlasted_hold or end_of(each) < inf
-    ]
+    def preference(lease: Lease) -> tuple[float, ...]:
+        is_victim = (end := end_of(lease)) < lease.gone_by
+        order = now if end <= now + (lease.request.grace or 0) else end
+        return (
+            order,
+            lease.request.shared_priority if is_victim else -inf,
+            victim_cost(lease),
+            -lease.granted_at,
+        )
+
+    leases = leases_of(allocations, excesses[0].owner)
+    own = sorted((each for each in leases if not each.outlasted_hold or end_of(each) < inf), key=preference)
+    if (needed := _enough(excesses, own)) is None:
+        return None
+    if end_of(needed[-1]) == inf:
+        return own[:_MAX_QUOTA_BLOCKERS], inf  # any of the owner's leases may be the one that ends
+    if any(end_of(each) < each.gone_by for each in needed):
+        # One larger victim may do the work of several, and so may the largest few.
+        as_good = [each for each in own if preference(each)[:2] <= preference(needed[-1])[:2]]
+        singles = ([each] for each in as_good if frees_enough(excesses, [each]))
+        largest = _enough(excesses, as_good[::-1]) or needed
+        needed = min(needed, *singles, largest, key=lambda some: sum(map(victim_cost, some)))
+    return needed, max(map(end_of, needed))
+
+
+def frees_enough(excesses: Sequence[QuotaExcess], leases: Sequence[Lease]) -> bool:
+    """Tells whether every one of these quotas has room once the leases have ended."""
+    return all(sum(_freed(excess, each) for each in leases) >= excess.shortfall for excess in excesses)
+
+
+def _enough(excesses: Sequence[QuotaExcess], ordered: Sequence[Lease]) -> list[Lease] | None:
+    """Returns the first leases that together free enough, less those that the rest can do without."""
     short, needed = {each: each.shortfall for each in excesses}, []
-    for lease in sorted(own, key=lambda each: (end_of(each), victim_cost(each), -each.granted_at)):
-        cost = counted_cost(lease.request, quota_cost(lease.members))
-        counts = [each for each in short if getattr(cost, each.resource)]
-        if counts := [each for each in counts if not (each.borrow and lease.request.preemptible)]:
+    for lease in ordered:
+        if any(_freed(each, lease) for each, amount in short.items() if amount > 0):
             needed.append(lease)
-            short |= {each: short[each] - getattr(cost, each.resource) for each in counts}
-            if not (short := {each: amount for each, amount in short.items() if amount > 0}):
-                # With no known end, any of the owner's leases may be the one that ends.
-                return (needed if end_of(lease) < inf else own[:_MAX_QUOTA_BLOCKERS]), end_of(lease)
-    return None
+            short = {each: amount - _freed(each, lease) for each, amount in short.items()}
+            if max(short.values()) <= 0:
+                break
+    else:
+        return None
+    for lease in needed[::-1]:
+        without = {each: amount + _freed(each, lease) for each, amount in short.items()}
+        if max(without.values()) <= 0:
+            needed.remove(lease)
+            short = without
+    return needed
+
+
+def _freed(excess: QuotaExcess, lease: Lease) -> int:
+    request = lease.request
+    if excess.owner not in owners_of(request) or (excess.borrow and request.preemptible):
+        return 0
+    amount: int = getattr(counted_cost(request, quota_cost(lease.members)), excess.resource)
+    return amount
 
 
 def quota_hold(owner: QuotaOwner, least: Resources, blockers: Sequence[Lease], ends_at: float) -> Hold:

@@ -21,9 +21,9 @@ _VICTIM_COST = 2 * MILLI  # added to its GPUs, so that one larger victim is take
 
 def yields_to(running: Request, waiting: Request) -> bool:
     """Tells whether a job gives way to another. This is a strict order, so no two jobs evict each other."""
-    return running.preemptible and (
-        not waiting.preemptible or waiting.shared_priority > running.shared_priority
-    )
+    if not running.preemptible or running.reservation:
+        return False
+    return not waiting.preemptible or waiting.shared_priority > running.shared_priority
 
 
 def is_overdue(lease: Lease, cluster: ClusterState, now: float) -> bool:

@@ -23,7 +23,7 @@ from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.holds import leases_of
 from promalloc.scheduler.queue.preemption import leaves_by
 from promalloc.scheduler.queue.what_if import beside_holds, free_after
-from promalloc.scheduler.quota import QuotaOwner, counted_cost, owners_of, quota_cost
+from promalloc.scheduler.quota import QuotaOwner, counted_cost, owners_of, quota_cost, reservation_cost
 
 UNUSED_FOR = 1800.0  # after which a reservation that has begun is given up
 _FIRST_LOOK = 64  # nodes
@@ -80,7 +80,7 @@ def over_limit(admission: Admission, allocations: AllocationIndex, placed: Reser
     others = [
         each for each in bookings if isinstance(each, Reservation) and each.overlaps(placed.start, placed.end)
     ]
-    cost = quota_cost(placed.members)
+    cost = reservation_cost(placed.members)
     return _over_quota(admission, allocations, placed, others) or (
         None
         if placed.by_admin
@@ -148,7 +148,7 @@ def _may_run_into(admission: Admission, holder: Lease, wanted: Reservation) -> b
 
 
 def _most_at_once(reservations: Iterable[Reservation], start: float) -> Resources:
-    spans = ((max(each.start, start), each.end, quota_cost(each.members)) for each in reservations)
+    spans = ((max(each.start, start), each.end, reservation_cost(each.members)) for each in reservations)
     return sum((by for _, by in rises(spans)), NO_RESOURCES)
 
 
@@ -171,7 +171,7 @@ def _over_quota(
         return sum(held, reserved)
 
     quotas, request = admission.policy.quotas, replace(placed.request, preemptible=False)
-    cost = quota_cost(placed.members)
+    cost = reservation_cost(placed.members)
     for excess in admission.quota_usage.excesses(
         quotas, request, cost, lambda each: kept(each) - ending(each)
     ):

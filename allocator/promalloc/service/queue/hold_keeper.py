@@ -104,11 +104,13 @@ class HoldKeeper:
         wanted = promise.quota if promise else summary.least
         if excesses := admission.excesses(request, wanted, None):
             for_quota = _leaving_for_quota(state, admission, lease, excesses)
-            hold = self._on_nodes(state, admission, lease, summary, for_quota) if for_quota else None
+            hold = (
+                self._on_nodes(state, admission, lease, summary, for_quota, excesses) if for_quota else None
+            )
             return hold or self._on_quota(state, admission, lease, wanted, excesses)
         if admission.excesses(request, wanted, key):
             return None
-        hold = self._on_nodes(state, admission, lease, summary, [])
+        hold = self._on_nodes(state, admission, lease, summary, [], [])
         if hold is None or promise:
             return hold
         # Only now is it known how much the job will take of its quotas, and when.
@@ -148,6 +150,7 @@ class HoldKeeper:
         lease: Lease,
         summary: RequestSummary,
         for_quota: list[Lease],
+        excesses: list[QuotaExcess],
     ) -> Hold | None:
         old = lease.hold if lease.hold and lease.hold.members else None
         is_first = bool(self._first in (None, lease.id) and admission.policy.queue.hold_for and not for_quota)
@@ -166,7 +169,7 @@ class HoldKeeper:
             return None
         holds = (each.hold for each in admission.holders if each.id != lease.id)
         others = [each for each in holds if each and (each.is_promise or not is_first)]
-        inputs = HoldInputs(lease.request, old, reach, others, for_quota)
+        inputs = HoldInputs(lease.request, old, reach, others, for_quota, excesses)
         hold = self._searches.hold(state, admission.now, lease, inputs, case)
         if isinstance(hold, PendingSearch):
             if self._awaits(hold):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from math import inf
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 import msgspec
 from pydantic import Field
@@ -56,7 +56,9 @@ class LeaseQuery(Query):
         le=MAX_WAIT,
         description="Seconds to wait for a queued lease's start, or a preemptible one's notice",
     )
-    state: LeaseState | None = Field(None, description="Wait only if the lease is still in this state")
+    state: Literal["queued", "active"] | None = Field(
+        None, description="Wait only if the lease is still in this state"
+    )
 
 
 class QueueQuery(Query):
