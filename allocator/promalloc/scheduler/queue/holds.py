@@ -63,11 +63,15 @@ def continuing(new: Hold, old: Hold | None, leases: Mapping[str, Lease], now: fl
 def is_same_hold(old: Hold | None, new: Hold | None) -> bool:
     """Compares members only by their nodes and GPUs. They also record measured use, which always moves."""
 
-    def essence(hold: Hold) -> object:
-        rest = replace(hold, members=(), since=0 if hold.is_bounded else hold.since)
-        return rest, [(each.node, [gpu.uuid for gpu in each.gpus]) for each in hold.members]
+    def terms(hold: Hold) -> Hold:
+        return replace(hold, members=(), since=0 if hold.is_bounded else hold.since)
 
-    return old is new or bool(old and new and essence(old) == essence(new))
+    def places(hold: Hold) -> object:
+        return [(each.node, [gpu.uuid for gpu in each.gpus]) for each in hold.members]
+
+    if not (old and new):
+        return old is new
+    return terms(old) == terms(new) and (old.members is new.members or places(old) == places(new))
 
 
 def is_near(moment: float | None, settings: QueueSettings, now: float) -> bool:

@@ -129,7 +129,8 @@ def beside_holds(cluster: ClusterState, holds: Sequence[Hold], rows: Container[i
 
 def _known(table: NodeTable, hold: Hold) -> _HeldRows:
     by_hold = _held_rows.results_of(table, 2 * _MAX_HOLDS_KEPT)
-    if (known := by_hold.get(key := (id(hold.members), hold.starts_by, len(hold.blockers)))) is None:
+    # A hold that keeps its members loses only blockers that have ended, which changes no result.
+    if (known := by_hold.get(key := (id(hold.members), hold.starts_by))) is None:
         for oldest in list(by_hold)[:-_MAX_HOLDS_KEPT]:  # not all, which would drop the holds in force
             by_hold.pop(oldest, None)
         known = by_hold[key] = _HeldRows(hold, members_by_row(table, hold.members), set(hold.blockers), {})

@@ -131,7 +131,9 @@ class JobSearches:
 
         def plan() -> tuple[Hold | None, State, Reach]:
             hold = plan_hold(state.cluster, inputs, now, self._ledger.packing)
-            if hold and not is_same_hold(hold, lease.hold) and len(hold.members) > SMALL_JOB:
+            if hold and lease.hold and is_same_hold(replace(hold, since=lease.hold.since), lease.hold):
+                hold = lease.hold  # so that the writer need not compare their members in each pass
+            elif hold and len(hold.members) > SMALL_JOB:
                 # This is memoized, and would otherwise keep the writer busy.
                 for _ in range(2):  # the second time takes in the nodes that changed during the first
                     cluster = self._ledger.state.cluster
