@@ -41,7 +41,8 @@ _MAX_WAIT_AFTER_CONFLICT = 3.0
 _FAST_PLAN = 0.01  # seconds of processor time
 # Seconds between two plans for one job. A plan takes several searches, and reads every lease.
 _MIN_PLAN_PAUSE, _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE = 0.25, 0.001, 2.0
-_PLAN_PAUSE_PER_WORK = 10
+_PLAN_PAUSE_PER_WORK, _NEW_PLAN_PAUSE_PER_WORK = 10, 8
+_LONG_QUEUE = 200
 _UNDECIDED = Refusal("busy", "The search for it failed.")
 
 
@@ -86,6 +87,8 @@ class JobSearches:
         self._jobs: dict[str, _JobRecord] = {}
         self._slow_jobs: dict[str, str] = {}  # the user of each job that needs searches in the background
         self._plans: dict[Hashable, _HoldPlan] = {}  # by lease or, where nothing can be held, by case
+        self._plan_seconds = 0.0  # that the latest plan took
+        self._newly_planned, self._newly_planned_at = "", -inf
 
     def follow(self, state: State) -> None:
         """Forgets jobs that have left the queue, and everything once the nodes or the rules change."""
@@ -142,6 +145,8 @@ class JobSearches:
 
         last = self._plans.get(lease.id) or (None if inputs.before else self._plans.get(case))
         if not (last and last.stands(state, now, inputs)):
+            if not (inputs.before or self._may_plan_anew(state, now, lease)):
+                return None
             wait = MAX_WAIT if last is None or last.is_fast else 0
             found = self._holds.result(lease.id, lease.request, plan, wait)
             if isinstance(found, PendingSearch):
@@ -150,7 +155,10 @@ class JobSearches:
             pause = min(
                 _MIN_PLAN_PAUSE + len(state.allocations.leases) * _PLAN_PAUSE_PER_LEASE, _MAX_PLAN_PAUSE
             )
-            until = now + max(pause, found.seconds * _PLAN_PAUSE_PER_WORK)
+            # The jobs for which nothing can be held take turns, so that those behind them get one too.
+            turns = 1 if hold else 1 + sum(each.hold is None for each in self._plans.values())
+            until = now + max(pause, found.seconds * _PLAN_PAUSE_PER_WORK * turns)
+            self._plan_seconds = found.seconds
             version = _version(planned_on, hold)
             if hold and hold.is_promise and not _is_still_sure(hold, lease, planned_on, state):
                 hold, version = inputs.before or replace(hold, is_bounded=False), None
@@ -164,6 +172,15 @@ class JobSearches:
         if last.version != _version(state, last.hold):
             self.due_at = min(self.due_at, last.paused_until)
         return last.hold
+
+    def _may_plan_anew(self, state: State, now: float, lease: Lease) -> bool:
+        """Spaces out the plans for jobs with no hold, since a long queue often gets a new first job."""
+        if len(state.queue) > _LONG_QUEUE and lease.id != self._newly_planned:
+            if now < (due_at := self._newly_planned_at + self._plan_seconds * _NEW_PLAN_PAUSE_PER_WORK):
+                self.due_at = min(self.due_at, due_at)
+                return False
+            self._newly_planned, self._newly_planned_at = lease.id, now
+        return True
 
     def _search_in_background(
         self, state: State, admission: Admission, lease: Lease, job: _JobRecord
