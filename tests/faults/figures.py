@@ -57,6 +57,7 @@ def unexpected(calls):
         for call in calls
         if (call["status"] or 0) >= 400
         and (code := call["reply"].get("code")) not in _EXPECTED_CODES
+        and (call["op"], code) != ("renew", "denied")  # its grace is over
         and code not in _EXPECTED_FOR.get(call["client"], ())
     )
 

@@ -53,7 +53,7 @@ def after_step(lease: Lease, step: ClockStep) -> Lease:
         preempt_at = lease.notice.preempt_at + (step.after - step.before)
         new = replace(new, notice=replace(lease.notice, preempt_at=preempt_at))
     if step.applies_to(lease.granted_at) or step.applies_to(lease.expires_at - _ttl(lease)):
-        new = replace(new, expires_at=min(lease.expires_at + (step.after - step.before), new.runs_until))
+        new = replace(new, expires_at=min(lease.expires_at + (step.after - step.before), new.time_limit_at))
     if new.state is LeaseState.ORPHANED and new.expires_at > step.after:
         new = replace(new, state=LeaseState.ACTIVE)  # it was overdue only by the old clock
     return new
@@ -77,7 +77,7 @@ def without_future_times(lease: Lease, now: float) -> Lease:
         lease = replace(lease, idle_since=now, idle_seen_at=now)
     if lease.expires_at > latest + _ttl(lease):
         lease = replace(lease, expires_at=now + _ttl(lease))
-    return replace(lease, expires_at=lease.runs_until) if lease.expires_at > lease.runs_until else lease
+    return replace(lease, expires_at=lease.time_limit_at) if lease.expires_at > lease.time_limit_at else lease
 
 
 def with_ends_by(lease: Lease, now: float) -> Lease:

@@ -180,10 +180,14 @@ class Lease(Struct, frozen=True):
         return granted or sum(group.workers for group in self.request.groups) or self.request.workers
 
     @property
+    def time_limit_at(self) -> float:
+        """Returns when its max_runtime ends, or infinity if it has none or is queued."""
+        return self.granted_at + (self.request.max_runtime or inf) if self.members else inf
+
+    @property
     def runs_until(self) -> float:
-        """Returns when its max_runtime or its notice ends, or infinity if it has neither or is queued."""
-        limit = self.granted_at + (self.request.max_runtime or inf) if self.members else inf
-        return min(limit, self.notice.preempt_at) if self.notice else limit
+        """Returns when its max_runtime or its notice ends, whichever is first."""
+        return min(self.time_limit_at, self.notice.preempt_at) if self.notice else self.time_limit_at
 
     @property
     def gone_by(self) -> float:
@@ -224,13 +228,18 @@ def renewed(lease: Lease, now: float, ttl: float | None = None) -> Lease:
         return replace(lease, expires_at=now + (ttl or lease.request.ttl or DEFAULT_TTL))
     request = replace(lease.request, ttl=ttl) if ttl else lease.request
     expires_at = min(now + (request.ttl or DEFAULT_TTL), lease.runs_until)
+    expires_at = max(expires_at, lease.expires_at) if lease.notice else expires_at
     return replace(lease, state=LeaseState.ACTIVE, request=request, expires_at=expires_at)
 
 
 def noticed(lease: Lease, now: float, reason: str) -> Lease:
-    """Returns the lease with a notice to leave. It needs no renewal in its grace."""
+    """Returns the lease with a notice to leave. It needs no renewal in its grace.
+
+    Its deadline never moves back, since a holder who has not yet heard of the notice still counts on that.
+    """
     lease = replace(lease, notice=Notice(now + (lease.request.grace or 0), reason))
-    return replace(lease, expires_at=lease.runs_until) if lease.state is LeaseState.ACTIVE else lease
+    expires_at = max(lease.expires_at, lease.runs_until)
+    return replace(lease, expires_at=expires_at) if lease.state is LeaseState.ACTIVE else lease
 
 
 def released(lease: Lease, now: float, stopped: bool) -> Lease:

@@ -113,7 +113,7 @@ def test_a_higher_priority_preempts_a_lower_and_never_the_other_way(make_cluster
 
 def test_a_holder_that_does_not_stop_is_reported_and_another_is_chosen(make_cluster):
     cluster = make_cluster(node("a", gpus=2), rules=AT_ONCE)
-    stubborn, polite = guest(cluster, "stubborn", user="ann"), guest(cluster, "polite", priority=1)
+    stubborn, polite = guest(cluster, "stubborn", user="ann", ttl="20s"), guest(cluster, "polite", priority=1)
     cluster.start(stubborn)
     waiting = cluster.queue(gpus=1)
     assert told(cluster) == ["stubborn"]
@@ -132,6 +132,18 @@ def test_a_holder_that_does_not_stop_is_reported_and_another_is_chosen(make_clus
     cluster.scrape()
     cluster.scrape()
     assert cluster.get(f"/leases/{stubborn['lease']}")["end_reason"] == "preempted"
+
+
+def test_a_holder_that_has_not_heard_keeps_its_gpu_until_the_deadline_that_it_was_given(make_cluster):
+    cluster = make_cluster(node("a", gpus=1), rules=AT_ONCE)
+    deaf, waiting = guest(cluster, "deaf", ttl="5m"), cluster.queue(gpus=1)
+    assert told(cluster) == ["deaf"]
+    assert cluster.http.post(deaf["renew_url"]).json["expires_at"] == deaf["expires_at"]
+    cluster.scrape(after=280)
+    assert (cluster.state_of(deaf), cluster.state_of(waiting)) == ("active", "queued")
+    for _ in range(4):
+        cluster.scrape()
+    assert (cluster.state_of(deaf), cluster.state_of(waiting)) == ("expired", "active")
 
 
 def test_a_long_poll_reports_the_notice_at_once(make_cluster):
