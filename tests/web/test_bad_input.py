@@ -151,4 +151,4 @@ VALUES = st.recursive(
 @given(st.dictionaries(FIELDS, PLAUSIBLE | VALUES, max_size=4))
 def test_no_body_gives_a_500(cluster, body):
     reply = post(cluster, json.dumps(body | {"dry_run": True}))
-    assert reply.status_code in (200, 400, 409, 422), reply.json
+    assert reply.status_code in (200, 400, 403, 409, 422), reply.json

@@ -38,7 +38,9 @@ def _losses(history):
         if call["status"] == 404:
             yield f"{call['op']} got 404 at {call['end']:.3f}"
     for first, then in _in_order(history):
-        if first.state in LIVE and then.deadline < first.deadline:
+        # A grant sets a new deadline, which its max_runtime may bring forward.
+        was_granted = not first.members and then.members
+        if first.state in LIVE and then.deadline < first.deadline and not was_granted:
             yield f"its deadline went back from {first.view['expires_at']} to {then.view['expires_at']}"
         if first.members and not then.members:
             yield f"its grant was gone at {then.end:.3f}"
@@ -95,7 +97,9 @@ def _became_leader(history, member, later, first, then):
 
 
 def _early_ends(history):
-    deadline = max((each.deadline for each in history.observations if each.state in LIVE), default=0)
+    was_granted = any(each.members for each in history.observations)
+    states = HOLDING if was_granted else LIVE
+    deadline = max((each.deadline for each in history.observations if each.state in states), default=0)
     members = {name for each in history.observations for name in each.members}
     asked = max(map(history.release_requested_at, members or [None]))
     for each in history.observations:
