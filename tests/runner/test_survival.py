@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,6 +18,7 @@ import pytest
 from promalloc.launch.granted_lease import parse_lease
 from promalloc.launch.run.parts import job_parts
 from promalloc.launch.run.spec import job_spec
+from promalloc.runner.daemon import LINGER_SECONDS
 from promalloc.runner.folder import RunnerFolder
 from promalloc.runner.task.node import NodeLinks
 from promalloc.runner.task.part import DetachedPart, PartState
@@ -127,6 +129,19 @@ def test_a_start_is_safe_to_repeat_and_never_happens_late(user, allocator):
     links.close()
     assert [part.state for part in parts] == ["ended", "prepared", "abandoned", "missing"]
     assert (user.directory / "runs").read_text() == "run\n"
+
+
+def test_a_runner_that_was_suspended_for_longer_than_it_lingers_carries_on(user):
+    job = user.submit("--cpus 1", f"echo up; {UNTIL_TOLD}")
+    user.wait_for_log(job, "up")
+    runner = psutil.Process(user.runner_pid)
+    runner.suspend()
+    time.sleep(LINGER_SECONDS + 1)
+    runner.resume()
+    later = user.submit("--cpus 1", "true")
+    user(f"wait {later}")
+    assert user.runner_pid == runner.pid
+    user.touch("go")
 
 
 def test_a_login_that_stops_working_fails_the_task_with_advice_and_holds_no_gpu(user, allocator, logins):

@@ -59,11 +59,14 @@ class Runner:
     def run(self) -> None:
         """Works until it is stopped, or has had no work for a while."""
         idle_until = time.monotonic() + LINGER_SECONDS
-        while not self.is_stopping and time.monotonic() < idle_until:
+        while not self.is_stopping:
             try:
                 self._step()
-                if self.jobs.has_work() or any(each.is_alive() for each in self._chores.values()):
+                # This comes before the look at the clock, which jumps if the runner has been suspended.
+                if self._is_busy():
                     idle_until = time.monotonic() + LINGER_SECONDS
+                elif time.monotonic() >= idle_until:
+                    break
             except PromallocError as error:  # the disk may be full, or a suspended command has the lock
                 log.warning("%s", error)
                 idle_until = time.monotonic() + LINGER_SECONDS
@@ -71,6 +74,9 @@ class Runner:
                 os.read(self._wake_pipe, 1 << 16)
         self._leave_the_queue()
         self._links.close()
+
+    def _is_busy(self) -> bool:
+        return self.jobs.has_work() or any(each.is_alive() for each in self._chores.values())
 
     def _step(self) -> None:
         for name, values in json.loads(self._database.fact("login") or "{}").items():

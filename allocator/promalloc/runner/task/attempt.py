@@ -34,6 +34,7 @@ from promalloc.runner.task.verdict import judge
 log = logging.getLogger(__name__)
 _MAX_CONCURRENT_LOGINS = 8  # sshd drops logins beyond 10 by default, and all may share a jump host
 _RETRY_SECONDS = 1.0
+_CLEAN_UP_SECONDS = 60  # enough to outlast a broken link and log in again
 _MPI_POLL_SECONDS = 0.1
 _NOTICE_BEFORE_LIMIT = 600.0
 # How long a node may be out of reach before its part counts as lost: while the task could still succeed and
@@ -94,7 +95,7 @@ class Attempt:
             self.record = judged
         assert self.record.verdict
         ended = self.lease.release(self.record.verdict, self._job.link_timeout)
-        deadline = time.monotonic() + self._job.link_timeout
+        deadline = time.monotonic() + max(self._job.link_timeout, _CLEAN_UP_SECONDS)
         reachable = [each for each in self._parts if not each.problem]
         while (reachable := self._for_each(reachable, DetachedPart.remove)) and time.monotonic() < deadline:
             time.sleep(_RETRY_SECONDS)
