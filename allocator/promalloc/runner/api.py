@@ -135,7 +135,7 @@ class Jobs:
         return list(self._call("jobs"))
 
     def get(self, job: JobId, with_tasks: bool = True) -> Json:
-        """Returns a job. Its `task_list` has all of its tasks, or the one that the id names."""
+        """Returns a job, with its tasks in `task_list`. For an id such as "3.14", that has only task 14."""
         return dict(self._call("job", *parse_id(job), with_tasks))
 
     def wait(self, job: JobId, timeout: float | None = None, with_tasks: bool = True) -> Json:

@@ -23,7 +23,7 @@ from promalloc.runner.notices import send_notices
 from promalloc.runner.store.attempts import AttemptStore
 from promalloc.runner.store.database import JobDatabase
 from promalloc.runner.store.jobs import JobStore
-from promalloc.runner.task.attempt import Attempt, Surroundings
+from promalloc.runner.task.attempt import Surroundings, TaskAttempt
 from promalloc.runner.task.node import NodeLinks
 from promalloc.runner.task.preemption import look_for_notices
 
@@ -43,7 +43,7 @@ class Runner:
         self.jobs, self._store = JobStore(self._database), AttemptStore(self._database)
         self._links = NodeLinks(self._database.fact("runner_id") or "", self._on_part_end)
         self._surroundings = Surroundings(self._store, self._links, folder, self._poll_interval, self.wake)
-        self._attempts: dict[str, Attempt] = {}
+        self._attempts: dict[str, TaskAttempt] = {}
         self._unattended = self._store.under_way()  # these have no thread yet
         self._chores: dict[str, threading.Thread] = {}
         self._looked_at = -inf
@@ -101,13 +101,13 @@ class Runner:
         submission_of = lru_cache(self.jobs.submission)
         while self._unattended:
             record = self._unattended[0]
-            self._attempts[record.key] = attempt = Attempt(
+            self._attempts[record.key] = attempt = TaskAttempt(
                 record, submission_of(record.job), self._surroundings
             )
             threading.Thread(target=self._carry_out, args=[attempt], daemon=True).start()
             del self._unattended[0]
 
-    def _carry_out(self, attempt: Attempt) -> None:
+    def _carry_out(self, attempt: TaskAttempt) -> None:
         attempt.run()
         del self._attempts[attempt.record.key]
         self.wake()

@@ -14,7 +14,7 @@ _HOUR = 3600
 
 
 class Outcome(NamedTuple):
-    """How one job fared."""
+    """Pairs a simulated job with the times at which it ran."""
 
     job: TraceJob
     stretches: list[Stretch]

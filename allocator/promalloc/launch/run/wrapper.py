@@ -80,7 +80,7 @@ def shell_variables(values: Mapping[str, object]) -> str:
 
 @cache
 def script(package: str, name: str) -> str:
-    """Returns a shell script of this package without its comment lines, since it is sent for every job."""
+    """Reads a shell script from a package, and drops its comment lines so that less is sent to nodes."""
     return re.sub(r"(?m)^ *(#.*)?\n", "", files(package).joinpath(name).read_text())
 
 

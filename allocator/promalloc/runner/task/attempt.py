@@ -52,7 +52,7 @@ class Surroundings(NamedTuple):
     on_change: Callable[[], None]  # call it when the runner may have room for another attempt, or a notice
 
 
-class Attempt:
+class TaskAttempt:
     def __init__(self, record: AttemptRecord, submission: Submission, surroundings: Surroundings) -> None:
         self.record = record
         self.wake = threading.Event()

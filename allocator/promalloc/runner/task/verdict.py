@@ -1,4 +1,7 @@
-"""Works out how an attempt ends from the states of its parts. Any runner that polls them finds the same."""
+"""Decides whether a task has succeeded, failed or must run again, from the states of its processes.
+
+It keeps no state of its own, so a restarted runner comes to the same verdict.
+"""
 
 import signal
 from collections.abc import Sequence

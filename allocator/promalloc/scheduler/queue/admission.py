@@ -170,9 +170,9 @@ class Admission:
         )
 
     def _is_bound_by(self, holder: Lease, request: Request, key: EnqueueKey, yields: bool) -> bool:
-        """Tells whether a job must leave alone what a waiting lease holds.
+        """Tells whether a job is barred from the resources that are held for the waiting lease `holder`.
 
-        It need not if it will have left before that lease can start (backfill). Nor need it if it is ahead in
+        It is not if it will have left before that lease can start (backfill). Nor is it if it is ahead in
         the queue, unless that lease has been promised its start.
         """
         hold, table = holder.hold, self.cluster.table

@@ -338,7 +338,7 @@ class AllocateBody(_LeaseFields, _ShapeFields):
 
 
 class ReserveBody(_OwnerFields, _ShapeFields):
-    """Books resources for a later time. They are per worker, as in a request for a lease."""
+    """Asks for a reservation. Amounts such as `gpus` are for each worker."""
 
     start: MomentField
     duration: DurationField
