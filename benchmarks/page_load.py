@@ -18,6 +18,7 @@ from promalloc.model.units import GIB, MILLI
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
 from promalloc.store.store import Store
+from promalloc.telemetry.source import SignalTrial
 from promalloc.web.app import create_app
 from promalloc.web.http_server import serving
 from tests.support.browser import chromium
@@ -53,6 +54,9 @@ class _StillFleet:
         )
         pairs = zip(self._specs, samples, strict=True)
         return Snapshot(tuple(Report(spec, sample, True, self.now, self.pause) for spec, sample in pairs))
+
+    def try_signals(self, queries: object, reports: object) -> SignalTrial:
+        return SignalTrial({}, {})
 
     def start_over(self) -> None:
         """Does nothing, since it keeps nothing between reads."""

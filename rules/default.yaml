@@ -69,6 +69,10 @@ rules:
   #   when: {total_gpus: {min: 1}}
   #   reclaim_idle: 4h
 
+  ## Warns, and then ends a lease whose GPUs hold memory but have no load. A trial only reports.
+  # - name: no-parking
+  #   reclaim_unused: {below: 5%, warn_after: 1h, after: 2h, trial: true}
+
   # - name: no-huge-jobs
   #   when: {workers: {min: 17}}
   #   deny: Jobs of more than 16 workers need a word with the operators.

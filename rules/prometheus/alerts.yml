@@ -226,7 +226,11 @@ groups:
 
       # One alert per node and intruder, because one stray job may run on many GPUs.
       - alert: PromallocGpuIntruder
-        expr: sum by (node, intruder) (max without (job, instance) (promalloc_allocator_gpu_intruder_processes)) > 0
+        expr: |
+          label_replace(
+            sum by (node, intruder) (max without (job, instance) (promalloc_allocator_gpu_intruder_processes)) > 0,
+            "user", "$1", "intruder", "(.*)"
+          )
         for: 2m
         keep_firing_for: 2m
         labels: {severity: warning}
@@ -241,6 +245,31 @@ groups:
         annotations:
           summary: Lease {{ $labels.lease }} of {{ $labels.user }} was told to leave, and has not
           runbook: docs/alerts.md#promallocleaseoverstay
+
+      - alert: PromallocLeaseOvertime
+        expr: |
+          max by (lease, user) (promalloc_allocator_waste_seconds{kind="overtime"}) > 600
+          unless on (lease) promalloc_allocator_lease_overstay_seconds
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Lease {{ $labels.lease }} of {{ $labels.user }} is still running after its time limit
+          runbook: docs/alerts.md#promallocleaseovertime
+
+      - alert: PromallocGpuParked
+        expr: max by (lease, user, node) (promalloc_allocator_waste_seconds{kind="parked"}) > 3600
+        keep_firing_for: 2m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.user }} has held GPU memory on {{ $labels.node }} for over an hour with no load"
+          runbook: docs/alerts.md#promallocgpuparked
+
+      - alert: PromallocLeaseReclaimDue
+        expr: min by (lease, user) (promalloc_allocator_lease_reclaim_seconds)
+        labels: {severity: info}
+        annotations:
+          summary: Lease {{ $labels.lease }} of {{ $labels.user }} is unused, and will be taken back
+          runbook: docs/alerts.md#promallocleasereclaimdue
 
       - alert: PromallocReservationAtRisk
         expr: max(promalloc_allocator_reservations{state="at_risk"}) > 0

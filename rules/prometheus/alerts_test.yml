@@ -283,6 +283,41 @@ tests:
               summary: Lease x of ada has been idle for over an hour
               runbook: docs/alerts.md#promallocleaseidle
 
+  - name: waste
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_waste_seconds{kind="parked",user="bob",node="a"}
+        values: 3550+60x1
+      - series: promalloc_allocator_waste_seconds{kind="overtime",lease="x",user="ada",node="a"}
+        values: 550+60x1
+      - series: promalloc_allocator_lease_reclaim_seconds{lease="y",user="{{ eve }}"}
+        values: _ 3000
+    alert_rule_test:
+      - {alertname: PromallocGpuParked, eval_time: 50s, exp_alerts: []}
+      - {alertname: PromallocLeaseOvertime, eval_time: 50s, exp_alerts: []}
+      - {alertname: PromallocLeaseReclaimDue, eval_time: 50s, exp_alerts: []}
+      - alertname: PromallocGpuParked
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {node: a, user: bob, severity: info}
+            exp_annotations:
+              summary: bob has held GPU memory on a for over an hour with no load
+              runbook: docs/alerts.md#promallocgpuparked
+      - alertname: PromallocLeaseOvertime
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {lease: x, user: ada, severity: warning}
+            exp_annotations:
+              summary: Lease x of ada is still running after its time limit
+              runbook: docs/alerts.md#promallocleaseovertime
+      - alertname: PromallocLeaseReclaimDue
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {lease: "y", user: "{{ eve }}", severity: info}
+            exp_annotations:
+              summary: Lease y of {{ eve }} is unused, and will be taken back
+              runbook: docs/alerts.md#promallocleasereclaimdue
+
   - name: rejected rules
     interval: 1m
     input_series:
@@ -418,7 +453,7 @@ tests:
       - alertname: PromallocGpuIntruder
         eval_time: 2m
         exp_alerts:
-          - exp_labels: {node: a, intruder: bob, severity: warning}
+          - exp_labels: {node: a, intruder: bob, user: bob, severity: warning}
             exp_annotations:
               summary: bob runs processes on a GPU of a that another lease holds
               runbook: docs/alerts.md#promallocgpuintruder

@@ -52,3 +52,11 @@ def test_alertmanager_ships_with_an_empty_receiver_and_accepts_the_documented_on
     edited.write_text(yaml.safe_dump(shipped | yaml.safe_load(example)))
     done = subprocess.run([tool("amtool"), "check-config", SHIPPED, edited], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_documented_route_tells_a_user_and_keeps_odd_names_out_of_addresses(tmp_path):
+    (example,) = re.findall(r"```yaml\n(route:[^`]*)```", RUNBOOK)
+    (tmp_path / "routes.yml").write_text(example)
+    command = [tool("amtool"), "config", "routes", "test", f"--config.file={tmp_path / 'routes.yml'}"]
+    for user, receivers in (("ann", "users,operators"), ("ann@evil.example", "operators")):
+        assert subprocess.check_output([*command, f"user={user}"], text=True).strip() == receivers

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from promalloc.simulation.trace import TraceError, read_trace
+from promalloc.csv_files import CsvError
+from promalloc.simulation.trace import read_trace
 from tests.support.manual import code_blocks, command_lines, read_pages
 
 PAGE = read_pages("how-to/simulate-a-policy")
@@ -103,7 +104,7 @@ def test_a_file_means_the_same_however_it_was_saved(saved):
     ],
 )
 def test_a_bad_file_is_explained(text, advice):
-    with pytest.raises(TraceError, match=advice):
+    with pytest.raises(CsvError, match=advice):
         read_trace(text.splitlines())
 
 
@@ -111,7 +112,7 @@ def test_a_bad_file_is_explained(text, advice):
 def test_any_rows_are_read_or_explained(rows):
     try:
         jobs = read_trace(["submit,duration,gpus", *rows.splitlines()])
-    except TraceError as error:
+    except CsvError as error:
         assert str(error).startswith(("line ", "it has no jobs"))
     else:
         assert all(each.submit >= 0 and each.duration >= 0 for each in jobs)

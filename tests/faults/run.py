@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from random import Random
 
+from promalloc.client.api import Client
 from tests.faults import figures, planted
 from tests.faults.caller import Caller, read
 from tests.faults.checker import check
@@ -66,11 +67,16 @@ def fault_run(directory, settings, cut_short=lambda: False):
         seconds = round(time.time() - started)
         exited = [each.log[-2000:] for each in servers.allocators if each.process.poll() is not None]
         _list_all_leases(servers, recorder, finished)
+        events = Client([each.address for each in servers.allocators], use_settings=False).events(
+            kind="lease"
+        )
+    (directory / "events.json").write_text(json.dumps(events))
     (directory / "outages.json").write_text(json.dumps(outages.records, indent=1))
     calls = read_calls(history)
-    violations, peaks = check(calls, SITE, outages.records)
+    violations, peaks = check(calls, SITE, outages.records, events)
     counts = {
         "seconds": seconds,
+        "events of leases": len(events),
         **figures.summarize(calls, outages.records),
         "peak use, as a fraction of the limit": {kind: round(peak, 3) for kind, peak in peaks.items()},
     }

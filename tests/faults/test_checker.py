@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.faults.checker import check
+from tests.faults.checker.events import check_events
+from tests.faults.checker.history import LeaseHistory, Observation
 from tests.support.tools import REPOSITORY
 
 GIB = 1 << 30
@@ -480,3 +482,25 @@ def test_a_reserved_gpu_goes_to_no_lease_that_would_stay(history, asked, kinds):
 def test_a_reservation_that_cannot_be_cancelled_is_lost(history):
     history.add_call(10, 404, op="unreserve", reservation="first")
     assert history.kinds() == {"lost"}
+
+
+@pytest.mark.parametrize(
+    ("steps", "kinds"),
+    [
+        ("queued granted released", []),
+        ("queued released", ["events"]),
+        ("queued granted granted released", ["events"]),
+        ("queued granted preempted released", ["events"]),
+        ("queued granted", ["events"]),
+    ],
+)
+def test_each_change_must_have_exactly_one_event(steps, kinds):
+    view = {"state": "released", "members": [], "granted_at": "then", "preempt_at": None}
+    histories = {"x": LeaseHistory("x", observations=[Observation(0, 1, view)], listed=True)}
+    states = [None, *({"granted": "active", "preempted": "active"}.get(each, each) for each in steps.split())]
+    events = [
+        {"lease": "x", "action": action, "before": before, "after": after, "reason": None}
+        for action, before, after in zip(steps.split(), states, states[1:], strict=False)
+    ]
+    assert sorted({each.kind for each in check_events(events, histories)}) == kinds
+    assert "stray_event" in [each.kind for each in check_events(events, {})]

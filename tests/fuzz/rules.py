@@ -72,4 +72,8 @@ def _use(policy):
             test.selector.accepts("NVIDIA H100" if test.selector.kind.textual else 1.0)
     for quota in policy.quotas:
         limits = list(quota.limits.values())
-        assert quota.pattern and limits and all(0 <= limit < 2**63 for limit in limits)
+        assert (
+            (quota.team or quota.user)
+            and (limits or quota.per)
+            and all(0 <= limit < 2**63 for limit in limits)
+        )

@@ -12,7 +12,7 @@ def test_the_queue_keeps_the_defaults_that_the_file_leaves_out():
 def test_quotas_may_be_fractional_or_zero_and_split_over_entries():
     quotas = "[{Team: Vision, gpus: 2.5}, {team: vision, memory: 1KiB}, {user: vision, gpus: 0, cpus: 0.5}]"
     assert load(f"version: 1\nquotas: {quotas}").quotas == (
-        Quota("team", "Vision", {"gpus": 2500}),
-        Quota("team", "vision", {"memory": 1024}),
-        Quota("user", "vision", {"gpus": 0, "cpus": 500}),
+        Quota("Vision", None, {"gpus": 2500}),
+        Quota("vision", None, {"memory": 1024}),
+        Quota(None, "vision", {"gpus": 0, "cpus": 500}),
     )

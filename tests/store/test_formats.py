@@ -12,12 +12,14 @@ import pytest
 from promalloc.model.lease import Lease, LeaseState
 from promalloc.model.units import GIB
 from promalloc.site.demo import SimulatedGpu
-from promalloc.store import newcomers, tables
+from promalloc.store import events, newcomers, tables
 from promalloc.store.errors import StoreError
+from promalloc.store.events import EventFilter
 from promalloc.store.store import LeaseFilter, Store
 from tests.support.cluster import Cluster, indices, node
 
 FORMATS = Path(__file__).with_name("formats")
+OLD_USAGE = (20833, "user-1", "", "", 100, 85, 42.5, 0, 0, 0)
 
 
 def restore(version, path):
@@ -64,7 +66,9 @@ def test_every_stored_value_is_read(tmp_path, version):
             written = columns | {
                 key: json.loads(columns.get(key) or "[]") for key in ("request", "members", "returned")
             }
-            written |= {key: json.loads(columns.get(key) or "null") for key in ("waiting", "notice")}
+            written |= {
+                key: json.loads(columns.get(key) or "null") for key in ("waiting", "notice", "warning")
+            }
             written["usage_summary"] = json.loads(columns.get("usage_summary") or "{}")
             assert holds(msgspec.to_builtins(store.lease(row["id"])), written), row["id"]
         inventory = [[json.loads(row["spec"]), row["seen_at"]] for row in nodes]
@@ -113,7 +117,7 @@ def test_old_gpu_drains_and_newcomers_hold(tmp_path):
 
 
 def test_the_newest_dump_s_rows_mean_the_same_in_each_database(open_store, location, tmp_path):
-    restore("0005", tmp_path / "dump.db")
+    restore("0006", tmp_path / "dump.db")
     dump, store = open_store(tmp_path / "dump.db"), open_store(location)
     with dump.reading() as source, store.write() as transaction:
         for table in tables.metadata.sorted_tables:
@@ -124,7 +128,17 @@ def test_the_newest_dump_s_rows_mean_the_same_in_each_database(open_store, locat
     assert [member.node for member in store.lease("held").waiting.hold.members] == ["b", "a"]
     assert [each.node for each in store.read(partial(newcomers.announcements, heard_after=0))] == ["wait"]
     with store.reading() as connection:
-        assert (20833, "user-1", "", 100, 85, 42.5) in connection.execute(tables.usage.select()).all()
+        assert OLD_USAGE in connection.execute(tables.gpu_time.select()).all()
+        assert [each.actor for each in events.page(connection, EventFilter())[0]] == ["ops"]
+    with store.write() as transaction:
+        assert [each.token.teams for each in transaction.current(0).tokens] == [("vision", "nlp")]
+
+
+@pytest.mark.parametrize("version", ["0004", "0005"])
+def test_old_usage_totals_stay_with_an_unknown_model(tmp_path, version):
+    restore(version, tmp_path / "leases.db")
+    with closing(Store(tmp_path / "leases.db")) as store, store.reading() as connection:
+        assert OLD_USAGE in connection.execute(tables.gpu_time.select()).all()
 
 
 def test_a_damaged_row_is_named(tmp_path):

@@ -16,7 +16,7 @@ def count_until(store, time):
 
 
 def test_only_counted_leases_that_ended_thirty_days_ago_go(cluster_on, location, monkeypatch):
-    monkeypatch.setattr(pruner, "LEASES_PER_WRITE", 2)
+    monkeypatch.setattr(pruner, "ROWS_PER_WRITE", 2)
     cluster = cluster_on(location, node("a"))
     store, ages = cluster.service.store, (29.9, 30.1, 35, 41, 42, 43, 44, 45)
     add(store, lease("live"), *(lease(str(age), ended_at=cluster.now - age * DAY) for age in ages))

@@ -1,4 +1,4 @@
-from promalloc.cluster.usage.gpu_time import DAY
+from promalloc.model.periods import DAY
 from tests.support.cluster import node
 
 

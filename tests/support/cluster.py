@@ -21,7 +21,7 @@ from promalloc.service.service import Service
 from promalloc.site.demo import Process, SimulatedGpu, SimulatedNode
 from promalloc.store.store import Store
 from promalloc.telemetry.direct import parse_scrape
-from promalloc.telemetry.source import TelemetryError
+from promalloc.telemetry.source import SignalTrial, TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.web.app import create_app
 from promalloc.web.schemas.fields import timestamp
@@ -129,7 +129,8 @@ class Cluster:
         """Time passes with no scrape."""
         self.now += seconds
         self.run_loops(
-            "database", "deadlines", "activity", "peaks", "bookings", "reservations", "queue", "events"
+            *("database", "deadlines", "activity", "peaks", "waste"),
+            *("bookings", "reservations", "queue", "rule events", "events"),
         )
 
     def set_rules(self, text):
@@ -141,6 +142,10 @@ class Cluster:
             raise TelemetryError(self.outage)
         reports = tuple(target.report() for name, target in self._targets.items() if name in self.nodes)
         return Snapshot(reports, dict(self.signals))
+
+    def try_signals(self, queries, reports):
+        failing = {name: "it fails" for name in queries if name not in self.signals}
+        return SignalTrial(self.signals, failing)
 
     def ask(self, **request):
         return self.http.post("/allocate", json=request)

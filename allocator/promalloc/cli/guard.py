@@ -41,7 +41,9 @@ class GuardOptions(NamedTuple):
         except (TokenFileError, CertificateError) as error:
             raise click.ClickException(str(error)) from None
         if keyring is not None and not len(keyring):
-            log.warning("%s has no token, so nobody can call: see `promalloc tokens create`", self.tokens)
+            log.warning(
+                "%s has no token, so only those in the database work: see `promalloc tokens`", self.tokens
+            )
         names = {host, *self.allow_host}
         if not unmapped_ip(listener.getsockname()[0]).is_loopback:
             self._check_exposure(host)

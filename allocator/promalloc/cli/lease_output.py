@@ -8,10 +8,9 @@ from typing import Any
 from promalloc.cli.output import abbreviated, from_now, say, short_model, table
 from promalloc.cli.usage_summary import show_usage_summary
 from promalloc.client.errors import Json
+from promalloc.launch.lease_warnings import RESOURCE_WORDS, usage_warnings
 from promalloc.model.units import counted, format_duration, format_size
 from promalloc_exporter.port_ranges import port_ranges
-
-_RESOURCES = {"vram": "GPU memory", "memory": "RAM", "cpus": "CPU", "gpus": "GPU capacity"}
 
 
 def show_lease(lease: Json) -> None:
@@ -101,49 +100,6 @@ def show_leases(page: Json) -> None:
     table(headings, map(_lease_row, leases), optional=("CPUS", "RAM", "ENDS", "JOB"))
 
 
-def usage_warnings(lease: Json) -> dict[tuple[object, ...], str]:
-    """Returns warnings about intruders, use of others' GPUs, overuse and lost members.
-
-    A warning keeps its key while its cause lasts, so a caller can show each one only once.
-    """
-    warnings: dict[tuple[object, ...], str] = {}
-    for each in lease.get("intruders") or ():
-        warnings["intruder", each["gpu"], each["user"], each["lease"]] = (
-            f"{_gpu_name(each)} belongs to this lease, but {_owner(each)} has {_processes(each)} on it."
-        )
-    for each in lease.get("trespasses") or ():
-        warnings["trespass", each["gpu"], each["lease"]] = (
-            f"This lease or its user has {_processes(each)} on {_gpu_name(each)}, which belongs to "
-            f"{_owner(each)}. Use only the GPUs in the lease's CUDA_VISIBLE_DEVICES."
-        )
-    for resource, ratio in (lease.get("overuse") or {}).items():
-        name = _RESOURCES.get(resource, resource)
-        use = f"{ratio:g} times the {name} that it was granted" if ratio else f"{name} but was granted none"
-        warnings["overuse", resource] = (
-            f"This lease uses {use}, which can harm other jobs. Use less, or ask for more."
-        )
-    for member in lease["members"]:
-        if member.get("state") == "lost":
-            warnings["lost", member["id"]] = (
-                f"{member['id']} is lost: its node {member['node']} has rebooted."
-            )
-    return warnings
-
-
-def _gpu_name(use: Json) -> str:
-    return f"GPU {use['index']} of {use['node']}"
-
-
-def _owner(use: Json) -> str:
-    user = f"user {use['user']}" if use["user"] else "an unknown user"
-    return f"{user} (lease {use['lease']})" if use["lease"] else user
-
-
-def _processes(use: Json) -> str:
-    count = "1 process" if use["processes"] == 1 else f"{use['processes']} processes"
-    return f"{count} using {format_size(use['vram_bytes'])}" if use["vram_bytes"] else count
-
-
 def _short_warnings(lease: Json) -> list[str]:
     """Returns the warnings in a form that fits a table cell."""
     intruders = list(dict.fromkeys(each["user"] or "unknown" for each in lease.get("intruders") or ()))
@@ -152,7 +108,7 @@ def _short_warnings(lease: Json) -> list[str]:
         *([f"intruder: {abbreviated(intruders, 2)}"] if intruders else []),
         *(["on another lease's GPU"] if lease.get("trespasses") else []),
         *(
-            f"too much {_RESOURCES.get(name, name)}" + (f" ({ratio:.3g}x)" if ratio else "")
+            f"too much {RESOURCE_WORDS.get(name, name)}" + (f" ({ratio:.3g}x)" if ratio else "")
             for name, ratio in overuse
         ),
     ]

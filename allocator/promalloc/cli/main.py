@@ -15,15 +15,16 @@ _COMMANDS = {
     "init": "init",
     "jobs": "jobs logs wait cancel retry runner",
     "leases": "allocate adopt renew release leases",
-    "nodes": "nodes events drain undrain forget newcomers accept reject",
+    "login": "login",
+    "nodes": "nodes drain undrain forget newcomers accept reject",
     "queue": "queue reserve reservations unreserve",
+    "reports": "events usage waste",
     "rules": "rules",
     "run": "run shell",
     "serve": "serve up",
     "simulate": "simulate",
     "submit": "submit",
     "tokens": "tokens",
-    "usage": "usage",
 }
 _MODULE_OF = {name: module for module, names in _COMMANDS.items() for name in names.split()}
 

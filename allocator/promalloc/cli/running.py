@@ -23,6 +23,7 @@ from promalloc.client.transport import DEFAULT_URL
 from promalloc.model.addresses import local_address
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
+from promalloc.model.token import Role
 from promalloc.model.units import GIB, MIB, MILLI, counted
 from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile, problem_lines
@@ -40,7 +41,6 @@ from promalloc.store.private_files import make_private_folder
 from promalloc.store.store import Store
 from promalloc.telemetry.prometheus_api import PrometheusAccess
 from promalloc.web.auth.keyring import Keyring
-from promalloc.web.auth.tokens import Role
 from promalloc.web.connections import prepare_process_limits
 from promalloc.web.schemas.lease_request import AllocateBody
 

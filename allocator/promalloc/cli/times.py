@@ -34,6 +34,30 @@ def parse_time(text: str, now: datetime | None = None) -> datetime:
     return _on_the_clock(_in_words(text, now), now.tzinfo)
 
 
+def parse_past_time(text: str) -> datetime:
+    """Reads a time that has passed. A duration such as 2d means that long ago."""
+    with suppress(ValueError):
+        return datetime.now(UTC) - timedelta(seconds=parse_duration(text.lower().removesuffix("ago")))
+    moment = parse_time(text)
+    if moment > datetime.now(UTC) and not re.search(r"\d{4}", text):
+        raise click.BadParameter(
+            f"{quoted(text)} reads as {moment:%Y-%m-%d %H:%M}: write a date, or an age such as 2d"
+        )
+    return moment
+
+
+def parse_future_time(text: str) -> datetime:
+    """Reads a time that is to come, in UTC and whole seconds. A duration such as 90d counts from now."""
+    now, moment = datetime.now(UTC), None
+    with suppress(ValueError):
+        moment = now + timedelta(seconds=parse_duration(text))
+    if not now < (moment := moment or parse_time(text)) < now + timedelta(days=36525):
+        raise click.BadParameter(
+            f"{quoted(text)} is not in the next 100 years: give a later time, such as 90d"
+        )
+    return moment.astimezone(UTC).replace(microsecond=0)
+
+
 def shown_time(timestamp: str) -> str:
     """Formats one of the API's times on this machine's clock, with the weekday and the zone."""
     return f"{datetime.fromisoformat(timestamp).astimezone():%a %Y-%m-%d %H:%M %Z}"

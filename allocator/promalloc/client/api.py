@@ -15,6 +15,9 @@ from promalloc.client.errors import Json, PromallocError
 from promalloc.client.held_lease import HeldLease, LeaseCallback, end_query
 from promalloc.client.transport import Transport
 from promalloc.client.waiting import SHORT_TTL, QueueWaiter
+from promalloc.token_secrets import digest, id_in, new_secret
+
+_REVIEW_TIMEOUT = 330.0  # a diff of many requests takes minutes
 
 
 class Client:
@@ -81,13 +84,23 @@ class Client:
         )
 
     def release(
-        self, lease: str, stopped: bool = False, exit_code: int | None = None, cause: str | None = None
+        self,
+        lease: str,
+        stopped: bool = False,
+        exit_code: int | None = None,
+        cause: str | None = None,
+        reason: str | None = None,
     ) -> Json:
         """Ends a lease. Pass `stopped` if the job has exited, so that its GPUs can be reused at once.
 
-        `exit_code` and `cause` say how the job ended, and the lease keeps them.
+        `exit_code` and `cause` say how the job ended, and the lease keeps them. `reason` says why you
+        end it, for its holder and for the events.
         """
-        return self._call("DELETE", f"/leases/{_segment(lease)}", query=end_query(stopped, exit_code, cause))
+        return self._call(
+            "DELETE",
+            f"/leases/{_segment(lease)}",
+            query=end_query(stopped, exit_code, cause) | {"reason": reason},
+        )
 
     def release_member(self, lease: str, member: str, stopped: bool = False) -> Json:
         """Releases one member of a lease, and returns the rest of the lease."""
@@ -152,8 +165,23 @@ class Client:
         """Removes a lost node from the list of nodes."""
         return self._call("DELETE", f"/nodes/{_segment(node)}")
 
-    def events(self, **filters: str | None) -> list[Json]:
-        return self._all_pages("events", filters)
+    def events(
+        self,
+        last: int | None = None,
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+        **filters: str | None,
+    ) -> list[Json]:
+        """Returns all events that match the query of GET /events, or the `last` few, oldest first."""
+        filters |= {"since": _time(since) if since else None, "until": _time(until) if until else None}
+        if last is None:
+            return self._all_pages("events", filters)
+        page = self._call("GET", "/events", query=filters | {"newest": "true", "limit": str(min(last, 1000))})
+        found: list[Json] = page["events"]
+        while page["next"] and len(found) < last:
+            page = self._call("GET", page["next"])
+            found[:0] = page["events"]
+        return found[-last:]
 
     def newcomers(self) -> list[Json]:
         """Returns the exporters that have announced themselves."""
@@ -168,6 +196,48 @@ class Client:
     def usage(self, **query: str | None) -> Json:
         """Returns the GPU-hours report. The keyword arguments are the query of GET /usage."""
         return self._call("GET", "/usage", query=query)
+
+    def waste(self, **query: str | None) -> Json:
+        """Returns the GPU time that is being lost. The keyword arguments are the query of GET /waste."""
+        return self._call("GET", "/waste", query=query)
+
+    def check_rules(self, rules: str) -> list[Json]:
+        """Returns the warnings about the text of a rules file. Raises Refused if it is not valid."""
+        reply = self._transport.call("POST", "/rules/check", {"rules": rules}, timeout=_REVIEW_TIMEOUT)
+        return list(reply.body["warnings"])
+
+    def diff_rules(self, rules: str, since: str | None = None) -> Json:
+        """Returns what the text of a rules file would change, for the nodes and for past requests."""
+        return self._transport.call(
+            "POST", "/rules/diff", {"rules": rules, "since": since}, timeout=_REVIEW_TIMEOUT
+        ).body
+
+    def whoami(self) -> Json:
+        return self._call("GET", "/whoami")
+
+    def tokens(self, **filters: str | None) -> list[Json]:
+        return self._all_pages("tokens", filters)
+
+    def create_token(
+        self,
+        user: str,
+        role: str = "user",
+        teams: Sequence[str] = (),
+        expires_at: datetime | str | None = None,
+        secret: str | None = None,
+    ) -> Json:
+        """Creates a token, and returns it with its `secret`. That is made here, and only its hash is sent."""
+        secret = secret or new_secret()[1]
+        body = {"id": id_in(secret), "sha256": digest(secret), "user": user, "role": role}
+        terms = {
+            "teams": [teams] if isinstance(teams, str) else list(teams),
+            "expires_at": expires_at and _time(expires_at),
+        }
+        return self._call("POST", "/tokens", body | terms) | {"secret": secret}
+
+    def revoke_tokens(self, name: str) -> list[Json]:
+        """Revokes a token by its id or its secret, or all tokens of a user, and returns them."""
+        return list(self._call("DELETE", f"/tokens/{_segment(id_in(name) or name)}")["tokens"])
 
     def ready(self) -> Json:
         """Returns the allocator's readiness and warnings, or raises Refused if it is not ready."""

@@ -28,9 +28,13 @@ _REPLY_KEYS = (
     {"name", "drained"},
     {"address", "since"},
     {"forgotten"},
-    {"telemetry", "warnings"},
+    {"warnings"},
+    {"waste"},
+    {"sections", "requests"},
+    {"id", "role"},
+    {"needs_token"},
     {"usage", "as_of"},
-    *({kind, "next"} for kind in ("leases", "nodes", "events", "newcomers", "reservations")),
+    *({kind, "next"} for kind in ("leases", "nodes", "events", "newcomers", "reservations", "tokens")),
 )
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from promalloc.model.hardware import GpuSpec
 from promalloc.model.node import LABEL_PREFIX, NodeConfig
+from promalloc.model.policy import Condition
 from promalloc.model.request import DEFAULT_TTL, Request
 from promalloc.model.selectors import Value, ValueKind
 from promalloc.model.snapshot import GpuSample, NodeSample
@@ -140,3 +141,17 @@ def request_attribute(name: str) -> FromRequest:
         return REQUEST_ATTRIBUTES[name]
     key = name.removeprefix(SELECT_PREFIX)
     return FromRequest(ValueKind.TEXT, lambda request, _: dict(request.select).get(key) or None)
+
+
+def request_passes(condition: Condition, request: Request, total_gpus: int) -> bool:
+    """Applies one test of a `when` to a request whose whole job has `total_gpus`."""
+    attribute, selector = request_attribute(condition.field), condition.selector
+    value = attribute.read(request, total_gpus)
+    if value is not None:
+        return any(map(selector.accepts, value)) if isinstance(value, tuple) else selector.accepts(value)
+    if selector.allow_missing is not None:
+        return selector.allow_missing
+    if attribute.if_missing is not None:
+        return selector.accepts(attribute.if_missing)
+    # A request that names no model or label may be given any, so it passes every `not` test.
+    return bool(selector.none_of) and (condition.field != "gpu_model" or request.gpu_count > 0)

@@ -1,7 +1,7 @@
 """Defines what is free on a node. Anything that is unknown is not free."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from itertools import count
 
 from msgspec import Struct
@@ -19,6 +19,7 @@ from promalloc.cluster.accounting import (
 from promalloc.cluster.allocations import Allocation
 from promalloc.cluster.attribution import host_uses, may_be_holder, total
 from promalloc.cluster.gpu_states import FreeGpu, drained, free_gpus
+from promalloc.cluster.kept_gpus import kept_positions
 from promalloc.model.lease import Lease
 from promalloc.model.node import NodeConfig, NodeStatus
 from promalloc.model.snapshot import GpuSample, NodeSample
@@ -41,6 +42,7 @@ class FreeNode(Struct, frozen=True, gc=False):
     ports_by_user: Mapping[str, int] = {}  # the names are in lower case
     first_unopened_gpu: int | None = None  # None where there is no sample
     in_reservations: tuple[int, int] = (0, 0)  # the cores and RAM that jobs in reservations hold
+    kept_gpus: Collection[int] = ()  # the positions of the GPUs that are now kept for certain jobs
 
 
 NOTHING_FREE = FreeNode(0, 0, Account(0, 0, 0), Account(0, 0, 0), [], set(), ())
@@ -81,6 +83,7 @@ def free(
         by_user,
         before.first_unopened_gpu if before else _first_unopened_gpu(config, sample),
         (sum(each.cpus for each in inside), sum(each.memory for each in inside)) if inside else (0, 0),
+        kept_positions(config.kept_gpus, gpus) if config.kept_gpus else (),
     )
 
 

@@ -15,15 +15,16 @@ from promalloc.model.hardware import NodeSpec
 from promalloc.model.hours import Hours
 from promalloc.model.lease import Member
 from promalloc.model.node import LABEL_PREFIX, DrainTarget, NodeConfig
-from promalloc.model.policy import Condition, Policy
+from promalloc.model.policy import Condition, KeptGpus, Policy
 from promalloc.model.resources import Resources
-from promalloc.model.selectors import Mask
+from promalloc.model.selectors import Mask, Selector, ValueKind
 from promalloc.model.units import MILLI
 
 Counts = NDArray[np.int64]
 Positions = NDArray[np.intp]
 
 _MAX_COLUMNS_KEPT = 128  # a request can name any label
+_SETTINGS = ("head_eligible", "idle_below", "reserve_cpus", "reserve_memory", "owner", "hours", "kept_gpus")
 
 
 class NodeTable:
@@ -70,6 +71,7 @@ class NodeTable:
 
         self.rows_by_owner: dict[tuple[str, str], list[int]] = {}  # the names are in lower case
         self.rows_by_hours: dict[Hours, list[int]] = {}
+        self.rows_by_kept_gpus: dict[KeptGpus, list[int]] = {}
         for row, config in enumerate(self.configs):
             if config.owner:
                 self.rows_by_owner.setdefault((config.owner.kind, config.owner.name.casefold()), []).append(
@@ -77,6 +79,8 @@ class NodeTable:
                 )
             if config.hours:
                 self.rows_by_hours.setdefault(config.hours, []).append(row)
+            if config.kept_gpus and config.kept_gpus.count:
+                self.rows_by_kept_gpus.setdefault(config.kept_gpus, []).append(row)
         self.is_owned = np.array([config.owner is not None for config in self.configs], dtype=np.bool_)
 
         self._rows_of_gpu: dict[str, tuple[int, ...]] = {}
@@ -102,6 +106,20 @@ class NodeTable:
         """Marks the GPUs of each model."""
         models = cast(TextColumn, self.column("gpu.model"))
         return {model: models.equal_to(model) for model in sorted({gpu.model for gpu in self.gpus})}
+
+    @memoized(_MAX_COLUMNS_KEPT)
+    def gpus_named(self, gpu_model: str) -> Mask:
+        """Marks the GPUs of the models that a quota names."""
+        return self.column("gpu.model").test(Selector(ValueKind.MODEL, (gpu_model,)))
+
+    @memoized()
+    def kept_when_empty(self) -> Mask:
+        """Marks the GPUs that would be kept for certain jobs if nothing were running."""
+        is_kept = np.zeros(len(self.gpus), np.bool_)
+        for kept, rows in self.rows_by_kept_gpus.items():
+            for slots in map(self.slots, rows):
+                is_kept[slots.start + np.flatnonzero(~self.is_split[slots])[-kept.count :]] = True
+        return is_kept
 
     @memoized()
     def rows_by_model(self) -> dict[str, Mask]:
@@ -167,24 +185,14 @@ def configured(spec: NodeSpec, policy: Policy) -> NodeConfig:
     """
     config = NodeConfig(spec, spec.labels, policy.telemetry.idle_below, policy.telemetry.warm_up)
     for entry in policy.nodes:
-        if all(_matches(condition, config) for condition in entry.match):
-            settings = {
-                name: value
-                for name in (
-                    "head_eligible",
-                    "idle_below",
-                    "reserve_cpus",
-                    "reserve_memory",
-                    "owner",
-                    "hours",
-                )
-                if (value := getattr(entry, name)) is not None
-            }
+        if all(node_passes(condition, config) for condition in entry.match):
+            settings = {name: value for name in _SETTINGS if (value := getattr(entry, name)) is not None}
             config = replace(config, labels={**config.labels, **entry.labels}, **settings)
     return config
 
 
-def _matches(condition: Condition, config: NodeConfig) -> bool:
+def node_passes(condition: Condition, config: NodeConfig) -> bool:
+    """Applies one test of a `match`."""
     attribute = node_attribute(condition.field)
     assert isinstance(attribute, FromNodeConfig)
     return condition.selector.accepts(attribute.read(config))

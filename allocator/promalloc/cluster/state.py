@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from copy import copy
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,8 +47,16 @@ _NO_READING = GpuSample()
 _MUTABLE_FIELDS = (
     *("nodes", "drains", "gpu_drains", "_states", "_is_ready", "cpus", "memory", "ports", "free_gpus"),
     *("fingerprints", "gpu_state", "is_free", "share", "vram", "unleased", "in_foreign_use", "exclusive"),
-    *("cpus_in_reservations", "memory_in_reservations"),
+    *("cpus_in_reservations", "memory_in_reservations", "is_kept"),
 )
+
+
+class Allowance(NamedTuple):
+    """How many GPUs of some models one quota lets a job have, in thousandths."""
+
+    gpu_model: str
+    at_most: float  # if nothing else counted against the quota
+    left: float
 
 
 class _Readings:
@@ -97,6 +106,7 @@ class ClusterState:
     ) -> None:
         self.table = table
         self.timeline = Timeline(table)
+        self.allowances: tuple[Allowance, ...] = ()  # set in a view for one job
         self._set_telemetry(statuses, signals)
         rows, slots = len(table), len(table.gpus)
         self.nodes = [NOTHING_FREE] * rows
@@ -117,6 +127,7 @@ class ClusterState:
         self.unleased = np.zeros(slots, dtype=np.int16)
         self.in_foreign_use = np.zeros(slots, dtype=np.bool_)
         self.exclusive = np.zeros(slots, dtype=np.bool_)
+        self.is_kept = np.zeros(slots, dtype=np.bool_)  # for the jobs that its node's `reserve` names
         self.fingerprints = np.zeros(rows, dtype=np.int64)  # hashes of all that packing costs depend on
         self._overridden: frozenset[int] = frozenset()  # the rows that `with_free` replaced
         self.freeing = 0.0  # among the latest GPUs to be taken or freed, the fraction that were freed
@@ -161,6 +172,14 @@ class ClusterState:
         """Returns a state that shares all else with this one, so call `copy` before any change."""
         other = copy(self)
         other.timeline = timeline
+        return other
+
+    def with_allowances(self, allowances: tuple[Allowance, ...]) -> "ClusterState":
+        """Returns the cluster as it is for a job with these quotas on GPU models. It shares all else."""
+        if allowances == self.allowances:
+            return self
+        other = copy(self)
+        other.allowances = allowances
         return other
 
     def with_bookings(self, bookings: Bookings) -> "ClusterState":
@@ -208,6 +227,8 @@ class ClusterState:
             self.nodes[row], cpus[row], memory[row], free_gpus[row] = node, node.cpus, node.memory, count
             ports[row] = len(JOB_PORTS) - len(node.ports_taken)
             reserved_cpus[row], reserved_memory[row] = node.in_reservations
+            if node.kept_gpus or self.table.configs[row].kept_gpus:
+                self.is_kept[self.table.slots(row)] = [at in node.kept_gpus for at in range(len(node.gpus))]
 
     def prepare(self) -> None:
         """Builds the columns that the rules read, so that no request has to."""

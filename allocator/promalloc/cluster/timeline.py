@@ -64,7 +64,9 @@ class Timeline:
 
     def __init__(self, table: NodeTable, bookings: Bookings = NO_BOOKINGS) -> None:
         self.table, self.bookings = table, bookings
-        self.is_empty = not (bookings or table.rows_by_hours or table.rows_by_owner)
+        self.is_empty = not (
+            bookings or table.rows_by_hours or table.rows_by_owner or table.rows_by_kept_gpus
+        )
         self.window: tuple[float, float] | None = None  # set if this is a view for placing a reservation
         self.delay = 0.0  # in a view for placing a hold: how long from now the job will start
         self.promised: Sequence[Member] = ()  # in a view for starting a job: the room that is due to it now

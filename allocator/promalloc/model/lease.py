@@ -5,7 +5,7 @@
     queued --deadline--> expired
     active --deadline, processes seen or unknown--> orphaned --renew--> active
     active | orphaned --deadline, nothing seen--> expired
-    active | orphaned --idle for longer than a rule allows--> expired
+    active | orphaned --idle or unused for longer than a rule allows--> expired
     active | orphaned --release, or the last member given back--> released
 
 A lease that is preempted stays active with a notice, and then ends in one of these ways.
@@ -87,6 +87,7 @@ class Hold(Struct, frozen=True, omit_defaults=True):
     blockers: tuple[str, ...] = ()  # their ids
     quota: Resources = NO_RESOURCES
     quota_owner: tuple[str, str] | None = None  # the team or user, if it keeps only a quota
+    quota_model: str | None = None  # the GPU model on whose quota it waits, if it does
 
     @property
     def is_promise(self) -> bool:
@@ -99,6 +100,16 @@ class Notice(Struct, frozen=True):
 
     preempt_at: float  # by when its job must have stopped
     reason: str
+
+
+class ReclaimWarning(Struct, frozen=True, omit_defaults=True):
+    """Says that a rule's `reclaim_unused` will take a lease back, unless its GPUs get some load."""
+
+    rule: str
+    since: float  # they have had none since then
+    reclaim_at: float  # at the earliest
+    trial: bool = False  # the rule only reports
+    is_due: bool = False  # in a trial: it would have been taken back by now
 
 
 class Waiting(Struct, frozen=True, omit_defaults=True):
@@ -155,6 +166,7 @@ class Lease(Struct, frozen=True):
     usage_summary: UsageSummary = UsageSummary()
     notice: Notice | None = None
     outlasted_hold: bool = False  # a hold lapsed while it waited for this lease
+    warning: ReclaimWarning | None = None
 
     @property
     def live(self) -> bool:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.hours import Hours
-from promalloc.model.policy import Owner
+from promalloc.model.policy import KeptGpus, Owner
 from promalloc.model.snapshot import NodeSample
 
 LABEL_PREFIX = "label."
@@ -54,6 +54,7 @@ class NodeConfig(Struct, frozen=True):
     reserve_memory: int = 0
     owner: Owner | None = None
     hours: Hours | None = None  # None if it is always available
+    kept_gpus: KeptGpus | None = None
 
     @property
     def cpus(self) -> int:

@@ -1,16 +1,18 @@
 """Holds the contents of the operators' rules file as immutable values."""
 
 from collections.abc import Mapping
+from datetime import tzinfo
 from enum import StrEnum
 from ipaddress import IPv4Network, IPv6Network
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from promalloc.model.hours import Hours
+from promalloc.model.periods import DAY, Period
 from promalloc.model.request import Request
-from promalloc.model.selectors import Selector
-from promalloc.model.units import MIB
+from promalloc.model.selectors import Selector, closest_model
+from promalloc.model.units import MIB, quoted
 
 MAX_STALE_AFTER = 3600.0
 
@@ -58,6 +60,13 @@ class Owner(NamedTuple):
         return f"{self.kind} {self.name}"
 
 
+class KeptGpus(Struct, frozen=True):
+    """How many of a node's GPUs are kept back, and the tests that a request must pass to have them."""
+
+    count: int
+    tests: tuple[Condition, ...] | None = None  # None keeps them from everyone
+
+
 class NodeEntry(Struct, frozen=True):
     """Settings for the nodes that pass `match`. None leaves a setting as it is."""
 
@@ -69,6 +78,7 @@ class NodeEntry(Struct, frozen=True):
     reserve_memory: int | None = None
     owner: Owner | None = None
     hours: Hours | None = None
+    kept_gpus: KeptGpus | None = None
 
 
 class Preference(Struct, frozen=True):
@@ -78,6 +88,15 @@ class Preference(Struct, frozen=True):
     weight: float = 1.0
     low: bool = False
     selector: Selector | None = None
+
+
+class ReclaimUnused(Struct, frozen=True):
+    """Takes back a lease whose GPUs have all had less load than `below` for `after` seconds."""
+
+    after: float
+    warn_after: float
+    below: float = 0.05
+    trial: bool = False  # it only reports
 
 
 class Rule(Struct, frozen=True):
@@ -95,6 +114,7 @@ class Rule(Struct, frozen=True):
     reclaim_idle: float | None = None  # seconds of idleness after which a lease is ended
     preemptible: bool | None = None
     max_priority: int | None = None
+    reclaim_unused: ReclaimUnused | None = None
 
 
 class QueueSettings(Struct, frozen=True):
@@ -115,12 +135,32 @@ class ReservationSettings(Struct, frozen=True):
 
 
 class Quota(Struct, frozen=True):
-    """Limits each team, or each user, whose name `pattern` matches."""
+    """Limits each team, each user, or each user within a team, whose name matches."""
 
-    kind: Literal["team", "user"]
-    pattern: str  # a name or a glob, in any letter case
+    team: str | None  # a name or a glob, in any letter case
+    user: str | None
     limits: Mapping[str, int]  # by resource name, in the units of Resources
     borrow: bool = False  # preemptible leases do not count against these limits
+    gpu_model: str | None = None  # only such GPUs count; commas separate several models
+    gpu_hours: float | None = None
+    per: Period | None = None
+
+    @property
+    def subject(self) -> str:
+        names = (("user", self.user), ("team", self.team))
+        return " in ".join(f"{kind} {quoted(name)}" for kind, name in names if name)
+
+
+class WasteSettings(Struct, frozen=True):
+    below: float = 0.05  # the load under which a GPU that holds memory is parked
+    warn_after: float = 1800.0
+
+
+class RetentionSettings(Struct, frozen=True):
+    """The seconds for which history is kept, which may be infinite."""
+
+    events: float = 90 * DAY
+    leases: float = 30 * DAY
 
 
 class Policy(Struct, frozen=True):
@@ -134,3 +174,15 @@ class Policy(Struct, frozen=True):
     queue: QueueSettings = QueueSettings()
     quotas: tuple[Quota, ...] = ()
     reservations: ReservationSettings = ReservationSettings()
+    waste: WasteSettings = WasteSettings()
+    retention: RetentionSettings = RetentionSettings()
+    prices: Mapping[str, float] = {}  # of a GPU-hour, by model
+    timezone: tzinfo | None = None
+
+    @property
+    def limits_gpu_hours(self) -> bool:
+        return any(each.per for each in self.quotas)
+
+    def price_of(self, model: str) -> float | None:
+        name = closest_model(self.prices, model)
+        return None if name is None else self.prices[name]

@@ -90,6 +90,13 @@ class Request(Struct, frozen=True, omit_defaults=True):
         return Resources(*(getattr(self, name) or 0 for name in RESOURCE_NAMES))
 
     @property
+    def job_gpus(self) -> int:
+        """Returns the thousandths of GPUs that all workers ask for together. `vram` counts as a whole GPU."""
+        if self.total:
+            return self.total.gpus
+        return sum((MILLI if each.vram else each.gpus or 0) * each.workers for each in self.groups or [self])
+
+    @property
     def whole_gpus(self) -> int:
         return (self.gpus or 0) // MILLI
 

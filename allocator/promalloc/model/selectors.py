@@ -1,9 +1,11 @@
 """Tests values for rules and requests. Text is compared without regard to letter case."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from math import inf
 
 import numpy as np
@@ -110,6 +112,7 @@ _WORD = re.compile(r"[^\W_]+")
 _AFFIX = re.compile(r"nvidia|tesla|geforce|rtx|gtx|(?<=\d)(?:ti|super|nvl|pcie|sxm\d?|ada)")
 # "80G" stands for "80GB", and "SXM" for "SXM4".
 _SHORT_FORM = re.compile(r"\d+g(?=b\b)|sxm(?=\d)")
+_GLOB = re.compile(r"[*?\[]")
 _MIG_PROFILE = re.compile(r"\b\d+g\.\d+g")
 
 
@@ -121,9 +124,24 @@ def split_models(text: str) -> list[str]:
 def is_model(wanted: str, model: str) -> bool:
     """Tells whether `model` is one of those in `wanted`. Both must be in lower case."""
     return any(
-        _matches_glob(name, model) if re.search(r"[*?\[]", name) else _matches_words(name, model)
+        _matches_glob(name, model) if _GLOB.search(name) else _matches_words(name, model)
         for name in split_models(wanted)
     )
+
+
+@lru_cache(maxsize=4096)
+def names_model(wanted: str, model: str) -> bool:
+    """Does the same as `is_model`, in any letter case."""
+    return is_model(wanted.casefold(), model.casefold())
+
+
+def closest_model(names: Iterable[str], model: str) -> str | None:
+    """Returns the name that fits a model most closely: a MIG profile, then the longest name, then a glob."""
+
+    def closeness(name: str) -> tuple[bool, bool, int]:
+        return bool(_MIG_PROFILE.search(name)), not _GLOB.search(name), len(name)
+
+    return max((name for name in names if names_model(name, model)), key=closeness, default=None)
 
 
 def _matches_glob(pattern: str, model: str) -> bool:

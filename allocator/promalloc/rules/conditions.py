@@ -1,98 +1,132 @@
-"""Reads the tests in `match`, `when`, `require` and `prefer`."""
+"""Declares the tests in `match`, `when`, `require` and `prefer`, from the registry of attributes."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from math import inf
+from typing import NamedTuple
 
 import yaml
 
+from promalloc.cluster.attributes import NODE_ATTRIBUTES, REQUEST_ATTRIBUTES, SIGNAL_PREFIX, FromNodeConfig
 from promalloc.model.policy import Condition, Preference
 from promalloc.model.selectors import Selector, ValueKind
-from promalloc.model.units import parse_duration, parse_number, parse_size, quoted
-from promalloc.rules.reader import Reader, choice, hint
+from promalloc.model.units import parse_number, quoted
+from promalloc.rules.reader import Reader, hint
+from promalloc.rules.syntax import (
+    Key,
+    ListOf,
+    OneOrMany,
+    Parsed,
+    Record,
+    Scalar,
+    Schema,
+    choice,
+    duration,
+    number,
+    size,
+    text,
+)
 
-# Field names and their kinds. A name that ends in ".KEY" stands for any key after the dot.
-Fields = Mapping[str, ValueKind]
-
-
-def read_conditions(
-    reader: Reader, node: yaml.Node | None, what: str, fields: Fields
-) -> tuple[Condition, ...]:
-    """Reads a mapping of attribute names to tests. `fields` has the names that are allowed."""
-    return tuple(
-        Condition(field, _read_selector(reader, entry.value, field, kind))
-        for field, entry in reader.entries(node, what).items()
-        if (kind := _kind_of(reader, entry.key, field, fields))
-    )
-
-
-def read_preferences(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple[Preference, ...]:
-    """Reads the list under `prefer`."""
-    preferences = []
-    for item in reader.items(node, "prefer"):
-        known_problems = len(reader.problems)
-        section = reader.section(item, "a preference", ("low", "high", "match", "weight"))
-        weight = section.get("weight", _weight) or 1.0
-        if len(section.nodes.keys() - {"weight"}) != 1 and len(reader.problems) == known_problems:
-            reader.report(item, "a preference needs exactly one of low, high and match")
-        conditions = read_conditions(reader, section.nodes.get("match"), "match", fields)
-        if "match" in section.nodes and not conditions and len(reader.problems) == known_problems:
-            reader.report(item, "match is empty: give it a test, such as {label.pool: servers}")
-        preferences += [Preference(each.field, weight, selector=each.selector) for each in conditions]
-        for direction in ("low", "high"):
-            if field := section.get(direction, str.casefold):
-                kind = _kind_of(reader, section.nodes[direction], field, fields)
-                if kind and kind.textual and not field.startswith("label."):
-                    reader.report(item, f"{field} is text, which has no order: use match: {{{field}: ...}}")
-                preferences.append(Preference(field, weight, low=direction == "low"))
-    return tuple(preferences)
+_ANY_SIGNAL = f"{SIGNAL_PREFIX}KEY"
 
 
-def _kind_of(reader: Reader, node: yaml.Node, field: str, fields: Fields) -> ValueKind | None:
-    """Returns an attribute's kind, or reports its name as unknown and returns None."""
-    prefix, _, key = field.partition(".")
-    kind = fields.get(field) or (fields.get(f"{prefix}.KEY") if key else None)
-    if kind is None and prefix == "signal" and "cpu.free" in fields:
-        signals = [name for name in fields if name.startswith("signal.")]
-        remedy = hint(field, signals) if signals else "define it under signals"
-        reader.report(node, f"unknown signal {quoted(key)}: {remedy}")
-    elif kind is None:
-        known = [name.replace(".KEY", f".{key or 'KEY'}") for name in fields]
-        reader.report(node, f"unknown field {quoted(field)}: {hint(field, known)}")
-    return kind
+class Tests(NamedTuple):
+    """A mapping of attribute names to tests. A name that ends in ".KEY" stands for any key after the dot."""
+
+    fields: Mapping[str, ValueKind]
+
+    def read(self, reader: Reader, node: yaml.Node, key: str) -> tuple[Condition, ...]:
+        return tuple(
+            reader.located(Condition(field, _read_test(reader, entry.value, field, kind)), entry.key)
+            for field, entry in reader.entries(node, key).items()
+            if (kind := self.kind_of(reader, entry.key, field))
+        )
+
+    def schema(self) -> Schema:
+        tests = {name: {"$ref": f"#/definitions/{kind}-test"} for name, kind in self.fields.items()}
+        open_ended = {name for name in tests if name.endswith(".KEY")}
+        return {
+            "type": ["object", "null"],
+            "properties": {name: test for name, test in tests.items() if name not in open_ended},
+            "patternProperties": {f"^{re.escape(name[:-3])}.": tests[name] for name in sorted(open_ended)},
+            "additionalProperties": False,
+        }
+
+    def kind_of(self, reader: Reader, node: yaml.Node, field: str) -> ValueKind | None:
+        """Returns an attribute's kind, or reports its name as unknown and returns None."""
+        fields, (prefix, _, key) = dict(self.fields), field.partition(".")
+        signals = [SIGNAL_PREFIX + name for name in reader.top_level.get("signals", ())]
+        if has_signals := fields.pop(_ANY_SIGNAL, None):
+            fields |= dict.fromkeys(signals, has_signals)
+        kind = fields.get(field) or (fields.get(f"{prefix}.KEY") if key else None)
+        if kind is None and prefix == "signal" and has_signals:
+            remedy = hint(field, signals) if signals else "define it under signals"
+            reader.report(node, f"unknown signal {quoted(key)}: {remedy}")
+        elif kind is None:
+            known = [name.replace(".KEY", f".{key or 'KEY'}") for name in fields]
+            reader.report(node, f"unknown field {quoted(field)}: {hint(field, known)}")
+        return kind
 
 
-def _read_selector(reader: Reader, node: yaml.Node, field: str, kind: ValueKind) -> Selector:
+_LABELS = {"label.KEY": ValueKind.TEXT}
+REQUEST_TESTS = Tests(
+    {name: each.kind for name, each in REQUEST_ATTRIBUTES.items()} | {"select.KEY": ValueKind.TEXT}
+)
+NODE_TESTS = Tests(
+    {name: each.kind for name, each in NODE_ATTRIBUTES.items()} | _LABELS | {_ANY_SIGNAL: ValueKind.NUMBER}
+)
+MATCH_TESTS = Tests(
+    {
+        name: each.kind
+        for name, each in NODE_ATTRIBUTES.items()
+        if isinstance(each, FromNodeConfig) and each.kind.textual
+    }
+    | _LABELS
+)
+
+
+def schemas_of_tests() -> Schema:
+    """Returns the schema of a test of each kind of value, under the name by which `Tests` refers to it."""
+    return {
+        f"{kind}-test": {"anyOf": [_values("", kind).schema(), _long_test("", kind).schema()]}
+        for kind in ValueKind
+    }
+
+
+def _read_test(reader: Reader, node: yaml.Node, field: str, kind: ValueKind) -> Selector:
     """Reads one test: a value, a list of values, or a mapping of min, max, not and missing."""
-    number = _number_parser(kind)
-
-    def values(node: yaml.Node) -> tuple[str | float, ...]:
-        items = list(reader.one_or_many(node))
-        if not items:
-            reader.report(node, f"{field} has an empty list: give at least one value")
-        parsed = (reader.value(item, field, str if kind.textual else number) for item in items)
-        return tuple(value for value in parsed if isinstance(value, str | int | float))
-
-    if not isinstance(node, yaml.MappingNode):
-        return Selector(kind, any_of=values(node))
-    section = reader.section(node, f"the test of {field}", ("min", "max", "not", "missing"))
-    if not node.value:
-        reader.report(node, f"{field} has an empty test: give min, max, not or missing")
-    least, most = section.get("min", number), section.get("max", number)
-    if least is not None and most is not None and least > most:
-        reader.report(node, f"{field}: min is above max, so nothing can pass: swap them")
-    return Selector(
-        kind,
-        none_of=values(section.nodes["not"]) if "not" in section.nodes else (),
-        least=-inf if least is None else least,
-        most=inf if most is None else most,
-        allow_missing=section.get("missing", choice({"allow": True, "deny": False})),
-    )
+    if isinstance(node, yaml.MappingNode):
+        selector: Selector = _long_test(field, kind).read(reader, node, field)
+        return selector
+    return Selector(kind, any_of=_values(field, kind).read(reader, node, field))
 
 
-def _number_parser(kind: ValueKind) -> Callable[[str], float]:
-    if kind is ValueKind.SIZE:
-        return parse_size
-    return {ValueKind.DURATION: parse_duration, ValueKind.RATIO: _ratio}.get(kind, parse_number)
+def _values(field: str, kind: ValueKind) -> OneOrMany:
+    item = text() if kind.textual else _amount(kind)
+    return OneOrMany(item, if_empty=f"{field} has an empty list: give at least one value")
+
+
+def _long_test(field: str, kind: ValueKind) -> Record:
+    def build(test: Parsed) -> Selector:
+        least, most = test.values.get("min", -inf), test.values.get("max", inf)
+        if not test.node.value:
+            test.report(f"{field} has an empty test: give min, max, not or missing")
+        if least > most:
+            test.report(f"{field}: min is above max, so nothing can pass: swap them")
+        return Selector(kind, (), test.values.get("not", ()), least, most, test.values.get("missing"))
+
+    keys = {
+        "min": Key(_amount(kind), "The lowest value that passes"),
+        "max": Key(_amount(kind), "The highest value that passes"),
+        "not": Key(_values(field, kind), "Values that do not pass"),
+        "missing": Key(choice({"allow": True, "deny": False}), "Whether an unknown value passes"),
+    }
+    return Record(f"the test of {field}", keys, build)
+
+
+def _amount(kind: ValueKind) -> Scalar:
+    special = {ValueKind.SIZE: size(), ValueKind.DURATION: duration(), ValueKind.RATIO: number(_ratio)}
+    return special.get(kind, number())
 
 
 def _ratio(text: str) -> float:
@@ -107,3 +141,34 @@ def _weight(text: str) -> float:
     if not 0 < weight <= 1e6:
         raise ValueError("it must be above 0 and at most 1000000; to reverse a preference, swap low and high")
     return weight
+
+
+def _preferences(item: Parsed) -> list[Preference]:
+    reader, weight, conditions = item.reader, item.values.get("weight", 1.0), item.values.get("match", ())
+    if len(item.nodes.keys() - {"weight"}) != 1:
+        item.report_missing("a preference needs exactly one of low, high and match")
+    elif "match" in item.nodes and not reader.entries(item.nodes["match"], "match"):
+        item.report("match is empty: give it a test, such as {label.pool: servers}")
+    found = [Preference(each.field, weight, selector=each.selector) for each in conditions]
+    for direction in ("low", "high"):
+        if field := item.values.get(direction):
+            kind = NODE_TESTS.kind_of(reader, item.nodes[direction], field)
+            if kind and kind.textual and not field.startswith("label."):
+                item.report(f"{field} is text, which has no order: use match: {{{field}: ...}}")
+            found.append(Preference(field, weight, low=direction == "low"))
+    return [reader.located(each, item.node) for each in found]
+
+
+PREFERENCES = ListOf(
+    Record(
+        "a preference",
+        {
+            "low": Key(text(str.casefold), "Prefer low values of this attribute"),
+            "high": Key(text(str.casefold), "Prefer high values of this attribute"),
+            "match": Key(NODE_TESTS, "Prefer the nodes and GPUs that pass these tests"),
+            "weight": Key(number(_weight), "How much this counts beside other preferences; 1 by default"),
+        },
+        _preferences,
+    ),
+    finish=lambda _, lists: [each for some in lists for each in some],
+)

@@ -38,6 +38,11 @@ def compose(content: bytes, example: str) -> yaml.Node:
     return root
 
 
+def as_text(content: bytes) -> str:
+    """Decodes a file that `compose` accepts, in the way that YAML does."""
+    return content.decode(yaml.reader.Reader(content).encoding or "utf-8")
+
+
 def _syntax_problem(error: yaml.MarkedYAMLError) -> RulesProblem:
     """Turns a YAML error into a problem, with advice for the common mistakes."""
     mark = error.problem_mark or error.context_mark

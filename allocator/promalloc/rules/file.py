@@ -23,6 +23,11 @@ class RulesFile:
         self._loaded = self._last_seen = self._read()
         self.policy = _load(self._loaded)
 
+    @property
+    def content(self) -> bytes | None:
+        """The text that was last loaded or rejected, or None if the file could not be read."""
+        return self._loaded if isinstance(self._loaded, bytes) else None
+
     def poll(self) -> bool:
         """Reloads the file if it was edited, and tells whether the policy changed.
 
@@ -46,13 +51,16 @@ class RulesFile:
         return True
 
     def _read(self) -> bytes | RulesProblem:
-        if self.path is None:
-            return b"version: 1"
-        try:
-            with self.path.open("rb") as file:
-                return file.read(MAX_BYTES + 1)
-        except OSError as error:
-            return RulesProblem(1, f"cannot read the file: {error.strerror}")
+        return read_content(self.path) if self.path else b"version: 1"
+
+
+def read_content(path: Path) -> bytes | RulesProblem:
+    """Reads a YAML file, but no more of it than shows that it is too large."""
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        return RulesProblem(1, f"cannot read the file: {error.strerror}")
 
 
 def problem_lines(path: Path | None, problems: list[RulesProblem]) -> list[str]:

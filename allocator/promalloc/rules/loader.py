@@ -1,18 +1,19 @@
-"""Reads version 1 of the rules file. `promalloc rules check` and the running allocator share this loader."""
+"""Declares version 1 of the rules file. The allocator, the checks and the schema all go by this."""
 
 import re
-from collections.abc import Callable
-from datetime import tzinfo
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from typing import Any, TypeVar
 
 import yaml
+from msgspec.structs import replace
+from tzlocal import get_localzone
 
-from promalloc.cluster.attributes import NODE_ATTRIBUTES, REQUEST_ATTRIBUTES, SIGNAL_PREFIX, FromNodeConfig
+from promalloc.model.hours import Hours, parse_span
 from promalloc.model.node import label_key
 from promalloc.model.policy import (
     MAX_STALE_AFTER,
+    KeptGpus,
     NodeEntry,
+    Owner,
     Policy,
     Rule,
     SignalQuery,
@@ -20,7 +21,6 @@ from promalloc.model.policy import (
     TelemetrySettings,
 )
 from promalloc.model.request import MAX_CPUS, MAX_GPUS, MAX_PRIORITY, Request
-from promalloc.model.selectors import ValueKind
 from promalloc.model.units import (
     parse_duration,
     parse_number,
@@ -29,155 +29,107 @@ from promalloc.model.units import (
     to_gpu_thousandths,
     to_thousandths,
 )
-from promalloc.rules.conditions import Fields, read_conditions, read_preferences
+from promalloc.rules import sharing
+from promalloc.rules.conditions import MATCH_TESTS, NODE_TESTS, PREFERENCES, REQUEST_TESTS, schemas_of_tests
 from promalloc.rules.document import RulesError, compose
 from promalloc.rules.promql import checked_query
-from promalloc.rules.reader import BOOLEAN, Reader, Section, choice
-from promalloc.rules.sharing import (
-    parse_zone,
-    read_hours,
-    read_owner,
-    read_queue,
-    read_quotas,
-    read_reservations,
+from promalloc.rules.reader import Reader
+from promalloc.rules.syntax import (
+    BOOLEAN,
+    Key,
+    ListOf,
+    MapOf,
+    OneOrMany,
+    Parsed,
+    Record,
+    Scalar,
+    Schema,
+    choice,
+    duration,
+    number,
+    size,
+    text,
 )
 
-T = TypeVar("T")
 _SOURCES = ("promalloc", "dcgm", "nvidia-smi")
-_MATCH_FIELDS = {
-    name: attribute.kind
-    for name, attribute in NODE_ATTRIBUTES.items()
-    if isinstance(attribute, FromNodeConfig) and attribute.kind.textual
-} | {"label.KEY": ValueKind.TEXT}
-_TOP_KEYS = (
-    *("version", "timezone", "telemetry", "signals", "nodes", "rules"),
-    *("discovery", "queue", "quotas", "reservations"),
-)
-_NODE_KEYS = ("match", "labels", "head_eligible", "idle_below", "reserve", "owner", "available")
-_RULE_KEYS = (
-    *("name", "when", "require", "same", "prefer", "strategy"),
-    *("defaults", "max_runtime", "reclaim_idle", "deny", "preemptible", "max_priority"),
-)
 _MATCHER = r"""\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|`[^`]*`)\s*"""
 
 
-def load_policy(content: bytes) -> Policy:
-    """Returns the policy in a file's content, or raises RulesError with every problem found."""
-    root, reader = compose(content, "version: 1"), Reader()
-    top = reader.section(root, "the file", _TOP_KEYS)
-    if top.get("version", _version) is None and "version" not in top.nodes:
-        reader.report(root, "version is missing: add `version: 1`")
-    signals = _read_signals(reader, top.nodes.get("signals"))
-    fields = {name: each.kind for name, each in NODE_ATTRIBUTES.items()} | {"label.KEY": ValueKind.TEXT}
-    fields |= {SIGNAL_PREFIX + name: ValueKind.NUMBER for name in signals}
-    zone = top.get("timezone", parse_zone)
-    policy = Policy(
-        _read_telemetry(reader, top.nodes.get("telemetry")),
-        signals,
-        tuple(_read_node_entry(reader, item, zone) for item in reader.items(top.nodes.get("nodes"), "nodes")),
-        _read_rules(reader, top.nodes.get("rules"), fields),
-        _each(
-            reader, reader.section(top.nodes.get("discovery"), "discovery", ("accept",)), "accept", _subnet
-        ),
-        read_queue(reader, top.nodes.get("queue")),
-        read_quotas(reader, top.nodes.get("quotas")),
-        read_reservations(reader, top.nodes.get("reservations")),
-    )
+def load_policy(content: bytes, reader: Reader | None = None) -> Policy:
+    """Returns the policy in a file's content, or raises RulesError with every problem found.
+
+    A `reader` that is given can afterwards tell the line of each part of the policy.
+    """
+    root, reader = compose(content, "version: 1"), reader or Reader()
+    policy: Policy = _FILE.read(reader, root, "", reader.top_level)
     if reader.problems:
         raise RulesError(sorted(reader.problems))
     return policy
 
 
-def _read_telemetry(reader: Reader, node: yaml.Node | None) -> TelemetrySettings:
-    parsers: dict[str, Callable[[str], Any]] = {
-        "selector": _matchers,
-        "stale_after": _stale_after,
-        "steady_for": _at_most_an_hour,
-        "idle_below": _positive_size,
-        "warm_up": parse_duration,
-        "probe": choice({"auto": None, "enabled": True, "disabled": False}),
-    }
-    section = reader.section(node, "telemetry", (*parsers, "sources", "helpers"))
-    values = section.values(parsers)
-    if sources := _each(reader, section, "sources", choice({name: name for name in _SOURCES})):
-        values["sources"] = sources
-    return TelemetrySettings(**values, helpers=_each(reader, section, "helpers", str))
+def rules_schema() -> Schema:
+    """Returns the JSON Schema of the rules file, for editors."""
+    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "promalloc rules, version 1"}
+    return heading | _FILE.schema() | {"definitions": schemas_of_tests()}
 
 
-def _read_signals(reader: Reader, node: yaml.Node | None) -> dict[str, SignalQuery]:
-    signals = {}
-    for name, entry in reader.entries(node, "signals").items():
-        section = reader.section(entry.value, f"signal {quoted(name)}", ("query", "missing"))
-        query = None
-        if "query" in section.nodes:
-            query = reader.value(section.nodes["query"], f"the query of signal {quoted(name)}", checked_query)
-        else:
-            reader.report(entry.key, f"signal {quoted(name)} needs a query: write {{query: 'PROMQL'}}")
-        signals[name] = SignalQuery(query or "", section.get("missing", parse_number))
-    return signals
+def _policy(file: Parsed) -> Policy:
+    if "version" not in file.nodes:
+        file.report("version is missing: add `version: 1`")
+    sections = {name: value for name, value in file.values.items() if name not in ("version", "discovery")}
+    return Policy(**sections, accepted_subnets=file.values.get("discovery", {}).get("accept", ()))
 
 
-def _read_node_entry(reader: Reader, node: yaml.Node, zone: tzinfo | None) -> NodeEntry:
-    section = reader.section(node, "a nodes entry", _NODE_KEYS)
-    reserve = reader.section(section.nodes.get("reserve"), "reserve", ("cpus", "memory"))
-    labels = reader.entries(section.nodes.get("labels"), "labels")
-    return NodeEntry(
-        match=read_conditions(reader, section.nodes.get("match"), "match", _MATCH_FIELDS),
-        labels={key: reader.value(entry.value, quoted(key), str) or "" for key, entry in labels.items()},
-        head_eligible=section.get("head_eligible", BOOLEAN),
-        idle_below=section.get("idle_below", _positive_size),
-        reserve_cpus=reserve.get("cpus", _cpus),
-        reserve_memory=reserve.get("memory", parse_size),
-        owner=read_owner(reader, section.nodes.get("owner")),
-        hours=read_hours(reader, section.nodes.get("available"), zone),
-    )
+def _telemetry(item: Parsed) -> TelemetrySettings:
+    return TelemetrySettings(**{name: value for name, value in item.values.items() if value != ()})
 
 
-def _read_rules(reader: Reader, node: yaml.Node | None, fields: Fields) -> tuple[Rule, ...]:
-    rules: dict[str, Rule] = {}
-    when = {name: each.kind for name, each in REQUEST_ATTRIBUTES.items()} | {"select.KEY": ValueKind.TEXT}
-    for position, item in enumerate(reader.items(node, "rules"), start=1):
-        section = reader.section(item, "a rule", _RULE_KEYS)
-        name = section.get("name", _rule_name) or f"rule-{position}"
-        if name in rules:
-            reader.report(item, f"another rule is named {quoted(name)}: refusals need to tell them apart")
-        strategies = {str(strategy): strategy for strategy in Strategy}
-        rules[name] = Rule(
-            name,
-            when=read_conditions(reader, section.nodes.get("when"), "when", when),
-            require=read_conditions(reader, section.nodes.get("require"), "require", fields),
-            prefer=read_preferences(reader, section.nodes.get("prefer"), fields),
-            strategy=section.get("strategy", choice(strategies)),
-            defaults=_read_defaults(reader, section.nodes.get("defaults")),
-            max_runtime=section.get("max_runtime", _lease_time),
-            deny=section.get("deny", _denial),
-            same=_each(reader, section, "same", label_key),
-            reclaim_idle=section.get("reclaim_idle", _idle_time),
-            preemptible=section.get("preemptible", BOOLEAN),
-            max_priority=section.get("max_priority", _priority),
-        )
-    return tuple(rules.values())
+def _signal(item: Parsed) -> SignalQuery:
+    name, query = quoted(item.key), None
+    if "query" in item.nodes:
+        query = item.reader.value(item.nodes["query"], f"the query of signal {name}", checked_query)
+    else:
+        item.report(f"signal {name} needs a query: write {{query: 'PROMQL'}}")
+    return SignalQuery(query or "", item.values.get("missing"))
 
 
-def _each(reader: Reader, section: Section, key: str, parse: Callable[[str], T]) -> tuple[T, ...]:
-    """Reads one value or a list of values, and drops repeats."""
-    items = reader.one_or_many(section.nodes[key]) if key in section.nodes else ()
-    return tuple(dict.fromkeys(value for item in items if (value := reader.value(item, key, parse))))
+def _owner(item: Parsed) -> Owner | None:
+    if not isinstance(item.node, yaml.MappingNode) or len(item.node.value) != 1:
+        item.report("owner needs one team or one user: write {team: vision} or {user: ann}")
+    return next((Owner(kind, name) for kind, name in item.values.items()), None)
 
 
-def _read_defaults(reader: Reader, node: yaml.Node | None) -> Request:
-    parsers: dict[str, Callable[[str], Any]] = {
-        "gpus": _gpus,
-        "vram": _positive_size,
-        "cpus": _cpus,
-        **dict.fromkeys(("memory", "disk", "min_gpu_memory"), parse_size),
-        "priority": _priority,
-        **dict.fromkeys(("ttl", "max_runtime"), _lease_time),
-    }
-    section = reader.section(node, "defaults", (*parsers, "gpu_model"))
-    if node and {"gpus", "vram"} <= section.nodes.keys():
-        reader.report(node, "defaults has both gpus and vram: keep one")
-    return Request(**section.values(parsers), gpu_model=_each(reader, section, "gpu_model", str) or None)
+def _reserve(item: Parsed) -> dict[str, object]:
+    """Returns the fields of NodeEntry that `reserve` sets."""
+    values = item.values
+    if "for" in item.nodes and "gpus" not in item.nodes:
+        item.report_missing("for says who may have the GPUs that are kept: add their number, as in gpus: 2")
+    if "for" in item.nodes and not item.reader.entries(item.nodes["for"], "for"):
+        item.report("for is empty: give it a test, such as {max_runtime: {max: 2h}}")
+    kept = KeptGpus(values["gpus"], values.get("for")) if "gpus" in values else None
+    return {"reserve_cpus": values.get("cpus"), "reserve_memory": values.get("memory"), "kept_gpus": kept}
+
+
+def _node_entry(item: Parsed) -> NodeEntry:
+    spans, reserve = item.values.pop("available", ()), item.values.pop("reserve", {})
+    hours = Hours(spans, item.reader.top_level.get("timezone") or get_localzone()) if spans else None
+    return NodeEntry(**item.values, **reserve, hours=hours)
+
+
+def _defaults(item: Parsed) -> Request:
+    if {"gpus", "vram"} <= item.nodes.keys():
+        item.report("defaults has both gpus and vram: keep one")
+    return Request(**{name: value for name, value in item.values.items() if value != ()})
+
+
+def _with_unique_names(reader: Reader, rules: list[Rule]) -> list[Rule]:
+    named: dict[str, Rule] = {}
+    for position, rule in enumerate(rules, start=1):
+        name, line = rule.name or f"rule-{position}", reader.line_of(rule)
+        if name in named:
+            reader.report_at(line, f"another rule is named {quoted(name)}: refusals need to tell them apart")
+        named[name] = reader.located_at(replace(rule, name=name), line)
+    return list(named.values())
 
 
 def _version(text: str) -> int:
@@ -265,3 +217,118 @@ def _denial(text: str) -> str:
     if text.casefold() in ("true", "false", "yes", "no", "on", "off") or len(text) > 1000:
         raise ValueError("it must be the message that the user will see, of at most 1000 characters")
     return text
+
+
+def _kept_count(text: str) -> int:
+    if not (count := _bounded(text, MAX_GPUS)).is_integer() or count < 0:
+        raise ValueError("it must be a whole number of GPUs")
+    return int(count)
+
+
+_TELEMETRY = Record(
+    "telemetry",
+    {
+        "selector": Key(text(_matchers), "Label matchers for the Prometheus targets that are nodes"),
+        "stale_after": Key(
+            duration(_stale_after, or_word="auto"), "A node with an older reading gets no work"
+        ),
+        "steady_for": Key(duration(_at_most_an_hour), "How long a node gets no work after it was down"),
+        "idle_below": Key(size(_positive_size), "A GPU with no process and less memory in use is unused"),
+        "warm_up": Key(duration(), "How long a new job takes to show in the readings"),
+        "probe": Key(choice({"auto": None, "enabled": True, "disabled": False}), "Check that nodes answer"),
+        "sources": Key(OneOrMany(choice({name: name for name in _SOURCES})), "The kinds of exporter to read"),
+        "helpers": Key(OneOrMany(text()), "With nvidia-smi: more programs that do not make a GPU busy"),
+    },
+    _telemetry,
+)
+_SIGNAL = Record(
+    "signal KEY",
+    {
+        "query": Key(text(), "PromQL that gives one value for each node or GPU"),
+        "missing": Key(number(), "The value for a node or GPU that the result leaves out"),
+    },
+    _signal,
+    required=["query"],
+)
+_RESERVE = Record(
+    "reserve",
+    {
+        "cpus": Key(number(_cpus), "Cores that are never granted"),
+        "memory": Key(size(), "RAM that is never granted"),
+        "gpus": Key(number(_kept_count), "How many GPUs are kept back on each node"),
+        "for": Key(REQUEST_TESTS, "The tests that a request must pass to have those GPUs"),
+    },
+    _reserve,
+)
+_OWNER = Record("owner", {kind: Key(text(), f"The {kind}'s name") for kind in ("team", "user")}, _owner)
+_HOURS = OneOrMany(text(parse_span), if_empty="available is empty: give the hours, or drain the node")
+_NODE_ENTRY = Record(
+    "a nodes entry",
+    {
+        "match": Key(MATCH_TESTS, "The nodes that this entry changes; all by default"),
+        "labels": Key(MapOf(text()), "Labels to add"),
+        "head_eligible": Key(BOOLEAN, "Whether the node may get a job's head"),
+        "idle_below": Key(size(_positive_size), "Replaces telemetry.idle_below for these nodes"),
+        "reserve": Key(_RESERVE, "What each of these nodes keeps back"),
+        "owner": Key(_OWNER, "Others' jobs run here only if they are preemptible"),
+        "available": Key(_HOURS, "The hours in which the node takes jobs, such as Mon-Fri 19:00-07:00"),
+    },
+    _node_entry,
+)
+_DEFAULTS = Record(
+    "defaults",
+    {
+        "gpus": Key(number(_gpus), "GPUs for each worker"),
+        "vram": Key(size(_positive_size), "GPU memory for each worker"),
+        "cpus": Key(number(_cpus), "Cores for each worker"),
+        "memory": Key(size(), "RAM for each worker"),
+        "disk": Key(size(), "Free disk space on each worker's node"),
+        "min_gpu_memory": Key(size(), "The least memory that each GPU must have"),
+        "priority": Key(number(_priority), "The priority in the queue"),
+        "ttl": Key(duration(_lease_time), "How long the lease lasts without a renewal"),
+        "max_runtime": Key(duration(_lease_time), "The time limit"),
+        "gpu_model": Key(OneOrMany(text()), "The GPU models that the job may get"),
+    },
+    _defaults,
+)
+_RULE = Record(
+    "a rule",
+    {
+        "name": Key(text(_rule_name), "A unique name, which refusals show"),
+        "when": Key(REQUEST_TESTS, "The requests that this rule applies to; all by default"),
+        "require": Key(NODE_TESTS, "Tests that nodes and GPUs must pass"),
+        "same": Key(OneOrMany(text(label_key)), "Labels whose values all members must share"),
+        "prefer": Key(PREFERENCES, "How to rank the nodes and GPUs that pass"),
+        "strategy": Key(choice({str(each): each for each in Strategy}), "How ties are broken"),
+        "defaults": Key(_DEFAULTS, "Values for what the request leaves out"),
+        "max_runtime": Key(duration(_lease_time), "A cap on the request's max_runtime"),
+        "reclaim_idle": Key(duration(_idle_time), "End a lease that has used nothing for this long"),
+        "reclaim_unused": Key(sharing.RECLAIM_UNUSED, "Warn, and then end a lease whose GPUs have no load"),
+        "deny": Key(text(_denial), "Refuse the request with this message"),
+        "preemptible": Key(BOOLEAN, "Make the job preemptible"),
+        "max_priority": Key(number(_priority), "The highest priority with which the job passes other users'"),
+    },
+    lambda item: Rule(item.values.pop("name", ""), **item.values),
+)
+_DISCOVERY = Record("discovery", {"accept": Key(OneOrMany(text(_subnet)), "Subnets, such as 10.0.0.0/24")})
+# `timezone` and `signals` come before the sections that depend on them.
+_FILE = Record(
+    "the file",
+    {
+        "version": Key(Scalar(_version, {"enum": [1, "1"]}), "The format's version"),
+        "timezone": Key(text(sharing.parse_zone), "The zone of the nodes' hours, such as Europe/Berlin"),
+        "telemetry": Key(_TELEMETRY, "Which exporters are read, and how their readings are judged"),
+        "signals": Key(MapOf(_SIGNAL), "Your own PromQL queries, which rules test as signal.NAME"),
+        "nodes": Key(ListOf(_NODE_ENTRY), "Labels, reserves, owners and hours for certain nodes"),
+        "rules": Key(ListOf(_RULE, _with_unique_names), "What requests get, and where they may go"),
+        "discovery": Key(_DISCOVERY, "Which new nodes are accepted automatically"),
+        "queue": Key(sharing.QUEUE, "The queue's limits and times"),
+        "quotas": Key(sharing.QUOTAS, "How much a user or team may hold and use"),
+        "reservations": Key(sharing.RESERVATIONS, "How much users may book, and how far ahead"),
+        "prices": Key(sharing.PRICES, "The price of a GPU-hour by model, in the site's own unit"),
+        "waste": Key(sharing.WASTE, "What counts as a parked GPU, and when its holder is warned"),
+        "retention": Key(sharing.RETENTION, "How long history is kept"),
+    },
+    _policy,
+    required=["version"],
+)

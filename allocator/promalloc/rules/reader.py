@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
@@ -23,9 +23,27 @@ class Reader:
 
     def __init__(self) -> None:
         self.problems: list[RulesProblem] = []
+        self.top_level: dict[str, Any] = {}  # the values read so far, on which later ones may depend
+        self._lines: dict[
+            int, tuple[object, int]
+        ] = {}  # each value is kept alive, so that its id stays its own
+
+    def located(self, value: T, node: yaml.Node) -> T:
+        """Remembers the line on which a value was written, and returns the value."""
+        return self.located_at(value, node.start_mark.line + 1)
+
+    def located_at(self, value: T, line: int) -> T:
+        self._lines[id(value)] = value, line
+        return value
+
+    def line_of(self, value: object) -> int:
+        return self._lines[id(value)][1]
 
     def report(self, node: yaml.Node, message: str) -> None:
-        problem = RulesProblem(node.start_mark.line + 1, printable(message))
+        self.report_at(node.start_mark.line + 1, message)
+
+    def report_at(self, line: int, message: str) -> None:
+        problem = RulesProblem(line, printable(message))
         if problem not in self.problems:
             self.problems.append(problem)
         if len(self.problems) >= MAX_PROBLEMS:
@@ -52,7 +70,7 @@ class Reader:
                 own[key] = Entry(key_node, value)
         return merged | own
 
-    def section(self, node: yaml.Node | None, what: str, known: Collection[str]) -> "Section":
+    def section(self, node: yaml.Node | None, what: str, known: Collection[str]) -> dict[str, yaml.Node]:
         """Reads a mapping that may have only the `known` keys, and reports any other."""
         values = {}
         for key, entry in self.entries(node, what).items():
@@ -60,7 +78,7 @@ class Reader:
                 values[key] = entry.value
             else:
                 self.report(entry.key, f"unknown key {quoted(key)} in {what}: {hint(key, known)}")
-        return Section(self, values)
+        return values
 
     def items(self, node: yaml.Node | None, what: str) -> list[yaml.Node]:
         """Reads a list, and leaves out its blank items."""
@@ -88,20 +106,6 @@ class Reader:
             except ValueError as error:
                 self.report(node, f"{what}: {error}")
         return None
-
-
-class Section(NamedTuple):
-    """A mapping whose keys have been checked."""
-
-    reader: Reader
-    nodes: Mapping[str, yaml.Node]
-
-    def get(self, key: str, parse: Callable[[str], T]) -> T | None:
-        return self.reader.value(self.nodes[key], key, parse) if key in self.nodes else None
-
-    def values(self, parsers: Mapping[str, Callable[[str], T]]) -> dict[str, T]:
-        """Parses each key with its parser, and returns those that are present and valid."""
-        return {key: value for key, parse in parsers.items() if (value := self.get(key, parse)) is not None}
 
 
 def hint(word: str, known: Collection[str]) -> str:

@@ -1,4 +1,7 @@
-"""Finds the nodes and GPUs that the timeline closes to a job, with the words that explain each closure."""
+"""Finds the nodes and GPUs that are closed to a job, with the words that explain each closure.
+
+They are closed by the timeline, by their owners, by being kept for other jobs, or by a quota on their model.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from math import inf
@@ -6,14 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from promalloc.cluster.kept_gpus import is_for
 from promalloc.cluster.node_table import Counts
-from promalloc.cluster.state import ClusterState
+from promalloc.cluster.state import Allowance, ClusterState
 from promalloc.cluster.timeline import host_amounts, leaves_after, members_by_row
 from promalloc.model.booking import Reservation
 from promalloc.model.request import Request
-from promalloc.model.resources import NO_RESOURCES, Resources
+from promalloc.model.resources import NO_RESOURCES, Resources, describe_amount
 from promalloc.model.selectors import Mask
-from promalloc.model.units import rough_duration
+from promalloc.model.units import counted, rough_duration
+from promalloc.scheduler.job import WorkerGroup
+from promalloc.scheduler.quota.costs import MIN_COUNTED_SHARE
 
 
 class Closure(NamedTuple):
@@ -25,11 +31,13 @@ class Closure(NamedTuple):
     why: Callable[[int], str]  # for one row
     waiting_helps: bool = True
     on_gpus: bool = False
+    when_empty: Mask | None = None  # `keeps` with nothing running, if it would then still close some
 
 
-def closures(cluster: ClusterState, request: Request, now: float) -> Iterator[Closure]:
-    """Yields the closures for one member of a job."""
-    timeline = cluster.timeline
+def closures(cluster: ClusterState, group: WorkerGroup, now: float) -> Iterator[Closure]:
+    """Yields the closures for one group of a job's members."""
+    timeline, request = cluster.timeline, group.request
+    yield from _by_model_quotas(cluster, group)
     if isinstance(own := timeline.bookings.get(request.reservation or ""), Reservation):
         yield from _outside_reservation(cluster, own, now)  # its max_runtime was cut to fit the rest
     elif not timeline.is_empty:
@@ -37,6 +45,7 @@ def closures(cluster: ClusterState, request: Request, now: float) -> Iterator[Cl
         yield from _by_owners(cluster, request)
         yield from _by_hours(cluster, request, now, until)
         yield from _by_bookings(cluster, now, until)
+        yield from _by_kept_gpus(cluster, group)
 
 
 def closure_key(cluster: ClusterState, request: Request) -> Hashable:
@@ -45,7 +54,21 @@ def closure_key(cluster: ClusterState, request: Request) -> Hashable:
         return None
     who = (request.user, request.team) if cluster.table.rows_by_owner else None
     lasts = leaves_after(request, cluster.table.policy.queue, request.preemptible)
-    return lasts, request.preemptible, request.reservation, who
+    may_have = tuple(is_for(kept, request) for kept in cluster.table.rows_by_kept_gpus)
+    return lasts, request.preemptible, request.reservation, who, may_have
+
+
+def gpus_of_one_model(group: WorkerGroup) -> int:
+    """Returns the least that a group counts for against the quota on any model that it gets."""
+    request = group.request
+    one = max(request.gpus or 0, MIN_COUNTED_SHARE) if request.gpu_count else 0
+    if request.mix_models:
+        return one
+    return (
+        request.total.gpus
+        if request.total and request.total.gpus and not group.is_head
+        else one * group.members
+    )
 
 
 def unreserved_amounts(cluster: ClusterState, request: Request, now: float) -> tuple[Counts, Counts]:
@@ -91,6 +114,43 @@ def _outside_reservation(cluster: ClusterState, own: Reservation, now: float) ->
     if now < own.start:
         begins = f"reservation {own.id} begins in {rough_duration(own.start - now)}"
         yield Closure("reserved", ~table.everywhere, begins, lambda _: begins)
+
+
+def _by_model_quotas(cluster: ClusterState, group: WorkerGroup) -> Iterator[Closure]:
+    for allowance in cluster.allowances:
+        if (need := gpus_of_one_model(group)) > allowance.left:
+            yield _model_closure(cluster, allowance, waiting_helps=need <= allowance.at_most)
+
+
+def _model_closure(cluster: ClusterState, allowance: Allowance, waiting_helps: bool) -> Closure:
+    left = describe_amount("gpus", int(allowance.left if waiting_helps else allowance.at_most))
+    why = f"the quota on {allowance.gpu_model} {'has room for' if waiting_helps else 'is'} {left}"
+    keeps = ~cluster.table.gpus_named(allowance.gpu_model)
+    return Closure("model_quota", keeps, why, lambda _: why, waiting_helps, on_gpus=True)
+
+
+def _by_kept_gpus(cluster: ClusterState, group: WorkerGroup) -> Iterator[Closure]:
+    table, counts = cluster.table, np.zeros(len(cluster.table), np.int64)
+    for kept, rows in table.rows_by_kept_gpus.items() if group.request.gpu_count else ():
+        if not is_for(kept, group.request):
+            counts[rows] = kept.count
+    if not counts.any():
+        return
+
+    def why(row: int) -> str:
+        kept = table.configs[row].kept_gpus
+        assert kept
+        tests = " and ".join(f"{each.field} is {each.selector.describe()}" for each in kept.tests or ())
+        return f"it keeps {counted(kept.count, 'GPU')} {f'for jobs whose {tests}' if tests else 'free'}"
+
+    is_open, summary = (counts == 0)[table.row_of_slot], "GPUs that are kept for other jobs"
+    has_enough = (counts == 0) | (table.gpu_counts - counts >= group.least_gpus)
+    yield Closure(
+        "kept", has_enough, "too few GPUs beside those that are kept for other jobs", why, waiting_helps=False
+    )
+    yield Closure(
+        "kept", is_open | ~cluster.is_kept, summary, why, True, True, is_open | ~table.kept_when_empty()
+    )
 
 
 def _by_owners(cluster: ClusterState, request: Request) -> Iterator[Closure]:

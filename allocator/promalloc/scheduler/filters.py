@@ -53,9 +53,14 @@ class Feasible(NamedTuple):
 _suitable = Memo[Feasible]()
 
 
-def filters_for(cluster: ClusterState, group: WorkerGroup, now: float) -> list[Filter]:
-    """Returns all filters for a group. The fixed ones come first, to tell "never" apart from "not now"."""
-    by_timeline = list(_timeline_filters(cluster, group, now))
+def filters_for(
+    cluster: ClusterState, group: WorkerGroup, now: float, when_empty: bool = False
+) -> list[Filter]:
+    """Returns all filters for a group. The fixed ones come first, to tell "never" apart from "not now".
+
+    With `when_empty`, the GPUs that are kept for other jobs are those that would be if nothing were running.
+    """
+    by_timeline = list(_timeline_filters(cluster, group, now, when_empty))
     filters = [
         _provisioning_filter(cluster, now),
         *_kind_filters(cluster, group),
@@ -79,8 +84,8 @@ def feasible_for(cluster: ClusterState, group: WorkerGroup, now: float, ignore_u
         filters += _host_size_filters(cluster, group)
     if not ignore_usage:
         filters += _live_filters(cluster, group, now)
-    if not cluster.timeline.is_empty:
-        by_timeline = _timeline_filters(cluster, group, now)
+    if cluster.allowances or not cluster.timeline.is_empty:
+        by_timeline = _timeline_filters(cluster, group, now, ignore_usage)
         filters += [each for each in by_timeline if not (ignore_usage and each.waiting_helps)]
     return _counted(cluster, _narrowed(suitable(cluster, group), filters, request), group.least_gpus)
 
@@ -140,13 +145,18 @@ def suitable(cluster: ClusterState, group: WorkerGroup) -> Feasible:
 
 def open_in_time(cluster: ClusterState, group: WorkerGroup, now: float) -> Feasible:
     """Returns the suitable nodes and GPUs that the timeline leaves open, apart from cores and RAM."""
-    filters = map(_closure_filter, closures(cluster, group.request, now))
+    filters = map(_closure_filter, closures(cluster, group, now))
     return _narrowed(suitable(cluster, group), filters, group.request)
 
 
-def _timeline_filters(cluster: ClusterState, group: WorkerGroup, now: float) -> Iterator[Filter]:
+def _timeline_filters(
+    cluster: ClusterState, group: WorkerGroup, now: float, when_empty: bool
+) -> Iterator[Filter]:
     request = group.request
-    yield from map(_closure_filter, closures(cluster, request, now))
+    for closure in closures(cluster, group, now):
+        if when_empty and closure.when_empty is not None:
+            closure = closure._replace(keeps=closure.when_empty, waiting_helps=False)
+        yield _closure_filter(closure)
     if cluster.timeline.reservations:
         cpus, memory = unreserved_amounts(cluster, request, now)
         if request.cpus:
@@ -157,7 +167,7 @@ def _timeline_filters(cluster: ClusterState, group: WorkerGroup, now: float) -> 
 
 
 def _closure_filter(closure: Closure) -> Filter:
-    reason, keeps, summary, why, waiting_helps, on_gpus = closure
+    reason, keeps, summary, why, waiting_helps, on_gpus, _ = closure
     return Filter(reason, keeps, lambda: summary, lambda row, _: why(row), waiting_helps, on_gpus)
 
 

@@ -1,5 +1,6 @@
 """Decides where a request goes. Grants, dry runs and refusals all come from `place`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from promalloc.cluster.free import FreeNode
@@ -9,7 +10,7 @@ from promalloc.model.request import Request
 from promalloc.scheduler.capacity import by_group
 from promalloc.scheduler.explain.explanation import explain
 from promalloc.scheduler.filters import feasible_for
-from promalloc.scheduler.job import jobs_for
+from promalloc.scheduler.job import ResolvedJob, jobs_for
 from promalloc.scheduler.members import members_for
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.packing.model import PackingModel
@@ -92,6 +93,16 @@ def place(
         nodes=[cluster.nodes[each.row] for each in assignments],
         result=result,
     )
+
+
+def place_on_empty(
+    cluster: ClusterState, asked: Request, jobs: Sequence[ResolvedJob], now: float
+) -> list[str] | Refusal:
+    """Returns the nodes that a request would get if everything that is installed were free."""
+    context, budget = SchedulingContext(cluster, now, ignore_usage=True), Budget()
+    if result := search(context, jobs, budget):
+        return [cluster.table.specs[each.row].name for each in result.assignments]
+    return [] if budget.exhausted else explain(context._replace(ignore_usage=False), asked, list(jobs), False)
 
 
 def recheck(cluster: ClusterState, proposal: Proposal, now: float) -> Proposal | None:

@@ -6,12 +6,12 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from promalloc.cluster.attributes import request_attribute
-from promalloc.model.policy import Condition, Policy, Preference, Rule, Strategy
+from promalloc.cluster.attributes import request_passes
+from promalloc.model.policy import Policy, Preference, Rule, Strategy
 from promalloc.model.request import DEFAULT_GRACE, MAX_GRACE, Request
 from promalloc.model.units import MILLI
 from promalloc.scheduler.outcome import Refusal
-from promalloc.scheduler.quota import leaves_memory_uncounted
+from promalloc.scheduler.quota.limits import leaves_memory_uncounted
 
 _NO_DEFAULTS = Request()
 
@@ -84,7 +84,9 @@ def matching_rules(rules: Iterable[Rule], request: Request, total_gpus: int | No
     """Returns the rules whose `when` the request passes."""
     if total_gpus is None:
         total_gpus = count_gpus([(request, request.workers)])
-    return tuple([rule for rule in rules if all(_matches(each, request, total_gpus) for each in rule.when)])
+    return tuple(
+        [rule for rule in rules if all(request_passes(each, request, total_gpus) for each in rule.when)]
+    )
 
 
 def count_gpus(members: Iterable[tuple[Request, int]]) -> int:
@@ -107,19 +109,6 @@ def denial(rule: Rule, request: Request) -> Refusal:
     if request.max_runtime is None and any(each.field == "max_runtime" for each in rule.when):
         detail += " (It has no max_runtime, so it counts as endless.)"
     return Refusal("denied", detail, rule=rule.name)
-
-
-def _matches(condition: Condition, request: Request, total_gpus: int) -> bool:
-    attribute, selector = request_attribute(condition.field), condition.selector
-    value = attribute.read(request, total_gpus)
-    if value is not None:
-        return any(map(selector.accepts, value)) if isinstance(value, tuple) else selector.accepts(value)
-    if selector.allow_missing is not None:
-        return selector.allow_missing
-    if attribute.if_missing is not None:
-        return selector.accepts(attribute.if_missing)
-    # A request that names no model or label may be given any, so it passes every `not` test.
-    return bool(selector.none_of) and (condition.field != "gpu_model" or request.gpu_count > 0)
 
 
 def _filled_in(request: Request, rules: tuple[Rule, ...]) -> Request:

@@ -22,7 +22,7 @@ from promalloc.model.lease import (
 )
 from promalloc.model.node import DrainTarget
 from promalloc.model.policy import Policy
-from promalloc.model.request import Request
+from promalloc.model.request import ANONYMOUS, Request
 from promalloc.model.units import format_duration, quoted
 from promalloc.scheduler.adoption import Adoption, adopt
 from promalloc.scheduler.job import rules_of_lease
@@ -69,6 +69,7 @@ class _Call(NamedTuple):
 
     request: Request
     idempotency: Idempotency | None
+    actor: str
     since: float | None = None  # when it counts as having been queued, if not now
 
 
@@ -93,15 +94,20 @@ class Allocator:
             return found.result
 
     def allocate(
-        self, request: Request, key: str | None = None, wait: bool = False, resumes: str | None = None
+        self,
+        request: Request,
+        key: str | None = None,
+        wait: bool = False,
+        resumes: str | None = None,
+        actor: str | None = None,
     ) -> AllocateResult | Refusal:
         """Grants a request or refuses it. With `wait`, one that would fit later is queued instead.
 
         The writer itself searches only for requests that are surely quick. Any other search, and the
         explanation of every refusal, runs in the caller's thread. `resumes` names a preempted lease, whose
-        age the request takes in the queue.
+        age the request takes in the queue. `actor` is the caller, if that is not the request's user.
         """
-        call = _Call(request, _keyed(key, request), self._age_kept(request, resumes))
+        call = _Call(request, _keyed(key, request), actor or request.user, self._age_kept(request, resumes))
 
         def first_try(admission: Admission) -> Placement | Refusal | None:
             self._trainer.note(request)
@@ -112,10 +118,12 @@ class Allocator:
             return self._enqueue(call, outcome)
         return self._unless_granted_meanwhile(call, outcome)
 
-    def adopt(self, adoption: Adoption, key: str | None = None) -> AllocateResult | Refusal:
+    def adopt(
+        self, adoption: Adoption, key: str | None = None, actor: str | None = None
+    ) -> AllocateResult | Refusal:
         """Makes a lease of the GPUs that a user is already using."""
         user = adoption.request.user
-        call = _Call(adoption.request, _keyed(key, adoption))
+        call = _Call(adoption.request, _keyed(key, adoption), actor or user)
 
         def decide(admission: Admission) -> Placement | Refusal:
             for name in adoption.nodes:
@@ -133,7 +141,13 @@ class Allocator:
             result = outcome if isinstance(outcome, Refusal) else self._grant(call, decide) or _KEPT_CHANGING
         return self._unless_granted_meanwhile(call, result)
 
-    def renew(self, lease_id: str, ttl: float | None = None, max_runtime: float | None = None) -> Lease:
+    def renew(
+        self,
+        lease_id: str,
+        ttl: float | None = None,
+        max_runtime: float | None = None,
+        actor: str = ANONYMOUS,
+    ) -> Lease:
         """Moves a lease's deadline. It may also replace its ttl, and raise its max_runtime."""
 
         def change(write: Write, lease: Lease) -> Lease:
@@ -161,7 +175,7 @@ class Allocator:
                 lease = longer
             return renewed(lease, now, ttl)
 
-        return self._update(lease_id, change)
+        return self._update(lease_id, change, actor)
 
     def release(
         self,
@@ -169,6 +183,8 @@ class Allocator:
         stopped: bool = False,
         exit_code: int | None = None,
         cause: EndCause | None = None,
+        actor: str = ANONYMOUS,
+        reason: str | None = None,
     ) -> Lease:
         """Ends a lease. `stopped` says that its job has ended too, so that its GPUs need not settle."""
 
@@ -176,13 +192,16 @@ class Allocator:
             lease = with_outcome(lease, exit_code, cause) if lease.members else lease
             if not lease.live:
                 return replace(lease, stopped=True) if stopped and lease.members else lease
+            lease = replace(lease, end_reason=lease.end_reason or _release_reason(lease, actor, reason))
             lease = released(self._usage_recorder.with_summary(lease), self._ledger.clock(), stopped)
             write.after_commit.append(partial(log.info, "%s %s", lease.state.title(), lease.id))
             return lease
 
-        return self._update(lease_id, change)
+        return self._update(lease_id, change, actor)
 
-    def release_member(self, lease_id: str, member_id: str, stopped: bool = False) -> Lease:
+    def release_member(
+        self, lease_id: str, member_id: str, stopped: bool = False, actor: str = ANONYMOUS
+    ) -> Lease:
         def change(write: Write, before: Lease) -> Lease:
             if member_id not in [member.id for member in before.members_ever]:
                 detail = f"Lease {before.id} has no member {quoted(member_id)}: see /leases/{before.id}."
@@ -198,9 +217,11 @@ class Allocator:
                 write.after_commit.append(partial(log.info, "Released %s of %s", member_id, lease.id))
             return lease
 
-        return self._update(lease_id, change)
+        return self._update(lease_id, change, actor)
 
-    def set_drain(self, node: str, reason: str | None, gpu: str | None = None) -> None:
+    def set_drain(
+        self, node: str, reason: str | None, gpu: str | None = None, actor: str = ANONYMOUS
+    ) -> None:
         """Drains a node, or its GPU with this index or UUID. A reason of None puts it back in service."""
 
         def command(write: Write) -> DrainTarget:
@@ -218,7 +239,7 @@ class Allocator:
                     detail = f"{quoted(gpu)} does not name exactly one GPU of {quoted(node)}: give its UUID."
                     raise ApiError("not_found", detail)
                 target = DrainTarget("gpu", uuids[0])
-            write.set_drain(target, reason)
+            write.set_drain(target, reason, node, actor)
             return target
 
         target = self._ledger.write(command)
@@ -293,7 +314,7 @@ class Allocator:
                 return None
             lease = granted(new_id(), placement.request, placement.members, admission.now)
             lease = replace(lease, waiting=Waiting(call.since)) if call.since else lease
-            write.add(lease, call.idempotency)
+            write.add(lease, call.idempotency, call.request, call.actor)
             return AllocateResult(lease, search_exhausted=placement.search_exhausted)
 
         result = self._scheduler.after_queue_head(command, call.request.user)
@@ -321,7 +342,7 @@ class Allocator:
             if isinstance(summary, Refusal):
                 return summary  # the rules have changed since the search
             lease = queued(new_id(), summary.request, call.since or state.queue.next_since(now), now)
-            write.add(lease, call.idempotency)
+            write.add(lease, call.idempotency, call.request, call.actor)
             write.after_commit.append(partial(log.info, "Queued %s for %r", lease.id, request.user))
             return AllocateResult(lease, blocked_by=blocked_by)
 
@@ -330,7 +351,7 @@ class Allocator:
             self._scheduler.after_queue_head(lambda _: None, request.user)
         return result
 
-    def _update(self, lease_id: str, change: Callable[[Write, Lease], Lease]) -> Lease:
+    def _update(self, lease_id: str, change: Callable[[Write, Lease], Lease], actor: str) -> Lease:
         """Has the writer store a lease as `change` returns it, ahead of any search."""
 
         def command(write: Write) -> Lease:
@@ -338,7 +359,7 @@ class Allocator:
             if before is None:
                 raise no_such_lease(lease_id)
             if (lease := change(write, before)) != before:
-                write.change(lease)
+                write.change(lease, actor=actor)
             return lease
 
         known = self._ledger.state.lease(lease_id)
@@ -354,6 +375,13 @@ def _earlier_result(write: Write, call: _Call) -> AllocateResult | None:
         detail = "This Idempotency-Key was used for a different request: use a new key."
         raise ApiError("idempotency_mismatch", detail)
     return AllocateResult(earlier[0], repeated=True) if earlier else None
+
+
+def _release_reason(lease: Lease, actor: str, reason: str | None) -> str | None:
+    """Returns the `end_reason` that tells a holder who else ended the lease, and why."""
+    if actor in (ANONYMOUS, lease.request.user):
+        return reason
+    return f"{actor} ended it: {reason}" if reason else f"{actor} ended it"
 
 
 def _check_ttl(policy: Policy, lease: Lease, ttl: float) -> None:

@@ -61,7 +61,14 @@ class BookingKeeper:
         return sorted(_reservations(self._ledger.latest_state()), key=lambda each: (each.start, each.id))
 
     def reserve(
-        self, request: Request, start: float, duration: float, by_admin: bool, key: str | None, dry_run: bool
+        self,
+        request: Request,
+        start: float,
+        duration: float,
+        by_admin: bool,
+        key: str | None,
+        dry_run: bool,
+        actor: str,
     ) -> Reservation | Refusal:
         """Confirms a reservation or refuses it. A repeated `key` returns the reservation that it made."""
         wanted = Reservation(
@@ -86,22 +93,24 @@ class BookingKeeper:
                 if isinstance(outcome, Refusal):
                     return _with_same_key(self._ledger.latest_state(), wanted) or outcome
                 if result := self._ledger.write(
-                    partial(self._confirm, wanted, outcome, dry_run), request.user
+                    partial(self._confirm, wanted, outcome, dry_run, actor), request.user
                 ):
                     return result
         return _KEPT_CHANGING
 
-    def cancel(self, name: str) -> Reservation:
+    def cancel(self, name: str, actor: str) -> Reservation:
         """Ends a reservation. Its running jobs go on as ordinary ones."""
 
         def command(write: Write) -> None:
             if isinstance(found := write.state.bookings.get(name), Reservation):
-                _end(write, found, self._ledger.clock(), "it was cancelled")
+                _end(write, found, self._ledger.clock(), "it was cancelled", actor)
 
         self._ledger.write(command, urgent=True)
         return self.get(name)
 
-    def plan_maintenance(self, node: str, start: float | None, duration: float | None, reason: str) -> None:
+    def plan_maintenance(
+        self, node: str, start: float | None, duration: float | None, reason: str, actor: str
+    ) -> None:
         """Drains a node at a later time, or for a limited time."""
 
         def command(write: Write) -> None:
@@ -118,7 +127,8 @@ class BookingKeeper:
             write.book(
                 Maintenance(
                     id=name, start=at, duration=duration, has_begun=at <= now, node=node, reason=reason
-                )
+                ),
+                actor=actor,
             )
 
         if start is not None:
@@ -126,14 +136,14 @@ class BookingKeeper:
         self._ledger.write(command)
         log.info("Maintenance is planned for %r", node)
 
-    def end_maintenance(self, node: str) -> None:
+    def end_maintenance(self, node: str, actor: str) -> None:
         """Ends a node's maintenance. Only if it is not drained now does this cancel what is planned."""
 
         def command(write: Write) -> None:
             is_drained = DrainTarget("node", node) in write.state.drains
             for each in write.state.cluster.timeline.maintenance.get(node, ()):
                 if each.has_begun or not is_drained:
-                    _end(write, each, self._ledger.clock(), "the node was undrained")
+                    _end(write, each, self._ledger.clock(), "the node was undrained", actor)
 
         self._ledger.write(command)
 
@@ -184,7 +194,7 @@ class BookingKeeper:
         return place_reservation(self._ledger.admission(self._ledger.state), wanted)
 
     def _confirm(
-        self, wanted: Reservation, placement: Placement, dry_run: bool, write: Write
+        self, wanted: Reservation, placement: Placement, dry_run: bool, actor: str, write: Write
     ) -> Reservation | Refusal | None:
         state, admission = write.state, self._ledger.admission(write.state)
         if earlier := _with_same_key(state, wanted):
@@ -194,7 +204,7 @@ class BookingKeeper:
             return None
         if (refusal := over_limit(admission, state.allocations, placed)) or dry_run:
             return refusal or placed
-        write.book(placed := replace(placed, has_begun=placed.start <= admission.now))
+        write.book(placed := replace(placed, has_begun=placed.start <= admission.now), actor=actor)
         write.after_commit.append(partial(log.info, "Reserved %s for %r", placed.id, placed.request.user))
         return placed
 
@@ -268,15 +278,16 @@ def _check_count(state: State, user: str | None) -> None:
         raise ApiError("queue_full", f"One user may have at most {MAX_PER_USER} reservations: cancel some.")
 
 
-def _end(write: Write, booking: Booking, now: float, reason: str) -> None:
+def _end(write: Write, booking: Booking, now: float, reason: str, actor: str | None = None) -> None:
     """Ends a booking. Its waiting jobs can never start now, and its running ones become ordinary."""
     if isinstance(booking, Reservation):
         own = [each for each in write.state.leases() if each.live and each.request.reservation == booking.id]
         why = f"its reservation has ended, as {reason}"
         write.change(
-            *(expired(each, now, why) if each.queued else _without_reservation(each) for each in own)
+            *(expired(each, now, why) if each.queued else _without_reservation(each) for each in own),
+            actor=actor,
         )
-    write.book(replace(booking, ended_at=now, end_reason=reason))
+    write.book(replace(booking, ended_at=now, end_reason=reason), actor=actor)
 
 
 def _left_behind(state: State, reservation: Reservation) -> list[Lease]:

@@ -7,17 +7,20 @@ from promalloc.rules.file import RulesFile
 from promalloc.service.allocator import Allocator
 from promalloc.service.bookings import BookingKeeper
 from promalloc.service.clock import SteadyClock
+from promalloc.service.event_log import EventLog
 from promalloc.service.ledger import CATCH_UP_INTERVAL, Ledger
 from promalloc.service.loops import Loop, LoopThreads
-from promalloc.service.nodes.events import EventRecorder, Events
+from promalloc.service.nodes.events import EventRecorder
 from promalloc.service.nodes.newcomers import Newcomers
 from promalloc.service.nodes.prober import Prober
 from promalloc.service.nodes.refresher import Refresher
 from promalloc.service.queue.estimates import Estimates, PastUse
 from promalloc.service.queue.scheduler import POLL_INTERVAL, QueueScheduler
 from promalloc.service.queue.status import QueueStatus
+from promalloc.service.rules_review import RulesReview
 from promalloc.service.searches import SearchLimiter, SearchSlots
 from promalloc.service.state import State
+from promalloc.service.tokens import TokenKeeper
 from promalloc.service.upkeep.meter import METER_INTERVAL, Meter
 from promalloc.service.upkeep.packing_trainer import PackingTrainer
 from promalloc.service.upkeep.pruner import PRUNE_INTERVAL, Pruner
@@ -25,6 +28,7 @@ from promalloc.service.upkeep.reaper import LeaseReaper
 from promalloc.service.upkeep.timekeeper import Timekeeper
 from promalloc.service.upkeep.unknown_leases import CHECK_INTERVAL, UnknownLeases
 from promalloc.service.upkeep.usage_recorder import UsageRecorder
+from promalloc.service.upkeep.waste_watch import WasteWatch
 from promalloc.service.views.conditions import Conditions
 from promalloc.service.views.leases import LeaseReader
 from promalloc.service.views.status import Status
@@ -54,8 +58,9 @@ class Service:
         self.allocator = Allocator(ledger, self.scheduler, searches, self.trainer, self.usage_recorder)
         self.bookings = BookingKeeper(ledger, searches)
         self.reaper = LeaseReaper(ledger)
-        self.events = Events(clock)
-        self.newcomers = Newcomers(ledger, self.events)
+        self.events = EventLog(ledger)
+        self.tokens = TokenKeeper(ledger, self.events)
+        self.newcomers = Newcomers(ledger)
         self.meter = Meter(ledger)
         self.past_use = PastUse(ledger, self.meter)
         self.pruner = Pruner(ledger)
@@ -63,15 +68,20 @@ class Service:
         self._telemetry_threads: LoopThreads | None = None
         self._must_start_over = False
         self._make_telemetry_parts(rules, source)
+        self.review = RulesReview(ledger, lambda: self.refresher, self.events)
+        if rules.policy.limits_gpu_hours:
+            self.past_use.read_spending()  # or a restart would let a job past a spent quota
 
     def loops(self) -> list[Loop]:
         """Returns the table of all background work. The loops may run in any order, and at the same time."""
-        refresher, reaper, giving_way = self.refresher, self.reaper, self.giving_way
+        refresher, reaper, waste, giving_way = self.refresher, self.reaper, self.waste, self.giving_way
         return [
             Loop("telemetry", refresher.refresh, lambda: refresher.source.pause, reads_telemetry=True),
             Loop("rules", refresher.follow_rules, _OFTEN, reads_telemetry=True),
             Loop("probes", self.prober.probe, _OFTEN, reads_telemetry=True),
             Loop("events", self.event_recorder.note_changes, _OFTEN, reads_telemetry=True),
+            Loop("rule events", giving_way(self.review.note_edit), _OFTEN),
+            Loop("waste", giving_way(waste.look), lambda: _OFTEN + waste.pause, reads_telemetry=True),
             Loop("database", self.ledger.catch_up, CATCH_UP_INTERVAL),
             Loop("deadlines", reaper.end_overdue, _OFTEN),
             Loop("activity", giving_way(reaper.follow_telemetry), lambda: _OFTEN + reaper.pause),
@@ -137,6 +147,7 @@ class Service:
         self.prober = Prober(self.ledger, self.refresher)
         self.event_recorder = EventRecorder(self.ledger, self.events)
         self.conditions = Conditions(self.ledger)
+        self.waste = WasteWatch(self.ledger)
         self.status_page = StatusPage(self.ledger)
         self.status = Status(
             self.ledger, self.refresher, lambda: (self.clock_warning, self.unknown_leases.warning)

@@ -16,8 +16,10 @@ from promalloc.model.clock_steps import with_ends_by
 from promalloc.model.lease import Lease, released
 from promalloc.model.node import Drains, DrainTarget
 from promalloc.model.policy import Policy
+from promalloc.model.token import StoredToken
 from promalloc.scheduler.queue.pending import PendingQueue
-from promalloc.scheduler.quota import QuotaOwner, QuotaUsage
+from promalloc.scheduler.quota.costs import QuotaOwner
+from promalloc.scheduler.quota.usage import QuotaUsage, Spending
 from promalloc.store.transaction import Changes
 
 # No version is used twice, so a state that was rolled back cannot be mistaken for a later one.
@@ -57,6 +59,7 @@ class State(Struct, frozen=True, eq=False):
     stored_drains: Drains = {}
     drains: Drains = {}  # those, and the maintenance that has begun
     bookings: Bookings = NO_BOOKINGS  # those that have not ended
+    tokens: Mapping[str, StoredToken] = {}  # by hash
     has_read_telemetry: bool = False  # true once the first read has covered every node
     telemetry_version: int = 0  # changes with each new snapshot or set of rules
     capacity_version: int = 0  # changes whenever what is free may have changed
@@ -84,7 +87,7 @@ class State(Struct, frozen=True, eq=False):
         return chain(self.allocations.leases.values(), self.queue.leases.values())
 
     def with_changes(self, changes: Changes, now: float) -> "State":
-        """Returns the state after these leases, drains and bookings were written."""
+        """Returns the state after these leases, drains, bookings and tokens were written."""
         # GPUs are held until a sample is taken after a lease's end, so no end may be in the future.
         pairs = [(self.lease(lease.id), with_ends_by(lease, now)) for lease in changes.leases]
         allocations = self.allocations.copy() if any(new.members for _, new in pairs) else self.allocations
@@ -99,6 +102,10 @@ class State(Struct, frozen=True, eq=False):
             if new.waiting:
                 queue.follow(new)
         state = replace(self, allocations=allocations, quota_usage=usage, queue=queue)
+        if changes.tokens:
+            state = replace(
+                state, tokens={**self.tokens, **{each.token.sha256: each for each in changes.tokens}}
+            )
         # A new drain or booking counts too, because it may be on the nodes that are held for a job.
         if changes.drains or changes.bookings:
             state = state._with_drains_and_bookings(changes)
@@ -115,7 +122,13 @@ class State(Struct, frozen=True, eq=False):
     def reloaded(self, everything: Changes, now: float) -> "State":
         """Returns a state with the same telemetry and past use, and with only what is in `everything`."""
         state = State.empty().with_changes(everything, now).with_telemetry_of(self)
+        state = state.with_spending(self.quota_usage.spending_at(now))
         return state.with_past_use(self.quota_usage.past_gpus(now), now)
+
+    def with_spending(self, spending: Spending) -> "State":
+        usage = self.quota_usage.copy()
+        usage.set_spending(spending)
+        return replace(self, quota_usage=usage, queue=self.queue.copy(usage))
 
     def with_past_use(self, past: Mapping[QuotaOwner, float], now: float) -> "State":
         usage = self.quota_usage.copy()

@@ -9,9 +9,13 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 from promalloc.model.booking import Booking
+from promalloc.model.event import Event
 from promalloc.model.lease import Lease
 from promalloc.model.node import DrainTarget
+from promalloc.model.request import Request
+from promalloc.model.token import StoredToken
 from promalloc.model.units import format_duration
+from promalloc.service.changes import booking_event, drain_event, lease_event
 from promalloc.service.errors import ApiError
 from promalloc.service.state import State
 from promalloc.store.errors import StoreError
@@ -37,23 +41,46 @@ class Write:
         self.ends_batch = False  # a command sets it if no other may run before its `after_commit`
         self.clock = clock
 
-    def add(self, lease: Lease, idempotency: Idempotency | None) -> None:
-        self.transaction.add(lease, idempotency)
+    def add(
+        self,
+        lease: Lease,
+        idempotency: Idempotency | None,
+        asked: Request | None = None,
+        actor: str | None = None,
+    ) -> None:
+        """Stores a new lease. Here and below, `actor` is who asked for the change, if anyone did."""
+        self.transaction.add(lease, idempotency, asked)
+        self.record(lease_event(None, lease, self.clock(), actor))
         self.apply(Changes([lease], {}))
 
-    def change(self, *leases: Lease) -> None:
+    def change(self, *leases: Lease, actor: str | None = None) -> None:
         for lease in leases:
             self.transaction.change(lease)
+            if (old := self.state.lease(lease.id)) and old.live:
+                self.record(lease_event(old, lease, self.clock(), actor))
         self.apply(Changes(list(leases), {}))
 
-    def set_drain(self, target: DrainTarget, reason: str | None) -> None:
+    def set_drain(self, target: DrainTarget, reason: str | None, node: str, actor: str | None = None) -> None:
+        """Drains a node or one of its GPUs. A reason of None puts it back in service."""
         self.transaction.set_drain(target, reason)
+        self.record(
+            drain_event(target, node, self.state.stored_drains.get(target), reason, self.clock(), actor)
+        )
         self.apply(Changes([], {target: reason}))
 
-    def book(self, *bookings: Booking) -> None:
+    def book(self, *bookings: Booking, actor: str | None = None) -> None:
         for booking in bookings:
             self.transaction.put_booking(booking)
+            self.record(booking_event(self.state.bookings.get(booking.id), booking, self.clock(), actor))
         self.apply(Changes([], {}, bookings))
+
+    def put_token(self, token: StoredToken) -> None:
+        self.transaction.put_token(token)
+        self.apply(Changes([], {}, tokens=[token]))
+
+    def record(self, event: Event | None) -> None:
+        if event:
+            self.transaction.record(event)
 
     def apply(self, changes: Changes) -> None:
         """Brings `state` up to date with changes that are already in the database."""

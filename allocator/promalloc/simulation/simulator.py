@@ -13,6 +13,7 @@ from promalloc.cluster.state import ClusterState
 from promalloc.model.hardware import GpuSpec, NodeSpec
 from promalloc.model.lease import Hold, Lease, queued, released
 from promalloc.model.node import NodeState, NodeStatus
+from promalloc.model.periods import DAY, Period
 from promalloc.model.policy import Policy
 from promalloc.model.request import Request
 from promalloc.model.snapshot import GpuSample, NodeSample
@@ -76,13 +77,19 @@ class Simulation:
         """Replays every job. `on_progress` gets the number of jobs that have just been dealt with."""
         coming = sorted(range(len(self._jobs)), key=lambda job: (self._jobs[job].submit, job), reverse=True)
         due_at, last_event = inf, -inf
+        give_up_after = _GIVE_UP_AFTER + (366 * DAY if self.state.policy.limits_gpu_hours else 0)
         while coming or self._job_of:
             next_submit = self._offset + self._jobs[coming[-1]].submit if coming else inf
             next_event = min(next_submit, self._ends[0][0] if self._ends else inf)
-            if next_event == inf and due_at > last_event + _GIVE_UP_AFTER:
+            if next_event == inf and due_at > last_event + give_up_after:
                 break
             self._now = max(self._now, min(next_event, due_at))
             last_event = self._now if next_event <= self._now else last_event
+            if (
+                self.state.policy.limits_gpu_hours
+                and self.state.quota_usage.spending.as_of < Period.DAY.start(self._now)
+            ):
+                self.state = self.state.with_spending(self.state.quota_usage.spending_at(self._now))
             before, arrived = len(self._job_of) + len(coming), []
             while self._ends and self._ends[0][0] <= self._now:
                 self._end(heappop(self._ends)[1])

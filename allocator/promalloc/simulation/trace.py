@@ -2,22 +2,18 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, NamedTuple, TextIO
-from unicodedata import normalize
 
+from promalloc.csv_files import CsvError, read_rows
 from promalloc.model.request import DEFAULT_GRACE, MAX_GPUS, MAX_PRIORITY, MAX_WORKERS, Request
 from promalloc.model.units import format_number, parse_duration, parse_number, quoted, to_gpu_thousandths
-from promalloc.rules.reader import choice, hint
+from promalloc.rules.reader import choice
 
 MAX_JOBS = 1_000_000
 _REQUIRED = ("submit", "duration", "gpus")
-_SEPARATORS = ",;\t|"
 _MAX_SECONDS = 1e11
-
-
-class TraceError(Exception):
-    """The file cannot be read. The message says where, and what to write."""
 
 
 class TraceJob(NamedTuple):
@@ -36,26 +32,12 @@ class Stretch(NamedTuple):
 
 
 def read_trace(lines: Iterable[str]) -> list[TraceJob]:
-    """Returns the jobs in the file's order. Titles above the header, comments and empty rows are skipped."""
-    # A comment stays as an empty line, so that the lines keep their numbers.
-    rest = ("" if line.lstrip(' \t"').startswith("#") else line for line in lines)
-    above, separator, names = _header(rest)
-    rows, jobs = csv.reader(rest, delimiter=separator, skipinitialspace=True), []
-    try:
-        for row in rows:
-            cells = [normalize("NFKC", each).strip() for each in row]
-            if any(cells[len(names) :]):
-                raise ValueError(f"it has {len(cells)} values, and the header has {len(names)}")
-            if any(cells) and list(map(_column_name, cells)) != names:
-                jobs.append(_job(dict(zip(names, cells, strict=False)), separator))
-            if len(jobs) > MAX_JOBS:
-                raise TraceError(f"it has over {MAX_JOBS:,} jobs: simulate a shorter period")
-    except UnicodeError:
-        raise  # it is about the whole file, and not one line
-    except (ValueError, csv.Error) as error:
-        raise TraceError(f"line {above + rows.line_num}: {error}") from None
+    """Returns the jobs in the file's order, or raises CsvError."""
+    jobs = list(islice(read_rows(lines, _PARSERS, _REQUIRED, _job), MAX_JOBS + 1))
+    if len(jobs) > MAX_JOBS:
+        raise CsvError(f"it has over {MAX_JOBS:,} jobs: simulate a shorter period")
     if not jobs:
-        raise TraceError("it has no jobs below its header")
+        raise CsvError("it has no jobs below its header")
     return jobs
 
 
@@ -65,30 +47,6 @@ def write_runs(file: TextIO, runs: Iterable[Stretch]) -> None:
     writer.writerows(
         (job, format_number(start), format_number(end), " ".join(nodes)) for job, start, end, nodes in runs
     )
-
-
-def _header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    """Reads up to the header, and returns its line's number, its separator and its names."""
-    for number, line in enumerate(lines, 1):
-        separator = max(_SEPARATORS, key=line.count)
-        names = [_column_name(each) for each in line.split(separator)]
-        if len(set(names) & _PARSERS.keys()) < 2:
-            continue
-        if missing := [each for each in _REQUIRED if each not in names]:
-            raise TraceError(
-                f"line {number}: the header has no column {missing[0]}: it needs {', '.join(_REQUIRED)}"
-            )
-        for name in filter(None, names):
-            if name in _PARSERS and names.count(name) > 1:
-                raise TraceError(f"line {number}: the header has the column {name} twice: keep one")
-            if name not in _PARSERS and (advice := hint(name, _PARSERS.keys() - set(names))).endswith("?"):
-                raise TraceError(f"line {number}: the column {quoted(name)} is not known: {advice}")
-        return number, separator, names
-    raise TraceError(f"it has no header: start it with a line such as {','.join(_REQUIRED)}")
-
-
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().casefold())
 
 
 def _job(cells: dict[str, str], separator: str) -> TraceJob:

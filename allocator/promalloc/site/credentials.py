@@ -7,12 +7,12 @@ from pathlib import Path
 
 import yaml
 
+from promalloc.model.token import Role
 from promalloc.site import layout
 from promalloc.site.certificates import CertificateAuthority, Validity
 from promalloc.site.files import FileStatus, add_file, add_private_folder
 from promalloc.site.layout import WEB_USER, Site, SiteError, own_names
-from promalloc.web.auth.token_file import TokenFileError, editing
-from promalloc.web.auth.tokens import Role, new_token
+from promalloc.web.auth.token_file import TokenFileError, editing, new_token
 
 _BCRYPT_ROUNDS = 4  # bcrypt's minimum, since a password of 192 random bits needs no slow hash
 _TOKEN_OWNERS = {
@@ -26,7 +26,7 @@ def add_credentials(site: Site) -> Iterator[tuple[str, FileStatus]]:
     """Creates the missing tokens, password and certificates, and yields each file's name and status."""
     add_private_folder(site.directory / layout.SECRETS)
     yield from _add_tokens(site)
-    yield from _add_web_password(site)
+    yield from _add_web_password(site) if site.has_web_password else ()
     yield from _add_certificates(site)
 
 

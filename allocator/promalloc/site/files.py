@@ -1,20 +1,23 @@
 """Adapts the packaged rules, alerts, dashboards and settings to a site, and writes its files."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import yaml
 
+from promalloc.rules.loader import rules_schema
 from promalloc.site import layout
 from promalloc.site.layout import WEB_USER, Site, SiteError
-from promalloc.store.private_files import make_private_folder
-from promalloc.web.auth.token_file import private
+from promalloc.store.private_files import make_private_folder, private
 
 TARGETS_REFRESH = "10s"
+_SCHEMA_LINE = f"# yaml-language-server: $schema={layout.RULES_SCHEMA}\n"
 
 
 def configs(site: Site) -> dict[str, str]:
@@ -23,21 +26,35 @@ def configs(site: Site) -> dict[str, str]:
     providers = _read_shipped_files(
         "grafana/provisioning/dashboards", "*", f"{layout.PROVISIONING}/dashboards"
     )
-    datasources = (
-        {}
-        if site.is_loopback
-        else _read_shipped_files("grafana/provisioning/datasources", "*", layout.DATASOURCES)
+    datasources = _read_shipped_files("grafana/provisioning/datasources", "*", layout.DATASOURCES)
+    shipped = _read(_shipped_path("deploy/prometheus/prometheus.yml"))
+    monitoring = (
+        {layout.PROMETHEUS_ADDITIONS: prometheus_additions(site)}
+        if site.own_prometheus
+        else {
+            layout.PROMETHEUS_CONFIG: _prometheus(shipped, site),
+            **_read_shipped_files("deploy/alertmanager", "*", layout.ALERTMANAGER),
+        }
     )
     return {
-        layout.RULES: _read(_shipped_path("rules/default.yaml")),
-        layout.PROMETHEUS_CONFIG: _prometheus(_read(_shipped_path("deploy/prometheus/prometheus.yml")), site),
+        layout.RULES: _SCHEMA_LINE + _read(_shipped_path("rules/default.yaml")),
+        layout.RULES_SCHEMA: json.dumps(rules_schema(), indent=2) + "\n",
+        **monitoring,
         **{name: text for name, text in alerts.items() if "groups" in yaml.safe_load(text)},  # not the tests
-        **_read_shipped_files("deploy/alertmanager", "*", layout.ALERTMANAGER),
         **_read_shipped_files("grafana/dashboards", "*", layout.DASHBOARDS),
         **_read_shipped_files("grafana/provisioning", "*", layout.PROVISIONING),
         **{name: _dashboard_providers(text, site) for name, text in providers.items()},
-        **{name: _datasources_with_password(text) for name, text in datasources.items()},
+        **{name: _datasources(text, site) for name, text in datasources.items()},
     }
+
+
+def prometheus_additions(site: Site) -> str:
+    """Returns what the operator's own Prometheus needs. That may run on another machine."""
+    config = yaml.safe_load(_read(_shipped_path("deploy/prometheus/prometheus.yml")))
+    jobs = _scrape_jobs(config, site, urlsplit(site.url).netloc, site.directory)
+    intervals = {key: value for key, value in config["global"].items() if key.startswith("scrape_")}
+    rule_files = [f"{site.directory / layout.ALERTS}/*.yml"]
+    return _dump({"rule_files": rule_files, "scrape_configs": [job | intervals | job for job in jobs]})
 
 
 def _shipped_path(name: str) -> Path:
@@ -59,46 +76,46 @@ def _read(path: Path) -> str:
 def _prometheus(shipped: str, site: Site) -> str:
     """Returns the site's prometheus.yml. It keeps the packaged intervals and job names, which alerts need."""
     config = yaml.safe_load(shipped)
-    config["rule_files"] = [f"{layout.ALERTS}/*.yml"]
-    config["alerting"] = {"alertmanagers": [{"static_configs": [{"targets": [layout.ALERTMANAGER_ADDRESS]}]}]}
-    jobs = {job["job_name"]: job for job in config["scrape_configs"]}
-    jobs["promalloc"].pop("file_sd_configs", None)
-    jobs["promalloc"]["http_sd_configs"] = [
-        {"url": f"{site.scheme}://{site.local_address}/targets", "refresh_interval": TARGETS_REFRESH}
-    ]
-    jobs["promalloc-allocator"]["static_configs"] = [{"targets": [site.local_address]}]
-    if not site.is_loopback:
-        _add_credentials(config, jobs["promalloc"], jobs["promalloc-allocator"])
+    alertmanager: dict[str, Any] = {"static_configs": [{"targets": [f"127.0.0.1:{site.ports.alertmanager}"]}]}
+    if site.has_web_password:
+        alertmanager["basic_auth"] = {"username": WEB_USER, "password_file": layout.WEB_PASSWORD}
+    config["rule_files"], config["alerting"] = [f"{layout.ALERTS}/*.yml"], {"alertmanagers": [alertmanager]}
+    config["scrape_configs"] = _scrape_jobs(config, site, site.local_address, Path())
     return f"# Scrapes the nodes that the allocator has accepted.\n{_dump(config)}"
 
 
-def _add_credentials(
-    config: dict[str, Any], nodes_job: dict[str, Any], allocator_job: dict[str, Any]
-) -> None:
+def _scrape_jobs(shipped: dict[str, Any], site: Site, address: str, folder: Path) -> list[dict[str, Any]]:
+    """Returns the jobs for the nodes and the allocator at `address`, with the site's files in `folder`."""
+    by_name = {job["job_name"]: job for job in shipped["scrape_configs"]}
+    nodes, allocator = by_name["promalloc"], by_name["promalloc-allocator"]
+    nodes.pop("file_sd_configs", None)
+    nodes["http_sd_configs"] = [
+        {"url": f"{site.scheme}://{address}/targets", "refresh_interval": TARGETS_REFRESH}
+    ]
+    allocator["static_configs"] = [{"targets": [address]}]
+    if site.is_loopback:
+        return [nodes, allocator]
     for caller, token, expected in (
-        (nodes_job["http_sd_configs"][0], layout.PROMETHEUS_TOKEN, {}),
-        (allocator_job, layout.PROMETHEUS_TOKEN, {}),
+        (nodes["http_sd_configs"][0], layout.PROMETHEUS_TOKEN, {}),
+        (allocator, layout.PROMETHEUS_TOKEN, {}),
         # Checking the name means that the token is sent only to real nodes, which have it already.
-        (nodes_job, layout.NODE_TOKEN, {"server_name": layout.NODE_NAME}),
+        (nodes, layout.NODE_TOKEN, {"server_name": layout.NODE_NAME}),
     ):
         # In Prometheus 2.42, http_sd has no default for the type.
-        caller["authorization"] = {"type": "Bearer", "credentials_file": token}
-        caller["tls_config"] = {"ca_file": layout.CA_CERTIFICATE, **expected}
-    nodes_job["scheme"] = allocator_job["scheme"] = "https"
-    for alertmanager in config["alerting"]["alertmanagers"]:
-        alertmanager["basic_auth"] = {"username": WEB_USER, "password_file": layout.WEB_PASSWORD}
+        caller["authorization"] = {"type": "Bearer", "credentials_file": str(folder / token)}
+        caller["tls_config"] = {"ca_file": str(folder / layout.CA_CERTIFICATE), **expected}
+    return [job | {"scheme": "https"} for job in (nodes, allocator)]
 
 
-def _datasources_with_password(shipped: str) -> str:
-    """Returns Grafana's data sources with a login added.
-
-    The password comes from Grafana's environment, since other users may read this file.
-    """
+def _datasources(shipped: str, site: Site) -> str:
+    """Returns Grafana's data sources. A password comes from its environment, as others may read this file."""
     config = yaml.safe_load(shipped)
     for source in config["datasources"]:
-        password = {"basicAuthPassword": f"${layout.PASSWORD_VARIABLE}"}
-        source |= {"basicAuth": True, "basicAuthUser": WEB_USER, "secureJsonData": password}
-    return _dump(config)
+        source["url"] = site.prometheus_url.replace("$", "$$")
+        if site.has_web_password:
+            password = {"basicAuthPassword": f"${layout.PASSWORD_VARIABLE}"}
+            source |= {"basicAuth": True, "basicAuthUser": WEB_USER, "secureJsonData": password}
+    return shipped if config == yaml.safe_load(shipped) else _dump(config)
 
 
 def _dashboard_providers(shipped: str, site: Site) -> str:

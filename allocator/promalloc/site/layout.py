@@ -5,17 +5,18 @@ import socket
 from dataclasses import dataclass
 from ipaddress import ip_address
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from promalloc.model.addresses import as_ip, host_and_port, is_loopback, local_address, unmapped_ip
 from promalloc_exporter.host.address import default_address
-
-PROMETHEUS_ADDRESS = "127.0.0.1:9090"
-ALERTMANAGER_ADDRESS = "127.0.0.1:9093"
+from promalloc_exporter.names import DEFAULT_PORT
 
 RULES = "rules.yaml"
+RULES_SCHEMA = "rules.schema.json"
 PROMETHEUS_CONFIG = "prometheus.yml"
+PROMETHEUS_ADDITIONS = "add-to-prometheus.yml"
 ALERTS = "alerts"
 ALERTMANAGER = "alertmanager"
 DASHBOARDS = "grafana/dashboards"
@@ -46,6 +47,14 @@ class SiteError(Exception):
     """The site cannot be set up. The message tells the operator what to change."""
 
 
+class Ports(NamedTuple):
+    """The ports of a site's programs, apart from the allocator's. Each is set by the flag --NAME-port."""
+
+    exporter: int = DEFAULT_PORT
+    prometheus: int = 9090
+    alertmanager: int = 9093
+
+
 @dataclass(frozen=True)
 class Site:
     """An installation that `promalloc init` sets up: its directory and the address of its allocator."""
@@ -54,6 +63,8 @@ class Site:
     host: str
     port: int
     names: tuple[str, ...] = ()  # extra names for the allocator's certificate
+    ports: Ports = Ports()  # noqa: RUF009
+    own_prometheus: str | None = None  # the URL of the operator's, if the site is to run none
 
     def __post_init__(self) -> None:
         text = str(self.directory)
@@ -83,6 +94,10 @@ class Site:
         return local_address(self.host, self.port)
 
     @property
+    def prometheus_url(self) -> str:
+        return self.own_prometheus or f"http://127.0.0.1:{self.ports.prometheus}"
+
+    @property
     def scheme(self) -> str:
         return "http" if self.is_loopback else "https"
 
@@ -102,6 +117,11 @@ class Site:
     @property
     def is_loopback(self) -> bool:
         return is_loopback(self.host)
+
+    @property
+    def has_web_password(self) -> bool:
+        """Whether the site runs a Prometheus and an Alertmanager that ask for a password."""
+        return not (self.is_loopback or self.own_prometheus)
 
     @property
     def lacks_network(self) -> bool:

@@ -17,7 +17,7 @@ import yaml
 
 from promalloc.model.addresses import local_address
 from promalloc.site.credentials import web_config
-from promalloc.web.auth.token_file import private
+from promalloc.store.private_files import private
 from promalloc_exporter.names import DEFAULT_PORT
 
 PROMETHEUS_PORT = 10837

@@ -4,15 +4,17 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from promalloc.model.addresses import as_ip
 from promalloc.site import layout
-from promalloc.site.layout import WEB_USER, Site
+from promalloc.site.layout import WEB_USER, Ports, Site, SiteError
 from promalloc_exporter.access import PRIVATE_SUBNETS
 from promalloc_exporter.names import DEFAULT_PORT
 
 ALLOCATOR_UNIT = f"{layout.UNITS}/promalloc.service"
+UNIT_OF = {name: f"{layout.UNITS}/promalloc-{name}.service" for name in Ports._fields}
 # The upstream name of each program, then the name that Debian gives it.
 _PROMETHEUS = ("prometheus",)
 _ALERTMANAGER = ("alertmanager", "prometheus-alertmanager")
@@ -25,7 +27,7 @@ def units(site: Site) -> dict[str, str]:
     exporter = [*python, "promalloc_exporter"]
     allocator = [
         *(*python, "promalloc", "serve"),
-        f"--prometheus=http://{layout.PROMETHEUS_ADDRESS}",
+        f"--prometheus={site.prometheus_url}",
         f"--rules={here / layout.RULES}",
         f"--db={here / layout.DATABASE}",
         f"--listen={site.listen}",
@@ -34,13 +36,16 @@ def units(site: Site) -> dict[str, str]:
     if site.is_loopback:
         # The exporter announces from its listening address, so it needs the allocator's IP version.
         own_host = "[::1]" if ":" in site.host else "127.0.0.1"
-        exporter += [f"--announce={site.url}", f"--listen={own_host}:{DEFAULT_PORT}"]
+        exporter += [f"--announce={site.url}", f"--listen={own_host}:{site.ports.exporter}"]
     else:
         exporter += exporter_flags(site, here / layout.NODE_PEM, here / layout.NODE_TOKEN)
         allocator += [
             f"--tokens={here / layout.TOKENS}",
             f"--tls-cert={here / layout.ALLOCATOR_PEM}",
             f"--tls-key={here / layout.ALLOCATOR_PEM}",
+        ]
+    if site.has_web_password:
+        allocator += [
             f"--prometheus-user={WEB_USER}",
             f"--prometheus-password-file={here / layout.WEB_PASSWORD}",
         ]
@@ -49,25 +54,26 @@ def units(site: Site) -> dict[str, str]:
         _find(_PROMETHEUS) or _PROMETHEUS[0],
         f"--config.file={here / layout.PROMETHEUS_CONFIG}",
         f"--storage.tsdb.path={data / 'prometheus'}",
-        f"--web.listen-address={layout.PROMETHEUS_ADDRESS}",
+        f"--web.listen-address=127.0.0.1:{site.ports.prometheus}",
         *web,
     ]
     alertmanager = [
         _find(_ALERTMANAGER) or _ALERTMANAGER[0],
         f"--config.file={here / layout.ALERTMANAGER / 'alertmanager.yml'}",
         f"--storage.path={data / 'alertmanager'}",
-        f"--web.listen-address={layout.ALERTMANAGER_ADDRESS}",
+        f"--web.listen-address=127.0.0.1:{site.ports.alertmanager}",
         "--cluster.listen-address=",  # otherwise it listens for peers on every interface
         *web,
     ]
-    return {
-        f"{layout.UNITS}/promalloc-exporter.service": _unit("promalloc's exporter", exporter),
+    own = {
+        UNIT_OF["exporter"]: _unit("promalloc's exporter", exporter),
         ALLOCATOR_UNIT: _unit("promalloc's allocator", allocator),
-        f"{layout.UNITS}/promalloc-prometheus.service": _unit("Prometheus for promalloc", prometheus, True),
-        f"{layout.UNITS}/promalloc-alertmanager.service": _unit(
-            "Alertmanager for promalloc", alertmanager, True
-        ),
     }
+    monitoring = {
+        UNIT_OF["prometheus"]: _unit("Prometheus for promalloc", prometheus, True),
+        UNIT_OF["alertmanager"]: _unit("Alertmanager for promalloc", alertmanager, True),
+    }
+    return own if site.own_prometheus else own | monitoring
 
 
 def exporter_flags(site: Site, pem: Path, token: Path) -> list[str]:
@@ -77,22 +83,46 @@ def exporter_flags(site: Site, pem: Path, token: Path) -> list[str]:
         *(f"--{flag}={token}" for flag in ("token-file", "scrape-token-file")),
         *(f"--{flag}={pem}" for flag in ("tls-cert", "tls-key", "ca-file")),
     ]
-    if ip := as_ip(site.public_host):
-        if not any(ip in subnet for subnet in PRIVATE_SUBNETS):  # exporters allow only those by default
-            flags.append(f"--allow={ip}")
-        if ip.version == 6:  # a node is scraped at the address that it announces from
-            flags.append(f"--listen=[::]:{DEFAULT_PORT}")
+    ip = as_ip(site.public_host)
+    if ip and not any(ip in subnet for subnet in PRIVATE_SUBNETS):  # exporters allow only those by default
+        flags.append(f"--allow={ip}")
+    if ip and ip.version == 6:  # a node is scraped at the address that it announces from
+        flags.append(f"--listen=[::]:{site.ports.exporter}")
+    elif site.ports.exporter != DEFAULT_PORT:
+        flags.append(f"--listen=0.0.0.0:{site.ports.exporter}")
     return flags
 
 
-def existing_allocator_flags(directory: Path) -> dict[str, str]:
-    """Returns the flags in the site's existing allocator unit. A value is cut at its first space."""
+def existing_ports(directory: Path) -> dict[str, int]:
+    """Returns the port of each program that the site already has a unit for."""
+    ports = {}
+    for name, unit in UNIT_OF.items():
+        if flags := existing_flags(directory, unit):
+            port = (flags.get("--listen") or flags.get("--web.listen-address", "")).rpartition(":")[2]
+            ports[name] = int(port) if re.fullmatch("[0-9]{1,5}", port) else getattr(Ports(), name)
+    return ports
+
+
+def site_of_token_file(path: Path) -> Site | None:
+    """Returns the site that a token file belongs to, if that serves other machines over TLS."""
+    directory = path.absolute().parent.parent
+    flags = existing_flags(directory)
+    host, _, port = flags.get("--listen", "").rpartition(":")
+    if path.absolute() != directory / layout.TOKENS or "--tls-cert" not in flags or not port.isdecimal():
+        return None
+    with suppress(SiteError):
+        return Site(directory, host.strip("[]") or "0.0.0.0", int(port))
+    return None
+
+
+def existing_flags(directory: Path, name: str = ALLOCATOR_UNIT) -> dict[str, str]:
+    """Returns the flags in one of the site's existing units. A value is cut at its first space."""
     try:
-        unit = (directory / ALLOCATOR_UNIT).read_text(errors="replace")
+        unit = (directory / name).read_text(errors="replace")
     except OSError:
         return {}
     settings = re.sub(r"(?m)^\s*[#;].*", "", unit)
-    return dict(re.findall(r'(?<![^\s"])(--[a-z-]+)(?:=|\s+(?!-))?([^\s"]*)', settings))
+    return dict(re.findall(r'(?<![^\s"])(--[a-z.-]+)(?:=|\s+(?!-))?([^\s"]*)', settings))
 
 
 def missing_programs() -> list[str]:

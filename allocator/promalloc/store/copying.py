@@ -167,13 +167,14 @@ def _check_empty(connection: Connection) -> int:
     counts = {
         table.name: connection.scalar(select(func.count()).select_from(table))
         for table in tables.metadata.sorted_tables
-        if table not in _COUNTERS
+        if table not in (*_COUNTERS, tables.events)
     }
     if held := ", ".join(f"{name}: {count}" for name, count in counts.items() if count):
         raise StoreError(
             f"it is not empty (rows in {held}). Give --to a new file, or a new PostgreSQL database. "
             "Nothing was changed"
         )
+    connection.execute(delete(tables.events))  # with no other rows, they say only that an allocator started
     return int(connection.execute(select(tables.revision.c.number)).scalar_one())
 
 

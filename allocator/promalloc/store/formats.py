@@ -4,7 +4,7 @@ from sqlalchemy import Connection, inspect, text
 
 from promalloc.store.errors import StoreError
 
-FORMATS = ("0001", "0002", "0003", "0004", "0005")  # the migrations
+FORMATS = ("0001", "0002", "0003", "0004", "0005", "0006")  # the migrations
 _IN_EVERY_FORMAT = {"alembic_version", "leases", "revision"}
 _VERSION = text("SELECT version_num FROM alembic_version")
 

@@ -1,7 +1,9 @@
 """Keeps the files that name users and their jobs from the machine's other users."""
 
 import logging
+import os
 import stat
+import tempfile
 from pathlib import Path
 
 log = logging.getLogger(__name__)
@@ -30,3 +32,28 @@ def make_private(path: Path) -> None:
         pass
     except OSError as error:  # another user owns it, or its file system has no modes
         log.warning("Other users may be able to read %s, as chmod go= fails on it: %s", path, error.strerror)
+
+
+def private(path: str, flags: int) -> int:
+    """Opens a file as `open` does, but creates it readable only by its owner."""
+    return os.open(path, flags, 0o600)
+
+
+def replace_private_file(path: Path, content: bytes) -> None:
+    """Replaces a file atomically and durably, with one that only its owner can read."""
+    descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            if os.geteuid() == 0 and path.exists():  # after sudo, the allocator must still be able to read it
+                os.fchown(descriptor, path.stat().st_uid, path.stat().st_gid)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)  # or a power cut could bring a revoked token back
+    finally:
+        os.close(directory)

@@ -1,4 +1,4 @@
-"""Converts leases, bookings and nodes to database rows, and back."""
+"""Converts leases, bookings, tokens and nodes to database rows, and back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,18 @@ from sqlalchemy import Row, select
 
 from promalloc.model.booking import Booking
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.lease import Lease, LeaseState, Member, Notice, Returned, UsageSummary, Waiting
+from promalloc.model.lease import (
+    Lease,
+    LeaseState,
+    Member,
+    Notice,
+    ReclaimWarning,
+    Returned,
+    UsageSummary,
+    Waiting,
+)
 from promalloc.model.request import Request
+from promalloc.model.token import StoredToken
 from promalloc.store import tables
 from promalloc.store.errors import StoreError
 
@@ -22,6 +32,8 @@ _WAITING = msgspec.json.Decoder(Waiting)
 _USAGE_SUMMARY = msgspec.json.Decoder(UsageSummary)
 _NOTICE = msgspec.json.Decoder(Notice)
 _BOOKING: msgspec.json.Decoder[Booking] = msgspec.json.Decoder(Booking)
+_WARNING = msgspec.json.Decoder(ReclaimWarning)
+_TOKEN = msgspec.json.Decoder(StoredToken)
 _NO_USAGE = UsageSummary()
 _SPEC = msgspec.json.Decoder(NodeSpec)
 
@@ -48,6 +60,7 @@ def changing_columns(lease: Lease) -> dict[str, object]:
         "usage_summary": None if lease.usage_summary == _NO_USAGE else as_json(lease.usage_summary),
         "notice": as_json(lease.notice) if lease.notice else None,
         "outlasted_hold": lease.outlasted_hold,
+        "warning": as_json(lease.warning) if lease.warning else None,
     }
 
 
@@ -63,9 +76,8 @@ def all_columns(lease: Lease) -> dict[str, object]:
 def lease_from(row: Sequence[Any]) -> Lease:
     """Returns the lease in a row that starts with the columns of LEASES."""
     name, state, request, members, granted_at, expires_at, ended_at, stopped, returned = row[:9]
-    idle_since, idle_seen_at, end_reason, waiting, exit_code, usage_summary, notice, outlasted_hold = row[
-        9:17
-    ]
+    idle_since, idle_seen_at, end_reason, waiting, exit_code, usage_summary = row[9:15]
+    notice, outlasted_hold, warning = row[15:18]
     try:
         return Lease(
             name,
@@ -85,6 +97,7 @@ def lease_from(row: Sequence[Any]) -> Lease:
             _USAGE_SUMMARY.decode(usage_summary) if usage_summary else _NO_USAGE,
             _NOTICE.decode(notice) if notice else None,
             bool(outlasted_hold),
+            _WARNING.decode(warning) if warning else None,
         )
     except (msgspec.DecodeError, KeyError) as error:
         raise _damaged(f"lease {name}", error) from None
@@ -95,6 +108,13 @@ def booking_from(name: str, content: str) -> Booking:
         return _BOOKING.decode(content)
     except msgspec.DecodeError as error:
         raise _damaged(f"booking {name}", error) from None
+
+
+def token_from(name: str, content: str) -> StoredToken:
+    try:
+        return _TOKEN.decode(content)
+    except msgspec.DecodeError as error:
+        raise _damaged(f"token {name}", error) from None
 
 
 def request_from(name: str, content: str) -> Request:

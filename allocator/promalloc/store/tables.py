@@ -41,6 +41,8 @@ leases = Table(
     Column("usage_summary", Text),
     Column("notice", Text),
     Column("outlasted_hold", Boolean, nullable=False, server_default=false()),
+    Column("warning", Text),
+    Column("asked", Text),  # the request before the rules were applied; null if they changed nothing
     Index("leases_by_serial", "serial"),
     Index("leases_by_revision", "revision"),
     Index("leases_by_end", "ended_at", "expires_at"),
@@ -89,19 +91,42 @@ bookings = Table(
     Index("bookings_by_revision", "revision"),
 )
 
-# Totals that outlast the leases. `day` counts UTC days from 1970, and no team is "".
-usage = Table(
-    "usage",
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
+    Column("time", Double, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("kind", "action", "subject")),
+    *(
+        Column(name, Text)
+        for name in ("before", "after", "reason", "actor", "node", "gpu", "user_name", "team")
+    ),
+    Index("events_by_subject", "subject"),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("revision", BigInteger, nullable=False),
+    Column("content", Text, nullable=False),
+    Index("tokens_by_revision", "revision"),
+)
+
+# Totals that outlast the leases. `day` counts UTC days from 1970. A name that is missing or unknown is "".
+gpu_time = Table(
+    "gpu_time",
     metadata,
     Column("day", Integer, primary_key=True, autoincrement=False),
     Column("user_name", Text, primary_key=True),
     Column("team", Text, primary_key=True),
+    Column("gpu_model", Text, primary_key=True),
     Column("granted", Double, nullable=False),  # this and the rest are GPU-seconds
     Column("measured", Double, nullable=False),  # the part of `granted` that had a reading
-    Column("used", Double, nullable=False),
+    *(Column(name, Double, nullable=False) for name in ("used", "hand_started", "idle", "unavailable")),
 )
 
-# One row: the time up to which `usage` has been counted.
+# One row: the time up to which `gpu_time` has been counted.
 meter = Table(
     "meter",
     metadata,

@@ -3,16 +3,28 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from msgspec.structs import asdict
 from sqlalchemy import Column, Connection, Select, bindparam, delete, func, insert, or_, select, update
 
 from promalloc.model.batches import batches
 from promalloc.model.booking import Booking
+from promalloc.model.event import Event
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease
 from promalloc.model.node import DrainTarget
+from promalloc.model.request import Request
+from promalloc.model.token import StoredToken
 from promalloc.store import tables
 from promalloc.store.errors import HistoryLost
-from promalloc.store.rows import LEASES, all_columns, as_json, booking_from, changing_columns, lease_from
+from promalloc.store.rows import (
+    LEASES,
+    all_columns,
+    as_json,
+    booking_from,
+    changing_columns,
+    lease_from,
+    token_from,
+)
 from promalloc.store.write_connection import WriteConnection
 
 _leases = tables.leases.c
@@ -27,6 +39,11 @@ _CHANGED = _WITH_SERIAL.where(_leases.revision > bindparam("since"))
 _CURRENT = _WITH_SERIAL.where(or_(_leases.ended_at.is_(None), _leases.ended_at > bindparam("ended_after")))
 _bookings = tables.bookings.c
 _CHANGED_BOOKINGS = select(_bookings.id, _bookings.content).where(_bookings.revision > bindparam("since"))
+_tokens = tables.tokens.c
+_CHANGED_TOKENS = select(_tokens.id, _tokens.content).where(_tokens.revision > bindparam("since"))
+_INSERT_EVENT = insert(tables.events)
+# An event's id is this plus a revision. Clients may still hold ids that were times in milliseconds.
+_FIRST_EVENT_ID = 2**42
 _NODES_AT_ONCE = 250
 _DRAIN_KEYS: dict[Literal["node", "gpu"], Column[str]] = {
     "node": tables.drains.c.node,
@@ -47,6 +64,7 @@ class Changes(NamedTuple):
     leases: list[Lease]
     drains: dict[DrainTarget, str | None]  # None where a drain was lifted
     bookings: Sequence[Booking] = ()
+    tokens: Sequence[StoredToken] = ()
 
 
 class Transaction:
@@ -72,13 +90,15 @@ class Transaction:
         if not self.follows(self.epoch, revision):
             raise HistoryLost(f"it no longer has every change since revision {revision}")
         leases = self._leases(_CHANGED, {"since": revision})
-        return Changes(leases, self._drains_since(revision), self._bookings_since(revision))
+        return Changes(
+            leases, self._drains_since(revision), self._bookings_since(revision), self._tokens_since(revision)
+        )
 
     def current(self, ended_after: float) -> Changes:
-        """Returns all drains and bookings, all live leases, and the leases that ended after this time."""
+        """Returns all drains, bookings, tokens and live leases, and the leases that ended after this time."""
         self._writer.database.allow_long_pause(self._writer.cursor)
         leases = self._leases(_CURRENT, {"ended_after": ended_after})
-        return Changes(leases, self._drains_since(0), self._bookings_since(0))
+        return Changes(leases, self._drains_since(0), self._bookings_since(0), self._tokens_since(0))
 
     def lease(self, lease_id: str) -> Lease | None:
         rows = self._writer.run(_LEASE_BY_ID, {"lease_id": lease_id})
@@ -89,11 +109,12 @@ class Transaction:
         rows = self._writer.run(_LEASE_BY_KEY, {"user": user, "key": key})
         return (lease_from(rows[0]), rows[0][-1]) if rows else None
 
-    def add(self, lease: Lease, idempotency: Idempotency | None) -> None:
+    def add(self, lease: Lease, idempotency: Idempotency | None, asked: Request | None = None) -> None:
         revision = self._next_revision()
         key, digest = idempotency or (None, None)
         extra = {"serial": revision, "revision": revision, "idempotency_key": key, "request_digest": digest}
-        self._writer.run(_INSERT_LEASE, all_columns(lease) | extra)
+        as_asked = as_json(asked) if asked and (asked != lease.request or lease.queued) else None
+        self._writer.run(_INSERT_LEASE, all_columns(lease) | extra | {"asked": as_asked})
         self.serials[lease.id] = revision
 
     def change(self, lease: Lease) -> None:
@@ -110,6 +131,16 @@ class Transaction:
         self.connection.execute(delete(tables.bookings).where(_bookings.id == booking.id))
         row = {"id": booking.id, "ended_at": booking.ended_at, "content": as_json(booking)}
         self.connection.execute(insert(tables.bookings), row | {"revision": self._next_revision()})
+
+    def put_token(self, stored: StoredToken) -> None:
+        self.connection.execute(delete(tables.tokens).where(_tokens.id == stored.token.id))
+        row = {"id": stored.token.id, "revision": self._next_revision(), "content": as_json(stored)}
+        self.connection.execute(insert(tables.tokens), row)
+
+    def record(self, event: Event) -> None:
+        """Adds an event. Ids rise in the order of the commits, so a reader that pages by them misses none."""
+        row = asdict(event) | {"id": _FIRST_EVENT_ID + self._next_revision(), "kind": event.kind.value}
+        self._writer.run(_INSERT_EVENT, row)
 
     def prune_bookings(self, ended_before: float) -> None:
         is_old = _bookings.ended_at < ended_before
@@ -160,6 +191,9 @@ class Transaction:
 
     def _bookings_since(self, revision: int) -> list[Booking]:
         return [booking_from(*row) for row in self._writer.run(_CHANGED_BOOKINGS, {"since": revision})]
+
+    def _tokens_since(self, revision: int) -> list[StoredToken]:
+        return [token_from(*row) for row in self._writer.run(_CHANGED_TOKENS, {"since": revision})]
 
     def _drains_since(self, revision: int) -> dict[DrainTarget, str | None]:
         return {

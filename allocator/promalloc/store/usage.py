@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import astuple
 from sqlalchemy import Connection, func, select, update
 
 from promalloc.cluster.usage.gpu_time import GpuTime, UsageKey, UsageTotals
@@ -12,14 +13,13 @@ from promalloc.model.request import Request
 from promalloc.store import tables
 from promalloc.store.rows import LEASES, lease_from, request_from
 
-_leases, _usage, _meter = tables.leases.c, tables.usage.c, tables.meter.c
+_leases, _usage, _meter = tables.leases.c, tables.gpu_time.c, tables.meter.c
 _LEASES_PER_READ = 500
 # This goes straight to the driver, as SQLAlchemy's work on each row would keep the write lock much longer.
 _ADD = (
-    "INSERT INTO usage (day, user_name, team, granted, measured, used)"
-    " VALUES (?, ?, ?, ?, ?, ?)"
-    " ON CONFLICT (day, user_name, team) DO UPDATE SET granted = usage.granted + excluded.granted,"
-    " measured = usage.measured + excluded.measured, used = usage.used + excluded.used"
+    f"INSERT INTO gpu_time VALUES ({', '.join('?' * len(_usage))})"
+    " ON CONFLICT (day, user_name, team, gpu_model) DO UPDATE SET "
+    + ", ".join(f"{name} = gpu_time.{name} + excluded.{name}" for name in GpuTime.__struct_fields__)
 )
 
 
@@ -39,7 +39,7 @@ def counted_until(connection: Connection) -> float:
 
 
 def as_rows(totals: UsageTotals) -> list[tuple[object, ...]]:
-    return [(*key, time.granted, time.measured, time.used) for key, time in totals.items()]
+    return [(*key, *astuple(time)) for key, time in totals.items()]
 
 
 def add_window(connection: Connection, start: float, end: float, rows: list[tuple[object, ...]]) -> bool:
@@ -71,15 +71,20 @@ def finished_runs(connection: Connection, after: float, limit: int) -> list[tupl
 
 
 def stored_totals(connection: Connection, wanted: UsageFilter, by_day: bool) -> UsageTotals:
-    """Returns the totals by user and team. Unless `by_day`, all days are summed under the first one."""
-    names = (_usage.user_name, _usage.team)
-    sums = map(func.sum, (_usage.granted, _usage.measured, _usage.used))
+    """Returns the totals by user, team and model. Unless `by_day`, all days are summed under the first."""
+    names = (_usage.user_name, _usage.team, _usage.gpu_model)
     query = (
-        select(func.min(_usage.day), *names, *sums)
+        select(func.min(_usage.day), *names, *(func.sum(_usage[name]) for name in GpuTime.__struct_fields__))
         .where(_usage.day.between(wanted.first_day, wanted.last_day))
         .group_by(*names, *([_usage.day] if by_day else []))
     )
-    for column, value in zip(names, (wanted.user, wanted.team), strict=True):
+    for column, value in ((_usage.user_name, wanted.user), (_usage.team, wanted.team)):
         if value is not None:
             query = query.where(column == value)
-    return {UsageKey(*row[:3]): GpuTime(*row[3:]) for row in connection.execute(query)}
+    return {UsageKey(*row[:4]): GpuTime(*row[4:]) for row in connection.execute(query)}
+
+
+def known_owners(connection: Connection) -> list[tuple[str, str]]:
+    """Returns each user and team that has ever had GPU time."""
+    query = select(_usage.user_name, _usage.team).where(_usage.user_name != "").distinct()
+    return [(user, team) for user, team in connection.execute(query)]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from promalloc.model.policy import Policy
-from promalloc.model.snapshot import Signal, Snapshot
+from promalloc.model.policy import Policy, SignalQuery
+from promalloc.model.snapshot import Report, Signal, Snapshot
 from promalloc.telemetry.limited_http import (
     CONNECT_TIMEOUT,
     BadReply,
@@ -23,7 +23,7 @@ from promalloc.telemetry.limited_http import (
     read_secret,
 )
 from promalloc.telemetry.scrape import METRICS, Scrape
-from promalloc.telemetry.source import Clock, OnPart, TelemetryError
+from promalloc.telemetry.source import Clock, OnPart, SignalTrial, TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.telemetry.third_party.join import Joiner
 from promalloc.telemetry.third_party.registry import all_metrics
@@ -68,7 +68,7 @@ class DirectSource:
     def read(self, policy: Policy, on_part: OnPart | None = None) -> Snapshot:
         """Scrapes the exporters. A slow scrape is collected by a later read, so it delays no other."""
         self.pause = min(INTERVAL, policy.telemetry.max_age(None) / 4)
-        self.signal_problems = dict.fromkeys(policy.signals, "PromQL needs --prometheus")
+        signals, self.signal_problems = self.try_signals(policy.signals, ())
         if self._sources != policy.telemetry.sources:
             self._sources, self._targets, self._running = policy.telemetry.sources, {}, {}
         wanted = all_metrics(self._sources)
@@ -83,11 +83,14 @@ class DirectSource:
         wait([result for _, result in self._running.values()], timeout=self.pause / 2)
         self._collect()
         reports = self._joiner.reports(self._targets.values(), policy.telemetry)
-        # Without Prometheus no signal has values, so each gets its `missing` value.
-        signals = {name: Signal({}, default=signal.missing) for name, signal in policy.signals.items()}
         return Snapshot(
             reports if any(report.scraped_at > 0 for report in reports) else (), signals, not self._targets
         )
+
+    def try_signals(self, queries: Mapping[str, SignalQuery], reports: Sequence[Report]) -> SignalTrial:
+        """Gives each signal its `missing` value, since only Prometheus can run a query."""
+        signals = {name: Signal({}, default=signal.missing) for name, signal in queries.items()}
+        return SignalTrial(signals, dict.fromkeys(queries, "PromQL needs --prometheus"))
 
     def start_over(self) -> None:
         self._targets, self._running, self._joiner = {}, {}, Joiner(self._known_instances)

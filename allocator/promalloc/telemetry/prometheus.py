@@ -15,7 +15,7 @@ from itertools import chain
 from math import ceil, inf, isnan
 from sys import intern
 
-from promalloc.model.policy import Policy, TelemetrySettings
+from promalloc.model.policy import Policy, SignalQuery, TelemetrySettings
 from promalloc.model.snapshot import Report, Snapshot
 from promalloc.telemetry.prometheus_api import PrometheusClient, QueryRejected, TimeSeries
 from promalloc.telemetry.scrape import GPU_INVENTORY, METRICS, LabelSet, Scrape, number
@@ -27,8 +27,8 @@ from promalloc.telemetry.shards import (
     shards,
     with_same_series,
 )
-from promalloc.telemetry.signals import Signals
-from promalloc.telemetry.source import Clock, OnPart, TelemetryError
+from promalloc.telemetry.signals import Signals, try_signals
+from promalloc.telemetry.source import Clock, OnPart, SignalTrial, TelemetryError
 from promalloc.telemetry.target import Target, target_key
 from promalloc.telemetry.third_party import node_exporter
 from promalloc.telemetry.third_party.join import Joiner
@@ -81,6 +81,9 @@ class PrometheusSource:
                 reports = (target.report() for target in self._targets.values())
                 on_part(self._snapshot(policy, tuple(report for report in reports if report.sample)))
         return self._snapshot(policy, self._joiner.reports(self._targets.values(), settings))
+
+    def try_signals(self, queries: Mapping[str, SignalQuery], reports: Sequence[Report]) -> SignalTrial:
+        return try_signals(self._client, queries, reports)
 
     def start_over(self) -> None:
         self._targets, self._joiner, self._split_until = {}, Joiner(self._known_instances), -inf

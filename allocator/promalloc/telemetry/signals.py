@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from math import inf, isnan
@@ -14,7 +15,7 @@ from promalloc.model.policy import SignalQuery
 from promalloc.model.snapshot import Report, Signal
 from promalloc.telemetry.prometheus_api import PrometheusClient, TimeSeries
 from promalloc.telemetry.scrape import host_of, number
-from promalloc.telemetry.source import Clock, TelemetryError
+from promalloc.telemetry.source import Clock, SignalTrial, TelemetryError
 
 log = logging.getLogger(__name__)
 TIMEOUT = 10.0
@@ -85,16 +86,36 @@ class Signals:
     def _run(self, name: str, query: str) -> _SignalResult:
         started, series = self._clock(), None
         try:
-            series = list(self._client.query(query, timeout=TIMEOUT))
-            if any(each.value is None or not _OWNER_LABELS & each.metric.keys() for each in series):
-                series = None
-                raise TelemetryError("it must give one value for each uuid, node or instance")
+            series = _query(self._client, query)
             self.problems.pop(name, None)
         except TelemetryError as error:
             if self.problems.get(name) != str(error):
                 log.warning("Signal %s is unknown: %s", name, error)
             self.problems[name] = str(error)
         return _SignalResult(query, series, started, self._clock() - started)
+
+
+def try_signals(
+    client: PrometheusClient, queries: Mapping[str, SignalQuery], reports: Sequence[Report]
+) -> SignalTrial:
+    signals, problems, give_up_at = {}, {}, time.monotonic() + 2 * TIMEOUT
+    node_at, target_uuids = _nodes_by_address(reports), {report.spec.labels.get("uuid") for report in reports}
+    for name, signal in queries.items():
+        try:
+            if time.monotonic() > give_up_at:
+                raise TelemetryError("it was not run, as the queries before it were too slow")
+            found = _to_signal(_query(client, signal.query), node_at, target_uuids)
+            signals[name] = replace(found, default=signal.missing)
+        except TelemetryError as error:
+            problems[name] = str(error)
+    return SignalTrial(signals, problems)
+
+
+def _query(client: PrometheusClient, query: str) -> list[TimeSeries]:
+    series = list(client.query(query, timeout=TIMEOUT))
+    if any(each.value is None or not _OWNER_LABELS & each.metric.keys() for each in series):
+        raise TelemetryError("it must give one value for each uuid, node or instance")
+    return series
 
 
 def _nodes_by_address(reports: Sequence[Report]) -> dict[str, str]:

@@ -1,13 +1,20 @@
 """Defines the interface through which the service reads telemetry."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from promalloc.model.policy import Policy
-from promalloc.model.snapshot import Snapshot
+from promalloc.model.policy import Policy, SignalQuery
+from promalloc.model.snapshot import Report, Signal, Snapshot
 
 Clock = Callable[[], float]
 OnPart = Callable[[Snapshot], None]
+
+
+class SignalTrial(NamedTuple):
+    """What the queries of a rules file give, before that file is in force."""
+
+    signals: Mapping[str, Signal]
+    problems: Mapping[str, str]  # for each query that fails, the reason
 
 
 class TelemetryError(Exception):
@@ -27,6 +34,9 @@ class Source(Protocol):
         A long read may first call `on_part` with partial snapshots. These may lack only targets that belong
         to nodes in the stored inventory.
         """
+
+    def try_signals(self, queries: Mapping[str, SignalQuery], reports: Sequence[Report]) -> SignalTrial:
+        """Runs these queries once, and changes nothing that `read` returns. Any thread may call this."""
 
     def start_over(self) -> None:
         """Discards everything read so far. It is called after the system clock has been changed."""

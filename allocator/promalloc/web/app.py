@@ -10,9 +10,13 @@ from promalloc.web.errors import error_response
 from promalloc.web.metrics import Metrics
 from promalloc.web.page import routes as page
 from promalloc.web.route import RouteContext
-from promalloc.web.routes import cluster, leases, nodes, reservations
+from promalloc.web.routes import cluster, leases, nodes, reports, reservations, rules, tokens
 
-ROUTES = (*leases.routes, *reservations.routes, *nodes.routes, *cluster.routes, *page.routes)
+ROUTES = tuple(
+    route
+    for each in (leases, reservations, nodes, reports, rules, tokens, cluster, page)
+    for route in each.routes
+)
 _PERMISSIONS = {route.name: route.allow for route in ROUTES}
 _NOBODY = Permission(roles=())
 
@@ -20,6 +24,9 @@ _NOBODY = Permission(roles=())
 def create_app(service: Service, access: AccessControl | None = None) -> Flask:
     """Returns the WSGI app. Without `access`, it needs no tokens and limits no rates."""
     access = access or AccessControl()
+    if access.keyring is not None:
+        access.keyring.connect(service.tokens)
+        service.review.file_tokens = access.keyring.in_file
     context = RouteContext(service, access.keyring, Metrics(service), ROUTES)
     app = Flask("promalloc", static_folder=None)
     app.url_map.merge_slashes = False
@@ -35,5 +42,10 @@ def _check_access(service: Service, access: AccessControl) -> None:
     endpoint = request.endpoint
     permission = None if endpoint is None else _PERMISSIONS.get(endpoint, _NOBODY)
     g.token = token = access.admit(request.environ, permission)
-    if token and permission and permission.own_lease_only:
+    # A token that has expired gets this far only for a running job's calls.
+    if (
+        token
+        and permission
+        and (permission.own_lease_only or (permission.serves_running_job and access.has_expired(token)))
+    ):
         check_lease_owner(service, token, (request.view_args or {})["lease_id"])

@@ -26,7 +26,7 @@ from granian.http import HTTP1Settings, HTTP2Settings
 
 from promalloc.web import connections
 from promalloc.web.errors import HttpProblem, error_response
-from promalloc.web.schemas.parsing import MAX_BODY_BYTES, body_too_large
+from promalloc.web.schemas.parsing import MAX_BODY_BYTES, body_limit, body_too_large
 from promalloc_exporter.tls import CertificateError, server_context
 
 MAX_HEAD_BYTES = 32 * 1024
@@ -155,11 +155,11 @@ def _check_head_size(environ: WSGIEnvironment) -> None:
 
 def _read_body(environ: WSGIEnvironment) -> bytes:
     length, chunked = int(environ.get("CONTENT_LENGTH") or 0), "HTTP_TRANSFER_ENCODING" in environ
-    if length > MAX_BODY_BYTES:
-        raise body_too_large()
-    body: bytes = environ["wsgi.input"].read(MAX_BODY_BYTES + 1 if chunked else length)
-    if len(body) > MAX_BODY_BYTES:
-        raise body_too_large()
+    if length > (limit := body_limit(environ)):
+        raise body_too_large(environ)
+    body: bytes = environ["wsgi.input"].read(limit + 1 if chunked else length)
+    if len(body) > limit:
+        raise body_too_large(environ)
     if not chunked and len(body) < length:
         raise HttpProblem("invalid_request", "The body is shorter than its Content-Length.")
     environ.pop("HTTP_TRANSFER_ENCODING", None)

@@ -1,6 +1,7 @@
 """The allocator's own Prometheus metrics. A metric that names nodes, GPUs, leases or users is capped."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -187,6 +188,33 @@ def _capped_metrics(service: Service, found: Findings) -> Iterator[_CappedMetric
             for node, gpu, holder, use in slow.intrusions
         ],
     )
+    waste = service.waste.current()
+    yield _highest_first(
+        "waste_seconds",
+        "How long a case of waste has lasted.",
+        ["kind", "lease", "user", "node"],
+        _largest_of_each(
+            ((each.kind, each.lease.id if each.lease else "", each.user, each.nodes[0]), now - each.since)
+            for each in waste
+        ),
+    )
+    lost: dict[Sequence[str], float] = defaultdict(float)
+    for each in waste:
+        lost[each.kind, each.user] += each.gpus
+    yield _highest_first(
+        "wasted_gpus", "GPUs that a user is wasting now.", ["kind", "user"], list(lost.items())
+    )
+    warned = ((lease, lease.warning) for lease in state.allocations.leases.values() if lease.live)
+    yield _CappedMetric(
+        "lease_reclaim_seconds",
+        "Time until reclaim_unused takes back a lease whose holder it has warned.",
+        ["lease", "user"],
+        [
+            (_lease_and_user(lease), max(0, each.reclaim_at - now))
+            for lease, each in warned
+            if each and not each.trial
+        ],
+    )
     yield _highest_first(
         "granted_gpus",
         "GPUs in a user's live leases.",
@@ -204,6 +232,11 @@ def _highest_first(
     name: str, help_text: str, labels: Sequence[str], series: list[tuple[Sequence[str], float]]
 ) -> _CappedMetric:
     return _CappedMetric(name, help_text, labels, sorted(series, key=lambda each: -each[1]))
+
+
+def _largest_of_each(series: Iterable[tuple[Sequence[str], float]]) -> list[tuple[Sequence[str], float]]:
+    """Keeps one series for each set of labels, since Prometheus rejects a scrape that has two."""
+    return list(dict(sorted(series, key=lambda each: each[1])).items())
 
 
 def _lease_and_user(lease: Lease) -> tuple[str, str]:

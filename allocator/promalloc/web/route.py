@@ -21,10 +21,11 @@ import msgspec
 from flask import Response, g, request
 from werkzeug.datastructures import Headers
 
+from promalloc.model.request import ANONYMOUS
+from promalloc.model.token import Token
 from promalloc.service.service import Service
 from promalloc.web.auth.access_control import Permission
 from promalloc.web.auth.keyring import Keyring
-from promalloc.web.auth.tokens import Token
 from promalloc.web.errors import as_problem
 from promalloc.web.metrics import Metrics
 from promalloc.web.schemas.parsing import read_body, read_idempotency_key, read_query, reject_query
@@ -46,6 +47,15 @@ class RouteContext:
         """The token of the current request's caller, if it sent a valid one and tokens are in use."""
         token: Token | None = g.token
         return token
+
+    @property
+    def token_user(self) -> str | None:
+        return self.token.user if self.token else None
+
+    @property
+    def actor(self) -> str:
+        """Who is calling, for the events."""
+        return self.token_user or ANONYMOUS
 
 
 class JsonReply(NamedTuple):
@@ -134,6 +144,6 @@ class RouteList(list[Route]):
         return declare
 
 
-def next_page_url(after: int | str | None) -> str | None:
-    """Returns the current URL with `after` set to this cursor, or None if there is no next page."""
-    return None if after is None else f"{request.path}?{urlencode({**request.args, 'after': after})}"
+def next_page_url(cursor: int | str | None, name: str = "after") -> str | None:
+    """Returns the current URL with the parameter `name` set to the cursor, or None if there is none."""
+    return None if cursor is None else f"{request.path}?{urlencode({**request.args, name: cursor})}"

@@ -5,6 +5,7 @@ reported only if it holds in every order of events that these bounds allow.
 """
 
 from tests.faults.checker.availability import check_freezes, check_stalls
+from tests.faults.checker.events import check_events
 from tests.faults.checker.history import Violation, histories_by_lease
 from tests.faults.checker.keys import check_keys
 from tests.faults.checker.lifecycle import check_lifecycle
@@ -13,7 +14,7 @@ from tests.faults.checker.order import check_order
 from tests.faults.checker.timeline import check_notices, check_reservations
 
 
-def check(calls, site, outages=()) -> tuple[list[Violation], dict[str, float]]:
+def check(calls, site, outages=(), events=None) -> tuple[list[Violation], dict[str, float]]:
     """Returns the violations, and the peak use of each kind of limit as a fraction of that limit."""
     histories = histories_by_lease(calls, outages)
     violations, peaks = check_limits(histories.values(), site)
@@ -25,4 +26,5 @@ def check(calls, site, outages=()) -> tuple[list[Violation], dict[str, float]]:
     violations += check_order(calls, histories.values(), site)
     violations += check_freezes(calls, histories.values(), outages)
     violations += check_stalls(calls, outages)
+    violations += [] if events is None else check_events(events, histories)
     return violations, peaks

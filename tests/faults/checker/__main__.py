@@ -11,8 +11,10 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     directory = Path(sys.argv[1])
-    site, outages = (json.loads((directory / name).read_text()) for name in ("site.json", "outages.json"))
-    violations, _ = check(read_calls(directory / "history.jsonl"), site, outages)
+    site, outages, events = (
+        json.loads((directory / f"{name}.json").read_text()) for name in ("site", "outages", "events")
+    )
+    violations, _ = check(read_calls(directory / "history.jsonl"), site, outages, events)
     for kind, detail in violations:
         print(f"{kind}: {detail}")
     print(f"{len(violations)} violations")

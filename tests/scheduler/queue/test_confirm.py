@@ -17,7 +17,7 @@ from promalloc.scheduler.place import is_quick, place
 from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.pending import FRONT, PendingQueue, enqueue_key
 from promalloc.scheduler.queue.summary import Room, summarize
-from promalloc.scheduler.quota import QuotaUsage
+from promalloc.scheduler.quota.usage import QuotaUsage
 from tests.scheduler.packing.fleets import POLICY, some_request
 from tests.scheduler.world import World
 
@@ -26,7 +26,7 @@ QUOTA = 6 * MILLI
 
 class Site(World):
     def __init__(self, seed, nodes):
-        super().__init__(seed, nodes, replace(POLICY, quotas=(Quota("user", "even", {"gpus": QUOTA}),)))
+        super().__init__(seed, nodes, replace(POLICY, quotas=(Quota(None, "even", {"gpus": QUOTA}),)))
         self.usage = QuotaUsage()
         self.queue = PendingQueue(self.usage)
 

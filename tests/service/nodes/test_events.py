@@ -1,9 +1,10 @@
-from promalloc.service.nodes import events
 from tests.support.cluster import node
 
 
 def changes(cluster, query=""):
-    found = cluster.get(f"/events{query}")["events"]
+    found = [
+        each for each in cluster.get(f"/events{query}")["events"] if each["kind"] not in ("rules", "drain")
+    ]
     return [(each["node"], each["gpu"] or each["kind"], each["before"], each["after"]) for each in found]
 
 
@@ -60,17 +61,3 @@ def test_a_gpu_s_fault_ends_only_when_it_is_seen_healthy(make_cluster):
     cluster.wait(1)
     of_gpu = [each[2:] for each in changes(cluster) if each[1] == "GPU-a-0"]
     assert of_gpu == [("usable", "faulty"), ("faulty", "drained"), ("drained", "usable")]
-
-
-def test_the_list_is_bounded_and_paged_and_ids_rise_across_a_restart(make_cluster):
-    cluster = make_cluster(node("a"))
-    for number in range(events.MAX_KEPT + 5):
-        cluster.service.events.add("node", str(number), None, None, None)
-    first = cluster.get("/events?limit=9998")
-    rest = cluster.get(first["next"])
-    assert (first["events"][0]["node"], len(rest["events"]), rest["next"]) == ("5", 2, None)
-    cluster.nodes["a"].up = False
-    cluster.scrape()
-    cluster.restart()
-    cluster.wait(1)
-    assert changes(cluster, f"?after={rest['events'][-1]['id']}") == [("a", "node", None, "down")]

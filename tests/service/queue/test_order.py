@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from promalloc.model.request import Request
+from promalloc.model.token import Role
 from promalloc.web.auth.access_control import with_caller_identity
-from promalloc.web.auth.tokens import Role
 from tests.support.cluster import node
 from tests.support.waiting import wait_until
 

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from pytest import approx
 from sqlalchemy import delete, select
 
-from promalloc.cluster.usage.gpu_time import DAY, UtilizationReadings, sum_gpu_time
+from promalloc.cluster.usage.gpu_time import UtilizationReadings, sum_gpu_time
 from promalloc.model.lease import GpuGrant, Member, Returned, granted
+from promalloc.model.periods import DAY
 from promalloc.model.request import Request
 from promalloc.model.units import GIB
 from promalloc.rules.file import RulesFile

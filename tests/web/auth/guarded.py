@@ -6,11 +6,11 @@ import trustme
 from click.testing import CliRunner
 
 from promalloc.cli.main import main
+from promalloc.model.token import Role
 from promalloc.web.app import create_app
 from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
-from promalloc.web.auth.token_file import editing
-from promalloc.web.auth.tokens import Role, new_token
+from promalloc.web.auth.token_file import editing, new_token
 
 # The viewer and the node bear the owner's name, so that only their role can stop them.
 HOLDERS = {

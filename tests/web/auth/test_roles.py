@@ -23,6 +23,13 @@ GET    /page/board                       401    401    200  403      200   200  
 GET    /metrics                          401    401    200  403      200   200   200
 GET    /targets                          401    401    200  403      200   200   200
 GET    /usage                            401    401    200  403      200   200   200
+GET    /waste                            401    401    200  403      200   200   200
+GET    /whoami                           401    401    200  200      200   200   200
+GET    /tokens                           401    401    403  403      403   403   200
+POST   /tokens                           401    401    403  403      403   403   201
+DELETE /tokens/eve                       401    401    403  403      403   403   200
+POST   /rules/check                      401    401    403  403      403   403   200
+POST   /rules/diff                       401    401    403  403      403   403   200
 GET    /cluster                          401    401    200  403      200   200   200
 GET    /events                           401    401    200  403      200   200   200
 GET    /nodes                            401    401    200  403      200   200   200
@@ -56,6 +63,9 @@ BODIES = {
     "POST /allocate": {"gpus": 1},
     "POST /adopt": {"user": "ann"},
     "POST /announce": {"node": "other", "port": 2},
+    "POST /tokens": {"id": "a" * 10, "sha256": "b" * 64, "user": "eve"},
+    "POST /rules/check": {"rules": "version: 1"},
+    "POST /rules/diff": {"rules": "version: 1"},
 }
 
 

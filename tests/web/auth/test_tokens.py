@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from promalloc.model.token import Role
 from promalloc.web.auth.keyring import Keyring
-from promalloc.web.auth.token_file import editing, read_tokens
-from promalloc.web.auth.tokens import Role, new_token
+from promalloc.web.auth.token_file import editing, new_token, read_tokens
 from tests.web.auth.guarded import promalloc
 
 

@@ -65,9 +65,15 @@ def renew(client: Client, lease: str, ttl: str | None, max_runtime: str | None) 
 @click.option("--job", metavar="NAME", help="Release all of your leases that have this job name.")
 @click.option("--member", metavar="ID", help="Release only this member, such as worker-1.")
 @click.option("--stopped", is_flag=True, help="The job has exited, so its GPUs can be reused at once.")
+@click.option("--reason", metavar="TEXT", help="Why, for the lease's holder and for the events.")
 @client_command
 def release(
-    client: Client, given: tuple[str, ...], job: str | None, member: str | None, stopped: bool
+    client: Client,
+    given: tuple[str, ...],
+    job: str | None,
+    member: str | None,
+    stopped: bool,
+    reason: str | None,
 ) -> CommandResult:
     """End leases, cancel queued ones, or release one member. This does not stop the job's processes.
 
@@ -80,11 +86,11 @@ def release(
     if member is not None:
         return CommandResult(client.release_member(ids[0], member, stopped), show_lease)
     if is_single:
-        return CommandResult(client.release(ids[0], stopped), show_state)
+        return CommandResult(client.release(ids[0], stopped, reason=reason), show_state)
     released = []
     for each in dict.fromkeys(ids):
         try:
-            released.append(client.release(each, stopped))
+            released.append(client.release(each, stopped, reason=reason))
         except Refused as refusal:
             show_problem(refusal.problem, None)
     return CommandResult({"leases": released}, _show_states, failed=len(released) < len(set(ids)))

@@ -122,14 +122,6 @@ def forget(client: Client, node: str) -> CommandResult:
     return CommandResult(client.forget(node), lambda _: say(f"Node {node} is forgotten."))
 
 
-@click.command()
-@click.argument("node", required=False)
-@client_command
-def events(client: Client, node: str | None) -> CommandResult:
-    """List the latest changes to nodes and GPUs."""
-    return CommandResult({"events": client.events(node=node)}, show_events)
-
-
 _names = click.argument("names", nargs=-1, required=True, metavar="ADDRESS_OR_NODE...")
 
 
@@ -207,16 +199,6 @@ def show_node_state(node: Json) -> None:
             say(
                 f"These leases may still be running then: {abbreviated(each['leases_in_the_way'])}.", "yellow"
             )
-
-
-def show_events(page: Json) -> None:
-    if not (events := page["events"]):
-        say("No changes since the allocator started.")
-        return
-    rows = (
-        (e["time"], e["node"], e["gpu"] or e["kind"], e["before"], e["after"], e["reason"]) for e in events
-    )
-    table(("TIME", "NODE", "WHAT", "FROM", "TO", "REASON"), rows)
 
 
 def _node_row(node: Json) -> tuple[object, ...]:

@@ -21,7 +21,7 @@ from promalloc.cli.launch_options import (
     take_job_spec,
 )
 from promalloc.cli.lease_ids import full_lease_id
-from promalloc.cli.lease_output import describe_preemption, usage_warnings
+from promalloc.cli.lease_output import describe_preemption
 from promalloc.cli.option_types import with_options
 from promalloc.cli.output import abbreviated
 from promalloc.cli.request.options import fields_from_flags, request_body, run_request_options
@@ -30,6 +30,7 @@ from promalloc.client.api import Client
 from promalloc.client.errors import Json
 from promalloc.client.held_lease import HeldLease
 from promalloc.launch.granted_lease import GrantedLease, LaunchError, parse_lease
+from promalloc.launch.lease_warnings import usage_warnings
 from promalloc.launch.run.link import RunSettings
 from promalloc.launch.run.parts import JobPart, job_parts, new_secret
 from promalloc.launch.run.spec import JobSpec, request_for

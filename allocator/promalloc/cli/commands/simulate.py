@@ -12,13 +12,14 @@ from typing import TextIO
 import click
 
 from promalloc.cli.output import say, table
+from promalloc.csv_files import CsvError
 from promalloc.model.policy import Policy
 from promalloc.model.units import counted, parse_duration, printable, rough_duration
 from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile, problem_lines
 from promalloc.simulation import report
 from promalloc.simulation.simulator import Fleet, Simulation
-from promalloc.simulation.trace import TraceError, TraceJob, read_trace, write_runs
+from promalloc.simulation.trace import TraceJob, read_trace, write_runs
 
 _MAX_USERS_SHOWN, _MAX_REFUSALS_SHOWN = 30, 3
 _new_file = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -94,7 +95,7 @@ def _read(file: TextIO) -> list[TraceJob]:
         return read_trace(file)
     except UnicodeError:
         raise click.ClickException("The list of jobs is not UTF-8 text: save it as CSV in UTF-8.") from None
-    except TraceError as error:
+    except CsvError as error:
         raise click.ClickException(printable(f"{getattr(file, 'name', '-')}: {error}.")) from None
 
 

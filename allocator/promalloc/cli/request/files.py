@@ -21,7 +21,7 @@ _SETTABLE = [name for name, field in FIELDS.items() if field.help]
 def read_request(file: BinaryIO) -> Json:
     """Reads a request file. Only its syntax is checked here, because the allocator validates the fields."""
     with reporting_problems(getattr(file, "name", "-")) as reader:
-        request = _read_fields(reader, "a request", compose(file.read(MAX_BYTES + 1), "gpus: 1"))
+        request = read_fields(reader, "a request", compose(file.read(MAX_BYTES + 1), "gpus: 1"))
     if reserved := sorted(request.keys() & _CLIENT_ARGUMENTS):
         raise click.UsageError(f"{reserved[0]} is not a field of a request.")
     return request
@@ -34,13 +34,14 @@ def read_defaults(node: yaml.Node) -> Json:
             if key not in _SETTABLE and key.replace("-", "_") not in ALIASES:
                 advice = hint(key, [*KEYS, *_SETTABLE])
                 reader.report(entry.key, f"{quoted(key)} is neither a setting nor a request field: {advice}")
-        return _read_fields(reader, "the settings", node)
+        return read_fields(reader, "the settings", node)
 
 
-def _read_fields(reader: Reader, what: str, node: yaml.Node) -> Json:
-    entries = reader.entries(node, what).items()
+def read_fields(reader: Reader, what: str, node: yaml.Node) -> Json:
+    """Reads a mapping of request fields, and translates those that are written in Slurm's way."""
+    problems, entries = len(reader.problems), reader.entries(node, what).items()
     fields = {key: _read_field(reader, key, value) for key, (_, value) in entries if not is_blank(value)}
-    if reader.problems:
+    if len(reader.problems) > problems:
         return fields
     for key in [key for key in fields if key.replace("-", "_") in ALIASES]:
         fields[key.replace("-", "_")] = fields.pop(key)
@@ -53,14 +54,14 @@ def _read_fields(reader: Reader, what: str, node: yaml.Node) -> Json:
 
 def _read_field(reader: Reader, key: str, node: yaml.Node) -> Any:
     if key == "groups" and isinstance(node, yaml.SequenceNode):
-        return [_read_fields(reader, "a group", item) for item in reader.items(node, key)]
+        return [read_fields(reader, "a group", item) for item in reader.items(node, key)]
     if key == "groups":
         groups = reader.entries(node, key).items()
-        return {name: _read_fields(reader, "a group", group) for name, (_, group) in groups}
+        return {name: read_fields(reader, "a group", group) for name, (_, group) in groups}
     field = FIELDS.get(key)
     is_object = field and (field.type is FieldType.OBJECT or field.may_be_object)
     if is_object and isinstance(node, yaml.MappingNode):
-        return _read_fields(reader, key, node)
+        return read_fields(reader, key, node)
     parse = text_parser(key)
     return _read_as_text(reader, key, node) if parse is str else reader.value(node, key, parse)
 

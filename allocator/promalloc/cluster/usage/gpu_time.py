@@ -11,29 +11,35 @@ from promalloc.cluster.attribution import belongs_to_another, gpu_uses
 from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.running import fresh_sample
 from promalloc.model.lease import GpuGrant, Lease, Member
+from promalloc.model.periods import DAY
 from promalloc.model.snapshot import NodeSample
 from promalloc.model.units import MILLI
-
-DAY = 86400
 
 
 class UsageKey(NamedTuple):
     day: int  # UTC days from 1970
-    user: str
+    user: str  # for time that was not granted, the login that took it, or empty
     team: str  # empty for none
+    gpu_model: str = ""
 
 
 class GpuTime(Struct, gc=False):
-    """Granted and used time, in GPU-seconds."""
+    """GPU-seconds. Each second of each GPU is either granted, hand-started, idle or unavailable."""
 
     granted: float = 0
     measured: float = 0  # the part of `granted` that had a reading
     used: float = 0
+    hand_started: float = 0
+    idle: float = 0
+    unavailable: float = 0
 
     def add(self, other: "GpuTime") -> None:
         self.granted += other.granted
         self.measured += other.measured
         self.used += other.used
+        self.hand_started += other.hand_started
+        self.idle += other.idle
+        self.unavailable += other.unavailable
 
 
 UsageTotals = dict[UsageKey, GpuTime]
@@ -55,14 +61,14 @@ class _GpuHolder(NamedTuple):
 def sum_gpu_time(
     leases: Iterable[Lease], start: float, end: float, readings: UtilizationReadings
 ) -> UsageTotals:
-    """Returns the leases' GPU time between `start` and `end`, by day, user and team."""
+    """Returns the leases' GPU time between `start` and `end`, by day, user, team and model."""
     totals: UsageTotals = defaultdict(GpuTime)
     for lease in leases:
         for member, held_until in _gpu_members(lease):
-            for day, first, last in _days(max(start, lease.granted_at), min(end, held_until)):
-                time = totals[UsageKey(day, lease.request.user, lease.request.team or "")]
+            for day, first, last in days(max(start, lease.granted_at), min(end, held_until)):
                 seen = max(0, last - max(first, readings.since))
                 for grant in member.gpus:
+                    time = totals[UsageKey(day, lease.request.user, lease.request.team or "", grant.model)]
                     gpus = grant.share / MILLI
                     time.granted += gpus * (last - first)
                     if (busy := readings.busy.get((lease.id, grant.uuid))) is not None:
@@ -126,7 +132,7 @@ def _gpu_members(lease: Lease) -> Iterator[tuple[Member, float]]:
     yield from ((each.member, each.ended_at) for each in lease.returned if each.member.gpus)
 
 
-def _days(start: float, end: float) -> Iterator[tuple[int, float, float]]:
+def days(start: float, end: float) -> Iterator[tuple[int, float, float]]:
     """Splits a span of time at midnights UTC, and yields each day with its part of the span."""
     while start < end:
         day = int(start // DAY)

@@ -67,6 +67,16 @@ def intrusions_on_node(cluster: ClusterState, row: int, sample: NodeSample) -> I
             yield from intrusions_on_gpu(spec.name, gpu, free_gpu, sample)
 
 
+def intrusions(cluster: ClusterState, now: float) -> list[Intrusion]:
+    """Returns the intrusions on all nodes that have a fresh sample."""
+    return [
+        each
+        for row, status in enumerate(cluster.statuses)
+        if status.sample and now <= status.fresh_until
+        for each in intrusions_on_node(cluster, row, status.sample)
+    ]
+
+
 def is_caused_by(intrusion: Intrusion, lease: Lease) -> bool:
     """Tells whether the processes carry this lease's id, or are untagged ones of its user."""
     use = intrusion.use

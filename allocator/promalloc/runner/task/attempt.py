@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from promalloc.client.errors import Json, PromallocError
 from promalloc.launch.granted_lease import LaunchError, parse_lease
+from promalloc.launch.lease_warnings import usage_warnings
 from promalloc.launch.run.parts import job_parts
 from promalloc.launch.run.ssh import check_loopback
 from promalloc.model.units import format_duration, printable
@@ -66,6 +67,7 @@ class TaskAttempt:
         self._is_cancelled = self._has_noticed_limit = self._may_be_starting = False
         self._noted: object = None
         self._limit_sent: float | None = None
+        self._warned_of: set[tuple[object, ...]] = set()
         self._daemons_started: set[str] = set()
 
     def cancel(self) -> None:
@@ -198,8 +200,22 @@ class TaskAttempt:
             if is_preempted
             else None
         )
-        self._note(next(filter(None, problems), news), None)
+        self._note(next(filter(None, problems), news or self._pass_on_warnings()), None)
         return verdict
+
+    def _pass_on_warnings(self) -> str | None:
+        """Sends a notice for each new kind of warning about the lease, and returns the gravest warning."""
+        warnings = usage_warnings(self.lease.reply) if self.lease.reply else {}
+        for key in warnings.keys() - self._warned_of:
+            self._warned_of.add(key)
+            kind = f"{key[0]} {self.record.task}" if key[0] == "reclaim" else str(key[0])
+            self._store.notify(
+                self.record,
+                kind,
+                f"has a warning for task {self.record.task}. {warnings[key].removesuffix('.')}",
+            )
+            self._around.on_change()
+        return next(reversed(warnings.values()), None)
 
     def _start(self, parts: Sequence[DetachedPart]) -> None:
         prepared = [each for each in parts if each.state is PartState.PREPARED]

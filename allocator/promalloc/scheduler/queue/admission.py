@@ -8,7 +8,7 @@ from math import floor
 from msgspec.structs import replace
 
 from promalloc.cluster.memo import Memo, lazy
-from promalloc.cluster.state import ClusterState
+from promalloc.cluster.state import Allowance, ClusterState
 from promalloc.cluster.timeline import Timeline, leaves_after, rises
 from promalloc.model.booking import Reservation
 from promalloc.model.lease import Lease
@@ -18,20 +18,23 @@ from promalloc.model.units import counted, format_duration, quoted
 from promalloc.scheduler.outcome import Placement, Reason, Refusal
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.place import STILL_READING, Proposal, place, recheck
-from promalloc.scheduler.queue.holds import lapses_at
+from promalloc.scheduler.queue.holds import held_quota, lapses_at
+from promalloc.scheduler.queue.model_quotas import allowance_of, awaited_model
 from promalloc.scheduler.queue.pending import NEW_REQUEST, EnqueueKey, PendingQueue
 from promalloc.scheduler.queue.preemption import yields_to
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
 from promalloc.scheduler.queue.what_if import beside_holds, held_rows
-from promalloc.scheduler.quota import (
-    QuotaExcess,
+from promalloc.scheduler.quota.costs import (
+    ByModel,
     QuotaOwner,
-    QuotaUsage,
+    cost_by_model,
     owners_of,
     quota_cost,
     reservation_cost,
     user_of,
 )
+from promalloc.scheduler.quota.limits import QuotaExcess
+from promalloc.scheduler.quota.usage import QuotaUsage
 
 _reserved_quota = Memo[list[tuple[float, Resources]]]()
 _MAX_OWNERS_KEPT = 4096
@@ -59,6 +62,10 @@ class Admission:
     def holders(self) -> list[Lease]:
         """Returns the waiting leases whose hold on nodes is in force."""
         return [each for each in self.queue.holders.values() if self.has_hold(each)]
+
+    @lazy
+    def _limits_models(self) -> bool:
+        return any(each.gpu_model for each in self.policy.quotas)
 
     def has_hold(self, lease: Lease) -> bool:
         return self.now < lapses_at(lease, self.policy.queue)
@@ -97,18 +104,37 @@ class Admission:
         """Returns the outcome, or a refusal if it is a placement that would exceed a quota."""
         if isinstance(outcome, Refusal) or not self.policy.quotas:
             return outcome
-        return self._quota_refusal(outcome.request, quota_cost(outcome.members), key) or outcome
+        members = outcome.members
+        return (
+            self._quota_refusal(outcome.request, quota_cost(members), cost_by_model(members), key) or outcome
+        )
 
-    def excesses(self, request: Request, wanted: Resources, key: EnqueueKey | None) -> list[QuotaExcess]:
+    def excesses(
+        self, request: Request, wanted: Resources, models: ByModel, key: EnqueueKey | None
+    ) -> list[QuotaExcess]:
         """Returns the quotas that a job would exceed, beside what is kept for reservations and waiting jobs.
 
         With no `key`, nothing is kept for waiting jobs.
         """
         if not self.policy.quotas:
             return []
-        return self.quota_usage.excesses(
-            self.policy.quotas, request, wanted, partial(self._kept, request, key)
+        kept = partial(self._kept, request, key)
+        return self.quota_usage.excesses(self.policy.quotas, request, wanted, models, kept, self.now)
+
+    def allowances(
+        self, request: Request, key: EnqueueKey | None, leaving: Sequence[Lease] = ()
+    ) -> tuple[Allowance, ...]:
+        """Returns what the quotas on GPU models leave for a job, once the `leaving` leases have ended."""
+        if request.reservation or not self._limits_models:
+            return ()
+        found = self.quota_usage.standings(
+            self.policy.quotas, request, partial(self._kept, request, key), self.now
         )
+        return tuple(allowance_of(each, leaving) for each in found if each.limit.gpu_model)
+
+    def awaited_model(self, summary: RequestSummary, key: EnqueueKey | None) -> ByModel:
+        """Returns the GPUs that a job needs of one model, if quotas close every model that suits it."""
+        return awaited_model(self.cluster, summary, self.allowances(summary.resolved, key))
 
     def in_the_way(self, request: Request, key: EnqueueKey) -> tuple[Lease, ...]:
         """Returns the waiting leases whose held room a job must leave alone. Give the resolved request."""
@@ -161,13 +187,28 @@ class Admission:
         summary = summarize(self.cluster.table, asked)
         if not isinstance(summary, RequestSummary):
             return summary
-        if refusal := self._quota_refusal(summary.resolved, summary.least, key):
+        if refusal := self._quota_refusal(summary.resolved, summary.least, {}, key):
             # Nobody should wait for a quota, only to learn that the job can never fit.
             anyway = place(self.cluster, asked, self.now, explained, self.packing)
             return anyway if isinstance(anyway, Refusal) and anyway.code == "never_fits" else refusal
-        return self.within_quota(
-            self._beside_holds(asked, self.in_the_way(summary.resolved, key), explained), key
-        )
+        holders, allowances = self.in_the_way(summary.resolved, key), self.allowances(summary.resolved, key)
+        outcome = self._beside_holds(asked, holders, explained, allowances)
+        if allowances and explained and isinstance(outcome, Refusal):
+            return self._blame_model_quota(asked, summary, key, outcome)
+        return self.within_quota(outcome, key)
+
+    def _blame_model_quota(
+        self, asked: Request, summary: RequestSummary, key: EnqueueKey, refusal: Refusal
+    ) -> Refusal:
+        """Returns a quota's refusal in place of this one, if a quota on a model is what keeps the job out."""
+        unlimited = self._beside_holds(asked, self.in_the_way(summary.resolved, key), True, ())
+        if isinstance(unlimited, Refusal) and unlimited.code != "busy":
+            return unlimited
+        if refusal.code == "never_fits":
+            return Refusal("denied", f"The quotas on GPU models allow no job of this size. {refusal.detail}")
+        if awaited := self.awaited_model(summary, key):
+            return self._quota_refusal(summary.resolved, summary.least, awaited, key) or refusal
+        return refusal if isinstance(unlimited, Refusal) else replace(refusal, code="over_quota")
 
     def _is_bound_by(self, holder: Lease, request: Request, key: EnqueueKey, yields: bool) -> bool:
         """Tells whether a job is barred from the resources that are held for the waiting lease `holder`.
@@ -198,30 +239,39 @@ class Admission:
             holders.append(waiting)
         return [each for each in holders if self._is_bound_by(each, request, key, yields=False)]
 
-    def _kept(self, request: Request, key: EnqueueKey | None, owner: QuotaOwner) -> Resources:
+    def _kept(
+        self, request: Request, key: EnqueueKey | None, owner: QuotaOwner, gpu_model: str | None
+    ) -> Resources:
         if request.reservation:
             return NO_RESOURCES
         until = self.now + leaves_after(request, self.policy.queue, yields=False)
         reserved = sum(
-            (by for at, by in reserved_quota(self.cluster.timeline, owner) if at < until), NO_RESOURCES
+            (by for at, by in reserved_quota(self.cluster.timeline, owner, gpu_model) if at < until),
+            NO_RESOURCES,
         )
         unused = (reserved - self.quota_usage.counted_in_reservations(owner)).at_least(NO_RESOURCES)
         keepers = self._keepers(request, key, owner) if key else ()
-        return sum((each.hold.quota for each in keepers if each.hold), unused)
+        return sum((held_quota(each.hold, gpu_model) for each in keepers if each.hold), unused)
 
-    def _quota_refusal(self, request: Request, wanted: Resources, key: EnqueueKey) -> Refusal | None:
-        if not (excesses := self.excesses(request, wanted, key)):
+    def _quota_refusal(
+        self, request: Request, wanted: Resources, models: ByModel, key: EnqueueKey
+    ) -> Refusal | None:
+        if not (excesses := self.excesses(request, wanted, models, key)):
             return None
-        worst = max(excesses, key=lambda each: each.need > each.limit)
+        worst = max(excesses, key=lambda each: (each.is_lasting, each.resets_at or 0))
         keepers = self._keepers(request, key, worst.owner)
         return worst.refusal(request, f"the waiting lease {keepers[0].id}" if keepers else "a reservation")
 
     def _less(self, holders: Sequence[Lease], rows: Container[int]) -> ClusterState:
         return beside_holds(self.cluster, [each.hold for each in holders if each.hold], rows)
 
-    def _beside_holds(self, asked: Request, holders: Sequence[Lease], explained: bool) -> Placement | Refusal:
+    def _beside_holds(
+        self, asked: Request, holders: Sequence[Lease], explained: bool, allowances: tuple[Allowance, ...]
+    ) -> Placement | Refusal:
         """Places a request on what is not held. A refusal says so if only a hold is in the way."""
-        unheld = place(self.cluster, asked, self.now, explained and not holders, self.packing)
+        unheld = place(
+            self.cluster.with_allowances(allowances), asked, self.now, explained and not holders, self.packing
+        )
         if not holders or (isinstance(unheld, Refusal) and not explained):
             return unheld
         rows = {each.row for each in unheld.result.assignments} if isinstance(unheld, Proposal) else set()
@@ -230,7 +280,9 @@ class Admission:
         )
         if (holder := next(met, None)) is None and isinstance(unheld, Placement):
             return unheld
-        outcome = place(self.cluster_beside(holders), asked, self.now, explained, self.packing)
+        outcome = place(
+            self.cluster_beside(holders).with_allowances(allowances), asked, self.now, explained, self.packing
+        )
         if isinstance(outcome, Placement) or holder is None:
             return outcome
         why = self._describe_hold(holder)
@@ -248,13 +300,17 @@ class Admission:
         return f"{why}; a job that ends within {format_duration(left)} may go first"
 
 
-def reserved_quota(timeline: Timeline, owner: QuotaOwner) -> list[tuple[float, Resources]]:
+def reserved_quota(
+    timeline: Timeline, owner: QuotaOwner, gpu_model: str | None
+) -> list[tuple[float, Resources]]:
     """Returns the times at which an owner's reservations take more of its quota than before, and how much."""
     if not timeline.reservations:
         return []
     known = _reserved_quota.results_of(timeline, _MAX_OWNERS_KEPT)
-    if (found := known.get(owner)) is None:
+    if (found := known.get((owner, gpu_model))) is None:
         reservations = (each for each in timeline.bookings.values() if isinstance(each, Reservation))
         own = (each for each in reservations if owner in owners_of(each.request))
-        found = known[owner] = rises((each.start, each.end, reservation_cost(each.members)) for each in own)
+        found = known[owner, gpu_model] = rises(
+            (each.start, each.end, reservation_cost(each.members, gpu_model)) for each in own
+        )
     return found

@@ -6,6 +6,7 @@ from math import inf
 from msgspec.structs import replace
 
 from promalloc.cluster.attributes import is_fixed
+from promalloc.cluster.kept_gpus import is_for, kept_positions
 from promalloc.cluster.state import ClusterState
 from promalloc.model.lease import Lease, Member
 from promalloc.model.policy import Condition
@@ -17,7 +18,7 @@ from promalloc.scheduler.queue.admission import Admission
 from promalloc.scheduler.queue.pending import NEW_REQUEST
 from promalloc.scheduler.queue.preemption import leaves_by, yields_to
 from promalloc.scheduler.queue.what_if import held_rows
-from promalloc.scheduler.quota import quota_cost
+from promalloc.scheduler.quota.costs import cost_by_model, quota_cost
 from promalloc.scheduler.resolve import denial, with_queue_terms
 
 
@@ -37,7 +38,34 @@ def extended(admission: Admission, lease: Lease, max_runtime: float) -> Lease | 
     longer = replace(
         longer, request=with_queue_terms(longer.request, rules_of_lease(admission.policy.rules, longer))
     )
-    return _broken_rule(admission.cluster, lease, longer) or _in_the_way(admission, lease, longer) or longer
+    refusal = _broken_rule(admission.cluster, lease, longer) or _on_kept_gpus(
+        admission.cluster, lease, longer
+    )
+    return refusal or _out_of_gpu_hours(admission, longer) or _in_the_way(admission, lease, longer) or longer
+
+
+def _on_kept_gpus(cluster: ClusterState, lease: Lease, longer: Lease) -> Refusal | None:
+    """Refuses to let a job grow out of the jobs for which its GPUs are kept, unless others can be kept."""
+    for row in cluster.rows_of(lease):
+        kept, node = cluster.table.configs[row].kept_gpus, cluster.nodes[row]
+        if kept and not is_for(kept, longer.request):
+            own = {
+                at
+                for at, gpu in enumerate(node.gpus)
+                if any(each.lease.id == lease.id for each in gpu.allocations)
+            }
+            if len(kept_positions(kept, node.gpus, taken=own)) < len(node.kept_gpus):
+                name = cluster.table.specs[row].name
+                return Refusal(
+                    "busy", f"Its GPUs on {name} are kept for shorter jobs, and no others are free there."
+                )
+    return None
+
+
+def _out_of_gpu_hours(admission: Admission, longer: Lease) -> Refusal | None:
+    members = longer.members
+    excesses = admission.excesses(longer.request, quota_cost(members), cost_by_model(members), None)
+    return next((each.refusal(longer.request, "") for each in excesses if each.limit.per), None)
 
 
 def _broken_rule(cluster: ClusterState, lease: Lease, longer: Lease) -> Refusal | None:
@@ -131,6 +159,8 @@ def _counting_on_its_quota(admission: Admission, lease: Lease, longer: Lease) ->
     cost = quota_cost(lease.members)
     token = Resources(min(1, cost.gpus), min(1, cost.cpus), min(1, cost.memory))
     rest = replace(longer.request, max_runtime=max(1, longer.runs_until - admission.now))
-    for excess in admission.excesses(rest, token, NEW_REQUEST):
+    for excess in admission.excesses(
+        rest, token, dict.fromkeys(cost_by_model(lease.members), 1), NEW_REQUEST
+    ):
         if excess.kept and excess.shortfall > 1:
             yield lease.gone_by, "Its quota is kept for a reservation or a waiting lease after that"

@@ -32,7 +32,7 @@ from promalloc.scheduler.queue.holds import leases_of
 from promalloc.scheduler.queue.pending import FRONT, NEW_REQUEST, SortKey
 from promalloc.scheduler.queue.preemption import leaves_by
 from promalloc.scheduler.queue.summary import RequestSummary, summarize
-from promalloc.scheduler.quota import QuotaOwner, owners_of, quota_cost, user_of
+from promalloc.scheduler.quota.costs import QuotaOwner, owners_of, quota_cost, user_of
 
 _MAX_JOBS_PLACED = 100  # the starts of the others follow from the GPU time that is ahead of them
 _MAX_WAYS, _MAX_SKIPS, _SCENARIOS = 3, 4, 5
@@ -215,6 +215,7 @@ class _Scenario:
         request, settings = summary.resolved, self._table.policy.queue
         lasts = leaves_after(request, settings, request.preemptible)
         quota_free_at, quotas = self._quota_for(board, request, ceil(summary.least.gpus / MILLI))
+        quota_free_at = max(quota_free_at, self._gpu_hours_at(summary))
         free_at = self._free_for(board, request, lasts, quota_free_at)
         ways = (way for way in summary.ways if way[0].group.least_gpus <= self._table.most_gpus)
         found = (self._earliest(free_at, [need.group for need in way]) for way in islice(ways, _MAX_WAYS))
@@ -223,6 +224,14 @@ class _Scenario:
             return None
         end = start + self._run_times.expected(request) * min(1, (request.gpus or MILLI) / MILLI)
         return _Step(start, (end, min(end, start + lasts)), slots, quotas)
+
+    def _gpu_hours_at(self, summary: RequestSummary) -> float:
+        """Returns when the job's quotas of GPU-hours let it start."""
+        if not self._table.policy.limits_gpu_hours:
+            return self._now
+        models = self._admission.awaited_model(summary, None)
+        excesses = self._admission.excesses(summary.resolved, summary.least, models, None)
+        return max((each.resets_at or self._now for each in excesses), default=self._now)
 
     def _free_for(self, board: _Board, request: Request, lasts: float, not_before: float) -> Numbers:
         """Returns when the job could have each GPU. It skips the bookings that it would run into."""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from promalloc.cluster.free import FreeNode
 from promalloc.cluster.gpu_states import GpuState
-from promalloc.cluster.state import ClusterState
+from promalloc.cluster.state import Allowance, ClusterState
 from promalloc.cluster.timeline import members_by_row
 from promalloc.model.lease import Hold, Lease, Member
 from promalloc.model.request import Request
@@ -28,7 +28,8 @@ from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.queue.holds import frees_enough, is_near
 from promalloc.scheduler.queue.preemption import is_overdue, leaves_by, notice_due_at, victim_cost, yields_to
 from promalloc.scheduler.queue.what_if import beside_holds, free_after, held_rows
-from promalloc.scheduler.quota import QuotaExcess, quota_cost
+from promalloc.scheduler.quota.costs import quota_cost
+from promalloc.scheduler.quota.limits import QuotaExcess
 from promalloc.scheduler.search.budget import SEARCH_BUDGET, Budget, effort
 from promalloc.scheduler.search.candidates import SchedulingContext
 from promalloc.scheduler.search.search import search
@@ -58,6 +59,7 @@ class HoldInputs(NamedTuple):
     others: Sequence[Hold] = ()  # whose room the job must leave alone
     for_quota: Sequence[Lease] = ()  # these must leave too, wherever they are
     excesses: Sequence[QuotaExcess] = ()  # the quotas for which they must
+    allowances: tuple[Allowance, ...] = ()  # of GPU models, once those have left
 
 
 class _Leaver(NamedTuple):
@@ -80,6 +82,7 @@ def plan_hold(
     Returns None if more than leases and reservations is in the way: a hand-started job, a fault, maintenance
     or a node that is not ready. The work is bounded, so a very large job may be held for a later start.
     """
+    cluster = cluster.with_allowances(inputs.allowances)
     promise = inputs.before if inputs.before and inputs.before.is_promise else None
     stands = promise and _is_undisturbed(promise, inputs, cluster, now)
     if promise and stands and inputs.reach is Reach.HELD:

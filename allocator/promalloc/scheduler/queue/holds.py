@@ -19,7 +19,13 @@ from promalloc.model.policy import QueueSettings
 from promalloc.model.request import MAX_GRACE, Request
 from promalloc.model.resources import Resources
 from promalloc.scheduler.queue.preemption import leaves_by, victim_cost, yields_to
-from promalloc.scheduler.quota import QuotaExcess, QuotaOwner, counted_cost, owners_of, quota_cost
+from promalloc.scheduler.quota.costs import (
+    QuotaOwner,
+    cost_by_model,
+    of_models,
+    owners_of,
+)
+from promalloc.scheduler.quota.limits import QuotaExcess
 
 _MAX_QUOTA_BLOCKERS = 256
 _by_owner = Memo[dict[QuotaOwner, list[Lease]]]()
@@ -121,39 +127,41 @@ def quota_blockers(
 
 def frees_enough(excesses: Sequence[QuotaExcess], leases: Sequence[Lease]) -> bool:
     """Tells whether every one of these quotas has room once the leases have ended."""
-    return all(sum(_freed(excess, each) for each in leases) >= excess.shortfall for excess in excesses)
+    return all(sum(excess.freed_by(each) for each in leases) >= excess.shortfall for excess in excesses)
 
 
 def _enough(excesses: Sequence[QuotaExcess], ordered: Sequence[Lease]) -> list[Lease] | None:
     """Returns the first leases that together free enough, less those that the rest can do without."""
     short, needed = {each: each.shortfall for each in excesses}, []
     for lease in ordered:
-        if any(_freed(each, lease) for each, amount in short.items() if amount > 0):
+        if any(each.freed_by(lease) for each, amount in short.items() if amount > 0):
             needed.append(lease)
-            short = {each: amount - _freed(each, lease) for each, amount in short.items()}
+            short = {each: amount - each.freed_by(lease) for each, amount in short.items()}
             if max(short.values()) <= 0:
                 break
     else:
         return None
     for lease in needed[::-1]:
-        without = {each: amount + _freed(each, lease) for each, amount in short.items()}
+        without = {each: amount + each.freed_by(lease) for each, amount in short.items()}
         if max(without.values()) <= 0:
             needed.remove(lease)
             short = without
     return needed
 
 
-def _freed(excess: QuotaExcess, lease: Lease) -> int:
-    request = lease.request
-    if excess.owner not in owners_of(request) or (excess.borrow and request.preemptible):
-        return 0
-    amount: int = getattr(counted_cost(request, quota_cost(lease.members)), excess.resource)
-    return amount
-
-
-def quota_hold(owner: QuotaOwner, least: Resources, blockers: Sequence[Lease], ends_at: float) -> Hold:
+def quota_hold(
+    owner: QuotaOwner, least: Resources, model: str | None, blockers: Sequence[Lease], ends_at: float
+) -> Hold:
     ids = tuple(each.id for each in blockers)
-    return Hold((), 0, ends_at if ends_at < inf else None, ends_at < inf, ids, least, owner)
+    return Hold((), 0, ends_at if ends_at < inf else None, ends_at < inf, ids, least, owner, model)
+
+
+def held_quota(hold: Hold, gpu_model: str | None) -> Resources:
+    """Returns what a hold keeps of a quota on `gpu_model`, or else of one on all GPUs."""
+    if gpu_model is None:
+        return hold.quota
+    models = {hold.quota_model: hold.quota.gpus} if hold.quota_model else cost_by_model(hold.members)
+    return Resources(of_models(models, gpu_model))
 
 
 def leases_of(allocations: AllocationIndex, owner: QuotaOwner) -> list[Lease]:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from promalloc.cluster.node_table import NodeTable
 from promalloc.model.lease import Hold, Lease
 from promalloc.model.request import Request
-from promalloc.scheduler.quota import QuotaOwner, QuotaUsage, team_of, user_of
+from promalloc.scheduler.quota.costs import QuotaOwner, team_of, user_of
+from promalloc.scheduler.quota.usage import QuotaUsage
 
 # Lower goes first. The last number says how far a job's own priority is below its user's highest.
 Rank = tuple[int, float, float, int]

@@ -20,10 +20,16 @@ from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.place import Proposal, place, recheck
 from promalloc.scheduler.queue.admission import Admission
-from promalloc.scheduler.queue.holds import leases_of
+from promalloc.scheduler.queue.holds import held_quota, leases_of
 from promalloc.scheduler.queue.preemption import leaves_by
 from promalloc.scheduler.queue.what_if import beside_holds, free_after
-from promalloc.scheduler.quota import QuotaOwner, counted_cost, owners_of, quota_cost, reservation_cost
+from promalloc.scheduler.quota.costs import (
+    QuotaOwner,
+    lease_cost,
+    owners_of,
+    reservation_cost,
+    reserved_by_model,
+)
 
 UNUSED_FOR = 1800.0  # after which a reservation that has begun is given up
 _FIRST_LOOK = 64  # nodes
@@ -138,6 +144,9 @@ def _at_its_time(admission: Admission, wanted: Reservation, rows: Iterable[int])
     )
     holds = [each.hold for each in admission.holders if each.hold and _may_run_into(admission, each, wanted)]
     timeline = cluster.timeline.during(max(wanted.start, admission.now), wanted.end, without=wanted.id)
+    # What is held now may have ended by then, so only a quota that is too small closes a model.
+    allowances = admission.allowances(replace(wanted.request, preemptible=False), None)
+    later = later.with_allowances(tuple(each._replace(left=each.at_most) for each in allowances))
     return beside_holds(later, holds, range(len(cluster.table))).with_timeline(timeline)
 
 
@@ -147,36 +156,38 @@ def _may_run_into(admission: Admission, holder: Lease, wanted: Reservation) -> b
     return starts_by + lasts + 2 * admission.cluster.handover > wanted.start
 
 
-def _most_at_once(reservations: Iterable[Reservation], start: float) -> Resources:
-    spans = ((max(each.start, start), each.end, reservation_cost(each.members)) for each in reservations)
+def _most_at_once(
+    reservations: Iterable[Reservation], start: float, gpu_model: str | None = None
+) -> Resources:
+    spans = (
+        (max(each.start, start), each.end, reservation_cost(each.members, gpu_model)) for each in reservations
+    )
     return sum((by for _, by in rises(spans)), NO_RESOURCES)
 
 
 def _over_quota(
     admission: Admission, allocations: AllocationIndex, placed: Reservation, others: list[Reservation]
 ) -> Refusal | None:
-    def ending(owner: QuotaOwner) -> Resources:
+    def ending(owner: QuotaOwner, gpu_model: str | None) -> Resources:
         own = (each for each in leases_of(allocations, owner) if not each.request.preemptible)
-        costs = (
-            counted_cost(each.request, quota_cost(each.members))
-            for each in own
-            if each.gone_by <= placed.start
-        )
-        return sum(costs, NO_RESOURCES)
+        gone = (each for each in own if each.gone_by <= placed.start)
+        return sum((lease_cost(each.request, each.members, gpu_model) for each in gone), NO_RESOURCES)
 
-    def kept(owner: QuotaOwner) -> Resources:
+    def kept(owner: QuotaOwner, gpu_model: str | None) -> Resources:
         waiting = (each for each in admission.holders if owner in owners_of(each.request))
-        held = (each.hold.quota for each in waiting if each.hold and _may_run_into(admission, each, placed))
-        reserved = _most_at_once((each for each in others if owner in owners_of(each.request)), placed.start)
-        return sum(held, reserved)
+        holds = (each.hold for each in waiting if each.hold and _may_run_into(admission, each, placed))
+        own = (each for each in others if owner in owners_of(each.request))
+        reserved = _most_at_once(own, placed.start, gpu_model)
+        return sum((held_quota(each, gpu_model) for each in holds), reserved) - ending(owner, gpu_model)
 
     quotas, request = admission.policy.quotas, replace(placed.request, preemptible=False)
-    cost = reservation_cost(placed.members)
-    for excess in admission.quota_usage.excesses(
-        quotas, request, cost, lambda each: kept(each) - ending(each)
-    ):
-        gone = getattr(ending(excess.owner), excess.resource)
-        then = excess._replace(held=excess.held - gone, kept=excess.kept + gone, borrow=False)
+    cost, models = reservation_cost(placed.members), reserved_by_model(placed.members)
+    for excess in admission.quota_usage.excesses(quotas, request, cost, models, kept, admission.now):
+        limit = excess.limit._replace(borrow=False)
+        if excess.resets_at and excess.resets_at <= placed.start and not excess.is_lasting:
+            continue
+        gone = getattr(ending(excess.owner, limit.gpu_model), limit.resource, 0)
+        then = excess._replace(limit=limit, held=excess.held - gone, kept=excess.kept + gone)
         refusal = then.refusal(request, "other reservations or waiting jobs")
         return replace(
             refusal, detail=refusal.detail.replace("Not now", "Not at that time"), retry_after=None

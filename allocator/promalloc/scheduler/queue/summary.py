@@ -1,6 +1,6 @@
 """Sums up a request without a search, so that most jobs in a long queue can be skipped cheaply."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import islice
 from math import inf
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from promalloc.model.resources import NO_RESOURCES, Resources
 from promalloc.scheduler.capacity import Capacity
 from promalloc.scheduler.closures import closure_key
 from promalloc.scheduler.filters import constraints_of, open_in_time
-from promalloc.scheduler.job import WorkerGroup, jobs_for
+from promalloc.scheduler.job import ResolvedJob, WorkerGroup, jobs_for
 from promalloc.scheduler.outcome import Refusal
-from promalloc.scheduler.quota import MIN_COUNTED_SHARE
+from promalloc.scheduler.quota.costs import MIN_COUNTED_SHARE
 
 _PERSONAL = dict.fromkeys(("job", "team", "priority", "ttl", "max_runtime", "grace", "max_priority")) | {
     "user": ""
@@ -42,8 +42,10 @@ class RequestSummary(NamedTuple):
 def summarize(table: NodeTable, asked: Request) -> RequestSummary | Refusal:
     """Returns a request's summary, or the refusal if the rules deny it."""
     jobs = jobs_for(table.policy, asked, len(table))
-    if isinstance(jobs, Refusal):
-        return jobs
+    return jobs if isinstance(jobs, Refusal) else summary_of(asked, jobs)
+
+
+def summary_of(asked: Request, jobs: Sequence[ResolvedJob]) -> RequestSummary:
     job, total = jobs[0], asked.total
     groups = [group for group in job.groups if group.is_head or not total]
     least = total or NO_RESOURCES

@@ -15,6 +15,7 @@ from promalloc.cluster.accounting import ended_since
 from promalloc.cluster.allocations import Allocation
 from promalloc.cluster.free import MIN_FREE_MEMORY, FreeNode, free
 from promalloc.cluster.gpu_states import FreeGpu, GpuState, job_memory
+from promalloc.cluster.kept_gpus import kept_positions
 from promalloc.cluster.memo import Memo
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
@@ -65,7 +66,7 @@ def free_after(cluster: ClusterState, row: int, leaving: Container[str]) -> Free
         now if all(stays(held.lease) for held in now.allocations) else then
         for now, then in zip(node.gpus, later.gpus, strict=True)
     ]
-    return replace(later, gpus=gpus)
+    return replace(later, gpus=gpus, kept_gpus=kept_positions(config.kept_gpus, gpus))
 
 
 def _expected_sample(
@@ -150,10 +151,12 @@ def _free_beside(cluster: ClusterState, row: int, holds: Sequence[_HeldRows]) ->
     }
     later, free_gpus = free_after(cluster, row, leaving), list(node.gpus)
     pool_of = {gpu.uuid: gpu.memory_pool or gpu.uuid for gpu in specs}
+    held = set()
     for at, gpu in enumerate(specs):
         pool = pool_of[gpu.uuid]
         if grants := [each for member in members for each in member.gpus if pool_of.get(each.uuid) == pool]:
             free_gpu, then = free_gpus[at], later.gpus[at]
+            held.add(at)
             share = MILLI if free_gpu.exclusive else sum(each.share for each in grants)
             free_gpus[at] = replace(
                 free_gpu,
@@ -170,6 +173,9 @@ def _free_beside(cluster: ClusterState, row: int, holds: Sequence[_HeldRows]) ->
         ),
         gpus=free_gpus,
         ports_taken=node.ports_taken.union(*(member.ports for member in members)),
+        # The held job will need others than its own GPUs to be the kept ones.
+        kept_gpus={*node.kept_gpus, *kept_positions(cluster.table.configs[row].kept_gpus, later.gpus, held)}
+        or (),
     )
 
 

@@ -46,7 +46,7 @@ class SchedulingContext(NamedTuple):
     def filters(self, group: WorkerGroup) -> list[Filter]:
         return [
             filter_
-            for filter_ in filters_for(self.cluster, group, self.now)
+            for filter_ in filters_for(self.cluster, group, self.now, self.ignore_usage)
             if not (self.ignore_usage and filter_.waiting_helps)
         ]
 

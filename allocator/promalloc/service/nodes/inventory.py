@@ -155,7 +155,7 @@ class Inventory:
         else:
             follows = own.reason is None
         if follows and former.name in stored and formers.reason != own.reason:
-            write.set_drain(DrainTarget("node", name), formers.reason)
+            write.set_drain(DrainTarget("node", name), formers.reason, name)
             state = "back in service" if formers.reason is None else "drained"
             log.info("Node %r is the machine that was %r, and so it is %s too", name, former.name, state)
 

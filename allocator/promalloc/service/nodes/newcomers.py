@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 from sqlalchemy import Connection
 
 from promalloc.model.addresses import unmapped_ip
+from promalloc.model.event import Event, EventKind
 from promalloc.model.units import quoted
 from promalloc.service.errors import ApiError
 from promalloc.service.ledger import Ledger
-from promalloc.service.nodes.events import Events
 from promalloc.service.writer import Write
 from promalloc.store import newcomers as stored
 from promalloc.store.errors import StoreError
@@ -37,9 +37,8 @@ class Newcomer(NamedTuple):
 class Newcomers:
     """Keeps the newcomers in the database, so that any allocator can accept them."""
 
-    def __init__(self, ledger: Ledger, events: Events) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._events = events
         self._accepted: list[str] | None = None  # as last read
 
     def announce(self, node: str, host: str, port: int) -> Newcomer:
@@ -72,9 +71,9 @@ class Newcomers:
                     connection, Announcement(address, node, after.since, now), now - SILENCE
                 )
                 if not before:
-                    write.after_commit.append(partial(self._note_arrival, after))
+                    _record(write, None, after, None, None)
             elif not before:
-                self._decide(after._replace(state="pending"), True, "its subnet is accepted", write)
+                self._decide(after._replace(state="pending"), True, None, write)
             return after
 
         # Most announcements are repeats, which need no write.
@@ -87,7 +86,7 @@ class Newcomers:
             with suppress(ApiError, StoreError, ValueError):
                 self.announce(node, host, port)
 
-    def decide(self, name: str, accept: bool) -> Newcomer:
+    def decide(self, name: str, accept: bool, actor: str) -> Newcomer:
         """Accepts or rejects the newcomer at this address, or the only one with this node name."""
         everyone = self.all()
         found = [each for each in everyone if each.address == name] or [
@@ -100,7 +99,7 @@ class Newcomers:
             addresses = ", ".join(each.address for each in found[:8])
             detail = f"Several call themselves {quoted(name)}: give one of {addresses}."
             raise ApiError("invalid_request", detail)
-        return self._ledger.write(partial(self._decide, found[0], accept, "by an operator"))
+        return self._ledger.write(partial(self._decide, found[0], accept, actor))
 
     def all(self) -> list[Newcomer]:
         def query(connection: Connection) -> list[Newcomer]:
@@ -118,21 +117,15 @@ class Newcomers:
                 raise
         return self._accepted
 
-    def _decide(self, newcomer: Newcomer, accept: bool, why: str, write: Write) -> Newcomer:
+    def _decide(self, newcomer: Newcomer, accept: bool, actor: str | None, write: Write) -> Newcomer:
         decision = TargetDecision(newcomer.address, newcomer.node, accept, self._ledger.clock())
         if (decided := _decided(decision)).state == newcomer.state:
             return newcomer
         stored.put_decision(write.transaction.connection, decision)
-        write.after_commit.append(partial(self._note_decision, newcomer.state, decided, why))
+        _record(
+            write, newcomer.state, decided, "by an operator" if actor else "its subnet is accepted", actor
+        )
         return decided
-
-    def _note_arrival(self, newcomer: Newcomer) -> None:
-        self._events.add("newcomer", newcomer.node, None, "pending", newcomer.address)
-        log.info("%r at %s waits to be accepted", newcomer.node, newcomer.address)
-
-    def _note_decision(self, before: str, decided: Newcomer, why: str) -> None:
-        self._events.add("newcomer", decided.node, before, decided.state, f"{decided.address}, {why}")
-        log.info("%r at %s is %s", decided.node, decided.address, decided.state)
 
     def _waiting(self, connection: Connection) -> dict[str, Newcomer]:
         heard = stored.announcements(connection, heard_after=self._ledger.clock() - SILENCE)
@@ -140,6 +133,16 @@ class Newcomers:
 
     def _read(self, query: Callable[[Connection], T]) -> T:
         return self._ledger.read(partial(self._ledger.store.read, query))
+
+
+def _record(write: Write, before: str | None, newcomer: Newcomer, why: str | None, actor: str | None) -> None:
+    address, node, state = newcomer[:3]
+    action, reason = state if before else "announced", f"{address}, {why}" if why else address
+    write.record(
+        Event(write.clock(), EventKind.NEWCOMER, action, address, before, state, reason, actor, node)
+    )
+    news = f"is {state}" if before else "waits to be accepted"
+    write.after_commit.append(partial(log.info, "%r at %s %s", node, address, news))
 
 
 def _check_room(waiting: dict[str, Newcomer], prefix: str) -> None:

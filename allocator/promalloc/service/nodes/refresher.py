@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from promalloc.cluster.node_status import NodeTracker
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
+from promalloc.model.event import Event, EventKind
 from promalloc.model.node import DrainTarget, NodeState
+from promalloc.model.policy import SignalQuery
 from promalloc.model.snapshot import Snapshot
 from promalloc.model.units import quoted
 from promalloc.rules.file import RulesFile
@@ -19,7 +21,7 @@ from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.inventory import Inventory
 from promalloc.service.writer import Write
 from promalloc.store.errors import StoreError
-from promalloc.telemetry.source import Source, TelemetryError
+from promalloc.telemetry.source import SignalTrial, Source, TelemetryError
 from promalloc.telemetry.third_party.registry import needs_node_exporter
 
 log = logging.getLogger(__name__)
@@ -68,19 +70,25 @@ class Refresher:
             self._unreachable = unreachable
             self._rebuild()
 
-    def forget(self, node: str) -> None:
+    def forget(self, node: str, actor: str) -> None:
         """Forgets a lost node. Its GPUs' drains stay, since the GPUs may turn up in another machine."""
 
         def command(write: Write) -> None:
             _check_forgettable(write.state.cluster, node)
             write.transaction.remove_node(node)
-            write.set_drain(DrainTarget("node", node), None)
+            write.set_drain(DrainTarget("node", node), None, node, actor)
+            write.record(
+                Event(write.clock(), EventKind.NODE, "forgotten", node, "lost", actor=actor, node=node)
+            )
 
         with self._building:
             self._ledger.write(command)
             self._inventory.forget(node)
             self._rebuild()
         log.info("Node %r is forgotten", node)
+
+    def try_signals(self, queries: Mapping[str, SignalQuery]) -> SignalTrial:
+        return self.source.try_signals(queries, self._snapshot.reports)
 
     @property
     def has_read(self) -> bool:

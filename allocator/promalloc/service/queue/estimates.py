@@ -6,15 +6,15 @@ from collections import defaultdict, deque
 from math import inf
 from typing import NamedTuple
 
-from promalloc.cluster.usage.gpu_time import DAY
 from promalloc.model.lease import Lease
+from promalloc.model.periods import DAY
 from promalloc.model.request import Request
 from promalloc.model.units import MILLI
 from promalloc.scheduler.queue.forecast import Forecast, PastRun, RunTimes
-from promalloc.scheduler.quota import QuotaOwner, owners_of
+from promalloc.scheduler.quota.costs import QuotaOwner, owners_of
 from promalloc.service.ledger import Ledger
 from promalloc.service.state import State
-from promalloc.service.upkeep.meter import Meter
+from promalloc.service.upkeep.meter import METER_INTERVAL, Meter
 from promalloc.service.writer import Write
 from promalloc.store import usage
 from promalloc.store.usage import UsageFilter
@@ -98,17 +98,32 @@ class Estimates:
 
 
 class PastUse:
-    """Starts the queue's memory of past use from the stored totals. From then on it follows the leases."""
+    """Starts the state's memory of past use from the stored totals. From then on that follows the leases."""
 
     def __init__(self, ledger: Ledger, meter: Meter) -> None:
         self._ledger, self._meter = ledger, meter
         self._half_life: float | None = None  # for which the totals were read
-        self._forgot_at = -inf
+        self._forgot_at = self._spending_read_at = -inf
+
+    def read_spending(self) -> None:
+        """Reads what has been spent of the quotas of GPU-hours, which corrects any drift from the totals."""
+        spending = self._meter.spending()
+
+        def command(write: Write) -> None:
+            write.state = write.state.with_spending(spending)
+            if write.state.policy.limits_gpu_hours:
+                write.state = write.state.with_queue_due()
+
+        self._ledger.write(command)
+        self._spending_read_at = spending.as_of
 
     def refresh(self) -> None:
         ledger, half_life = self._ledger, self._ledger.state.policy.queue.half_life
         if ledger.store_problem:
             return
+        interval = METER_INTERVAL if ledger.state.policy.limits_gpu_hours else _FORGET_INTERVAL
+        if not 0 <= ledger.clock() - self._spending_read_at < interval:
+            self.read_spending()
         if half_life != self._half_life:
             past = self._stored(half_life)
             ledger.write(lambda write: self._replace(write, past))
@@ -129,7 +144,7 @@ class PastUse:
         totals, now = self._meter.report(
             UsageFilter(first_day, int(self._ledger.clock() // DAY)), by_day=True
         )
-        for key, gpu_time in totals.items() if half_life else ():
+        for key, gpu_time in (each for each in totals.items() if half_life and each[1].granted):
             start, end = key.day * DAY, min(now, (key.day + 1) * DAY)
             weight = 0.5 ** ((now - end) / half_life) - 0.5 ** (max(0, now - start) / half_life)
             for owner in owners_of(Request(user=key.user, team=key.team)):

@@ -34,7 +34,8 @@ from promalloc.scheduler.queue.holds import (
 from promalloc.scheduler.queue.pending import enqueue_key
 from promalloc.scheduler.queue.preemption import notices_for_hold, yields_to
 from promalloc.scheduler.queue.summary import RequestSummary
-from promalloc.scheduler.quota import QuotaExcess, QuotaOwner
+from promalloc.scheduler.quota.costs import ByModel, QuotaOwner, cost_by_model
+from promalloc.scheduler.quota.limits import QuotaExcess
 from promalloc.service.queue.protocols import QueueWrite, Searches
 from promalloc.service.searches import PendingSearch
 from promalloc.service.state import State
@@ -102,13 +103,18 @@ class HoldKeeper:
     def _due(self, state: State, admission: Admission, lease: Lease, summary: RequestSummary) -> Hold | None:
         request, key, promise = summary.resolved, enqueue_key(lease), _promise(lease)
         wanted = promise.quota if promise else summary.least
-        if excesses := admission.excesses(request, wanted, None):
+        models = cost_by_model(promise.members) if promise else admission.awaited_model(summary, None)
+        if excesses := admission.excesses(request, wanted, models, None):
+            if any(each.limit.per for each in excesses):
+                return None  # no lease's end gives GPU time back
             for_quota = _leaving_for_quota(state, admission, lease, excesses)
             hold = (
                 self._on_nodes(state, admission, lease, summary, for_quota, excesses) if for_quota else None
             )
-            return hold or self._on_quota(state, admission, lease, wanted, excesses)
-        if admission.excesses(request, wanted, key):
+            return hold or self._on_quota(state, admission, lease, wanted, models, excesses)
+        if admission.excesses(
+            request, wanted, models if promise else admission.awaited_model(summary, key), key
+        ):
             return None
         hold = self._on_nodes(state, admission, lease, summary, [], [])
         if hold is None or promise:
@@ -117,29 +123,40 @@ class HoldKeeper:
         if request.max_runtime and hold.is_bounded and hold.starts_by:
             delay = hold.starts_by + admission.cluster.handover - admission.now
             request = replace(request, max_runtime=request.max_runtime + delay)
-        if admission.excesses(request, hold.quota, key):
+        if admission.excesses(request, hold.quota, models := cost_by_model(hold.members), key):
             self._first = None if self._first == lease.id else self._first
-            excesses = admission.excesses(summary.resolved, hold.quota, None)
-            return self._on_quota(state, admission, lease, hold.quota, excesses) if excesses else None
+            excesses = admission.excesses(summary.resolved, hold.quota, models, None)
+            return self._on_quota(state, admission, lease, hold.quota, models, excesses) if excesses else None
         return hold
 
     def _on_quota(
-        self, state: State, admission: Admission, lease: Lease, wanted: Resources, excesses: list[QuotaExcess]
+        self,
+        state: State,
+        admission: Admission,
+        lease: Lease,
+        wanted: Resources,
+        models: ByModel,
+        excesses: list[QuotaExcess],
     ) -> Hold | None:
         owner, hold, cluster = excesses[0].owner, lease.hold, admission.cluster
         if not admission.policy.queue.hold_for or self._first_for_quota.get(owner, lease.id) != lease.id:
             return None
-        is_current = hold and hold.quota_owner == owner and not has_progressed(hold, state.allocations.leases)
+        model = next(iter(models), None) if any(each.limit.gpu_model for each in excesses) else None
+        is_current = (
+            hold
+            and (hold.quota_owner, hold.quota_model) == (owner, model)
+            and not has_progressed(hold, state.allocations.leases)
+        )
         if not (hold and is_current) or (
             hold.is_bounded and admission.now > (hold.starts_by or 0) + cluster.handover
         ):
-            if (case := (owner, wanted)) in self._unholdable:
+            if (case := (owner, wanted, model)) in self._unholdable:
                 return None
             own = [each for each in excesses if each.owner == owner]
             if (found := quota_blockers(own, None, state.allocations, cluster, admission.now)) is None:
                 self._unholdable.add(case)
                 return None
-            hold, self._has_planned = quota_hold(owner, wanted, *found), True
+            hold, self._has_planned = quota_hold(owner, wanted, model, *found), True
         self._first_for_quota[owner] = lease.id
         return hold
 
@@ -158,18 +175,20 @@ class HoldKeeper:
         if (reach := _reach(state, admission, lease, is_first)) is None:
             return None
         request = summary.resolved
+        allowances = admission.allowances(request, enqueue_key(lease), for_quota)
         case = (
             summary.shape,
             closure_key(admission.cluster, request),
             request.shared_priority,
             reach,
             bool(for_quota),
+            allowances,
         )
         if not is_promised and (case in self._unholdable or len(self._unholdable) >= _MAX_FAILED_PLANS):
             return None
         holds = (each.hold for each in admission.holders if each.id != lease.id)
         others = [each for each in holds if each and (each.is_promise or not is_first)]
-        inputs = HoldInputs(lease.request, old, reach, others, for_quota, excesses)
+        inputs = HoldInputs(lease.request, old, reach, others, for_quota, excesses, allowances)
         hold = self._searches.hold(state, admission.now, lease, inputs, case)
         if isinstance(hold, PendingSearch):
             if self._awaits(hold):

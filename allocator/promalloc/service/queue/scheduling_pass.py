@@ -12,6 +12,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from promalloc.model.lease import Lease, started
+from promalloc.model.periods import Period
 from promalloc.scheduler.closures import closure_key
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.scheduler.place import is_quick
@@ -93,6 +94,8 @@ class SchedulingPass:
             self.is_done = self.is_past_head = True
             steady_at = cluster.steady_at[cluster.steady_at > now].min(initial=inf)
             self.due_at = min(self.due_at, steady_at, cluster.timeline.next_opening(now))
+            if admission.policy.limits_gpu_hours:  # every period begins at a midnight
+                self.due_at = min(self.due_at, Period.DAY.end(now))
 
     def _visit_other_holders(self, write: QueueWrite, admission: Admission) -> bool:
         """Visits the jobs with a hold that the walk has not met, so that no hold waits for a long queue.
@@ -134,7 +137,7 @@ class SchedulingPass:
     ) -> _Visit:
         key = enqueue_key(lease)
         if not self._may_fit(admission, lease, summary, ()) or admission.excesses(
-            summary.resolved, summary.least, key
+            summary.resolved, summary.least, admission.awaited_model(summary, key), key
         ):
             return _Visit.CHEAP
         holders = admission.in_the_way(summary.resolved, key)
@@ -153,7 +156,9 @@ class SchedulingPass:
         elif not isinstance(outcome, Refusal) or outcome.code == "busy":
             # A user who holds many ports may be refused where the same job of another user would fit.
             is_personal = not is_quick(lease.request) or _is_short_of_ports(admission, lease)
-            self._refused.add(_case(admission, summary, holders, lease.request.user if is_personal else None))
+            self._refused.add(
+                _case(admission, lease, summary, holders, lease.request.user if is_personal else None)
+            )
         return _Visit.COSTLY
 
     def _may_fit(
@@ -161,7 +166,7 @@ class SchedulingPass:
     ) -> bool:
         """Returns False if it is plain without a search that the job does not fit beside these holds."""
         users = (None, lease.request.user) if self._refused else ()
-        if any(_case(admission, summary, holders, user) in self._refused for user in users):
+        if any(_case(admission, lease, summary, holders, user) in self._refused for user in users):
             return False
         if (ids := tuple(each.id for each in holders)) not in self._rooms:
             self._rooms[ids] = Room(admission.cluster_beside(holders), admission.now)
@@ -184,11 +189,12 @@ class SchedulingPass:
 
 
 def _case(
-    admission: Admission, summary: RequestSummary, holders: tuple[Lease, ...], user: str | None
+    admission: Admission, lease: Lease, summary: RequestSummary, holders: tuple[Lease, ...], user: str | None
 ) -> Hashable:
     """Returns a key that is equal for jobs that either all fit or all do not. A `user` of None is anybody."""
     closed = closure_key(admission.cluster, summary.resolved)
-    return summary.shape, user, closed, *(each.id for each in holders)
+    allowances = admission.allowances(summary.resolved, enqueue_key(lease))
+    return summary.shape, user, closed, allowances, *(each.id for each in holders)
 
 
 def _is_short_of_ports(admission: Admission, lease: Lease) -> bool:

@@ -6,8 +6,10 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
+from promalloc.cluster.usage.fleet_time import add_ungranted_time, read_fleet
 from promalloc.cluster.usage.gpu_time import (
-    DAY,
     GpuTime,
     UsageTotals,
     UtilizationReadings,
@@ -16,6 +18,11 @@ from promalloc.cluster.usage.gpu_time import (
 )
 from promalloc.model.clock_steps import CLOCK_SKEW, ClockStep
 from promalloc.model.lease import Lease
+from promalloc.model.periods import DAY, Period
+from promalloc.model.request import Request
+from promalloc.model.units import MILLI
+from promalloc.scheduler.quota.costs import QuotaOwner, owners_of
+from promalloc.scheduler.quota.usage import Spending
 from promalloc.service.ledger import Ledger
 from promalloc.service.state import State
 from promalloc.service.writer import Write
@@ -66,28 +73,49 @@ class Meter:
     def report(self, wanted: UsageFilter, by_day: bool) -> tuple[UsageTotals, float]:
         """Returns the stored totals plus the GPU time since the last count, and the time that they reach."""
         ledger = self._ledger
-        start, totals = ledger.read(partial(self._stored, wanted, by_day))
+        start, (totals,) = ledger.read(partial(self._stored, [wanted], by_day))
         state, now = ledger.latest_state(), ledger.clock()
         for key, time in ledger.read(partial(self._totals, state, now, start, now)).items():
             if wanted.accepts(key):
                 totals.setdefault(key, GpuTime()).add(time)
         return totals, now
 
-    def _stored(self, wanted: UsageFilter, by_day: bool) -> tuple[float, UsageTotals]:
+    def spending(self) -> Spending:
+        """Returns the GPU time that each team and user has been granted in each of the present periods."""
+        ledger, now = self._ledger, self._ledger.clock()
+        wanted = [UsageFilter(int(per.start(now) // DAY), int(now // DAY)) for per in Period]
+        start, stored = ledger.read(partial(self._stored, wanted, False))
+        recent = ledger.read(partial(self._granted, ledger.state, start, now, UtilizationReadings(0, {})))
+        amounts: dict[tuple[QuotaOwner, Period], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for per, days, totals in zip(Period, wanted, stored, strict=True):
+            for key, time in chain(totals.items(), recent.items()):
+                for owner in owners_of(Request(user=key.user, team=key.team)) if time.granted else ():
+                    amounts[owner, per][key.gpu_model] += MILLI * time.granted * days.accepts(key)
+        return Spending(now, dict(amounts))
+
+    def _stored(self, filters: Sequence[UsageFilter], by_day: bool) -> tuple[float, list[UsageTotals]]:
+        """Returns the totals for each filter, all as of one count, and the time that this count reached."""
         with self._ledger.store.reading() as connection:
             while True:
                 start = usage.counted_until(connection)
-                totals = usage.stored_totals(connection, wanted, by_day)
+                found = [usage.stored_totals(connection, each, by_day) for each in filters]
                 if usage.counted_until(connection) == start:
                     break
         # Time that was taken back after the clock was set leaves empty rows.
-        return start, {
-            each: time for each, time in totals.items() if max(time.granted, time.measured) > _ROUNDING
-        }
+        return start, [
+            {key: time for key, time in each.items() if max(astuple(time)) > _ROUNDING} for each in found
+        ]
 
     def _totals(self, state: State, now: float, start: float, end: float) -> UsageTotals:
+        live = (lease for lease in state.allocations.leases.values() if lease.live)
+        readings = read_utilization(live, state.cluster, now, now - READING_SPAN)
+        totals = self._granted(state, start, end, readings)
+        if start:  # before a database's first count, nothing is known of the fleet
+            add_ungranted_time(totals, read_fleet(state.cluster, now), start, end, readings.since)
+        return totals
+
+    def _granted(self, state: State, start: float, end: float, readings: UtilizationReadings) -> UsageTotals:
         live = {lease.id: lease for lease in state.allocations.leases.values() if lease.live}
-        readings = read_utilization(live.values(), state.cluster, now, now - READING_SPAN)
         with self._ledger.store.reading() as connection:
             ended = (lease for lease in usage.ended_after(connection, start) if lease.id not in live)
             return sum_gpu_time(chain(live.values(), ended), start, end, readings)

@@ -1,15 +1,19 @@
-"""Deletes the leases and bookings that ended long ago."""
+"""Deletes the leases, bookings and events that are older than the rules' `retention`."""
 
 import logging
 import time
+from collections.abc import Callable
+from math import inf
 
+from promalloc.model.units import format_duration
 from promalloc.service.ledger import Ledger
 from promalloc.service.writer import Write
+from promalloc.store import events
 
 log = logging.getLogger(__name__)
+
 PRUNE_INTERVAL = 600.0
-KEPT_DAYS = 30  # an Idempotency-Key lasts as long as its lease's row, and is promised for a day
-LEASES_PER_WRITE = 200
+ROWS_PER_WRITE = 200
 _PAUSE = 0.05  # longer than SQLite's first waits for a lock, so that other allocators get their turn
 
 
@@ -18,19 +22,31 @@ class Pruner:
         self._ledger = ledger
 
     def prune(self) -> None:
-        """Deletes the old leases a few at a time, so that no request waits long."""
+        """Deletes what is old a little at a time, so that no request waits long."""
+        retention = self._ledger.state.policy.retention
+        self._prune("ended leases", retention.leases, _prune_leases)
+        self._prune("events", retention.events, _prune_events)
 
+    def _prune(self, what: str, kept_for: float, delete: Callable[[Write, float], int]) -> None:
         def command(write: Write) -> int:
-            now = self._ledger.clock() - self._ledger.doubted_leap  # only the writer sets the clock
-            write.transaction.prune_bookings(now - KEPT_DAYS * 86400)
-            return write.transaction.prune(now - KEPT_DAYS * 86400, LEASES_PER_WRITE)
+            return delete(
+                write, write.clock() - self._ledger.doubted_leap - kept_for
+            )  # only the writer sets the clock
 
         pruned = 0
-        while True:
-            deleted = self._ledger.write(command)
-            pruned += deleted
-            if deleted < LEASES_PER_WRITE:
+        while kept_for < inf:
+            pruned += (deleted := self._ledger.write(command))
+            if deleted < ROWS_PER_WRITE:
                 break
             time.sleep(_PAUSE)
         if pruned:
-            log.info("Deleted %d leases that ended over %d days ago", pruned, KEPT_DAYS)
+            log.info("Deleted %d %s that were older than %s", pruned, what, format_duration(kept_for))
+
+
+def _prune_leases(write: Write, before: float) -> int:
+    write.transaction.prune_bookings(before)
+    return write.transaction.prune(before, ROWS_PER_WRITE)
+
+
+def _prune_events(write: Write, before: float) -> int:
+    return events.prune(write.transaction.connection, before, ROWS_PER_WRITE)

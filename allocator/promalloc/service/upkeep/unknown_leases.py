@@ -7,7 +7,6 @@ from functools import partial
 from promalloc.model.snapshot import NodeSample
 from promalloc.model.units import counted, quoted
 from promalloc.service.ledger import Ledger
-from promalloc.service.upkeep.pruner import KEPT_DAYS
 
 log = logging.getLogger(__name__)
 CHECK_INTERVAL = 2.0
@@ -47,7 +46,10 @@ class UnknownLeases:
             if seen_for > (REPORTED_FOR if spec.name in reported_nodes else SEARCHED_FOR):
                 continue
             if spec.name not in self._tags or self._tags[spec.name][0] != status.sample.taken_at:
-                self._tags[spec.name] = status.sample.taken_at, _tags(status.sample)
+                self._tags[spec.name] = (
+                    status.sample.taken_at,
+                    _tags(status.sample, self._ledger.state.policy.retention.leases),
+                )
             for tag in self._tags[spec.name][1]:
                 if state.lease(tag) or tag in ended or len(unknown) == MAX_REPORTED:
                     continue
@@ -66,10 +68,10 @@ class UnknownLeases:
         self._unknown, self._ended, self.count, self.warning = unknown, ended, len(unknown), warning
 
 
-def _tags(sample: NodeSample) -> list[str]:
+def _tags(sample: NodeSample, kept_for: float) -> list[str]:
     """Returns the lease ids in a sample, except those of jobs so old that their lease may be pruned."""
     uses = [*sample.uses, *(use for gpu in sample.gpus.values() for use in gpu.uses)]
-    too_old = {use.lease for use in uses if (use.oldest_age or 0) > KEPT_DAYS * 86400}
+    too_old = {use.lease for use in uses if (use.oldest_age or 0) > kept_for}
     return sorted(filter(_LEASE_ID.fullmatch, {use.lease for use in uses} - too_old))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from promalloc.cluster.gpu_states import GpuState
 from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.measured import idle_seconds
-from promalloc.cluster.usage.misuse import Intrusion, intrusions_on_node, overuse
+from promalloc.cluster.usage.misuse import Intrusion, intrusions, overuse
 from promalloc.model.hardware import NodeSpec
 from promalloc.model.lease import Lease
 from promalloc.model.node import NodeState, NodeStatus
@@ -143,15 +143,6 @@ def idle_leases(leases: Sequence[Lease], cluster: ClusterState, now: float) -> l
 
 def overuses(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list[Overuse]:
     return [Overuse(lease, *each) for lease in leases for each in overuse(lease, cluster, now).items()]
-
-
-def intrusions(cluster: ClusterState, now: float) -> list[Intrusion]:
-    return [
-        each
-        for row, status in enumerate(cluster.statuses)
-        if status.sample and now <= status.fresh_until
-        for each in intrusions_on_node(cluster, row, status.sample)
-    ]
 
 
 def gpus_by_user(leases: Sequence[Lease]) -> dict[str, float]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from promalloc.model.request import ANONYMOUS, Request
+from promalloc.model.token import Role, Token
 from promalloc.model.units import quoted
 from promalloc.service.errors import no_such_lease
 from promalloc.service.service import Service
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.auth.rates import RateLimiter
-from promalloc.web.auth.tokens import Role, Token
 from promalloc.web.errors import HttpProblem
 
 _HOST = re.compile(r"(?:(?P<ip>\[[0-9a-f:.]+\]|[0-9]+(?:\.[0-9]+){3})|(?P<name>[\w.-]+?)\.?)(?::[0-9]*)?")
@@ -25,6 +25,7 @@ class Permission(NamedTuple):
     roles: tuple[Role, ...] | None  # None means that no token is needed
     own_lease_only: bool = False  # only an admin may name another user's lease in <lease_id>
     rate_bucket: str | None = "calls"  # a caller has a separate limit for each bucket; None has no limit
+    serves_running_job: bool = False  # a token that has expired may still make this call for its own leases
 
     def includes(self, role: Role) -> bool:
         return self.roles is None or role in self.roles
@@ -33,10 +34,10 @@ class Permission(NamedTuple):
 PUBLIC = Permission(None)
 READERS = Permission((Role.VIEWER, Role.USER, Role.ADMIN))
 USERS = Permission((Role.USER, Role.ADMIN))
-LEASE_OWNER = Permission(USERS.roles, own_lease_only=True)
+LEASE_OWNER = Permission(USERS.roles, own_lease_only=True, serves_running_job=True)
 EXPORTERS = Permission((Role.NODE, Role.ADMIN))
 ADMINS = Permission((Role.ADMIN,))
-_ANY_TOKEN = Permission(tuple(Role))
+ANY_TOKEN = Permission(tuple(Role))
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class AccessControl:
 
         `permission` is None if no route matches: only a caller with a token may then learn that.
         """
-        permission = permission or _ANY_TOKEN
+        permission = permission or ANY_TOKEN
         self._check_origin(environ)
         scheme, _, secret = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else ""
@@ -62,11 +63,16 @@ class AccessControl:
             return token
         if token is None:
             raise _unknown_caller(self.keyring, bool(secret))
+        if self.has_expired(token):
+            token = _after_expiry(token, permission)
         if token.role not in permission.roles:
             roles = " or ".join(permission.roles)
             needed = f"needs the role {roles}" if roles else "is open to no role"
             raise HttpProblem("denied", f"This call {needed}, and the token's is {token.role}.")
         return token
+
+    def has_expired(self, token: Token) -> bool:
+        return self.keyring is not None and token.has_expired(self.keyring.now())
 
     def _check_origin(self, environ: Mapping[str, str]) -> None:
         host = environ.get("HTTP_HOST")
@@ -90,6 +96,14 @@ class AccessControl:
             raise HttpProblem("rate_limited", detail, delay)
 
 
+def _after_expiry(token: Token, permission: Permission) -> Token:
+    """Returns what is left of an expired token's rights. Expiry must end no running job."""
+    if not permission.serves_running_job or token.role not in (Role.USER, Role.ADMIN):
+        detail = f"The token expired on {token.expires_at:%Y-%m-%d at %H:%M %Z}: ask an admin for a new one."
+        raise HttpProblem("unauthenticated", detail)
+    return replace(token, role=Role.USER)
+
+
 def check_lease_owner(service: Service, token: Token, lease_id: str) -> None:
     """Raises a problem unless the token is an admin's or the lease owner's."""
     if token.role is Role.ADMIN:
@@ -111,19 +125,24 @@ def with_caller_identity(request: Request, token: Token | None) -> Request:
     if token is None:
         return request
     if token.role is not Role.ADMIN:
-        _check_team(request.team, token)
         # The user is replaced, not refused: clients send the login name by default, and it may differ.
         max_priority = 0 if (request.priority or 0) > 0 else None  # a rule may raise it
-        return replace(request, user=token.user, team=token.team, max_priority=max_priority)
+        return replace(
+            request, user=token.user, team=_own_team(request.team, token), max_priority=max_priority
+        )
     if request.user in (ANONYMOUS, token.user):
         return replace(request, user=token.user, team=request.team or token.team)
     return request
 
 
-def _check_team(team: str | None, token: Token) -> None:
-    if team is None or team.casefold() == (token.team or "").casefold():
-        return
-    own = f"is for the team {quoted(token.team)}" if token.team else "has no team"
+def _own_team(team: str | None, token: Token) -> str | None:
+    """Returns the token's team that a request picks, which is the first if it names none."""
+    if team is None:
+        return token.team
+    if picked := next((each for each in token.teams if each.casefold() == team.casefold()), None):
+        return picked
+    teams = f"the team{'s' if token.teams[1:] else ''} {', '.join(map(quoted, token.teams))}"
+    own = f"is for {teams}" if token.teams else "has no team"
     raise HttpProblem(
         "denied",
         f"The request names the team {quoted(team)}, but the token of {quoted(token.user)} {own}. "

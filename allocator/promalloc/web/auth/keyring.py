@@ -1,4 +1,4 @@
-"""Holds the tokens that a running allocator accepts, and reloads them when their file changes."""
+"""Holds the tokens that a running allocator accepts: those in its token file, and those in its database."""
 
 import logging
 import threading
@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from promalloc.web.auth.token_file import TokenFileError, parse_token_file, read_content
-from promalloc.web.auth.tokens import Role, Token, digest, new_token
+from promalloc.model.token import Role, Token
+from promalloc.service.tokens import TokenKeeper
+from promalloc.token_secrets import digest
+from promalloc.web.auth.token_file import TokenFileError, new_token, parse_token_file, read_content
 
 log = logging.getLogger(__name__)
 RECHECK_SECONDS = 0.25
@@ -29,19 +31,48 @@ class Keyring:
         self._temporary: dict[str, Token] = {}
         self._content: bytes | None = None
         self._tokens: dict[str, Token] = {}
+        self._keeper: TokenKeeper | None = None
+        self._last_read: dict[str, Token] = {}  # unlike `_tokens`, this outlasts a problem with the file
         self._load()
         self._recheck_at = clock() + RECHECK_SECONDS
 
     def __len__(self) -> int:
         return len(self._tokens)
 
+    def connect(self, keeper: TokenKeeper) -> None:
+        """Adds the database's tokens, and has the changes to the file recorded as events."""
+        self._keeper = keeper
+        keeper.note_file_change(self._tokens.values(), ())
+
     def find(self, secret: str) -> Token | None:
         # Looking up the hash, not the secret, leaks nothing through timing.
         hashed = digest(secret)
-        if self._clock() < self._recheck_at and (token := self._tokens.get(hashed)):
-            return token
-        self.reload()  # on a miss too, so that a new token works at once
+        if self._clock() >= self._recheck_at:
+            self.reload()
+        if not (token := self._known(hashed, latest=False)):
+            self.reload()  # so that a new token works at once
+        return token or self._known(hashed, latest=True)
+
+    def _known(self, hashed: str, latest: bool) -> Token | None:
+        if self._keeper and (
+            stored := self._keeper.stored(latest and hashed not in self._tokens).get(hashed)
+        ):
+            return None if stored.is_revoked else stored.token
         return self._tokens.get(hashed) or self._temporary.get(hashed)
+
+    def in_file(self) -> list[Token]:
+        self.reload()
+        return list(self._tokens.values())
+
+    def all(self) -> list[Token]:
+        """Returns the tokens that are not revoked, oldest first."""
+        stored = self._keeper.stored(latest=True) if self._keeper else {}
+        tokens = [each for each in self.in_file() if each.sha256 not in stored]
+        tokens += [each.token for each in stored.values() if not each.is_revoked]
+        return sorted(tokens, key=lambda each: each.created_at)
+
+    def now(self) -> float:
+        return self._keeper.now() if self._keeper else time.time()
 
     def add_temporary(self, role: Role, user: str) -> str:
         """Makes a token that lasts only as long as this process, and returns its secret."""
@@ -71,6 +102,11 @@ class Keyring:
         file = parse_token_file(self.path, content)
         self._tokens = {token.sha256: token for token in file.tokens}
         self._content, self.warning = content, file.warning
+        if self._keeper:
+            before, after = set(self._last_read.values()), set(file.tokens)
+            kept = {each.id for each in after}
+            self._keeper.note_file_change(after - before, (each for each in before if each.id not in kept))
+        self._last_read = self._tokens
         if self.warning:
             log.warning("%s", self.warning)
         return True

@@ -4,16 +4,18 @@ import fcntl
 import json
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from promalloc.model.token import Role, Token
 from promalloc.model.units import counted
-from promalloc.web.auth.tokens import Token
+from promalloc.store.private_files import private, replace_private_file
+from promalloc.token_secrets import digest, new_secret
 
 MAX_BYTES = 16 * 1024 * 1024
 _JSON = json.JSONDecoder()
@@ -56,6 +58,15 @@ class TokenFile(NamedTuple):
         if not (damage := self.damage):
             return None
         return f"{damage}. It is ignored: delete it, restore it, or start it with # if it is a comment"
+
+
+def new_token(
+    role: Role, user: str, *teams: str | None, expires_at: datetime | None = None
+) -> tuple[Token, str]:
+    """Returns a new token and its secret. The first team is that of a request which names none."""
+    (token_id, secret), now = new_secret(), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    team, *others = [each for each in teams if each] or [""]
+    return Token(token_id, role, user, team or None, now, digest(secret), tuple(others), expires_at), secret
 
 
 def read_token_file(path: Path) -> TokenFile:
@@ -126,7 +137,7 @@ def editing(path: Path) -> Iterator[list[Token]]:
             file = read_token_file(path) if path.exists() else TokenFile(path, [])
             tokens = file.tokens
             yield tokens
-            _replace(path, _content_with(file, tokens))
+            replace_private_file(path, _content_with(file, tokens))
     except OSError as error:
         raise TokenFileError(f"cannot write the token file {path}: {error.strerror}") from None
 
@@ -138,28 +149,3 @@ def _content_with(file: TokenFile, tokens: list[Token]) -> bytes:
     if kept and not kept[-1].endswith((b"\n", b"\r")):
         kept.append(ending)
     return b"".join([*kept, *(msgspec.json.encode(each) + ending for each in tokens if each not in before)])
-
-
-def private(path: str, flags: int) -> int:
-    """Opens a file as `open` does, but creates it readable only by its owner."""
-    return os.open(path, flags, 0o600)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Replaces the file atomically and durably."""
-    descriptor, draft = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            if os.geteuid() == 0 and path.exists():  # after sudo, the allocator must still be able to read it
-                os.fchown(descriptor, path.stat().st_uid, path.stat().st_gid)
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)  # or a power cut could bring a revoked token back
-    finally:
-        os.close(directory)

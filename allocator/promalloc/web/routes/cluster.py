@@ -1,4 +1,4 @@
-"""The routes about the whole cluster and the allocator itself: totals, usage, health and metrics."""
+"""The routes about the whole cluster and the allocator itself: totals, health and metrics."""
 
 from typing import Any
 
@@ -14,10 +14,7 @@ from promalloc.web.schemas.cluster import (
     ClusterReply,
     Health,
     Readiness,
-    UsageQuery,
-    UsageReply,
     cluster_view,
-    usage_view,
 )
 from promalloc_exporter import __version__
 
@@ -29,12 +26,6 @@ _CAUSE_HIDDEN = "call with a viewer's token to see why"
 def get_cluster(context: RouteContext) -> ClusterReply:
     """Show the totals of nodes, GPUs, cores, memory and leases."""
     return cluster_view(context.service.status.totals())
-
-
-@routes.add("GET /usage", allow=READERS)
-def get_usage(context: RouteContext, query: UsageQuery) -> UsageReply:
-    """Show the GPU-hours that were granted and used."""
-    return usage_view(query, *context.service.meter.report(query.to_filter(), by_day=bool(query.period)))
 
 
 @routes.add("GET /-/healthy", allow=PUBLIC._replace(rate_bucket=None))

@@ -54,7 +54,9 @@ def allocate(context: RouteContext, body: AllocateBody, idempotency_key: str | N
     """Grant all the workers or none. 202 means queued; 200 is a dry run, or a repeated Idempotency-Key."""
     service, request = context.service, with_caller_identity(body.to_request(), context.token)
     if not body.dry_run:
-        result = service.allocator.allocate(request, idempotency_key, bool(body.wait), body.resumes)
+        result = service.allocator.allocate(
+            request, idempotency_key, bool(body.wait), body.resumes, context.token_user
+        )
         return _grant_reply(service, result, request)
     placement = service.allocator.dry_run(request)
     if isinstance(placement, Refusal):
@@ -72,7 +74,9 @@ def adopt(context: RouteContext, body: AdoptBody, idempotency_key: str | None) -
     """Make a lease of the GPUs that a user is using without one. 200 is a repeated Idempotency-Key."""
     adoption = body.to_adoption()
     adoption = replace(adoption, request=with_caller_identity(adoption.request, context.token))
-    return _grant_reply(context.service, context.service.allocator.adopt(adoption, idempotency_key))
+    return _grant_reply(
+        context.service, context.service.allocator.adopt(adoption, idempotency_key, context.token_user)
+    )
 
 
 @routes.add("GET /leases", allow=READERS)
@@ -96,7 +100,12 @@ def list_queue(context: RouteContext, query: QueueQuery) -> LeaseList:
     return LeaseList(leases=[_current_view(context.service, lease) for lease in waiting], next=None)
 
 
-@routes.add("GET /leases/<lease_id>", allow=READERS, replies={200: LeaseReply}, errors=["not_found"])
+@routes.add(
+    "GET /leases/<lease_id>",
+    allow=READERS._replace(serves_running_job=True),
+    replies={200: LeaseReply},
+    errors=["not_found"],
+)
 def get_lease(context: RouteContext, lease_id: str, query: LeaseQuery) -> JsonReply:
     """Show one lease, or wait for it to leave the queue or to be preempted."""
     service = context.service
@@ -141,26 +150,28 @@ def launch(context: RouteContext, lease_id: str, kind: str, query: Query) -> Lau
     "POST /leases/<lease_id>/renew",
     # Counted apart, so that a runaway script does not cost its user their leases.
     allow=LEASE_OWNER._replace(rate_bucket="renewals"),
-    errors=["not_found", "lease_ended", "busy", "telemetry_stale"],
+    errors=["not_found", "lease_ended", "busy", "over_quota", "telemetry_stale"],
     optional_body=True,
 )
 def renew(context: RouteContext, lease_id: str, body: RenewBody) -> LeaseReply:
     """Move a lease's expiry to one ttl from now, and raise its max_runtime if asked to."""
-    lease = context.service.allocator.renew(lease_id, body.ttl, body.max_runtime)
+    lease = context.service.allocator.renew(lease_id, body.ttl, body.max_runtime, context.actor)
     return _current_view(context.service, lease)
 
 
 @routes.add("DELETE /leases/<lease_id>", allow=LEASE_OWNER, errors=["not_found"])
 def release(context: RouteContext, lease_id: str, query: EndQuery) -> LeaseReply:
     """End a lease, and record how its job ended. It is safe to repeat."""
-    lease = context.service.allocator.release(lease_id, query.stopped, query.exit_code, query.cause)
+    lease = context.service.allocator.release(
+        lease_id, query.stopped, query.exit_code, query.cause, context.actor, query.reason
+    )
     return _current_view(context.service, lease)
 
 
 @routes.add("DELETE /leases/<lease_id>/members/<member>", allow=LEASE_OWNER, errors=["not_found", "busy"])
 def release_member(context: RouteContext, lease_id: str, member: str, query: ReleaseQuery) -> LeaseReply:
     """Release one member of a lease and keep the rest. It is safe to repeat."""
-    lease = context.service.allocator.release_member(lease_id, member, query.stopped)
+    lease = context.service.allocator.release_member(lease_id, member, query.stopped, context.actor)
     return _current_view(context.service, lease)
 
 
@@ -177,7 +188,12 @@ def _current_view(service: Service, lease: Lease, recheck: bool = False) -> Leas
     """
     position = service.queue.position(lease, recheck) if lease.queued else None
     measured, lease = service.status.measured(lease), service.usage_recorder.with_summary(lease)
-    return lease_view(with_current_indices(lease, service.state.cluster), measured, position)
+    return lease_view(
+        with_current_indices(lease, service.state.cluster),
+        measured,
+        position,
+        service.waste.warnings_for(lease),
+    )
 
 
 def _grant_reply(

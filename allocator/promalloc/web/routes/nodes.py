@@ -12,8 +12,6 @@ from promalloc.web.schemas.fields import Query
 from promalloc.web.schemas.nodes import (
     AnnounceBody,
     DrainBody,
-    EventList,
-    EventsQuery,
     ForgottenReply,
     NewcomerList,
     NewcomerReply,
@@ -22,7 +20,6 @@ from promalloc.web.schemas.nodes import (
     NodesQuery,
     TargetGroup,
     UndrainQuery,
-    event_view,
     newcomer_view,
     node_view,
 )
@@ -48,9 +45,11 @@ def get_node(context: RouteContext, name: str) -> NodeReply:
 def drain(context: RouteContext, name: str, body: DrainBody) -> NodeReply:
     """Stop placing new work on a node or on one of its GPUs, now or at a later time."""
     if body.at is None and body.duration is None:
-        context.service.allocator.set_drain(name, body.reason or "", body.gpu)
+        context.service.allocator.set_drain(name, body.reason or "", body.gpu, context.actor)
     else:
-        context.service.bookings.plan_maintenance(name, body.at, body.duration, body.reason or "")
+        context.service.bookings.plan_maintenance(
+            name, body.at, body.duration, body.reason or "", context.actor
+        )
     return get_node(context, name)
 
 
@@ -58,26 +57,16 @@ def drain(context: RouteContext, name: str, body: DrainBody) -> NodeReply:
 def undrain(context: RouteContext, name: str, query: UndrainQuery) -> NodeReply:
     """Put a node, or one of its GPUs, back in service. If the node is not drained, cancel its maintenance."""
     if query.gpu is None:
-        context.service.bookings.end_maintenance(name)
-    context.service.allocator.set_drain(name, None, query.gpu)
+        context.service.bookings.end_maintenance(name, context.actor)
+    context.service.allocator.set_drain(name, None, query.gpu, context.actor)
     return get_node(context, name)
 
 
 @routes.add("DELETE /nodes/<path:name>", allow=ADMINS, errors=["not_found", "node_in_use"])
 def forget(context: RouteContext, name: str) -> ForgottenReply:
     """Remove a lost node from the cluster."""
-    context.service.refresher.forget(name)
+    context.service.refresher.forget(name, context.actor)
     return ForgottenReply(forgotten=name)
-
-
-@routes.add("GET /events", allow=READERS)
-def list_events(context: RouteContext, query: EventsQuery) -> EventList:
-    """List the latest changes to nodes and GPUs, oldest first."""
-    events = context.service.events.all()
-    matching = [each for each in events if each.id > query.after and query.node in (None, each.node)]
-    page = matching[: query.limit]
-    after = page[-1].id if len(matching) > len(page) else None
-    return EventList(events=list(map(event_view, page)), next=next_page_url(after))
 
 
 @routes.add("POST /announce", allow=EXPORTERS)
@@ -102,13 +91,13 @@ def list_newcomers(context: RouteContext, query: Query) -> NewcomerList:
 @routes.add("POST /newcomers/<path:name>/accept", allow=ADMINS, errors=["not_found"])
 def accept(context: RouteContext, name: str) -> NewcomerReply:
     """Accept a newcomer, by its address or its node's name."""
-    return newcomer_view(context.service.newcomers.decide(name, accept=True))
+    return newcomer_view(context.service.newcomers.decide(name, accept=True, actor=context.actor))
 
 
 @routes.add("POST /newcomers/<path:name>/reject", allow=ADMINS, errors=["not_found"])
 def reject(context: RouteContext, name: str) -> NewcomerReply:
     """Reject a newcomer, by its address or its node's name."""
-    return newcomer_view(context.service.newcomers.decide(name, accept=False))
+    return newcomer_view(context.service.newcomers.decide(name, accept=False, actor=context.actor))
 
 
 @routes.add("GET /targets", allow=READERS)

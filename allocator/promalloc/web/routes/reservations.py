@@ -1,9 +1,9 @@
 """The routes that make, show and cancel reservations."""
 
+from promalloc.model.token import Role
 from promalloc.model.units import quoted
 from promalloc.scheduler.outcome import Refusal
 from promalloc.web.auth.access_control import READERS, USERS, with_caller_identity
-from promalloc.web.auth.tokens import Role
 from promalloc.web.errors import HttpProblem
 from promalloc.web.route import JsonReply, RouteContext, RouteList
 from promalloc.web.schemas.lease_request import ReserveBody
@@ -29,7 +29,13 @@ def reserve(context: RouteContext, body: ReserveBody, idempotency_key: str | Non
     token, request = context.token, with_caller_identity(body.to_request(), context.token)
     by_admin, dry_run = bool(token and token.role is Role.ADMIN), bool(body.dry_run)
     result = context.service.bookings.reserve(
-        request, body.start, body.duration, by_admin, idempotency_key, dry_run
+        request,
+        body.start,
+        body.duration,
+        by_admin,
+        idempotency_key,
+        dry_run,
+        token.user if token else request.user,
     )
     if isinstance(result, Refusal):
         raise refusal_problem(result)
@@ -65,4 +71,4 @@ def cancel_reservation(context: RouteContext, name: str) -> ReservationReply:
         raise HttpProblem(
             "denied", f"Reservation {name} belongs to {quoted(owner)}: only they or an admin may cancel it."
         )
-    return reservation_view(context.service.bookings.cancel(name))
+    return reservation_view(context.service.bookings.cancel(name, context.actor))

@@ -68,13 +68,13 @@ def string_schema(example: str) -> WithJsonSchema:
     return WithJsonSchema({"type": "string", "examples": [example]})
 
 
-def state_list(states_by_name: Mapping[str, tuple[Any, ...]]) -> PlainValidator:
+def state_list(states_by_name: Mapping[str, tuple[Any, ...]], noun: str = "state") -> PlainValidator:
     """Returns a validator for comma-separated names, each of which stands for one or more states."""
 
     def parse(text: str) -> tuple[Any, ...]:
         names = [name.strip().lower() for name in text.split(",")]
         if unknown := [name for name in names if name not in states_by_name]:
-            raise ValueError(f"{quoted(unknown[0])} is not a state: use {', '.join(states_by_name)}")
+            raise ValueError(f"{quoted(unknown[0])} is not a {noun}: use {', '.join(states_by_name)}")
         return tuple({state: None for name in names for state in states_by_name[name]})
 
     return PlainValidator(parse)

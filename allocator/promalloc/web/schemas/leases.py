@@ -15,6 +15,7 @@ from promalloc.model.units import from_thousandths
 from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.outcome import Placement, Refusal
 from promalloc.service.queue.status import QueuePosition
+from promalloc.service.upkeep.waste_watch import HolderWarning
 from promalloc.service.views.status import MeasuredLease
 from promalloc.store.store import LIVE_STATES
 from promalloc.web.errors import FieldError, HttpProblem, invalid_fields
@@ -72,6 +73,7 @@ class ReleaseQuery(Query):
 class EndQuery(ReleaseQuery):
     exit_code: int | None = Field(None, ge=0, le=255, description="The job's exit code, for the record")
     cause: EndCause | None = Field(None, description="Why the job ended, if it did not exit by itself")
+    reason: ShortText | None = Field(None, description="Why you end it, for its holder and for the events")
 
 
 class RenewBody(Body):
@@ -153,6 +155,11 @@ class IntrusionReply(TypedDict):
     vram_bytes: int | None
 
 
+class WarningReply(TypedDict):
+    kind: str
+    detail: str
+
+
 class Blocker(TypedDict):
     code: str
     detail: str
@@ -195,6 +202,8 @@ class LeaseReply(Placed):
     overuse: dict[str, float | None]
     intruders: list[IntrusionReply]
     trespasses: list[IntrusionReply]
+    warnings: list[WarningReply]
+    reclaim_at: str | None
 
 
 class DryRunReply(Placed):
@@ -211,8 +220,13 @@ class LeaseList(TypedDict):
     next: str | None
 
 
-def lease_view(lease: Lease, measured: MeasuredLease, position: QueuePosition | None = None) -> LeaseReply:
-    usage, summary, notice = measured.usage, lease.usage_summary, lease.notice
+def lease_view(
+    lease: Lease,
+    measured: MeasuredLease,
+    position: QueuePosition | None = None,
+    warnings: Iterable[HolderWarning] = (),
+) -> LeaseReply:
+    usage, summary, notice, warning = measured.usage, lease.usage_summary, lease.notice, lease.warning
     running_for = measured.running_for if lease.ended_at is None else lease.ended_at - lease.granted_at
     return {
         "lease": lease.id,
@@ -253,6 +267,8 @@ def lease_view(lease: Lease, measured: MeasuredLease, position: QueuePosition | 
         "trespasses": [
             _intrusion_view(each, each.holder.request.user, each.holder.id) for each in usage.trespasses
         ],
+        "warnings": [{"kind": str(each.kind), "detail": each.detail} for each in warnings],
+        "reclaim_at": timestamp(warning.reclaim_at) if warning and lease.live and not warning.trial else None,
     }
 
 

@@ -1,4 +1,4 @@
-"""The inputs and replies of the routes for nodes, their events, and exporters that announce themselves."""
+"""The inputs and replies of the routes for nodes, and for exporters that announce themselves."""
 
 from typing import Annotated, Self
 
@@ -12,7 +12,6 @@ from promalloc.model.hardware import GpuSpec
 from promalloc.model.node import NodeState
 from promalloc.model.snapshot import GpuSample
 from promalloc.model.units import from_thousandths
-from promalloc.service.nodes.events import Event
 from promalloc.service.nodes.newcomers import Newcomer
 from promalloc.service.views.status import NodeView
 from promalloc.web.schemas.fields import (
@@ -44,12 +43,6 @@ class NodesQuery(Query):
     )
     limit: PageSize = 1000
     after: str = Field("", description="Set by the `next` link")
-
-
-class EventsQuery(Query):
-    node: ShortText | None = None
-    limit: PageSize = 1000
-    after: int = Field(0, ge=0, lt=2**63, description="Only events with a higher id")
 
 
 class DrainBody(Body):
@@ -142,22 +135,6 @@ class ForgottenReply(TypedDict):
     forgotten: str
 
 
-class EventReply(TypedDict):
-    id: int
-    time: str
-    kind: str
-    node: str
-    gpu: str | None
-    before: str | None
-    after: str | None
-    reason: str | None
-
-
-class EventList(TypedDict):
-    events: list[EventReply]
-    next: str | None
-
-
 class NewcomerReply(TypedDict):
     address: str
     node: str
@@ -245,19 +222,6 @@ def _gpu_view(gpu: GpuSpec, reading: GpuSample, free: FreeGpu, state: GpuState, 
         "free_share": from_thousandths(free.share) if ready else 0,
         "utilization": reading.utilization,
         "temperature": reading.temperature,
-    }
-
-
-def event_view(event: Event) -> EventReply:
-    return {
-        "id": event.id,
-        "time": timestamp(event.time),
-        "kind": event.kind,
-        "node": event.node,
-        "gpu": event.gpu,
-        "before": event.before,
-        "after": event.after,
-        "reason": event.reason,
     }
 
 

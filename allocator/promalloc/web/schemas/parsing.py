@@ -11,11 +11,12 @@ from pydantic_core import ErrorDetails
 from werkzeug.datastructures import MultiDict
 from werkzeug.wsgi import get_content_length
 
-from promalloc.model.units import quoted
+from promalloc.model.units import format_size, quoted
 from promalloc.web.errors import FieldError, HttpProblem, invalid_fields
 from promalloc.web.schemas.fields import Body, FieldConflict
 
 MAX_BODY_BYTES = 64 * 1024
+MAX_RULES_BODY_BYTES = 2 * 1024 * 1024
 MAX_KEY_LENGTH = 255
 _MAX_ERRORS = 20
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
@@ -24,8 +25,8 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def read_body(environ: WSGIEnvironment, model: type[M], optional: bool) -> M:
-    if (length := get_content_length(environ) or 0) > MAX_BODY_BYTES:
-        raise body_too_large()
+    if (length := get_content_length(environ) or 0) > body_limit(environ):
+        raise body_too_large(environ)
     content = environ["wsgi.input"].read(length)
     if optional and not content:
         return model()
@@ -45,17 +46,22 @@ def read_body(environ: WSGIEnvironment, model: type[M], optional: bool) -> M:
         raise _bad_field("body", "has a number with too many digits") from None
     if not isinstance(document, dict):
         raise _bad_field("body", 'must be a JSON object, such as {"gpus": 1}')
-    return _validated(model, document)
+    return validated(model, document)
 
 
-def body_too_large() -> HttpProblem:
+def body_limit(environ: WSGIEnvironment) -> int:
+    """Returns how many bytes a request's body may have. One that holds a rules file may be larger."""
+    return MAX_RULES_BODY_BYTES if environ["PATH_INFO"] in ("/rules/check", "/rules/diff") else MAX_BODY_BYTES
+
+
+def body_too_large(environ: WSGIEnvironment) -> HttpProblem:
     return HttpProblem(
-        "too_large", f"A body may have at most {MAX_BODY_BYTES // 1024}KiB: send a smaller one."
+        "too_large", f"A body may have at most {format_size(body_limit(environ))}: send a smaller one."
     )
 
 
 def read_query(parameters: MultiDict[str, str], model: type[M]) -> M:
-    return _validated(model, _reject_duplicate_keys(list(parameters.items(multi=True))))
+    return validated(model, _reject_duplicate_keys(list(parameters.items(multi=True))))
 
 
 def reject_query(parameters: MultiDict[str, str], has_body: bool) -> None:
@@ -72,7 +78,8 @@ def read_idempotency_key(environ: WSGIEnvironment) -> str | None:
     return key
 
 
-def _validated(model: type[M], document: dict[str, Any]) -> M:
+def validated(model: type[M], document: dict[str, Any]) -> M:
+    """Returns the model for a document, or raises a problem that names each bad field."""
     try:
         return model.model_validate(document)
     except ValidationError as error:

@@ -1,0 +1,28 @@
+"""Remembers since when something has been true of a node's readings, from one look at them to the next."""
+
+from collections.abc import Hashable
+
+from promalloc.cluster.usage.measured import MAX_GAP
+
+
+class Streaks:
+    """A streak ends at the first look that neither continues nor keeps it. Use it from one thread."""
+
+    def __init__(self) -> None:
+        self._before: dict[Hashable, tuple[float, float]] = {}  # when each was first seen, and last
+        self._current: dict[Hashable, tuple[float, float]] = {}
+
+    def continued(self, key: Hashable, seen_at: float) -> float:
+        """Notes that a sample of this time shows the condition, and returns since when samples have."""
+        since, last = self._current.get(key) or self._before.get(key, (seen_at, seen_at))
+        since = since if seen_at <= last + MAX_GAP else seen_at
+        self._current[key] = since, seen_at
+        return since
+
+    def keep(self, key: Hashable) -> None:
+        """Keeps a streak of which this look can tell nothing, as when a node is briefly down."""
+        if key in self._before:
+            self._current.setdefault(key, self._before[key])
+
+    def end_look(self) -> None:
+        self._before, self._current = self._current, {}

@@ -1,0 +1,1 @@
+"""Works out what counts against whose quota, which limits apply, and whether a request keeps to them."""

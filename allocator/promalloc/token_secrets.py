@@ -1,0 +1,24 @@
+"""Makes and hashes the secrets of tokens. Only a secret's hash is ever stored."""
+
+import hashlib
+import re
+import secrets
+
+_PREFIX = "pma_"  # lets secret scanners recognise a token
+_SECRET = re.compile(rf"{_PREFIX}([0-9a-f]{{10}})_")
+
+
+def new_secret() -> tuple[str, str]:
+    """Returns a new token's id and its secret. The secret contains the id, so a leaked one can be revoked."""
+    token_id = secrets.token_hex(5)
+    return token_id, f"{_PREFIX}{token_id}_{secrets.token_hex(24)}"
+
+
+def id_in(text: str) -> str | None:
+    """Returns the id of the token whose secret is in the text, or None if none is."""
+    return found[1] if (found := _SECRET.search(text)) else None
+
+
+def digest(secret: str) -> str:
+    """Hashes a secret. It has 192 random bits, so it needs neither a salt nor a slow hash."""
+    return hashlib.sha256(secret.encode()).hexdigest()
