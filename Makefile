@@ -34,7 +34,7 @@ lint: .venv/installed-dev
 
 # Runs every benchmark, and fails at the end if any of them missed a target.
 bench: .venv/installed-dev
-	@failed=0; for each in isolation revision speed jobs scale telemetry $(if $(TRACES),'packing $(TRACES)' 'waits $(TRACES)/queue') page_load exporter_cost; do \
+	@failed=0; for each in isolation history revision speed jobs scale telemetry $(if $(TRACES),'packing $(TRACES)' 'waits $(TRACES)/queue') page_load exporter_cost; do \
 		$(BIN)/python -m benchmarks.$$each || failed=1; \
 	done; exit $$failed
 

@@ -8,19 +8,27 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPException
-from math import inf
 from statistics import median
 
 import click
 
 from benchmarks.costly_caller import THREADS, costly_caller
 from benchmarks.exporters import equal_nodes
-from benchmarks.rig import Caller, Json, WrongReply, machine, percentile, rounded, verdict
+from benchmarks.rig import (
+    CALL_TIMEOUT,
+    Caller,
+    Json,
+    at_fixed_rate,
+    machine,
+    percentile,
+    rounded,
+    verdict,
+)
 from benchmarks.scraped import release, scraped
 from promalloc.model.lease import queued as queued_lease
 from promalloc.store.store import Store
@@ -34,8 +42,6 @@ LONG_POLLS = 100
 _TEAMS, _USERS = 10, 200
 _BYSTANDER = {"user": "bystander", "team": "bystander", "gpus": 1, "select": {"pool": "bystander"}}
 _BYSTANDER_NODES, _BYSTANDER_LEASES = 10, 20
-_CALL_TIMEOUT = 15  # seconds; a write fails by itself after 10
-_MAX_CALLS_IN_FLIGHT = 32  # of each kind
 _CASES = 4
 _LEASE_TERMS = ("priority", "max_runtime")
 
@@ -101,7 +107,7 @@ class _Case:
 
     def run(self, title: str, costly: bool = False) -> bool:
         """Prints one row of the table, and returns whether it meets the targets."""
-        caller, failures = Caller(self._address, timeout=_CALL_TIMEOUT), list[Exception]()
+        caller, failures = Caller(self._address, timeout=CALL_TIMEOUT), list[Exception]()
 
         def renew() -> float:
             return caller.call("POST", f"/leases/{random.choice(self._own)}/renew").ended_at
@@ -122,7 +128,7 @@ class _Case:
         with disturbance as answers, ThreadPoolExecutor(len(actions)) as pool:
             before = caller.get("/cluster")["queued"]
             renewals, grants, endings = pool.map(
-                lambda action, rate: _at_fixed_rate(action, rate, self._seconds, failures), actions, rates
+                lambda action, rate: at_fixed_rate(action, rate, self._seconds, failures), actions, rates
             )
             after = caller.get("/cluster")["queued"]
         p99 = percentile(renewals, 99)
@@ -142,34 +148,7 @@ class _Case:
         return met
 
 
-def _at_fixed_rate(
-    action: Callable[[], float], rate: int, seconds: int, failures: list[Exception]
-) -> list[float]:
-    """Returns the milliseconds from when each call was due until `action` says that it was answered.
-
-    No call waits for the one before, so a stall shows in every call that falls into it. A call that fails
-    counts as infinitely slow.
-    """
-
-    def timed(due: float) -> float:
-        try:
-            if time.perf_counter() > due + _CALL_TIMEOUT:
-                raise TimeoutError("too many earlier calls were still unanswered")
-            return (action() - due) * 1000
-        except (OSError, HTTPException, WrongReply) as error:
-            failures.append(error)
-            return inf
-
-    with ThreadPoolExecutor(_MAX_CALLS_IN_FLIGHT) as pool:
-        start, calls = time.perf_counter(), []
-        for number in range(rate * seconds):
-            due = start + number / rate
-            time.sleep(max(0, due - time.perf_counter()))
-            calls.append(pool.submit(timed, due))
-    return [call.result() for call in calls]
-
-
-def _batch_request(rng: random.Random) -> Json:
+def batch_request(rng: random.Random) -> Json:
     gpus, user = rng.choice([0.25, 0.5, 1, 1, 1, 2, 2, 4, 8]), rng.randrange(_USERS)
     return {
         "gpus": gpus,
@@ -186,7 +165,7 @@ def _batch_request(rng: random.Random) -> Json:
 def _reserve(caller: Caller, rng: random.Random, count: int) -> None:
     """Books batch jobs' shapes at random times in the next two weeks."""
     for _ in range(count):
-        request = {name: value for name, value in _batch_request(rng).items() if name not in _LEASE_TERMS}
+        request = {name: value for name, value in batch_request(rng).items() if name not in _LEASE_TERMS}
         start = datetime.now(UTC) + timedelta(hours=rng.uniform(1, 13 * 24))
         when = {"start": start.isoformat(), "duration": rng.choice(["2h", "8h", "2d"])}
         caller.call("POST", "/reservations", request | when, [201])
@@ -196,7 +175,7 @@ def _fill(caller: Caller, rng: random.Random) -> Iterator[tuple[str, Json]]:
     """Asks for batch jobs until 100 have been refused, and yields each lease with its request."""
     refusals = 0
     while refusals < 100:
-        request = _batch_request(rng)
+        request = batch_request(rng)
         reply = caller.call("POST", "/allocate", request, [201, 409])
         refusals += reply.status == 409
         if reply.status == 201:
@@ -209,7 +188,7 @@ def _enqueue(allocator: Allocator, rng: random.Random, count: int) -> list[str]:
     now, leases = time.time(), [f"{number:010}" for number in range(count)]
     with closing(Store(allocator.database)) as store, store.write() as transaction:
         for number, lease_id in enumerate(leases):
-            request = AllocateBody.model_validate(_batch_request(rng)).to_request()
+            request = AllocateBody.model_validate(batch_request(rng)).to_request()
             transaction.add(queued_lease(lease_id, request, now - (count - number) / 100, now), None)
     allocator.start()
     return leases

@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from tests.support.waiting import wait_until
 
 Json = dict[str, Any]
 TIMEOUT = 300
+CALL_TIMEOUT = 15  # seconds; a write fails by itself after 10
+_MAX_CALLS_IN_FLIGHT = 32  # of each kind
 _MAX_IDLE_SECONDS = 20
 # These namespaces have no network but loopback, and no process in them outlives the run. The shell stays,
 # to reap orphans.
@@ -128,6 +131,33 @@ def paced(rounds: int, seconds: float) -> Iterator[int]:
         end = time.monotonic() + seconds
         yield number
         time.sleep(max(0, end - time.monotonic()))
+
+
+def at_fixed_rate(
+    action: Callable[[], float], rate: int, seconds: int, failures: list[Exception]
+) -> list[float]:
+    """Returns the milliseconds from when each call was due until `action` says that it was answered.
+
+    No call waits for the one before, so a stall shows in every call that falls into it. A call that fails
+    counts as infinitely slow.
+    """
+
+    def timed(due: float) -> float:
+        try:
+            if time.perf_counter() > due + CALL_TIMEOUT:
+                raise TimeoutError("too many earlier calls were still unanswered")
+            return (action() - due) * 1000
+        except (OSError, http.client.HTTPException, WrongReply) as error:
+            failures.append(error)
+            return math.inf
+
+    with ThreadPoolExecutor(_MAX_CALLS_IN_FLIGHT) as pool:
+        start, calls = time.perf_counter(), []
+        for number in range(rate * seconds):
+            due = start + number / rate
+            time.sleep(max(0, due - time.perf_counter()))
+            calls.append(pool.submit(timed, due))
+    return [call.result() for call in calls]
 
 
 def percentile(values: Sequence[float], percent: int) -> float:

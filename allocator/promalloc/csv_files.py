@@ -26,6 +26,7 @@ def read_rows(
     columns: Collection[str],
     required: Sequence[str],
     parse: Callable[[dict[str, str], str], T],
+    other_columns: bool = True,
 ) -> Iterator[T]:
     """Yields each row as `parse` reads it from the row's cells by column, and from the file's separator.
 
@@ -34,6 +35,9 @@ def read_rows(
     # A comment stays as an empty line, so that the lines keep their numbers.
     rest = ("" if line.lstrip(' \t"').startswith("#") else line for line in lines)
     above, separator, names = _header(rest, columns, required)
+    if not other_columns and (unknown := [each for each in names if each and each not in columns]):
+        advice = f"delete it, or name it one of {', '.join(columns)}"
+        raise CsvError(f"line {above}: the column {quoted(unknown[0])} is not known: {advice}")
     rows = csv.reader(rest, delimiter=separator, skipinitialspace=True)
     try:
         for row in rows:

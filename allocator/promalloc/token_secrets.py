@@ -19,6 +19,11 @@ def id_in(text: str) -> str | None:
     return found[1] if (found := _SECRET.search(text)) else None
 
 
+def without_secrets(text: str) -> str:
+    """Returns the text with only the id left of each secret in it, or of each that was cut short."""
+    return re.sub(rf"({_SECRET.pattern})[0-9a-f]+", r"\1...", text)
+
+
 def digest(secret: str) -> str:
     """Hashes a secret. It has 192 random bits, so it needs neither a salt nor a slow hash."""
     return hashlib.sha256(secret.encode()).hexdigest()

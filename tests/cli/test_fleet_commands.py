@@ -13,7 +13,9 @@ def test_the_manual_s_examples(cluster, run):
         shown.append(run(*shlex.split(line)[1:]).stdout)
         cluster.wait(1)
     assert re.search(r"(?m)^3 .* drained .* drained: ECC errors$", shown[2]), shown[2]
-    assert re.search("ready +maintenance +drained: new fans\n.*maintenance +ready", shown[-1]), shown[-1]
+    assert re.search("(?s)ready -> maintenance .*drained: new fans.*maintenance -> ready", shown[-1]), shown[
+        -1
+    ]
     assert cluster.get("/cluster")["free_gpus"] == 8
     assert (
         load_policy(re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1].encode()).telemetry.probe is False

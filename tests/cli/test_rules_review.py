@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 
 import pytest
 
@@ -137,7 +138,10 @@ def test_a_diff_says_what_would_change_and_changes_nothing(lab, run, saved, rule
     assert [
         (each["change"], each["who"], each["nodes"], len(each["gpus"])) for each in found["nodes"]
     ] == nodes
-    assert requests in (None, {each["change"]: each["count"] for each in found["requests"]})
+    assert requests in (
+        None,
+        sum((Counter({each["change"]: each["count"]}) for each in found["requests"]), Counter()),
+    )
     assert found["examined_requests"] == 3
     assert (lab.service.store.revision(), lab.service.state.policy) == before
     assert run("rules", "diff", saved(rules)).stdout
@@ -161,3 +165,15 @@ def test_a_large_file_and_one_in_utf_16_can_be_tried(lab, run, tmp_path):
         "version: 1\nqueue: {hold_for: 1m}\n#" + "x" * 100_000, encoding="utf-16"
     )
     assert diff(run, tmp_path / "new.yaml")["sections"] == ["queue"]
+
+
+def test_a_quota_that_did_not_change_is_not_blamed(lab, run, saved):
+    lab.set_rules("version: 1\nquotas: [{user: ann, gpus: 5}]")
+    assert diff(run, saved("quotas: [{user: ann, gpus: 5}, {user: nobody, gpus: 1}]"))["requests"] == []
+
+
+def test_a_budget_counts_the_hours_from_before_the_period_that_is_compared(lab, run, saved):
+    lab.scrape(after=9 * 86400)
+    lab.grant(user="ann", team="students", gpus=1)
+    found = diff(run, saved("quotas: [{team: students, gpu_hours: 100, per: month}]"))
+    assert (found["examined_requests"], [each["change"] for each in found["requests"]]) == (1, ["waits"])

@@ -86,10 +86,15 @@ def test_a_token_that_has_expired_only_serves_its_running_jobs(guarded, run, rol
         "tokens", "create", "eve", "--role", role, "--expires", "2099-01-01 00:00Z"
     ).stdout.strip()
     own, other = (call(each, "POST /allocate", {"gpus": 1}).json["lease"] for each in ("eve", "owner"))
+    waiting = call("eve", "POST /allocate", {"gpus": 8, "wait": True}).json["lease"]
     cluster.now = 4070908800
     assert "expired on 2099-01-01" in call("eve", "POST /allocate", {"gpus": 1}).json["detail"]
     routes = ("GET /nodes", "GET /tokens", f"GET /leases/{other}", f"DELETE /leases/{other}")
     assert [call("eve", each).status_code for each in routes] == [401, 401, 403, 403]
+    assert [each["lease"] for each in call("eve", "GET /leases?user=ann").json["leases"]] == [own, waiting]
+    assert call("eve", f"POST /leases/{own}/renew", {"max_runtime": "300d"}).status_code == 401
+    assert call("eve", f"POST /leases/{waiting}/renew").status_code == 401
+    assert call("eve", "GET /nodes/a").status_code == 200
     routes = (f"GET /leases/{own}", f"POST /leases/{own}/renew", f"DELETE /leases/{own}")
     assert [call("eve", each).status_code for each in routes] == [200] * 3
 
@@ -189,3 +194,21 @@ def test_a_user_s_name_cannot_steer_its_file_elsewhere(guarded, run, tmp_path):
     (tmp_path / "users.csv").write_text("user\n../eve")
     run("tokens", "create", "--from", "users.csv", "--out", "logins")
     assert [each.name for each in (tmp_path / "logins").iterdir()] == ["..%2Feve.login.yaml"]
+
+
+def test_a_column_that_would_be_left_out_makes_no_token(guarded, run, tmp_path):
+    (tmp_path / "users.csv").write_text("user,group,valid until\ndan,students,2099-03-01\n")
+    assert (
+        "'group' is not known"
+        in run("tokens", "create", "--from", "users.csv", "--out", "to", status=1).stderr
+    )
+    assert "dan" not in [each["user"] for each in listed(run)]
+
+
+def test_a_login_that_cannot_be_tried_changes_nothing_and_shows_no_secret(guarded, run, tmp_path):
+    secret, url = guarded.secrets["owner"], os.environ["PROMALLOC_URL"]
+    (tmp_path / "tls").write_text(f"url: {url.replace('http', 'https')}\ntoken: {secret}")
+    (tmp_path / "typo").write_text(f"{{url: x, token:{secret}}}")
+    for file in ("tls", "typo", secret):
+        assert secret[15:30] not in run("login", file, status=1).output
+    assert not settings_path().exists()

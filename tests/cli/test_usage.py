@@ -41,7 +41,7 @@ def test_a_name_stays_text(cluster, run, name, cell):
     cluster.grant(gpus=1, user=name, team=name)
     cluster.now += 36
     _, row = csv.reader(run("usage", "--csv").stdout.splitlines())
-    assert row == [cell, cell, "0.010000", "0.000000", "", ""]
+    assert row[:6] == [cell, cell, "0.010000", "0.000000", "", ""]
     assert name in run("usage").stdout
 
 

@@ -13,7 +13,7 @@ def check(path):
 def test_a_valid_file(tmp_path):
     path = tmp_path / "rules.yaml"
     path.write_text(EVERY_KEY)
-    assert check(path) == (0, [f"{path} is valid: 2 rules, 1 signal"])
+    assert check(path) == (0, [f"{path} is valid: 2 rules, 1 signal, with 1 warning"])
 
 
 def test_each_problem_has_file_line_and_hint(tmp_path):

@@ -308,4 +308,4 @@ def test_a_restart_logs_no_events_even_if_they_are_checked_during_the_first_read
     monkeypatch.setattr(Refresher, "_rebuild", check_events_first)
     cluster.restart()
     cluster.scrape()
-    assert cluster.get("/events")["events"] == []
+    assert cluster.get("/events?kind=node,gpu,reboot")["events"] == []

@@ -52,7 +52,7 @@ def test_in_any_order_nothing_is_granted_twice_or_lost_and_every_job_starts(make
             cluster._open()
         assert {lease["lease"] for lease in live_leases(cluster)} == kept.keys()
         check_nothing_is_granted_twice(cluster)
-        assert cluster.get("/events")["events"] == []
+        assert cluster.get("/events?kind=node,gpu,reboot")["events"] == []
 
     for _ in range(2 * len(kept) + 2):
         cluster.now += 5

@@ -20,12 +20,12 @@ ONE = {"json": {"gpus": 1, "user": "ada"}}
 
 @pytest.fixture
 def commits(monkeypatch):
-    """How many changes each commit wrote, leaving out those that wrote none."""
+    """How many leases each commit wrote, leaving out those that wrote none."""
     sizes, commit = [], Transaction.commit
 
     def counted(transaction):
         commit(transaction)
-        if changes := transaction.revision - transaction.found_revision:
+        if changes := len(transaction.serials):
             sizes.append(changes)
 
     monkeypatch.setattr(writer, "_BATCH_SECONDS", 600)
@@ -108,7 +108,7 @@ def test_a_command_that_ends_past_its_deadline_is_rolled_back(make_cluster):
     cluster, failures = make_cluster(node("a", 1)), []
 
     def slow(write):
-        write.set_drain(DrainTarget("node", "a"), "late")
+        write.set_drain(DrainTarget("node", "a"), "late", "a")
         wait_until(lambda: failures)
 
     with pytest.raises(StoreError) as failure:

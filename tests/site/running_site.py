@@ -115,7 +115,7 @@ def as_in_the_guide(home):
 
     _holder, on_node = connect_node(home)
     site, node, laptop = home / "site", home / "node", Path(os.environ["HOME"])
-    printed = typed(step("init") + step("tokens create ann"), home)
+    printed = typed(step("init"), home)
     (site / "alerts/firing.yml").write_text(
         "groups: [{name: a, interval: 1s, rules: [{alert: A, expr: up}]}]"
     )
@@ -137,12 +137,13 @@ def as_in_the_guide(home):
     wait_until(lambda: get(f"{allocator}/cluster", headers=viewer)["ready_nodes"] == 2, 60, interval=0.2)
     assert "gpu-1" in typed(step('tokens create "$USER"') + "promalloc nodes", home)
 
-    shutil.copy(site / "ca.pem", laptop)
+    typed(step('tokens create "$USER"') + step("tokens create ann"), home)
+    shutil.copy(home / "ann.login.yaml", laptop)
     (laptop / "train.py").write_text("import os\nprint('on', os.environ['CUDA_VISIBLE_DEVICES'], 'by ssh')")
     logins = Logins(laptop)
     os.environ["PROMALLOC_SSH"] = str(logins.client)
     with logins.serving(NODE, on_node):
-        output = typed(step("run --wait").replace("=TOKEN", f"={printed.split()[-1]}"), laptop)
+        output = typed(step("run --wait"), laptop)
     assert "on 0,1,2,3,4,5,6,7 by ssh" in output and "vision" in output, output
     (lease,) = get(f"{allocator}/leases?state=all", headers=viewer)["leases"]
     assert (lease["user"], lease["state"], lease["members"][0]["address"]) == ("ann", "released", NODE)

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -250,3 +251,30 @@ def test_the_manual_names_every_file_and_real_commands(tmp_path, monkeypatch):
         main.get_command(None, name).make_context(name, arguments)
     for line in re.findall(r"(?m)^promalloc-exporter ([^#\n]*)", MANUAL.replace("\\\n", "")):
         assert parse_options(shlex.split(line)).announce
+
+
+def test_beside_an_existing_prometheus_it_says_what_to_add_and_runs_none(tmp_path):
+    output = init(tmp_path / "site", "--prometheus", "http://127.0.0.1:9091", "--exporter-port", "20835")
+    files_made = contents(tmp_path / "site")
+    assert "add-to-prometheus.yml" in output
+    assert sorted(name for name in files_made if name.startswith("systemd")) == [
+        "systemd/promalloc-exporter.service",
+        "systemd/promalloc.service",
+    ]
+    assert b"http://127.0.0.1:9091" in files_made["systemd/promalloc.service"]
+    assert b":20835" in files_made["systemd/promalloc-exporter.service"]
+    assert b"$schema=" in files_made["rules.yaml"].splitlines()[0]
+    subprocess.run(
+        [tool("promtool"), "check", "config", tmp_path / "site/add-to-prometheus.yml"], check=True, timeout=60
+    )
+    init(tmp_path / "site")
+    assert contents(tmp_path / "site") == files_made
+
+
+def test_a_port_that_is_in_use_is_noticed(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} is in use, so the allocator" in init(
+            tmp_path / "a", "--listen", f"127.0.0.1:{port}"
+        )
+        assert f"Port {port} is in use, so the prometheus" in init(tmp_path / "b", "--prometheus-port", port)

@@ -38,10 +38,10 @@ def rows(location):
 
 def test_every_row_goes_to_postgres_and_back(postgres, tmp_path):
     first, url, last = tmp_path / "first.db", postgres.new_database(), tmp_path / "it's 100% \\ new/:last.db"
-    restore("0005", first)
+    restore("0006", first)
     with closing(sqlite3.connect(first)) as database, database:
         database.execute("UPDATE drains SET reason = ?", ("é\t\\N\r\n\\.\n'%s",))
-        database.execute("UPDATE usage SET used = 0.1 + 0.2")
+        database.execute("UPDATE gpu_time SET used = 0.1 + 0.2")
     before = rows(first)
     assert all(before.values()) and {row.state for row in before["leases"]} == set(LeaseState)
 

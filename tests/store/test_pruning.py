@@ -42,7 +42,7 @@ def test_usage_totals_outlast_their_leases(cluster_on, location):
     cluster.run_loops("pruning")
     assert cluster.http.get(f"/leases/{held['lease']}").status_code == 404
     with cluster.service.store.reading() as connection:
-        assert sum(connection.scalars(select(tables.usage.c.granted))) == pytest.approx(1800)
+        assert sum(connection.scalars(select(tables.gpu_time.c.granted))) == pytest.approx(1800)
 
 
 def test_one_that_missed_the_end_of_a_pruned_lease_is_told(open_store, location):

@@ -41,7 +41,7 @@ def test_another_writer_sees_each_change_exactly(open_store, location):
         transaction.add(queued, Idempotency("key", "digest"))
         transaction.set_drain(DrainTarget("gpu", "GPU-0"), "fan")
     with second.write() as transaction:
-        leases, drains, _ = transaction.changes_since(seen)
+        leases, drains, *_ = transaction.changes_since(seen)
         assert (set(leases), drains) == ({ended, queued}, {DrainTarget("gpu", "GPU-0"): "fan"})
         assert set(transaction.current(ended.ended_at).leases) == {running, queued}
         assert set(transaction.current(ended.ended_at - 1).leases) == {running, queued, ended}

@@ -41,7 +41,7 @@ def test_a_request_that_fits_the_nodes_read_so_far_is_granted_and_others_must_re
 
     cluster.scrape()
     assert nodes_of(cluster.grant(gpus=4)) == ["c"]
-    assert cluster.get("/events")["events"] == []
+    assert cluster.get("/events?kind=node,gpu,reboot")["events"] == []
 
 
 def test_a_partial_read_lets_no_request_overtake_the_queue(cluster):

@@ -143,7 +143,12 @@ def _with_unique_names(reader: Reader, groups: list[list[StatedNode]]) -> list[S
 def _time(item: Parsed, key: str, after: datetime) -> datetime:
     """Reads a time as the next such moment, on the clock of `after`."""
     try:
-        return parse_time(item.values[key], after) if key in item.values else after
+        moment = parse_time(item.values[key], after) if key in item.values else after
+        if not 1970 < moment.year < 9000:
+            raise click.BadParameter(
+                f"the year {moment.year} cannot be meant: write a time such as fri 20:00"
+            )
+        return moment
     except click.BadParameter as error:
         item.reader.report(item.nodes[key], f"{key}: {error.message}")
         return after

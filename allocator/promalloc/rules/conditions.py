@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import yaml
 
-from promalloc.cluster.attributes import NODE_ATTRIBUTES, REQUEST_ATTRIBUTES, SIGNAL_PREFIX, FromNodeConfig
+from promalloc.cluster.attributes import (
+    NODE_ATTRIBUTES,
+    REQUEST_ATTRIBUTES,
+    SIGNAL_PREFIX,
+    FromNodeConfig,
+    FromRequest,
+    NodeAttribute,
+)
 from promalloc.model.policy import Condition, Preference
 from promalloc.model.selectors import Selector, ValueKind
 from promalloc.model.units import parse_number, quoted
@@ -33,7 +40,12 @@ _ANY_SIGNAL = f"{SIGNAL_PREFIX}KEY"
 class Tests(NamedTuple):
     """A mapping of attribute names to tests. A name that ends in ".KEY" stands for any key after the dot."""
 
-    fields: Mapping[str, ValueKind]
+    attributes: Mapping[str, FromRequest | NodeAttribute]
+    open_ended: Mapping[str, ValueKind]
+
+    @property
+    def fields(self) -> dict[str, ValueKind]:
+        return {name: each.kind for name, each in self.attributes.items()} | dict(self.open_ended)
 
     def read(self, reader: Reader, node: yaml.Node, key: str) -> tuple[Condition, ...]:
         return tuple(
@@ -54,7 +66,7 @@ class Tests(NamedTuple):
 
     def kind_of(self, reader: Reader, node: yaml.Node, field: str) -> ValueKind | None:
         """Returns an attribute's kind, or reports its name as unknown and returns None."""
-        fields, (prefix, _, key) = dict(self.fields), field.partition(".")
+        fields, (prefix, _, key) = self.fields, field.partition(".")
         signals = [SIGNAL_PREFIX + name for name in reader.top_level.get("signals", ())]
         if has_signals := fields.pop(_ANY_SIGNAL, None):
             fields |= dict.fromkeys(signals, has_signals)
@@ -69,19 +81,15 @@ class Tests(NamedTuple):
 
 
 _LABELS = {"label.KEY": ValueKind.TEXT}
-REQUEST_TESTS = Tests(
-    {name: each.kind for name, each in REQUEST_ATTRIBUTES.items()} | {"select.KEY": ValueKind.TEXT}
-)
-NODE_TESTS = Tests(
-    {name: each.kind for name, each in NODE_ATTRIBUTES.items()} | _LABELS | {_ANY_SIGNAL: ValueKind.NUMBER}
-)
+REQUEST_TESTS = Tests(REQUEST_ATTRIBUTES, {"select.KEY": ValueKind.TEXT})
+NODE_TESTS = Tests(NODE_ATTRIBUTES, _LABELS | {_ANY_SIGNAL: ValueKind.NUMBER})
 MATCH_TESTS = Tests(
     {
-        name: each.kind
+        name: each
         for name, each in NODE_ATTRIBUTES.items()
         if isinstance(each, FromNodeConfig) and each.kind.textual
-    }
-    | _LABELS
+    },
+    _LABELS,
 )
 
 

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -127,18 +127,24 @@ class RulesReview:
     def _replay(self, replay: Replay, since: float) -> int:
         """Gives the replay the leases since a time, until time runs out. Returns how many there are."""
         ledger, give_up_at = self._ledger, time.monotonic() + MAX_SECONDS
-        ids = ledger.read(
-            partial(ledger.store.read, partial(history.ids_since, moment=since, limit=MAX_REQUESTS))
-        )
-        for some in batches(ids, _LEASES_PER_READ):
+        ids = self._ids_since(since)
+        start, wanted = replay.needs_leases_from(since), set(ids)
+        for some in batches(self._ids_since(start) if start < since else ids, _LEASES_PER_READ):
             if time.monotonic() > give_up_at:
                 break
             for asked, lease in ledger.read(
                 partial(ledger.store.read, partial(history.with_requests, ids=some))
             ):
                 checkpoint()
-                replay.add(asked, lease)
+                if lease.id in wanted:
+                    replay.add(asked, lease)
+                else:
+                    replay.add_earlier(lease)
         return len(ids)
+
+    def _ids_since(self, moment: float) -> Sequence[str]:
+        query = partial(history.ids_since, moment=moment, limit=MAX_REQUESTS)
+        return self._ledger.read(partial(self._ledger.store.read, query))
 
     @contextmanager
     def _one_at_a_time(self) -> Iterator[None]:

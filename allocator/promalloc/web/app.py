@@ -42,10 +42,6 @@ def _check_access(service: Service, access: AccessControl) -> None:
     endpoint = request.endpoint
     permission = None if endpoint is None else _PERMISSIONS.get(endpoint, _NOBODY)
     g.token = token = access.admit(request.environ, permission)
-    # A token that has expired gets this far only for a running job's calls.
-    if (
-        token
-        and permission
-        and (permission.own_lease_only or (permission.serves_running_job and access.has_expired(token)))
-    ):
-        check_lease_owner(service, token, (request.view_args or {})["lease_id"])
+    lease_id = (request.view_args or {}).get("lease_id")
+    if token and permission and lease_id and (permission.own_lease_only or access.has_expired(token)):
+        check_lease_owner(service, token, lease_id)

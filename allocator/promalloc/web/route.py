@@ -49,6 +49,11 @@ class RouteContext:
         return token
 
     @property
+    def has_expired(self) -> bool:
+        """Tells whether the caller's token has expired, so that it may only serve its running jobs."""
+        return bool(self.token and self.token.has_expired(self.service.tokens.now()))
+
+    @property
     def token_user(self) -> str | None:
         return self.token.user if self.token else None
 

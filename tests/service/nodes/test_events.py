@@ -29,7 +29,7 @@ def test_every_change_of_state_is_listed_once_with_its_reason(make_cluster):
         ("node", "ready", "maintenance"),
         ("node", "maintenance", "stale"),
     ]
-    assert cluster.get("/events")["events"][4]["reason"] == "drained: fans"
+    assert cluster.get("/events?kind=node&node=a")["events"][-2]["reason"] == "drained: fans"
 
 
 def test_nodes_come_and_go(make_cluster):

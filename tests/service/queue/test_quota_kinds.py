@@ -190,3 +190,20 @@ def test_a_promised_start_leaves_room_for_the_kept_gpus(make_cluster):
         cluster.release(each, stopped=True)
     cluster.wait(1)
     assert cluster.state_of(large) == "active"
+
+
+def test_a_reservation_s_hours_must_fit_the_budget_of_each_of_its_periods(with_quotas):
+    cluster = with_quotas("[{team: s, gpu_hours: 10, per: day}]")
+    midnight = Period.DAY.end(cluster.now) - cluster.now
+
+    def refusal(after, duration, gpus):
+        asked = {"start": cluster.time_in(after), "duration": duration, "gpus": gpus, "team": "s"}
+        return cluster.http.post("/reservations", json=asked).json["code"]
+
+    assert refusal(midnight, "24h", 8) == "denied"
+    cluster.reserve(midnight - 3600, "2h", gpus=8, team="s")
+    assert refusal(midnight + 7200, "3h", 1) == "over_quota"
+    cluster.reserve(midnight + 7200, "2h", gpus=1, team="s")
+    cluster.grant(gpus=1, team="s", max_runtime="3h", ttl="3h")
+    cluster.scrape(after=7200)
+    assert refusal(3600, "1h", 1) == "over_quota"

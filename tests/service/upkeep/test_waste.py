@@ -142,3 +142,18 @@ def test_a_trial_only_reports_and_its_end_gives_the_whole_warning(parked):
     assert cluster.state_of(lease) == "active"
     pass_minutes(cluster, 10)
     assert cluster.state_of(lease) == "expired"
+
+
+def test_the_deadline_follows_an_edit_to_the_rule(parked):
+    cluster, lease = parked(RECLAIM)
+    pass_minutes(cluster, 90)
+    deadlines, rules = [lease_now(cluster, lease)["reclaim_at"]], cluster.rules_file.read_text()
+    for after in ("24h", "3h"):
+        cluster.set_rules(rules.replace("after: 2h", f"after: {after}"))
+        pass_minutes(cluster, 5)
+        deadlines.append(lease_now(cluster, lease)["reclaim_at"])
+    assert deadlines[0] < deadlines[2] < deadlines[1]
+    pass_minutes(cluster, 110)
+    assert lease_now(cluster, lease)["state"] == "active"
+    pass_minutes(cluster, 15)
+    assert lease_now(cluster, lease)["state"] == "expired"

@@ -115,11 +115,8 @@ def _own_prometheus(directory: Path, url: str | None, ports: dict[str, int]) -> 
         raise click.UsageError(
             "with --prometheus the site runs no Prometheus or Alertmanager: give them no port"
         )
-    return url or (
-        existing_flags(directory).get("--prometheus")
-        if (directory / layout.PROMETHEUS_ADDITIONS).exists()
-        else None
-    )
+    existing = existing_flags(directory).get("--prometheus")
+    return url or (existing if existing and (directory / layout.PROMETHEUS_ADDITIONS).exists() else None)
 
 
 def _warnings(site: Site, has_custom_unit: bool) -> Iterator[str]:

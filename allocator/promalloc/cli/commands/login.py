@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import click
 import yaml
@@ -11,25 +11,26 @@ from promalloc.cli.errors import reporting_api_errors
 from promalloc.cli.login_file import Login, read_login
 from promalloc.cli.output import say
 from promalloc.client.api import Client
-from promalloc.client.errors import Json, Unreachable
+from promalloc.client.errors import Json, PromallocError
 from promalloc.client.settings import read_settings, settings_path
 from promalloc.rules.document import as_text
 from promalloc.store.private_files import make_folders, replace_private_file
+from promalloc.token_secrets import without_secrets
 
 _REPLACED = ("url", "token", "ca_file")
 _CA_NAME = "allocator-ca.pem"
 
 
 @click.command()
-@click.argument("file", type=click.File("rb"))
-def login(file: BinaryIO) -> None:
+@click.argument("file")
+def login(file: str) -> None:
     """Install the login file that an admin made for you, so that every command can reach the allocator.
 
-    Your other settings stay as they are. Nothing changes if the allocator refuses the token.
+    Your other settings stay as they are. Nothing changes unless the allocator accepts the token.
     """
     path = settings_path()
     with reporting_api_errors():
-        given = read_login(file)
+        given = _read(file)
         read_settings()  # a damaged file is reported, and not overwritten
         token = _tried(given)
     try:
@@ -52,23 +53,30 @@ def login(file: BinaryIO) -> None:
             say(f"{variable} is set, and overrides what was saved: unset it.", "yellow", err=True)
 
 
+def _read(file: str) -> Login:
+    """Reads the file. No error repeats a token that was typed in the wrong place."""
+    try:
+        with click.open_file(file, "rb") as opened:
+            return read_login(cast(BinaryIO, opened))
+    except OSError as error:
+        raise PromallocError(f"cannot read {without_secrets(file)}: {error.strerror}") from None
+    except PromallocError as error:
+        raise PromallocError(without_secrets(str(error))) from None
+
+
 def _tried(given: Login) -> Json | None:
-    """Returns what the allocator knows of the token, or None if it cannot be reached or needs none."""
+    """Returns what the allocator knows of the token, or None if it needs none."""
     with tempfile.NamedTemporaryFile("w") as ca_file:
         print(given.ca or "", file=ca_file, flush=True)
-        try:
-            client = Client(given.url, given.token, ca_file=given.ca and ca_file.name, use_settings=False)
-            token: Json | None = client.whoami()["token"]
-        except Unreachable as error:
-            say(f"The login could not be tried: {error}", "yellow", err=True)
-            return None
+        client = Client(given.url, given.token, ca_file=given.ca and ca_file.name, use_settings=False)
+        token: Json | None = client.whoami()["token"]
     return token
 
 
 def _with_values(settings: str, values: dict[str, str]) -> str:
     """Returns the settings with these values in place of the old ones, and with all else as it was typed."""
     root, lines = (
-        yaml.compose(settings, yaml.BaseLoader),
+        yaml.compose(settings, yaml.SafeLoader),
         settings.removeprefix("\N{BYTE ORDER MARK}").splitlines(),
     )
     new = yaml.safe_dump(values, sort_keys=False).splitlines()

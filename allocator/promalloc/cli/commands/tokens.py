@@ -241,9 +241,10 @@ def _read_holders(file: TextIO, defaults: _Holder) -> list[_Holder]:
         return _Holder(user, role, teams or defaults.teams, expires)
 
     try:
-        holders = list(read_rows(file, _COLUMNS, ["user"], holder))
+        # A column that was left out could be the one that limits the tokens.
+        holders = list(read_rows(file, _COLUMNS, ["user"], holder, other_columns=False))
     except CsvError as error:
-        raise click.ClickException(f"{file.name}: {error}. No token was made") from None
+        raise click.ClickException(f"no token was made: {file.name}: {error}") from None
     except UnicodeError:
         raise click.ClickException(f"{file.name} is not UTF-8 text: save it as CSV UTF-8") from None
     if not holders:
@@ -260,9 +261,11 @@ def _access(client: Client | None, path: Path | None, url: str | None, ca_file: 
     url = url or (site.url if site else ",".join(sorted(client.urls)) if client else setting("url"))
     if not url:
         raise click.UsageError("a login file needs the URL at which users reach the allocator: give --url")
-    if any(
-        is_loopback(urlsplit(each if "//" in each else f"//{each}").hostname or "") for each in url.split(",")
-    ):
+    try:
+        hosts = [urlsplit(each if "//" in each else f"//{each}").hostname or "" for each in url.split(",")]
+    except ValueError:
+        raise click.UsageError("--url is not valid: write one like https://head:10836") from None
+    if any(map(is_loopback, hosts)):
         say(f"{url} works only on this machine. For other machines, give --url.", "yellow", err=True)
     ca = ca_file or (site.directory / CA_CERTIFICATE if site else setting("ca_file"))
     try:

@@ -55,12 +55,17 @@ def after_unused(lease: Lease, rule: Rule, span: UnusedSpan, warm_up: float, now
     """
     terms, warning, unused_for = rule.reclaim_unused, lease.warning, span.until - span.since
     assert terms
+    due_at = span.since + terms.after
+    if_warned_now = max(due_at, now + terms.after - terms.warn_after)
     if warning is None or (warning.rule, warning.trial) != (rule.name, terms.trial):
         if unused_for < terms.warn_after or span.until < lease.granted_at + warm_up:
             return without_warning(lease)
-        reclaim_at = max(span.since + terms.after, now + terms.after - terms.warn_after)
-        return replace(lease, warning=ReclaimWarning(rule.name, span.since, reclaim_at, terms.trial))
-    if span.until < warning.reclaim_at or unused_for < terms.after or warning.is_due:
+        return replace(lease, warning=ReclaimWarning(rule.name, span.since, if_warned_now, terms.trial))
+    # The rule may have been edited, and a restart begins the count again.
+    if not warning.is_due and not due_at <= warning.reclaim_at <= if_warned_now:
+        reclaim_at = min(max(warning.reclaim_at, due_at), if_warned_now)
+        return replace(lease, warning=replace(warning, reclaim_at=reclaim_at))
+    if span.until < warning.reclaim_at or warning.is_due:
         return lease
     if terms.trial:
         return replace(lease, warning=replace(warning, is_due=True))

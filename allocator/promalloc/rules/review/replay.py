@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from promalloc.model.lease import Lease, Member, released
 from promalloc.model.periods import Period
+from promalloc.model.policy import Policy
 from promalloc.model.request import Request
 from promalloc.model.resources import NO_RESOURCES, describe_amount
 from promalloc.model.units import format_duration
@@ -19,6 +20,7 @@ from promalloc.scheduler.filters import Filter, filters_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.place import place_on_empty
 from promalloc.scheduler.quota.costs import cost_by_model, quota_cost
+from promalloc.scheduler.quota.limits import QuotaExcess
 from promalloc.scheduler.quota.usage import QuotaUsage
 
 CHANGES = ("denied", "waits", "capped", "preemptible", "moved", "changed")  # the gravest first
@@ -54,8 +56,19 @@ class Replay:
         self._old, self._new = old, new
         self._changes: dict[_Change, RequestChange] = {}
         self._placings: dict[Hashable, _Placing] = {}
-        self._usage = QuotaUsage()
-        self._running: list[tuple[float, str, Lease]] = []  # a heap, by end
+        self._quotas_differ = old.policy.quotas != new.policy.quotas
+        self._old_quotas, self._new_quotas = _QuotaReplay(old.policy), _QuotaReplay(new.policy)
+
+    def needs_leases_from(self, since: float) -> float:
+        """Returns the start of the periods whose earlier leases also count against a quota of GPU-hours."""
+        quotas = (*self._old.policy.quotas, *self._new.policy.quotas) if self._quotas_differ else ()
+        return min((each.per.start(since) for each in quotas if each.per), default=since)
+
+    def add_earlier(self, lease: Lease) -> None:
+        """Counts a lease against the quotas, without judging it."""
+        for quotas in (self._old_quotas, self._new_quotas) if lease.members else ():
+            quotas.advance(lease.granted_at)
+            quotas.count(lease)
 
     def changes(self) -> list[RequestChange]:
         return sorted(self._changes.values(), key=lambda each: (CHANGES.index(each.change), -each.count))
@@ -82,10 +95,8 @@ class Replay:
                 return
             yield from _changed_terms(before.terms, after.terms, lease)
             yield from self._moves(placing, lease.members_ever)
-        if lease.members and self._old.policy.quotas != self._new.policy.quotas:
-            yield from self._waits(
-                replace(lease, request=replace(after.terms, reservation=lease.request.reservation))
-            )
+        if lease.members and self._quotas_differ:
+            yield from self._waits(lease, replace(after.terms, reservation=lease.request.reservation))
 
     def _placing(self, asked: Request, before: Verdict, after: Verdict) -> _Placing:
         if (found := self._placings.get(case := (before.case, after.case))) is None:
@@ -134,27 +145,58 @@ class Replay:
         if placing.is_ranked_otherwise:
             yield "moved", "The new preferences, strategy or `same` choose other nodes."
 
-    def _waits(self, lease: Lease) -> Iterator[_Change]:
-        """Counts the lease against the new quotas from its grant to its end, if they have room."""
-        usage, now, members = self._usage, lease.granted_at, lease.members_ever
+    def _waits(self, lease: Lease, terms: Request) -> Iterator[_Change]:
+        """Reports a new quota that the lease would have met, and otherwise counts it against them."""
+        renewed = replace(lease, request=terms)
+        # What the old quotas would have stopped too, such as a lease from before them, is no change.
+        known = {(each.owner, each.limit) for each in self._old_quotas.excesses(lease)}
+        self._old_quotas.count(lease)
+        excess = next(
+            (each for each in self._new_quotas.excesses(renewed) if (each.owner, each.limit) not in known),
+            None,
+        )
+        if excess is None:
+            self._new_quotas.count(renewed)
+            return
+        quota = excess.limit.describe(excess.limit.amount)
+        used_up = f"The {excess.owner[0]}'s quota of {quota} would have been used up"
+        if excess.limit.gpu_model and not terms.gpu_model:
+            yield "moved", f"{used_up}, so it would have got another model, or waited for one."
+        else:
+            yield "waits", f"{used_up}."
+
+
+class _QuotaReplay:
+    """Follows one policy's quotas through the past leases."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._usage = policy, QuotaUsage()
+        self._running: list[tuple[float, str, Lease]] = []  # a heap, by end
+
+    def advance(self, now: float) -> None:
         while self._running and self._running[0][0] <= now:
             end, _, running = heappop(self._running)
             self._begin_day(end)
-            usage.follow(running, released(running, end, stopped=True), end)
+            self._usage.follow(running, released(running, end, stopped=True), end)
         self._begin_day(now)
-        quotas, cost, models = self._new.policy.quotas, quota_cost(members), cost_by_model(members)
-        for excess in usage.excesses(quotas, lease.request, cost, models, lambda *_: NO_RESOURCES, now):
-            limit = excess.limit
-            yield (
-                "waits",
-                f"The {excess.owner[0]}'s quota of {limit.describe(limit.amount)} would have been used up.",
-            )
-            return
-        usage.follow(None, running := replace(lease, members=members, ended_at=None), now)
-        heappush(self._running, (lease.ended_at or inf, lease.id, running))
+
+    def excesses(self, lease: Lease) -> list[QuotaExcess]:
+        """Returns the limits that the lease would have exceeded at its grant."""
+        self.advance(now := lease.granted_at)
+        cost, models = quota_cost(lease.members_ever), cost_by_model(lease.members_ever)
+        return self._usage.excesses(
+            self._policy.quotas, lease.request, cost, models, lambda *_: NO_RESOURCES, now
+        )
+
+    def count(self, lease: Lease) -> None:
+        """Counts the lease from its grant to its end."""
+        if self._policy.quotas:
+            running = replace(lease, members=lease.members_ever, ended_at=None)
+            self._usage.follow(None, running, lease.granted_at)
+            heappush(self._running, (lease.ended_at or inf, lease.id, running))
 
     def _begin_day(self, now: float) -> None:
-        if self._new.policy.limits_gpu_hours and self._usage.spending.as_of < Period.DAY.start(now):
+        if self._policy.limits_gpu_hours and self._usage.spending.as_of < Period.DAY.start(now):
             self._usage.set_spending(self._usage.spending_at(now))
 
 

@@ -14,6 +14,7 @@ from promalloc.cluster.timeline import leaves_after, members_by_row, rises
 from promalloc.model.booking import Reservation
 from promalloc.model.lease import Lease, Member
 from promalloc.model.node import NodeState
+from promalloc.model.request import Request
 from promalloc.model.resources import NO_RESOURCES, Resources, describe_amount
 from promalloc.model.units import MILLI, format_duration
 from promalloc.scheduler.checkpoint import checkpoint
@@ -25,6 +26,7 @@ from promalloc.scheduler.queue.preemption import leaves_by
 from promalloc.scheduler.queue.what_if import beside_holds, free_after
 from promalloc.scheduler.quota.costs import (
     QuotaOwner,
+    describe_owner,
     lease_cost,
     owners_of,
     reservation_cost,
@@ -184,15 +186,51 @@ def _over_quota(
     cost, models = reservation_cost(placed.members), reserved_by_model(placed.members)
     for excess in admission.quota_usage.excesses(quotas, request, cost, models, kept, admission.now):
         limit = excess.limit._replace(borrow=False)
-        if excess.resets_at and excess.resets_at <= placed.start and not excess.is_lasting:
-            continue
+        if limit.per and not excess.is_lasting:
+            continue  # `_over_budget` judges it by the reservation's own periods
         gone = getattr(ending(excess.owner, limit.gpu_model), limit.resource, 0)
         then = excess._replace(limit=limit, held=excess.held - gone, kept=excess.kept + gone)
         refusal = then.refusal(request, "other reservations or waiting jobs")
         return replace(
             refusal, detail=refusal.detail.replace("Not now", "Not at that time"), retry_after=None
         )
+    return _over_budget(admission, placed, request)
+
+
+def _over_budget(admission: Admission, placed: Reservation, request: Request) -> Refusal | None:
+    """Checks a new reservation's GPU-hours now, since its jobs will start whatever has been spent by then."""
+    bookings, now = admission.cluster.timeline.bookings, admission.now
+    found = admission.quota_usage.standings(admission.policy.quotas, request, lambda *_: NO_RESOURCES, now)
+    for standing in () if placed.id in bookings else found:
+        limit, start = standing.limit, placed.start
+        own = [
+            each
+            for each in bookings.values()
+            if isinstance(each, Reservation) and standing.owner in owners_of(each.request)
+        ]
+        while limit.per and start < placed.end:
+            first, start = max(now, limit.per.start(start)), limit.per.end(start)
+            need = _gpu_time([placed], first, start, limit.gpu_model)
+            taken = _gpu_time(own, first, start, limit.gpu_model) + (standing.held if first == now else 0)
+            if need and taken + need > limit.amount:
+                who = describe_owner(standing.owner, request)
+                quota = f"{who} has a quota of {limit.describe(limit.amount)} a {limit.per}"
+                use = f"this needs {limit.describe(need)} in {limit.per.name_at(first)}"
+                if need > limit.amount:
+                    return Refusal("denied", f"Too much: {quota}, and {use}. Ask for less.")
+                return Refusal(
+                    "over_quota",
+                    f"Not at that time: {quota}, has used or reserved {limit.describe(taken)}, and {use}.",
+                )
     return None
+
+
+def _gpu_time(reservations: Iterable[Reservation], start: float, end: float, gpu_model: str | None) -> float:
+    return sum(
+        reservation_cost(each.members, gpu_model).gpus * (min(end, each.end) - max(start, each.start))
+        for each in reservations
+        if each.overlaps(start, end)
+    )
 
 
 def _over_share(admission: Admission, cost: Resources, others: list[Reservation]) -> Refusal | None:

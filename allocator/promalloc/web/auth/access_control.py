@@ -25,7 +25,9 @@ class Permission(NamedTuple):
     roles: tuple[Role, ...] | None  # None means that no token is needed
     own_lease_only: bool = False  # only an admin may name another user's lease in <lease_id>
     rate_bucket: str | None = "calls"  # a caller has a separate limit for each bucket; None has no limit
-    serves_running_job: bool = False  # a token that has expired may still make this call for its own leases
+    serves_running_job: bool = (
+        False  # a token that has expired may still make this call, but for no other's lease
+    )
 
     def includes(self, role: Role) -> bool:
         return self.roles is None or role in self.roles
@@ -33,6 +35,7 @@ class Permission(NamedTuple):
 
 PUBLIC = Permission(None)
 READERS = Permission((Role.VIEWER, Role.USER, Role.ADMIN))
+JOB_READERS = READERS._replace(serves_running_job=True)
 USERS = Permission((Role.USER, Role.ADMIN))
 LEASE_OWNER = Permission(USERS.roles, own_lease_only=True, serves_running_job=True)
 EXPORTERS = Permission((Role.NODE, Role.ADMIN))

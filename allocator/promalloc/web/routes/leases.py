@@ -18,7 +18,7 @@ from promalloc.service.errors import no_such_lease
 from promalloc.service.service import Service
 from promalloc.service.views.status import MeasuredLease
 from promalloc.store.store import LIVE_STATES, LeaseFilter
-from promalloc.web.auth.access_control import LEASE_OWNER, READERS, USERS, with_caller_identity
+from promalloc.web.auth.access_control import JOB_READERS, LEASE_OWNER, READERS, USERS, with_caller_identity
 from promalloc.web.errors import HttpProblem
 from promalloc.web.route import JsonReply, RouteContext, RouteList, next_page_url
 from promalloc.web.schemas.fields import Query, timestamp
@@ -79,10 +79,10 @@ def adopt(context: RouteContext, body: AdoptBody, idempotency_key: str | None) -
     )
 
 
-@routes.add("GET /leases", allow=READERS)
+@routes.add("GET /leases", allow=JOB_READERS)
 def list_leases(context: RouteContext, query: LeasesQuery) -> LeaseList:
     """List leases, oldest first."""
-    user = context.token.user if query.mine and context.token else query.user
+    user = context.token.user if context.token and (query.mine or context.has_expired) else query.user
     wanted = LeaseFilter(
         query.state or LIVE_STATES, user, query.team, query.job, query.node, query.after, query.limit
     )
@@ -102,7 +102,7 @@ def list_queue(context: RouteContext, query: QueueQuery) -> LeaseList:
 
 @routes.add(
     "GET /leases/<lease_id>",
-    allow=READERS._replace(serves_running_job=True),
+    allow=JOB_READERS,
     replies={200: LeaseReply},
     errors=["not_found"],
 )
@@ -118,7 +118,7 @@ def get_lease(context: RouteContext, lease_id: str, query: LeaseQuery) -> JsonRe
 
 @routes.add(
     "GET /leases/<lease_id>/launch/<kind>",
-    allow=READERS,
+    allow=JOB_READERS,
     errors=["not_found", "busy", "lease_ended", "cannot_launch"],
 )
 def launch(context: RouteContext, lease_id: str, kind: str, query: Query) -> LaunchReply:
@@ -155,6 +155,11 @@ def launch(context: RouteContext, lease_id: str, kind: str, query: Query) -> Lau
 )
 def renew(context: RouteContext, lease_id: str, body: RenewBody) -> LeaseReply:
     """Move a lease's expiry to one ttl from now, and raise its max_runtime if asked to."""
+    if context.has_expired and (body.max_runtime or lease_id in context.service.state.queue.leases):
+        detail = (
+            "The token has expired, so it can only keep a running job as it is: ask an admin for a new one."
+        )
+        raise HttpProblem("unauthenticated", detail)
     lease = context.service.allocator.renew(lease_id, body.ttl, body.max_runtime, context.actor)
     return _current_view(context.service, lease)
 

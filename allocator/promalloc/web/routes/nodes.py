@@ -5,7 +5,7 @@ from flask import request
 from promalloc.service.errors import ApiError
 from promalloc.service.service import Service
 from promalloc.service.views.status import NodeView
-from promalloc.web.auth.access_control import ADMINS, EXPORTERS, READERS
+from promalloc.web.auth.access_control import ADMINS, EXPORTERS, JOB_READERS, READERS
 from promalloc.web.errors import HttpProblem
 from promalloc.web.route import RouteContext, RouteList, next_page_url
 from promalloc.web.schemas.fields import Query
@@ -35,7 +35,7 @@ def list_nodes(context: RouteContext, query: NodesQuery) -> NodeList:
     return NodeList(nodes=[_view(context.service, node) for node in page], next=next_page_url(after))
 
 
-@routes.add("GET /nodes/<path:name>", allow=READERS, errors=["not_found"])
+@routes.add("GET /nodes/<path:name>", allow=JOB_READERS, errors=["not_found"])
 def get_node(context: RouteContext, name: str) -> NodeReply:
     """Show one node."""
     return _view(context.service, context.service.status.node(name))
