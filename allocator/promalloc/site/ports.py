@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from promalloc.site.layout import Ports, Site, SiteError
-from promalloc.site.units import ALLOCATOR_UNIT, existing_ports
+from promalloc.site.units import existing_flags, existing_ports
 
 # Only the site's own files name these ports, so another one can be taken without asking.
 _MOVABLE = ("prometheus", "alertmanager")
@@ -34,7 +34,7 @@ def choose_ports(site: Site, given: Mapping[str, int]) -> tuple[Site, list[str]]
             notes.append(_in_use(port, name, f"--{name}-port PORT"))
     if len({site.port, *ports.values()}) <= len(ports):
         raise SiteError("two of the site's programs would have the same port: give each its own")
-    if not (site.directory / ALLOCATOR_UNIT).exists() and _is_in_use(site.host, site.port):
+    if not existing_flags(site.directory) and _is_in_use(site.host, site.port):
         notes.append(_in_use(site.port, "allocator", "--listen HOST:PORT"))
     return replace(site, ports=Ports(**ports)), notes
 

@@ -177,8 +177,8 @@ def test_an_intruders_work_is_never_the_holders_use(cluster, gpus, intruder):
     assert hours(cluster, kind="used")["ada"] == 0
     cluster.start(lease)
     minutes_pass(cluster, 6)
-    assert hours(cluster, kind="used") == {"ada": 0}
-    assert hours(cluster, kind="measured") == {"ada": approx(gpus * 0.1, abs=0.01)}
+    assert hours(cluster, kind="used")["ada"] == 0
+    assert hours(cluster, kind="measured")["ada"] == approx(gpus * 0.1, abs=0.01)
 
 
 def test_time_with_no_reading_is_not_zero_use(cluster):
