@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPException
+from pathlib import Path
 from statistics import median
 
 import click
@@ -33,7 +34,6 @@ from benchmarks.scraped import release, scraped
 from promalloc.model.lease import queued as queued_lease
 from promalloc.store.store import Store
 from promalloc.web.schemas.lease_request import AllocateBody
-from tests.support.allocator import Allocator
 
 MAX_RENEWAL_P99_MS, MAX_GRANT_MS = 250, 1000
 SCRAPE_INTERVAL = 15
@@ -88,7 +88,9 @@ def main(nodes: int, queued: int, reservations: int, seconds: int) -> None:
         case = _Case(allocator.address, own, running, seconds)
         met = [case.run("Undisturbed"), case.run("The costly caller", costly=True)]
 
-        waiting = _enqueue(allocator, rng, queued)
+        allocator.stop()
+        waiting = enqueue(allocator.database, rng, queued)
+        allocator.start()
         site.wait_until_read(allocator)
         for lease in waiting[-LONG_POLLS:]:
             threading.Thread(target=_poll, args=(Caller(allocator.address), lease), daemon=True).start()
@@ -182,15 +184,13 @@ def _fill(caller: Caller, rng: random.Random) -> Iterator[tuple[str, Json]]:
             yield reply.json["lease"], request
 
 
-def _enqueue(allocator: Allocator, rng: random.Random, count: int) -> list[str]:
-    """Writes queued jobs straight to the database, which saves minutes, and restarts the allocator."""
-    allocator.stop()
+def enqueue(database: Path | str, rng: random.Random, count: int) -> list[str]:
+    """Writes queued jobs straight to the database of a stopped allocator, which saves minutes."""
     now, leases = time.time(), [f"{number:010}" for number in range(count)]
-    with closing(Store(allocator.database)) as store, store.write() as transaction:
+    with closing(Store(database)) as store, store.write() as transaction:
         for number, lease_id in enumerate(leases):
             request = AllocateBody.model_validate(batch_request(rng)).to_request()
             transaction.add(queued_lease(lease_id, request, now - (count - number) / 100, now), None)
-    allocator.start()
     return leases
 
 

@@ -6,6 +6,7 @@ from grafana.generator.panels import (
     Panel,
     build_dashboard,
     graph,
+    label_table,
     multi_node_variable,
     ranked_table,
     stacked_graph,
@@ -33,6 +34,12 @@ def _leases() -> list[Panel]:
         stacked_graph("GPUs granted by user", granted, "{{user}}").span(12),
         ranked_table("Idle leases", idle, "idle for", "s", when_empty="None"),
         ranked_table("Leases using more than granted", over, "used / granted", "short", when_empty="None"),
+        label_table(
+            "Leases in trouble",
+            "promalloc_allocator_lease_trouble",
+            ["lease", "user", "problem", "node"],
+            when_empty="None",
+        ).span(24),
     ]
 
 

@@ -41,7 +41,7 @@ def _cluster() -> list[Panel]:
         .span(12),
         stacked_graph("GPUs by state", by_state("gpus"), "{{state}}")
         .description(
-            "A foreign GPU is in use outside any lease. "
+            "A foreign GPU is in use outside any lease, and a held one is set aside for a waiting job. "
             "A settling GPU's lease has ended, but no scrape has shown it idle yet."
         )
         .span(12),

@@ -37,7 +37,7 @@ def multi_node_variable() -> dashboard.QueryVariable:
 
 
 def build_dashboard(
-    name: str, nodes: dashboard.QueryVariable, rows: Mapping[str, Sequence[Panel]]
+    name: str, nodes: dashboard.QueryVariable | None, rows: Mapping[str, Sequence[Panel]]
 ) -> dashboard.Dashboard:
     """Returns a dashboard with the given panels under each row heading."""
     others = dashboard.DashboardLink("promalloc").type(model.DashboardLinkType.DASHBOARDS).tags(["promalloc"])
@@ -50,8 +50,9 @@ def build_dashboard(
         .refresh("30s")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-        .with_variable(nodes)
     )
+    if nodes:
+        built.with_variable(nodes)
     ids = count(1)
     for heading, panels in rows.items():
         built.with_row(dashboard.Row(heading).id(next(ids)))

@@ -271,6 +271,46 @@ groups:
           summary: Lease {{ $labels.lease }} of {{ $labels.user }} is unused, and will be taken back
           runbook: docs/alerts.md#promallocleasereclaimdue
 
+      - alert: PromallocLeaseLostNode
+        expr: max by (lease, user) (promalloc_allocator_lease_trouble{problem="node_rebooted"})
+        for: 10m
+        keep_firing_for: 2m
+        labels: {severity: info}
+        annotations:
+          summary: Lease {{ $labels.lease }} of {{ $labels.user }} lost its processes in a reboot, and still has its GPUs
+          runbook: docs/alerts.md#promallocleaselostnode
+
+      - alert: PromallocUserStarved
+        expr: |
+          max by (user) (promalloc_allocator_user_wait_seconds) > 43200
+          unless on (user) max_over_time(promalloc_allocator_granted_gpus[12h])
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.user }} has waited for over 12 hours, and has had no GPU in that time"
+          runbook: docs/alerts.md#promallocuserstarved
+
+      - alert: PromallocLongWait
+        expr: |
+          max by (user) (promalloc_allocator_user_wait_seconds) > 259200
+          and on (user) max_over_time(promalloc_allocator_granted_gpus[12h])
+        keep_firing_for: 2m
+        labels: {severity: info}
+        annotations:
+          summary: A job of {{ $labels.user }} has waited for over 3 days
+          runbook: docs/alerts.md#promalloclongwait
+
+      - alert: PromallocManyPreemptions
+        expr: |
+          sum(increase(promalloc_allocator_preemptions_total[1h])) > 10
+          and sum(increase(promalloc_allocator_preemptions_total[1h]))
+            > max(avg_over_time(promalloc_allocator_leases{state="active"}[1h]))
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: More jobs were preempted in the last hour than run at once
+          runbook: docs/alerts.md#promallocmanypreemptions
+
       - alert: PromallocReservationAtRisk
         expr: max(promalloc_allocator_reservations{state="at_risk"}) > 0
         for: 5m

@@ -251,6 +251,67 @@ tests:
               summary: Lease x of ada was told to leave, and has not
               runbook: docs/alerts.md#promallocleaseoverstay
 
+  - name: a lease whose node has rebooted
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_lease_trouble{lease="x",user="ada",problem="node_rebooted",node="a"}
+        values: 1x11
+      - series: promalloc_allocator_lease_trouble{lease="y",user="ada",problem="node_silent",node="b"}
+        values: 1x11
+    alert_rule_test:
+      - {alertname: PromallocLeaseLostNode, eval_time: 9m, exp_alerts: []}
+      - alertname: PromallocLeaseLostNode
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: info, lease: x, user: ada}
+            exp_annotations:
+              summary: Lease x of ada lost its processes in a reboot, and still has its GPUs
+              runbook: docs/alerts.md#promallocleaselostnode
+
+  - name: a long wait is starvation only for a user who has had nothing
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_user_wait_seconds{user="ada",team="t"}
+        values: 43150+60x1
+      - series: promalloc_allocator_user_wait_seconds{user="bo",team="t"}
+        values: 259150+60x1
+      - series: promalloc_allocator_granted_gpus{user="bo"}
+        values: 4 stale
+    alert_rule_test:
+      - {alertname: PromallocUserStarved, eval_time: 0m, exp_alerts: []}
+      - {alertname: PromallocLongWait, eval_time: 0m, exp_alerts: []}
+      - alertname: PromallocUserStarved
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, user: ada}
+            exp_annotations:
+              summary: ada has waited for over 12 hours, and has had no GPU in that time
+              runbook: docs/alerts.md#promallocuserstarved
+      - alertname: PromallocLongWait
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: info, user: bo}
+            exp_annotations:
+              summary: A job of bo has waited for over 3 days
+              runbook: docs/alerts.md#promalloclongwait
+
+  - name: more preemptions in an hour than there are jobs
+    interval: 1m
+    input_series:
+      - series: promalloc_allocator_preemptions_total
+        values: 0+1x30
+      - series: promalloc_allocator_leases{state="active"}
+        values: 20x30
+    alert_rule_test:
+      - {alertname: PromallocManyPreemptions, eval_time: 15m, exp_alerts: []}
+      - alertname: PromallocManyPreemptions
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: More jobs were preempted in the last hour than run at once
+              runbook: docs/alerts.md#promallocmanypreemptions
+
   - name: a reservation that cannot move
     interval: 1m
     input_series:

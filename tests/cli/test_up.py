@@ -43,8 +43,10 @@ def test_the_demo_is_marked_as_simulated_and_leaves_nothing(tmp_path, prometheus
         assert up.shown("Nodes").startswith("20, SIMULATED")
         nodes = Client(up.shown("Allocator")).nodes()
         assert [(node["state"], node["labels"]["simulated"]) for node in nodes] == [("ready", "true")] * 20
-        assert {gpu["state"] for node in nodes for gpu in node["gpus"]} == {
+        assert len(Client(up.shown("Allocator")).queue()) == 1
+        assert {gpu["state"] for node in nodes for gpu in node["gpus"]} - {"held"} == {
             "free",
+            "leased",
             "foreign",
             "faulty",
             "split",

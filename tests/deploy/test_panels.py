@@ -8,7 +8,7 @@ import pytest
 from promalloc.model.units import GIB
 from promalloc.site.demo import Process, mixed_fleet, simulated_exporters
 from tests.deploy.dashboards import DASHBOARDS, PANELS, expression
-from tests.live.harness import granted
+from tests.live.harness import granted, release
 from tests.support.allocator import Allocator
 from tests.support.prometheus import Prometheus, Target
 from tests.support.waiting import wait_until
@@ -19,7 +19,7 @@ FAULTY_NODE = "demo-08-a100"
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """Runs the demo with a row for each problem table: a dead node, an idle lease and an overusing one."""
+    """Runs the demo with a row for each problem table: a dead node, leases in trouble, and a queue."""
     nodes = mixed_fleet(10)
     nodes[3].name, nodes[8].name = ODD_NAME, "back`tick"
     server = Prometheus(tmp_path_factory.mktemp("prometheus"), scrape_interval=1)
@@ -36,6 +36,12 @@ def prometheus(tmp_path_factory):
             nodes[7].processes.append(Process("bo", 3 * GIB, greedy["lease"], cpus=1))
             gpu = nodes[7].gpus[greedy["members"][0]["gpus"][0]["index"]]
             gpu.processes.append(Process("bo", 5 * GIB, greedy["lease"]))
+            on_cpus = {"cpus": 60, "user": "cy", "team": "data", "select": {"node": nodes[4].name}}
+            first = granted(allocator, **on_cpus)
+            for _ in range(2):
+                assert allocator.ask(**on_cpus, wait=True).status_code == 202
+            release(allocator, first, stopped="true")
+            wait_until(lambda: allocator.get("/cluster")["queued"] == 1)
             nodes[4].up = False
             yield server
 
@@ -63,11 +69,20 @@ def test_every_panel_has_data(prometheus, panel):
 
 
 def test_panels_count_the_leases_and_their_gpus(prometheus):
-    wait_until(lambda: shown(prometheus, titled("Active leases")) == {"": 2})
+    wait_until(lambda: shown(prometheus, titled("Active leases")) == {"": 3})
     wait_until(lambda: shown(prometheus, titled("Leased GPUs")) == {"": 3})
     wait_until(lambda: shown(prometheus, titled("GPUs granted by user")) == {"ada": 2, "bo": 1})
     wait_until(lambda: shown(prometheus, titled("Requests by outcome")).get("granted"))
     wait_until(lambda: list(shown(prometheus, titled("Leases using more than granted")).values()) == [3])
+
+
+def test_panels_say_who_waits_and_what_is_in_trouble(prometheus):
+    wait_until(lambda: shown(prometheus, titled("Waiting jobs")) == {"": 1})
+    wait_until(lambda: list(shown(prometheus, titled("Longest wait by user"))) == ["data cy"])
+    wait_until(lambda: shown(prometheus, titled("GPUs held by team")) == {"": 3})
+    wait_until(
+        lambda: "demo-05-cpu node_silent cy" in "".join(shown(prometheus, titled("Leases in trouble")))
+    )
 
 
 def test_panels_name_the_node_and_the_gpu(prometheus):
@@ -88,7 +103,11 @@ def test_a_node_name_cannot_inject_promql(prometheus):
         }
 
 
-@pytest.mark.parametrize("dashboard", DASHBOARDS, ids=lambda dashboard: dashboard["uid"])
+@pytest.mark.parametrize(
+    "dashboard",
+    [each for each in DASHBOARDS if each["uid"] != "promalloc-sharing"],
+    ids=lambda dashboard: dashboard["uid"],
+)
 def test_a_node_name_with_a_backtick_is_not_selectable(prometheus, dashboard):
     (choice,) = (each for each in dashboard["templating"]["list"] if each["name"] == "node")
     series = re.fullmatch(r"label_values\((.*), node\)", choice["query"])[1]

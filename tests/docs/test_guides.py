@@ -10,10 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from promalloc.cli.main import main
-from promalloc.site.demo import mixed_fleet
+from tests.support.cluster import demo_cluster
 from tests.support.manual import code_blocks, command_lines, read_pages
 from tests.support.running import runs, served
-from tests.support.tools import REPOSITORY
 from tests.support.waiting import wait_until
 
 GUIDE = read_pages("researcher-guide")
@@ -25,7 +24,7 @@ LEASE_ID = r"\b(?=[a-z]*\d)[2-9a-z]{10}\b"
 
 @pytest.fixture
 def demo(make_cluster, monkeypatch):
-    cluster = make_cluster(*mixed_fleet(20), rules=(REPOSITORY / "rules/default.yaml").read_text())
+    cluster = demo_cluster(make_cluster)
     with served(cluster) as url:
         monkeypatch.setenv("PROMALLOC_URL", url)
         for name in ("PROMALLOC_TOKEN", "PROMALLOC_CA_FILE", "FORCE_COLOR", "TTY_COMPATIBLE"):

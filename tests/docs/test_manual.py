@@ -11,10 +11,10 @@ import pytest
 from promalloc.cli.main import main
 from promalloc.model.policy import Policy
 from promalloc.rules.loader import load_policy
-from promalloc.site.demo import mixed_fleet
 from promalloc.web.errors import STATUS_OF
 from promalloc.web.schemas.lease_request import AllocateBody
 from promalloc_exporter.options import parse_options
+from tests.support.cluster import demo_cluster
 from tests.support.manual import code_blocks, command_lines, read_pages
 from tests.support.tools import REPOSITORY
 
@@ -53,7 +53,7 @@ def exists(path, anchor):
 
 @pytest.mark.parametrize(("route", "body", "shown"), EXAMPLES)
 def test_a_request_gets_the_reply_that_is_shown(make_cluster, route, body, shown):
-    cluster = make_cluster(*mixed_fleet(20), rules=(REPOSITORY / "rules/default.yaml").read_text())
+    cluster = demo_cluster(make_cluster)
     reply = cluster.http.post(route, json=json.loads(body))
     if not shown:
         assert reply.status_code in (200, 201), reply.json

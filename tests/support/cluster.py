@@ -18,13 +18,15 @@ from promalloc.model.snapshot import Signal, Snapshot
 from promalloc.model.units import GIB
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
-from promalloc.site.demo import Process, SimulatedGpu, SimulatedNode
+from promalloc.site.demo import Process, SimulatedGpu, SimulatedNode, mixed_fleet
+from promalloc.site.demo_jobs import DemoJobs
 from promalloc.store.store import Store
 from promalloc.telemetry.direct import parse_scrape
 from promalloc.telemetry.source import SignalTrial, TelemetryError
 from promalloc.telemetry.target import Target
 from promalloc.web.app import create_app
 from promalloc.web.schemas.fields import timestamp
+from tests.support.tools import REPOSITORY
 
 START = 1_800_000_000.0
 INTERVAL = 15
@@ -35,6 +37,16 @@ def node(name, gpus=0, *, gpu=None, **facts):
     devices = [SimulatedGpu(f"GPU-{name}-{index}", **(gpu or {})) for index in range(gpus)]
     address = "127." + ".".join(map(str, zlib.crc32(name.encode()).to_bytes(4)[:3]))
     return SimulatedNode(name, devices, **{"address": address, **facts})
+
+
+def demo_cluster(make_cluster):
+    """What `promalloc up --demo 20` starts, with its jobs."""
+    nodes = mixed_fleet(20)
+    cluster = make_cluster(*nodes, rules=(REPOSITORY / "rules/default.yaml").read_text())
+    cluster.demo_jobs = DemoJobs(cluster.service, nodes)
+    cluster.demo_jobs.submit()
+    cluster.scrape()
+    return cluster
 
 
 def indices(lease, member=0):
@@ -129,7 +141,7 @@ class Cluster:
         """Time passes with no scrape."""
         self.now += seconds
         self.run_loops(
-            *("database", "deadlines", "activity", "peaks", "waste"),
+            *("database", "deadlines", "activity", "peaks", "waste", "vanished GPUs"),
             *("bookings", "reservations", "queue", "rule events", "events"),
         )
 

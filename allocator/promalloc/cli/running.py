@@ -28,11 +28,13 @@ from promalloc.model.units import GIB, MIB, MILLI, counted
 from promalloc.rules.document import RulesError
 from promalloc.rules.file import RulesFile, problem_lines
 from promalloc.scheduler.outcome import Placement
+from promalloc.service.loops import Loop, LoopThreads
 from promalloc.service.service import Service
 from promalloc.site import programs
 from promalloc.site.certificates import Validity
 from promalloc.site.credentials import new_secret
 from promalloc.site.demo import mixed_fleet, simulated_exporters
+from promalloc.site.demo_jobs import DemoJobs
 from promalloc.site.layout import WEB_USER
 from promalloc.site.programs import Child, ChildFailed
 from promalloc.store.backends.opening import shown
@@ -101,7 +103,7 @@ def run_up(
         make_private_folder(directory)
         secrets = None if access.keyring is None else _local_secrets(directory, access.keyring)
         if demo:
-            targets = stack.enter_context(simulated_exporters(mixed_fleet(demo)))
+            targets = stack.enter_context(simulated_exporters(nodes := mixed_fleet(demo)))
             click.echo(f"Nodes       {demo}, SIMULATED: none of this hardware is real")
         else:
             children.append(stack.enter_context(programs.exporter(directory, default_ports, secrets)))
@@ -128,6 +130,9 @@ def run_up(
         )
         click.echo(f"Allocator   {url}\nRules       {rules.path}\nLeases      {path}")
         _wait_for_readings(service, len(targets), children)
+        if demo:
+            (jobs := DemoJobs(service, nodes)).submit()
+            stack.callback(LoopThreads([Loop("demo jobs", jobs.follow, 1)]).stop)
         _print_first_steps(service, url, access.keyring is not None)
         log.setLevel(logging.INFO)
         _supervise(children, guard.tls_cert)
@@ -201,6 +206,7 @@ def _print_first_steps(service: Service, url: str, needs_token: bool) -> None:
     token = ' -H "Authorization: Bearer $PROMALLOC_TOKEN"' if needs_token else ""
     click.echo(f"  curl -s {url}/allocate{token} -H 'Content-Type: application/json' -d '{body}'")
     click.echo(f"  {_own_command()} nodes{'' if url == DEFAULT_URL else f' --url {url}'}\n")
+    click.echo(f"Or open the status page: {url}/\n")
 
 
 def _own_command() -> str:

@@ -201,6 +201,10 @@ class Client:
         """Returns the GPU time that is being lost. The keyword arguments are the query of GET /waste."""
         return self._call("GET", "/waste", query=query)
 
+    def trouble(self) -> list[Json]:
+        """Returns the nodes, GPUs, leases, reservations and newcomers that need attention, with remedies."""
+        return list(self._call("GET", "/trouble")["trouble"])
+
     def check_rules(self, rules: str) -> list[Json]:
         """Returns the warnings about the text of a rules file. Raises Refused if it is not valid."""
         reply = self._transport.call("POST", "/rules/check", {"rules": rules}, timeout=_REVIEW_TIMEOUT)

@@ -30,6 +30,7 @@ _REPLY_KEYS = (
     {"forgotten"},
     {"warnings"},
     {"waste"},
+    {"trouble"},
     {"sections", "requests"},
     {"id", "role"},
     {"needs_token"},

@@ -27,14 +27,17 @@ class GpuState(IntEnum):
     UNAVAILABLE = 7  # unused, but on a node that gets no work, or in the prohibited compute mode
     SPLIT = 8  # in MIG mode
     DRAINED = 9
-    HELD = 10  # unused, and held for a waiting job; only the jobs behind it see this
+    HELD = 10  # unused, and held for a waiting job; in placement, only the jobs behind it see this
+    # Placement finds these two on the timeline, so they are only ever shown.
+    RESERVED = 11  # unused, and its reservation has begun
+    KEPT = 12  # unused, and kept for the jobs that its node's `reserve` names
 
     def __str__(self) -> str:
         return self.name.lower()
 
 
 # A split GPU counts as its slices.
-COUNTED_STATES = tuple(state for state in GpuState if state not in (GpuState.SPLIT, GpuState.HELD))
+COUNTED_STATES = tuple(state for state in GpuState if state is not GpuState.SPLIT)
 
 
 class GpuAllocation(Struct, frozen=True, gc=False):

@@ -107,6 +107,10 @@ class NodeTable:
         models = cast(TextColumn, self.column("gpu.model"))
         return {model: models.equal_to(model) for model in sorted({gpu.model for gpu in self.gpus})}
 
+    @memoized()
+    def slot_by_uuid(self) -> dict[str, int]:
+        return {gpu.uuid: slot for slot, gpu in enumerate(self.gpus)}
+
     @memoized(_MAX_COLUMNS_KEPT)
     def gpus_named(self, gpu_model: str) -> Mask:
         """Marks the GPUs of the models that a quota names."""

@@ -252,7 +252,7 @@ class ClusterState:
         return self._is_ready & (now <= self.fresh_until) & (now >= self.steady_at)
 
     def gpu_states(self, node_states: Codes) -> Codes:
-        """Returns each GPU's state as people see it, which also depends on its node's state."""
+        """Returns each GPU's state with its node's state taken into account, but not what is set aside."""
         of_node, states = node_states[self.table.row_of_slot], self.gpu_state.copy()
         measured = (states == GpuState.FREE) | (states == GpuState.FOREIGN)
         states[(of_node != NodeState.READY) & (states == GpuState.FREE)] = GpuState.UNAVAILABLE

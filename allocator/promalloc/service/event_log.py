@@ -44,9 +44,10 @@ class EventLog:
                 for _ in some:
                     self._unstored.popleft()
 
-    def page(self, wanted: EventFilter) -> tuple[list[Event], bool]:
-        """Returns one page of events, oldest first, and whether more of them match."""
-        return self._ledger.read(partial(self._ledger.store.read, partial(stored.page, wanted=wanted)))
+    def page(self, wanted: EventFilter, briefly: bool = False) -> tuple[list[Event], bool]:
+        """Returns one page of events, oldest first, and whether more match. `briefly` gives up soon."""
+        query = partial(self._ledger.store.read, partial(stored.page, wanted=wanted))
+        return self._ledger.read(query, BRIEF_WAIT) if briefly else self._ledger.read(query)
 
     def latest(self, kinds: Collection[EventKind]) -> list[Event]:
         """Returns the last event of each of these kinds about each subject."""
@@ -54,9 +55,8 @@ class EventLog:
 
     def newest(self, limit: int) -> list[Event]:
         """Returns the newest events first. If the database does not answer at once, the last list stands."""
-        query = partial(stored.page, wanted=EventFilter(limit=limit, newest=True))
         with suppress(StoreError):
-            self._newest = self._ledger.read(partial(self._ledger.store.read, query), BRIEF_WAIT)[0][::-1]
+            self._newest = self.page(EventFilter(limit=limit, newest=True), briefly=True)[0][::-1]
         return self._newest
 
 

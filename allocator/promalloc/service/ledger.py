@@ -8,8 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from typing import TypeVar
 
+from promalloc.model.lease import Lease
 from promalloc.model.policy import MAX_STALE_AFTER
 from promalloc.scheduler.packing.model import PackingModel
 from promalloc.scheduler.queue.admission import Admission
@@ -37,6 +39,8 @@ class Ledger:
         self.clock = clock
         self.state = State.empty()
         self.on_publish: list[Callable[[State], None]] = []
+        # These hear only of the changes that this allocator makes, so that several can be added up.
+        self.on_lease_change: list[Callable[[Lease, Lease], None]] = []
         self.serials: dict[str, int] = {}  # each lease's place in lists; only the writer changes it
         self.failures = 0  # counts the transactions that the database failed
         self.packing: PackingModel | None = None  # set by the PackingTrainer
@@ -138,6 +142,8 @@ class Ledger:
         if len(self.serials) > self._max_serials:
             self.serials = {each.id: self.serials.get(each.id, 0) for each in self.state.leases()}
             self._max_serials = 2 * len(self.serials)
+        for listener, (old, new) in product(self.on_lease_change, write.lease_changes):
+            listener(old, new)
         for action in write.after_commit:
             action()
 

@@ -14,7 +14,7 @@ class Loop(NamedTuple):
     """Some work that is repeated for as long as the allocator runs."""
 
     name: str
-    run: Callable[[], None]
+    run: Callable[[], object]
     pause: float | Callable[[], float]  # seconds between two runs
     wake: threading.Event | None = None  # ends the pause early
     reads_telemetry: bool = False  # such a loop is stopped while the clock is being set

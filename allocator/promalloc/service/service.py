@@ -33,6 +33,7 @@ from promalloc.service.views.conditions import Conditions
 from promalloc.service.views.leases import LeaseReader
 from promalloc.service.views.status import Status
 from promalloc.service.views.status_page import StatusPage
+from promalloc.service.views.trouble import Trouble, all_trouble
 from promalloc.store.store import Store
 from promalloc.telemetry.source import Clock, Source
 
@@ -80,6 +81,7 @@ class Service:
             Loop("rules", refresher.follow_rules, _OFTEN, reads_telemetry=True),
             Loop("probes", self.prober.probe, _OFTEN, reads_telemetry=True),
             Loop("events", self.event_recorder.note_changes, _OFTEN, reads_telemetry=True),
+            Loop("vanished GPUs", self.conditions.vanished_gpus, _OFTEN, reads_telemetry=True),
             Loop("rule events", giving_way(self.review.note_edit), _OFTEN),
             Loop("waste", giving_way(waste.look), lambda: _OFTEN + waste.pause, reads_telemetry=True),
             Loop("database", self.ledger.catch_up, CATCH_UP_INTERVAL),
@@ -106,6 +108,9 @@ class Service:
     @property
     def clock_warning(self) -> str | None:
         return self.timekeeper.warning if self.timekeeper else None
+
+    def trouble(self) -> list[Trouble]:
+        return all_trouble(self.conditions.find(), self.newcomers.all())
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -148,9 +153,12 @@ class Service:
         self.event_recorder = EventRecorder(self.ledger, self.events)
         self.conditions = Conditions(self.ledger)
         self.waste = WasteWatch(self.ledger)
-        self.status_page = StatusPage(self.ledger)
+        self.status_page = StatusPage(self.ledger, self.trouble, self.waste, self.events, self.meter)
         self.status = Status(
-            self.ledger, self.refresher, lambda: (self.clock_warning, self.unknown_leases.warning)
+            self.ledger,
+            self.refresher,
+            self.conditions,
+            lambda: (self.clock_warning, self.unknown_leases.warning),
         )
 
     def _start_loops(self, reads_telemetry: bool) -> LoopThreads:

@@ -38,6 +38,7 @@ class Write:
         self.transaction = transaction
         self.state = state
         self.after_commit: list[Callable[[], object]] = []
+        self.lease_changes: list[tuple[Lease, Lease]] = []  # each as it was, and as it is
         self.ends_batch = False  # a command sets it if no other may run before its `after_commit`
         self.clock = clock
 
@@ -58,6 +59,7 @@ class Write:
             self.transaction.change(lease)
             if (old := self.state.lease(lease.id)) and old.live:
                 self.record(lease_event(old, lease, self.clock(), actor))
+                self.lease_changes.append((old, lease))
         self.apply(Changes(list(leases), {}))
 
     def set_drain(self, target: DrainTarget, reason: str | None, node: str, actor: str | None = None) -> None:

@@ -11,7 +11,10 @@ from prometheus_client.registry import Collector
 
 from promalloc.model.booking import Reservation
 from promalloc.model.lease import Lease
+from promalloc.model.units import MILLI
+from promalloc.scheduler.quota.costs import reservation_cost
 from promalloc.service.service import Service
+from promalloc.service.state import State
 from promalloc.service.views.conditions import Findings, NodeCondition, count_silent
 
 PREFIX = "promalloc_allocator_"
@@ -23,10 +26,11 @@ _OUTCOMES = (
     *("json_required", "idempotency_mismatch", "telemetry_stale", "store_unavailable", "internal_error"),
 )
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_WAIT_BUCKETS = (10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 3 * 86400, 7 * 86400)
 
 
 class Metrics(Collector):
-    """Counts calls of POST /allocate, and reads all other metrics from the service at each scrape."""
+    """Counts requests, waits and preemptions, and reads all other metrics from the service at each scrape."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -40,6 +44,16 @@ class Metrics(Collector):
             buckets=_BUCKETS,
             registry=self.registry,
         )
+        self._waits = Histogram(
+            PREFIX + "wait_seconds",
+            "Time that a job spent in the queue before it started.",
+            buckets=_WAIT_BUCKETS,
+            registry=self.registry,
+        )
+        self._preemptions = Counter(
+            PREFIX + "preemptions", "Leases that were told to leave.", registry=self.registry
+        )
+        service.ledger.on_lease_change.append(self._count_change)
         self._by_outcome = {outcome: self._requests.labels(outcome) for outcome in _OUTCOMES}
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -47,6 +61,12 @@ class Metrics(Collector):
     def count_request(self, outcome: str, seconds: float) -> None:
         (self._by_outcome.get(outcome) or self._requests.labels(outcome)).inc()
         self._duration.observe(seconds)
+
+    def _count_change(self, old: Lease, new: Lease) -> None:
+        if old.queued and new.members:
+            self._waits.observe(max(0, new.granted_at - new.asked_at))
+        if new.notice and not old.notice:
+            self._preemptions.inc()
 
     def collect(self) -> Iterator[Metric]:
         status, refresher = self._service.status, self._service.refresher
@@ -89,6 +109,16 @@ def _queue_metrics(service: Service) -> Iterator[Metric]:
     for each in reservations:
         counts["at_risk" if each.problem else "active" if each.has_begun else "confirmed"] += 1
     yield _by_state("reservations", "Reservations that have not ended, by state.", counts)
+    booked = sum(
+        reservation_cost(each.members).gpus * (each.end - max(now, each.start))
+        for each in reservations
+        if each.end > now
+    )
+    yield GaugeMetricFamily(
+        PREFIX + "reserved_gpu_seconds",
+        "GPU time that reservations still have ahead of them.",
+        booked / MILLI,
+    )
     oldest = min((lease.granted_at for lease in state.queue.leases.values()), default=now)
     yield GaugeMetricFamily(
         PREFIX + "longest_wait_seconds", "Age of the oldest waiting lease.", max(0, now - oldest)
@@ -146,6 +176,12 @@ def _capped_metrics(service: Service, found: Findings) -> Iterator[_CappedMetric
         "A GPU that needs an operator.",
         ["node", "uuid", "index", "problem", "reason"],
         [((gpu.node, gpu.uuid, str(gpu.number), gpu.problem, gpu.reason), 1) for gpu in found.gpus],
+    )
+    yield _CappedMetric(
+        "lease_trouble",
+        "A running lease that something has gone wrong with.",
+        ["lease", "user", "problem", "node"],
+        [((*_lease_and_user(lease), problem, node or ""), 1) for lease, problem, node in found.leases],
     )
     yield _highest_first(
         "hot_gpu_celsius",
@@ -221,6 +257,36 @@ def _capped_metrics(service: Service, found: Findings) -> Iterator[_CappedMetric
         ["user"],
         [((user,), gpus) for user, gpus in slow.gpus_by_user.items()],
     )
+    yield from _sharing_metrics(state, now)
+
+
+def _sharing_metrics(state: State, now: float) -> Iterator[_CappedMetric]:
+    """Yields who waits for how much and how long, and what each team has and has had."""
+    asked: dict[Sequence[str], float] = defaultdict(float)
+    waited: dict[Sequence[str], float] = defaultdict(float)
+    for lease in state.queue.leases.values():
+        who = lease.request.user, lease.request.team or ""
+        asked[who] += lease.request.job_gpus / MILLI
+        waited[who] = max(waited[who], now - lease.granted_at)
+    yield _highest_first(
+        "queued_gpus", "GPUs that a user's waiting jobs ask for.", ["user", "team"], list(asked.items())
+    )
+    yield _highest_first(
+        "user_wait_seconds", "Age of a user's oldest waiting job.", ["user", "team"], list(waited.items())
+    )
+    held = state.quota_usage.held_gpus()
+    for name, help_text, amounts in (
+        ("team_gpus", "GPUs in a team's live leases.", held),
+        (
+            "team_past_gpus",
+            "A team's mean GPUs, by which the queue is ordered.",
+            state.quota_usage.past_gpus(now),
+        ),
+    ):
+        series = [
+            ((team,), gpus / MILLI) for (kind, team), gpus in amounts.items() if kind == "team" and gpus >= 1
+        ]
+        yield _highest_first(name, help_text, ["team"], list(series))
 
 
 def _newest_failure_first(service: Service, condition: NodeCondition) -> tuple[bool, float]:

@@ -15,11 +15,18 @@ CALLERS = ("nobody", "forger", "viewer", "node", "teammate", "owner", "admin")
 TABLE = """
                                       nobody forger viewer node teammate owner admin
 GET    /                                 200    200    200  200      200   200   200
-GET    /page/page.js                     200    200    200  200      200   200   200
+GET    /page/assets/page.js              200    200    200  200      200   200   200
 GET    /-/healthy                        200    200    200  200      200   200   200
 GET    /-/ready                          200    200    200  200      200   200   200
 GET    /openapi.json                     200    200    200  200      200   200   200
-GET    /page/board                       401    401    200  403      200   200   200
+GET    /page/map                         401    401    200  403      200   200   200
+GET    /page/queue                       401    401    200  403      200   200   200
+GET    /page/leases                      401    401    200  403      200   200   200
+GET    /page/leases/ANN                  401    401    200  403      200   200   200
+GET    /page/timeline                    401    401    200  403      200   200   200
+GET    /page/trouble                     401    401    200  403      200   200   200
+GET    /page/usage                       401    401    200  403      200   200   200
+GET    /trouble                          401    401    200  403      200   200   200
 GET    /metrics                          401    401    200  403      200   200   200
 GET    /targets                          401    401    200  403      200   200   200
 GET    /usage                            401    401    200  403      200   200   200

@@ -7,7 +7,13 @@ from difflib import get_close_matches
 import click
 
 from promalloc.cli.client_command import CommandResult, client_command
-from promalloc.cli.commands.doctor_findings import MAX_SHOWN, Finding, node_findings, show_findings
+from promalloc.cli.commands.doctor_findings import (
+    MAX_SHOWN,
+    Finding,
+    node_findings,
+    show_findings,
+    trouble_findings,
+)
 from promalloc.client.api import Client
 from promalloc.client.errors import TOKEN_HINT, Json, Refused, Unreachable
 
@@ -35,6 +41,7 @@ def doctor(client: Client, node: str | None) -> CommandResult:
     """Explain why a node is missing or gets no work, and how to fix it. Exits 1 if there is a problem."""
     try:
         found = list(_check_node(client, node) if node else _check_all_nodes(client))
+        found += trouble_findings(client.trouble(), node)
         # Ask each allocator separately, because failover would hide a broken one.
         found[:0] = [finding for url in client.urls for finding in _allocator_findings(Client(url))]
     except Unreachable as error:

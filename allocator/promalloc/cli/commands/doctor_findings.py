@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from promalloc.cli.output import from_now, say
 from promalloc.client.errors import Json
+from promalloc.model import remedies
 from promalloc.model.units import counted, format_size
 
 MAX_SHOWN = 10
@@ -44,34 +45,7 @@ def show_findings(findings: list[Finding], subject: str) -> None:
     say(f"Found {counted(problems, 'problem')}." if problems else f"Nothing is wrong with {subject}.", "bold")
 
 
-_STATE_ADVICE = {
-    "provisioning": "Check that the target can be scraped, and is of a kind in telemetry.sources. "
-    "If it is not a node, remove it from the targets, or exclude it with telemetry.selector.",
-    "lost": "Add it to the scrape targets again. If it is gone for good: promalloc forget {node}",
-    "down": "Check that the machine is on, that its exporter runs, and that no firewall blocks the port.",
-    "stale": "Check that Prometheus still scrapes it, and then its exporter's log.",
-    "unreachable": "Give its exporter an --address that other machines can reach, or open the firewall. "
-    "If only the allocator cannot reach it, set telemetry.probe: disabled in the rules.",
-    "flapping": "Wait. If it recurs, look at its network and the scrape timeout: promalloc events {node}",
-}
-_CHECK_DRIVER_ADVICE = "Run nvidia-smi on the machine, and see its exporter's log."
 _NO_DRIVER_ADVICE = "promalloc reads only NVIDIA GPUs, and needs their driver. The node still takes CPU jobs."
-_RESET_ADVICE = (
-    "On the machine, run `promalloc-exporter withdraw` so that the exporter releases the driver, "
-    "reset the GPU, and run `promalloc-exporter rejoin`."
-)
-# The driver stops reporting these faults once their cause is gone.
-_SELF_CLEARING_FAULT_ADVICE = {
-    "needs_reboot": "Reboot the machine.",
-    "needs_reset": _RESET_ADVICE,
-    "needs_recovery": "Run `nvidia-smi -q` on the machine, and take the GPU recovery action that it shows.",
-    "insufficient_power": "Check its power cables, and reboot the machine.",
-    "irq_issue": "Check the kernel log for interrupt errors, and reboot the machine.",
-}
-_NAME_CONFLICT_ADVICE = {
-    "two machines": "Give each its own name, with the exporter's --node or else a `node` target label.",
-    "two nodes": "Run one exporter on each machine, and scrape it under one name.",
-}
 
 
 def node_findings(node: Json) -> Iterator[Finding]:
@@ -83,15 +57,13 @@ def node_findings(node: Json) -> Iterator[Finding]:
 
 def _state_findings(node: Json) -> Iterator[Finding]:
     name, state, reason = node["name"], node["state"], node["reason"] or ""
-    if state in _STATE_ADVICE:
-        code, advice = state, _STATE_ADVICE[state].format(node=shlex.quote(name))
-        for start, conflict_advice in _NAME_CONFLICT_ADVICE.items():
-            if reason.startswith(start):
-                code, advice = "disputed", conflict_advice
+    if advice := remedies.for_node(state, name):
+        conflict = remedies.for_conflict(reason)
+        code, advice = ("disputed", conflict) if conflict else (state, advice)
         seen = f" Last seen {from_now(node['last_seen'])}." if node["last_seen"] else ""
         yield Finding("problem", code, f"{name} is {state}: {reason}.{seen}", advice)
     elif state == "ready" and reason:
-        advice = _NO_DRIVER_ADVICE if "cannot read" in reason else _CHECK_DRIVER_ADVICE
+        advice = _NO_DRIVER_ADVICE if "cannot read" in reason else remedies.CHECK_DRIVER
         yield Finding("problem", "degraded", f"{name} is ready, but {reason}.", advice)
 
 
@@ -117,7 +89,7 @@ def _gpu_findings(node: Json) -> Iterator[Finding]:
         name = f"GPU {gpu['index']} of {node['name']} ({gpu['uuid']})"
         if gpu["state"] == "faulty" and not gpu["parent"]:
             detail = f"{name} is faulty: {', '.join(gpu['faults']) or 'no cause is given'}."
-            yield Finding("problem", "gpu_faulty", detail, _fault_advice(gpu))
+            yield Finding("problem", "gpu_faulty", detail, remedies.for_faults(gpu["uuid"], gpu["faults"]))
         if gpu["drain_reason"] is not None and not gpu["parent"]:
             detail = f"{name} is drained: {gpu['drain_reason'] or 'no reason is given'}."
             advice = f"{_undrain_advice(node['name'])} --gpu {gpu['index']}"
@@ -133,6 +105,14 @@ def _gpu_findings(node: Json) -> Iterator[Finding]:
             yield Finding("problem", "gpu_intruder", f"{detail}{memory}.", advice)
 
 
+def trouble_findings(trouble: list[Json], node: str | None) -> Iterator[Finding]:
+    """Yields the trouble that a node's own JSON does not show, on one node or on all."""
+    for each in (each for each in trouble if node in (None, each["node"])):
+        if each["lease"] or each["reservation"] or each["kind"] in ("gpu_missing", "gpu_hot"):
+            severity: Literal["problem", "note"] = "note" if each["kind"] == "orphaned" else "problem"
+            yield Finding(severity, each["kind"], each["detail"], each["remedy"], each["node"])
+
+
 def _unusable_gpu_findings(node: Json) -> Iterator[Finding]:
     """Yields one finding for each reason that GPUs of a ready node cannot be granted."""
     name, gpus = node["name"], node["gpus"]
@@ -143,7 +123,7 @@ def _unusable_gpu_findings(node: Json) -> Iterator[Finding]:
         yield Finding("note", "gpu_prohibited", detail, advice)
     if found := [gpu for gpu in gpus if gpu["state"] == "unknown"]:
         detail = f"{name} has no usable readings for {_gpu_list(found)}."
-        yield Finding("problem", "gpu_unknown", detail, f"{_CHECK_DRIVER_ADVICE} Such GPUs are not granted.")
+        yield Finding("problem", "gpu_unknown", detail, f"{remedies.CHECK_DRIVER} Such GPUs are not granted.")
     if found := [gpu for gpu in gpus if gpu["state"] == "foreign"]:
         held = format_size(sum(gpu["foreign_bytes"] or 0 for gpu in found))
         advice = (
@@ -163,18 +143,6 @@ def _unusable_gpu_findings(node: Json) -> Iterator[Finding]:
         )
         detail = f"{name} has {_gpu_list(found)} in MIG mode, with no slice to grant."
         yield Finding("problem", "gpu_split", detail, advice)
-
-
-def _fault_advice(gpu: Json) -> str:
-    persistent = [fault for fault in gpu["faults"] if fault not in _SELF_CLEARING_FAULT_ADVICE]
-    advice = next((text for fault, text in _SELF_CLEARING_FAULT_ADVICE.items() if fault in gpu["faults"]), "")
-    if advice and not persistent:
-        return f"{advice} The fault then clears by itself."
-    clear = f"promalloc-exporter --clear-fault {shlex.quote(gpu['uuid'])}"
-    return (
-        f"{advice or _RESET_ADVICE} Once it is repaired or replaced, run there: {clear} "
-        "(with another exporter, reboot)"
-    )
 
 
 def _gpu_list(gpus: list[Json]) -> str:

@@ -176,6 +176,8 @@ def show_node(node: Json) -> None:
     say(f"Labels: {', '.join(f'{key}={value}' for key, value in node['labels'].items()) or '-'}")
     for kind, name in (node["owner"] or {}).items():
         say(f"Owner: {kind} {name}. Others' jobs must be preemptible.")
+    for gpu in node["missing_gpus"]:
+        say(f"Missing: GPU {gpu['index']} ({gpu['uuid']}), which the node no longer lists.", "yellow")
     if node["reservations"]:
         say(f"Reservations: {abbreviated(node['reservations'])}.")
     memory = f"{format_size(node['free_memory_bytes'])} of {format_size(node['memory_bytes'])} of RAM"
@@ -205,6 +207,7 @@ def _node_row(node: Json) -> tuple[object, ...]:
     gpus = [gpu for gpu in node["gpus"] if gpu["state"] != "split"]
     models = dict.fromkeys(short_model(gpu["model"]) for gpu in node["gpus"] if not gpu["parent"])
     states = Counter(gpu["state"] for gpu in gpus if gpu["state"] != "free")
+    states += Counter(missing=len(node["missing_gpus"]))
     return (
         node["name"],
         node["state"],

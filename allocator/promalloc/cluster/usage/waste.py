@@ -43,6 +43,7 @@ class Waste(NamedTuple):
     since: float
     gpu_seconds: float
     detail: str
+    uuids: tuple[str, ...]
 
     @property
     def team(self) -> str | None:
@@ -51,6 +52,7 @@ class Waste(NamedTuple):
 
 class _QuietGpu(NamedTuple):
     node: str
+    uuid: str
     share: float
     since: float
 
@@ -107,7 +109,7 @@ class WasteFinder:
                     since = self._streaks.continued((lease.id, grant.uuid), sample.taken_at)
                     if sample.taken_at - since >= policy.telemetry.warm_up:
                         kind = WasteKind.PARKED if _holds_memory(lease, grant, sample) else WasteKind.IDLE
-                        quiet[kind].append(_QuietGpu(member.node, grant.share / MILLI, since))
+                        quiet[kind].append(_QuietGpu(member.node, grant.uuid, grant.share / MILLI, since))
         return quiet
 
     def _of_intruders(self, found: Sequence[Intrusion], now: float) -> Iterator[Waste]:
@@ -118,7 +120,9 @@ class WasteFinder:
             holder = next(iter(by_gpu.values())).holder
             shares = {gpu.uuid: gpu.share / MILLI for member in holder.members for gpu in member.gpus}
             gpus = [
-                _QuietGpu(each.node, shares.get(uuid, 0), self._streaks.continued((name, uuid, user), now))
+                _QuietGpu(
+                    each.node, uuid, shares.get(uuid, 0), self._streaks.continued((name, uuid, user), now)
+                )
                 for uuid, each in by_gpu.items()
             ]
             detail = f"they run processes on {counted(len(gpus), 'GPU')} leased to {holder.request.user}"
@@ -136,7 +140,7 @@ class WasteFinder:
                 since, node = self._streaks.continued(uuid, sample.taken_at), table.specs[row].name
                 if sample.taken_at - since >= table.policy.telemetry.warm_up:
                     for user in (users := foreign_users(cluster, slot) or [""]):
-                        by_user[user, node].append(_QuietGpu(node, 1 / len(users), since))
+                        by_user[user, node].append(_QuietGpu(node, uuid, 1 / len(users), since))
         for (user, _), gpus in by_user.items():
             yield _of_gpus(WasteKind.PARKED, user, None, gpus, now)
 
@@ -154,7 +158,8 @@ def _holds_memory(lease: Lease, grant: GpuGrant, sample: NodeSample) -> bool:
 
 def _whole_lease(kind: WasteKind, lease: Lease, gpus: float, since: float, now: float, detail: str) -> Waste:
     nodes = tuple(dict.fromkeys(member.node for member in lease.members))
-    return Waste(kind, lease.request.user, lease, nodes, gpus, since, gpus * (now - since), detail)
+    uuids = tuple(gpu.uuid for member in lease.members for gpu in member.gpus)
+    return Waste(kind, lease.request.user, lease, nodes, gpus, since, gpus * (now - since), detail, uuids)
 
 
 def _of_gpus(kind: WasteKind, user: str, lease: Lease | None, gpus: Sequence[_QuietGpu], now: float) -> Waste:
@@ -177,4 +182,5 @@ def _of_gpus(kind: WasteKind, user: str, lease: Lease | None, gpus: Sequence[_Qu
         min(each.since for each in gpus),
         lost,
         detail,
+        tuple(each.uuid for each in gpus),
     )

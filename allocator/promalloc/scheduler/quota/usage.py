@@ -105,6 +105,9 @@ class QuotaUsage:
         self._now, self._half_life = now, half_life
         self.version += 1
 
+    def held_gpus(self) -> dict[QuotaOwner, float]:
+        return {owner: each.total.gpus for owner, each in self._held.items()}
+
     def past_gpus(self, now: float) -> dict[QuotaOwner, float]:
         return {owner: each.past_at(now, self._half_life) for owner, each in self._held.items()}
 

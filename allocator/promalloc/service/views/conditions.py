@@ -1,4 +1,4 @@
-"""Finds the nodes, GPUs and leases that need an operator's attention, for the metrics and alerts.
+"""Finds the nodes, GPUs and leases that need an operator's attention, for the metrics and /trouble.
 
 A node or GPU has at most one problem at a time, and none while it is drained.
 """
@@ -23,6 +23,7 @@ from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.snapshot import GpuSample
 from promalloc.model.units import MILLI
 from promalloc.service.ledger import Ledger
+from promalloc.service.views.lease_conditions import LeaseCondition, lease_conditions
 
 HOT_FROM = 80.0  # Celsius
 LOST_FAULT = "lost"
@@ -219,9 +220,12 @@ class SlowFindings(NamedTuple):
 
 
 class Findings(NamedTuple):
+    cluster: ClusterState
+    now: float
     expected_nodes: int
     nodes: list[NodeCondition]
     gpus: list[GpuCondition]
+    leases: list[LeaseCondition]
     slow: SlowFindings
 
 
@@ -229,9 +233,14 @@ class Conditions:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._lock = threading.Lock()
-        self._vanished = VanishedGpus()
+        self._vanished, self._following = VanishedGpus(), threading.Lock()
         self._slow = SlowFindings([], [], [], [], [], {})
         self._slow_due = -inf
+
+    def vanished_gpus(self) -> list[GpuCondition]:
+        """Returns the GPUs that their nodes no longer list. It sees only what changes between two calls."""
+        with self._following:
+            return self._vanished.follow(NodeConditions(self._ledger.state.cluster, self._ledger.clock()))
 
     def find(self) -> Findings:
         with self._lock:
@@ -250,5 +259,8 @@ class Conditions:
                     gpus_by_user(live),
                 )
                 self._slow_due = view.now + min((time.thread_time() - started) * _PAUSE_PER_WORK, _MAX_PAUSE)
-            gpus = view.gpus() + self._vanished.follow(view) + self._slow.blank_gpus
-            return Findings(view.expected_nodes(), view.nodes(), gpus, self._slow)
+            gpus = view.gpus() + self.vanished_gpus() + self._slow.blank_gpus
+            of_leases = list(lease_conditions(leases, view.cluster, view.now, {each.uuid for each in gpus}))
+            return Findings(
+                view.cluster, view.now, view.expected_nodes(), view.nodes(), gpus, of_leases, self._slow
+            )

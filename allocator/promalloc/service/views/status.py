@@ -9,7 +9,6 @@ import numpy as np
 
 from promalloc.cluster.free import FreeNode
 from promalloc.cluster.gpu_states import COUNTED_STATES, GpuState
-from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.measured import Usage, activity, idle_time, usage
 from promalloc.cluster.usage.running import is_attributed
 from promalloc.model.booking import Maintenance, Reservation
@@ -17,9 +16,13 @@ from promalloc.model.lease import Lease, LeaseState
 from promalloc.model.node import NodeConfig, NodeState
 from promalloc.model.snapshot import NodeSample
 from promalloc.rules.file import problem_lines
+from promalloc.scheduler.queue.admission import Admission
+from promalloc.scheduler.queue.availability import shown_gpu_states
 from promalloc.service.errors import no_such_node
 from promalloc.service.ledger import Ledger
 from promalloc.service.nodes.refresher import Refresher
+from promalloc.service.state import State
+from promalloc.service.views.conditions import Conditions, GpuCondition
 
 
 class NodeView(NamedTuple):
@@ -34,6 +37,7 @@ class NodeView(NamedTuple):
     gpu_drains: dict[str, str]
     maintenance: Sequence[Maintenance]
     reservations: Sequence[Reservation]
+    missing_gpus: Sequence[GpuCondition]
 
 
 class MeasuredLease(NamedTuple):
@@ -59,49 +63,37 @@ class ClusterTotals(NamedTuple):
 
 class Status:
     def __init__(
-        self, ledger: Ledger, refresher: Refresher, other_warnings: Callable[[], Iterable[str | None]]
+        self,
+        ledger: Ledger,
+        refresher: Refresher,
+        conditions: Conditions,
+        other_warnings: Callable[[], Iterable[str | None]],
     ) -> None:
         self._other_warnings = other_warnings
         self._ledger = ledger
         self._refresher = refresher
+        self._conditions = conditions
 
     def node(self, name: str) -> NodeView:
-        cluster = self._ledger.state.cluster
-        if name not in cluster.table.row_of:
+        admission = self._ledger.admission(self._ledger.state)
+        if (row := admission.cluster.table.row_of.get(name)) is None:
             raise no_such_node(name)
-        return _node_views(cluster, [cluster.table.row_of[name]], self._ledger.clock())[0]
+        return _node_views(admission, [row], self._conditions.vanished_gpus())[0]
 
     def nodes(
         self, states: Sequence[NodeState] | None, after: str, limit: int
     ) -> tuple[list[NodeView], str | None]:
         """Returns one page of nodes in order of name, and the `after` of the next page if there is one."""
-        cluster, now = self._ledger.state.cluster, self._ledger.clock()
+        admission = self._ledger.admission(self._ledger.state)
+        cluster, now = admission.cluster, admission.now
         first = bisect_right(cluster.table.specs, after, key=lambda spec: spec.name) if after else 0
         rows = np.flatnonzero(np.isin(cluster.states(now)[first:], states or list(NodeState))) + first
-        page = _node_views(cluster, rows[:limit].tolist(), now)
+        page = _node_views(admission, rows[:limit].tolist(), self._conditions.vanished_gpus())
         return page, page[-1].config.spec.name if len(rows) > limit else None
 
     def totals(self) -> ClusterTotals:
-        published, now = self._ledger.state, self._ledger.clock()
-        cluster, leases = published.cluster, published.allocations.leases.values()
-        states = cluster.states(now)
-        ready = states == NodeState.READY
-        gpus = np.bincount(cluster.gpu_states(states), minlength=len(GpuState)).tolist()
-        free_cpus, free_memory = cluster.cpus[ready].tolist(), cluster.memory[ready].tolist()
-        nodes = np.bincount(states, minlength=len(NodeState)).tolist()
-        by_state = Counter(lease.state for lease in leases)
-        newest = max((each.sample.taken_at for each in cluster.statuses if each.sample), default=None)
-        return ClusterTotals(
-            {state: nodes[state] for state in NodeState},
-            {state: gpus[state] for state in COUNTED_STATES},
-            {state: by_state[state] for state in (LeaseState.ACTIVE, LeaseState.ORPHANED)},
-            len(published.queue),
-            sum(cluster.table.cpus.tolist()),
-            sum(free_cpus),
-            sum(cluster.table.memory.tolist()),
-            sum(free_memory),
-            None if newest is None else max(0, now - newest),
-        )
+        state = self._ledger.state
+        return cluster_totals(state, self._ledger.admission(state))
 
     def measured(self, lease: Lease) -> MeasuredLease:
         if not (lease.live and lease.members):
@@ -117,8 +109,8 @@ class Status:
             return None
         if self._refresher.problem or not len(cluster.table):
             return self._refresher.problem or "no exporter has answered yet"
-        node = _node_views(cluster, [0], now)[0]
-        example = f"{node.config.spec.name} is {node.state}: {node.reason}"
+        state = NodeState(cluster.states(now)[0])
+        example = f"{cluster.table.specs[0].name} is {state}: {cluster.reason(0, state, now)}"
         return example if len(cluster.table) == 1 else f"for example, {example}"
 
     def warnings(self) -> list[str]:
@@ -131,9 +123,32 @@ class Status:
         ]
 
 
-def _node_views(cluster: ClusterState, rows: list[int], now: float) -> list[NodeView]:
+def cluster_totals(published: State, admission: Admission) -> ClusterTotals:
+    cluster, now, leases = published.cluster, admission.now, published.allocations.leases.values()
+    states = cluster.states(now)
+    ready = states == NodeState.READY
+    gpus = np.bincount(shown_gpu_states(admission, states), minlength=len(GpuState)).tolist()
+    free_cpus, free_memory = cluster.cpus[ready].tolist(), cluster.memory[ready].tolist()
+    nodes = np.bincount(states, minlength=len(NodeState)).tolist()
+    by_state = Counter(lease.state for lease in leases)
+    newest = max((each.sample.taken_at for each in cluster.statuses if each.sample), default=None)
+    return ClusterTotals(
+        {state: nodes[state] for state in NodeState},
+        {state: gpus[state] for state in COUNTED_STATES},
+        {state: by_state[state] for state in (LeaseState.ACTIVE, LeaseState.ORPHANED)},
+        len(published.queue),
+        sum(cluster.table.cpus.tolist()),
+        sum(free_cpus),
+        sum(cluster.table.memory.tolist()),
+        sum(free_memory),
+        None if newest is None else max(0, now - newest),
+    )
+
+
+def _node_views(admission: Admission, rows: list[int], vanished: Sequence[GpuCondition]) -> list[NodeView]:
+    cluster, now = admission.cluster, admission.now
     states, table = cluster.states(now), cluster.table
-    gpu_states, views = cluster.gpu_states(states), []
+    gpu_states, views = shown_gpu_states(admission, states), []
     for row in rows:
         state, spec = NodeState(states[row]), table.specs[row]
         views.append(
@@ -153,6 +168,7 @@ def _node_views(cluster: ClusterState, rows: list[int], now: float) -> list[Node
                 },
                 cluster.timeline.maintenance.get(spec.name, ()),
                 cluster.timeline.reservations.get(row, ()),
+                [each for each in vanished if each.node == spec.name],
             )
         )
     return views

@@ -1,185 +1,99 @@
-"""Works out what the status page shows: counts of all GPUs, and one page of the nodes that match a filter."""
+"""Keeps what the open status pages share, so that fifty of them cost little more than one."""
 
-from collections.abc import Collection, Iterator, Mapping
-from math import ceil
+import threading
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from promalloc.cluster.gpu_states import COUNTED_STATES, GpuState
-from promalloc.cluster.node_table import NodeTable
-from promalloc.cluster.state import ClusterState, Codes
-from promalloc.cluster.usage.measured import idle_seconds, may_be_idle
-from promalloc.model.lease import Lease
-from promalloc.model.node import NodeConfig, NodeState
-from promalloc.model.selectors import Mask
+from promalloc.cluster.usage.gpu_time import UsageTotals
+from promalloc.model.event import Event
+from promalloc.model.periods import DAY
+from promalloc.service.event_log import EventLog
 from promalloc.service.ledger import Ledger
+from promalloc.service.state import State
+from promalloc.service.upkeep.meter import Meter
+from promalloc.service.upkeep.waste_watch import WasteWatch
+from promalloc.service.views.overview import LatelyEnded, Overview
+from promalloc.service.views.page_search import PageSearch
+from promalloc.service.views.trouble import Trouble
+from promalloc.store.usage import UsageFilter
 
-NODES_PER_PAGE = 120
-_IDLE_CHECK_INTERVAL = 60.0
-# To people, a leased GPU that does nothing is a state of its own. To placement it is only leased.
-GPU_STATES = (*map(str, GpuState), "idle")
-_IDLE = len(GpuState)
-
-
-class PageFilter(NamedTuple):
-    text: str = ""
-    gpu_states: Collection[str] = ()
-    node_states: Collection[str] = ()
-
-
-class PageView(NamedTuple):
-    """The data for one page. Each array has an entry for every node, or for every GPU, of the cluster."""
-
-    cluster: ClusterState
-    now: float
-    node_states: Codes
-    gpu_states: Codes  # positions in GPU_STATES
-    gpu_matches: Mask
-    idle_for: Mapping[str, float]  # by lease
-    simulated: int
-    matching: int
-    page: int
-    pages: int
-    rows: list[int]
-
-    def gpu_counts(self) -> dict[str, int]:
-        counts = np.bincount(self.gpu_states, minlength=len(GPU_STATES)).tolist()
-        uncounted = set(GpuState) - set(COUNTED_STATES)
-        return {state: counts[code] for code, state in enumerate(GPU_STATES) if code not in uncounted}
+ALWAYS_FRESH_UP_TO = 2000  # GPUs and leases
+_MAX_AGE, _MAX_USAGE_AGE = 5.0, 60.0  # seconds, in a larger cluster
+_ENDED_FOUND_FOR = 600.0
+_MAX_ENDED_KEPT = 5000
+_MAX_EVENTS = 8
 
 
-class _IdleCheck(NamedTuple):
-    lease: Lease
-    checked_at: float
-    idle: bool
-
-
-class SearchIndex:
-    """Searches nodes and GPUs by text. It keeps the text that changes only with the node table."""
-
-    def __init__(self, table: NodeTable) -> None:
-        self.table = table
-        self.simulated = sum(config.labels.get("simulated") == "true" for config in table.configs)
-        self._slot_of = {gpu.uuid: slot for slot, gpu in enumerate(table.gpus)}
-        self._node_texts = [_describe(config).casefold() for config in table.configs]
-        self._gpu_texts = [f" {gpu.model} {gpu.uuid}".casefold() for gpu in table.gpus]
-
-    def slots_of(self, lease: Lease) -> list[int]:
-        slot_of = self._slot_of
-        return [slot_of[gpu.uuid] for member in lease.members for gpu in member.gpus if gpu.uuid in slot_of]
-
-    def search(self, text: str, cluster: ClusterState, leases: Mapping[str, Lease]) -> tuple[Mask, Mask]:
-        """Returns the nodes that match every word, and the GPUs that do so together with their node."""
-        nodes, gpus = np.ones(len(self.table), np.bool_), np.ones(len(self.table.gpus), np.bool_)
-        words = set(text.casefold().split())
-        node_texts, gpu_texts = self._texts(cluster, leases) if words else ([], [])
-        for word in words:
-            on_node = np.array([word in each for each in node_texts], np.bool_)
-            on_gpu = np.array([word in each for each in gpu_texts], np.bool_)
-            nodes &= on_node
-            gpus &= on_gpu | on_node[self.table.row_of_slot]
-        return nodes, gpus
-
-    def _texts(self, cluster: ClusterState, leases: Mapping[str, Lease]) -> tuple[list[str], list[str]]:
-        nodes, gpus = self._node_texts.copy(), self._gpu_texts.copy()
-        for row, reason in cluster.drains.items():
-            nodes[row] += f" {reason.casefold()}"
-        for uuid, text in _gpu_notes(cluster):
-            if uuid in self._slot_of:
-                gpus[self._slot_of[uuid]] += f" {text.casefold()}"
-        for lease in leases.values():
-            if not lease.live:
-                continue
-            request = lease.request
-            text = f" {lease.id} {request.user} {request.job or ''}".casefold()
-            for member in lease.members:
-                if not member.gpus and member.node in self.table.row_of:
-                    nodes[self.table.row_of[member.node]] += text
-            for slot in self.slots_of(lease):
-                gpus[slot] += text
-        return nodes, gpus
-
-
-def _describe(config: NodeConfig) -> str:
-    labels = (f"{key}={value}" for key, value in config.labels.items())
-    return " ".join((config.spec.name, config.spec.address, *labels))
-
-
-def _gpu_notes(cluster: ClusterState) -> Iterator[tuple[str, str]]:
-    """Yields GPUs' UUIDs with their drain reasons, their faults, and the users of their processes."""
-    yield from cluster.gpu_drains.items()
-    for status in cluster.statuses:
-        for uuid, reading in status.sample.gpus.items() if status.sample else ():
-            if reading.uses or reading.faults:
-                yield uuid, " ".join((*reading.faults, *(use.user for use in reading.uses)))
+class SharedView(NamedTuple):
+    overview: Overview
+    search: PageSearch
+    events: Sequence[Event]  # the newest first
 
 
 class StatusPage:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._index: SearchIndex | None = None
-        self._idle_checks: dict[str, _IdleCheck] = {}
-
-    def view(self, wanted: PageFilter, page: int) -> PageView:
-        """Returns one page. Pages count from 1, and a number past the end gives the last page."""
-        published, now = self._ledger.state, self._ledger.clock()
-        cluster, leases = published.cluster, published.allocations.leases
-        index, node_states = self._index_of(cluster.table), cluster.states(now)
-        table, gpus = cluster.table, cluster.gpu_states(node_states)
-
-        idle_for = self._idle_times(leases.values(), cluster, now)
-        idle = np.zeros(len(gpus), dtype=np.bool_)
-        idle[[slot for lease_id in idle_for for slot in index.slots_of(leases[lease_id])]] = True
-        is_fresh = (node_states > NodeState.STALE)[table.row_of_slot]
-        gpus[idle & is_fresh & (gpus == GpuState.LEASED)] = _IDLE
-
-        node_matches, gpu_matches = index.search(wanted.text, cluster, leases)
-        if wanted.gpu_states:
-            codes = [code for code, state in enumerate(GPU_STATES) if state in wanted.gpu_states]
-            gpu_matches &= np.isin(gpus, codes)
-            node_matches[:] = False
-        node_matches |= table.count(gpu_matches) > 0
-        if wanted.node_states:
-            node_matches &= np.isin(
-                node_states, [each for each in NodeState if str(each) in wanted.node_states]
-            )
-
-        rows = np.flatnonzero(node_matches)
-        pages = max(1, ceil(len(rows) / NODES_PER_PAGE))
-        page = min(page, pages)
-        shown = rows[(page - 1) * NODES_PER_PAGE : page * NODES_PER_PAGE].tolist()
-        return PageView(
-            cluster,
-            now,
-            node_states,
-            gpus,
-            gpu_matches,
-            idle_for,
-            index.simulated,
-            len(rows),
-            page,
-            pages,
-            shown,
+    def __init__(
+        self,
+        ledger: Ledger,
+        trouble: Callable[[], list[Trouble]],
+        waste: WasteWatch,
+        events: EventLog,
+        meter: Meter,
+    ) -> None:
+        self._ledger, self._trouble, self._waste, self._events, self._meter = (
+            ledger,
+            trouble,
+            waste,
+            events,
+            meter,
         )
+        self._shared: SharedView | None = None
+        self._making = threading.Lock()
+        self._usage: dict[int, tuple[UsageTotals, float]] = {}  # by the number of days
 
-    def _index_of(self, table: NodeTable) -> SearchIndex:
-        index = self._index
-        if index is None or index.table is not table:
-            index = self._index = SearchIndex(table)
-        return index
+    def view(self) -> SharedView:
+        """Returns the present view. In a large cluster it may be a few seconds old."""
+        shared = self._shared
+        if shared and self._is_recent(shared.overview.now, _MAX_AGE):
+            return shared
+        # While one caller makes a new view of a large cluster, the others take the last one.
+        if not self._making.acquire(
+            blocking=not (shared and self._is_recent(shared.overview.now, 2 * _MAX_AGE))
+        ):
+            assert shared
+            return shared
+        try:
+            if self._shared is None or not self._is_recent(self._shared.overview.now, _MAX_AGE):
+                self._shared = self._new_view()
+            return self._shared
+        finally:
+            self._making.release()
 
-    def _idle_times(self, leases: Collection[Lease], cluster: ClusterState, now: float) -> dict[str, float]:
-        """Returns how long each idle lease has idled. A check is slow, so its result is kept a while."""
-        known, checks, times = self._idle_checks, {}, {}
-        for lease in leases:
-            if lease.idle_since is None or not may_be_idle(lease, cluster, now):
-                continue
-            check = known.get(lease.id)
-            if check is None or check.lease is not lease or now - check.checked_at > _IDLE_CHECK_INTERVAL:
-                check = _IdleCheck(lease, now, idle_seconds(lease, cluster, now) is not None)
-            checks[lease.id] = check
-            if check.idle:
-                times[lease.id] = now - lease.idle_since
-        self._idle_checks = checks
-        return times
+    def usage(self, days: int) -> tuple[UsageTotals, float]:
+        """Returns the GPU time of the last few days in UTC, and the time that it reaches."""
+        if (known := self._usage.get(days)) is None or not self._is_recent(known[1], _MAX_USAGE_AGE):
+            today = int(self._ledger.clock() // DAY)
+            known = self._usage[days] = self._meter.report(UsageFilter(today - days + 1, today), by_day=False)
+        return known
+
+    def _is_recent(self, made_at: float, max_age: float) -> bool:
+        state = self._ledger.state
+        size = len(state.cluster.table.gpus) + len(state.allocations.leases) + len(state.queue)
+        return size > ALWAYS_FRESH_UP_TO and 0 <= self._ledger.clock() - made_at < max_age
+
+    def _new_view(self) -> SharedView:
+        state = self._ledger.state
+        admission = self._ledger.admission(state)
+        ended = self._lately_ended(state, admission.now)
+        overview = Overview(state, admission, self._trouble(), self._waste.current(), ended)
+        return SharedView(overview, PageSearch(overview), self._events.newest(_MAX_EVENTS))
+
+    def _lately_ended(self, state: State, now: float) -> LatelyEnded:
+        """Returns the leases that ended a short while ago, so that an open page's filter still finds them."""
+        ended = {each.id: (each, now) for each in state.allocations.leases.values() if not each.live}
+        if self._shared and (last := self._shared.overview).now > now - _ENDED_FOUND_FOR:
+            ended |= {each.id: (each, now) for each in last.running if state.lease(each.id) is None}
+            earlier = {
+                name: each for name, each in last.lately_ended.items() if each[1] > now - _ENDED_FOUND_FOR
+            }
+            ended = earlier | ended
+        return dict(list(ended.items())[-_MAX_ENDED_KEPT:])

@@ -14,7 +14,9 @@ from promalloc.web.schemas.cluster import (
     ClusterReply,
     Health,
     Readiness,
+    TroubleList,
     cluster_view,
+    trouble_view,
 )
 from promalloc_exporter import __version__
 
@@ -26,6 +28,12 @@ _CAUSE_HIDDEN = "call with a viewer's token to see why"
 def get_cluster(context: RouteContext) -> ClusterReply:
     """Show the totals of nodes, GPUs, cores, memory and leases."""
     return cluster_view(context.service.status.totals())
+
+
+@routes.add("GET /trouble", allow=READERS)
+def list_trouble(context: RouteContext) -> TroubleList:
+    """List the nodes, GPUs, leases, reservations and newcomers that need attention, each with its remedy."""
+    return TroubleList(trouble=list(map(trouble_view, context.service.trouble())))
 
 
 @routes.add("GET /-/healthy", allow=PUBLIC._replace(rate_bucket=None))

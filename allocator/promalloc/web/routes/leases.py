@@ -89,7 +89,7 @@ def list_leases(context: RouteContext, query: LeasesQuery) -> LeaseList:
     leases = context.service.leases
     page, after = (leases.noticed(wanted), None) if query.preempted else leases.page(wanted)
     return LeaseList(
-        leases=[_current_view(context.service, lease) for lease in page], next=next_page_url(after)
+        leases=[current_view(context.service, lease) for lease in page], next=next_page_url(after)
     )
 
 
@@ -97,7 +97,7 @@ def list_leases(context: RouteContext, query: LeasesQuery) -> LeaseList:
 def list_queue(context: RouteContext, query: QueueQuery) -> LeaseList:
     """List the first waiting leases, in the order of the queue."""
     waiting = context.service.leases.in_queue_order(query.limit)
-    return LeaseList(leases=[_current_view(context.service, lease) for lease in waiting], next=None)
+    return LeaseList(leases=[current_view(context.service, lease) for lease in waiting], next=None)
 
 
 @routes.add(
@@ -109,11 +109,11 @@ def list_queue(context: RouteContext, query: QueueQuery) -> LeaseList:
 def get_lease(context: RouteContext, lease_id: str, query: LeaseQuery) -> JsonReply:
     """Show one lease, or wait for it to leave the queue or to be preempted."""
     service = context.service
-    lease = _find_lease(service, lease_id)
+    lease = find_lease(service, lease_id)
     if query.wait and query.state in (None, lease.state) and (lease.queued or lease.request.preemptible):
         service.leases.wait(lease, query.wait)
-        lease = _find_lease(service, lease_id)
-    return _lease_reply(_current_view(service, lease, recheck=True))
+        lease = find_lease(service, lease_id)
+    return _lease_reply(current_view(service, lease, recheck=True))
 
 
 @routes.add(
@@ -134,13 +134,13 @@ def launch(context: RouteContext, lease_id: str, kind: str, query: Query) -> Lau
     }
     if kind not in launchers:
         raise HttpProblem("not_found", f"There is no launcher {quoted(kind)}: use {', '.join(launchers)}.")
-    lease = _find_lease(service, lease_id)
+    lease = find_lease(service, lease_id)
     if not lease.live:
         raise HttpProblem("lease_ended", f"Lease {lease.id} is {lease.state}: ask for a new one.")
     if lease.queued:
         raise HttpProblem("busy", f"Lease {lease.id} is still queued: wait until it is active.", 1)
     try:
-        plan = launchers[kind](parse_lease(_current_view(service, lease)))
+        plan = launchers[kind](parse_lease(current_view(service, lease)))
     except LaunchError as error:
         raise HttpProblem("cannot_launch", str(error)) from None
     return LaunchReply(lease=lease.id, kind=kind, **plan)
@@ -161,7 +161,7 @@ def renew(context: RouteContext, lease_id: str, body: RenewBody) -> LeaseReply:
         )
         raise HttpProblem("unauthenticated", detail)
     lease = context.service.allocator.renew(lease_id, body.ttl, body.max_runtime, context.actor)
-    return _current_view(context.service, lease)
+    return current_view(context.service, lease)
 
 
 @routes.add("DELETE /leases/<lease_id>", allow=LEASE_OWNER, errors=["not_found"])
@@ -170,23 +170,23 @@ def release(context: RouteContext, lease_id: str, query: EndQuery) -> LeaseReply
     lease = context.service.allocator.release(
         lease_id, query.stopped, query.exit_code, query.cause, context.actor, query.reason
     )
-    return _current_view(context.service, lease)
+    return current_view(context.service, lease)
 
 
 @routes.add("DELETE /leases/<lease_id>/members/<member>", allow=LEASE_OWNER, errors=["not_found", "busy"])
 def release_member(context: RouteContext, lease_id: str, member: str, query: ReleaseQuery) -> LeaseReply:
     """Release one member of a lease and keep the rest. It is safe to repeat."""
     lease = context.service.allocator.release_member(lease_id, member, query.stopped, context.actor)
-    return _current_view(context.service, lease)
+    return current_view(context.service, lease)
 
 
-def _find_lease(service: Service, lease_id: str) -> Lease:
+def find_lease(service: Service, lease_id: str) -> Lease:
     if (lease := service.leases.get(lease_id)) is None:
         raise no_such_lease(lease_id)
     return lease
 
 
-def _current_view(service: Service, lease: Lease, recheck: bool = False) -> LeaseReply:
+def current_view(service: Service, lease: Lease, recheck: bool = False) -> LeaseReply:
     """Renders a lease with its measured use, its place in the queue and its GPUs' present indices.
 
     With `recheck`, what blocks a queued lease is worked out again.
@@ -209,7 +209,7 @@ def _grant_reply(
         raise _refused(service, result, asked)
     lease = result.lease
     if result.repeated:
-        return _lease_reply(_current_view(service, lease), 200, "repeated")
+        return _lease_reply(current_view(service, lease), 200, "repeated")
     if result.blocked_by:
         position = service.queue.on_joining(lease, result.blocked_by)
         return _lease_reply(lease_view(lease, _UNMEASURED, position), 202, "queued")

@@ -1,4 +1,4 @@
-"""The replies of the routes about the whole cluster: its totals and its health."""
+"""The replies of the routes about the whole cluster: its totals, its health and its trouble."""
 
 from typing_extensions import TypedDict
 
@@ -6,6 +6,7 @@ from promalloc.cluster.gpu_states import GpuState
 from promalloc.model.node import NodeState
 from promalloc.model.units import from_thousandths
 from promalloc.service.views.status import ClusterTotals
+from promalloc.service.views.trouble import Trouble
 
 
 class ClusterReply(TypedDict):
@@ -33,6 +34,34 @@ class Readiness(TypedDict):
     status: str
     telemetry: str
     warnings: list[str]
+
+
+class TroubleReply(TypedDict):
+    kind: str
+    detail: str
+    remedy: str
+    node: str | None
+    gpu: str | None
+    lease: str | None
+    reservation: str | None
+    newcomer: str | None
+
+
+class TroubleList(TypedDict):
+    trouble: list[TroubleReply]
+
+
+def trouble_view(trouble: Trouble) -> TroubleReply:
+    return {
+        "kind": trouble.kind,
+        "detail": trouble.detail,
+        "remedy": trouble.remedy,
+        "node": trouble.node,
+        "gpu": trouble.gpu,
+        "lease": trouble.lease.id if trouble.lease else None,
+        "reservation": trouble.reservation,
+        "newcomer": trouble.newcomer,
+    }
 
 
 def cluster_view(totals: ClusterTotals) -> ClusterReply:

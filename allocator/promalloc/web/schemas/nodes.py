@@ -94,6 +94,11 @@ class NodeGpu(TypedDict):
     temperature: float | None
 
 
+class MissingGpu(TypedDict):
+    uuid: str
+    index: int
+
+
 class PlannedDrain(TypedDict):
     start: str
     end: str | None
@@ -123,6 +128,7 @@ class NodeReply(TypedDict):
     free_disk_bytes: int | None
     free_gpus: int
     gpus: list[NodeGpu]
+    missing_gpus: list[MissingGpu]
     leases: list[str]
 
 
@@ -194,6 +200,7 @@ def node_view(node: NodeView, last_seen: float | None) -> NodeReply:
             _gpu_view(gpu, readings.get(gpu.uuid, GpuSample()), free, state, node)
             for gpu, free, state in gpus
         ],
+        "missing_gpus": [{"uuid": each.uuid, "index": each.number} for each in node.missing_gpus],
         "leases": list(dict.fromkeys(held.lease.id for held in node.free.allocations if held.lease.live)),
     }
 

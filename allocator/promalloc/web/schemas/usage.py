@@ -214,13 +214,13 @@ def waste_view(query: WasteQuery, found: list[Waste]) -> WasteList:
     ]
     lost = _hours(sum(each.gpu_seconds for each in matching))
     return {
-        "waste": list(map(_waste_view, matching[: query.limit])),
+        "waste": list(map(waste_case_view, matching[: query.limit])),
         "count": len(matching),
         "gpu_hours": lost,
     }
 
 
-def _waste_view(waste: Waste) -> WasteReply:
+def waste_case_view(waste: Waste) -> WasteReply:
     lease = waste.lease
     warning = lease.warning if lease and waste.kind in (WasteKind.PARKED, WasteKind.IDLE) else None
     return {

@@ -1,35 +1,57 @@
-// Formats states and amounts.
+// Formats amounts and times. A time is in seconds since 1970, or is a text from the API.
 
-export const GPU_STATES = {
-  free: { mark: "F", meaning: "Can be granted whole" },
-  leased: { mark: "L", meaning: "Held whole by one lease" },
-  shared: { mark: "S", meaning: "Held in part by one or more leases" },
-  idle: { mark: "I", meaning: "Leased, but unused for longer than a job takes to start" },
-  foreign: { mark: "O", meaning: "Used by other processes, which belong to no lease" },
-  settling: { mark: "~", meaning: "Its lease has ended, and no reading has shown it empty yet" },
-  faulty: { mark: "!", meaning: "The exporter reports a fault" },
-  drained: { mark: "D", meaning: "Taken out of service" },
-  unavailable: { mark: "–", meaning: "Unused, but its node takes no new work, or its compute mode is prohibited" },
-  unknown: { mark: "?", meaning: "No fresh, usable reading" },
-};
+const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+const CLOCK = { hour: "2-digit", minute: "2-digit" };
+const TIMES = new Intl.DateTimeFormat(undefined, CLOCK);
+const DAYS_AND_TIMES = new Intl.DateTimeFormat(undefined, { weekday: "short", day: "numeric", month: "short", ...CLOCK });
 
-const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
-
-export const number = (amount) => NUMBERS.format(amount);
+export const number = (amount) => NUMBERS.format(amount >= 100 ? Math.round(amount) : amount);
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const percent = (share) => `${Math.round(share * 100)}%`;
+
+export const shortModel = (model) => model.replace(/^NVIDIA /, "");
+
+export const words = (name) => name.replaceAll("_", " ");
+
+export const joined = (parts, between = ", ") => parts.filter(Boolean).join(between);
 
 // Formats two sizes in the unit that suits the second, such as ["12", "80 GiB"].
 export function sizes(part, whole) {
   const [unit, name] = whole >= 2 ** 42 ? [2 ** 40, "TiB"] : [2 ** 30, "GiB"];
-  const scaled = (bytes) => number(bytes / unit >= 100 ? Math.round(bytes / unit) : bytes / unit);
+  const scaled = (bytes) => number(Math.round((10 * bytes) / unit) / 10);
   return [scaled(part), `${scaled(whole)} ${name}`];
 }
 
+export const size = (bytes) => sizes(bytes, bytes)[1];
+
 export function duration(seconds) {
   if (seconds < 120) return `${Math.max(0, Math.round(seconds))} s`;
-  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
-  return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
+}
+
+export const secondsOf = (time) => (typeof time === "string" ? Date.parse(time) / 1000 : time);
+
+// Formats a time in the browser's zone, with its day unless that is today.
+export function when(time, now) {
+  const [date, today] = [time, now].map((each) => new Date(secondsOf(each) * 1000));
+  return (date.toDateString() === today.toDateString() ? TIMES : DAYS_AND_TIMES).format(date);
+}
+
+export function fromNow(time, now) {
+  const ahead = secondsOf(time) - now;
+  return ahead > 0 ? `in ${duration(ahead)}` : `${duration(-ahead)} ago`;
+}
+
+export const whenAndFromNow = (time, now) => `${when(time, now)} (${fromNow(time, now)})`;
+
+// Says when a running lease ends, in words that follow its name.
+export function ending({ end, expires, state, told_to_leave: toldToLeave }, now) {
+  if (toldToLeave) return `must leave by ${when(end, now)}`;
+  if (end) return `${end > now ? "ends by" : "was to end by"} ${when(end, now)}`;
+  return state === "orphaned" ? "no time limit" : `no time limit, renewed until ${when(expires, now)}`;
 }
 
 // Formats [0, 1, 2, 5] as "0–2, 5".

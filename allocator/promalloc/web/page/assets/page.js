@@ -1,147 +1,138 @@
-// Keeps the filter in the URL, fetches the nodes that match it, and refreshes them every few seconds.
+// Draws the frame of the page: the header, the notices, the links to the views, and the present view.
 
-import { arrange, byId, fill } from "./elements.js";
-import { drawNotices, drawSummary } from "./summary.js";
-import { askForToken, authorization, onSignIn } from "./token.js";
-import { Tile } from "./tile.js";
+import { Component, render } from "./libraries/preact.module.js";
+import { Dialog } from "./actions.js";
+import { hasToken, setToken } from "./api.js";
 import { counted, duration, number } from "./format.js";
+import { Field, Link, html, onFields, text } from "./parts.js";
+import { needsToken, refresh, start, state, update, viewOf } from "./state.js";
+import { LeaseView } from "./views/lease.js";
+import { LeasesView, QueueView } from "./views/lists.js";
+import { MapView } from "./views/map.js";
+import { TimelineView } from "./views/timeline.js";
+import { TroubleView } from "./views/trouble.js";
+import { UsageView } from "./views/usage.js";
 
-const REFRESH_MS = 5000;
-const TIMEOUT_MS = 10000;
-const DEBOUNCE_MS = 150;
-const PROBLEM_TYPE = "application/problem+json";
+const VIEWS = {
+  map: { title: "Map", View: MapView },
+  queue: { title: "Queue", View: QueueView, count: ({ cluster }) => cluster.queued },
+  leases: { title: "Leases", View: LeasesView, count: ({ cluster }) => cluster.leases },
+  timeline: { title: "Timeline", View: TimelineView },
+  trouble: { title: "Trouble", View: TroubleView, count: ({ problems }) => problems },
+  usage: { title: "Usage", View: UsageView },
+  lease: { title: "Lease", View: LeaseView },
+};
+// These are about what the URL asks for, so the allocator is well and asking again cannot help.
+const BAD_URL = ["not_found", "invalid_request"];
 
-const filter = filterInUrl();
-let tiles = new Map();
-let data, dataTime, timer, newestCall;
-let paused = false;
+const clockTime = (milliseconds) => new Date(milliseconds).toLocaleTimeString();
 
-function filterInUrl() {
-  const given = new URLSearchParams(location.search);
-  const names = (key) => new Set((given.get(key) ?? "").split(",").filter(Boolean));
-  const page = Number(given.get("page"));
-  return {
-    q: (given.get("q") ?? "").slice(0, byId("search").maxLength),
-    gpu: names("card"), // the URL's name for GPU states
-    node: names("node"),
-    page: Number.isSafeInteger(page) && page > 1 ? page : 1,
-  };
+function Page() {
+  const { summary, data, failure, question } = state;
+  const { title, View } = VIEWS[viewOf(state.url)];
+  document.title = `promalloc: ${needsToken() ? "sign in" : failure ? "not up to date" : title}`;
+  const content = html`
+    <${Tabs} />
+    <main tabindex="-1" class=${failure ? "outdated" : ""}>
+      ${data ? html`<${View} data=${data} now=${summary.now} />` : !failure && html`<p class="quiet">Loading…</p>`}
+    </main>`;
+  return html`
+    <${Header} />
+    <${Notices} />
+    ${needsToken() ? html`<main><${SignIn} /></main>` : content}
+    ${question && html`<${Dialog} question=${question} />`}`;
 }
 
-function query() {
-  const { q, gpu, node, page } = filter;
-  const fields = { q, card: [...gpu].join(), node: [...node].join(), page: page > 1 && page };
-  const text = String(new URLSearchParams(Object.entries(fields).filter(([, value]) => value)));
-  return text && `?${text.replaceAll("%2C", ",")}`;
-}
-
-function keepInUrl() {
-  if (location.search !== query()) history.replaceState(null, "", location.pathname + query());
-}
-
-function changeFilter(fields, delay = 0) {
-  Object.assign(filter, { page: 1 }, fields);
-  newestCall = undefined; // ignore any reply in flight, which is for the old filter
-  clearTimeout(timer);
-  timer = setTimeout(refresh, delay);
-}
-
-async function refresh() {
-  clearTimeout(timer);
-  keepInUrl();
-  const call = (newestCall = fetchData());
-  const { reply, problem, refusal } = await call;
-  if (call !== newestCall) return;
-  askForToken(Boolean(refusal));
-  if (refusal) {
-    drawNotices(undefined, authorization().Authorization && { title: "The token was refused.", text: refusal });
-    fill(byId("freshness"), "Not signed in");
-    document.title = "promalloc: sign in";
-    return;
+function Header() {
+  const { summary, paused } = state;
+  const { simulated, cluster, caller } = needsToken() ? {} : (summary ?? {});
+  function pause() {
+    update({ paused: !paused });
+    refresh();
   }
-  if (!paused && !document.hidden) timer = setTimeout(refresh, REFRESH_MS);
-  if (reply) {
-    [data, dataTime] = [reply, new Date().toLocaleTimeString()];
-    filter.page = data.page;
-    keepInUrl();
-    draw();
+  function signOut() {
+    setToken(null);
+    location.reload();
   }
-  const shown = data ? `What is shown is from ${dataTime}.` : "";
-  drawNotices(data, problem && { title: problem, text: `${shown} This page keeps trying.` });
-  document.body.classList.toggle("disconnected", Boolean(problem));
-  document.title = problem ? "promalloc: no answer" : `promalloc: ${counted(data.gpu_states.free, "free GPU")}`;
-  if (problem) fill(byId("freshness"), data ? `Last answer ${dataTime}` : "No answer yet");
+  return html`
+    <header>
+      <h1><img src="page/assets/icon.svg" alt="" width="22" height="22" />promalloc</h1>
+      ${simulated > 0 && html`
+        <p id="simulated">${simulated === cluster.nodes ? "Demo: all nodes are simulated" : `Simulated: ${counted(simulated, "node")}`}</p>`}
+      <${Freshness} />
+      <button id="pause" type="button" aria-pressed=${paused} onClick=${pause}>Pause</button>
+      ${caller && html`<p id="caller" class="quiet">${text(caller.user)} (${caller.role})</p>`}
+      ${hasToken() && !needsToken() && html`<button type="button" onClick=${signOut}>Sign out</button>`}
+    </header>`;
 }
 
-async function fetchData() {
-  try {
-    const options = { headers: authorization(), signal: AbortSignal.timeout(TIMEOUT_MS) };
-    const response = await fetch(`page/board${query()}`, options);
-    if (response.ok) return { reply: await response.json() };
-    if ([401, 403].includes(response.status) && response.headers.get("Content-Type") === PROBLEM_TYPE) {
-      return { refusal: (await response.json()).detail };
-    }
-    return { problem: `The allocator's address answers with HTTP ${response.status}.` };
-  } catch {
-    return { problem: "Cannot reach the allocator." };
+// The age of the readings goes on growing while no new ones come.
+class Freshness extends Component {
+  componentDidMount() {
+    setInterval(() => this.forceUpdate(), 1000);
+  }
+
+  render() {
+    const { summary, receivedAt } = state;
+    const age = summary?.cluster.telemetry_age_seconds ?? null;
+    const reading = age === null ? "" : ` · newest reading ${duration(age + (Date.now() - receivedAt) / 1000)} old`;
+    const words = needsToken() ? "Not signed in" : summary ? `Updated ${clockTime(receivedAt)}${reading}` : "No answer yet";
+    return html`<p id="freshness" class="quiet">${words}</p>`;
   }
 }
 
-function draw() {
-  drawSummary(data, filter);
-  tiles = new Map(data.nodes.map(({ name }) => [name, tiles.get(name) ?? new Tile()]));
-  for (const node of data.nodes) tiles.get(node.name).draw(node, data.leases);
-  arrange(byId("map"), [...tiles.values()].map((tile) => tile.root));
-
-  const { nodes, telemetry_age_seconds: age } = data.cluster;
-  const filtered = Boolean(filter.q || filter.gpu.size || filter.node.size);
-  const all = counted(nodes, "node");
-  fill(byId("matching"), filtered ? `Matching: ${number(data.matching)} of ${all}` : all);
-  fill(byId("freshness"), `Updated ${dataTime}`, age !== null && ` · newest reading ${duration(age)} old`);
-  fill(byId("position"), `Page ${data.page} of ${data.pages}`);
-  byId("clear").hidden = !filtered;
-  byId("pager").hidden = data.pages === 1;
-  // Not the `disabled` attribute, which would take the focus from the button.
-  byId("previous").setAttribute("aria-disabled", data.page === 1);
-  byId("next").setAttribute("aria-disabled", data.page === data.pages);
+function Notices() {
+  const { summary, data, failure, paused, receivedAt, outcome } = state;
+  const notice = ({ level, title, text: rest }) => html`<p class="notice ${level}"><strong>${title}</strong> ${rest}</p>`;
+  const shown = data ? `What is shown is from ${clockTime(receivedAt)}.` : "";
+  const again = paused || BAD_URL.includes(failure?.code) ? "" : " This page keeps trying.";
+  const notices = needsToken()
+    ? [hasToken() && { level: "error", title: "The token was refused.", text: failure.detail }]
+    : [
+        failure && { level: "error", title: failure.detail, text: shown + again },
+        paused && { level: "warning", title: "Paused.", text: shown },
+        ...(summary?.notices ?? []),
+      ];
+  return html`
+    <div id="notices" role="alert" class=${failure ? "pinned" : ""}>${notices.filter(Boolean).map(notice)}</div>
+    <div id="outcome" role="status">
+      ${outcome && html`
+        <p class="notice ${outcome.failed ? "error" : "good"}">
+          <span>${outcome.text}</span><button type="button" onClick=${() => update({ outcome: undefined })}>Dismiss</button>
+        </p>`}
+    </div>`;
 }
 
-function turnPage(step) {
-  changeFilter({ page: Math.min(data.pages, Math.max(1, filter.page + step)) });
-  if (byId("map").getBoundingClientRect().top < 0) byId("map").scrollIntoView();
+function Tabs() {
+  const tab = ([view, { title, count }]) => html`
+    <${Link} to=${{ view: view !== "map" && view }} aria-current=${view === viewOf(state.url) ? "page" : undefined}>
+      ${title}${state.summary && count?.(state.summary) > 0 && html` <b>${number(count(state.summary))}</b>`}
+    <//>`;
+  return html`<nav id="views" aria-label="Views">${Object.entries(VIEWS).filter(([view]) => view !== "lease").map(tab)}</nav>`;
 }
 
-function toggleState({ target }) {
-  const button = target.closest("button");
-  if (!button) return;
-  const chosen = filter[button.dataset.kind];
-  if (!chosen.delete(button.value)) chosen.add(button.value);
-  changeFilter({});
+const focus = (input) => input && queueMicrotask(() => input.focus());
+
+function SignIn() {
+  function signIn({ token }) {
+    setToken(token);
+    document.getElementById("token").value = "";
+    refresh();
+  }
+  return html`
+    <form class="panel fields" onSubmit=${onFields(signIn)}>
+      <${Field} label="Token">
+        <input id="token" name="token" type="password" required pattern="\\s*[!-~]+\\s*" autocomplete="off" ref=${focus} />
+      <//>
+      <button>Sign in</button>
+      <p class="quiet">A viewer's token is enough to look. It is kept until this tab closes.</p>
+    </form>`;
 }
 
-byId("search").value = filter.q;
-byId("search").addEventListener("input", ({ target }) => changeFilter({ q: target.value }, DEBOUNCE_MS));
-byId("gpu-states").addEventListener("click", toggleState);
-byId("node-states").addEventListener("click", toggleState);
-byId("previous").addEventListener("click", () => turnPage(-1));
-byId("next").addEventListener("click", () => turnPage(1));
-byId("clear").addEventListener("click", () => {
-  byId("search").value = "";
-  byId("search").focus();
-  changeFilter({ q: "", gpu: new Set(), node: new Set() });
-});
-byId("pause").addEventListener("click", () => {
-  paused = !paused;
-  byId("pause").setAttribute("aria-pressed", paused);
-  refresh();
-});
 document.addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target === byId("search") || event.ctrlKey || event.metaKey) return;
+  const search = document.getElementById("search");
+  if (event.key !== "/" || !search || event.target.closest("input, select, dialog") || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  byId("search").focus();
+  search.focus();
 });
-document.addEventListener("visibilitychange", () => {
-  if (!document.hidden && !paused) refresh();
-});
-onSignIn(refresh);
-refresh();
+start(() => render(html`<${Page} />`, document.getElementById("page")));
