@@ -104,9 +104,7 @@ def main(nodes: int, queued: int, pages: int) -> None:
         with _allocator(directory, nodes) as address:
             caller = Caller(address)
             wait_until(lambda: caller.get("/waste?limit=1")["count"] == len(leases), TIMEOUT, interval=1)
-            print(
-                f"{nodes:,} nodes of 8 GPUs, {len(leases):,} idle leases, {queued:,} queued jobs; {machine()}\n"
-            )
+            print(f"{nodes:,} nodes, {len(leases):,} idle leases, {queued:,} queued jobs; {machine()}\n")
             met = [_time_views(address, leases[0]), _time_grants(address, pages)]
     raise SystemExit(not all(met))
 
@@ -160,9 +158,8 @@ def _time_views(address: str, lease: str) -> bool:
                 times[title].append(page.evaluate(_WHEN_DRAWN))
     print("| View | Median | Slowest | Target |\n" + "|---" * 4 + "|")
     for title, each in times.items():
-        print(
-            f"| {title} | {rounded(median(each))} ms | {rounded(max(each))} ms | {verdict(median(each) < MAX_DRAW_MS)} |"
-        )
+        figures = f"{rounded(median(each))} ms | {rounded(max(each))} ms"
+        print(f"| {title} | {figures} | {verdict(median(each) < MAX_DRAW_MS)} |")
     return all(median(each) < MAX_DRAW_MS for each in times.values())
 
 

@@ -37,7 +37,7 @@ def _leases() -> list[Panel]:
         label_table(
             "Leases in trouble",
             "promalloc_allocator_lease_trouble",
-            ["lease", "user", "problem", "node"],
+            ["lease", "user", "problem"],
             when_empty="None",
         ).span(24),
     ]

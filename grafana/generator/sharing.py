@@ -29,6 +29,10 @@ def _by(labels: str, metric: str) -> str:
     return f"max by ({labels}) (promalloc_allocator_{metric})"
 
 
+def _of_teams(query: str) -> str:
+    return f'label_replace({query}, "team", "no team", "team", "")'
+
+
 def _waits() -> list[Panel]:
     def quantile(share: float) -> str:
         buckets = "increase(promalloc_allocator_wait_seconds_bucket[$__range])"
@@ -55,9 +59,9 @@ def _waits() -> list[Panel]:
 def _fairness() -> list[Panel]:
     asked = _by("user, team", "queued_gpus")
     return [
-        stacked_graph("GPUs held by team", _by("team", "team_gpus"), "{{team}}"),
-        stacked_graph("GPUs waited for by team", f"sum by (team) ({asked})", "{{team}}"),
-        graph("Past use by team", _by("team", "team_past_gpus"), "{{team}}").description(
+        stacked_graph("GPUs held by team", _of_teams(_by("team", "team_gpus")), "{{team}}"),
+        stacked_graph("GPUs waited for by team", _of_teams(f"sum by (team) ({asked})"), "{{team}}"),
+        graph("Past use by team", _of_teams(_by("team", "team_past_gpus")), "{{team}}").description(
             "The mean of a team's GPUs, in which older times weigh less. It orders the queue."
         ),
         ranked_table(
@@ -92,7 +96,7 @@ def _waste() -> list[Panel]:
         stacked_graph("Wasted GPUs by user", f"sum by (user) ({wasted})", "{{user}}").span(12),
         ranked_table(
             "Cases of waste",
-            _by("kind, user, lease, node", "waste_seconds"),
+            _by("kind, user, lease", "waste_seconds"),
             "lasted",
             "s",
             when_empty="None",

@@ -79,10 +79,8 @@ def test_panels_count_the_leases_and_their_gpus(prometheus):
 def test_panels_say_who_waits_and_what_is_in_trouble(prometheus):
     wait_until(lambda: shown(prometheus, titled("Waiting jobs")) == {"": 1})
     wait_until(lambda: list(shown(prometheus, titled("Longest wait by user"))) == ["data cy"])
-    wait_until(lambda: shown(prometheus, titled("GPUs held by team")) == {"": 3})
-    wait_until(
-        lambda: "demo-05-cpu node_silent cy" in "".join(shown(prometheus, titled("Leases in trouble")))
-    )
+    wait_until(lambda: shown(prometheus, titled("GPUs held by team")) == {"no team": 3})
+    wait_until(lambda: "node_silent cy" in "".join(shown(prometheus, titled("Leases in trouble"))))
 
 
 def test_panels_name_the_node_and_the_gpu(prometheus):

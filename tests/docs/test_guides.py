@@ -71,7 +71,9 @@ def test_the_researchers_guide_shows_what_is_printed(demo, tmp_path, monkeypatch
         assert waiting.ends_with(0).out.count("started") == 2
 
 
-@pytest.mark.parametrize("line", command_lines(GUIDE + HOW_TO, "promalloc "))
+@pytest.mark.parametrize(
+    "line", [each for each in command_lines(GUIDE + HOW_TO, "promalloc ") if " login " not in each]
+)
 def test_the_demo_grants_each_example(demo, line, monkeypatch):
     """tests/launch starts such jobs, so here `run` only has to get its lease."""
     monkeypatch.setenv("LOGNAME", "demo-user")

@@ -1,6 +1,7 @@
 """Follows a fault, a GPU that vanishes and a hand-started process from the driver to the status page."""
 
 import getpass
+import shutil
 import subprocess
 
 from playwright.sync_api import expect
@@ -48,6 +49,7 @@ def test_the_page_marks_a_gpu_that_the_node_stops_listing(tmp_path):
         exporter = site.exporters["gpu-1"]
         wait_for_gpus(allocator, "gpu-1", ["free"] * 8)
         exporter.stop()
+        shutil.rmtree(exporter.state_dir)  # with its state, it would list the GPU as faulty
         exporter.append("count=7")
         exporter.start()
         wait_for_gpus(allocator, "gpu-1", ["free"] * 7)

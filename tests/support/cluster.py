@@ -45,7 +45,7 @@ def demo_cluster(make_cluster):
     cluster = make_cluster(*nodes, rules=(REPOSITORY / "rules/default.yaml").read_text())
     cluster.demo_jobs = DemoJobs(cluster.service, nodes)
     cluster.demo_jobs.submit()
-    cluster.scrape()
+    cluster.scrape(after=0)
     return cluster
 
 

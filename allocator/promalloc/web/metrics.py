@@ -284,7 +284,7 @@ def _sharing_metrics(state: State, now: float) -> Iterator[_CappedMetric]:
         ),
     ):
         series = [
-            ((team,), gpus / MILLI) for (kind, team), gpus in amounts.items() if kind == "team" and gpus >= 1
+            ((team,), gpus / MILLI) for (kind, team), gpus in amounts.items() if kind == "team" and gpus > 0
         ]
         yield _highest_first(name, help_text, ["team"], list(series))
 

@@ -109,7 +109,9 @@ def trouble_findings(trouble: list[Json], node: str | None) -> Iterator[Finding]
     """Yields the trouble that a node's own JSON does not show, on one node or on all."""
     for each in (each for each in trouble if node in (None, each["node"])):
         if each["lease"] or each["reservation"] or each["kind"] in ("gpu_missing", "gpu_hot"):
-            severity: Literal["problem", "note"] = "note" if each["kind"] == "orphaned" else "problem"
+            severity: Literal["problem", "note"] = (
+                "note" if each["kind"] in ("orphaned", "gpu_hot") else "problem"
+            )
             yield Finding(severity, each["kind"], each["detail"], each["remedy"], each["node"])
 
 
