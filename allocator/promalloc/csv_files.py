@@ -30,10 +30,10 @@ def read_rows(
 ) -> Iterator[T]:
     """Yields each row as `parse` reads it from the row's cells by column, and from the file's separator.
 
-    `parse` may raise ValueError. Titles above the header, comments and empty rows are skipped.
+    `parse` may raise ValueError. Titles above the header, comments, code fences and empty rows are skipped.
     """
     # A comment stays as an empty line, so that the lines keep their numbers.
-    rest = ("" if line.lstrip(' \t"').startswith("#") else line for line in lines)
+    rest = ("" if line.lstrip(' \t"').startswith(("#", "```")) else line for line in lines)
     above, separator, names = _header(rest, columns, required)
     if not other_columns and (unknown := [each for each in names if each and each not in columns]):
         advice = f"delete it, or name it one of {', '.join(columns)}"

@@ -166,7 +166,7 @@ def test_a_refused_or_wrong_file_changes_nothing(guarded, run, tmp_path):
     [
         code_blocks(read_pages("how-to/manage-tokens"), "csv")[0],
         "\ufeffOur users\r\n\r\nUser;Teams;Expires\r\n"
-        "ann;vision, students;30 Sep 2099\r\n;;\r\n bob ;students;\r\n",
+        "ann;vision, students;30 Sep 2099\r\n;;\r\n bob ;students;\r\n```",
     ],
 )
 def test_tokens_are_made_in_bulk(guarded, run, tmp_path, saved):

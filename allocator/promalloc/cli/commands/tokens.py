@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple, TextIO, TypeVar
 from urllib.parse import quote, urlsplit
 
 import click
@@ -29,6 +29,8 @@ from promalloc.rules.reader import choice
 from promalloc.store.private_files import make_private_folder
 from promalloc.token_secrets import digest
 from promalloc.web.auth.token_file import TokenFileError, editing, new_token, read_token_file, read_tokens
+
+T = TypeVar("T")
 
 MAX_AT_ONCE = 10_000
 _COLUMNS = ("user", "team", "teams", "role", "expires")
@@ -223,13 +225,14 @@ def _read_holders(file: TextIO, defaults: _Holder) -> list[_Holder]:
     seen: set[str] = set()
 
     def holder(cells: dict[str, str], _separator: str) -> _Holder:
-        try:
-            user = user_or_team_name(cells.get("user", ""))
-            listed = re.split("[,;|\n]", f"{cells.get('team', '')},{cells.get('teams', '')}")
-            teams = [user_or_team_name(each) for each in listed if each.strip()]
-            expires = parse_future_time(cells["expires"]) if cells.get("expires") else defaults.expires
-        except click.BadParameter as error:
-            raise ValueError(error.message) from None
+        user = _cell("user", user_or_team_name, cells.get("user", ""))
+        listed = re.split("[,;|\n]", f"{cells.get('team', '')},{cells.get('teams', '')}")
+        teams = [_cell("teams", user_or_team_name, each) for each in listed if each.strip()]
+        expires = (
+            _cell("expires", parse_future_time, cells["expires"])
+            if cells.get("expires")
+            else defaults.expires
+        )
         if user.casefold() in {ANONYMOUS, *seen} or len(seen) >= MAX_AT_ONCE:
             raise ValueError(
                 f"{quoted(user)} is listed twice, is {ANONYMOUS}, or is beyond row {MAX_AT_ONCE}"
@@ -250,6 +253,13 @@ def _read_holders(file: TextIO, defaults: _Holder) -> list[_Holder]:
     if not holders:
         raise click.ClickException(f"{file.name} has no users below its header")
     return holders
+
+
+def _cell(column: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except click.BadParameter as error:
+        raise ValueError(f"{column}: {error.message}") from None
 
 
 def _access(client: Client | None, path: Path | None, url: str | None, ca_file: Path | None) -> Login:
