@@ -185,10 +185,13 @@ class Allocator:
         cause: EndCause | None = None,
         actor: str = ANONYMOUS,
         reason: str | None = None,
+        if_queued: bool = False,
     ) -> Lease:
         """Ends a lease. `stopped` says that its job has ended too, so that its GPUs need not settle."""
 
         def change(write: Write, lease: Lease) -> Lease:
+            if if_queued and lease.live and not lease.queued:
+                raise ApiError("busy", f"Lease {lease.id} has started meanwhile, so it was not cancelled.")
             lease = with_outcome(lease, exit_code, cause) if lease.members else lease
             if not lease.live:
                 return replace(lease, stopped=True) if stopped and lease.members else lease

@@ -174,3 +174,37 @@ def test_the_demo_s_jobs_start_and_stop_with_their_leases(make_cluster):
         cluster.scrape()
     assert cluster.get(f"/leases/{waiting['lease']}")["usage"]["gpu_utilization"] == 0.9
     assert sorted(each["kind"] for each in cluster.get("/waste")["waste"]) == ["intruder", "parked"]
+
+
+@pytest.mark.parametrize(
+    ("view", "words", "jobs"),
+    [
+        ("leases", "GPU-simulated-11-3", ["pretrain"]),
+        ("leases", "preemptible", ["sweep"]),
+        ("leases", "h10*", ["pretrain"]),
+        ("queue", "demo-20-h100", ["finetune"]),
+        ("queue", "held", ["finetune"]),
+        ("queue", "demo-01-h100", []),
+    ],
+)
+def test_a_lease_is_found_by_what_it_has_or_holds(make_cluster, view, words, jobs):
+    assert [
+        each["job"] for each in demo_cluster(make_cluster).get(f"/page/{view}?q={words}")["leases"]
+    ] == jobs
+
+
+def test_the_timeline_has_only_the_filter_s_reservations_and_the_nodes_of_its_days(make_cluster):
+    cluster = make_cluster(node("a", 2))
+    for user in ("ann", "bob"):
+        cluster.reserve(5 * 86400, "1h", gpus=1, user=user)
+    found = cluster.get("/page/timeline?q=ann")
+    assert ([each["user"] for each in found["reservations"]], found["nodes"]) == (["ann"], [])
+    assert cluster.get("/page/timeline?days=7")["matching"] == 1
+
+
+def test_a_lease_beyond_its_time_is_listed_once(make_cluster):
+    cluster = make_cluster(node("a", 1))
+    cluster.start(cluster.grant(gpus=1, max_runtime="1m"))
+    for _ in range(12):
+        cluster.scrape()
+    assert [each["kind"] for each in cluster.get("/page/trouble")["problems"]] == ["overtime"]

@@ -144,6 +144,8 @@ def test_an_admin_drains_plans_maintenance_and_accepts_a_newcomer(lab, site, scr
         expect(site.tile("b")).to_contain_text(shown)
         site.press("Dismiss")
         site.press(undo)
+        if label == "From":
+            site.press("Cancel the maintenance")
         expect(site.tile("b")).not_to_contain_text(shown)
         site.press("Dismiss")
     site.visit("?view=trouble")
@@ -161,7 +163,7 @@ def test_a_dry_run_gives_the_answer_and_a_command_that_works(lab, site, screen, 
     for workers, answer in (
         ("3", "Waiting will not help"),
         ("2", "In the queue it would start at about"),
-        ("1", "It would start now, on b."),
+        ("1", "It would start at once, on b."),
     ):
         page.get_by_label("GPUs per worker").fill("4")
         page.get_by_label("Workers").fill(workers)
@@ -219,3 +221,32 @@ def test_the_timeline_draws_each_kind_where_it_is_due(lab, site):
     )
     site.press("3 days")
     expect(page.locator("#timeline")).to_contain_text("reserved for ann")
+
+
+def test_cancelling_never_ends_a_job_that_has_started_meanwhile(lab, site):
+    page = site.open(lab.cluster, "?view=queue")
+    site.press(f"Cancel {lab.waiting}")
+    lab.cluster.release({"lease": lab.running}, stopped=True)
+    lab.cluster.scrape()
+    site.press("Cancel the lease")
+    expect(page.locator("#outcome")).to_contain_text("has started meanwhile")
+    assert lab.cluster.state_of({"lease": lab.waiting}) == "active"
+
+
+def test_a_double_click_acts_once(lab, site):
+    lab.cluster.http.post("/announce", json={"node": "other", "port": 2})
+    page = site.open(lab.cluster, "?view=trouble")
+    accept = page.get_by_role("button", name="Accept")
+    accept.first.click()
+    expect(accept).to_have_count(1)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    site.visit("?view=timeline").get_by_text("Reserve GPUs").click()
+    for label, value in (("Start", "2027-01-17T09:00"), ("Duration", "1h"), ("User", "cy")):
+        page.get_by_label(label, exact=True).fill(value)
+    site.press("Reserve", exact=True)
+    expect(page.get_by_label("Duration")).to_be_empty()
+    assert sorted(each["state"] for each in lab.cluster.get("/newcomers")["newcomers"]) == [
+        "accepted",
+        "pending",
+    ]

@@ -49,5 +49,5 @@ def lease_conditions(
         yield from (LeaseCondition(lease, problem, node) for node, problem in by_node.items())
         if lease.notice and now > lease.gone_by:
             yield LeaseCondition(lease, LeaseProblem.OVERSTAY)
-        elif lease.state is LeaseState.ORPHANED:
+        elif lease.state is LeaseState.ORPHANED and now < lease.runs_until:  # later it is waste, as overtime
             yield LeaseCondition(lease, LeaseProblem.ORPHANED)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from math import inf
 
 from promalloc.cluster.memo import lazy, memoized
 from promalloc.cluster.usage.waste import Waste, WasteKind
@@ -87,12 +88,17 @@ class Overview:
         return sorted(found, key=lambda model: (bool(found[model].parent), -(found[model].memory or 0)))
 
     @lazy
-    def rows_spoken_for(self) -> set[int]:
-        """Returns the nodes that have a lease, a hold, a reservation, a drain or planned maintenance."""
-        cluster, table = self.cluster, self.cluster.table
+    def taken_from(self) -> dict[int, float]:
+        """Returns, by row, from when a node has a lease, a hold, a reservation, a drain or maintenance."""
+        cluster, table, timeline = self.cluster, self.cluster.table, self.cluster.timeline
         leased = (
             row for row, node in enumerate(cluster.nodes) if any(each.lease.live for each in node.allocations)
         )
         held = (row for each in self.holders if each.hold for row in held_rows(table, each.hold))
-        planned = (table.row_of[name] for name in cluster.timeline.maintenance if name in table.row_of)
-        return {*leased, *held, *planned, *cluster.drains, *cluster.timeline.reservations}
+        starts = {row: at for row, at in enumerate(timeline.maintenance_at.tolist()) if at < inf}
+        starts |= {
+            row: min(booked[0].start, starts.get(row, inf))
+            for row, booked in timeline.reservations.items()
+            if booked
+        }
+        return starts | dict.fromkeys((*leased, *held, *cluster.drains), self.now)

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import translate
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -29,8 +30,15 @@ from promalloc.service.views.overview import Overview
 ANY_TROUBLE, MISSING = "trouble", "missing"
 _MAX_WORDS = 10
 _WORD = re.compile(r'(?:"[^"]*"|\S)+')
+_PIECE = re.compile(r"[^\W_]+")
+_OTHER_TROUBLE = ("gpu_faulty", "gpu_missing", "gpu_hot", "no_driver", "name_conflict", "gpu_conflict")
 _STATE_WORDS = frozenset(
-    (*map(str, (*GpuState, *NodeState, *LeaseState, *LeaseProblem, *WasteKind)), ANY_TROUBLE, MISSING)
+    (
+        *map(str, (*GpuState, *NodeState, *LeaseState, *LeaseProblem, *WasteKind)),
+        *_OTHER_TROUBLE,
+        ANY_TROUBLE,
+        MISSING,
+    )
 )
 
 
@@ -60,8 +68,13 @@ class _WordIndex:
     def find(self, word: str) -> list[int]:
         if "*" in word:
             matches = re.compile(translate(re.sub(r"[?[]", r"[\g<0>]", word))).match
-            entries = (*self._names.items(), *self._phrases.items())
-            return [each for text, numbers in entries if matches(text) for each in numbers]
+            named = (numbers for text, numbers in self._names.items() if matches(text))
+            phrased = (
+                numbers
+                for text, numbers in self._phrases.items()
+                if any(map(matches, (text, *_PIECE.findall(text))))
+            )
+            return [each for numbers in chain(named, phrased) for each in numbers]
         occurs_in = re.compile(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])").search
         found = (numbers for text, numbers in self._phrases.items() if word in text and occurs_in(text))
         return [*self._names.get(word, ()), *(each for numbers in found for each in numbers)]
@@ -106,19 +119,45 @@ class PageSearch:
         return np.flatnonzero(nodes | (table.count(gpus) > 0)).tolist(), gpus
 
     def leases(self, leases: Sequence[Lease], wanted: PageFilter) -> Sequence[Lease]:
-        """Returns the leases that match by themselves, or by a node that they are on."""
-        for word in wanted.words:
-            ids = {self._claims[at].id for at in self._claim_index.find(word)}
-            names = {self._table.specs[row].name for row in _hardware_indexes(self._table).nodes.find(word)}
-            leases = [each for each in leases if each.id in ids or any(m.node in names for m in each.members)]
-        if states := wanted.states:
-            kinds, any_kind = self._overview.problems_by_lease, ANY_TROUBLE in states
-            leases = [
-                each
-                for each in leases
-                if each.state in states or any(any_kind or kind in states for kind in kinds.get(each.id, ()))
-            ]
-        return leases
+        """Returns the leases that match by themselves, or by a node or a GPU that they have or hold."""
+        for ids in map(self._claims_with, wanted.words):
+            leases = [each for each in leases if each.id in ids]
+        return (
+            [each for each in leases if not wanted.states.isdisjoint(self._states_of(each))]
+            if wanted.states
+            else leases
+        )
+
+    def reservations(self, wanted: PageFilter) -> list[Reservation]:
+        found = [
+            each
+            for each in self._overview.cluster.timeline.bookings.values()
+            if isinstance(each, Reservation)
+        ]
+        for ids in map(self._claims_with, wanted.words):
+            found = [each for each in found if each.id in ids]
+        return found
+
+    def _claims_with(self, word: str) -> set[str]:
+        table, hardware = self._table, _hardware_indexes(self._table)
+        ids = {self._claims[at].id for at in self._claim_index.find(word)}
+        places = {table.specs[row].name for row in hardware.nodes.find(word)}
+        places.update(table.gpus[slot].uuid for slot in hardware.gpus.find(word))
+        for claim in self._claims if places else ():
+            if any(
+                each.node in places or any(gpu.uuid in places for gpu in each.gpus) for each in claim.members
+            ):
+                ids.add(claim.id)
+        return ids
+
+    def _states_of(self, lease: Lease) -> list[str]:
+        problems = self._overview.problems_by_lease.get(lease.id, ())
+        more = {
+            ANY_TROUBLE: problems,
+            MISSING: LeaseProblem.GPU_LOST in problems,
+            str(GpuState.HELD): lease.hold,
+        }
+        return [lease.state, *problems, *(state for state, applies in more.items() if applies)]
 
     def _nowhere(self) -> _Places:
         return _Places(np.zeros(len(self._table), np.bool_), np.zeros(len(self._table.gpus), np.bool_))
@@ -143,7 +182,9 @@ class PageSearch:
             np.isin(overview.gpu_states, [each for each in GpuState if str(each) in states]),
         )
         for each in overview.trouble:
-            if states.isdisjoint((ANY_TROUBLE, MISSING if each.kind == "gpu_missing" else each.kind)):
+            if states.isdisjoint(
+                (ANY_TROUBLE, each.kind, MISSING if each.kind == "gpu_missing" else each.kind)
+            ):
                 continue
             if each.lease:
                 self._mark(
@@ -207,7 +248,7 @@ class PageSearch:
                 models = (
                     {gpu.model for member in members for gpu in member.gpus} if members else request.gpu_model
                 )
-                index.add(at, people, models or ())
+                index.add(at, (*people, "preemptible" if request.preemptible else None), models or ())
         return index
 
     @lazy

@@ -64,7 +64,7 @@ class _Tiles:
             # If the node is worse than draining, `reason` explains that instead of the drain.
             drain=cluster.drains.get(row) if state < NodeState.DRAINING else None,
             is_drained=row in cluster.drains,
-            maintenance_at=next((each.start for each in maintenance if not each.has_begun), None),
+            planned_maintenance=[each.start for each in maintenance if not each.has_begun],
             trouble=[
                 each.detail for each in trouble if each.lease or each.kind in ("gpu_missing", "gpu_hot")
             ][: 2 * MAX_NAMED],

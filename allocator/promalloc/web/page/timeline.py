@@ -20,11 +20,10 @@ _MAX_RESERVATIONS = 50
 
 
 def render(view: SharedView, wanted: PageFilter, days: int, page: int) -> Json:
-    overview, cluster, until = view.overview, view.overview.cluster, view.overview.now + days * DAY
-    matching = view.search.places(wanted)[0]
-    rows, place = one_page([row for row in matching if row in overview.rows_spoken_for], page, NODES_PER_PAGE)
-    booked = {each.id: each for row in matching for each in cluster.timeline.reservations.get(row, ())}
-    reservations = sorted(booked.values(), key=lambda each: each.start)
+    overview, until = view.overview, view.overview.now + days * DAY
+    taken = [row for row in view.search.places(wanted)[0] if overview.taken_from.get(row, inf) < until]
+    rows, place = one_page(taken, page, NODES_PER_PAGE)
+    reservations = sorted(view.search.reservations(wanted), key=lambda each: each.start)
     return place | {
         "days": days,
         "nodes": [_node(overview, row, until) for row in rows],

@@ -164,11 +164,11 @@ def renew(context: RouteContext, lease_id: str, body: RenewBody) -> LeaseReply:
     return current_view(context.service, lease)
 
 
-@routes.add("DELETE /leases/<lease_id>", allow=LEASE_OWNER, errors=["not_found"])
+@routes.add("DELETE /leases/<lease_id>", allow=LEASE_OWNER, errors=["not_found", "busy"])
 def release(context: RouteContext, lease_id: str, query: EndQuery) -> LeaseReply:
     """End a lease, and record how its job ended. It is safe to repeat."""
     lease = context.service.allocator.release(
-        lease_id, query.stopped, query.exit_code, query.cause, context.actor, query.reason
+        lease_id, query.stopped, query.exit_code, query.cause, context.actor, query.reason, query.if_queued
     )
     return current_view(context.service, lease)
 

@@ -74,6 +74,7 @@ class EndQuery(ReleaseQuery):
     exit_code: int | None = Field(None, ge=0, le=255, description="The job's exit code, for the record")
     cause: EndCause | None = Field(None, description="Why the job ended, if it did not exit by itself")
     reason: ShortText | None = Field(None, description="Why you end it, for its holder and for the events")
+    if_queued: bool = Field(False, description="Refuse with `busy` if the lease has started")
 
 
 class RenewBody(Body):

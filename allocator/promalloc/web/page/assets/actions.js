@@ -13,9 +13,9 @@ const mayChange = (user) => isAdmin() || (mayRequest() && state.summary.caller.u
 
 export const mayRequest = () => hasRole("user", "admin");
 
-let isBusy = false; // so that a double click makes one call
+let isBusy = false;
 
-// Makes a call, and says what came of it: `describe` words its reply.
+// Makes a call, and says what came of it: `describe` words its reply. Resolves to the reply, if there is one.
 export async function act(request, describe) {
   if (isBusy) return;
   isBusy = true;
@@ -24,10 +24,12 @@ export async function act(request, describe) {
   const unknown = problem && !problem.code ? " It may or may not have been done." : "";
   update({ outcome: { failed: Boolean(problem), text: problem ? problem.detail + unknown : describe(reply) } });
   refresh();
+  return reply;
 }
 
-const button = (label, subject, onClick) =>
-  html`<button type="button" aria-label="${label} ${subject}" onClick=${onClick}>${label}</button>`;
+// The second click of a double click is ignored, since another row may have moved under the pointer by then.
+const button = (label, subject, run) =>
+  html`<button type="button" aria-label="${label} ${subject}" onClick=${({ detail }) => detail > 1 || run()}>${label}</button>`;
 
 const ask = (question) => () => update({ question });
 
@@ -55,7 +57,7 @@ const open = (dialog) => dialog && queueMicrotask(() => dialog.showModal()); // 
 
 const reasonField = html`<${Field} label="Reason (optional)" name="reason" maxlength="200" />`;
 
-export function LeaseActions({ lease: { lease, user, job, state: leaseState, gpus } }) {
+export function LeaseActions({ lease: { lease, user, job, state: leaseState, gpus, end: endsAt } }) {
   if (!mayChange(user) || !["queued", "active", "orphaned"].includes(leaseState)) return null;
   const isQueued = leaseState === "queued";
   const verb = isQueued ? "Cancel" : "Release";
@@ -68,9 +70,13 @@ export function LeaseActions({ lease: { lease, user, job, state: leaseState, gpu
       : `The job loses ${gpus ? `its ${counted(gpus, "GPU")}` : "what it was granted"}. If promalloc started it, it is stopped, and work that it has not saved is lost.`,
     fields: reasonField,
     confirm: `${verb} the lease`,
-    run: (given) => act(["DELETE", `${path("leases", lease)}?${new URLSearchParams(given)}`], (reply) => `Lease ${lease} is ${reply.state}.`),
+    run(given) {
+      const query = new URLSearchParams({ ...given, if_queued: isQueued }); // it may start while the question is open
+      act(["DELETE", `${path("leases", lease)}?${query}`], (reply) => `Lease ${lease} is ${reply.state}.`);
+    },
   });
-  return html`<div class="actions">${button("Renew", lease, renew)}${button(verb, lease, end)}</div>`;
+  const isOutOfTime = endsAt <= state.summary.now;
+  return html`<div class="actions">${!isOutOfTime && button("Renew", lease, renew)}${button(verb, lease, end)}</div>`;
 }
 
 export function ReservationActions({ booked: { reservation, user } }) {
@@ -83,7 +89,12 @@ export function ReservationActions({ booked: { reservation, user } }) {
   return mayChange(user) && button("Cancel", `reservation ${reservation}`, cancel);
 }
 
-export function NodeActions({ node: { name, is_drained: isDrained, maintenance_at: maintenanceAt, gpus } }) {
+// A single GPU can only be drained now, and until it is undrained.
+function allowTimesForWholeNode({ target: { form, value } }) {
+  form.elements.at.disabled = form.elements.duration.disabled = Boolean(value);
+}
+
+export function NodeActions({ node: { name, is_drained: isDrained, planned_maintenance: planned, gpus } }) {
   if (!isAdmin()) return null;
   const route = path("nodes", name, "drain");
   const whole = gpus.filter((gpu) => !gpu.slice);
@@ -93,7 +104,7 @@ export function NodeActions({ node: { name, is_drained: isDrained, maintenance_a
     fields: html`
       ${reasonField}
       <${Field} label="What">
-        <select name="gpu">
+        <select name="gpu" onChange=${allowTimesForWholeNode}>
           <option value="">The whole node</option>
           ${whole.map((gpu) => html`<option value=${gpu.uuid}>Only GPU ${gpu.index}</option>`)}
         </select>
@@ -106,11 +117,17 @@ export function NodeActions({ node: { name, is_drained: isDrained, maintenance_a
         at ? `Maintenance is planned for ${name}.` : `${given.gpu ? "One GPU of " : ""}${name} is drained.`),
   });
   const undrain = (query) => () => act(["DELETE", route + query], (node) => `${name} is now ${node.state}.`);
+  const cancelMaintenance = ask({
+    title: html`Cancel all maintenance that is planned for ${text(name)}?`,
+    warning: `It begins at: ${planned.map((start) => when(start, state.summary.now)).join("; ")}.`,
+    confirm: "Cancel the maintenance",
+    run: () => act(["DELETE", route], () => `No maintenance is planned for ${name}.`),
+  });
   const undrainGpu = (gpu) => button(`Undrain GPU ${gpu.index}`, `of ${name}`, undrain(`?${new URLSearchParams({ gpu: gpu.uuid })}`));
   return html`
     <div class="actions">
       ${isDrained ? button("Undrain", name, undrain("")) : button("Drain", name, drain)}
-      ${!isDrained && maintenanceAt && button("Cancel maintenance", `of ${name}`, undrain(""))}
+      ${!isDrained && planned.length > 0 && button("Cancel maintenance", `of ${name}`, cancelMaintenance)}
       ${whole.filter((gpu) => gpu.drain !== undefined).map(undrainGpu)}
     </div>`;
 }

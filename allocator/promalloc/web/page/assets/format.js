@@ -5,7 +5,10 @@ const CLOCK = { hour: "2-digit", minute: "2-digit" };
 const TIMES = new Intl.DateTimeFormat(undefined, CLOCK);
 const DAYS_AND_TIMES = new Intl.DateTimeFormat(undefined, { weekday: "short", day: "numeric", month: "short", ...CLOCK });
 
-export const number = (amount) => NUMBERS.format(amount >= 100 ? Math.round(amount) : amount);
+export function number(amount) {
+  if (amount > 0 && amount < 0.01) return "under 0.01";
+  return NUMBERS.format(amount >= 100 ? Math.round(amount) : amount);
+}
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -14,6 +17,9 @@ export const percent = (share) => `${Math.round(share * 100)}%`;
 export const shortModel = (model) => model.replace(/^NVIDIA /, "");
 
 export const words = (name) => name.replaceAll("_", " ");
+
+// Words a kind of trouble or waste as something that a lease has. An intruder is someone else.
+export const leaseProblem = (kind) => (kind === "intruder" ? "has an intruder" : words(kind));
 
 export const joined = (parts, between = ", ") => parts.filter(Boolean).join(between);
 

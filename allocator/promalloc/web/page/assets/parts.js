@@ -36,11 +36,11 @@ export const tag = (kind) => html`<span class="tag">${words(kind)}</span> `;
 export const Field = ({ label, children, ...input }) =>
   html`<label class="field">${label}${children ?? html`<input autocomplete="off" ...${input} />`}</label>`;
 
-// Returns a submit handler, which passes on the fields that are not empty.
+// Returns a submit handler, which passes on the fields that are not empty, and the form.
 export const onFields = (then) => (event) => {
   event.preventDefault();
   const fields = [...new FormData(event.target)].map(([name, value]) => [name, value.trim()]);
-  then(Object.fromEntries(fields.filter(([, value]) => value)));
+  then(Object.fromEntries(fields.filter(([, value]) => value)), event.target);
 };
 
 export function Toolbar({ data, total, noun, children }) {

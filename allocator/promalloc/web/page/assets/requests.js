@@ -29,7 +29,7 @@ export function DryRun({ models }) {
   async function run(given) {
     refine({ gpus: "", workers: "", gpu_model: "", max_runtime: "", user: "", page: state.url.page, ...given });
     update({ dryRun: undefined });
-    update({ dryRun: { given, ...(await call("POST", "allocate", { ...toRequest(given), dry_run: true })) } });
+    update({ dryRun: { given, at: new Date().toLocaleTimeString(), ...(await call("POST", "allocate", { ...toRequest(given), dry_run: true })) } });
   }
   const form = html`
     <form class="fields" onSubmit=${onFields(run)}>
@@ -47,9 +47,12 @@ export function DryRun({ models }) {
 }
 
 export function Reserve({ models }) {
-  const reserve = ({ start, ...given }) =>
-    act(["POST", "reservations", { ...toRequest(given), start: new Date(start).toISOString() }], (reply) =>
-      `Reserved from ${when(reply.start, state.summary.now)}. To use it, give a job --reservation ${reply.reservation}.`);
+  async function reserve({ start, ...given }, form) {
+    const describe = (reply) =>
+      `Reserved from ${when(reply.start, state.summary.now)}. To use it, give a job --reservation ${reply.reservation}.`;
+    // With the form empty, a second click cannot book the same again.
+    if (await act(["POST", "reservations", { ...toRequest(given), start: new Date(start).toISOString() }], describe)) form.reset();
+  }
   return mayRequest() && html`
     <details class="panel">
       <summary>Reserve GPUs</summary>
@@ -75,7 +78,7 @@ const ShapeFields = ({ models, gpus, workers, model }) => html`
 
 const toRequest = ({ gpus, workers, ...rest }) => ({ gpus: Number(gpus), workers: Number(workers), ...rest });
 
-function Answer({ given, reply, problem }) {
+function Answer({ given, at, reply, problem }) {
   if (problem && !NOT_NOW.includes(problem.code)) return html`<p class="notice error">${problem.detail}</p>`;
   const nodes = [...new Set(reply?.members.map((member) => member.node))];
   const where = nodes.length > MAX_NODES_NAMED ? counted(nodes.length, "node") : nodes.join(", ");
@@ -83,13 +86,13 @@ function Answer({ given, reply, problem }) {
     ? `In the queue it would start at about ${whenAndFromNow(problem.estimated_start, state.summary.now)}.`
     : "It can wait in the queue, but its start cannot be estimated.";
   return html`
-    <p class="notice ${reply ? "good" : "warning"}">${reply ? `It would start now, on ${where}.` : `${problem.detail} ${start}`}</p>
+    <p class="notice ${reply ? "good" : "warning"}">Tried at ${at}. ${reply ? `It would start at once, on ${where}.` : `${problem.detail} ${start}`}</p>
     <pre><code>${commandFor(given, Boolean(problem))}</code></pre>`;
 }
 
-function commandFor({ gpus, workers, gpu_model: model, max_runtime: maxRuntime }, mustWait) {
+function commandFor({ gpus, workers, gpu_model: model, max_runtime: maxRuntime, user }, mustWait) {
   const quoted = (word) => (/^[\w.:+-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
   const flag = (name, value) => value && `--${name} ${quoted(value)}`;
-  const flags = [flag("gpus", gpus), workers > 1 && flag("workers", workers), flag("gpu-model", model), flag("max-runtime", maxRuntime)];
+  const flags = [flag("gpus", gpus), workers > 1 && flag("workers", workers), flag("gpu-model", model), flag("max-runtime", maxRuntime), flag("user", user)];
   return joined(["promalloc run", ...flags, mustWait && "--wait", "-- python train.py"], " ");
 }

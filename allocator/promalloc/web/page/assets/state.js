@@ -73,7 +73,7 @@ export const needsToken = () => ["unauthenticated", "denied"].includes(state.fai
 function show(url, delay = 0) {
   const isOther = viewOf(url) !== viewOf(state.url) || url.lease !== state.url.lease;
   newestCall = undefined; // ignore any reply in flight, which is for the old URL
-  update({ url, ...(isOther && { data: undefined, outcome: undefined, question: undefined }) });
+  update({ url, ...(isOther && { data: undefined, outcome: undefined, question: undefined, dryRun: undefined }) });
   clearTimeout(timer);
   timer = setTimeout(refresh, delay);
 }

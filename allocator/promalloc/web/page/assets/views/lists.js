@@ -1,9 +1,11 @@
 // The queue and the running leases, as lists that can be sorted.
 
 import { LeaseActions } from "../actions.js";
-import { counted, duration, ending, joined, number, shortModel, whenAndFromNow } from "../format.js";
+import { counted, duration, ending, joined, leaseProblem, number, secondsOf, shortModel, whenAndFromNow } from "../format.js";
 import { Table, Toolbar, html, leaseLink, nodeLink, tag, text } from "../parts.js";
 import { state } from "../state.js";
+
+const SAME_TIME = 120; // seconds
 
 const keyOf = (lease) => lease.lease;
 
@@ -11,7 +13,8 @@ export const gpusOf = ({ gpus, models, workers }) =>
   joined([gpus ? joined([number(gpus), models.map(shortModel).join(", ")], " × ") : "none", workers > 1 && counted(workers, "worker")]);
 
 export function startOf({ starts_by: startsBy, estimated_start: estimate }, now) {
-  const times = [estimate && estimate !== startsBy && `about ${whenAndFromNow(estimate, now)}`, startsBy && `by ${whenAndFromNow(startsBy, now)}`];
+  const isSooner = estimate && !(startsBy && secondsOf(startsBy) - secondsOf(estimate) < SAME_TIME);
+  const times = [isSooner && `about ${whenAndFromNow(estimate, now)}`, startsBy && `by ${whenAndFromNow(startsBy, now)}`];
   return joined(times) || "unknown";
 }
 
@@ -44,7 +47,7 @@ export function LeasesView({ data, now }) {
   const nodes = ({ nodes: named, node_count: count }) =>
     html`${named.map((name, at) => html`${at > 0 && ", "}${nodeLink(name)}`)}${count > named.length && ` and ${number(count - named.length)} more`}`;
   const status = (lease) =>
-    html`${joined([lease.state, lease.preemptible && "preemptible"])} ${lease.problems?.filter((kind) => kind !== lease.state).map(tag)}`;
+    html`${joined([lease.state, lease.preemptible && "preemptible"])} ${lease.problems?.filter((kind) => kind !== lease.state).map(leaseProblem).map(tag)}`;
   const columns = [
     ...WHO_AND_WHAT,
     { title: "Nodes", cell: nodes },

@@ -2,7 +2,7 @@
 
 import { Component } from "../libraries/preact.module.js";
 import { NodeActions } from "../actions.js";
-import { counted, ending, joined, number, percent, ranges, shortModel, sizes, when, words } from "../format.js";
+import { counted, ending, joined, leaseProblem, number, percent, ranges, shortModel, sizes, when } from "../format.js";
 import { html, leaseLink, text } from "../parts.js";
 import { GPU_FLAGS, GPU_STATES } from "./states.js";
 
@@ -17,7 +17,7 @@ export class Tile extends Component {
           <div class="title"><h3>${node.name}</h3><span class="state">${node.state}</span></div>
           <p class="model quiet">${hardware(node.gpus)}</p>
           ${reasons.map((reason) => html`<p class="reason">${reason}</p>`)}
-          ${node.maintenance_at && html`<p class="model">Maintenance from ${when(node.maintenance_at, now)}</p>`}
+          ${node.planned_maintenance.map((start) => html`<p class="model">Maintenance from ${when(start, now)}</p>`)}
           <div class="gpus">${marks(node.gpus, leases, now)}${node.missing_gpus.map(missing)}</div>
           <ul class="holders">${holderLines(node, leases, now)}</ul>
         </div>
@@ -74,7 +74,7 @@ function leaseNote(lease, gpu, now) {
   const isWaiting = lease.state === "queued";
   const isRunning = !isWaiting && gpu.state !== "settling" && ["active", "orphaned"].includes(lease.state);
   const status = isRunning
-    ? joined([lease.preemptible && "preemptible", ...(lease.problems ?? []).map(words)])
+    ? joined([lease.preemptible && "preemptible", ...(lease.problems ?? []).map(leaseProblem)])
     : isWaiting ? "waiting" : "settling";
   return { who: lease.user, what: joined([lease.job, status && `(${status})`], " "), lease: lease.lease, time: isRunning && ending(lease, now) };
 }

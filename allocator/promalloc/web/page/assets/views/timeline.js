@@ -18,7 +18,6 @@ export function TimelineView({ data, now }) {
       <ul class="lanes">
         ${bars.map((bar) => html`<${Bar} bar=${bar} now=${now} span=${span} />`)}
         ${more > 0 && html`<li class="quiet">and ${number(more)} more</li>`}
-        ${!bars.length && html`<li class="quiet">Nothing in these days</li>`}
       </ul>
     </li>`;
   return html`
@@ -36,7 +35,7 @@ function Bar({ bar: { kind, start, end, user, job, gpus, lease }, now, span }) {
   const place = (time) => 100 * Math.min(1, Math.max(0, (time - now) / span));
   const [left, right] = [place(start), end ? place(end) : 100];
   const time = joined([start > now && `from ${when(start, now)}`, end ? `until ${when(end, now)}` : "no known end"], " ");
-  const label = html`${KINDS[kind]} ${user && html`<b>${text(user)}</b> `}${text(job)}${gpus && `, ${counted(gpus, "GPU")}`}, ${time}`;
+  const label = html`${KINDS[kind]}${user && html` <b>${text(user)}</b>`}${job && html` ${text(job)}`}${gpus && `, ${counted(gpus, "GPU")}`}, ${time}`;
   return html`
     <li>
       ${lease ? html`<${Link} to=${{ lease }}>${label}<//>` : label}

@@ -5,10 +5,11 @@ import { counted, duration, joined, number, secondsOf, when } from "../format.js
 import { Pager, Table, html, leaseLink, nodeLink, tag, text, withCode } from "../parts.js";
 
 // Only waste has `gpu_hours`. Its detail does not say whose it is.
-export function describe({ detail, user, since, gpu_hours: hours, reclaim_at: reclaimAt, reclaim_is_trial: isTrial }, now) {
+export function describe({ kind, detail, lease, user, since, gpu_hours: hours, reclaim_at: reclaimAt, reclaim_is_trial: isTrial }, now) {
   if (hours === undefined) return detail;
+  const who = user ?? "an unknown user";
   return joined([
-    `${user ?? "An unknown user"}: ${detail}.`,
+    kind === "intruder" ? `Intruder ${who}: ${detail}.` : `${lease ? "Lease" : "Job"} of ${who}: ${detail}.`,
     `It has lasted ${duration(now - secondsOf(since))}${hours >= 0.01 ? `, and cost ${number(hours)} GPU-hours` : ""}.`,
     reclaimAt && !isTrial && `A rule takes the lease back at ${when(reclaimAt, now)}.`,
   ], " ");
