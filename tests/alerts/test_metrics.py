@@ -2,7 +2,7 @@
 
 from promalloc.model.units import GIB
 from promalloc.site.demo import Process, SimulatedGpu
-from promalloc.web import metrics as web_metrics
+from promalloc.web import capped_metrics
 from tests.support.cluster import node
 from tests.support.exporter import Metrics
 
@@ -21,7 +21,7 @@ def test_a_healthy_fleet_has_as_many_series_as_one_node(make_cluster):
 
 
 def test_over_the_series_limit_the_most_recent_failures_are_kept(make_cluster, monkeypatch):
-    monkeypatch.setattr(web_metrics, "MAX_SERIES", 2)
+    monkeypatch.setattr(capped_metrics, "MAX_SERIES", 2)
     cluster = make_cluster(*map(node, "abcde"))
     for name in "abcd":
         cluster.nodes[name].up = False

@@ -29,7 +29,10 @@ export async function act(request, describe) {
 
 // The second click of a double click is ignored, since another row may have moved under the pointer by then.
 const button = (label, subject, run) =>
-  html`<button type="button" aria-label="${label} ${subject}" onClick=${({ detail }) => detail > 1 || run()}>${label}</button>`;
+  html`
+  <button type="button" aria-label="${label} ${subject}" onClick=${({ detail }) => detail > 1 || run()}>
+    ${label}
+  </button>`;
 
 const ask = (question) => () => update({ question });
 
@@ -62,12 +65,16 @@ export function LeaseActions({ lease: { lease, user, job, state: leaseState, gpu
   const isQueued = leaseState === "queued";
   const verb = isQueued ? "Cancel" : "Release";
   const renew = () =>
-    act(["POST", path("leases", lease, "renew")], (reply) => `Lease ${lease} is renewed until ${when(reply.expires_at, state.summary.now)}.`);
+    act(
+      ["POST", path("leases", lease, "renew")],
+      (reply) => `Lease ${lease} is renewed until ${when(reply.expires_at, state.summary.now)}.`,
+    );
   const end = ask({
     title: html`${verb} lease ${lease} of ${text(user)}${job && html` (${text(job)})`}?`,
     warning: isQueued
       ? "It loses its place in the queue."
-      : `The job loses ${gpus ? `its ${counted(gpus, "GPU")}` : "what it was granted"}. If promalloc started it, it is stopped, and work that it has not saved is lost.`,
+      : `The job loses ${gpus ? `its ${counted(gpus, "GPU")}` : "what it was granted"}. ` +
+        "If promalloc started it, it is stopped, and work that it has not saved is lost.",
     fields: reasonField,
     confirm: `${verb} the lease`,
     run(given) {
@@ -114,7 +121,8 @@ export function NodeActions({ node: { name, is_drained: isDrained, planned_maint
     confirm: "Drain",
     run: ({ at, ...given }) =>
       act(["POST", route, { ...given, at: at && new Date(at).toISOString() }], () =>
-        at ? `Maintenance is planned for ${name}.` : `${given.gpu ? "One GPU of " : ""}${name} is drained.`),
+        at ? `Maintenance is planned for ${name}.` : `${given.gpu ? "One GPU of " : ""}${name} is drained.`,
+      ),
   });
   const undrain = (query) => () => act(["DELETE", route + query], (node) => `${name} is now ${node.state}.`);
   const cancelMaintenance = ask({
@@ -123,7 +131,8 @@ export function NodeActions({ node: { name, is_drained: isDrained, planned_maint
     confirm: "Cancel the maintenance",
     run: () => act(["DELETE", route], () => `No maintenance is planned for ${name}.`),
   });
-  const undrainGpu = (gpu) => button(`Undrain GPU ${gpu.index}`, `of ${name}`, undrain(`?${new URLSearchParams({ gpu: gpu.uuid })}`));
+  const undrainGpu = (gpu) =>
+    button(`Undrain GPU ${gpu.index}`, `of ${name}`, undrain(`?${new URLSearchParams({ gpu: gpu.uuid })}`));
   return html`
     <div class="actions">
       ${isDrained ? button("Undrain", name, undrain("")) : button("Drain", name, drain)}
@@ -133,6 +142,13 @@ export function NodeActions({ node: { name, is_drained: isDrained, planned_maint
 }
 
 export function NewcomerActions({ address }) {
-  const decide = (verb) => () => act(["POST", path("newcomers", address, verb)], (reply) => `${reply.node} is ${reply.state}.`);
-  return isAdmin() && html`<div class="actions">${button("Accept", address, decide("accept"))}${button("Reject", address, decide("reject"))}</div>`;
+  const decide = (verb) => () =>
+    act(["POST", path("newcomers", address, verb)], (reply) => `${reply.node} is ${reply.state}.`);
+  return (
+    isAdmin() &&
+    html`
+      <div class="actions">
+        ${button("Accept", address, decide("accept"))}${button("Reject", address, decide("reject"))}
+      </div>`
+  );
 }

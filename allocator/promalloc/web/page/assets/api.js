@@ -31,7 +31,10 @@ export const path = (...parts) => parts.map(encodeURIComponent).join("/");
 
 // Resolves to { reply } or to { problem }, which always has a `detail`. It has a `code` if an allocator sent it.
 export async function call(method, address, body) {
-  const headers = { ...(token && { Authorization: `Bearer ${token}` }), ...(body && { "Content-Type": "application/json" }) };
+  const headers = {
+    ...(token && { Authorization: `Bearer ${token}` }),
+    ...(body && { "Content-Type": "application/json" }),
+  };
   try {
     const options = { method, headers, body: body && JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) };
     const response = await fetch(address, options);

@@ -3,7 +3,12 @@
 const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const CLOCK = { hour: "2-digit", minute: "2-digit" };
 const TIMES = new Intl.DateTimeFormat(undefined, CLOCK);
-const DAYS_AND_TIMES = new Intl.DateTimeFormat(undefined, { weekday: "short", day: "numeric", month: "short", ...CLOCK });
+const DAYS_AND_TIMES = new Intl.DateTimeFormat(undefined, {
+  weekday: "short",
+  day: "numeric",
+  month: "short",
+  ...CLOCK,
+});
 
 export function number(amount) {
   if (amount > 0 && amount < 0.01) return "under 0.01";

@@ -57,8 +57,13 @@ function Header() {
   return html`
     <header>
       <h1><img src="page/assets/icon.svg" alt="" width="22" height="22" />promalloc</h1>
-      ${simulated > 0 && html`
-        <p id="simulated">${simulated === cluster.nodes ? "Demo: all nodes are simulated" : `Simulated: ${counted(simulated, "node")}`}</p>`}
+      ${
+        simulated > 0 &&
+        html`
+        <p id="simulated">
+          ${simulated === cluster.nodes ? "Demo: all nodes are simulated" : `Simulated: ${counted(simulated, "node")}`}
+        </p>`
+      }
       <${Freshness} />
       <button id="pause" type="button" aria-pressed=${paused} onClick=${pause}>Pause</button>
       ${caller && html`<p id="caller" class="quiet">${text(caller.user)} (${caller.role})</p>`}
@@ -76,14 +81,19 @@ class Freshness extends Component {
     const { summary, receivedAt } = state;
     const age = summary?.cluster.telemetry_age_seconds ?? null;
     const reading = age === null ? "" : ` · newest reading ${duration(age + (Date.now() - receivedAt) / 1000)} old`;
-    const words = needsToken() ? "Not signed in" : summary ? `Updated ${clockTime(receivedAt)}${reading}` : "No answer yet";
+    const words = needsToken()
+      ? "Not signed in"
+      : summary
+        ? `Updated ${clockTime(receivedAt)}${reading}`
+        : "No answer yet";
     return html`<p id="freshness" class="quiet">${words}</p>`;
   }
 }
 
 function Notices() {
   const { summary, data, failure, paused, receivedAt, outcome } = state;
-  const notice = ({ level, title, text: rest }) => html`<p class="notice ${level}"><strong>${title}</strong> ${rest}</p>`;
+  const notice = ({ level, title, text: rest }) =>
+    html`<p class="notice ${level}"><strong>${title}</strong> ${rest}</p>`;
   const shown = data ? `What is shown is from ${clockTime(receivedAt)}.` : "";
   const again = paused || BAD_URL.includes(failure?.code) ? "" : " This page keeps trying.";
   const notices = needsToken()
@@ -96,10 +106,13 @@ function Notices() {
   return html`
     <div id="notices" role="alert" class=${failure ? "pinned" : ""}>${notices.filter(Boolean).map(notice)}</div>
     <div id="outcome" role="status">
-      ${outcome && html`
+      ${
+        outcome &&
+        html`
         <p class="notice ${outcome.failed ? "error" : "good"}">
           <span>${outcome.text}</span><button type="button" onClick=${() => update({ outcome: undefined })}>Dismiss</button>
-        </p>`}
+        </p>`
+      }
     </div>`;
 }
 
@@ -108,7 +121,9 @@ function Tabs() {
     <${Link} to=${{ view: view !== "map" && view }} aria-current=${view === viewOf(state.url) ? "page" : undefined}>
       ${title}${state.summary && count?.(state.summary) > 0 && html` <b>${number(count(state.summary))}</b>`}
     <//>`;
-  return html`<nav id="views" aria-label="Views">${Object.entries(VIEWS).filter(([view]) => view !== "lease").map(tab)}</nav>`;
+  return html`<nav id="views" aria-label="Views">${Object.entries(VIEWS)
+    .filter(([view]) => view !== "lease")
+    .map(tab)}</nav>`;
 }
 
 const focus = (input) => input && queueMicrotask(() => input.focus());
@@ -131,7 +146,8 @@ function SignIn() {
 
 document.addEventListener("keydown", (event) => {
   const search = document.getElementById("search");
-  if (event.key !== "/" || !search || event.target.closest("input, select, dialog") || event.ctrlKey || event.metaKey) return;
+  if (event.key !== "/" || !search || event.target.closest("input, select, dialog") || event.ctrlKey || event.metaKey)
+    return;
   event.preventDefault();
   search.focus();
 });

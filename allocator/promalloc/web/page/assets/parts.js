@@ -73,18 +73,23 @@ export function Pager({ data: { page, pages } }) {
     document.querySelector("main").scrollIntoView({ block: "nearest" });
   }
   // Not the `disabled` attribute, which would take the focus from the button.
-  return pages > 1 && html`
+  return (
+    pages > 1 &&
+    html`
     <nav class="pager" aria-label="Pages">
       <button type="button" aria-disabled=${page === 1} onClick=${() => turn(page - 1)}>Previous</button>
       <span>Page ${page} of ${pages}</span>
       <button type="button" aria-disabled=${page === pages} onClick=${() => turn(page + 1)}>Next</button>
-    </nav>`;
+    </nav>`
+  );
 }
 
 export const Days = ({ choices, chosen }) => html`
   <div class="choices" role="group" aria-label="Days">
-    ${choices.map((days) => html`
-      <button type="button" aria-pressed=${days === chosen} onClick=${() => refine({ days })}>${counted(days, "day")}</button>`)}
+    ${choices.map(
+      (days) => html`
+      <button type="button" aria-pressed=${days === chosen} onClick=${() => refine({ days })}>${counted(days, "day")}</button>`,
+    )}
   </div>`;
 
 // Each column is { title, cell, sort }. On a phone a row becomes a card, in which each cell has its title.
@@ -96,23 +101,35 @@ export function Table({ label, columns, rows, keyOf, sortedBy }) {
     return html`<th scope="col" aria-sort=${order}><button type="button" onClick=${choose}>${title}</button></th>`;
   };
   const row = (each) => html`
-    <tr key=${keyOf(each)}>${columns.map(({ title, cell }) => html`<td data-title=${title}><div>${cell(each)}</div></td>`)}</tr>`;
-  return rows.length > 0 && html`
+    <tr key=${keyOf(each)}>
+      ${columns.map(({ title, cell }) => html`<td data-title=${title}><div>${cell(each)}</div></td>`)}
+    </tr>`;
+  return (
+    rows.length > 0 &&
+    html`
     <table class="list" aria-label=${label}>
       <thead><tr>${columns.map(heading)}</tr></thead>
       <tbody>${rows.map(row)}</tbody>
-    </table>`;
+    </table>`
+  );
 }
 
+const subjectOf = ({ kind, subject, node, gpu }) =>
+  joined(gpu || kind === "drain" ? [node, gpu] : [kind, subject !== kind && subject], " ");
+
 export function Events({ title, events, now }) {
-  const line = ({ id, time, kind, action, lease, subject, node, gpu, actor, reason }) => html`
+  const line = ({ id, time, action, lease, actor, reason, ...about }) => html`
     <li key=${id}>
       <span class="quiet">${fromNow(Math.min(now, Date.parse(time) / 1000), now)}</span>
       <span>
-        ${lease ? leaseLink(lease) : html`<b>${text(gpu || kind === "drain" ? joined([node, gpu], " ") : joined([kind, subject !== kind && subject], " "))}</b>`}
-        ${` ${words(action)}`}${actor && html` by ${text(actor)}`}${reason && html`<span class="quiet">: ${text(reason)}</span>`}
+        ${lease ? leaseLink(lease) : html`<b>${text(subjectOf(about))}</b>`}
+        ${` ${words(action)}`}${actor && html` by ${text(actor)}`}
+        ${reason && html`<span class="quiet">: ${text(reason)}</span>`}
       </span>
     </li>`;
-  return events.length > 0 && html`
-    <section class="panel"><h2>${title}</h2><ol id="events">${events.map(line)}</ol></section>`;
+  return (
+    events.length > 0 &&
+    html`
+    <section class="panel"><h2>${title}</h2><ol id="events">${events.map(line)}</ol></section>`
+  );
 }

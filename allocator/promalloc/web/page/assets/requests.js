@@ -14,14 +14,24 @@ export function Available({ available }) {
     <li key=${model} class=${gpus ? "" : "none"}>
       <b>${number(gpus)}</b> ${text(shortModel(model))}
       <p class="quiet">
-        ${joined([gpus > 1 && `up to ${most} on a node`, forAnHour > gpus && `${number(forAnHour)} for a 1-hour job`, limitedBy], " · ")}
+        ${joined(
+          [
+            gpus > 1 && `up to ${most} on a node`,
+            forAnHour > gpus && `${number(forAnHour)} for a 1-hour job`,
+            limitedBy,
+          ],
+          " · ",
+        )}
       </p>
     </li>`;
-  return available.length > 0 && html`
+  return (
+    available.length > 0 &&
+    html`
     <section aria-labelledby="available-title">
       <h2 id="available-title">GPUs that you can get now</h2>
       <ul id="available" tabindex="0" aria-labelledby="available-title">${available.map(card)}</ul>
-    </section>`;
+    </section>`
+  );
 }
 
 export function DryRun({ models }) {
@@ -29,7 +39,13 @@ export function DryRun({ models }) {
   async function run(given) {
     refine({ gpus: "", workers: "", gpu_model: "", max_runtime: "", user: "", page: state.url.page, ...given });
     update({ dryRun: undefined });
-    update({ dryRun: { given, at: new Date().toLocaleTimeString(), ...(await call("POST", "allocate", { ...toRequest(given), dry_run: true })) } });
+    update({
+      dryRun: {
+        given,
+        at: new Date().toLocaleTimeString(),
+        ...(await call("POST", "allocate", { ...toRequest(given), dry_run: true })),
+      },
+    });
   }
   const form = html`
     <form class="fields" onSubmit=${onFields(run)}>
@@ -51,9 +67,12 @@ export function Reserve({ models }) {
     const describe = (reply) =>
       `Reserved from ${when(reply.start, state.summary.now)}. To use it, give a job --reservation ${reply.reservation}.`;
     // With the form empty, a second click cannot book the same again.
-    if (await act(["POST", "reservations", { ...toRequest(given), start: new Date(start).toISOString() }], describe)) form.reset();
+    if (await act(["POST", "reservations", { ...toRequest(given), start: new Date(start).toISOString() }], describe))
+      form.reset();
   }
-  return mayRequest() && html`
+  return (
+    mayRequest() &&
+    html`
     <details class="panel">
       <summary>Reserve GPUs</summary>
       <form class="fields" onSubmit=${onFields(reserve)}>
@@ -63,7 +82,8 @@ export function Reserve({ models }) {
         ${!state.summary.caller && html`<${Field} label="User" name="user" placeholder="your login" required />`}
         <button>Reserve</button>
       </form>
-    </details>`;
+    </details>`
+  );
 }
 
 const ShapeFields = ({ models, gpus, workers, model }) => html`
@@ -86,13 +106,21 @@ function Answer({ given, at, reply, problem }) {
     ? `In the queue it would start at about ${whenAndFromNow(problem.estimated_start, state.summary.now)}.`
     : "It can wait in the queue, but its start cannot be estimated.";
   return html`
-    <p class="notice ${reply ? "good" : "warning"}">Tried at ${at}. ${reply ? `It would start at once, on ${where}.` : `${problem.detail} ${start}`}</p>
+    <p class="notice ${reply ? "good" : "warning"}">
+      Tried at ${at}. ${reply ? `It would start at once, on ${where}.` : `${problem.detail} ${start}`}
+    </p>
     <pre><code>${commandFor(given, Boolean(problem))}</code></pre>`;
 }
 
 function commandFor({ gpus, workers, gpu_model: model, max_runtime: maxRuntime, user }, mustWait) {
   const quoted = (word) => (/^[\w.:+-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
   const flag = (name, value) => value && `--${name} ${quoted(value)}`;
-  const flags = [flag("gpus", gpus), workers > 1 && flag("workers", workers), flag("gpu-model", model), flag("max-runtime", maxRuntime), flag("user", user)];
+  const flags = [
+    flag("gpus", gpus),
+    workers > 1 && flag("workers", workers),
+    flag("gpu-model", model),
+    flag("max-runtime", maxRuntime),
+    flag("user", user),
+  ];
   return joined(["promalloc run", ...flags, mustWait && "--wait", "-- python train.py"], " ");
 }

@@ -10,21 +10,27 @@ export function LeaseView({ data, now }) {
   const { lease, problems, events } = data;
   const warning = (detail) => html`<p class="notice warning">${detail}</p>`;
   return html`
-    <div class="toolbar"><h2 class="heading">Lease ${lease.lease} is ${lease.state}</h2><${LeaseActions} lease=${lease} /></div>
+    <div class="toolbar">
+      <h2 class="heading">Lease ${lease.lease} is ${lease.state}</h2>
+      <${LeaseActions} lease=${lease} />
+    </div>
     ${problems.map((each) => warning(html`${text(describe(each, now))} ${withCode(each.remedy)}`))}
     ${lease.warnings.filter((each) => each.kind === "reclaim").map((each) => warning(each.detail))}
     <div class="side-by-side stacking">
-      <section class="panel"><h2>About</h2><${Facts} facts=${about(lease, now)} /></section>
-      <section class="panel"><h2>Request, with the rules applied</h2><${Facts} facts=${Object.entries(data.request).map(requestFact)} /></section>
-      ${lease.granted_at && html`<section class="panel"><h2>Use against the grant</h2><${Use} lease=${lease} cpus=${data.granted_cpus} /></section>`}
+      ${panel("About", about(lease, now))}
+      ${panel("Request, with the rules applied", Object.entries(data.request).map(requestFact))}
+      ${lease.granted_at && panel("Use against the grant", use(lease, data.granted_cpus))}
     </div>
     ${data.matching > 0 && html`<div class="toolbar"><h2>${counted(data.matching, "member")}</h2><${Pager} data=${data} /></div>`}
     <${Table} label="Members" columns=${MEMBER_COLUMNS} rows=${lease.members} keyOf=${(member) => member.id} />
     ${events ? html`<${Events} title="Events" events=${events} now=${now} />` : warning("The events cannot be read now.")}`;
 }
 
-const Facts = ({ facts }) => html`
-  <dl class="facts">${facts.filter(([, value]) => value).map(([name, value]) => html`<dt>${name}</dt><dd>${value}</dd>`)}</dl>`;
+const panel = (title, facts) => html`
+  <section class="panel">
+    <h2>${title}</h2>
+    <dl class="facts">${facts.map(([name, value]) => value && html`<dt>${name}</dt><dd>${value}</dd>`)}</dl>
+  </section>`;
 
 const requestFact = ([name, value]) => [name, text(typeof value === "string" ? value : JSON.stringify(value))];
 
@@ -52,14 +58,19 @@ function about(lease, now) {
   ];
 }
 
-function Use({ lease: { usage, usage_summary: summary, ended_at: endedAt }, cpus }) {
-  const line = (name, used, granted, format) => [
+function use({ usage, usage_summary: summary, ended_at: endedAt }, cpus) {
+  function line(name, used, granted, format) {
+    if (used === null) return [name, granted > 0 && `not measured, of ${format(granted)}`];
+    if (!granted) return [name, `${format(used)}, with none asked for`];
+    return [
+      name,
+      html`${format(used)} of ${format(granted)} <meter aria-label=${name} max=${granted} value=${used} />`,
+    ];
+  }
+  const load = (name, share) => [
     name,
-    used === null
-      ? granted > 0 && `not measured, of ${format(granted)}`
-      : html`${format(used)}${granted > 0 ? html` of ${format(granted)} <meter aria-label=${name} max=${granted} value=${used}></meter>` : ", with none asked for"}`,
+    share !== null && html`${percent(share)} <meter aria-label=${name} value=${share}></meter>`,
   ];
-  const load = (name, share) => [name, share !== null && html`${percent(share)} <meter aria-label=${name} value=${share}></meter>`];
   const present = [
     load("GPU load", usage.gpu_utilization),
     line("GPU memory", usage.vram_bytes, summary.granted_vram_bytes, size),
@@ -71,11 +82,17 @@ function Use({ lease: { usage, usage_summary: summary, ended_at: endedAt }, cpus
     line("Peak GPU memory", summary.peak_vram_bytes, summary.granted_vram_bytes, size),
     line("Peak RAM", summary.peak_memory_bytes, summary.granted_memory_bytes, size),
   ];
-  return html`<${Facts} facts=${endedAt ? overall : [...present, ...overall]} />`;
+  return endedAt ? overall : [...present, ...overall];
 }
 
 const gpuWords = ({ index, model, share }) =>
-  joined([index === null ? "a missing GPU" : `GPU ${index}`, `(${joined([shortModel(model), share < 1 && percent(share)])})`], " ");
+  joined(
+    [
+      index === null ? "a missing GPU" : `GPU ${index}`,
+      `(${joined([shortModel(model), share < 1 && percent(share)])})`,
+    ],
+    " ",
+  );
 
 const MEMBER_COLUMNS = [
   { title: "Member", cell: ({ id, state }) => joined([id, state === "lost" && "lost in a reboot"]) },

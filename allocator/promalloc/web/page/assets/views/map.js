@@ -28,12 +28,14 @@ function Totals({ cluster, flags }) {
   const { gpu_states: gpus, node_states: nodes } = cluster;
   const states = Object.keys(GPU_STATES);
   const [freeMemory, memory] = sizes(cluster.free_memory_bytes, cluster.memory_bytes);
+  const ready = `${number(cluster.ready_nodes)} of ${counted(cluster.nodes, "node")}`;
+  const freeCores = `${number(Math.floor(cluster.free_cpus))} of ${counted(cluster.cpus, "core")}`;
   const counts = { ...gpus, ...flags };
   return html`
     <section id="totals" class="panel" aria-label="Totals and filters">
       <p class="quiet">
-        ${number(cluster.free_gpus)} of ${counted(cluster.gpus, "GPU")} free · ${number(cluster.ready_nodes)} of ${counted(cluster.nodes, "node")} ready
-        <span class="wide"> · ${number(Math.floor(cluster.free_cpus))} of ${counted(cluster.cpus, "core")} and ${freeMemory} of ${memory} of RAM free</span>
+        ${number(cluster.free_gpus)} of ${counted(cluster.gpus, "GPU")} free · ${ready} ready
+        <span class="wide"> · ${freeCores} and ${freeMemory} of ${memory} of RAM free</span>
       </p>
       <div class="stack" aria-hidden="true">
         ${states.filter((name) => gpus[name]).map((name) => html`<span class=${name} style=${{ flexGrow: gpus[name] }}></span>`)}
@@ -68,7 +70,8 @@ const Legend = () => html`
     <h2>GPUs</h2>
     <dl class="facts">
       ${Object.entries(MARKS).map(([name, { meaning }]) => html`<dt>${sample(name)} ${name}</dt><dd>${meaning}</dd>`)}
-      <dt><span class="mark slice unknown" aria-hidden="true"></span> round</dt><dd>A MIG slice, in a frame with the others of its GPU</dd>
+      <dt><span class="mark slice unknown" aria-hidden="true"></span> round</dt>
+      <dd>A MIG slice, in a frame with the others of its GPU</dd>
     </dl>
     <h2>Nodes</h2>
     <dl class="facts">${Object.entries(NODE_STATES).map(([name, meaning]) => html`<dt>${name}</dt><dd>${meaning}</dd>`)}</dl>

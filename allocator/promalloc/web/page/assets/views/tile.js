@@ -10,7 +10,8 @@ export class Tile extends Component {
   render({ node, leases, now }, { isOpen }) {
     const [freeMemory, memory] = sizes(node.free_memory, node.memory);
     const reasons = [node.reason, node.drain, ...node.trouble].filter(Boolean);
-    const missing = (label) => html`<span class="mark missing" role="img" aria-label=${label} title=${label}>${GPU_FLAGS.missing.mark}</span>`;
+    const missing = (label) =>
+      html`<span class="mark missing" role="img" aria-label=${label} title=${label}>${GPU_FLAGS.missing.mark}</span>`;
     return html`
       <article aria-label=${node.name} data-state=${node.state}>
         <div>
@@ -23,8 +24,11 @@ export class Tile extends Component {
         </div>
         <details onToggle=${({ target }) => this.setState({ isOpen: target.open })}>
           <summary>Free: ${number(node.free_cpus)}/${number(node.cpus)} cores, ${freeMemory}/${memory}</summary>
-          ${isOpen && html`
-            <div class="readings"><p>Address ${node.address}</p>${node.gpus.map(reading)}<${NodeActions} node=${node} /></div>`}
+          ${
+            isOpen &&
+            html`
+            <div class="readings"><p>Address ${node.address}</p>${node.gpus.map(reading)}<${NodeActions} node=${node} /></div>`
+          }
         </details>
       </article>`;
   }
@@ -38,11 +42,15 @@ function hardware(gpus) {
 
 // A GPU in MIG mode is drawn as a frame around its slices.
 function marks(gpus, leases, now) {
-  const slicesOf = ({ index }) => gpus.filter((gpu) => gpu.slice && gpu.index === index).map((gpu) => mark(gpu, leases, now));
-  return gpus.filter((gpu) => !gpu.slice).map((gpu) =>
-    gpu.state === "split"
-      ? html`<span class="split" role="group" aria-label="GPU ${gpu.index}, in MIG slices">${slicesOf(gpu)}</span>`
-      : mark(gpu, leases, now));
+  const slicesOf = ({ index }) =>
+    gpus.filter((gpu) => gpu.slice && gpu.index === index).map((gpu) => mark(gpu, leases, now));
+  return gpus
+    .filter((gpu) => !gpu.slice)
+    .map((gpu) =>
+      gpu.state === "split"
+        ? html`<span class="split" role="group" aria-label="GPU ${gpu.index}, in MIG slices">${slicesOf(gpu)}</span>`
+        : mark(gpu, leases, now),
+    );
 }
 
 function mark(gpu, leases, now) {
@@ -59,12 +67,14 @@ function notes(subject, leases, now) {
   const found = (subject.leases ?? []).map((id) => leaseNote(leases[id], subject, now));
   const { reservation } = subject;
   if (subject.more_leases) found.push({ what: `and ${counted(subject.more_leases, "more lease")}` });
-  if (subject.foreign_users) found.push({ who: subject.foreign_users, what: `(${joined(["no lease", !subject.leases && subject.unused])})` });
+  if (subject.foreign_users)
+    found.push({ who: subject.foreign_users, what: `(${joined(["no lease", !subject.leases && subject.unused])})` });
   else if (subject.state === "foreign") found.push({ what: "unknown user (no lease)" });
   if (subject.faults) found.push({ what: `fault: ${subject.faults}` });
   if (subject.uuid && subject.drain !== undefined) found.push({ what: joined(["drained", subject.drain], ": ") });
   if (reservation) {
-    const time = reservation.start > now ? `from ${when(reservation.start, now)}` : `until ${when(reservation.end, now)}`;
+    const time =
+      reservation.start > now ? `from ${when(reservation.start, now)}` : `until ${when(reservation.end, now)}`;
     found.push({ who: reservation.user, what: "(reservation)", time });
   }
   return found;
@@ -75,8 +85,15 @@ function leaseNote(lease, gpu, now) {
   const isRunning = !isWaiting && gpu.state !== "settling" && ["active", "orphaned"].includes(lease.state);
   const status = isRunning
     ? joined([lease.preemptible && "preemptible", ...(lease.problems ?? []).map(leaseProblem)])
-    : isWaiting ? "waiting" : "settling";
-  return { who: lease.user, what: joined([lease.job, status && `(${status})`], " "), lease: lease.lease, time: isRunning && ending(lease, now) };
+    : isWaiting
+      ? "waiting"
+      : "settling";
+  return {
+    who: lease.user,
+    what: joined([lease.job, status && `(${status})`], " "),
+    lease: lease.lease,
+    time: isRunning && ending(lease, now),
+  };
 }
 
 // GPUs that have the same note share a line.
@@ -110,5 +127,6 @@ function reading(gpu) {
     gpu.utilization !== undefined && `${percent(gpu.utilization)} load`,
     gpu.temperature !== undefined && `${Math.round(gpu.temperature)} °C`,
   ]);
-  return html`<p><b>${gpu.slice ? `Slice ${gpu.model.split(" ").at(-1)}` : `GPU ${gpu.index}`}</b> ${facts} <code>${gpu.uuid}</code></p>`;
+  const name = gpu.slice ? `Slice ${gpu.model.split(" ").at(-1)}` : `GPU ${gpu.index}`;
+  return html`<p><b>${name}</b> ${facts} <code>${gpu.uuid}</code></p>`;
 }

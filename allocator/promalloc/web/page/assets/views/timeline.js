@@ -23,19 +23,29 @@ export function TimelineView({ data, now }) {
   return html`
     <${Reserve} models=${data.models} />
     <${Toolbar} data=${data} noun="busy or booked node"><${Days} choices=${[1, 3, 7, 14]} chosen=${data.days} /><//>
-    ${data.matching > 0 && html`
+    ${
+      data.matching > 0 &&
+      html`
       <ul id="timeline" class="panel">
-        <li aria-hidden="true"><span></span><div class="ticks quiet">${ticks.map((tick, at) => html`<span>${at ? when(tick, now) : "now"}</span>`)}</div></li>
+        <li aria-hidden="true">
+          <span></span>
+          <div class="ticks quiet">${ticks.map((tick, at) => html`<span>${at ? when(tick, now) : "now"}</span>`)}</div>
+        </li>
         ${data.nodes.map(row)}
-      </ul>`}
+      </ul>`
+    }
     <${Reservations} data=${data} now=${now} />`;
 }
 
 function Bar({ bar: { kind, start, end, user, job, gpus, lease }, now, span }) {
   const place = (time) => 100 * Math.min(1, Math.max(0, (time - now) / span));
   const [left, right] = [place(start), end ? place(end) : 100];
-  const time = joined([start > now && `from ${when(start, now)}`, end ? `until ${when(end, now)}` : "no known end"], " ");
-  const label = html`${KINDS[kind]}${user && html` <b>${text(user)}</b>`}${job && html` ${text(job)}`}${gpus && `, ${counted(gpus, "GPU")}`}, ${time}`;
+  const time = joined(
+    [start > now && `from ${when(start, now)}`, end ? `until ${when(end, now)}` : "no known end"],
+    " ",
+  );
+  const whose = html`${user && html` <b>${text(user)}</b>`}${job && html` ${text(job)}`}`;
+  const label = html`${KINDS[kind]}${whose}${gpus && `, ${counted(gpus, "GPU")}`}, ${time}`;
   return html`
     <li>
       ${lease ? html`<${Link} to=${{ lease }}>${label}<//>` : label}
@@ -51,11 +61,17 @@ function Reservations({ data: { reservations, more_reservations: more }, now }) 
     { title: "GPUs", cell: ({ gpus }) => (gpus ? number(gpus) : "none") },
     { title: "Start", cell: ({ start }) => when(start, now) },
     { title: "End", cell: ({ end }) => when(end, now) },
-    { title: "State", cell: ({ start, problem }) => (problem ? `at risk: ${problem}` : start > now ? "confirmed" : "active") },
+    {
+      title: "State",
+      cell: ({ start, problem }) => (problem ? `at risk: ${problem}` : start > now ? "confirmed" : "active"),
+    },
     { title: "Actions", cell: (booked) => html`<${ReservationActions} booked=${booked} />` },
   ];
-  return reservations.length > 0 && html`
+  return (
+    reservations.length > 0 &&
+    html`
     <h2>Reservations</h2>
     <${Table} label="Reservations" columns=${columns} rows=${reservations} keyOf=${(each) => each.reservation} />
-    ${more > 0 && html`<p class="quiet">And ${number(more)} later ones. Filter by user to find one.</p>`}`;
+    ${more > 0 && html`<p class="quiet">And ${number(more)} later ones. Filter by user to find one.</p>`}`
+  );
 }

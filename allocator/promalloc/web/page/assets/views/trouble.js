@@ -5,14 +5,20 @@ import { counted, duration, joined, number, secondsOf, when } from "../format.js
 import { Pager, Table, html, leaseLink, nodeLink, tag, text, withCode } from "../parts.js";
 
 // Only waste has `gpu_hours`. Its detail does not say whose it is.
-export function describe({ kind, detail, lease, user, since, gpu_hours: hours, reclaim_at: reclaimAt, reclaim_is_trial: isTrial }, now) {
+export function describe(
+  { kind, detail, lease, user, since, gpu_hours: hours, reclaim_at: reclaimAt, reclaim_is_trial: isTrial },
+  now,
+) {
   if (hours === undefined) return detail;
   const who = user ?? "an unknown user";
-  return joined([
-    kind === "intruder" ? `Intruder ${who}: ${detail}.` : `${lease ? "Lease" : "Job"} of ${who}: ${detail}.`,
-    `It has lasted ${duration(now - secondsOf(since))}${hours >= 0.01 ? `, and cost ${number(hours)} GPU-hours` : ""}.`,
-    reclaimAt && !isTrial && `A rule takes the lease back at ${when(reclaimAt, now)}.`,
-  ], " ");
+  return joined(
+    [
+      kind === "intruder" ? `Intruder ${who}: ${detail}.` : `${lease ? "Lease" : "Job"} of ${who}: ${detail}.`,
+      `It has lasted ${duration(now - secondsOf(since))}${hours >= 0.01 ? `, and cost ${number(hours)} GPU-hours` : ""}.`,
+      reclaimAt && !isTrial && `A rule takes the lease back at ${when(reclaimAt, now)}.`,
+    ],
+    " ",
+  );
 }
 
 function actions({ kind, lease, newcomer }) {
@@ -28,10 +34,12 @@ export function TroubleView({ data, now }) {
     { title: "Remedy", cell: ({ remedy }) => withCode(remedy) },
     { title: "Actions", cell: actions },
   ];
-  const keyOf = ({ kind, node, gpu, lease, user, reservation, newcomer }) => [kind, node, gpu, lease?.lease, user, reservation, newcomer].join();
+  const cases = `${counted(data.matching, "case")} of trouble or waste`;
+  const keyOf = ({ kind, node, gpu, lease, user, reservation, newcomer }) =>
+    [kind, node, gpu, lease?.lease, user, reservation, newcomer].join();
   return html`
     <div class="toolbar">
-      <p role="status">${data.matching ? `${counted(data.matching, "case")} of trouble or waste` : "Nothing is wrong, and nothing is being wasted."}</p>
+      <p role="status">${data.matching ? cases : "Nothing is wrong, and nothing is being wasted."}</p>
       <${Pager} data=${data} />
     </div>
     <${Table} label="Trouble and waste" columns=${columns} rows=${data.problems} keyOf=${keyOf} />`;

@@ -7,7 +7,7 @@ import { Days, html, text } from "../parts.js";
 const PARTS = [
   { field: "granted_gpu_hours", name: "granted", look: "leased" },
   { field: "hand_started_gpu_hours", name: "started by hand", look: "foreign" },
-  { field: "idle_gpu_hours", name: "unused", look: "free" },
+  { field: "idle_gpu_hours", name: "idle with no lease", look: "free" },
   { field: "unavailable_gpu_hours", name: "unavailable", look: "unavailable" },
 ];
 
