@@ -93,3 +93,16 @@ def test_the_status_page_asks_for_a_token_and_keeps_it_for_the_tab(browser, guar
         expect(field).to_be_visible()
         expect(tile).to_be_hidden()
         assert errors == [] and [each for each in urls if "pma_" in each] == []
+
+
+def test_another_page_can_neither_end_a_lease_nor_frame_the_buttons(browser, make_cluster):
+    cluster, other = make_cluster(node("a", gpus=1)), Flask("other")
+    lease = cluster.grant(gpus=1)
+    other.get("/")(lambda: f'<iframe src="{url}?view=leases"></iframe>')
+    with port_of(cluster.http.application) as port, port_of(other) as other_port, browser.new_page() as page:
+        url = f"http://127.0.0.1:{port}/"
+        page.goto(f"http://127.0.0.1:{other_port}/")
+        delete = "url => fetch(url, {method: 'DELETE'}).then(reply => reply.status, () => 0)"
+        assert page.evaluate(delete, f"{url}leases/{lease['lease']}") == 0
+        assert page.frames[1].locator("#page").count() == 0
+    assert cluster.state_of(lease) == "active"

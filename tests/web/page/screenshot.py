@@ -23,7 +23,7 @@ def main():
         try:
             wait_until(lambda: has_a_parked_gpu(Client(f"http://{address}")), 400, interval=2)
             with chromium() as browser:
-                page = browser.new_page(viewport={"width": 1560, "height": 1150})
+                page = browser.new_page(viewport={"width": 1770, "height": 1160})
                 page.goto(f"http://{address}/")
                 page.wait_for_selector("article")
                 page.screenshot(path=REPOSITORY / "docs/status-page.png")

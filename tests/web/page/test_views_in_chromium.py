@@ -112,6 +112,7 @@ def test_leases_and_reservations_are_changed_and_what_ends_work_asks_first(lab, 
     assert [each["end"] for each in cluster.get("/reservations")["reservations"]] == ["2027-01-16T11:00:00Z"]
 
     site.visit(f"?lease={lab.running}")
+    expect(page.get_by_role("table", name="Members")).to_contain_text("0\N{EN DASH}3 (H100 80GB HBM3)")
     cluster.scrape(after=600)
     site.press("Renew")
     expect(outcome).to_contain_text("renewed until 09:10")

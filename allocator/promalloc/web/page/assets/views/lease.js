@@ -1,7 +1,7 @@
 // One lease's own page: its request, its members, its use against its grant, its end and its events.
 
 import { LeaseActions } from "../actions.js";
-import { counted, ending, joined, number, percent, shortModel, size, whenAndFromNow } from "../format.js";
+import { counted, ending, joined, number, percent, ranges, shortModel, size, whenAndFromNow } from "../format.js";
 import { Events, Pager, Table, html, nodeLink, text, withCode } from "../parts.js";
 import { gpusOf, startOf } from "./lists.js";
 import { describe } from "./trouble.js";
@@ -85,19 +85,19 @@ function use({ usage, usage_summary: summary, ended_at: endedAt }, cpus) {
   return endedAt ? overall : [...present, ...overall];
 }
 
-const gpuWords = ({ index, model, share }) =>
-  joined(
-    [
-      index === null ? "a missing GPU" : `GPU ${index}`,
-      `(${joined([shortModel(model), share < 1 && percent(share)])})`,
-    ],
-    " ",
+function gpuWords(gpus) {
+  const indices = gpus.map(({ index }) => index).filter((index) => index !== null);
+  const kinds = new Set(
+    gpus.map(({ model, share }) => joined([share < 1 && percent(share), shortModel(model)], " of ")),
   );
+  const missing = gpus.length > indices.length && `${gpus.length - indices.length} missing`;
+  return gpus.length > 0 && `${joined([ranges(indices), missing])} (${joined([...kinds])})`;
+}
 
 const MEMBER_COLUMNS = [
   { title: "Member", cell: ({ id, state }) => joined([id, state === "lost" && "lost in a reboot"]) },
   { title: "Node", cell: ({ node }) => nodeLink(node) },
-  { title: "GPUs", cell: ({ gpus }) => gpus.map(gpuWords).join(", ") },
+  { title: "GPUs", cell: ({ gpus }) => gpuWords(gpus) },
   { title: "Cores", cell: ({ cpus }) => cpus > 0 && number(cpus) },
   { title: "RAM", cell: ({ memory_bytes: bytes }) => bytes > 0 && size(bytes) },
 ];
