@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 import yaml
 
-from promalloc import Client, server
+from promalloc import server
 from promalloc.client.settings import settings_path
 from promalloc.rules.file import RulesFile
 from promalloc.service.service import Service
@@ -16,12 +16,9 @@ from promalloc.web.app import create_app
 from promalloc.web.auth.access_control import AccessControl
 from promalloc.web.auth.keyring import Keyring
 from promalloc.web.http_server import TlsFiles, serving
-from tests.support.allocator import Allocator
 from tests.support.cluster import node, run_loops
 from tests.support.manual import code_blocks, read_pages
-from tests.support.ports import free_port
-from tests.support.waiting import wait_until
-from tests.web.auth.guarded import Guarded, bearer, write_certificates, write_tokens
+from tests.web.auth.guarded import Guarded, bearer, write_certificates
 
 
 @pytest.fixture
@@ -215,17 +212,3 @@ def test_a_login_that_cannot_be_tried_changes_nothing_and_shows_no_secret(guarde
     for file in ("tls", "typo", secret):
         assert secret[15:30] not in run("login", file, status=1).output
     assert not settings_path().exists()
-
-
-def test_two_allocators_on_postgres_honour_each_other_s_tokens(postgres, tmp_path):
-    url, nowhere = postgres.new_database(), f"127.0.0.1:{free_port()}"
-    admin = write_tokens(tmp_path / "tokens")["admin"]
-    flags = "--scrape", nowhere, "--tokens", str(tmp_path / "tokens")
-    with (
-        Allocator(tmp_path / "a", *flags, database=url) as one,
-        Allocator(tmp_path / "b", *flags, database=url) as other,
-    ):
-        secret = Client(one.url, admin).create_token("eve")["secret"]
-        assert Client(other.url, secret).whoami()["token"]["user"] == "eve"
-        Client(one.url, admin).revoke_tokens("eve")
-        wait_until(lambda: other.call("GET", "/whoami", headers=bearer(secret)).status_code == 401)

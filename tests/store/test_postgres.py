@@ -12,15 +12,19 @@ from select import select
 import psycopg
 import pytest
 
+from promalloc import Client
 from promalloc.store.backends import postgres as driver
 from promalloc.store.backends.database import MAX_CONNECTIONS
 from promalloc.store.backends.opening import shown
 from promalloc.store.errors import CommitUnknown, StoreError
 from promalloc.store.store import Store
 from tests.store.samples import add, lease
+from tests.support.allocator import Allocator
 from tests.support.cluster import node
 from tests.support.ports import free_port
 from tests.support.postgres import PASSWORD
+from tests.support.waiting import wait_until
+from tests.web.auth.guarded import bearer, write_tokens
 
 
 def sql(url, statement):
@@ -202,3 +206,17 @@ def test_a_missing_driver_is_named(postgres, monkeypatch):
     monkeypatch.delitem(sys.modules, driver.__name__)
     with pytest.raises(StoreError, match=r"pip install '\.\[postgres\]'"):
         Store(postgres.url())
+
+
+def test_two_allocators_on_postgres_honour_each_other_s_tokens(postgres, tmp_path):
+    url, nowhere = postgres.new_database(), f"127.0.0.1:{free_port()}"
+    admin = write_tokens(tmp_path / "tokens")["admin"]
+    flags = "--scrape", nowhere, "--tokens", str(tmp_path / "tokens")
+    with (
+        Allocator(tmp_path / "a", *flags, database=url) as one,
+        Allocator(tmp_path / "b", *flags, database=url) as other,
+    ):
+        secret = Client(one.url, admin).create_token("eve")["secret"]
+        assert Client(other.url, secret).whoami()["token"]["user"] == "eve"
+        Client(one.url, admin).revoke_tokens("eve")
+        wait_until(lambda: other.call("GET", "/whoami", headers=bearer(secret)).status_code == 401)
