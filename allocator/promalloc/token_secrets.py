@@ -9,7 +9,10 @@ _SECRET = re.compile(rf"{_PREFIX}([0-9a-f]{{10}})_")
 
 
 def new_secret() -> tuple[str, str]:
-    """Returns a new token's id and its secret. The secret contains the id, so a leaked one can be revoked."""
+    """Generates the id and the secret of a new token.
+
+    The id is part of the secret, so whoever finds a leaked secret can tell which token to revoke.
+    """
     token_id = secrets.token_hex(5)
     return token_id, f"{_PREFIX}{token_id}_{secrets.token_hex(24)}"
 

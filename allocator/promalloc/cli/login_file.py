@@ -16,7 +16,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----E
 _HEADING = "# Install this with `promalloc login FILE`, and then delete it. It holds a secret.\n"
 
 
-class Login(NamedTuple):
+class LoginFile(NamedTuple):
     url: str
     token: str
     ca: str | None = None  # certificates in PEM
@@ -34,8 +34,8 @@ def certificates_in(pem: str) -> str:
     return found
 
 
-def write_login(path: Path, login: Login) -> None:
-    """Creates a private file. Raises OSError if it exists."""
+def write_login(path: Path, login: LoginFile) -> None:
+    """Writes a login file that only its owner can read. Raises OSError if the file exists."""
     content = _HEADING + yaml.safe_dump({"url": login.url, "token": login.token}, sort_keys=False)
     if login.ca:
         content += "ca: |\n" + "".join(f"  {line}\n" for line in login.ca.splitlines())
@@ -43,19 +43,19 @@ def write_login(path: Path, login: Login) -> None:
         file.write(content)
 
 
-def read_login(file: BinaryIO) -> Login:
-    """Raises PromallocError if the file is bad. No message quotes a value."""
+def read_login(file: BinaryIO) -> LoginFile:
+    """Parses a login file, or raises a PromallocError that quotes none of its values."""
     with reporting_problems(getattr(file, "name", "-")) as reader:
-        login: Login = _FILE.read(reader, compose(file.read(MAX_BYTES + 1), "token: TOKEN"), "")
+        login: LoginFile = _FILE.read(reader, compose(file.read(MAX_BYTES + 1), "token: TOKEN"), "")
     return login
 
 
-def _login(item: Parsed) -> Login:
+def _login(item: Parsed) -> LoginFile:
     for key in sorted({"url", "token"} - item.nodes.keys()):
         item.report_missing(
             f"it has no {key}: give the file that `promalloc tokens create --login-file` wrote"
         )
-    return Login(item.values.get("url", ""), item.values.get("token", ""), item.values.get("ca"))
+    return LoginFile(item.values.get("url", ""), item.values.get("token", ""), item.values.get("ca"))
 
 
 _FILE = Record(

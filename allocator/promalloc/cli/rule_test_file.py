@@ -141,7 +141,7 @@ def _with_unique_names(reader: Reader, groups: list[list[StatedNode]]) -> list[S
 
 
 def _time(item: Parsed, key: str, after: datetime) -> datetime:
-    """Reads a time as the next such moment, on the clock of `after`."""
+    """Parses the time under `key`. "fri 20:00" means the first one after `after`, in its time zone."""
     try:
         moment = parse_time(item.values[key], after) if key in item.values else after
         if not 1970 < moment.year < 9000:

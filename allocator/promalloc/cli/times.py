@@ -64,7 +64,7 @@ def shown_time(timestamp: str) -> str:
 
 
 def _in_words(text: str, now: datetime) -> datetime:
-    """Reads a day and a time in English, as the next such moment."""
+    """Parses a time in English. One that recurs, such as "fri 20:00", means its next occurrence."""
     found = _WEEKLY.fullmatch(text)
     if not (found and any(found.groups())):
         return _parsed(text, now)

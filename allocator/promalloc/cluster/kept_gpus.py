@@ -24,7 +24,7 @@ def is_for(kept: KeptGpus, request: Request) -> bool:
 def kept_positions(
     kept: KeptGpus | None, gpus: Sequence[FreeGpu], taken: Container[int] = ()
 ) -> tuple[int, ...]:
-    """Returns the positions of the node's kept GPUs. There are too few if too few are usable."""
+    """Chooses which of a node's usable GPUs to withhold, up to `kept.count`. Returns their positions."""
     if kept is None:
         return ()
     usable = (at for at, gpu in enumerate(gpus) if at not in taken and _can_be_kept(kept, gpu))

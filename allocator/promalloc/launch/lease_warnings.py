@@ -10,7 +10,7 @@ RESOURCE_WORDS = {"vram": "GPU memory", "memory": "RAM", "cpus": "CPU", "gpus": 
 
 
 def usage_warnings(lease: Json) -> dict[tuple[object, ...], str]:
-    """Returns warnings about intruders, use of others' GPUs, overuse, waste and lost members.
+    """Returns the warnings to show a lease's holder, such as that another process is on its GPUs.
 
     A warning keeps its key while its cause lasts, so a caller can show each one only once.
     """

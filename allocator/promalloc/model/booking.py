@@ -1,5 +1,6 @@
 """Defines what can be booked for a later time. It is stored as JSON, so names are part of the format."""
 
+from collections.abc import Mapping
 from math import inf
 
 from msgspec import Struct
@@ -19,6 +20,10 @@ class _Booking(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=str.lo
     @property
     def end(self) -> float:
         return self.start + (self.duration or inf)
+
+    @property
+    def state(self) -> str:
+        return "ended" if self.ended_at is not None else "active" if self.has_begun else "confirmed"
 
     def overlaps(self, start: float, end: float) -> bool:
         return self.start < end and start < self.end
@@ -43,3 +48,8 @@ class Maintenance(_Booking, frozen=True, omit_defaults=True, kw_only=True):
 
 
 Booking = Reservation | Maintenance
+
+
+def reservations_in(bookings: Mapping[str, Booking]) -> list[Reservation]:
+    """Returns the bookings that are reservations."""
+    return [each for each in bookings.values() if isinstance(each, Reservation)]

@@ -12,6 +12,7 @@ A lease that is preempted stays active with a notice, and then ends in one of th
 A lease holds its resources from the commit of its grant until it ends, whatever telemetry shows.
 """
 
+from collections.abc import Iterable
 from enum import StrEnum
 from math import inf
 
@@ -210,6 +211,16 @@ class Lease(Struct, frozen=True):
     @property
     def asked_at(self) -> float:
         return self.waiting.since if self.waiting else self.granted_at
+
+
+def gpu_share_of(members: Iterable[Member]) -> int:
+    """Returns the thousandths of GPUs that the members have together."""
+    return sum(gpu.share for member in members for gpu in member.gpus)
+
+
+def nodes_of(members: Iterable[Member]) -> tuple[str, ...]:
+    """Returns the names of the members' nodes, each once, in the members' order."""
+    return tuple(dict.fromkeys(member.node for member in members))
 
 
 def queued(lease_id: str, request: Request, since: float, now: float) -> Lease:

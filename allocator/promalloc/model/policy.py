@@ -61,7 +61,7 @@ class Owner(NamedTuple):
 
 
 class KeptGpus(Struct, frozen=True):
-    """How many of a node's GPUs are kept back, and the tests that a request must pass to have them."""
+    """Says how many of a node's GPUs are withheld from ordinary jobs, and which jobs may still use them."""
 
     count: int
     tests: tuple[Condition, ...] | None = None  # None keeps them from everyone

@@ -91,10 +91,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     @property
     def job_gpus(self) -> int:
-        """Returns the thousandths of GPUs that all workers ask for together. `vram` counts as a whole GPU."""
+        """Returns the thousandths of GPUs that all workers ask for together."""
         if self.total:
             return self.total.gpus
-        return sum((MILLI if each.vram else each.gpus or 0) * each.workers for each in self.groups or [self])
+        return sum(gpus_per_worker(each) * each.workers for each in self.groups or [self])
 
     @property
     def whole_gpus(self) -> int:
@@ -104,3 +104,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     def gpu_count(self) -> int:
         """Returns how many GPUs one worker uses, counting a share as one."""
         return (self.gpus or 0) // MILLI or (1 if self.gpus or self.vram else 0)
+
+
+def gpus_per_worker(asked: Request | Group) -> int:
+    """Returns the thousandths of GPUs that one worker asks for. `vram` counts as a whole GPU."""
+    return MILLI if asked.vram else asked.gpus or 0

@@ -1,4 +1,4 @@
-"""Declares the tests in `match`, `when`, `require` and `prefer`, from the registry of attributes."""
+"""Defines the syntax of a rules file's conditions: its `match`, `when`, `require` and `prefer` blocks."""
 
 import re
 from collections.abc import Mapping

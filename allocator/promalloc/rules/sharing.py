@@ -56,9 +56,9 @@ def _amount(text: str) -> int:
 
 
 def _not_negative(text: str) -> float:
-    if not 0 <= parse_number(text) <= MAX_QUOTA:
+    if not 0 <= (number := parse_number(text)) <= MAX_QUOTA:
         raise ValueError(f"it must be from 0 to {MAX_QUOTA}")
-    return parse_number(text)
+    return number
 
 
 def _share(text: str) -> float:
@@ -69,17 +69,17 @@ def _share(text: str) -> float:
 
 
 def _low_load(text: str) -> float:
-    if not 0 < _share(text) < 1:
+    if not 0 < (load := _share(text)) < 1:
         raise ValueError("it must be above 0% and below 100%, such as 5%")
-    return _share(text)
+    return load
 
 
 def _kept_for(text: str) -> float:
     if text.casefold() == "forever":
         return inf
-    if parse_duration(text) < 86400:
+    if (seconds := parse_duration(text)) < 86400:
         raise ValueError("it must be at least 1d, or forever")
-    return parse_duration(text)
+    return seconds
 
 
 def _quota(item: Parsed) -> Quota:

@@ -18,7 +18,7 @@ Schema = dict[str, Any]
 
 class Syntax(Protocol):
     def read(self, reader: Reader, node: yaml.Node, key: str) -> Any:
-        """Returns the value under `key`. A problem goes to the reader, and the value may then be None."""
+        """Parses `node`, the YAML value of `key`. If it is bad, reports why and may return None."""
 
     def schema(self) -> Schema:
         """Returns the JSON Schema of what `read` accepts."""

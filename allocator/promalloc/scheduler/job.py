@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from promalloc.model.lease import Lease
+from promalloc.model.lease import Lease, gpu_share_of
 from promalloc.model.policy import Policy, Rule
 from promalloc.model.request import MAX_WORKERS, WORKER_FIELDS, Group, Request
 from promalloc.model.resources import Resources
@@ -104,7 +104,7 @@ def rules_of_lease(rules: Sequence[Rule], lease: Lease) -> Iterator[Rule]:
     request = lease.request
     wanted = _wanted(request, lease.workers)
     # The stored request lacks the GPUs that a rule's defaults gave to its groups.
-    granted = sum(gpu.share for member in lease.members_ever for gpu in member.gpus)
+    granted = gpu_share_of(lease.members_ever)
     total_gpus = max(_total_gpus(request, wanted), -(-granted // MILLI))
     for group, each in wanted:
         if group is not request.head:

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from promalloc.cluster.attributes import request_passes
 from promalloc.model.policy import Policy, Preference, Rule, Strategy
-from promalloc.model.request import DEFAULT_GRACE, MAX_GRACE, Request
+from promalloc.model.request import DEFAULT_GRACE, MAX_GRACE, Request, gpus_per_worker
 from promalloc.model.units import MILLI
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.quota.limits import leaves_memory_uncounted
@@ -94,7 +94,7 @@ def count_gpus(members: Iterable[tuple[Request, int]]) -> int:
 
     A worker that asks for `vram` counts as a whole GPU, since it may take one.
     """
-    thousandths = sum((MILLI if each.vram else each.gpus or 0) * count for each, count in members)
+    thousandths = sum(gpus_per_worker(each) * count for each, count in members)
     return -(-thousandths // MILLI)
 
 

@@ -1,12 +1,12 @@
 """Makes and cancels reservations and maintenance, and acts when their time comes."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
-from promalloc.model.booking import Booking, Maintenance, Reservation
+from promalloc.model.booking import Booking, Maintenance, Reservation, reservations_in
 from promalloc.model.lease import Lease, Member, expired, noticed
 from promalloc.model.node import DrainTarget
 from promalloc.model.request import Request
@@ -58,7 +58,9 @@ class BookingKeeper:
 
     def reservations(self) -> list[Reservation]:
         """Returns those that have not ended, earliest first."""
-        return sorted(_reservations(self._ledger.latest_state()), key=lambda each: (each.start, each.id))
+        return sorted(
+            reservations_in(self._ledger.latest_state().bookings), key=lambda each: (each.start, each.id)
+        )
 
     def reserve(
         self,
@@ -168,7 +170,7 @@ class BookingKeeper:
             return
         states, moves = cluster.states(now), 0
         self._moved_at = {name: at for name, at in self._moved_at.items() if now < at + _MOVE_PAUSE}
-        for each in _reservations(state):
+        for each in reservations_in(state.bookings):
             used_until = last_use(each, cluster, now) if each.has_begun else each.start
             if (
                 now >= used_until + UNUSED_FOR
@@ -246,10 +248,6 @@ class BookingKeeper:
             )
 
 
-def _reservations(state: State) -> Iterator[Reservation]:
-    return (each for each in state.bookings.values() if isinstance(each, Reservation))
-
-
 def _lane(request: Request) -> Lane:
     """A search that empties nodes first is never quick."""
     return Lane.SMALL if (lane := lane_for(request)) is Lane.QUICK else lane
@@ -260,7 +258,7 @@ def _is_due(booking: Booking, now: float) -> bool:
 
 
 def _with_same_key(state: State, wanted: Reservation) -> Reservation | None:
-    for each in _reservations(state) if wanted.key else ():
+    for each in reservations_in(state.bookings) if wanted.key else ():
         if (each.key, each.request.user) == (wanted.key, wanted.request.user):
             if (each.request, each.start, each.duration) != (wanted.request, wanted.start, wanted.duration):
                 detail = "This Idempotency-Key was used for a different request: use a new key."
@@ -274,7 +272,7 @@ def _check_count(state: State, user: str | None) -> None:
         raise ApiError(
             "queue_full", f"There are {MAX_BOOKINGS} reservations and planned drains, which is the limit."
         )
-    if user and sum(each.request.user == user for each in _reservations(state)) >= MAX_PER_USER:
+    if user and sum(each.request.user == user for each in reservations_in(state.bookings)) >= MAX_PER_USER:
         raise ApiError("queue_full", f"One user may have at most {MAX_PER_USER} reservations: cancel some.")
 
 

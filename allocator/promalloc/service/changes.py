@@ -1,4 +1,4 @@
-"""Describes a change to a lease, a booking or a drain as its one event.
+"""Builds the history event for each change to a lease, a booking or a drain.
 
 The writer calls these for all that it stores, so no change can go unrecorded. A change that only keeps a
 record current, such as a renewal that moves the deadline, has no event.
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from promalloc.model.booking import Booking, Maintenance, Reservation
 from promalloc.model.event import Event, EventKind
-from promalloc.model.lease import PREEMPTED, Lease, LeaseState, Member
+from promalloc.model.lease import PREEMPTED, Lease, LeaseState, Member, gpu_share_of, nodes_of
 from promalloc.model.node import DrainTarget
 from promalloc.model.units import MILLI, counted, format_duration
 
@@ -39,7 +39,7 @@ def lease_event(old: Lease | None, new: Lease, now: float, actor: str | None) ->
 def booking_event(old: Booking | None, new: Booking, now: float, actor: str | None) -> Event | None:
     if (change := _booking_change(old, new)) is None:
         return None
-    facts = change[0], new.id, _state_of(old) if old else None, _state_of(new), change[1], actor
+    facts = change[0], new.id, old.state if old else None, new.state, change[1], actor
     if isinstance(new, Maintenance):
         return Event(now, EventKind.DRAIN, *facts, node=new.node)
     node, request = new.members[0].node, new.request
@@ -120,13 +120,9 @@ def _booking_change(old: Booking | None, new: Booking) -> _Change | None:
     return None if new.problem == old.problem else ("at_risk" if new.problem else "sound", new.problem)
 
 
-def _state_of(booking: Booking) -> str:
-    return "ended" if booking.ended_at is not None else "active" if booking.has_begun else "confirmed"
-
-
 def _extent(members: tuple[Member, ...]) -> str:
     """Returns words such as "320 GPUs on a, b, c and 37 more"."""
-    gpus = sum(gpu.share for member in members for gpu in member.gpus)
-    nodes = list(dict.fromkeys(member.node for member in members))
+    gpus = gpu_share_of(members)
+    nodes = nodes_of(members)
     more = f" and {len(nodes) - _MAX_NODES_NAMED} more" if nodes[_MAX_NODES_NAMED:] else ""
     return f"{counted(gpus / MILLI, 'GPU')} on {', '.join(nodes[:_MAX_NODES_NAMED])}{more}"

@@ -26,7 +26,7 @@ from promalloc.rules.review.logic import Finding, located, logic_warnings
 from promalloc.rules.review.names import NameCheck, People
 from promalloc.rules.review.reach import ReachChange, reach_changes
 from promalloc.rules.review.replay import Replay, RequestChange
-from promalloc.rules.review.verdicts import Judge
+from promalloc.rules.review.rulings import Judge
 from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.service.errors import ApiError
 from promalloc.service.event_log import EventLog
@@ -51,12 +51,14 @@ class RulesDiff(NamedTuple):
 
 
 class RulesReview:
-    """Works in its caller's thread, on the published state, so that it holds up no change."""
+    """Checks a draft of the rules against the live cluster, and reports what the draft would change.
+
+    It runs in its caller's thread and only reads the state, so it does not delay the writer.
+    """
 
     def __init__(self, ledger: Ledger, refresher: Callable[[], Refresher], events: EventLog) -> None:
-        self.file_tokens: Callable[[], Iterable[Token]] = (
-            tuple  # the HTTP app sets it if there is a token file
-        )
+        # The HTTP app sets this if there is a token file.
+        self.file_tokens: Callable[[], Iterable[Token]] = tuple
         self._ledger, self._refresher, self._events = ledger, refresher, events
         self._turn = threading.Lock()
         self._noted: tuple[bytes | None, Policy] | None = None

@@ -10,7 +10,7 @@ from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.booking import Maintenance
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.lease import granted
+from promalloc.model.lease import granted, nodes_of
 from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.periods import Period
 from promalloc.model.policy import Policy
@@ -127,7 +127,7 @@ def _preempts(state: State, case: Case, refusal: Refusal) -> bool:
 def _described(outcome: Placement | Refusal) -> str:
     if isinstance(outcome, Refusal):
         return outcome.detail
-    return f"it runs on {', '.join(dict.fromkeys(member.node for member in outcome.members))}"
+    return f"it runs on {', '.join(nodes_of(outcome.members))}"
 
 
 def _refusal_failures(expected: Mapping[str, Any], refusal: Refusal) -> Iterator[str]:

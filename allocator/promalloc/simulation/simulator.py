@@ -11,7 +11,7 @@ from promalloc.cluster.allocations import AllocationIndex
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.model.hardware import GpuSpec, NodeSpec
-from promalloc.model.lease import Hold, Lease, queued, released
+from promalloc.model.lease import Hold, Lease, nodes_of, queued, released
 from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.periods import DAY, Period
 from promalloc.model.policy import Policy
@@ -128,7 +128,7 @@ class Simulation:
         if (job := self._job_of.pop(name, None)) is None:
             return
         lease, now = self.state.allocations.leases[name], self._now
-        nodes = tuple(dict.fromkeys(member.node for member in lease.members))
+        nodes = nodes_of(lease.members)
         self.runs.append(Stretch(job, lease.granted_at - self._offset, now - self._offset, nodes))
         is_finished = now >= lease.granted_at + self._left[job]
         self.change(released(lease, now, stopped=True))

@@ -1,16 +1,17 @@
 """The allocator's own Prometheus metrics. Those of single nodes and users are in capped_metrics.py."""
 
 from collections.abc import Iterator, Mapping
+from math import inf
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from promalloc.model.booking import Reservation
+from promalloc.model.booking import reservations_in
 from promalloc.model.lease import Lease
 from promalloc.model.units import MILLI
-from promalloc.scheduler.quota.costs import reservation_cost
+from promalloc.scheduler.quota.costs import reserved_gpu_time
 from promalloc.service.service import Service
 from promalloc.web.capped_metrics import PREFIX, condition_metrics
 
@@ -98,20 +99,15 @@ class Metrics(Collector):
 
 def _queue_metrics(service: Service) -> Iterator[Metric]:
     state, now = service.state, service.ledger.clock()
-    reservations = [each for each in state.bookings.values() if isinstance(each, Reservation)]
+    reservations = reservations_in(state.bookings)
     counts = {"confirmed": 0, "active": 0, "at_risk": 0}
     for each in reservations:
-        counts["at_risk" if each.problem else "active" if each.has_begun else "confirmed"] += 1
+        counts["at_risk" if each.problem else each.state] += 1
     yield _by_state("reservations", "Reservations that have not ended, by state.", counts)
-    booked = sum(
-        reservation_cost(each.members).gpus * (each.end - max(now, each.start))
-        for each in reservations
-        if each.end > now
-    )
     yield GaugeMetricFamily(
         PREFIX + "reserved_gpu_seconds",
         "GPU time that reservations still have ahead of them.",
-        booked / MILLI,
+        reserved_gpu_time(reservations, now, inf) / MILLI,
     )
     oldest = min((lease.granted_at for lease in state.queue.leases.values()), default=now)
     yield GaugeMetricFamily(

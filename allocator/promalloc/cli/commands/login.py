@@ -8,7 +8,7 @@ import click
 import yaml
 
 from promalloc.cli.errors import reporting_api_errors
-from promalloc.cli.login_file import Login, read_login
+from promalloc.cli.login_file import LoginFile, read_login
 from promalloc.cli.output import say
 from promalloc.client.api import Client
 from promalloc.client.errors import Json, PromallocError
@@ -53,7 +53,7 @@ def login(file: str) -> None:
             say(f"{variable} is set, and overrides what was saved: unset it.", "yellow", err=True)
 
 
-def _read(file: str) -> Login:
+def _read(file: str) -> LoginFile:
     """Reads the file. No error repeats a token that was typed in the wrong place."""
     try:
         with click.open_file(file, "rb") as opened:
@@ -64,7 +64,7 @@ def _read(file: str) -> Login:
         raise PromallocError(without_secrets(str(error))) from None
 
 
-def _tried(given: Login) -> Json | None:
+def _tried(given: LoginFile) -> Json | None:
     """Returns what the allocator knows of the token, or None if it needs none."""
     with tempfile.NamedTemporaryFile("w") as ca_file:
         print(given.ca or "", file=ca_file, flush=True)

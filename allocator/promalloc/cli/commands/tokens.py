@@ -13,7 +13,7 @@ import click
 
 from promalloc.cli.client_command import url_option
 from promalloc.cli.errors import reporting_api_errors
-from promalloc.cli.login_file import Login, certificates_in, write_login
+from promalloc.cli.login_file import LoginFile, certificates_in, write_login
 from promalloc.cli.option_types import user_or_team_name
 from promalloc.cli.output import say, table
 from promalloc.cli.times import parse_future_time
@@ -43,8 +43,8 @@ _token_file = click.option(
 )
 
 
-class _Holder(NamedTuple):
-    """Whom a new token is for."""
+class _TokenOwner(NamedTuple):
+    """Describes the user for whom a token is to be made."""
 
     user: str
     role: Role
@@ -123,18 +123,14 @@ def create(
         raise click.UsageError("give either USER, or --from USERS.csv with --out DIR")
     if user == ANONYMOUS:
         raise click.UsageError(f"{ANONYMOUS} owns the leases that name no user: choose another name")
-    given = _Holder(user or "", Role(role), teams, expires)
+    given = _TokenOwner(user or "", Role(role), teams, expires)
     made = [
         new_token(each.role, each.user, *each.teams, expires_at=each.expires)
-        for each in (_read_holders(people, given) if people else [given])
+        for each in (_read_owners(people, given) if people else [given])
     ]
-    files = (
-        [out / f"{quote(token.user, safe='')}.login.yaml" for token, _ in made]
-        if out
-        else [login_file]
-        if login_file
-        else []
-    )
+    files = [login_file] if login_file else []
+    if out:
+        files = [out / f"{quote(token.user, safe='')}.login.yaml" for token, _ in made]
     with _reporting_errors(path):
         client = None if path else Client(url, ca_file=ca_file)
         with _login_files(
@@ -212,19 +208,19 @@ def _store(made: Sequence[tuple[Token, str]], client: Client | None, path: Path 
     if path:
         with editing(path) as entries:
             entries.extend(token for token, _ in made)
-    with ExitStack() as undo:
-        for token, secret in made if client else ():
-            assert client
-            client.create_token(token.user, token.role, token.teams, token.expires_at, secret)
-            undo.callback(client.revoke_tokens, token.id)
-        undo.pop_all()
+    elif client:
+        with ExitStack() as undo:
+            for token, secret in made:
+                client.create_token(token.user, token.role, token.teams, token.expires_at, secret)
+                undo.callback(client.revoke_tokens, token.id)
+            undo.pop_all()
 
 
-def _read_holders(file: TextIO, defaults: _Holder) -> list[_Holder]:
+def _read_owners(file: TextIO, defaults: _TokenOwner) -> list[_TokenOwner]:
     """Reads the list of users. What a row leaves empty comes from the flags."""
     seen: set[str] = set()
 
-    def holder(cells: dict[str, str], _separator: str) -> _Holder:
+    def owner(cells: dict[str, str], _separator: str) -> _TokenOwner:
         user = _cell("user", user_or_team_name, cells.get("user", ""))
         listed = re.split("[,;|\n]", f"{cells.get('team', '')},{cells.get('teams', '')}")
         teams = [_cell("teams", user_or_team_name, each) for each in listed if each.strip()]
@@ -233,7 +229,7 @@ def _read_holders(file: TextIO, defaults: _Holder) -> list[_Holder]:
             if cells.get("expires")
             else defaults.expires
         )
-        if user.casefold() in {ANONYMOUS, *seen} or len(seen) >= MAX_AT_ONCE:
+        if user.casefold() == ANONYMOUS or user.casefold() in seen or len(seen) >= MAX_AT_ONCE:
             raise ValueError(
                 f"{quoted(user)} is listed twice, is {ANONYMOUS}, or is beyond row {MAX_AT_ONCE}"
             )
@@ -241,18 +237,18 @@ def _read_holders(file: TextIO, defaults: _Holder) -> list[_Holder]:
         role = (
             choice({each.value: each for each in Role})(cells["role"]) if cells.get("role") else defaults.role
         )
-        return _Holder(user, role, teams or defaults.teams, expires)
+        return _TokenOwner(user, role, teams or defaults.teams, expires)
 
     try:
         # A column that was left out could be the one that limits the tokens.
-        holders = list(read_rows(file, _COLUMNS, ["user"], holder, other_columns=False))
+        owners = list(read_rows(file, _COLUMNS, ["user"], owner, other_columns=False))
     except CsvError as error:
         raise click.ClickException(f"no token was made: {file.name}: {error}") from None
     except UnicodeError:
         raise click.ClickException(f"{file.name} is not UTF-8 text: save it as CSV UTF-8") from None
-    if not holders:
+    if not owners:
         raise click.ClickException(f"{file.name} has no users below its header")
-    return holders
+    return owners
 
 
 def _cell(column: str, parse: Callable[[str], T], text: str) -> T:
@@ -262,7 +258,7 @@ def _cell(column: str, parse: Callable[[str], T], text: str) -> T:
         raise ValueError(f"{column}: {error.message}") from None
 
 
-def _access(client: Client | None, path: Path | None, url: str | None, ca_file: Path | None) -> Login:
+def _access(client: Client | None, path: Path | None, url: str | None, ca_file: Path | None) -> LoginFile:
     """Returns the URL and the CA that users need: as given, or else the site's or the admin's own."""
     from promalloc.site.layout import CA_CERTIFICATE
     from promalloc.site.units import site_of_token_file
@@ -279,7 +275,7 @@ def _access(client: Client | None, path: Path | None, url: str | None, ca_file: 
         say(f"{url} works only on this machine. For other machines, give --url.", "yellow", err=True)
     ca = ca_file or (site.directory / CA_CERTIFICATE if site else setting("ca_file"))
     try:
-        return Login(url, "", certificates_in(Path(ca).read_text(encoding="latin-1")) if ca else None)
+        return LoginFile(url, "", certificates_in(Path(ca).read_text(encoding="latin-1")) if ca else None)
     except (OSError, ValueError) as error:
         raise click.ClickException(
             f"cannot use the CA's file {ca}: {getattr(error, 'strerror', error)}"
@@ -287,7 +283,7 @@ def _access(client: Client | None, path: Path | None, url: str | None, ca_file: 
 
 
 @contextmanager
-def _login_files(paths: Sequence[Path], secrets: Sequence[str], access: Login | None) -> Iterator[None]:
+def _login_files(paths: Sequence[Path], secrets: Sequence[str], access: LoginFile | None) -> Iterator[None]:
     """Writes the files first, so that no token lacks its file, and removes them if the block fails."""
     with ExitStack() as undo:
         for path, secret in zip(paths, secrets, strict=False):

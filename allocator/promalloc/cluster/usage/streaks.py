@@ -6,7 +6,10 @@ from promalloc.cluster.usage.measured import MAX_GAP
 
 
 class Streaks:
-    """A streak ends at the first look that neither continues nor keeps it. Use it from one thread."""
+    """Tracks since when each condition, such as a GPU being idle, has held without a break.
+
+    A streak ends unless `continued` or `keep` is called for it before each `end_look`. Use one thread.
+    """
 
     def __init__(self) -> None:
         self._before: dict[Hashable, tuple[float, float]] = {}  # when each was first seen, and last
@@ -20,7 +23,7 @@ class Streaks:
         return since
 
     def keep(self, key: Hashable) -> None:
-        """Keeps a streak of which this look can tell nothing, as when a node is briefly down."""
+        """Lets a streak go on although there is no reading for it, as when a node is briefly down."""
         if key in self._before:
             self._current.setdefault(key, self._before[key])
 

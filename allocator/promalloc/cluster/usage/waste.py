@@ -16,7 +16,7 @@ from promalloc.cluster.usage.measured import idle_seconds
 from promalloc.cluster.usage.misuse import Intrusion, intrusions, overuse
 from promalloc.cluster.usage.running import fresh_sample
 from promalloc.cluster.usage.streaks import Streaks
-from promalloc.model.lease import GpuGrant, Lease
+from promalloc.model.lease import GpuGrant, Lease, gpu_share_of, nodes_of
 from promalloc.model.node import NodeState
 from promalloc.model.snapshot import NodeSample
 from promalloc.model.units import MILLI, counted, format_duration
@@ -58,13 +58,13 @@ class _QuietGpu(NamedTuple):
 
 
 class WasteFinder:
-    """Follows the cluster from one look to the next, since how long waste has lasted is in no one sample."""
+    """Finds wasted GPUs, and remembers between calls for how long each has been wasted."""
 
     def __init__(self) -> None:
         self._streaks = Streaks()
 
     def look(self, leases: Iterable[Lease], cluster: ClusterState, now: float) -> list[Waste]:
-        """Returns the present waste of these running leases and of jobs with none, the costliest first."""
+        """Returns the GPUs that these leases and unleased processes waste now, most GPU time first."""
         found = [each for lease in leases for each in self._of_lease(lease, cluster, now)]
         found += self._of_intruders(intrusions(cluster, now), now)
         found += self._parked_by_hand(cluster, now)
@@ -72,7 +72,7 @@ class WasteFinder:
         return sorted(found, key=lambda each: -each.gpu_seconds)
 
     def _of_lease(self, lease: Lease, cluster: ClusterState, now: float) -> Iterator[Waste]:
-        gpus = sum(gpu.share for member in lease.members for gpu in member.gpus) / MILLI
+        gpus = gpu_share_of(lease.members) / MILLI
         quiet = self._quiet_gpus(lease, cluster, now)
         if now > (due := lease.time_limit_at + (lease.request.grace or 0)) + cluster.handover:
             detail = f"it has outlasted its max_runtime of {format_duration(lease.request.max_runtime or 0)}"
@@ -157,7 +157,7 @@ def _holds_memory(lease: Lease, grant: GpuGrant, sample: NodeSample) -> bool:
 
 
 def _whole_lease(kind: WasteKind, lease: Lease, gpus: float, since: float, now: float, detail: str) -> Waste:
-    nodes = tuple(dict.fromkeys(member.node for member in lease.members))
+    nodes = nodes_of(lease.members)
     uuids = tuple(gpu.uuid for member in lease.members for gpu in member.gpus)
     return Waste(kind, lease.request.user, lease, nodes, gpus, since, gpus * (now - since), detail, uuids)
 

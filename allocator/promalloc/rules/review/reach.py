@@ -13,7 +13,7 @@ from promalloc.model.request import Request
 from promalloc.model.selectors import Mask
 from promalloc.model.units import MILLI
 from promalloc.rules.review.names import People
-from promalloc.rules.review.verdicts import Judge, Verdict
+from promalloc.rules.review.rulings import Judge, Ruling
 from promalloc.scheduler.checkpoint import checkpoint
 from promalloc.scheduler.filters import Feasible, Filter, apply_filters, filters_for
 
@@ -36,11 +36,11 @@ class ReachChange(NamedTuple):
 def reach_changes(old: Judge, new: Judge, people: People) -> Iterator[ReachChange]:
     everyone = _everyone(people, (old.policy, new.policy))
     for job, request in _JOBS.items():
-        alike: dict[Hashable, tuple[Verdict, Verdict, list[_Person]]] = {}
+        alike: dict[Hashable, tuple[Ruling, Ruling, list[_Person]]] = {}
         for user, team in everyone:
             checkpoint()
             before, after = (
-                each.verdict(replace(request, user=user, team=team or None)) for each in (old, new)
+                each.ruling(replace(request, user=user, team=team or None)) for each in (old, new)
             )
             alike.setdefault((before.case, after.case), (before, after, []))[2].append((user, team))
         found: dict[tuple[str, tuple[str, ...], tuple[str, ...]], tuple[list[_Person], dict[str, None]]] = {}
@@ -59,14 +59,14 @@ def reach_changes(old: Judge, new: Judge, people: People) -> Iterator[ReachChang
 
 
 class _Reach:
-    """What one job may have, whether or not it is in use."""
+    """Holds the nodes and GPUs that one set of rules lets a job use, whether they are busy or not."""
 
-    def __init__(self, judge: Judge, verdict: Verdict) -> None:
-        self._cluster: ClusterState = verdict.cluster
-        self._refusal, self._filters = verdict.denial, list[Filter]()
+    def __init__(self, judge: Judge, ruling: Ruling) -> None:
+        self._cluster: ClusterState = ruling.cluster
+        self._refusal, self._filters = ruling.denial, list[Filter]()
         nodes, gpus = ~self._cluster.table.everywhere, np.zeros(len(self._cluster.table.gpus), np.bool_)
         if not self._refusal:
-            group = verdict.jobs[0].workers[0]
+            group = ruling.jobs[0].workers[0]
             self._filters = list(
                 filter(_is_by_policy, filters_for(self._cluster, group, judge.now, when_empty=True))
             )
@@ -101,7 +101,7 @@ def _is_by_policy(filter_: Filter) -> bool:
 
 
 def _everyone(people: People, policies: Iterable[Policy]) -> list[_Person]:
-    """Returns the people that are known, and a stranger in each team that is known or that the rules name."""
+    """Returns the users and teams to try the rules on: the known ones, and a placeholder user per team."""
     named: dict[str, set[str]] = defaultdict(set)
     for policy in policies:
         for test in (test for rule in policy.rules for test in rule.when if test.field in ("team", "user")):

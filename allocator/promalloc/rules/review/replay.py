@@ -15,7 +15,7 @@ from promalloc.model.policy import Policy
 from promalloc.model.request import Request
 from promalloc.model.resources import NO_RESOURCES, describe_amount
 from promalloc.model.units import format_duration
-from promalloc.rules.review.verdicts import Judge, Verdict
+from promalloc.rules.review.rulings import Judge, Ruling
 from promalloc.scheduler.filters import Filter, filters_for
 from promalloc.scheduler.outcome import Refusal
 from promalloc.scheduler.place import place_on_empty
@@ -84,7 +84,7 @@ class Replay:
             change.leases = [lease.id, *change.leases[: _MAX_EXAMPLES - 1]]
 
     def _differences(self, asked: Request, lease: Lease) -> Iterator[_Change]:
-        before, after = self._old.verdict(asked), self._new.verdict(asked)
+        before, after = self._old.ruling(asked), self._new.ruling(asked)
         if after.denial:
             yield from [] if before.denial else [("denied", after.denial.detail)]
             return
@@ -98,14 +98,14 @@ class Replay:
         if lease.members and self._quotas_differ:
             yield from self._waits(lease, replace(after.terms, reservation=lease.request.reservation))
 
-    def _placing(self, asked: Request, before: Verdict, after: Verdict) -> _Placing:
+    def _placing(self, asked: Request, before: Ruling, after: Ruling) -> _Placing:
         if (found := self._placings.get(case := (before.case, after.case))) is None:
             if len(self._placings) > _MAX_CASES_KEPT:
                 self._placings.clear()
             found = self._placings[case] = self._compare(asked, before, after)
         return found
 
-    def _compare(self, asked: Request, before: Verdict, after: Verdict) -> _Placing:
+    def _compare(self, asked: Request, before: Ruling, after: Ruling) -> _Placing:
         now = self._new.now
         same_nodes = self._old.policy.nodes == self._new.policy.nodes
         if (
@@ -222,21 +222,21 @@ def _changed_terms(before: Request, after: Request, lease: Lease) -> Iterator[_C
         yield "changed", f"Its priority against other users would be {after.shared_priority}."
 
 
-def _placed_alike(before: Verdict, after: Verdict) -> bool:
-    def needs(verdict: Verdict) -> object:
-        groups = [group for job in verdict.jobs for group in job.groups]
+def _placed_alike(before: Ruling, after: Ruling) -> bool:
+    def needs(ruling: Ruling) -> object:
+        groups = [group for job in ruling.jobs for group in job.groups]
         required = [[rule.require for rule in group.resolved.rules if rule.require] for group in groups]
         return (
             required,
             [(group.request, group.resolved.spares_memory) for group in groups],
-            _ranking(verdict),
+            _ranking(ruling),
         )
 
     return needs(before) == needs(after)
 
 
-def _ranking(verdict: Verdict) -> object:
-    job = verdict.jobs[0]
+def _ranking(ruling: Ruling) -> object:
+    job = ruling.jobs[0]
     return job.same, [(group.resolved.preferences, group.resolved.strategy) for group in job.groups]
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from promalloc.cluster.memo import Memo, lazy
 from promalloc.cluster.state import Allowance, ClusterState
 from promalloc.cluster.timeline import Timeline, leaves_after, rises
-from promalloc.model.booking import Reservation
+from promalloc.model.booking import Reservation, reservations_in
 from promalloc.model.lease import Lease
 from promalloc.model.request import Request
 from promalloc.model.resources import NO_RESOURCES, Resources
@@ -308,7 +308,7 @@ def reserved_quota(
         return []
     known = _reserved_quota.results_of(timeline, _MAX_OWNERS_KEPT)
     if (found := known.get((owner, gpu_model))) is None:
-        reservations = (each for each in timeline.bookings.values() if isinstance(each, Reservation))
+        reservations = reservations_in(timeline.bookings)
         own = (each for each in reservations if owner in owners_of(each.request))
         found = known[owner, gpu_model] = rises(
             (each.start, each.end, reservation_cost(each.members, gpu_model)) for each in own

@@ -32,7 +32,10 @@ class Available(NamedTuple):
 
 
 def shown_gpu_states(admission: Admission, node_states: Codes) -> Codes:
-    """Returns each GPU's state as people see it. An unused GPU that is set aside is not free."""
+    """Returns the state to display for each GPU.
+
+    An unused GPU is shown as free only if it is not kept, held, reserved or outside its node's hours.
+    """
     cluster, timeline, now = admission.cluster, admission.cluster.timeline, admission.now
     states = cluster.gpu_states(node_states)
     is_unused = states == GpuState.FREE
@@ -47,7 +50,10 @@ def shown_gpu_states(admission: Admission, node_states: Codes) -> Codes:
 
 
 def available(admission: Admission, terms: Request, model: str) -> Available:
-    """Counts with the filters, holds and quotas that a request meets. `terms` has its user and its time."""
+    """Counts the GPUs of one model that a request could get now, given the rules, holds and quotas.
+
+    `terms` gives the request's user, team and time limit.
+    """
     table = admission.cluster.table
     summary = summarize(table, replace(terms, gpus=MILLI, gpu_model=(model,)))
     if isinstance(summary, Refusal):

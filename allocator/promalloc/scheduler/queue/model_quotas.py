@@ -45,7 +45,7 @@ def awaited_model(cluster: ClusterState, summary: RequestSummary, allowances: Se
 
 
 def _models_for(cluster: ClusterState, need: GroupNeed, is_total: bool) -> list[str]:
-    """Returns the models of which the cluster has enough suitable GPUs for a group."""
+    """Returns the GPU models that have enough suitable nodes for a group of workers, busy or not."""
     table, group = cluster.table, need.group
     nodes, gpus = suitable(cluster, group)
     per_node, count = (1, 1) if is_total or group.request.mix_models else (group.least_gpus, need.nodes)

@@ -9,7 +9,7 @@ from promalloc.cluster.allocations import Allocation
 from promalloc.cluster.state import ClusterState
 from promalloc.cluster.timeline import host_amounts, members_by_row
 from promalloc.model.booking import Maintenance, Reservation
-from promalloc.model.lease import Lease, LeaseState, noticed
+from promalloc.model.lease import Lease, LeaseState, gpu_share_of, noticed
 from promalloc.model.request import MAX_GRACE, Request
 from promalloc.model.resources import Resources
 from promalloc.model.units import MILLI
@@ -48,7 +48,7 @@ def protected_until(lease: Lease, cluster: ClusterState) -> float:
 
 
 def victim_cost(lease: Lease) -> int:
-    return _VICTIM_COST + sum(gpu.share for member in lease.members for gpu in member.gpus)
+    return _VICTIM_COST + gpu_share_of(lease.members)
 
 
 def notice_due_at(lease: Lease, cluster: ClusterState, needed_at: float) -> float:

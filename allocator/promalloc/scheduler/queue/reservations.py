@@ -11,7 +11,7 @@ from promalloc.cluster.allocations import AllocationIndex
 from promalloc.cluster.gpu_states import GpuState
 from promalloc.cluster.state import ClusterState
 from promalloc.cluster.timeline import leaves_after, members_by_row, rises
-from promalloc.model.booking import Reservation
+from promalloc.model.booking import Reservation, reservations_in
 from promalloc.model.lease import Lease, Member
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
@@ -31,6 +31,7 @@ from promalloc.scheduler.quota.costs import (
     owners_of,
     reservation_cost,
     reserved_by_model,
+    reserved_gpu_time,
 )
 
 UNUSED_FOR = 1800.0  # after which a reservation that has begun is given up
@@ -84,10 +85,8 @@ def too_far_ahead(admission: Admission, wanted: Reservation) -> Refusal | None:
 
 def over_limit(admission: Admission, allocations: AllocationIndex, placed: Reservation) -> Refusal | None:
     """Refuses a reservation that is beyond a quota, or beyond what users may reserve together."""
-    bookings = admission.cluster.timeline.bookings.values()
-    others = [
-        each for each in bookings if isinstance(each, Reservation) and each.overlaps(placed.start, placed.end)
-    ]
+    reservations = reservations_in(admission.cluster.timeline.bookings)
+    others = [each for each in reservations if each.overlaps(placed.start, placed.end)]
     cost = reservation_cost(placed.members)
     return _over_quota(admission, allocations, placed, others) or (
         None
@@ -198,20 +197,25 @@ def _over_quota(
 
 
 def _over_budget(admission: Admission, placed: Reservation, request: Request) -> Refusal | None:
-    """Checks a new reservation's GPU-hours now, since its jobs will start whatever has been spent by then."""
+    """Refuses a new reservation that would exceed a quota of GPU-hours.
+
+    This is checked at the booking, since the reservation's jobs start whatever has been spent by then.
+    """
     bookings, now = admission.cluster.timeline.bookings, admission.now
+    if placed.id in bookings:
+        return None
     found = admission.quota_usage.standings(admission.policy.quotas, request, lambda *_: NO_RESOURCES, now)
-    for standing in () if placed.id in bookings else found:
+    for standing in found:
         limit, start = standing.limit, placed.start
-        own = [
-            each
-            for each in bookings.values()
-            if isinstance(each, Reservation) and standing.owner in owners_of(each.request)
-        ]
-        while limit.per and start < placed.end:
+        if not limit.per:
+            continue
+        own = [each for each in reservations_in(bookings) if standing.owner in owners_of(each.request)]
+        while start < placed.end:
             first, start = max(now, limit.per.start(start)), limit.per.end(start)
-            need = _gpu_time([placed], first, start, limit.gpu_model)
-            taken = _gpu_time(own, first, start, limit.gpu_model) + (standing.held if first == now else 0)
+            need = reserved_gpu_time([placed], first, start, limit.gpu_model)
+            taken = reserved_gpu_time(own, first, start, limit.gpu_model) + (
+                standing.held if first == now else 0
+            )
             if need and taken + need > limit.amount:
                 who = describe_owner(standing.owner, request)
                 quota = f"{who} has a quota of {limit.describe(limit.amount)} a {limit.per}"
@@ -223,14 +227,6 @@ def _over_budget(admission: Admission, placed: Reservation, request: Request) ->
                     f"Not at that time: {quota}, has used or reserved {limit.describe(taken)}, and {use}.",
                 )
     return None
-
-
-def _gpu_time(reservations: Iterable[Reservation], start: float, end: float, gpu_model: str | None) -> float:
-    return sum(
-        reservation_cost(each.members, gpu_model).gpus * (min(end, each.end) - max(start, each.start))
-        for each in reservations
-        if each.overlaps(start, end)
-    )
 
 
 def _over_share(admission: Admission, cost: Resources, others: list[Reservation]) -> Refusal | None:

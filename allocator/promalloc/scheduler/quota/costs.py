@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from promalloc.model.booking import Reservation
 from promalloc.model.lease import Member
 from promalloc.model.request import Request
 from promalloc.model.resources import Resources
@@ -52,6 +53,17 @@ def reservation_cost(members: Sequence[Member], gpu_model: str | None = None) ->
     """Returns what a reservation counts for, against a quota on `gpu_model` or else on all GPUs."""
     gpus, cost = reserved_by_model(members), quota_cost(members)
     return Resources(of_models(gpus, gpu_model) if gpu_model else sum(gpus.values()), cost.cpus, cost.memory)
+
+
+def reserved_gpu_time(
+    reservations: Iterable[Reservation], start: float, end: float, gpu_model: str | None = None
+) -> float:
+    """Returns the GPU time that reservations keep from `start` to `end`, in thousandths of GPU-seconds."""
+    return sum(
+        reservation_cost(each.members, gpu_model).gpus * (min(end, each.end) - max(start, each.start))
+        for each in reservations
+        if each.overlaps(start, end)
+    )
 
 
 def counted_cost(request: Request, cost: Resources) -> Resources:

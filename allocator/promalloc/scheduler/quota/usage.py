@@ -29,7 +29,7 @@ Kept = Callable[[QuotaOwner, str | None], Resources]  # what is kept of an owner
 
 
 class Spending(NamedTuple):
-    """The GPU time that each owner had been granted in each period at one moment, by model."""
+    """Records how much GPU time each user and team had used up by `as_of`, per quota period and model."""
 
     as_of: float = 0
     amounts: Mapping[tuple[QuotaOwner, Period], Mapping[str, float]] = {}  # thousandths of GPUs times seconds
@@ -176,7 +176,10 @@ class QuotaUsage:
     def standings(
         self, quotas: tuple[Quota, ...], request: Request, kept: Kept, now: float
     ) -> Iterator[QuotaExcess]:
-        """Yields what is taken of each limit that binds the request, a user's first, with no `need`."""
+        """Yields the current use of each quota limit that applies to the request, the user's first.
+
+        The request itself is not counted.
+        """
         for owner in owners_of(request):
             for limit in self._limits_of(quotas, owner):
                 if not limit.binds(request):

@@ -98,7 +98,7 @@ class Estimates:
 
 
 class PastUse:
-    """Starts the state's memory of past use from the stored totals. From then on that follows the leases."""
+    """Loads past GPU use from the stored totals into the state, which then updates it as leases change."""
 
     def __init__(self, ledger: Ledger, meter: Meter) -> None:
         self._ledger, self._meter = ledger, meter

@@ -29,7 +29,7 @@ RECLAIM = "reclaim"  # the kind of the warning that `reclaim_unused` gives
 _LEASES_PER_WRITE = 50
 _PAUSE_PER_WORK = 20
 _MAX_AGE = 15.0  # seconds; some waste comes with time alone
-_Verdict = Callable[[Lease], Lease]
+_LeaseUpdate = Callable[[Lease], Lease]
 
 
 class HolderWarning(NamedTuple):
@@ -55,7 +55,7 @@ class WasteWatch:
         self.found, by_lease = self._finder.look(_running(state), state.cluster, now), defaultdict(list)
         for each in self.found:
             by_lease[each.lease.id if each.lease else ""].append(each)
-        self._by_lease, due = by_lease, list(self._verdicts(state, now))
+        self._by_lease, due = by_lease, list(self._due_updates(state, now))
         self.pause = (time.thread_time() - started) * _PAUSE_PER_WORK
         for some in () if ledger.store_problem or ledger.clock_in_doubt else batches(due, _LEASES_PER_WRITE):
             ledger.write(partial(_carry_out, some))
@@ -88,24 +88,22 @@ class WasteWatch:
             warnings.append(HolderWarning(RECLAIM, f"{detail}. {ending}"))
         return warnings
 
-    def _verdicts(self, state: State, now: float) -> Iterator[tuple[str, _Verdict]]:
+    def _due_updates(self, state: State, now: float) -> Iterator[tuple[str, _LeaseUpdate]]:
         """Yields each lease that `reclaim_unused` changes, with the function that changes it."""
-        rules, warm_up = (
-            [each for each in state.policy.rules if each.reclaim_unused],
-            state.policy.telemetry.warm_up,
-        )
+        rules = [each for each in state.policy.rules if each.reclaim_unused]
+        warm_up = state.policy.telemetry.warm_up
         for lease in _running(state):
             has_gpus = rules and any(member.gpus for member in lease.members)
             rule = max(rules_of_lease(rules, lease), key=rules.index, default=None) if has_gpus else None
-            verdict: _Verdict = without_warning
+            update: _LeaseUpdate = without_warning
             if rule and rule.reclaim_unused:
                 span = unused_span(lease, rule.reclaim_unused.below, state.cluster, now, self._unused)
                 if span is Load.UNKNOWN:
                     continue
                 if not isinstance(span, Load):
-                    verdict = partial(after_unused, rule=rule, span=span, warm_up=warm_up, now=now)
-            if verdict(lease) is not lease:
-                yield lease.id, verdict
+                    update = partial(after_unused, rule=rule, span=span, warm_up=warm_up, now=now)
+            if update(lease) is not lease:
+                yield lease.id, update
         self._unused.end_look()
 
 
@@ -116,10 +114,10 @@ def _running(state: State) -> Iterator[Lease]:
             yield lease
 
 
-def _carry_out(verdicts: Sequence[tuple[str, _Verdict]], write: Write) -> None:
+def _carry_out(updates: Sequence[tuple[str, _LeaseUpdate]], write: Write) -> None:
     """Judges the leases again in the write, since their holders may have changed them meanwhile."""
-    for lease_id, verdict in verdicts:
-        if (lease := write.state.lease(lease_id)) and lease.live and (new := verdict(lease)) is not lease:
+    for lease_id, update in updates:
+        if (lease := write.state.lease(lease_id)) and lease.live and (new := update(lease)) is not lease:
             write.change(new if new.live else replace(new, ended_at=write.clock()))
             if new.end_reason:
                 write.after_commit.append(partial(log.info, "Lease %s has ended: %s", new.id, new.end_reason))

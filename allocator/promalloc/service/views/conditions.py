@@ -18,7 +18,7 @@ from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.measured import idle_seconds
 from promalloc.cluster.usage.misuse import Intrusion, intrusions, overuse
 from promalloc.model.hardware import NodeSpec
-from promalloc.model.lease import Lease
+from promalloc.model.lease import Lease, gpu_share_of
 from promalloc.model.node import NodeState, NodeStatus
 from promalloc.model.snapshot import GpuSample
 from promalloc.model.units import MILLI
@@ -149,7 +149,7 @@ def overuses(leases: Sequence[Lease], cluster: ClusterState, now: float) -> list
 def gpus_by_user(leases: Sequence[Lease]) -> dict[str, float]:
     shares = Counter[str]()
     for lease in leases:
-        shares[lease.request.user] += sum(gpu.share for member in lease.members for gpu in member.gpus)
+        shares[lease.request.user] += gpu_share_of(lease.members)
     return {user: share / MILLI for user, share in shares.items() if share}
 
 

@@ -17,11 +17,15 @@ from promalloc.service.views.status import cluster_totals
 from promalloc.service.views.trouble import Trouble
 
 _MAX_COUNTS_KEPT = 256
-LatelyEnded = Mapping[str, tuple[Lease, float]]  # by id, each with the time at which it was first missed
+# Recently ended leases by id, each with the time at which the page first found that it had ended.
+LatelyEnded = Mapping[str, tuple[Lease, float]]
 
 
 class Overview:
-    """Nothing in it changes, so all open pages share one. Its parts are worked out when first needed."""
+    """Holds a snapshot of the cluster for the status page, which all open pages share.
+
+    The costly parts are computed when they are first needed.
+    """
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class Overview:
         self.trouble, self.waste, self.lately_ended = trouble, waste, lately_ended
         self.node_states = self.cluster.states(self.now)
         self.gpu_states = shown_gpu_states(admission, self.node_states)
-        self.totals = cluster_totals(state, admission)
+        self.totals = cluster_totals(state, self.now, self.node_states, self.gpu_states)
         self.running = [each for each in state.allocations.leases.values() if each.live]
         self._admission = admission
 

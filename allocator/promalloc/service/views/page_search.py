@@ -18,7 +18,7 @@ from promalloc.cluster.memo import Memo, lazy
 from promalloc.cluster.node_table import NodeTable
 from promalloc.cluster.state import ClusterState
 from promalloc.cluster.usage.waste import WasteKind
-from promalloc.model.booking import Reservation
+from promalloc.model.booking import Reservation, reservations_in
 from promalloc.model.lease import Lease, LeaseState, Member
 from promalloc.model.node import NodeState
 from promalloc.model.request import Request
@@ -54,7 +54,10 @@ class PageFilter(NamedTuple):
 
 
 class _WordIndex:
-    """Finds numbered things by their names, which match whole, and by the words in their phrases."""
+    """Maps search words to the numbers of the items that they match, ignoring letter case.
+
+    A word must match the whole of an item's name, but may match any word in one of its phrases.
+    """
 
     def __init__(self) -> None:
         self._names: dict[str, list[int]] = defaultdict(list)
@@ -129,11 +132,7 @@ class PageSearch:
         )
 
     def reservations(self, wanted: PageFilter) -> list[Reservation]:
-        found = [
-            each
-            for each in self._overview.cluster.timeline.bookings.values()
-            if isinstance(each, Reservation)
-        ]
+        found = reservations_in(self._overview.cluster.timeline.bookings)
         for ids in map(self._claims_with, wanted.words):
             found = [each for each in found if each.id in ids]
         return found
@@ -214,18 +213,14 @@ class PageSearch:
     @lazy
     def _claims(self) -> list[_Claim]:
         overview = self._overview
-        bookings = overview.cluster.timeline.bookings.values()
+        reservations = reservations_in(overview.cluster.timeline.bookings)
         return [
             *(_Claim(each.id, each.request, each.members) for each in overview.running),
             *(
                 _Claim(each.id, each.request, each.hold.members if each.hold else ())
                 for each in overview.waiting
             ),
-            *(
-                _Claim(each.id, each.request, each.members)
-                for each in bookings
-                if isinstance(each, Reservation)
-            ),
+            *(_Claim(each.id, each.request, each.members) for each in reservations),
             *(
                 _Claim(each.id, each.request, each.members, has_ended=True)
                 for each, _ in overview.lately_ended.values()

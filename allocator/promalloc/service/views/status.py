@@ -9,6 +9,7 @@ import numpy as np
 
 from promalloc.cluster.free import FreeNode
 from promalloc.cluster.gpu_states import COUNTED_STATES, GpuState
+from promalloc.cluster.state import Codes
 from promalloc.cluster.usage.measured import Usage, activity, idle_time, usage
 from promalloc.cluster.usage.running import is_attributed
 from promalloc.model.booking import Maintenance, Reservation
@@ -93,7 +94,9 @@ class Status:
 
     def totals(self) -> ClusterTotals:
         state = self._ledger.state
-        return cluster_totals(state, self._ledger.admission(state))
+        admission = self._ledger.admission(state)
+        states = state.cluster.states(admission.now)
+        return cluster_totals(state, admission.now, states, shown_gpu_states(admission, states))
 
     def measured(self, lease: Lease) -> MeasuredLease:
         if not (lease.live and lease.members):
@@ -123,11 +126,11 @@ class Status:
         ]
 
 
-def cluster_totals(published: State, admission: Admission) -> ClusterTotals:
-    cluster, now, leases = published.cluster, admission.now, published.allocations.leases.values()
-    states = cluster.states(now)
+def cluster_totals(published: State, now: float, states: Codes, gpu_states: Codes) -> ClusterTotals:
+    """Adds up the nodes, GPUs and leases. `states` has each node's state, and `gpu_states` each GPU's."""
+    cluster, leases = published.cluster, published.allocations.leases.values()
     ready = states == NodeState.READY
-    gpus = np.bincount(shown_gpu_states(admission, states), minlength=len(GpuState)).tolist()
+    gpus = np.bincount(gpu_states, minlength=len(GpuState)).tolist()
     free_cpus, free_memory = cluster.cpus[ready].tolist(), cluster.memory[ready].tolist()
     nodes = np.bincount(states, minlength=len(NodeState)).tolist()
     by_state = Counter(lease.state for lease in leases)

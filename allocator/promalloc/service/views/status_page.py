@@ -1,4 +1,4 @@
-"""Keeps what the open status pages share, so that fifty of them cost little more than one."""
+"""Caches the status page's data, so that fifty open pages cost little more than one."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -39,13 +39,8 @@ class StatusPage:
         events: EventLog,
         meter: Meter,
     ) -> None:
-        self._ledger, self._trouble, self._waste, self._events, self._meter = (
-            ledger,
-            trouble,
-            waste,
-            events,
-            meter,
-        )
+        self._ledger, self._trouble, self._waste = ledger, trouble, waste
+        self._events, self._meter = events, meter
         self._shared: SharedView | None = None
         self._making = threading.Lock()
         self._usage: dict[int, tuple[UsageTotals, float]] = {}  # by the number of days

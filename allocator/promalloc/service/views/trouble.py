@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from promalloc.cluster.state import ClusterState
 from promalloc.model import remedies
-from promalloc.model.booking import Reservation
+from promalloc.model.booking import reservations_in
 from promalloc.model.lease import Lease
 from promalloc.model.node import NodeState
 from promalloc.service.nodes.newcomers import Newcomer
@@ -92,8 +92,8 @@ def _of_lease(condition: LeaseCondition) -> Trouble:
 
 
 def _of_reservations(cluster: ClusterState) -> Iterator[Trouble]:
-    for each in cluster.timeline.bookings.values():
-        if isinstance(each, Reservation) and each.problem:
+    for each in reservations_in(cluster.timeline.bookings):
+        if each.problem:
             detail = f"Reservation {each.id} of {each.request.user} is at risk: {each.problem.rstrip('.')}."
             remedy = "Mend the node, or tell the reservation's user."
             yield Trouble("reservation_at_risk", detail, remedy, reservation=each.id)

@@ -25,9 +25,8 @@ class Permission(NamedTuple):
     roles: tuple[Role, ...] | None  # None means that no token is needed
     own_lease_only: bool = False  # only an admin may name another user's lease in <lease_id>
     rate_bucket: str | None = "calls"  # a caller has a separate limit for each bucket; None has no limit
-    serves_running_job: bool = (
-        False  # a token that has expired may still make this call, but for no other's lease
-    )
+    # An expired token may still make this call, but only for its own user's leases.
+    serves_running_job: bool = False
 
     def includes(self, role: Role) -> bool:
         return self.roles is None or role in self.roles

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from promalloc.model.lease import Lease
+from promalloc.model.lease import Lease, gpu_share_of, nodes_of
 from promalloc.model.units import MILLI
 from promalloc.service.event_log import EventLog
 from promalloc.service.queue.status import QueueStatus
@@ -103,15 +103,11 @@ def _sorted(leases: Sequence[Lease], sort: str) -> Sequence[Lease]:
 
 
 def _gpus(lease: Lease) -> int:
-    return (
-        sum(gpu.share for each in lease.members for gpu in each.gpus)
-        if lease.members
-        else lease.request.job_gpus
-    )
+    return gpu_share_of(lease.members) if lease.members else lease.request.job_gpus
 
 
 def _size(lease: Lease) -> Json:
-    nodes = list(dict.fromkeys(each.node for each in lease.members))
+    nodes = list(nodes_of(lease.members))
     models = (
         sorted({gpu.model for each in lease.members for gpu in each.gpus}) or lease.request.gpu_model or ()
     )

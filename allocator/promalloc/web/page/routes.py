@@ -37,7 +37,7 @@ _SECURITY_HEADERS = {
 
 
 class _PageQuery(Query):
-    """What a view shows, under the names that this has in the page's own URL, which people share."""
+    """Holds the status page's search, filters, order and page number, named as in the page's URL."""
 
     q: str = Field("", max_length=200)
     gpu_states: str = Field("", alias="card", max_length=500)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from math import inf
 
 from promalloc.model.booking import Reservation
-from promalloc.model.lease import Member
+from promalloc.model.lease import Member, gpu_share_of
 from promalloc.model.periods import DAY
 from promalloc.model.request import Request
 from promalloc.model.units import MILLI
@@ -82,7 +82,7 @@ def _bar(
         end=end if end < inf else None,
         user=request and request.user,
         job=request and request.job,
-        gpus=sum(gpu.share for each in members for gpu in each.gpus) / MILLI or None,
+        gpus=gpu_share_of(members) / MILLI or None,
     )
 
 

@@ -52,7 +52,10 @@ def revoke_tokens(context: RouteContext, name: str) -> TokenList:
 
 
 def _keyring(context: RouteContext) -> Keyring:
-    """Refuses if there are no tokens, since anyone could then plant an admin's token for later."""
+    """Returns the allocator's tokens, or refuses the call if it runs without authentication.
+
+    Anyone could otherwise create an admin's token, which would be valid once authentication is turned on.
+    """
     if context.keyring is None:
         raise HttpProblem("denied", "This allocator takes no tokens. Start it with --tokens FILE first.")
     return context.keyring

@@ -9,7 +9,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from promalloc.cluster.usage.misuse import Intrusion
-from promalloc.model.lease import EndCause, GpuGrant, Lease, LeaseState, Member
+from promalloc.model.lease import EndCause, GpuGrant, Lease, LeaseState, Member, nodes_of
 from promalloc.model.request import DEFAULT_TTL, Request
 from promalloc.model.units import from_thousandths
 from promalloc.scheduler.checkpoint import checkpoint
@@ -336,7 +336,7 @@ def _queue_view(lease: Lease, position: QueuePosition) -> QueueReply:
         view["blocked_by"] = {"code": blocker.code, "detail": blocker.detail}
     if hold:
         view["hold"] = {
-            "nodes": list(dict.fromkeys(member.node for member in hold.members)),
+            "nodes": list(nodes_of(hold.members)),
             "until": timestamp(position.hold_ends),
             "starts_by": timestamp(position.starts_by) if position.starts_by else None,
         }

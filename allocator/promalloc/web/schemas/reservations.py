@@ -47,7 +47,7 @@ class ReservationList(TypedDict):
 def reservation_view(booking: Reservation) -> ReservationReply:
     return {
         "reservation": booking.id,
-        "state": "ended" if booking.ended_at else "active" if booking.has_begun else "confirmed",
+        "state": booking.state,
         "start": timestamp(booking.start),
         "end": timestamp(booking.end),
         "job": booking.request.job,

@@ -12,7 +12,7 @@ from promalloc.web.schemas.fields import MAX_CHOICES, Body, MomentField, Query, 
 
 
 class TokenBody(Body):
-    """The caller makes the secret, and sends only its hash."""
+    """Describes a token to create. The caller generates the secret, and sends only its hash."""
 
     id: str = Field(pattern="^[0-9a-f]{10}$", description="The id that is part of the secret")
     sha256: str = Field(pattern="^[0-9a-f]{64}$", description="The SHA-256 hash of the secret")

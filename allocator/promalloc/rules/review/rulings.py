@@ -14,8 +14,8 @@ from promalloc.scheduler.queue.summary import summary_of
 from promalloc.scheduler.quota.usage import QuotaUsage
 
 
-class Verdict(NamedTuple):
-    """What the rules make of a request, before any search."""
+class Ruling(NamedTuple):
+    """Holds the result of applying the rules to a request, before any search for nodes."""
 
     cluster: ClusterState  # as the quotas on GPU models leave it
     case: Hashable  # equal for requests that may have the same nodes and GPUs
@@ -29,18 +29,18 @@ class Judge:
         self.cluster, self.policy, self.now = cluster, cluster.table.policy, now
         self._admission = Admission(cluster, unused := QuotaUsage(), PendingQueue(unused), now)
 
-    def verdict(self, asked: Request) -> Verdict:
+    def ruling(self, asked: Request) -> Ruling:
         jobs = jobs_for(self.policy, asked, len(self.cluster.table))
         if isinstance(jobs, Refusal):
-            return Verdict(self.cluster, jobs.detail, jobs)
+            return Ruling(self.cluster, jobs.detail, jobs)
         summary = summary_of(asked, jobs)
         request = summary.resolved
         for excess in self._admission.excesses(request, summary.least, {}, None):
             # Without the name, so that all who are over the same quota get the same words.
             limit, whose = excess.limit, excess.owner[0]
             detail = f"It asks for more than the {whose}'s quota of {limit.describe(limit.amount)}."
-            return Verdict(self.cluster, detail, Refusal("denied", detail))
+            return Ruling(self.cluster, detail, Refusal("denied", detail))
         cluster = self.cluster.with_allowances(self._admission.allowances(request, None))
-        return Verdict(
+        return Ruling(
             cluster, (summary.shape, closure_key(cluster, request), cluster.allowances), None, jobs, request
         )
